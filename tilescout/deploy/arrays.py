@@ -1,0 +1,99 @@
+"""Turn what callers pass into what compiled code can take, or say what is wrong with it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from tilescout.deploy.artifact import Operand, numpy_type
+from tilescout.deploy.runtime import runtime_function
+from tilescout.errors import OperandError
+
+CACHE_LINE = 64
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector load straddles two."""
+    element = numpy_type(dtype)
+    size = math.prod(shape) * element.itemsize
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + size].view(element).reshape(shape)
+
+
+def as_numpy(value: Any, operand: Operand) -> np.ndarray:
+    """View an array or a DLPack tensor as a NumPy array of the operand's shape and type, without a copy."""
+    array = np.asarray(value) if isinstance(value, np.ndarray) else _from_dlpack(value, operand.name)
+    require_match(operand, array.shape, array.dtype.name)
+    return array
+
+
+def require_match(operand: Operand, shape: tuple[int, ...], dtype: str) -> None:
+    if shape != operand.shape:
+        raise OperandError(
+            f"Operand {operand.name} has shape {shape}, but this kernel takes {operand.shape}. "
+            "Reshape it, or build a kernel for that shape."
+        )
+    if dtype != operand.dtype:
+        raise OperandError(
+            f"Operand {operand.name} is {dtype}, but this kernel takes {operand.dtype}. Convert it first."
+        )
+
+
+def dense(array: np.ndarray) -> np.ndarray:
+    """The array itself if compiled code can read it in place, else a copy that it can."""
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def as_tensor(array: np.ndarray) -> Any:
+    """Wrap a dense array for TVM, without a copy."""
+    if array.dtype.isbuiltin != 1 and array.dtype.name == "bfloat16":  # which NumPy will not export
+        return _view(as_tensor(array.view(np.uint16)), "bfloat16")
+    # Only versioned DLPack can carry a read-only array.
+    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+
+
+def as_argument(array: np.ndarray) -> Any:
+    """What to pass to a compiled function. TVM takes an ordinary array as it is, which saves a microsecond."""
+    if array.flags.carray and array.dtype.isbuiltin == 1:
+        return array
+    return as_tensor(dense(array))
+
+
+def require_bounds(indices: Mapping[Operand, np.ndarray]) -> None:
+    """Refuse indices that would make the kernel read outside an array."""
+    by_name = {operand.name: values for operand, values in indices.items()}
+    for operand, values in indices.items():
+        bounds = operand.bounds
+        assert bounds is not None
+        outside = (values < bounds.lowest) | (values > bounds.highest)
+        if bounds.upto is not None:
+            outside &= np.arange(values.shape[-1]) * bounds.step < by_name[bounds.upto][:, None]
+        if outside.any():
+            place = tuple(int(index) for index in np.argwhere(outside)[0])
+            raise OperandError(
+                f"Operand {operand.name} holds {values[place]} at {list(place)}, "
+                f"but its values must be from {bounds.lowest} to {bounds.highest}."
+            )
+
+
+def _view(tensor: Any, dtype: str) -> Any:
+    return runtime_function("runtime.TVMTensorCreateView")(tensor, tvm_ffi.Shape(tensor.shape), tvm_ffi.dtype(dtype), 0)
+
+
+def _from_dlpack(value: Any, name: str) -> np.ndarray:
+    if not hasattr(value, "__dlpack__"):
+        raise OperandError(f"Operand {name} is a {type(value).__name__}. Pass a NumPy array or a DLPack tensor.")
+    if getattr(value, "requires_grad", False):
+        value = value.detach()
+    try:
+        if str(getattr(value, "dtype", "")).endswith("bfloat16"):  # which NumPy will not import
+            tensor = tvm_ffi.from_dlpack(value.contiguous() if hasattr(value, "contiguous") else value)
+            return np.from_dlpack(_view(tensor, "uint16")).view(numpy_type("bfloat16"))
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise OperandError(f"Operand {name} cannot be read as a tensor in the CPU's memory: {error}") from None

@@ -1,0 +1,185 @@
+"""A compiled kernel as a Python callable."""
+
+import copy
+import importlib
+import os
+from typing import Any, Self
+
+import numpy as np
+
+from tilescout.deploy import arrays, host, runtime
+from tilescout.deploy.archive import Archive
+from tilescout.deploy.artifact import Artifact, Operand, numpy_type
+from tilescout.errors import ArchiveError, OperandError, TargetError, suggest
+
+
+class Kernel:
+    """Call it with its operands, in order or by name. Get one from `tilescout.build` or `tilescout.deploy.load`."""
+
+    def __init__(self, artifact: Artifact, about: dict[str, Any], threads: int | None = None) -> None:
+        self._artifact = artifact
+        self._about = about
+        self.threads = artifact.threads if threads is None else host.thread_count(threads)
+        self._runnable = artifact.architecture == host.architecture() and host.cpu_features() >= {*artifact.features}
+        self._library = self._load() if self._runnable else None
+        self._main = self._library["main"] if self._library is not None else None
+        self._prepared = {operand.name: operand for operand in artifact.prepared}
+        self._bounded = [operand for operand in artifact.inputs if operand.bounds]
+        self._output_shape, self._output_type = artifact.output.shape, numpy_type(artifact.output.dtype)
+        self._hold({})
+
+    @staticmethod
+    def create(artifact: Artifact, about: dict[str, Any], threads: int | None = None) -> "Kernel":
+        """A kernel of the class that suits the artifact's device."""
+        if artifact.device == "cuda":
+            return importlib.import_module("tilescout.deploy.cuda").CudaKernel(artifact, about, threads)
+        return Kernel(artifact, about, threads)
+
+    @staticmethod
+    def from_archive(archive: Archive, threads: int | None) -> "Kernel":
+        try:
+            artifact = Artifact.from_json(archive.content["artifact"], archive.library)
+            kernel = Kernel.create(artifact, archive.content["about"], threads)
+        except (KeyError, TypeError, RuntimeError, AttributeError) as error:
+            raise ArchiveError(f"The file's kernel cannot be loaded ({error}). Export it again.") from None
+        kernel._hold(archive.constants)
+        return kernel
+
+    @property
+    def workload(self) -> str:
+        return self._about["workload"]
+
+    @property
+    def origin(self) -> str:
+        """Where the schedule came from: "tuned", "transferred", "default", or "given" by the caller."""
+        return self._about["origin"]
+
+    @property
+    def family(self) -> str:
+        return self._about["family"]
+
+    @property
+    def knobs(self) -> dict[str, Any]:
+        return dict(self._about["knobs"])
+
+    @property
+    def checked(self) -> str:
+        """What was done to prove the kernel right."""
+        return self._about["checked"]
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        """The names of the operands that a call takes, in order."""
+        return tuple(operand.name for _, operand, _ in self._free)
+
+    def __repr__(self) -> str:
+        return f"<Kernel ({', '.join(self.operands)}) {self.workload}: {self.origin} {self.family} {self.knobs}>"
+
+    def __call__(self, *values: Any, out: Any = None, **named: Any) -> Any:
+        if named or len(values) != len(self._free):
+            values = self._in_order(values, named)
+        return self._run(values, out)
+
+    def bind(self, **constants: Any) -> Self:
+        """A kernel that holds a copy of these operands, laid out once, and takes the rest."""
+        free = {operand.name: operand for _, operand, _ in self._free}
+        held = dict(self._constants)
+        for name, value in constants.items():
+            if name not in free:
+                raise OperandError(f"There is no operand {name} to bind. {suggest(name, free)}")
+            if free[name].bounds:
+                raise OperandError(f"Operand {name} is checked on every call, and cannot be bound.")
+            held[name] = self._laid_out(value, free[name])
+        bound = copy.copy(self)
+        bound._hold(held)
+        return bound
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the kernel and its bound operands as one .tsk file."""
+        artifact = self._artifact
+        content = {"artifact": artifact.to_json(), "about": self._about}
+        Archive("kernel", content, artifact.library, self._constants, artifact.architecture, artifact.features).write(
+            path
+        )
+
+    def _load(self) -> Any:
+        return runtime.load_library(self._artifact.library)
+
+    def _resident(self, array: np.ndarray) -> Any:
+        """A constant as a tensor in the memory that the kernel reads."""
+        return arrays.as_tensor(array)
+
+    def _hold(self, constants: dict[str, np.ndarray]) -> None:
+        """Work out once what every call needs: the bound arguments, and the places of the others."""
+        inputs = self._artifact.inputs
+        self._constants = constants
+        self._arguments = [self._resident(constants[each.name]) if each.name in constants else None for each in inputs]
+        self._free = [
+            (place, each, numpy_type(each.dtype)) for place, each in enumerate(inputs) if each.name not in constants
+        ]
+
+    def _in_order(self, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        names = self.operands
+        signature = f"This kernel takes ({', '.join(names)})"
+        if len(values) > len(names):
+            raise OperandError(f"{signature}, and got {len(values)} operands.")
+        for name in named:
+            if name not in names[len(values) :]:
+                raise OperandError(f"{signature}: operand {name} is unknown, bound or given twice.")
+        if missing := [name for name in names[len(values) :] if name not in named]:
+            raise OperandError(f"{signature}: operand {missing[0]} is missing.")
+        return (*values, *(named[name] for name in names[len(values) :]))
+
+    def _function(self, name: str) -> Any:
+        if self._library is None:
+            wanted = " ".join((self._artifact.architecture, *self._artifact.features))
+            raise TargetError(f"This kernel was compiled for another CPU ({wanted}). Export it, and run it there.")
+        return self._library[name]
+
+    def _laid_out(self, value: Any, operand: Operand) -> np.ndarray:
+        """A private copy of an operand, in the form that `main` reads."""
+        array = arrays.dense(arrays.as_numpy(value, operand))
+        form = self._prepared.get(operand.name, operand)
+        result = arrays.aligned_empty(form.shape, form.dtype)
+        if form is operand:
+            result[...] = array
+        else:
+            prepare = self._function(f"prepare_{operand.name}")
+            runtime.use_threads(self.threads)
+            prepare(arrays.as_tensor(array), arrays.as_tensor(result))
+        return result
+
+    def _run(self, values: tuple[Any, ...], out: Any) -> Any:
+        main = self._main or self._function("main")
+        arguments = self._arguments.copy()
+        destination = None if out is None else self._destination(out)
+        # Compiled code assumes a dense output that overlaps no input.
+        direct = destination is not None and destination.flags.carray and destination.dtype.isnative
+        for (place, operand, dtype), array in zip(self._free, values):  # noqa: B905  (strict costs 0.3 microseconds)
+            if operand.name in self._prepared:
+                array = self._laid_out(array, operand)
+            elif type(array) is not np.ndarray or array.shape != operand.shape or array.dtype is not dtype:
+                array = arrays.as_numpy(array, operand)
+            direct = direct and not np.may_share_memory(destination, array)
+            arguments[place] = arrays.as_argument(array)
+        if self._bounded:
+            given = dict(zip(self.operands, values, strict=True))
+            arrays.require_bounds({each: arrays.as_numpy(given[each.name], each) for each in self._bounded})
+
+        result = destination if destination is not None and direct else np.empty(self._output_shape, self._output_type)
+        if self._artifact.threads > 1:
+            runtime.use_threads(self.threads)
+        main(*arguments, arrays.as_argument(result))
+        if destination is None:
+            return result
+        if not direct:
+            destination[...] = result
+        return out
+
+    def _destination(self, out: Any) -> np.ndarray:
+        output = self._artifact.output
+        if type(out) is not np.ndarray or out.shape != output.shape or out.dtype != self._output_type:
+            out = arrays.as_numpy(out, output)
+        if not out.flags.writeable:
+            raise OperandError("Operand out is read-only. Pass a writeable array, or leave it out.")
+        return out

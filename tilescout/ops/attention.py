@@ -1,0 +1,199 @@
+"""Scaled dot-product attention, with grouped heads, masks, and a growing or paged cache of keys."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilescout.deploy.artifact import Bounds, Operand, numpy_type
+from tilescout.ops.fields import choice, field, flag, real, whole
+from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload
+
+# The reference holds this many scores at a time, so that its memory too is linear in the length.
+_REFERENCE_SCORES = 1 << 21
+
+
+def _read_mask(value: Any) -> bool | str:
+    if str(value).strip().lower() == "add":
+        return "add"
+    try:
+        return flag(value)
+    except ValueError:
+        raise ValueError("must be 0, 1 (boolean, true to attend) or add.") from None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Attention(Workload):
+    op = "attention"
+
+    batch: int = field(whole(1))
+    heads: int = field(whole(1))
+    q_len: int = field(whole(1))
+    kv_len: int = field(whole(1))
+    dim: int = field(whole(1))
+    kv_heads: int = field(whole(1), None)
+    v_dim: int = field(whole(1), None)
+    scale: float = field(real, None)
+    causal: bool = field(flag, False)
+    # False, True for a boolean mask, or "add".
+    mask: bool | str = field(_read_mask, False)
+    dtype: str = field(choice(*FLOAT_TYPES), "float32")
+    out_dtype: str = field(choice(*FLOAT_TYPES), None)
+    # The operand `lengths` gives each sequence's number of keys, up to kv_len.
+    lengths: bool = field(flag, None)
+    # Keys and values live in `pages` pages of this many tokens, and the operand `table` lists each sequence's pages.
+    page: int = field(whole(0), 0)
+    pages: int = field(whole(0), None)
+
+    @property
+    def group(self) -> int:
+        """The number of query heads that share one head of keys."""
+        return self.heads // self.kv_heads
+
+    @property
+    def table_width(self) -> int:
+        return -(-self.kv_len // self.page) if self.page else 0
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        cache = (self.pages, self.kv_heads, self.page) if self.page else (self.batch, self.kv_heads, self.kv_len)
+        operands = [
+            Operand("q", (self.batch, self.heads, self.q_len, self.dim), self.dtype),
+            Operand("k", (*cache, self.dim), self.dtype),
+            Operand("v", (*cache, self.v_dim), self.dtype),
+        ]
+        if self.mask:
+            dtype = self.dtype if self.mask == "add" else "bool"
+            operands.append(Operand("mask", (self.batch, 1, self.q_len, self.kv_len), dtype))
+        if self.lengths:
+            operands.append(Operand("lengths", (self.batch,), "int32", bounds=Bounds(0, self.kv_len)))
+        if self.page:
+            bounds = Bounds(0, self.pages - 1, "lengths" if self.lengths else None, self.page)
+            operands.append(Operand("table", (self.batch, self.table_width), "int32", bounds=bounds))
+        return tuple(operands)
+
+    @property
+    def output(self) -> Operand:
+        return Operand("out", (self.batch, self.heads, self.q_len, self.v_dim), self.out_dtype)
+
+    @property
+    def flops(self) -> int:
+        rows = min(self.q_len, self.kv_len)
+        pairs = rows * self.kv_len - rows * (rows - 1) // 2 if self.causal else self.q_len * self.kv_len
+        return 2 * self.batch * self.heads * pairs * (self.dim + self.v_dim)
+
+    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        result = np.zeros(self.output.shape)
+        step = max(1, _REFERENCE_SCORES // self.kv_len)
+        for sequence, kv_head in itertools.product(range(self.batch), range(self.kv_heads)):
+            length = int(arrays["lengths"][sequence]) if self.lengths else self.kv_len
+            tokens = np.arange(length)
+            place: Any = (sequence, kv_head, slice(length))
+            if self.page:
+                place = (arrays["table"][sequence, tokens // self.page], kv_head, tokens % self.page)
+            keys, values = (arrays[name][place].astype(np.float64) for name in "kv")
+            for member, start in itertools.product(range(self.group), range(0, self.q_len, step)):
+                rows = (sequence, kv_head * self.group + member, slice(start, start + step))
+                scores = arrays["q"][rows].astype(np.float64) @ keys.T * self.scale
+                if self.mask:
+                    mask = arrays["mask"][sequence, 0, rows[2], :length]
+                    scores = scores + mask.astype(np.float64) if self.mask == "add" else np.where(mask, scores, -np.inf)
+                if self.causal:
+                    scores[tokens > np.arange(self.q_len)[rows[2], None] + length - self.q_len] = -np.inf
+                peak = scores.max(axis=1, keepdims=True, initial=np.finfo(np.float64).min)
+                weights = np.exp(scores - peak)
+                # The peak's own weight is 1, so a sum below that means a query that sees no key.
+                result[rows] = weights @ values / np.maximum(weights.sum(axis=1, keepdims=True), 1)
+        return result
+
+    def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
+        # A row's size shows how many keys it averages. Tensor cores round the weights to the input type.
+        size = np.sqrt(np.mean(np.square(expected), axis=-1, keepdims=True)) + 1 / math.sqrt(self.kv_len)
+        scores = 16 * EPSILON["float32"] * (4 + abs(self.scale) * self.dim)
+        return (2 * EPSILON[self.dtype] + scores) * size + EPSILON[self.out_dtype] * np.abs(expected) + 1e-6
+
+    def _sample(self, operand: Operand, generator: np.random.Generator) -> np.ndarray:
+        if operand.name == "mask" and self.mask != "add":
+            mask = generator.random(operand.shape, np.float32) < 0.8
+            if self.q_len > 2:
+                mask[0, 0, 1] = False
+            return mask
+        if operand.name == "lengths":
+            # One sequence is full, so that the time is that of a full cache; the others end anywhere.
+            lengths = generator.integers(self.kv_len // 2, self.kv_len, operand.shape, np.int32, endpoint=True)
+            lengths[0] = self.kv_len
+            return lengths
+        if operand.name == "table":
+            return np.resize(generator.permutation(self.pages), operand.shape).astype(np.int32)
+        values = super()._sample(operand, generator)
+        # Larger queries spread the scores, so that a wrong running maximum shows.
+        return (values * 2).astype(numpy_type(self.dtype)) if operand.name == "q" else values
+
+    def _implied(self) -> dict[str, Any]:
+        return super()._implied() | {
+            "kv_heads": self.heads,
+            "v_dim": self.dim,
+            "scale": 1 / math.sqrt(self.dim),
+            "lengths": self.page > 0,
+            "pages": self.batch * self.table_width,
+        }
+
+    def _validate(self) -> None:
+        self._require(self.heads % self.kv_heads == 0, f"kv_heads={self.kv_heads} does not divide heads={self.heads}.")
+        self._require((self.pages > 0) == (self.page > 0), "a paged cache needs page and pages to be at least 1.")
+
+    def _compute(self, tensors: dict[str, Any]) -> Any:
+        """Matmul, softmax, matmul."""
+        from tvm import te, tirx
+
+        lowest = tirx.min_value("float32")
+        shape = (self.batch, self.heads, self.q_len, self.kv_len)
+
+        def length(sequence: Any) -> Any:
+            return tensors["lengths"][sequence] if self.lengths else self.kv_len
+
+        def cached(name: str, sequence: Any, head: Any, token: Any, feature: Any) -> Any:
+            block, slot = (
+                (tensors["table"][sequence, token // self.page], token % self.page) if self.page else (sequence, token)
+            )
+            value = tensors[name][block, head // self.group, slot, feature].astype("float32")
+            return tirx.if_then_else(token < length(sequence), value, 0.0) if self.lengths else value
+
+        def hide(sequence: Any, head: Any, query: Any, key: Any) -> Any:
+            score = scores[sequence, head, query, key] * self.scale
+            visible = [key < length(sequence)]
+            if self.mask == "add":
+                score += tensors["mask"][sequence, 0, query, key].astype("float32")
+            elif self.mask:
+                visible.append(tensors["mask"][sequence, 0, query, key])
+            if self.causal:
+                visible.append(key <= query + length(sequence) - self.q_len)
+            return tirx.Select(tirx.all(*visible), score, tirx.const(-math.inf, "float32"))
+
+        feature = te.reduce_axis((0, self.dim), "d")
+        first, second, third = (te.reduce_axis((0, self.kv_len), "k") for _ in range(3))
+        scores = te.compute(
+            shape,
+            lambda b, h, i, j: te.sum(
+                tensors["q"][b, h, i, feature].astype("float32") * cached("k", b, h, j, feature), feature
+            ),
+            name="scores",
+        )
+        masked = te.compute(shape, hide, name="masked")
+        peak = te.compute(shape[:3], lambda b, h, i: te.max(masked[b, h, i, first], first), name="peak")
+        weights = te.compute(
+            shape, lambda b, h, i, j: tirx.exp(masked[b, h, i, j] - tirx.max(peak[b, h, i], lowest)), name="weights"
+        )
+        total = te.compute(shape[:3], lambda b, h, i: te.sum(weights[b, h, i, second], second), name="total")
+        mixed = te.compute(
+            self.output.shape,
+            lambda b, h, i, d: te.sum(weights[b, h, i, third] * cached("v", b, h, third, d), third),
+            name="mixed",
+        )
+        return te.compute(
+            self.output.shape,
+            lambda b, h, i, d: (mixed[b, h, i, d] / tirx.max(total[b, h, i], 1.0)).astype(self.out_dtype),
+            name="attention",
+        )

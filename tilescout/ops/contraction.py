@@ -1,0 +1,178 @@
+"""What matmul and convolution share: types, quantisation, and the epilogue that follows the sum."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tilescout.deploy.artifact import Operand
+from tilescout.ops.fields import choice, field, flag, whole
+from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload
+
+BYTE_TYPES = ("int8", "uint8")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Contraction(Workload):
+    """act(sum of products + bias + residual), with a bias and a scale for each output channel."""
+
+    # The names of the activations and the weights.
+    factors: ClassVar[tuple[str, str]]
+
+    dtype: str = field(choice(*FLOAT_TYPES, *BYTE_TYPES), "float32")
+    out_dtype: str = field(choice(*FLOAT_TYPES, "int32", *BYTE_TYPES), None)
+    bias: bool = field(flag, False)
+    act: str = field(choice("none", "relu", "gelu"), "none")
+    residual: bool = field(flag, False)
+    zero_point: int = field(whole(-128, 255), 0)
+    out_zero_point: int = field(whole(-128, 255), 0)
+
+    @property
+    @abstractmethod
+    def terms(self) -> int:
+        """The number of products in one element's sum."""
+
+    @property
+    @abstractmethod
+    def channel_axis(self) -> int:
+        """The axis of the output along which the bias and the scale vary."""
+
+    @property
+    def quantised(self) -> bool:
+        return self.dtype in BYTE_TYPES
+
+    @property
+    def scaled(self) -> bool:
+        """Whether integer sums are multiplied by the operand `scale`, to requantise or to give floats."""
+        return self.quantised and self.out_dtype != "int32"
+
+    @property
+    def weight_dtype(self) -> str:
+        return "int8" if self.quantised else self.dtype
+
+    @property
+    def sum_dtype(self) -> str:
+        return "int32" if self.quantised else "float32"
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        channels = (self.output.shape[self.channel_axis],)
+        operands = list(self._factors())
+        if self.bias:
+            integer_bias = "float32" if self.out_dtype in FLOAT_TYPES else "int32"
+            operands.append(Operand("bias", channels, integer_bias if self.quantised else self.dtype, constant=True))
+        if self.scaled:
+            operands.append(Operand("scale", channels, "float32", constant=True))
+        if self.residual:
+            operands.append(Operand("residual", self.output.shape, self.out_dtype))
+        return tuple(operands)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.output.size * self.terms
+
+    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        from scipy.special import ndtr
+
+        def by_channel(name: str, dtype: type) -> np.ndarray:
+            return arrays[name].astype(dtype).reshape(-1, *[1] * (len(self.output.shape) - 1 - self.channel_axis))
+
+        activations, weights = (arrays[name] for name in self.factors)
+        # float64 holds every integer sum exactly.
+        total = self._reference_sums(activations.astype(np.float64) - self.zero_point, weights)
+        if self.scaled and self.out_dtype in FLOAT_TYPES:
+            total *= by_channel("scale", np.float64)
+        if self.bias:
+            total += by_channel("bias", np.float64)
+        if self.residual:
+            total += arrays["residual"].astype(np.float64)
+        if self.out_dtype in BYTE_TYPES:
+            # 64 bits of mantissa or more, where the platform has them, make the product exact.
+            total = np.rint(total.astype(np.longdouble) * by_channel("scale", np.longdouble)).astype(np.float64)
+        if self.act == "relu":
+            np.maximum(total, 0, out=total)
+        elif self.act == "gelu":
+            total *= ndtr(total)
+        if self.out_dtype in BYTE_TYPES:
+            limits = np.iinfo(self.out_dtype)
+            total = np.clip(total + self.out_zero_point, limits.min, limits.max)
+        return total
+
+    def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
+        if self.out_dtype not in FLOAT_TYPES:
+            return 0.0
+        # Partial sums wander as sqrt(terms) and so do their rounding errors: the product is linear. A dropped
+        # product is at least 1/4, so the cap keeps that visible at any length.
+        summation = 1e-4 if self.quantised else min(8 * EPSILON["float32"] * (self.terms + 4), 0.1)
+        return summation + max(EPSILON[self.out_dtype], 4 * EPSILON["float32"]) * np.abs(expected)
+
+    @abstractmethod
+    def _factors(self) -> tuple[Operand, Operand]: ...
+
+    @abstractmethod
+    def _reference_sums(self, activations: np.ndarray, weights: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def _sums(self, activations: Any, weights: Any, name: str) -> Any:
+        """The sums of products as a tensor expression, in the output's shape."""
+
+    def _product(self, activation: Any, weight: Any) -> Any:
+        return (activation.astype(self.sum_dtype) - self.zero_point) * weight.astype(self.sum_dtype)
+
+    def _sample(self, operand: Operand, generator: np.random.Generator) -> np.ndarray:
+        values = super()._sample(operand, generator)
+        if operand.name == "scale":
+            # Sums of random bytes are near 128 * 128 * sqrt(terms): most outputs then stay in range, and a few clip.
+            return np.abs(values) / np.float32(200 * math.sqrt(self.terms + 1))
+        return values
+
+    def _compute(self, tensors: dict[str, Any]) -> Any:
+        from tvm import te, tirx
+
+        plain = len(tensors) == 2 and self.act == "none" and self.out_dtype == self.sum_dtype
+        sums = self._sums(tensors[self.factors[0]], tensors[self.factors[1]], self.op)
+        if plain:
+            return sums
+
+        def finish(*index: Any) -> Any:
+            value, channel = sums(*index), index[self.channel_axis]
+            if self.scaled and self.out_dtype in FLOAT_TYPES:
+                value = value.astype("float32") * tensors["scale"][channel]
+            working = str(value.ty.dtype)
+            if self.bias:
+                value += tensors["bias"][channel].astype(working)
+            if self.residual:
+                value += tensors["residual"][index].astype(working)
+            if self.act == "relu":
+                value = tirx.max(tirx.const(0, working), value)
+            elif self.act == "gelu":
+                value = value * 0.5 * (1 + tirx.erf(value * math.sqrt(0.5)))
+            if self.out_dtype in BYTE_TYPES:
+                limits = np.iinfo(self.out_dtype)
+                value = tirx.nearbyint(value.astype("float64") * tensors["scale"][channel].astype("float64"))
+                value = tirx.min(tirx.max(value + self.out_zero_point, int(limits.min)), int(limits.max))
+            return value.astype(self.out_dtype)
+
+        return te.compute(self.output.shape, finish, name="epilogue")
+
+    def _implied(self) -> dict[str, Any]:
+        return {"out_dtype": "int32" if self.quantised else self.dtype}
+
+    def _validate(self) -> None:
+        floats_out = self.out_dtype in FLOAT_TYPES
+        self._require(self.quantised or floats_out, f"out_dtype={self.out_dtype} needs dtype=int8 or uint8.")
+        self._require(floats_out or self.act != "gelu", "act=gelu needs a float out_dtype.")
+        self._require(floats_out or not self.residual, "residual=1 needs a float out_dtype.")
+        for name, owner in (("zero_point", "dtype"), ("out_zero_point", "out_dtype")):
+            value, dtype = getattr(self, name), getattr(self, owner)
+            fits = value == 0 or (dtype in BYTE_TYPES and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
+            self._require(fits, f"{name}={value} needs {owner} to be an 8-bit type that can hold it, not {dtype}.")
+        if self.quantised:
+            limits = np.iinfo(self.dtype)
+            longest = (2**31 - 1) // (128 * max(limits.max - self.zero_point, self.zero_point - limits.min))
+            self._require(
+                self.terms <= longest,
+                f"a sum of {self.terms} {self.dtype} products can overflow int32. The limit is {longest}: split it.",
+            )

@@ -1,0 +1,84 @@
+"""The kinds of value that a workload's fields take, each read from text or from a Python value."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tilescout.errors import suggest
+
+# A reader returns the canonical value, or raises ValueError with the end of a sentence about the field.
+Reader = Callable[[Any], Any]
+# Kernels and exported files count elements in 32 bits.
+MOST_ELEMENTS = 2**31 - 1
+
+
+def field(read: Reader, default: Any = dataclasses.MISSING) -> Any:
+    return dataclasses.field(default=default, metadata={"read": read})
+
+
+def whole(lowest: int, highest: int = MOST_ELEMENTS) -> Reader:
+    def read(value: Any) -> int:
+        try:
+            number = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not (number.is_integer() and lowest <= number <= highest):
+            raise ValueError(f"must be a whole number from {lowest} to {highest}.")
+        return int(number)
+
+    return read
+
+
+def real(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError("must be a finite number.")
+    return number
+
+
+def flag(value: Any) -> bool:
+    word = str(value).strip().lower().removesuffix(".0")
+    if word not in ("0", "1", "false", "true", "no", "yes"):
+        raise ValueError("must be 0 or 1.")
+    return word in ("1", "true", "yes")
+
+
+def choice(*names: str) -> Reader:
+    def read(value: Any) -> str:
+        # NumPy's scalar types stand for their names.
+        word = str(getattr(value, "__name__", value)).strip().lower()
+        if word not in names:
+            raise ValueError(f"is unknown. {suggest(word, names)}")
+        return word
+
+    return read
+
+
+def sizes(lowest: int, count: int = 2) -> Reader:
+    """One number for every side, or HxW, or for `count` 4 also TOPxLEFTxBOTTOMxRIGHT."""
+    forms = "one number or HxW" if count == 2 else "one number, HxW, TOPxLEFTxBOTTOMxRIGHT or same"
+
+    def read(value: Any) -> tuple[int, ...]:
+        parts = list(value) if isinstance(value, tuple | list) else re.split("[xX\N{MULTIPLICATION SIGN}]", str(value))
+        try:
+            if len(parts) in (1, 2, count):
+                return tuple(map(whole(lowest), parts)) * (count // len(parts))
+        except ValueError:
+            pass
+        raise ValueError(f"must be {forms}, in whole numbers of at least {lowest}.")
+
+    return read
+
+
+def spell(value: Any) -> str:
+    """The shortest text that reads back as the value."""
+    if isinstance(value, tuple):
+        while len(value) > 1 and value[: len(value) // 2] * 2 == value:
+            value = value[: len(value) // 2]
+        return "x".join(map(str, value))
+    return str(int(value) if isinstance(value, bool) else value)

@@ -1,0 +1,75 @@
+"""Matrix multiplication."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilescout.deploy.artifact import Operand
+from tilescout.ops.contraction import Contraction
+from tilescout.ops.fields import field, flag, whole
+
+# The reference widens this many elements of b to float64 at a time, to bound its memory.
+_REFERENCE_ELEMENTS = 1 << 23
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Matmul(Contraction):
+    op = "matmul"
+    factors = ("a", "b")
+
+    batch: int | None = field(whole(0), None)
+    m: int = field(whole(0))
+    n: int = field(whole(0))
+    k: int = field(whole(0))
+    trans_b: bool = field(flag, False)
+    const_b: bool = field(flag, False)
+
+    @property
+    def batches(self) -> int:
+        return 1 if self.batch is None else self.batch
+
+    @property
+    def terms(self) -> int:
+        return self.k
+
+    @property
+    def channel_axis(self) -> int:
+        return len(self._leading) + 1
+
+    @property
+    def output(self) -> Operand:
+        return Operand("out", (*self._leading, self.m, self.n), self.out_dtype)
+
+    @property
+    def _leading(self) -> tuple[int, ...]:
+        return () if self.batch is None else (self.batch,)
+
+    def _factors(self) -> tuple[Operand, Operand]:
+        b_shape = (self.n, self.k) if self.trans_b else (self.k, self.n)
+        return (
+            Operand("a", (*self._leading, self.m, self.k), self.dtype),
+            Operand("b", (*self._leading, *b_shape), self.weight_dtype, constant=self.const_b),
+        )
+
+    def _sums(self, activations: Any, weights: Any, name: str) -> Any:
+        from tvm import te
+
+        term = te.reduce_axis((0, self.k), "k")
+
+        def element(*index: Any) -> Any:
+            *batch, row, column = index
+            weight = weights[(*batch, column, term) if self.trans_b else (*batch, term, column)]
+            return te.sum(self._product(activations[(*batch, row, term)], weight), term)
+
+        return te.compute(
+            self.output.shape, element, name=name, varargs_names=["batch", "m", "n"][-len(weights.shape) :]
+        )
+
+    def _reference_sums(self, activations: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        b = weights.swapaxes(-1, -2) if self.trans_b else weights
+        total = np.empty(self.output.shape, np.float64)
+        step = max(1, _REFERENCE_ELEMENTS // max(1, self.batches * self.k))
+        for start in range(0, self.n, step):
+            total[..., start : start + step] = activations @ b[..., start : start + step].astype(np.float64)
+        return total

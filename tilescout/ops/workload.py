@@ -1,0 +1,166 @@
+"""What every operator has: fields with one text form, operands, a definition and a reference."""
+
+import dataclasses
+import inspect
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from tilescout.deploy.artifact import Operand, numpy_type
+from tilescout.errors import WorkloadError, suggest
+from tilescout.ops.fields import MOST_ELEMENTS, spell
+
+FLOAT_TYPES = ("float32", "float16", "bfloat16")
+# The distance from 1 to the next number of each type.
+EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Workload(ABC):
+    """An operator with all its sizes and options. `str()` gives the text that `tilescout.workload` reads."""
+
+    op: ClassVar[str]
+    # Fields that steer the search, and are no part of the workload's identity in a log.
+    hints: ClassVar[tuple[str, ...]] = ()
+
+    dtype: str
+    out_dtype: str
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is None and field.default is not dataclasses.MISSING:
+                self._set(field.name, field.default)
+                continue
+            try:
+                self._set(field.name, field.metadata["read"](value))
+            except ValueError as problem:
+                raise WorkloadError(f"{self.op}: {field.name}={str(value)[:40]} {problem}") from None
+        for name, value in self._implied().items():
+            if getattr(self, name) is None:
+                self._set(name, value)
+        self._validate()
+        for operand in (*self.inputs, self.output):
+            if operand.size > MOST_ELEMENTS:
+                raise WorkloadError(
+                    f"{self.op}: {operand.name} would have {operand.size:,} elements, {operand.bytes / 2**30:,.1f} GiB "
+                    f"of memory, which is too large: the limit is {MOST_ELEMENTS:,} elements. Split the workload."
+                )
+
+    @classmethod
+    def create(cls, fields: dict[str, Any]) -> Self:
+        """Like the constructor, with messages for unknown and missing fields."""
+        known = cls._fields_in_order()
+        names = [field.name for field in known]
+        for name in fields:
+            if name not in names:
+                raise WorkloadError(f"{cls.op} has no field {name[:40]}. {suggest(name, names)}")
+        if missing := [each.name for each in known if each.default is dataclasses.MISSING and each.name not in fields]:
+            raise WorkloadError(f"{cls.op} needs a value for {', '.join(missing)}, as in {missing[0]}=64.")
+        return cls(**fields)
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        implied = self._implied()
+        return {
+            field.name: getattr(self, field.name)
+            for field in self._fields_in_order()
+            if getattr(self, field.name) != implied.get(field.name, field.default)
+        }
+
+    def replace(self, **changes: Any) -> Self:
+        return self.create(self.fields | changes)
+
+    @cached_property
+    def key(self) -> str:
+        """The workload's identity in a log."""
+        return self._text({name: value for name, value in self.fields.items() if name not in self.hints})
+
+    def __str__(self) -> str:
+        return self._text(self.fields)
+
+    def __repr__(self) -> str:
+        return f"workload({str(self)!r})"
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[Operand, ...]: ...
+
+    @property
+    @abstractmethod
+    def output(self) -> Operand: ...
+
+    @property
+    @abstractmethod
+    def flops(self) -> int:
+        """Useful arithmetic, with a multiply-add counted as two."""
+
+    @property
+    def bytes(self) -> int:
+        """The least memory traffic: every operand once."""
+        return sum(operand.bytes for operand in (*self.inputs, self.output))
+
+    def definition(self) -> Any:
+        """The unscheduled TensorIR function, whose parameters are the inputs and then the output."""
+        from tvm import te
+
+        tensors = {operand.name: te.placeholder(operand.shape, operand.dtype, operand.name) for operand in self.inputs}
+        return te.create_prim_func([*tensors.values(), self._compute(tensors)])
+
+    @abstractmethod
+    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        """The result by NumPy: exact for integers, else in float64 and not rounded to the output's type."""
+
+    @abstractmethod
+    def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
+        """How far each element may be from the reference on `sample_inputs`."""
+
+    def sample_inputs(self, seed: int = 0) -> dict[str, np.ndarray]:
+        generator = np.random.default_rng(seed)
+        return {operand.name: self._sample(operand, generator) for operand in self.inputs}
+
+    def _sample(self, operand: Operand, generator: np.random.Generator) -> np.ndarray:
+        """Magnitudes from 1/2 to 1, so that a dropped product is never small enough to hide."""
+        dtype = numpy_type(operand.dtype)
+        if dtype.kind in "iu":
+            limits = np.iinfo(dtype if dtype.itemsize == 1 else np.int16)
+            return generator.integers(limits.min, limits.max, operand.shape, dtype, endpoint=True)
+        # The sign and the mantissa are random bits, under the exponent of 1/2.
+        bits = generator.integers(0, 2**32, operand.shape, np.uint32)
+        bits &= 0x807FFFFF
+        bits |= 0x3F000000
+        return bits.view(np.float32).astype(dtype, copy=False)
+
+    @abstractmethod
+    def _compute(self, tensors: dict[str, Any]) -> Any:
+        """The output as a tensor expression over the inputs."""
+
+    @abstractmethod
+    def _validate(self) -> None:
+        """Refuse fields that contradict each other."""
+
+    def _implied(self) -> dict[str, Any]:
+        """The defaults that depend on other fields."""
+        return {"out_dtype": self.dtype}
+
+    def _require(self, condition: object, problem: str) -> None:
+        if not condition:
+            raise WorkloadError(f"{self.op}: {problem}")
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    @classmethod
+    @cache
+    def _fields_in_order(cls) -> list[dataclasses.Field[Any]]:
+        """The operator's own fields, then those that it shares. Logs match on this order: add, but never reorder."""
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        names = (name for owner in cls.__mro__ for name in inspect.get_annotations(owner) if name in fields)
+        return [fields[name] for name in dict.fromkeys(names)]
+
+    def _text(self, fields: dict[str, Any]) -> str:
+        return f"{self.op}:" + ",".join(f"{name}={spell(value)}" for name, value in fields.items())

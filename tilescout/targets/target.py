@@ -1,0 +1,37 @@
+"""What every kind of machine tells the rest of the toolkit."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+
+class Target(ABC):
+    """A machine as data. Subclasses are frozen dataclasses, and travel to workers by pickle."""
+
+    # "cpu", "cuda" or "npu": names the modules in targets/, schedules/, measure/ and peers/ that serve it.
+    kind: ClassVar[str]
+    # Whether its times come from a model instead of a clock.
+    modelled: ClassVar[bool] = False
+
+    # The text that `resolve` reads back as this target.
+    name: str
+    threads: int
+
+    @property
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """`kind`, `device`, `features` and `threads`, as JSON. A record is tuned for a target only if all match."""
+
+    @property
+    @abstractmethod
+    def runnable(self) -> bool:
+        """False for a target that this machine can only compile for."""
+
+    @abstractmethod
+    def tvm_target(self) -> Any: ...
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The parameters that schedules are built from, as JSON."""
+
+    def __str__(self) -> str:
+        return self.name
