@@ -1,0 +1,1 @@
+"""Instructions: a file for each unit, with its meaning beside its implementation."""

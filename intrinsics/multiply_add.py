@@ -1,0 +1,120 @@
+"""A CPU's multiply-add units: float32 FMA, and the exact integer dot products.
+
+Every unit does the same thing to 32-bit lanes. Each lane of `right`, and the one word `left`, holds `depth` elements:
+
+    sums[lane] += sum(left[i] * right[lane, i] for i in range(depth))
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tvm
+from tvm import te, tirx
+
+from tilescout.intrinsics.vector import Expression, bits_as, convert, lanes_of, multiply_add, shuffle, splat
+from tilescout.targets.cpu import Cpu
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    left_dtype: str
+    right_dtype: str
+    sum_dtype: str
+    depth: int
+    # (sums, the left word in every lane, right) -> sums, all as vectors of 32-bit lanes.
+    apply: Callable[[Expression, Expression, Expression], Expression]
+    # Registers that the instruction needs for a product before it is added.
+    temporaries: int = 0
+
+    def words(self, elements: Expression) -> Expression:
+        """Loaded elements as the 32-bit lanes that `apply` takes."""
+        return elements if self.depth == 1 else bits_as(elements, "int32")
+
+
+def _call(name: str, sums: Expression, *operands: Expression) -> Expression:
+    return tirx.call_llvm_pure_intrin(str(sums.ty.dtype), name, *operands)
+
+
+def _vnni(sums: Expression, left: Expression, right: Expression) -> Expression:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes_of(sums)}"
+    return _call(name, sums, sums, bits_as(left, "int8"), bits_as(right, "int8"))
+
+
+def _sdot(sums: Expression, left: Expression, right: Expression) -> Expression:
+    return _call("llvm.aarch64.neon.sdot", sums, sums, bits_as(left, "int8"), bits_as(right, "int8"))
+
+
+def _pmaddwd(sums: Expression, left: Expression, right: Expression) -> Expression:
+    # On bytes widened to 16 bits. The byte form, pmaddubsw, saturates at 255 * 127 + 255 * 127.
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes_of(sums)]
+    return sums + _call(f"llvm.x86.{name}", sums, bits_as(left, "int16"), bits_as(right, "int16"))
+
+
+def _widening(sums: Expression, left: Expression, right: Expression) -> Expression:
+    lanes = lanes_of(sums)
+    for half in (0, 1):
+        first, second = (shuffle([bits_as(side, "int16")], range(half, 2 * lanes, 2)) for side in (left, right))
+        sums = sums + convert(first, "int32") * convert(second, "int32")
+    return sums
+
+
+FMA = Unit("fma", "float32", "float32", "float32", 1, lambda sums, left, right: multiply_add(left, right, sums))
+VNNI = Unit("vnni", "uint8", "int8", "int32", 4, _vnni)
+SDOT = Unit("sdot", "int8", "int8", "int32", 4, _sdot)
+PMADDWD = Unit("pmaddwd", "int16", "int16", "int32", 2, _pmaddwd, temporaries=1)
+WIDENING = Unit("widening", "int16", "int16", "int32", 2, _widening, temporaries=4)
+
+
+def integer_unit(target: Cpu) -> Unit:
+    """The target's fastest exact product of bytes."""
+    instructions = target.instructions
+    fallback = PMADDWD if instructions.architecture == "x86_64" else WIDENING
+    return {"avx512vnni": VNNI, "avxvnni": VNNI, "neondot": SDOT}.get(instructions.name, fallback)
+
+
+@functools.cache
+def tensor_intrinsic(unit: Unit, lanes: int) -> str:
+    """Register the unit for `Schedule.tensorize`, on first use, and return its name."""
+    shapes = {"left": (unit.depth,), "right": (lanes, unit.depth), "sums": (lanes,)}
+    dtypes = {"left": unit.left_dtype, "right": unit.right_dtype, "sums": unit.sum_dtype}
+
+    def function(body: Callable[..., tirx.Stmt]) -> tirx.PrimFunc:
+        left, right, sums = buffers = [
+            tirx.decl_buffer(shape, dtypes[name], name, offset_factor=1, layout=None) for name, shape in shapes.items()
+        ]
+        root = _block("root", [], [_whole(sums), _whole(left), _whole(right)], [_whole(sums)], body(*buffers), [])
+        return tirx.PrimFunc(buffers, root).with_attr("s_tir", True)
+
+    def meaning(left: Expression, right: Expression, sums: Expression) -> tirx.Stmt:
+        loops = [tirx.Var("lane", "int32"), tirx.Var("element", "int32")]
+        axes = [tirx.IterVar((0, lanes), "l", tirx.IterVar.DataPar), te.reduce_axis((0, unit.depth), "e")]
+        lane, element = (axis.var for axis in axes)
+        product = convert(left[element], unit.sum_dtype) * convert(right[lane, element], unit.sum_dtype)
+        reads = [_point(sums, lane), _point(left, element), _point(right, lane, element)]
+        nest = _block("update", axes, reads, reads[:1], tirx.BufferStore(sums, sums[lane] + product, [lane]), loops)
+        for loop, extent in reversed(list(zip(loops, shapes["right"], strict=True))):
+            nest = tirx.For(loop, 0, extent, tirx.ForKind.SERIAL, nest)
+        return nest
+
+    def instruction(left: Expression, right: Expression, sums: Expression) -> tirx.Stmt:
+        word = unit.words(left.vload([0], f"{unit.left_dtype}x{unit.depth}") if unit.depth > 1 else left[0])
+        vector = unit.words(right.vload([0, 0], f"{unit.right_dtype}x{lanes * unit.depth}"))
+        return sums.vstore([0], unit.apply(sums.vload([0], f"{unit.sum_dtype}x{lanes}"), splat(word, lanes), vector))
+
+    name = f"tilescout.{unit.name}.{lanes}"
+    tvm.s_tir.TensorIntrin.register(name, function(meaning), function(instruction), override=True)
+    return name
+
+
+def _whole(buffer: Expression) -> Expression:
+    return tirx.BufferRegion(buffer, [tvm.ir.Range(0, size) for size in buffer.ty.shape])
+
+
+def _point(buffer: Expression, *place: Expression) -> Expression:
+    return tirx.BufferRegion(buffer, [tvm.ir.Range.from_min_extent(each, 1) for each in place])
+
+
+def _block(name: str, axes: list, reads: list, writes: list, body: tirx.Stmt, values: list) -> tirx.Stmt:
+    return tvm.s_tir.SBlockRealize(values, True, tvm.s_tir.SBlock(axes, reads, writes, name, body))

@@ -1,0 +1,113 @@
+"""Operations on CPU vectors that LLVM maps to AVX2, AVX-512 or NEON alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import tirx
+
+Expression = Any
+# Names a value where it stands, so that using it twice does not compute it twice: `Writer.let`.
+Let = Callable[[str, Expression], Expression]
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"{element}x{lanes}"
+
+
+def element_type(value: Expression) -> str:
+    return str(value.ty.dtype).partition("x")[0]
+
+
+def lanes_of(value: Expression) -> int:
+    return value.ty.dtype.lanes
+
+
+def splat(value: Expression, lanes: int, dtype: str = "float32") -> Expression:
+    """A scalar in every lane. `dtype` is for a Python number."""
+    scalar = tirx.const(value, dtype) if isinstance(value, int | float) else value
+    return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
+
+
+def constant_like(number: float, value: Expression) -> Expression:
+    return splat(number, lanes_of(value), element_type(value))
+
+
+def convert(value: Expression, element: str) -> Expression:
+    return value if element_type(value) == element else tirx.Cast(vector_type(element, lanes_of(value)), value)
+
+
+def bits_as(value: Expression, element: str) -> Expression:
+    """The same bits as elements of another type, in as many lanes as they fill."""
+    bits = value.ty.dtype.bits * lanes_of(value)
+    return tirx.reinterpret(vector_type(element, bits // int("".join(filter(str.isdigit, element)))), value)
+
+
+def multiply_add(first: Expression, second: Expression, addend: Expression) -> Expression:
+    """One fused instruction where the CPU has it."""
+    return tirx.call_llvm_pure_intrin(str(addend.ty.dtype), "llvm.fmuladd", first, second, addend)
+
+
+def widen(value: Expression, dtype: str) -> Expression:
+    """Loaded values of type `dtype` as float32."""
+    if dtype == "bfloat16":
+        bits = convert(value, "uint32")
+        return bits_as(bits << constant_like(16, bits), "float32")
+    return convert(value, "float32")
+
+
+def narrow(let: Let, value: Expression, dtype: str) -> Expression:
+    """Values as they are stored in an array of type `dtype`, rounded to nearest even."""
+    if dtype != "bfloat16":
+        return convert(value, dtype)
+    value = let("wide", value)
+    bits = bits_as(value, "uint32")
+    sixteen, one = constant_like(16, bits), constant_like(1, bits)
+    rounded = (bits + constant_like(0x7FFF, bits) + ((bits >> sixteen) & one)) >> sixteen
+    # Rounding could carry a NaN's payload into its sign.
+    return convert(tirx.Select(tirx.EQ(value, value), rounded, constant_like(0x7FC0, bits)), "uint16")
+
+
+def shuffle(vectors: Sequence[Expression], lanes: Sequence[int]) -> Expression:
+    """Pick lanes from the vectors laid end to end."""
+    return tirx.Shuffle(list(vectors), list(lanes))
+
+
+def reduce_lanes(let: Let, value: Expression, combine: Callable[[Expression, Expression], Expression]) -> Expression:
+    """Combine a vector's lanes into a scalar, by halves."""
+    while (half := lanes_of(value) // 2) >= 1:
+        value = let("halves", value)
+        value = combine(shuffle([value], range(half)), shuffle([value], range(half, 2 * half)))
+    return value
+
+
+def transpose(let: Let, rows: Sequence[Expression]) -> list[Expression]:
+    """Transpose a square of 32-bit values.
+
+    Shuffles within 128 bits are the cheap ones on x86, so each 4x4 block is transposed in place, and then blocks swap.
+    """
+    lanes = len(rows)
+
+    def within_blocks(first: Expression, second: Expression, picks: Sequence[int]) -> Expression:
+        order = [start + pick % 4 + lanes * (pick // 4) for start in range(0, lanes, 4) for pick in picks]
+        return let("mixed", shuffle([first, second], order))
+
+    result = []
+    for start in range(0, lanes, 4):
+        a, b, c, d = (let("row", row) for row in rows[start : start + 4])
+        for picks in ((0, 4, 1, 5), (2, 6, 3, 7)):
+            upper, lower = within_blocks(a, b, picks), within_blocks(c, d, picks)
+            result += [within_blocks(upper, lower, (0, 1, 4, 5)), within_blocks(upper, lower, (2, 3, 6, 7))]
+    size = 4
+    while size < lanes:
+        low = [lane - size + lanes if lane & size else lane for lane in range(lanes)]
+        for row in (row for row in range(lanes) if not row & size):
+            pair = (result[row], result[row + size])
+            result[row] = let("swapped", shuffle(pair, low))
+            result[row + size] = let("swapped", shuffle(pair, [lane + size for lane in low]))
+        size *= 2
+    return result
+
+
+def prefetch(address: Expression) -> Expression:
+    """Start fetching a cache line. Any address is safe."""
+    return tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 3, 1)

@@ -1,0 +1,111 @@
+"""Cache blocks for a matrix product: the knobs, and the grid of tasks that they give."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilescout.errors import ScheduleError
+from tilescout.intrinsics.multiply_add import FMA, Unit
+from tilescout.schedules.cpu.tasks import useful_threads
+from tilescout.schedules.cpu.tile import TileSpace
+from tilescout.schedules.writer import ceil_div
+from tilescout.space import Knobs, Ranges
+from tilescout.targets.cpu import Cpu
+
+# A thread's copies and partial sums stay under this, whatever the knobs.
+_MOST_SCRATCH_BYTES = 32 << 20
+
+
+def sizes_up_to(total: int, smallest: int, largest: int) -> list[int]:
+    """Powers of two and their halfway points, ending with the first that covers `total`."""
+    sizes = sorted(size for power in range(24) for size in (2 << power, 3 << power) if smallest <= size <= largest)
+    return [size for size in sizes if size < total] + [size for size in sizes if size >= total][:1]
+
+
+@dataclass(frozen=True)
+class Product:
+    """`batches` products of m rows by n columns. A step is one 32-bit word of the sum: `unit.depth` terms."""
+
+    target: Cpu
+    batches: int
+    m: int
+    n: int
+    steps: int
+    unit: Unit = FMA
+
+    @cached_property
+    def tiles(self) -> TileSpace:
+        return TileSpace(self.target, self.m, self.n, self.unit)
+
+    @property
+    def threads(self) -> int:
+        # A product with few rows is paced by loading its right side.
+        return useful_threads(self.target.threads, 2 * self.batches * max(self.m, 4) * self.n * self.steps)
+
+    def ranges(self) -> Ranges:
+        return self.tiles.ranges() | {
+            "m_block": sizes_up_to(self.m, 16, 2048),
+            "n_block": sizes_up_to(self.n, 16, 2048),
+            "k_block": sizes_up_to(self.steps, 64, 8192),
+            "order": ["rows", "columns"],
+            "unroll": [1, 2, 4],
+        }
+
+    def default(self, copies_right: bool) -> Knobs:
+        """A strip of the left side stays in L1 while a block of the right side, in half of L2, passes it."""
+        k_block = min(max(self.steps, 1), self.target.l1_bytes // 64)
+        # A copy of the right side pays for itself over the rows that use it.
+        m_block = 1024 if copies_right else 256
+        n_block = min(self.target.l2_bytes // 8 // k_block, 512)
+        blocks = {"m_block": m_block, "n_block": n_block, "k_block": k_block}
+        return self.tiles.default() | blocks | {"order": "rows", "unroll": 2}
+
+    def check(self, knobs: Knobs) -> None:
+        self.tiles.check(knobs)
+        if (needed := 4 * (knobs["m_block"] + knobs["n_block"]) * knobs["k_block"]) > _MOST_SCRATCH_BYTES:
+            raise ScheduleError(
+                f"These blocks need {needed:,} bytes a thread, and the limit is {_MOST_SCRATCH_BYTES:,}."
+            )
+
+    def features(self, knobs: Knobs) -> dict[str, float]:
+        grid = Grid(self, knobs)
+        rows, columns = grid.block_strips * grid.rows, grid.block_panels * grid.width
+        resident, passing = (grid.rows, columns) if knobs["order"] == "rows" else (grid.width, rows)
+        return self.tiles.features(knobs) | {
+            "l1_share": 4 * resident * grid.block_steps / self.target.l1_bytes,
+            "l2_share": 4 * passing * grid.block_steps / self.target.l2_bytes,
+            "left_reuse": columns,
+            "right_reuse": rows,
+            "block_steps": grid.block_steps,
+            "step_blocks": grid.step_blocks,
+            "tasks_per_thread": grid.tasks / self.threads,
+        }
+
+
+class Grid:
+    """A product cut into strips of rows and panels of columns, and those into tasks of nearly equal size."""
+
+    def __init__(self, product: Product, knobs: Knobs) -> None:
+        self.rows, self.width = knobs["rows"], knobs["vectors"] * product.target.lanes
+        self.strips, self.panels = ceil_div(product.m, self.rows), ceil_div(product.n, self.width)
+        self.step_blocks = max(1, ceil_div(product.steps, knobs["k_block"]))
+        self.block_steps = ceil_div(product.steps, self.step_blocks)
+        down = max(1, min(self.strips, ceil_div(product.m, knobs["m_block"])))
+        across = max(1, min(self.panels, ceil_div(product.n, knobs["n_block"])))
+
+        def span(cuts: tuple[int, int]) -> float:
+            """The busiest thread's work, where a task also pays to fetch both its sides."""
+            rows = ceil_div(self.strips, cuts[0]) * self.rows
+            columns = ceil_div(self.panels, cuts[1]) * self.width
+            return ceil_div(product.batches * math.prod(cuts), product.threads) * (rows + 8) * (columns + 8)
+
+        # Blocks are upper limits: cut finer where that evens out the threads.
+        finer = [
+            (more_down, more_across)
+            for more_down in range(down, max(down, min(self.strips, down + product.threads - 1)) + 1)
+            for more_across in range(across, max(across, min(self.panels, across + product.threads - 1)) + 1)
+            if more_down * more_across < down * across * 2 + product.threads
+        ]
+        self.down, self.across = min(finer, key=span)
+        self.block_strips, self.block_panels = ceil_div(self.strips, self.down), ceil_div(self.panels, self.across)
+        self.tasks = product.batches * self.down * self.across

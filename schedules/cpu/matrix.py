@@ -1,0 +1,106 @@
+"""A strided view of an array, and the copies that bring it into the order that a register tile reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tvm import tirx
+
+from tilescout.intrinsics.vector import Expression, narrow, splat, transpose, widen
+from tilescout.schedules.writer import Array, Index, Writer, ceil_div, index
+
+
+@dataclass(frozen=True)
+class Matrix:
+    array: Array
+    start: Index
+    row_stride: Index
+    column_stride: Index = 1
+
+    def place(self, row: Index, column: Index) -> Index:
+        return self.start + row * self.row_stride + column * self.column_stride
+
+    def at(self, row: Index, column: Index) -> "Matrix":
+        """The part from this element on."""
+        return replace(self, start=self.place(row, column))
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.array, self.start, self.column_stride, self.row_stride)
+
+    @property
+    def rows_are_dense(self) -> bool:
+        return isinstance(self.column_stride, int) and self.column_stride == 1
+
+    def floats(self, row: Index, column: Index, lanes: int = 1, valid: int | None = None) -> Expression:
+        """Neighbours in memory, as float32."""
+        return widen(self.array.load(self.place(row, column), lanes, valid), self.array.dtype)
+
+
+def copy_rows(writer: Writer, source: Matrix, target: Matrix, rows: Index, columns: Index, lanes: int) -> None:
+    """Copy a block between matrices with dense rows, converting floats to the target's type."""
+    for row in writer.loop("row", rows):
+        along_row(
+            writer,
+            columns,
+            lanes,
+            lambda column, count, row=row: store_floats(writer, target, row, column, source.floats(row, column, count)),
+        )
+
+
+def along_row(writer: Writer, length: Index, lanes: int, move: Callable[..., None]) -> None:
+    """Cover a run with calls of `move(start, count)`, whole vectors where it is long enough.
+
+    The last vector overlaps the one before, so `move` must give the same result when it is repeated.
+    """
+    for long in writer.cases(length >= lanes):
+        if long:
+            for vector in writer.loop("vector", length // lanes):
+                move(vector * lanes, lanes)
+            for _ in writer.when(length % lanes > 0):
+                move(length - lanes, lanes)
+        else:
+            for element in writer.loop("element", length):
+                move(element, 1)
+
+
+def store_floats(writer: Writer, target: Matrix, row: Index, column: Index, value: Expression) -> None:
+    target.array.store(target.place(row, column), narrow(writer.let, value, target.array.dtype))
+
+
+def fill_panel(writer: Writer, source: Matrix, panel: Matrix, rows: Index, columns: int, lanes: int) -> None:
+    """Copy `rows` by `columns` of any matrix into dense rows, padded with zeros to whole vectors."""
+    widths = [(start, min(lanes, columns - start)) for start in range(0, columns, lanes)]
+    if source.rows_are_dense:
+        for row in writer.loop("row", rows):
+            for start, width in widths:
+                store_floats(writer, panel, row, start, source.floats(row, start, lanes, width))
+        return
+
+    def move(row: Index, count: int) -> None:
+        for start, width in widths:
+            if count == 1:
+                store_floats(writer, panel, row, start, splat(0.0, lanes))
+                for column in writer.loop("column", start + width, start):
+                    store_floats(writer, panel, row, column, source.floats(row, column))
+                continue
+            square = [source.floats(row, start + lane, lanes) for lane in range(width)]
+            for lane, vector in enumerate(transpose(writer.let, square + [splat(0.0, lanes)] * (lanes - width))):
+                store_floats(writer, panel, row + lane, start, vector)
+
+    along_row(writer, rows, lanes, move)
+
+
+def fill_with(writer: Writer, array: Array, start: Index, length: Index, value: Expression, lanes: int) -> None:
+    along_row(writer, length, lanes, lambda place, count: array.store(start + place, splat(value, count)))
+
+
+def choose(condition: Expression, then: Index, otherwise: Index) -> Index:
+    if isinstance(condition, bool):
+        return then if condition else otherwise
+    return tirx.Select(condition, index(then), index(otherwise))
+
+
+def padded_stride(length: int, itemsize: int = 4) -> int:
+    """An odd number of cache lines, so that consecutive rows fall in different cache sets."""
+    line = 64 // itemsize
+    return (ceil_div(length, line) | 1) * line

@@ -1,0 +1,94 @@
+"""Share independent tasks among threads."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from tvm import tirx
+
+from tilescout.intrinsics import affinity
+from tilescout.intrinsics.atomic import FETCH_INCREMENT, fetch_increment
+from tilescout.schedules.writer import Index, Writer, larger
+
+State = TypeVar("State")
+# Waking the pool and waiting for it takes about two microseconds, in which one core does this many operations.
+_OPERATIONS_FOR_A_THREAD = 100_000
+# Counters this many int64 apart are in different cache lines.
+_COUNTER_STRIDE = 16
+
+
+def useful_threads(threads: int, operations: int) -> int:
+    return max(1, min(threads, operations // _OPERATIONS_FOR_A_THREAD))
+
+
+def share(total: int, parts: int, part: Index) -> tuple[Index, Index]:
+    """The start and the end of one of several parts whose sizes differ by at most one."""
+    if total % parts == 0:
+        return part * (total // parts), (part + 1) * (total // parts)
+    return part * total // parts, (part + 1) * total // parts
+
+
+def unflatten(writer: Writer, number: Index, **extents: int) -> list[Index]:
+    """A task's number as its place on each axis, the last changing fastest."""
+    places = []
+    for axis, (name, extent) in reversed(list(enumerate(extents.items()))):
+        places.append(0 if extent == 1 else writer.let(name, number % extent if axis else number))
+        number = number // extent
+    return places[::-1]
+
+
+def each_task(writer: Writer, tasks: int, threads: int) -> Iterator[Index]:
+    for task, _ in each_task_with(writer, tasks, threads, lambda: None):
+        yield task
+
+
+def each_task_with(
+    writer: Writer, tasks: int, threads: int, setup: Callable[[], State]
+) -> Iterator[tuple[Index, State]]:
+    """Each task's number, and what `setup` made for the thread that runs it.
+
+    A thread starts on its own run of tasks, whose data its cache may still hold from the last call. It then takes
+    what is left of the others' runs, so a core that is slow or late does not hold up the rest.
+    """
+    threads = min(threads, tasks)
+    if threads <= 1 or threads == tasks:
+        for thread in _each_thread(writer, max(threads, 1)):
+            state = setup()
+            for task in writer.loop("task", tasks) if threads <= 1 else [thread]:
+                yield task, state
+        return
+
+    counters = writer.scratch("counters", threads * _COUNTER_STRIDE, "int64")
+    for owner in writer.loop("owner", threads):
+        counters.store(owner * _COUNTER_STRIDE, share(tasks, threads, owner)[0])
+    for _ in writer.annotated("pragma_import_llvm", FETCH_INCREMENT):
+        for thread in _each_thread(writer, threads):
+            state = setup()
+            for turn in writer.loop("turn", threads):
+                owner = writer.let("owner", (thread + turn) % threads)
+                claim = counters.address(owner * _COUNTER_STRIDE)
+                claimed = writer.register("claimed", fetch_increment(claim))
+                for _ in writer.repeat_while(claimed.value < share(tasks, threads, owner)[1]):
+                    # Knowing that it is not negative lets the compiler divide by shifting.
+                    yield writer.let("task", larger(claimed.value, 0)), state
+                    claimed.set(fetch_increment(claim))
+
+
+def _each_thread(writer: Writer, threads: int) -> Iterator[Index]:
+    """A parallel loop whose workers keep off the caller's CPU.
+
+    Linux can wake a worker there and leave it for seconds, above all in virtual machines. The two then take turns by
+    the scheduler's tick, and every call takes 4 ms.
+    """
+    if threads == 1 or sys.platform != "linux":
+        yield from writer.parallel("thread", threads)
+        return
+    home = writer.let("home", affinity.current_cpu())
+    for thread in writer.parallel("thread", threads):
+        known = tirx.all(home >= 0, home < 8 * affinity.MASK_BYTES)
+        for _ in writer.when(tirx.all(thread > 0, known, tirx.EQ(affinity.current_cpu(), home))):
+            mask = writer.scratch("cpus", affinity.MASK_BYTES, "uint8")
+            for _ in writer.when(tirx.EQ(affinity.read_process_mask(mask.address(0)), 0)):
+                mask.store(home >> 3, mask.load(home >> 3) & (~(tirx.const(1, "int32") << (home & 7))).astype("uint8"))
+                writer.evaluate(affinity.set_thread_mask(mask.address(0)))
+        yield thread

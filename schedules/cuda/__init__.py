@@ -1,0 +1,1 @@
+"""Schedule families for CUDA GPUs."""
