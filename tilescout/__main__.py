@@ -1,0 +1,3 @@
+from tilescout.cli import main
+
+main()

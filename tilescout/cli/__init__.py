@@ -1,0 +1,40 @@
+"""The `tilescout` command: a file for each subcommand."""
+
+import json
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from tilescout.cli import bench, export, targets, tune
+from tilescout.cli.output import note
+from tilescout.errors import Error
+from tilescout.version import VERSION
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (tune.tune, bench.bench, export.export, targets.targets):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    """Find, check and deploy fast matmul, convolution and attention schedules."""
+    if version:
+        print(VERSION)
+        raise typer.Exit
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    try:
+        app()
+    except Error as error:
+        note(f"error: {error}")
+        if "--json" in sys.argv:
+            print(json.dumps({"error": str(error)}))
+        sys.exit(2)
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    note(f"warning: {message}")

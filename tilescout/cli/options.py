@@ -1,0 +1,39 @@
+"""The arguments that several subcommands share."""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilescout.errors import Error
+
+Workloads = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="WORKLOAD|FILE...", help="As in matmul:m=128,n=1536,k=384, or a file with one on each line."
+    ),
+]
+Target = Annotated[str, typer.Option(metavar="T", help="One of those that `tilescout targets` lists.")]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: every CPU that the process may use.")]
+Logs = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: $TILESCOUT_LOGS, else ./tilescout_logs.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on standard output.")]
+Plugins = Annotated[
+    list[Path] | None, typer.Option("--plugin", metavar="FILE.py", help="Run a file that registers your own families.")
+]
+
+
+def load_plugins(paths: list[Path] | None) -> None:
+    for path in paths or ():
+        try:
+            runpy.run_path(str(path))
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(f"The plugin {path} failed: {type(error).__name__}: {error}") from None
+
+
+def skip_torch() -> None:
+    """tvm_ffi imports PyTorch if it is installed, which takes seconds that most commands need not spend."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

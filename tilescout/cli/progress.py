@@ -1,0 +1,40 @@
+"""A search's progress on standard error: one live line on a terminal, else plain lines."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.text import Text
+
+from tilescout.cli.output import note, notes
+from tilescout.report import units
+from tilescout.search.tune import Progress
+
+_QUIET_SECONDS = 10
+
+
+@contextmanager
+def show_progress(title: str) -> Iterator[Callable[[Progress], None]]:
+    note(f"Tuning {title}")
+    if notes.is_terminal:
+        with notes.status(Text("starting the workers")) as status:
+            yield lambda progress: status.update(Text(_line(progress)))
+        return
+    last_printed = -float("inf")
+
+    def print_line(progress: Progress) -> None:
+        nonlocal last_printed
+        if progress.latest is progress.best or time.monotonic() - last_printed > _QUIET_SECONDS:
+            note(_line(progress))
+            last_printed = time.monotonic()
+
+    yield print_line
+
+
+def _line(progress: Progress) -> str:
+    trial = f"trial {progress.trials}" + (f"/{progress.trial_limit}" if progress.trial_limit else "")
+    best = f"nothing works yet ({progress.latest.outcome})"
+    if record := progress.best:
+        time_taken = units.duration(record.seconds) + (" modelled" if record.modelled else "")
+        best = f"best {time_taken}, {units.rate(progress.workload.flops, record.seconds)} ({record.family})"
+    return f"{trial}: {best}, about {progress.seconds_left:.0f} s left"

@@ -1,0 +1,1 @@
+"""Whole models: import, folding, fusion and partitioning."""

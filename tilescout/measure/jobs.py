@@ -1,0 +1,46 @@
+"""The functions that run inside workers."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from tilescout.deploy.artifact import Artifact
+from tilescout.measure import backend
+from tilescout.measure.rig import Leader, Measurement, Rig
+from tilescout.ops import Workload
+from tilescout.space import Family, Knobs
+from tilescout.targets import Target
+
+
+@dataclass(frozen=True)
+class Built:
+    artifact: Artifact
+    program: str
+    trace: Any
+
+
+_rig: Rig | None = None
+
+
+def load_compiler(target: Target) -> None:
+    for module in ("measure.program", "measure.toolchain", f"schedules.{target.kind}"):
+        importlib.import_module(f"tilescout.{module}")
+
+
+def build(family: Family[Any, Any], work: Workload, target: Target, knobs: Knobs) -> Built:
+    from tilescout.measure.program import compile_program, program_hash, write_program
+
+    program = write_program(family, work, target, knobs)
+    return Built(compile_program(program, work, target), program_hash(program), program.trace)
+
+
+def set_up(work: Workload, target: Target) -> None:
+    global _rig
+    _rig = None  # frees the last workload's arrays before the next one's are made
+    _rig = backend(target).Rig(work, target)
+    _rig.warm_up()
+
+
+def measure(artifact: Artifact, error_growth: float, leader: Leader | None) -> Measurement:
+    assert _rig is not None
+    return _rig.measure(artifact, error_growth, leader)

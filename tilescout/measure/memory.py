@@ -1,0 +1,28 @@
+"""Refuse a workload that cannot fit, before anything is allocated."""
+
+import resource
+from pathlib import Path
+
+import psutil
+
+from tilescout.errors import WorkloadError
+from tilescout.measure import backend
+from tilescout.ops import Workload
+from tilescout.targets import Target
+
+
+def require_memory(work: Workload, target: Target) -> None:
+    needed, available = backend(target).Rig.memory_needed(work), _available()
+    if target.runnable and needed > available:
+        raise WorkloadError(
+            f"{work} is too large: running and checking it needs {needed / 2**30:,.1f} GiB of memory, "
+            f"and {available / 2**30:,.1f} GiB is available. Use a smaller workload."
+        )
+
+
+def _available() -> int:
+    limits = [psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_AS)[0]]
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (text := container.read_text().strip()).isdigit():
+        limits.append(int(text))
+    return min(limit for limit in limits if limit > 0)

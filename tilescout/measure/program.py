@@ -1,0 +1,34 @@
+"""Apply a family's knobs, and name the result."""
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+
+from tilescout.deploy.artifact import Artifact
+from tilescout.errors import ScheduleError
+from tilescout.measure import backend
+from tilescout.ops import Workload
+from tilescout.space import Family, Knobs, Program
+from tilescout.targets import Target
+
+
+def write_program(family: Family[Any, Any], work: Workload, target: Target, knobs: Knobs) -> Program:
+    """Whatever the family returns, as a Program."""
+    result = family.schedule(work, target, dict(knobs))
+    if isinstance(result, tvm.s_tir.Schedule):
+        return Program(result.mod)
+    if isinstance(result, tvm.tirx.PrimFunc):
+        return Program(tvm.IRModule({"main": result.with_attr("global_symbol", "main")}))
+    if not isinstance(result, Program):
+        raise ScheduleError(f"{family.name}.schedule returned {type(result).__name__}, not a Schedule or a PrimFunc.")
+    return result
+
+
+def program_hash(program: Program) -> str:
+    """The same for programs that differ only in their variables' names."""
+    return f"{tvm_ffi.structural_hash(program.module) % 2**64:016x}"
+
+
+def compile_program(program: Program, work: Workload, target: Target) -> Artifact:
+    return backend(target).compile_program(program, work, target)

@@ -1,0 +1,89 @@
+"""From TensorIR to a shared library: TVM's lowering, then the system's C compiler as the linker."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.tirx import compilation_pipeline
+
+from tilescout.deploy import host
+from tilescout.deploy.artifact import Operand, numpy_type
+from tilescout.errors import BuildError, TargetError
+from tilescout.ops import Workload
+from tilescout.schedules.writer import FLAT
+
+
+def _flat_pipeline() -> tuple[Any, Any, Any]:
+    """Only the calling convention: a Writer's function is already flat and vectorised."""
+    passes = [tirx.transform.MakePackedAPI(), tirx.transform.BF16StorageLegalize()]
+    finish = compilation_pipeline.finalize_host_passes, compilation_pipeline.finalize_device_passes
+    return tvm.transform.Sequential(passes), *finish
+
+
+tirx.register_tir_pipeline(FLAT, _flat_pipeline)
+
+
+def build_for_cpu(module: Any, target: Any) -> Any:
+    """Compile an IRModule with LLVM."""
+    if all(FLAT in function.attrs for function in module.functions.values()):
+        return tirx.build(module, target, pipeline=FLAT)
+    return tirx.build(tvm.IRModule({name: _any_alignment(each) for name, each in module.functions.items()}), target)
+
+
+def link(built: Any, architecture: str, extra: Sequence[Path] = ()) -> bytes:
+    """A compiled module, with any extra sources or objects, as the bytes of a shared library."""
+    with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
+        code, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
+        built.write_to_file(str(code))
+        # The runtime's symbols are found when the library is loaded.
+        undefined = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+        command = [*c_compiler(architecture), "-shared", "-fPIC", "-O2", *undefined, "-o", library, code, *extra, "-lm"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise BuildError(f"The C compiler {command[0]} could not link the kernel: {done.stderr.strip()[-500:]}")
+        return library.read_bytes()
+
+
+def c_compiler(architecture: str) -> list[str]:
+    if architecture != host.architecture():
+        name = f"{architecture}-linux-gnu-gcc"
+        if shutil.which(name) is None:
+            raise TargetError(f"Linking for {architecture} needs the cross compiler {name}. Install it.")
+        return [name]
+    for command in filter(None, (shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"])):
+        if shutil.which(command[0]):
+            return command
+    raise TargetError("No C compiler was found to link kernels with. Install gcc or clang, or set CC.")
+
+
+def prepared_operands(module: Any, work: Workload) -> tuple[Operand, ...]:
+    """The forms that the module's `prepare_` functions write."""
+    functions = {name.name_hint: function for name, function in module.functions.items()}
+    forms = {
+        each.name: functions[name].params[1].ty for each in work.inputs if (name := f"prepare_{each.name}") in functions
+    }
+    return tuple(
+        Operand(name, tuple(map(int, form.shape)), str(form.dtype.dtype), True) for name, form in forms.items()
+    )
+
+
+def _any_alignment(function: Any) -> Any:
+    """TVM assumes that parameters start on 64 bytes, and crashes on the many NumPy arrays that do not."""
+    relaxed = {}
+    for parameter in filter(tirx.is_buffer_var, function.params):
+        form = parameter.ty
+        dtype = str(form.dtype.dtype)
+        alignment = numpy_type(dtype).itemsize
+        relaxed[parameter] = tirx.decl_buffer(
+            form.shape, dtype, parameter.name, data_alignment=alignment, layout=form.layout
+        )
+    return tvm_ffi.structural_map(function, [(tvm.ir.Var, lambda variable: relaxed.get(variable, variable))])

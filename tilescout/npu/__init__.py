@@ -1,0 +1,1 @@
+"""The NPU's executor and timing model."""

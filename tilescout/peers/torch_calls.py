@@ -1,0 +1,77 @@
+"""Each operator as PyTorch's users write it, on whichever device the tensors are."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from tilescout.measure.timing import Call
+from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
+from tilescout.ops.contraction import Contraction
+from tilescout.peers import Unsupported
+
+
+def as_torch(array: np.ndarray) -> Any:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def torch_call(work: Workload, tensors: dict[str, Any]) -> Call:
+    if work.dtype != work.out_dtype or work.dtype.endswith("int8"):
+        raise Unsupported("it has no public kernel for these types")
+    if isinstance(work, Attention):
+        return _attention(work, tensors)
+    if isinstance(work, Matmul):
+        return with_epilogue(work, _matmul(work, tensors), tensors)
+    if isinstance(work, Conv2d | Conv2dTranspose):
+        return with_epilogue(work, _convolution(work, tensors), tensors)
+    raise Unsupported(f"it has no {work.op}")
+
+
+def with_epilogue(work: Contraction, biased: Any, tensors: dict[str, Any]) -> Call:
+    def call() -> Any:
+        result = biased()
+        if work.residual:
+            result += tensors["residual"]
+        return result.relu_() if work.act == "relu" else functional.gelu(result) if work.act == "gelu" else result
+
+    return call if work.residual or work.act != "none" else biased
+
+
+def _matmul(work: Matmul, tensors: dict[str, Any]) -> Call:
+    a, b = tensors["a"], tensors["b"].mT if work.trans_b else tensors["b"]
+    out = torch.empty(work.output.shape, dtype=a.dtype, device=a.device)
+    if work.bias:
+        return functools.partial(torch.addmm if work.batch is None else torch.baddbmm, tensors["bias"], a, b, out=out)
+    return functools.partial(torch.matmul, a, b, out=out)
+
+
+def _convolution(work: Conv2d | Conv2dTranspose, tensors: dict[str, Any]) -> Call:
+    x, weight = tensors["x"], tensors["weight"]
+    if work.layout == "nhwc":
+        x, weight = x.permute(0, 3, 1, 2), weight.contiguous(memory_format=torch.channels_last)
+    top, left, bottom, right = work.pad
+    if (top, left) != (bottom, right):
+        raise Unsupported("its padding is the same on both sides")
+    options = {"stride": work.stride, "padding": (top, left), "dilation": work.dilation, "groups": work.groups}
+    function = functional.conv2d
+    if isinstance(work, Conv2dTranspose):
+        function = functools.partial(functional.conv_transpose2d, output_padding=work.output_pad)
+    convolve = functools.partial(function, x, weight, tensors.get("bias"), **options)
+    return convolve if work.layout == "nchw" else lambda: convolve().permute(0, 2, 3, 1)
+
+
+def _attention(work: Attention, tensors: dict[str, Any]) -> Call:
+    if work.lengths or work.page:
+        raise Unsupported("it has no growing or paged cache")
+    q, k, v, mask = tensors["q"], tensors["k"], tensors["v"], tensors.get("mask")
+    causal = work.causal and work.q_len > 1
+    if causal and (work.mask or work.q_len != work.kv_len):
+        raise Unsupported("its causal mask is aligned the other way, and excludes any other")
+    attend = functools.partial(
+        functional.scaled_dot_product_attention, attn_mask=mask, is_causal=causal, scale=work.scale
+    )
+    return functools.partial(attend, q, k, v, enable_gqa=work.group > 1)

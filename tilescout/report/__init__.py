@@ -1,0 +1,1 @@
+"""Comparisons and explanations, as data and for display."""

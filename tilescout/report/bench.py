@@ -1,0 +1,122 @@
+"""`tilescout.bench`: the kernel that `build` gives, timed afresh beside the libraries that are installed."""
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from tilescout import ops, targets
+from tilescout.errors import Error, TargetError
+from tilescout.logs.store import Folder, Store
+from tilescout.measure import backend, timing
+from tilescout.measure.rig import Rig
+from tilescout.ops import Workload
+from tilescout.peers import prepare_peers
+from tilescout.search.build import choose
+from tilescout.targets import Target
+from tilescout.targets.cpu import Cpu
+
+OURS = "tilescout"
+_TURN_SECONDS = 0.04
+# Libraries round in their own ways. Past this many times our tolerance, one is computing something else.
+_PEER_ERROR_GROWTH = 16
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    # The interquartile range of the rounds, as a share of their median.
+    spread: float
+    gflops: float
+    # This contender's time over tilescout's, round by round: above 1, tilescout is faster.
+    ratio: float
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    workload: str
+    target: dict[str, Any]
+    origin: str
+    family: str
+    knobs: dict[str, Any]
+    timings: dict[str, Timing]
+    # Why each other library is not in `timings`.
+    absent: dict[str, str]
+    # "arithmetic" or "bandwidth": whichever of the machine's measured limits is nearer, and the share of it reached.
+    limit: str | None = None
+    limit_share: float | None = None
+
+    @property
+    def fastest_peer(self) -> str | None:
+        return min(self.timings.keys() - {OURS}, key=lambda name: self.timings[name].ratio, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over tilescout's."""
+        return self.timings[self.fastest_peer].ratio if self.fastest_peer else None
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"fastest_peer": self.fastest_peer, "ratio": self.ratio}
+
+
+def bench(
+    workload: str | Workload,
+    target: str | Target = "cpu",
+    *,
+    threads: int | None = None,
+    logs: Folder = None,
+    peers: Iterable[str] | None = None,
+    rounds: int = 9,
+    limits: bool = False,
+) -> Benchmark:
+    """`peers` names the libraries, and defaults to all. `limits` also measures what a CPU could do at best."""
+    work, machine = ops.parse(workload), targets.resolve(target, threads)
+    if machine.modelled or not machine.runnable:
+        raise TargetError(f"bench times kernels on this machine, which {machine} is not. Use tune for a modelled time.")
+    if not isinstance(rounds, int) or rounds < 1:
+        raise Error(f"rounds must be a whole number of at least 1, not {rounds!r}.")
+    choice = choose(work, machine, Store(logs))
+    rig: Rig = backend(machine).Rig(work, machine)
+    with ExitStack() as stack:
+        calls, absent = prepare_peers(stack, work, machine, rig.inputs, peers)
+        for name, call in list(calls.items()):
+            if problem := rig.check_call(call, _PEER_ERROR_GROWTH).problem:
+                absent[name] = f"its result is off: {problem}"
+                del calls[name]
+        calls = {OURS: rig.prepare_call(choice.kernel()), **calls}
+        probes = _probes(work, machine) if limits else {}
+        everything = calls | {name: call for name, (call, _) in probes.items()}
+        # Every library starts its threads on its first call.
+        for call in everything.values():
+            call()
+        with timing.threads_apart():
+            *_, samples = itertools.islice(timing.take_turns(everything, _TURN_SECONDS, rig.clock, pause=True), rounds)
+
+    def summary(name: str) -> Timing:
+        seconds = statistics.median(samples[name])
+        ratio = timing.paired_ratio(samples[name], samples[OURS])
+        return Timing(seconds, timing.spread(samples[name]), work.flops / seconds / 1e9, ratio)
+
+    shares = {name: timing.paired_ratio(samples[name], samples[OURS]) * scale for name, (_, scale) in probes.items()}
+    limit = max(shares, key=shares.__getitem__, default=None)
+    timings = {name: summary(name) for name in calls}
+    family, knobs = choice.candidate.family, choice.candidate.knobs
+    return Benchmark(
+        str(work), machine.identity, choice.origin, family, knobs, timings, absent, limit, shares.get(limit or "")
+    )
+
+
+def _probes(work: Workload, target: Target) -> dict[str, tuple[timing.Call, float]]:
+    """Each limit's kernel, and how many calls of it the workload amounts to."""
+    if not isinstance(target, Cpu) or work.dtype.endswith("int8"):
+        return {}
+    from tilescout.measure import limits
+
+    arithmetic, bandwidth = limits.arithmetic_probe(target), limits.bandwidth_probe(target, work.bytes)
+    return {
+        "arithmetic": (arithmetic.call, work.flops / arithmetic.amount),
+        "bandwidth": (bandwidth.call, work.bytes / bandwidth.amount),
+    }

@@ -1,0 +1,1 @@
+"""Choosing schedules: by searching, or from what the log already knows."""

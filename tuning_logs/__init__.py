@@ -1,0 +1,1 @@
+"""The tuning records that ship with tilescout."""
