@@ -1,5 +1,7 @@
 """The `tilescout` command: a file for each subcommand."""
 
+import importlib
+import importlib.util
 import json
 import sys
 import warnings
@@ -7,14 +9,18 @@ from typing import Any
 
 import typer
 
-from tilescout.cli import bench, export, targets, tune
 from tilescout.cli.output import note
 from tilescout.errors import Error
 from tilescout.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (tune.tune, bench.bench, export.export, targets.targets):
-    app.command()(command)
+for name in ("tune", "bench", "explain", "report", "export", "check", "logs", "validate", "targets"):
+    if importlib.util.find_spec(f"tilescout.cli.{name}"):
+        command = getattr(importlib.import_module(f"tilescout.cli.{name}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
 
 
 @app.callback(invoke_without_command=True)

@@ -6,7 +6,7 @@ from types import ModuleType
 from tilescout.errors import TargetError, suggest
 from tilescout.targets.target import Target
 
-KINDS = ("cpu",)
+KINDS = ("cpu", "cuda", "npu")
 
 
 def resolve(target: str | Target = "cpu", threads: int | None = None) -> Target:
