@@ -1,1 +1,1 @@
-"""Schedule families for CUDA GPUs."""
+"""Schedule families for CUDA GPUs. Importing one registers it."""

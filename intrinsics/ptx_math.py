@@ -1,0 +1,110 @@
+"""Arithmetic and conversions in a GPU thread's registers."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from tvm import tirx
+
+from tilescout.intrinsics.ptx import Expression, constant, value
+from tilescout.intrinsics.vector import Let
+
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "int8": "s8", "uint8": "u8", "int32": "s32"}
+LOG2_E = math.log2(math.e)
+# Past this, x times the normal distribution's tail is under 1e-7.
+_GELU_REACH = 5.6
+
+
+def exp2(power: Expression) -> Expression:
+    """To 2**-22 of itself; exactly 1 at 0, and 0 at minus infinity."""
+    return value("ex2.approx.ftz.f32 $result, $x;", "float32", x=power)
+
+
+def maximum(first: Expression, second: Expression) -> Expression:
+    """Of two floats. A NaN is passed over."""
+    return value("max.f32 $result, $a, $b;", "float32", a=first, b=second)
+
+
+def relu(number: Expression) -> Expression:
+    """A NaN stays one."""
+    return tirx.Select(number < 0.0, constant(0.0), number)
+
+
+def gelu(let: Let, number: Expression) -> Expression:
+    """The erf form, to 1e-6, as relu(x) - |x| * tail(|x|). The tail's logarithm is nearly a parabola."""
+    number = let("x", number)
+    size = let("size", value("min.f32 $result, $a, $b;", "float32", a=tirx.abs(number), b=_GELU_REACH))
+    power = functools.reduce(lambda total, coefficient: total * size + coefficient, _log_tail())
+    return relu(number) - size * exp2(power)
+
+
+@functools.cache
+def _log_tail() -> tuple[float, ...]:
+    """Coefficients, highest first, weighted by how much an error there would change the result."""
+    sizes = np.linspace(0, _GELU_REACH, 1000)
+    tails = np.array([math.erfc(size / math.sqrt(2)) / 2 for size in sizes])
+    fitted = np.polyfit(sizes, np.log2(tails), 5, w=tails * (sizes + 0.05))
+    # Few enough digits that every machine's fit gives the same program.
+    return tuple(float(f"{each:.7g}") for each in fitted)
+
+
+def widen(stored: Expression, dtype: str) -> Expression:
+    """A loaded float of type `dtype` as float32."""
+    if dtype == "float16":
+        return value("cvt.f32.f16 $result, $x;", "float32", x=stored)
+    return as_float(tirx.Cast("uint32", stored) << 16) if dtype == "bfloat16" else stored
+
+
+def narrow(number: Expression, dtype: str) -> Expression:
+    """A float32 or an int32 as it is stored in an array of type `dtype`."""
+    if dtype in ("float16", "bfloat16"):
+        return value(f"cvt.rn.{PTX_TYPES[dtype]}.f32 $result, $x;", "uint16", x=number)
+    return number if dtype in ("float32", "int32") else tirx.Cast(dtype, number)
+
+
+def pack(numbers: Sequence[Expression], dtype: str) -> Expression:
+    """The uint32 that holds one, two or four float32 or int32 values as `dtype`, the first lowest."""
+    if dtype in ("float16", "bfloat16"):
+        return value(
+            f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $result, $high, $low;", "uint32", high=numbers[1], low=numbers[0]
+        )
+    if dtype in ("float32", "int32"):
+        return value("mov.b32 $result, $x;", "uint32", x=numbers[0])
+    return join([tirx.Cast("uint8", each) for each in numbers])
+
+
+def join(stored: Sequence[Expression]) -> Expression:
+    """The uint32 that holds these stored values, the first lowest."""
+    if len(stored) == 1:
+        return value("mov.b32 $result, $x;", "uint32", x=stored[0])
+    bits = 32 // len(stored)
+    parts = [tirx.Cast("uint32", tirx.Cast(f"uint{bits}", each)) << (bits * place) for place, each in enumerate(stored)]
+    return functools.reduce(lambda total, part: total | part, parts)
+
+
+def unpack(word: Expression, dtype: str) -> list[Expression]:
+    """A uint32's values: floats as float32, and integers as int32."""
+    if dtype == "float32":
+        return [as_float(word)]
+    if dtype == "int32":
+        return [tirx.Cast("int32", word)]
+    if dtype in ("int8", "uint8"):
+        return [tirx.Cast("int32", tirx.Cast(dtype, word >> shift)) for shift in range(0, 32, 8)]
+    return [widen(tirx.Cast("uint16", word >> shift), dtype) for shift in (0, 16)]
+
+
+def as_float(word: Expression) -> Expression:
+    return value("mov.b32 $result, $x;", "float32", x=word)
+
+
+def across_lanes(
+    let: Let, number: Expression, combine: Callable[[Expression, Expression], Expression], lanes: int, first: int = 1
+) -> Expression:
+    """Combine a float over the lanes that differ by `first` up to `lanes` / 2. The whole warp must take part."""
+    number = let("partial", number)
+    while first < lanes:
+        text = f"shfl.sync.bfly.b32 $result, $x, {first}, 31, -1;"
+        number = let("partial", combine(number, let("other", value(text, "float32", volatile=True, x=number))))
+        first *= 2
+    return number

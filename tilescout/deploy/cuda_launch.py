@@ -1,0 +1,115 @@
+"""Load a kernel's code on a GPU, and launch its plan on a stream."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from ctypes import POINTER, byref, c_uint, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from tilescout.deploy import cuda_driver as driver
+from tilescout.deploy.arrays import aligned_empty
+from tilescout.deploy.cuda_plan import Launch, TensorMap, unpack
+
+# The driver's numbers for these.
+_MAP_TYPES = {"uint8": 0, "int8": 0, "bool": 0, "uint16": 1, "uint32": 2, "int32": 3}
+_MAP_TYPES |= {"float16": 6, "float32": 7, "bfloat16": 9}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
+_MOST_DYNAMIC_SHARED = 8
+_CLUSTER, _OVERLAPS = 4, 6
+_MAP_BYTES = 128
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("kind", c_uint), ("padding", c_uint), ("value", c_uint * 16))
+
+
+class _Configuration(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(_Attribute)),
+        ("count", c_uint),
+    )
+
+
+class Launcher:
+    """A library on one GPU. Each stream has its own workspaces, so calls on different streams may overlap."""
+
+    def __init__(self, library: bytes, device: driver.Device) -> None:
+        self.plan, image = unpack(library)
+        self.device = device
+        self._workspaces: dict[int, dict[str, driver.Memory]] = {}
+        # The launches' arguments are written in place.
+        self._lock = threading.Lock()
+        with device.outside_capture():
+            module = driver.result("cuModuleLoadData", image)
+            weakref.finalize(self, device.release, "cuModuleUnload", module).atexit = False
+            self._stages = {name: [_Ready(module, each) for each in stage] for name, stage in self.plan.stages.items()}
+
+    def run(self, addresses: Mapping[str, int], stream: int = 0, stage: str = "main") -> None:
+        """Queue a stage's launches. `addresses` has each operand's and "out", all aligned to 16 bytes."""
+        with self._lock, self.device:
+            if self.plan.workspaces:
+                addresses = {**addresses, **{name: each.address for name, each in self._workspaces_of(stream).items()}}
+            for launch in self._stages[stage]:
+                launch.start(addresses, stream)
+
+    def _workspaces_of(self, stream: int) -> dict[str, driver.Memory]:
+        if stream not in self._workspaces:
+            sizes = self.plan.workspaces
+            self._workspaces[stream] = {name: driver.Memory(self.device, size) for name, size in sizes.items()}
+        return self._workspaces[stream]
+
+
+class _Ready:
+    """A launch in the driver's own structures, of which a call rewrites only what has changed."""
+
+    def __init__(self, module: c_void_p, launch: Launch) -> None:
+        self._function = driver.result("cuModuleGetFunction", module, launch.kernel.encode())
+        if launch.shared_bytes:
+            driver.call("cuFuncSetAttribute", self._function, _MOST_DYNAMIC_SHARED, launch.shared_bytes)
+        wanted = [(_CLUSTER, launch.cluster)] * (max(launch.cluster) > 1) + [(_OVERLAPS, (1,))] * launch.overlaps
+        self._attributes = (_Attribute * 2)(*(_Attribute(kind, 0, value) for kind, value in wanted))
+        self._configuration = _Configuration(
+            launch.grid, launch.block, launch.shared_bytes, None, self._attributes, len(wanted)
+        )
+        self._storage = aligned_empty((len(launch.arguments), _MAP_BYTES), "uint8")
+        places = [row.ctypes.data for row in self._storage]
+        self._pointers = (c_void_p * len(places))(*places)
+        self._slots = [
+            (each if isinstance(each, str) else each.memory, each, c_uint64.from_address(place))
+            for each, place in zip(launch.arguments, places, strict=True)
+        ]
+        self._last = [-1] * len(places)
+
+    def start(self, addresses: Mapping[str, int], stream: int) -> None:
+        for number, (name, argument, slot) in enumerate(self._slots):
+            if (address := addresses[name]) != self._last[number]:
+                if isinstance(argument, str):
+                    slot.value = address
+                else:
+                    _encode(argument, address, byref(slot))
+                self._last[number] = address
+        self._configuration.stream = stream
+        driver.call("cuLaunchKernelEx", byref(self._configuration), self._function, self._pointers, None)
+
+
+def _encode(view: TensorMap, address: int, destination: Any) -> None:
+    rank = len(view.shape)
+    tensor = (_MAP_TYPES[view.dtype], rank, c_void_p(address + view.offset))
+    extents = (_array(c_uint64, view.shape), _array(c_uint64, view.strides))
+    # Not interleaved, and what lies outside the tensor reads as zero.
+    layout = (_array(c_uint32, view.steps or [1] * rank), 0, _SWIZZLES[view.swizzle], _PROMOTIONS[view.l2_promotion], 0)
+    if view.lower_corner:
+        corners = (_array(ctypes.c_int, view.lower_corner), _array(ctypes.c_int, view.upper_corner))
+        driver.call("cuTensorMapEncodeIm2col", destination, *tensor, *extents, *corners, *view.box, *layout)
+    else:
+        driver.call("cuTensorMapEncodeTiled", destination, *tensor, *extents, _array(c_uint32, view.box), *layout)
+
+
+def _array(kind: Any, values: Sequence[int]) -> Any:
+    return (kind * max(1, len(values)))(*values)

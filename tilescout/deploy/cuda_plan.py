@@ -1,0 +1,83 @@
+"""What one call of a CUDA kernel launches, as plain data beside the machine code."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A view of global memory for the tensor memory accelerator. Axes are listed innermost first, as CUDA does."""
+
+    # An operand or a workspace.
+    memory: str
+    dtype: str
+    shape: tuple[int, ...]
+    # In bytes, for every axis but the innermost. Each is a multiple of 16.
+    strides: tuple[int, ...]
+    # The elements of one copy along each axis. For im2col, the channels and then the pixels.
+    box: tuple[int, ...]
+    # The width in bytes of the shared layout's swizzle: 0, 32, 64 or 128.
+    swizzle: int = 0
+    # The step along each axis in elements, if not 1.
+    steps: tuple[int, ...] = ()
+    l2_promotion: int = 128
+    # Bytes from the start of `memory`.
+    offset: int = 0
+    # Giving the corners of the pixels' bounding box makes it an im2col map.
+    lower_corner: tuple[int, ...] = ()
+    upper_corner: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    # The name of an operand or a workspace stands for its address.
+    arguments: tuple[str | TensorMap, ...]
+    shared_bytes: int = 0
+    cluster: tuple[int, ...] = (1, 1, 1)
+    # It may start before the launch ahead of it ends, and waits for that one's results with griddepcontrol.wait.
+    overlaps: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`stages` has the launches of "main", and of "prepare_NAME", which fills the memory "NAME_prepared" from NAME."""
+
+    stages: dict[str, tuple[Launch, ...]]
+    # Sizes in bytes. A workspace starts as zeros, and keeps its contents from one call on a stream to the next.
+    workspaces: dict[str, int] = field(default_factory=dict)
+    # The shape and the type of each operand that is laid out ahead.
+    prepared: dict[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)
+
+    def to_text(self) -> str:
+        return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
+
+    @classmethod
+    def from_text(cls, text: str | bytes) -> Self:
+        data = json.loads(text)
+        stages = {name: tuple(map(_launch, launches)) for name, launches in data["stages"].items()}
+        prepared = {name: (tuple(shape), dtype) for name, (shape, dtype) in data["prepared"].items()}
+        return cls(stages, data["workspaces"], prepared)
+
+
+def pack(plan: Plan, image: bytes) -> bytes:
+    """An artifact's library: the plan, then the fat binary, which is empty if there was no nvcc to make it."""
+    return plan.to_text().encode() + b"\n" + image
+
+
+def unpack(library: bytes) -> tuple[Plan, bytes]:
+    text, _, image = library.partition(b"\n")
+    return Plan.from_text(text), image
+
+
+def _launch(data: dict[str, Any]) -> Launch:
+    arguments = [each if isinstance(each, str) else TensorMap(**_frozen(each)) for each in data["arguments"]]
+    return Launch(**_frozen(data | {"arguments": arguments}))
+
+
+def _frozen(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}

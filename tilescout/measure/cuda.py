@@ -1,0 +1,61 @@
+"""A GPU's way to compile and measure."""
+
+from typing import Any
+
+from tilescout.deploy import cuda_plan, host
+from tilescout.deploy.artifact import Artifact, Operand
+from tilescout.errors import BuildError, TargetError
+from tilescout.measure.rig import Rig
+from tilescout.ops import Workload
+from tilescout.space import Program
+from tilescout.targets.cuda import WARP, Cuda
+
+__all__ = ["Rig", "compile_program"]
+
+
+def compile_program(program: Program, work: Workload, target: Cuda) -> Artifact:
+    """Without nvcc, a target that cannot run here still gets its source generated, and an artifact with no code."""
+    # Imported here because the worker that times kernels needs this module, and should not load the compiler.
+    from tilescout.measure import cuda_toolchain
+
+    source, plan = cuda_toolchain.generate(program.module, work, target)
+    image, details = b"", {}
+    if nvcc := cuda_toolchain.find_tool("nvcc"):
+        image, usage = cuda_toolchain.compile_source(nvcc, source, target)
+        details = _resources(plan, usage, target)
+    elif target.runnable:
+        raise TargetError(
+            "Building for a GPU needs nvcc. Install the CUDA toolkit, and put it on PATH or in CUDA_HOME."
+        )
+    prepared = tuple(Operand(name, shape, dtype, True) for name, (shape, dtype) in plan.prepared.items())
+    library = cuda_plan.pack(plan, image)
+    details = program.details | details | {"architecture": target.architecture}
+    return Artifact(library, work.inputs, work.output, prepared, "cuda", host.architecture(), (), 1, details)
+
+
+def _resources(plan: cuda_plan.Plan, usage: dict[str, dict[str, int]], target: Cuda) -> dict[str, Any]:
+    """The figures of the call's heaviest launch, which is the one that does the arithmetic."""
+    launches = []
+    for launch in plan.stages["main"]:
+        used = usage[launch.kernel]
+        threads, shared = launch.block[0] * launch.block[1] * launch.block[2], launch.shared_bytes + used["static"]
+        resident = target.resident_blocks(threads, used["registers"], shared)
+        if not resident:
+            raise BuildError(
+                f"{threads} threads of {used['registers']} registers with {shared:,} bytes of shared memory "
+                f"do not fit a multiprocessor of {target}."
+            )
+        launches.append(
+            {
+                "registers": used["registers"],
+                "spill_bytes": used["spill_bytes"],
+                "shared_bytes": shared,
+                "occupancy": round(resident * -(-threads // WARP) * WARP / target.threads_per_multiprocessor, 3),
+                "blocks": launch.grid[0] * launch.grid[1] * launch.grid[2],
+                "block_threads": threads,
+                "resident_blocks": resident,
+            }
+            | ({"serialised": True} if used["serialised"] else {})
+        )
+    heaviest = max(launches, key=lambda each: (each["shared_bytes"], each["registers"]), default={})
+    return heaviest | {"launches": len(launches)}

@@ -1,0 +1,75 @@
+"""From TensorIR to a fat binary: TVM writes the CUDA, and nvcc compiles it."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import tvm
+from tvm import tirx
+
+from tilescout.deploy.cuda_plan import Plan
+from tilescout.errors import BuildError
+from tilescout.ops import Workload
+from tilescout.schedules.cuda.writer import PLAN
+from tilescout.targets.cuda import Cuda
+
+_FIGURES = {
+    "registers": r"Used (\d+) registers",
+    "spill_bytes": r"(\d+) bytes spill stores",
+    "static": r"(\d+) bytes smem",
+}
+
+
+def generate(module: Any, work: Workload, target: Cuda) -> tuple[str, Plan]:
+    """A module's CUDA source, and how to launch it."""
+    tvm_target = target.tvm_target()
+    if module.attrs is not None and PLAN in module.attrs:
+        plan = Plan.from_text(module.attrs[PLAN])
+        # A writer's functions are flat already, and TVM's simplifier would take longer than nvcc.
+        kernels = tirx.transform.LowerIntrin()(tirx.transform.BindTarget(tvm_target)(module))
+    else:
+        from tilescout.measure.cuda_lowering import lower
+
+        kernels, plan = lower(module, work, tvm_target)
+    # Where there is a GPU, TVM would otherwise compile the source itself.
+    with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
+        return tvm.get_global_func("target.build.cuda")(kernels, tvm_target).inspect_source("cuda"), plan
+
+
+@functools.cache
+def find_tool(name: str) -> str | None:
+    """One of the CUDA toolkit's programs."""
+    homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"))
+    return shutil.which(name) or shutil.which(name, path=os.pathsep.join(f"{home}/bin" for home in homes))
+
+
+def compile_source(nvcc: str, source: str, target: Cuda) -> tuple[bytes, dict[str, dict[str, int]]]:
+    """The fat binary, and each kernel's registers, spilled bytes and static shared memory."""
+    virtual = target.architecture.replace("sm_", "compute_")
+    # With the PTX beside it, code that is not tied to one architecture also runs on later ones.
+    code = target.architecture if virtual.endswith("a") else f"[{target.architecture},{virtual}]"
+    with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
+        text, image = Path(folder, "kernel.cu"), Path(folder, "kernel.fatbin")
+        text.write_text(source)
+        command = [nvcc, "-fatbin", f"-gencode=arch={virtual},code={code}", "-w", "-Xptxas=-v", "-o", image, text]
+        done = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | {"TMPDIR": folder})
+        if done.returncode:
+            raise BuildError(f"nvcc could not compile the kernel: {(done.stdout + done.stderr).strip()[:800]}")
+        return image.read_bytes(), _usage(done.stdout + done.stderr)
+
+
+def _usage(report: str) -> dict[str, dict[str, int]]:
+    usage = {}
+    for section in report.split("Compiling entry function '")[1:]:
+        found = {figure: re.search(pattern, section) for figure, pattern in _FIGURES.items()}
+        name = section.partition("'")[0]
+        usage[name] = {figure: int(match[1]) if match else 0 for figure, match in found.items()}
+        # ptxas says so when it has had to give up overlapping wgmma, or resizing register files.
+        usage[name]["serialised"] = len(re.findall(rf"Performance Loss.*'{name}'|'setmaxnreg' ignored", report))
+    return usage
