@@ -14,10 +14,10 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.tirx.op import masked_load, masked_store
+from tvm.tirx.op import masked_load
 
 from tilescout.deploy.artifact import Operand, numpy_type
-from tilescout.intrinsics.vector import Expression, element_type, lanes_of, splat, vector_type
+from tilescout.intrinsics.vector import Expression, element_type, lanes_of, shuffle, splat, vector_type
 
 # An index is a Python int for as long as it is known, which lets whole branches go unwritten.
 Index = Any
@@ -47,6 +47,16 @@ def round_up(value: Index, multiple: int) -> Index:
     return ceil_div(value, multiple) * multiple
 
 
+def both(*conditions: Any) -> Any:
+    unknown = [each for each in conditions if not isinstance(each, bool)]
+    return all(each for each in conditions if isinstance(each, bool)) and (tirx.all(*unknown) if unknown else True)
+
+
+def equal(first: Index, second: Index) -> Any:
+    known = isinstance(first, int) and isinstance(second, int)
+    return first == second if known else tirx.EQ(index(first), index(second))
+
+
 class Array:
     """Flat memory. `valid` limits a vector access to its first lanes: the rest are not touched, and load as zero."""
 
@@ -69,8 +79,13 @@ class Array:
         lanes = lanes_of(value)
         if valid is None or valid >= lanes:
             self._writer.emit(tirx.BufferStore(self._buffer, value, [_ramp(place, lanes)]))
-        else:
-            self._writer.evaluate(masked_store(self._buffer, value, _ramp(place, lanes), _first_lanes(valid, lanes)))
+            return
+        # In pieces that are powers of two: a masked store takes dozens of cycles on AMD's AVX2 cores.
+        value, done = self._writer.let("stored", value), 0
+        while done < valid:
+            count = 1 << (valid - done).bit_length() - 1
+            self.store(place + done, shuffle([value], range(done, done + count)))
+            done += count
 
     def address(self, place: Index) -> Expression:
         return tirx.address_of(self.load(place))

@@ -8,7 +8,7 @@ from tilescout.errors import ScheduleError
 from tilescout.intrinsics.multiply_add import FMA, Unit
 from tilescout.schedules.cpu.tasks import useful_threads
 from tilescout.schedules.cpu.tile import TileSpace
-from tilescout.schedules.writer import ceil_div
+from tilescout.schedules.writer import ceil_div, round_up
 from tilescout.space import Knobs, Ranges
 from tilescout.targets.cpu import Cpu
 
@@ -32,6 +32,8 @@ class Product:
     n: int
     steps: int
     unit: Unit = FMA
+    # A block of steps is a whole number of these.
+    step_multiple: int = 1
 
     @cached_property
     def tiles(self) -> TileSpace:
@@ -46,7 +48,7 @@ class Product:
         return self.tiles.ranges() | {
             "m_block": sizes_up_to(self.m, 16, 2048),
             "n_block": sizes_up_to(self.n, 16, 2048),
-            "k_block": sizes_up_to(self.steps, 64, 8192),
+            "k_block": sizes_up_to(self.steps, min(max(64, self.step_multiple), 8192), 8192),
             "order": ["rows", "columns"],
             "unroll": [1, 2, 4],
         }
@@ -88,8 +90,9 @@ class Grid:
     def __init__(self, product: Product, knobs: Knobs) -> None:
         self.rows, self.width = knobs["rows"], knobs["vectors"] * product.target.lanes
         self.strips, self.panels = ceil_div(product.m, self.rows), ceil_div(product.n, self.width)
-        self.step_blocks = max(1, ceil_div(product.steps, knobs["k_block"]))
-        self.block_steps = ceil_div(product.steps, self.step_blocks)
+        blocks = max(1, ceil_div(product.steps, knobs["k_block"]))
+        self.block_steps = round_up(ceil_div(product.steps, blocks), product.step_multiple)
+        self.step_blocks = ceil_div(product.steps, self.block_steps) if product.steps else 1
         down = max(1, min(self.strips, ceil_div(product.m, knobs["m_block"])))
         across = max(1, min(self.panels, ceil_div(product.n, knobs["n_block"])))
 

@@ -1,6 +1,7 @@
 """The general matmul: packed panels of b, a register tile, and cache blocks over m, n and k."""
 
 from tilescout.ops import Matmul
+from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cpu.blocking import Product
 from tilescout.schedules.cpu.contraction import Frame
 from tilescout.schedules.cpu.matrix import Matrix, along_row, fill_panel
@@ -63,14 +64,15 @@ class Packed(Family[Matmul, Cpu]):
         return write_matmul(work, target, knobs)
 
 
-def write_matmul(work: Matmul, target: Cpu, knobs: Knobs) -> Program:
+def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | None = None) -> Program:
+    """`serves` is another workload whose operands are the same in memory, and gives the program its signature."""
     product = product_of(work, target)
     unit, lanes, rows, width = product.unit, target.lanes, knobs["rows"], knobs["vectors"] * target.lanes
     panels = Panels(work, target, work.batches, work.k, work.n, width)
     # Integer weights are laid out whole even when they change, since the column sums span all of k.
     whole = work.const_b or work.quantised
     frame = Frame(
-        work,
+        serves or work,
         panels.operand("b_panels") if whole else None,
         lambda writer, b, laid_out: panels.fill_from(writer, laid_out, lambda batch: matrix_b(work, b, batch)),
     )

@@ -23,6 +23,11 @@ class Matrix:
         """The part from this element on."""
         return replace(self, start=self.place(row, column))
 
+    def rows(self, writer: Writer, count: int) -> list["Matrix"]:
+        """The first rows, each on its own."""
+        top = replace(self, start=writer.let("top", self.start))
+        return [top.at(row, 0) for row in range(count)]
+
     @property
     def transposed(self) -> "Matrix":
         return Matrix(self.array, self.start, self.column_stride, self.row_stride)

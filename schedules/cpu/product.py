@@ -1,6 +1,6 @@
 """The loop nest of a blocked matrix product. Matmul and convolution differ only in where its sides come from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -40,13 +40,23 @@ class Copied:
     fill: Callable[[Piece, Matrix], None]
 
 
+@dataclass(frozen=True)
+class Gathered:
+    """A left side whose rows lie anywhere, so it adds its own product with a panel to the tile."""
+
+    accumulate: Callable[[RegisterTile, Piece, Matrix], None]
+
+
+Left = InPlace | Copied | Gathered
+
+
 class Sink(Protocol):
     def __call__(self, tile: RegisterTile, batch: Index, row: Index, column: Index) -> None:
         """Store a finished tile."""
 
 
 def write_product(
-    writer: Writer, product: Product, knobs: Knobs, left: InPlace | Copied, right: InPlace | Copied, sink: Sink
+    writer: Writer, product: Product, knobs: Knobs, left: Left, right: InPlace | Copied, sink: Sink
 ) -> None:
     """Each task owns a block of the output, and sums it a block of steps at a time.
 
@@ -80,7 +90,7 @@ def write_product(
         outer, inner = (0, 1) if by_rows else (1, 0)
         for block in writer.loop("step_block", grid.step_blocks):
             first_step = writer.let("first_step", block * grid.block_steps)
-            even = product.steps % grid.step_blocks == 0
+            even = product.steps == grid.step_blocks * grid.block_steps
             steps = (
                 grid.block_steps if even else writer.let("steps", smaller(grid.block_steps, product.steps - first_step))
             )
@@ -97,24 +107,32 @@ def write_product(
                 for inner_slot in writer.loop("inner", spans[inner][1]):
                     passing = piece(inner, inner_slot)
                     strip, panel = (resident, passing) if by_rows else (passing, resident)
-                    strip_view = sides[0].view(strip, copies[0], 0 if by_rows else inner_slot)
                     panel_view = sides[1].view(panel, copies[1], inner_slot if by_rows else 0)
                     saved = writer.let("saved", (outer_slot * sides[inner].slots + inner_slot) * tile_size)
                     for rows in writer.lengths(strip.number, product.m, grid.rows):
                         for columns in writer.lengths(panel.number, product.n, grid.width):
                             tile = RegisterTile(writer, lanes, rows, columns, unit)
-                            masked = isinstance(right, InPlace) and right.ragged
-                            multiply(writer, tile, strip_view, panel_view, steps, knobs, masked)
+                            if isinstance(left, Gathered):
+                                left.accumulate(tile, strip, panel_view)
+                            else:
+                                strip_view = sides[0].view(strip, copies[0], 0 if by_rows else inner_slot)
+                                masked = isinstance(right, InPlace) and right.ragged
+                                multiply(writer, tile, strip_view.rows(writer, rows), panel_view, steps, knobs, masked)
                             for finished in _carry(writer, tile, partial, saved, block, grid.step_blocks):
                                 sink(finished, batch, strip.number * grid.rows, panel.number * grid.width)
 
 
 def multiply(
-    writer: Writer, tile: RegisterTile, strip: Matrix, panel: Matrix, steps: Index, knobs: Knobs, masked: bool = False
+    writer: Writer,
+    tile: RegisterTile,
+    rows: Sequence[Matrix],
+    panel: Matrix,
+    steps: Index,
+    knobs: Knobs,
+    masked: bool = False,
 ) -> None:
-    """Add the product of a strip and a panel to the tile. Reads the knobs `unroll` and `prefetch`, if present."""
+    """Add the product of some rows and a panel to the tile. Reads the knobs `unroll` and `prefetch`, if present."""
     unit, lanes = tile.unit, tile.lanes
-    strip = Matrix(strip.array, writer.let("strip_start", strip.start), strip.row_stride, strip.column_stride)
     panel = Matrix(panel.array, writer.let("panel_start", panel.start), panel.row_stride)
 
     def words(side: Matrix, row: Index, column: Index, count: int, valid: int | None = None) -> Expression:
@@ -127,7 +145,7 @@ def multiply(
             for column in range(0, sum(tile.widths), 16):  # a cache line of 32-bit words
                 writer.evaluate(prefetch(panel.array.address(panel.place(step + ahead, column * unit.depth))))
         tile.accumulate(
-            lambda row: words(strip, row, step, 1),
+            lambda row: words(rows[row], 0, step, 1),
             lambda vector: words(panel, step, vector * lanes, lanes, tile.widths[vector] if masked else None),
         )
 
@@ -142,7 +160,7 @@ def multiply(
 
 @dataclass(frozen=True)
 class _Side:
-    source: InPlace | Copied
+    source: Left
     name: str
     piece_size: int
     row_stride: int

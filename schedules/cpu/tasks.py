@@ -1,5 +1,6 @@
 """Share independent tasks among threads."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -13,6 +14,8 @@ from tilescout.schedules.writer import Index, Writer, larger
 State = TypeVar("State")
 # Waking the pool and waiting for it takes about two microseconds, in which one core does this many operations.
 _OPERATIONS_FOR_A_THREAD = 100_000
+# Enough to even out a slow core, and few enough that claiming them costs nothing.
+_TASKS_FOR_A_THREAD = 8
 # Counters this many int64 apart are in different cache lines.
 _COUNTER_STRIDE = 16
 
@@ -40,6 +43,16 @@ def unflatten(writer: Writer, number: Index, **extents: int) -> list[Index]:
 def each_task(writer: Writer, tasks: int, threads: int) -> Iterator[Index]:
     for task, _ in each_task_with(writer, tasks, threads, lambda: None):
         yield task
+
+
+def each_item(writer: Writer, threads: int, work: int, **extents: int) -> Iterator[list[Index]]:
+    """Each place in a grid of small items that take `work` operations in all, with neighbours on one thread."""
+    items, threads = math.prod(extents.values()), useful_threads(threads, work)
+    tasks = min(items, _TASKS_FOR_A_THREAD * threads if threads > 1 else 1)
+    for task in each_task(writer, tasks, threads):
+        start, stop = share(items, tasks, task)
+        for item in writer.loop("item", stop, start):
+            yield unflatten(writer, item, **extents)
 
 
 def each_task_with(

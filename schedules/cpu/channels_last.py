@@ -1,0 +1,138 @@
+"""Images with each pixel's channels side by side, as families with vectors along the channels read and write them."""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tilescout.intrinsics.multiply_add import Unit
+from tilescout.intrinsics.vector import Expression, convert, splat, transpose, widen
+from tilescout.ops.conv2d import Convolution
+from tilescout.schedules.cpu.contraction import Frame
+from tilescout.schedules.cpu.matrix import along_row, fill_with, padded_stride
+from tilescout.schedules.cpu.panels import activation_offset
+from tilescout.schedules.cpu.tasks import each_item
+from tilescout.schedules.writer import Array, Index, both, ceil_div, round_up
+from tilescout.targets.cpu import Cpu
+
+_NO_PAD = (0, 0, 0, 0)
+# Moving an element takes about as long as this many operations of a register tile.
+_MOVE_COST = 16
+
+
+@dataclass(frozen=True)
+class Image:
+    """[image, row, column, group, channel]."""
+
+    array: Array
+    height: int
+    width: int
+    groups: int
+    group_stride: int
+
+    @property
+    def pixel_stride(self) -> int:
+        return self.groups * self.group_stride
+
+    def place(self, image: Index, row: Index, column: Index, group: Index = 0) -> Index:
+        return ((image * self.height + row) * self.width + column) * self.pixel_stride + group * self.group_stride
+
+
+def read_image(
+    frame: Frame, work: Convolution, target: Cpu, unit: Unit | None = None, pad: tuple[int, ...] = _NO_PAD
+) -> Image:
+    """The input where it lies if that will do, and else a copy.
+
+    With a `unit`, it has the type that the unit multiplies, and each group's channels fill whole words.
+    """
+    writer, source, lanes = frame.writer, frame.activations, target.lanes
+    group_stride = round_up(work.group_ic, unit.depth if unit else 1)
+    offset = activation_offset(work, unit) if unit and work.quantised else 0
+    readable = unit is None or (work.dtype == unit.left_dtype and group_stride == work.group_ic and not offset)
+    if work.layout == "nhwc" and readable and not any(pad):
+        return Image(source, work.h, work.w, work.groups, group_stride)
+
+    dtype = unit.left_dtype if unit else work.dtype if work.quantised else "float32"
+    height, width = work.h + pad[0] + pad[2], work.w + pad[1] + pad[3]
+    size = work.n * height * width * work.groups * group_stride
+    copy = Image(writer.scratch("image", size, dtype), height, width, work.groups, group_stride)
+    # Groups with no gaps between them move as one.
+    runs, run = (1, work.ic) if group_stride == work.group_ic else (work.groups, work.group_ic)
+
+    def load(place: Index, count: int, valid: int | None = None) -> Expression:
+        """In 32-bit lanes."""
+        loaded = source.load(place, count, valid)
+        return convert(loaded, "int32") + splat(offset, count, "int32") if work.quantised else widen(loaded, work.dtype)
+
+    def blank(place: Index, pixels: int) -> None:
+        fill_with(
+            writer, copy.array, place, pixels * copy.pixel_stride, tirx.const(work.zero_point + offset, dtype), lanes
+        )
+
+    def copy_row(image: Index, row: Index, to: Index) -> None:
+        pieces, length = (1, work.w * work.ic) if runs == 1 else (work.w * runs, run)
+        for piece in writer.loop("piece", pieces):
+            start, end = (image * work.h + row) * work.w * work.ic + piece * length, to + piece * group_stride
+
+            def move(place: Index, count: int, start: Index = start, end: Index = end) -> None:
+                copy.array.store(end + place, convert(load(start + place, count), dtype))
+
+            along_row(writer, length, lanes, move)
+
+    def transpose_row(image: Index, row: Index, to: Index) -> None:
+        plane = work.h * work.w
+        for group in writer.loop("group", runs):
+            for channel, channels in writer.pieces("channel", run, lanes):
+                start = writer.let("start", (image * work.ic + group * run + channel) * plane + row * work.w)
+                for column, columns in writer.pieces("column", work.w, lanes):
+                    square = [load(start + lane * plane + column, lanes, columns) for lane in range(channels)]
+                    pixels = transpose(writer.let, square + square[:1] * (lanes - channels))
+                    for lane in range(columns):
+                        place = to + (column + lane) * copy.pixel_stride + group * group_stride + channel
+                        copy.array.store(place, convert(pixels[lane], dtype), channels)
+
+    for image, row in each_item(writer, target.threads, _MOVE_COST * size, image=work.n, row=height):
+        start = writer.let("row_start", copy.place(image, row, 0))
+        for inside in writer.cases(both(row >= pad[0], row < pad[0] + work.h) if pad[0] or pad[2] else True):
+            if not inside:
+                blank(start, width)
+                continue
+            blank(start, pad[1])
+            blank(start + (pad[1] + work.w) * copy.pixel_stride, pad[3])
+            (copy_row if work.layout == "nhwc" else transpose_row)(
+                image, row - pad[0], start + pad[1] * copy.pixel_stride
+            )
+    return copy
+
+
+class Outlet:
+    """Takes vectors of sums along the channels. For NCHW it holds them, and `finish` transposes them to the output."""
+
+    def __init__(self, frame: Frame, work: Convolution, target: Cpu) -> None:
+        self._frame, self._work, self._target = frame, work, target
+        self._pixels, self._stride = work.out_h * work.out_w, padded_stride(work.oc)
+        held = work.layout == "nchw" and self._pixels > 1
+        self._sums = (
+            frame.writer.scratch("sums", work.n * self._pixels * self._stride, work.sum_dtype) if held else None
+        )
+
+    def store(self, sums: Expression, pixel: Index, channel: Index, valid: int) -> None:
+        """`pixel` counts through all the images."""
+        if self._sums is None:
+            self._frame.epilogue.store_channels(sums, pixel * self._work.oc + channel, channel, valid)
+        else:
+            self._sums.store(pixel * self._stride + channel, sums, valid)
+
+    def finish(self) -> None:
+        if self._sums is None:
+            return
+        writer, work, lanes = self._frame.writer, self._work, self._target.lanes
+        blocks = {"image": work.n, "channels": ceil_div(work.oc, lanes), "pixels": ceil_div(self._pixels, lanes)}
+        for image, down, across in each_item(writer, self._target.threads, _MOVE_COST * work.output.size, **blocks):
+            start = writer.let("start", (image * self._pixels + across * lanes) * self._stride + down * lanes)
+            for pixels in writer.lengths(across, self._pixels, lanes):
+                square = [self._sums.load(start + min(lane, pixels - 1) * self._stride, lanes) for lane in range(lanes)]
+                for lane, sums in enumerate(transpose(writer.let, square)[: work.oc]):
+                    channel = down * lanes + lane
+                    for _ in writer.when(lane < (work.oc % lanes or lanes) or channel < work.oc):
+                        place = (image * work.oc + channel) * self._pixels + across * lanes
+                        self._frame.epilogue.store_pixels(sums, place, channel, pixels)

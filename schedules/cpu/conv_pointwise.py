@@ -1,0 +1,81 @@
+"""A 1x1 convolution as the matmul that it is, with the knobs of the family packed."""
+
+from tilescout.errors import ScheduleError
+from tilescout.ops import Matmul
+from tilescout.ops.conv2d import Conv2d
+from tilescout.schedules.cpu.contraction import Frame
+from tilescout.schedules.cpu.matmul_packed import Packed, product_of, write_matmul
+from tilescout.schedules.cpu.matrix import Matrix, fill_panel
+from tilescout.schedules.cpu.product import Copied, InPlace, Piece, write_product
+from tilescout.schedules.cpu.tile import RegisterTile
+from tilescout.schedules.writer import Index
+from tilescout.space import Family, Knobs, Program, Ranges, register
+from tilescout.targets.cpu import Cpu
+
+_EPILOGUE = ("dtype", "out_dtype", "bias", "act", "residual", "zero_point", "out_zero_point")
+
+
+def _as_matmul(work: Conv2d) -> Matmul:
+    if _weights_on_left(work):
+        return Matmul(batch=work.n, m=work.oc, n=work.h * work.w, k=work.ic)
+    shared = {name: getattr(work, name) for name in _EPILOGUE}
+    return Matmul(m=work.n * work.h * work.w, n=work.oc, k=work.ic, trans_b=True, const_b=True, **shared)
+
+
+def _weights_on_left(work: Conv2d) -> bool:
+    return work.layout == "nchw" and work.h * work.w > 1
+
+
+@register
+class Pointwise(Family[Conv2d, Cpu]):
+    name = "pointwise"
+    op = "conv2d"
+    target = "cpu"
+
+    def knobs(self, work: Conv2d, target: Cpu) -> Ranges:
+        if (work.kernel, work.stride, work.groups) != ((1, 1), (1, 1), 1) or any(work.pad):
+            raise ScheduleError("it is for a 1x1 kernel with no stride, padding or groups.")
+        if _weights_on_left(work) and work.dtype != "float32":
+            raise ScheduleError("in NCHW it is for float32.")
+        ranges = Packed().knobs(_as_matmul(work), target)
+        return ranges | {"pack_a": [0]} if _weights_on_left(work) else ranges
+
+    def default(self, work: Conv2d, target: Cpu) -> Knobs:
+        return Packed().default(_as_matmul(work), target)
+
+    def check(self, work: Conv2d, target: Cpu, knobs: Knobs) -> None:
+        Packed().check(_as_matmul(work), target, knobs)
+
+    def features(self, work: Conv2d, target: Cpu, knobs: Knobs) -> dict[str, float]:
+        return Packed().features(_as_matmul(work), target, knobs)
+
+    def priority(self, work: Conv2d, target: Cpu) -> float:
+        return 5
+
+    def schedule(self, work: Conv2d, target: Cpu, knobs: Knobs) -> Program:
+        matmul = _as_matmul(work)
+        if not _weights_on_left(work):
+            return write_matmul(matmul, target, knobs, serves=work)
+        frame, pixels, lanes = Frame(work), matmul.n, target.lanes
+        writer, width = frame.writer, knobs["vectors"] * lanes
+
+        def strip(piece: Piece) -> Matrix:
+            return Matrix(frame.weights, 0, work.ic).at(piece.number * knobs["rows"], piece.first_step)
+
+        def panel(piece: Piece) -> Matrix:
+            planes = Matrix(frame.activations, piece.batch * (work.ic * pixels), pixels)
+            return planes.at(piece.first_step, piece.number * width)
+
+        def copy_panel(piece: Piece, copy: Matrix) -> None:
+            for columns in writer.lengths(piece.number, pixels, width):
+                fill_panel(writer, panel(piece), copy, piece.steps, columns, lanes)
+
+        def store(tile: RegisterTile, image: Index, channel: Index, pixel: Index) -> None:
+            corner = writer.let("corner", (image * work.oc + channel) * pixels + pixel)
+            for row, vector in tile.places():
+                place = corner + (row * pixels + vector * lanes)
+                frame.epilogue.store_pixels(tile[row, vector], place, channel + row, tile.widths[vector])
+
+        right = Copied(copy_panel) if knobs["pack_b"] else InPlace(panel, ragged=True)
+        write_product(writer, product_of(matmul, target), knobs, InPlace(strip), right, store)
+        return frame.program()
