@@ -112,6 +112,8 @@ class Space:
     """The schedules for one workload on one target."""
 
     def __init__(self, work: Workload, target: Target) -> None:
+        if (block_float := getattr(work, "block_float", "none")) != "none" and target.kind != "npu":
+            raise ScheduleError(f"{block_float} is an NPU's type, and {target} lacks it. Use the target npu:wormhole.")
         self.work, self.target = work, target
         self.ranges: dict[str, Ranges] = {}
         # The reason that each other family gave.

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from tilescout.deploy.artifact import Operand
+from tilescout.ops.block_float import MANTISSA_BITS, rounded
 from tilescout.ops.contraction import Contraction
-from tilescout.ops.fields import field, flag, whole
+from tilescout.ops.fields import choice, field, flag, whole
 
 # The reference widens this many elements of b to float64 at a time, to bound its memory.
 _REFERENCE_ELEMENTS = 1 << 23
@@ -24,6 +25,15 @@ class Matmul(Contraction):
     k: int = field(whole(0))
     trans_b: bool = field(flag, False)
     const_b: bool = field(flag, False)
+    # An NPU's unit rounds a along k and b along n to this type. The arrays themselves stay `dtype`.
+    block_float: str = field(choice("none", *MANTISSA_BITS), "none")
+
+    def __post_init__(self) -> None:
+        if (spelt := str(self.dtype).strip().lower()) in MANTISSA_BITS:
+            # NumPy has no such arrays, so dtype=bfp8 stands for block_float=bfp8 on float32.
+            self._set("block_float", spelt)
+            self._set("dtype", "float32")
+        super().__post_init__()
 
     @property
     def batches(self) -> int:
@@ -44,6 +54,10 @@ class Matmul(Contraction):
     @property
     def _leading(self) -> tuple[int, ...]:
         return () if self.batch is None else (self.batch,)
+
+    def _validate(self) -> None:
+        self._require(self.block_float == "none" or not self.quantised, "block_float needs a float dtype.")
+        super()._validate()
 
     def _factors(self) -> tuple[Operand, Operand]:
         b_shape = (self.n, self.k) if self.trans_b else (self.k, self.n)
@@ -68,6 +82,8 @@ class Matmul(Contraction):
 
     def _reference_sums(self, activations: np.ndarray, weights: np.ndarray) -> np.ndarray:
         b = weights.swapaxes(-1, -2) if self.trans_b else weights
+        if self.block_float != "none":
+            activations, b = rounded(activations, self.block_float), rounded(b, self.block_float)
         total = np.empty(self.output.shape, np.float64)
         step = max(1, _REFERENCE_ELEMENTS // max(1, self.batches * self.k))
         for start in range(0, self.n, step):

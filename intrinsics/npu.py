@@ -1,0 +1,137 @@
+"""An NPU's unit as a TensorIntrin, made from its description, and the C model that runs it on the host."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tvm.s_tir import TensorIntrin
+from tvm.script import tirx as T
+
+from tilescout.ops import Workload
+from tilescout.ops.block_float import MANTISSA_BITS
+from tilescout.targets.npu import Npu
+
+# Memory scopes. Anything else is DRAM.
+L1 = "global.l1"
+ACCUMULATOR = "global.acc"
+
+# What a schedule tells the timing model beyond its loops and scopes.
+CORES = "npu.cores"  # on a loop: its iterations run on different cores
+DEPTH = "npu.depth"  # on a copy: the slots of the circular buffer that it fills, or else empties
+MULTICAST = "npu.multicast"  # on a load: cores that need the same block share one read
+FORMAT = "npu.format"  # on a copy: the type in which the data is stored and moved, if not its buffer's
+MASKED = "npu.masked"  # on the unit's block: the real m, n and k, past which a systolic array streams nothing
+RESIDENT = "npu.resident"  # on the function: the buffers that live sharded over the cores' L1, not in DRAM
+
+_PREFIX = "npu_mac"
+_C_TYPES = {"int8": "int8_t", "uint8": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float"}
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """The unit for one type of operand. Its name holds all of it, so a program says what it needs to run."""
+
+    dtype: str
+    # The type of the arrays: `dtype`, unless that is a block float.
+    stored: str
+    m: int
+    n: int
+    k: int
+    zero_point: int = 0
+
+    @classmethod
+    def named(cls, name: str) -> Self | None:
+        if not name.startswith(_PREFIX + "_"):
+            return None
+        dtype, stored, *numbers = name.removeprefix(_PREFIX + "_").split("_")
+        return cls(dtype, stored, *(int(number.replace("minus", "-")) for number in numbers))
+
+    @property
+    def name(self) -> str:
+        return "_".join(map(str, (_PREFIX, *vars(self).values()))).replace("-", "minus")
+
+    @property
+    def types(self) -> tuple[str, str, str]:
+        """Of a, b and the sums."""
+        return (self.stored, "int8", "int32") if "int8" in self.stored else (self.stored, self.stored, "float32")
+
+
+def unit_type(work: Workload) -> str:
+    block_float = getattr(work, "block_float", "none")
+    return work.dtype if block_float == "none" else block_float
+
+
+def instruction_for(work: Workload, target: Npu) -> Instruction:
+    unit = target.unit(unit_type(work))
+    return Instruction(unit.dtype, work.dtype, unit.m, unit.n, unit.k, getattr(work, "zero_point", 0))
+
+
+def intrinsic(work: Workload, target: Npu, sums: str = ACCUMULATOR) -> str:
+    """Register the unit for this workload's type, and return the name to `tensorize` with.
+
+    It takes both operands in the scope `L1`, and the sums in the scope `sums`.
+    """
+    instruction = instruction_for(work, target)
+    name = f"{instruction.name}.{sums}"
+    if TensorIntrin.get(name, allow_missing=True) is None:
+        TensorIntrin.register(name, *_meaning_and_call(instruction, sums))
+    return name
+
+
+def host_model(instructions: Iterable[Instruction]) -> str:
+    """C source that defines each instruction's function."""
+    template, parts = Path(__file__).with_name("npu_unit.c").read_text(), []
+    for instruction in instructions:
+        a, b, sums = instruction.types
+        macros = {
+            "NAME": instruction.name,
+            "M": instruction.m,
+            "N": instruction.n,
+            "K": instruction.k,
+            "A": _C_TYPES[a],
+            "B": _C_TYPES[b],
+            "WIDE": "int16_t" if sums == "int32" else "float",
+            "SUM": "int32_t" if sums == "int32" else "float",
+            "WIDEN": f"from_{a}" if a in ("float16", "bfloat16") else "",
+            "ZERO_POINT": f"({instruction.zero_point})",
+            "MANTISSA_BITS": MANTISSA_BITS.get(instruction.dtype, 0),
+        }
+        parts += [f"#undef {macro}\n#define {macro} {value}" for macro, value in macros.items()] + [template]
+    return "\n".join(parts)
+
+
+def _meaning_and_call(instruction: Instruction, scope: str) -> tuple[Any, Any]:
+    m, n, k, name = instruction.m, instruction.n, instruction.k, instruction.name
+    a_type, b_type, sum_type = instruction.types
+
+    def product(a: Any, b: Any) -> Any:
+        return (a.astype(sum_type) - instruction.zero_point) * b.astype(sum_type)
+
+    @T.prim_func(s_tir=True)
+    def meaning(a: T.handle, b: T.handle, c: T.handle) -> None:
+        A = T.match_buffer(a, (m, k), a_type, offset_factor=1, scope=L1)
+        B = T.match_buffer(b, (k, n), b_type, offset_factor=1, scope=L1)
+        C = T.match_buffer(c, (m, n), sum_type, offset_factor=1, scope=scope)
+        with T.sblock("root"):
+            T.reads(C[0:m, 0:n], A[0:m, 0:k], B[0:k, 0:n])
+            T.writes(C[0:m, 0:n])
+            for row, column, term in T.grid(m, n, k):
+                with T.sblock("update"):
+                    i, j, r = T.axis.remap("SSR", [row, column, term])
+                    C[i, j] = C[i, j] + product(A[i, r], B[r, j])
+
+    @T.prim_func(s_tir=True)
+    def call(a: T.handle, b: T.handle, c: T.handle) -> None:
+        lda, ldb, ldc = T.int32(), T.int32(), T.int32()
+        A = T.match_buffer(a, (m, k), a_type, offset_factor=1, scope=L1, strides=[lda, 1])
+        B = T.match_buffer(b, (k, n), b_type, offset_factor=1, scope=L1, strides=[ldb, 1])
+        C = T.match_buffer(c, (m, n), sum_type, offset_factor=1, scope=scope, strides=[ldc, 1])
+        with T.sblock("root"):
+            T.reads(C[0:m, 0:n], A[0:m, 0:k], B[0:k, 0:n])
+            T.writes(C[0:m, 0:n])
+            T.evaluate(
+                T.call_extern("int32", name, A.access_ptr("r"), lda, B.access_ptr("r"), ldb, C.access_ptr("rw"), ldc)
+            )
+
+    return meaning, call

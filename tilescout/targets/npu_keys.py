@@ -1,0 +1,174 @@
+"""Reading an NPU's TOML description, so that every mistake names its key."""
+
+import dataclasses
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilescout.errors import TargetError, suggest
+
+# The elements of a block-float row that share one exponent byte.
+SHARED_BY = 16
+ELEMENT_BYTES = {
+    "int8": 1,
+    "uint8": 1,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "bfp8": 1 + 1 / SHARED_BY,
+    "bfp4": 1 / 2 + 1 / SHARED_BY,
+}
+BLOCK_FLOATS = ("bfp8", "bfp4")
+# The axis that streams through a systolic array while the other two stay.
+STREAMED = {"ws": "m", "os": "k", "is": "n"}
+DATAFLOWS = ("tile", *STREAMED)
+# The host's model of the unit keeps its tiles on the stack.
+LONGEST_SIDE = 256
+_SMALLEST, _LARGEST = 1e-6, 1e15
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One call adds an m by k tile times a k by n tile to an m by n tile of sums."""
+
+    dtype: str
+    m: int
+    n: int
+    k: int
+    dataflow: str = "tile"
+    # For a systolic array, the cycles follow from its shape.
+    cycles: float = 0.0
+
+    @property
+    def sum_dtype(self) -> str:
+        return "int32" if self.dtype in ("int8", "uint8") else "float32"
+
+    @property
+    def call_cycles(self) -> float:
+        """With the unit kept full."""
+        return self.cycles if self.dataflow == "tile" else getattr(self, STREAMED[self.dataflow])
+
+    @property
+    def fill_cycles(self) -> int:
+        """What a systolic array adds to a fold: loading what stays, if that is an operand, and the skew."""
+        return {
+            "tile": 0,
+            "ws": 2 * self.k + self.n - 2,
+            "is": 2 * self.k + self.m - 2,
+            "os": self.m + self.n - 2,
+        }[self.dataflow]
+
+
+def key(name: str, default: Any = dataclasses.MISSING, lowest: float = _SMALLEST, highest: float = _LARGEST) -> Any:
+    return dataclasses.field(default=default, metadata={"key": name, "lowest": lowest, "highest": highest})
+
+
+def keyed(machine: Any) -> dict[str, dataclasses.Field[Any]]:
+    """A dataclass's fields by their dotted keys."""
+    return {field.metadata["key"]: field for field in dataclasses.fields(machine) if field.metadata}
+
+
+def read(text: str, path: Path, machine: type) -> dict[str, Any]:
+    """The fields of `machine` from the text of a description."""
+    try:
+        return _fields(tomllib.loads(text), keyed(machine), path.stem)
+    except (tomllib.TOMLDecodeError, RecursionError) as problem:
+        raise TargetError(f"{path} is not valid TOML: {problem}{_quoted_line(text, str(problem))}") from None
+    except ValueError as problem:
+        raise TargetError(f"{path}: {problem}") from None
+
+
+def _fields(document: dict[str, Any], fields: dict[str, dataclasses.Field[Any]], stem: str) -> dict[str, Any]:
+    given = dict(_flatten(document))
+    types = [f"unit.types.{dtype}{part}" for dtype in ELEMENT_BYTES for part in ("", ".m", ".n", ".k", ".cycles")]
+    modes = [name for name in given if name.startswith("unit.modes.")]
+    plain = ["name", "assumed", "fitted", *fields, "unit.m", "unit.n", "unit.k", "unit.dataflow", "unit.cycles"]
+    for name, value in given.items():
+        if name.startswith("unit.types.") and name not in types:
+            listed = types[1::5] + types[2::5] + types[3::5] + types[4::5] if name.count(".") > 2 else types[::5]
+            near = [each for each in listed if each.startswith(name.rpartition(".")[0])] or types[::5]
+            raise ValueError(f"the key {name[:80]} is unknown. {suggest(name, near)}")
+        if name not in (*plain, *types, *modes, "unit.types") and value != {}:
+            raise ValueError(f"the key {name[:80]} is unknown. {suggest(name, [*plain, 'unit.types', 'unit.modes'])}")
+
+    result: dict[str, Any] = {"device": given.get("name", stem)}
+    if not isinstance(result["device"], str):
+        raise ValueError("name must be text in quotes.")
+    for name, field in fields.items():
+        if name in given or field.default is dataclasses.MISSING:
+            limits = field.metadata["lowest"], field.metadata["highest"]
+            result[field.name] = _number(given, name, field.type is int, *limits)
+    for mark in ("assumed", "fitted"):
+        marked = given.get(mark, [])
+        if not isinstance(marked, list):
+            raise ValueError(f'{mark} must be a list of keys, as in {mark} = ["dram.latency_cycles"].')
+        if unknown := [name for name in marked if name not in (*plain, *types, *modes)]:
+            raise ValueError(f"{mark} lists {unknown[0]!r}, which is not a key. {suggest(unknown[0], fields)}")
+        result[mark] = tuple(marked)
+    result["modes"] = tuple((name.removeprefix("unit.modes."), _number(given, name, False)) for name in modes)
+    result["units"] = tuple(_unit(given, dtype) for dtype in _type_names(document, given))
+    for unit in result["units"]:
+        operands = round((unit.m + unit.n) * unit.k * ELEMENT_BYTES[unit.dtype])
+        for memory, needed in (("l1", operands), ("accumulator", 4 * unit.m * unit.n)):
+            if needed > (available := result[f"{memory}_bytes"]):
+                raise ValueError(
+                    f"{memory}.bytes is too small: one {unit.dtype} call needs {needed} bytes, "
+                    f"and {available} are available."
+                )
+    return result
+
+
+def _type_names(document: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    """`types` is a list of names, or a table that gives some of them their own shape or cycles."""
+    types = document.get("unit", {}).get("types")
+    if not isinstance(types, list | dict) or not types:
+        raise ValueError(f'unit.types must list the types, as in types = ["int8"], from: {", ".join(ELEMENT_BYTES)}.')
+    for dtype in types:
+        if not isinstance(dtype, str) or dtype not in ELEMENT_BYTES:
+            raise ValueError(f"unit.types has the unknown type {dtype!r}. {suggest(dtype, ELEMENT_BYTES)}")
+        if given.get(f"unit.types.{dtype}", {}) != {}:
+            raise ValueError(f"unit.types.{dtype} must be a table, as in {dtype} = {{ cycles = 32 }}.")
+    return list(dict.fromkeys(types))
+
+
+def _unit(given: dict[str, Any], dtype: str) -> Unit:
+    def own(part: str) -> str:
+        return name if (name := f"unit.types.{dtype}.{part}") in given else f"unit.{part}"
+
+    dataflow = given.get("unit.dataflow", "tile")
+    if dataflow not in DATAFLOWS:
+        raise ValueError(f"unit.dataflow={dataflow!r} is unknown. {suggest(dataflow, DATAFLOWS)}")
+    m, n, k = (_number(given, own(side), True, highest=LONGEST_SIDE) for side in "mnk")
+    if dtype in BLOCK_FLOATS and (n % SHARED_BY or k % SHARED_BY):
+        side = own("n" if n % SHARED_BY else "k")
+        raise ValueError(f"{side} must be a multiple of {SHARED_BY}, the elements that share an exponent in {dtype}.")
+    if dataflow != "tile" and own("cycles") in given:
+        raise ValueError(f"{own('cycles')} has no place beside dataflow={dataflow}, which sets the cycles. Remove one.")
+    return Unit(dtype, m, n, k, dataflow, _number(given, own("cycles"), False) if dataflow == "tile" else 0.0)
+
+
+def _number(given: dict[str, Any], name: str, whole: bool, lowest: float = _SMALLEST, highest: float = _LARGEST) -> Any:
+    if name not in given:
+        table, _, last = name.rpartition(".")
+        raise ValueError(f"the key {name} is missing. Set {last} {f'under [{table}]' if table else 'at the top'}.")
+    value = given[name]
+    if type(value) not in (int, float) or not lowest <= value <= highest or (whole and value != int(value)):
+        limits = ("above 0" if lowest else "from 0") + (f", up to {highest:g}" if highest < _LARGEST else "")
+        raise ValueError(f"{name} must be a {'whole ' * whole}number {limits}, not {repr(value)[:40]}.")
+    return int(value) if whole else float(value)
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _quoted_line(text: str, problem: str) -> str:
+    """tomllib gives a line's number, and the line itself shows the key."""
+    number = problem.rpartition("at line ")[2].partition(",")[0]
+    return ": " + text.split("\n")[int(number) - 1].strip()[:80] if number.isdigit() else ""
