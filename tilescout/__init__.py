@@ -31,6 +31,7 @@ _HOMES = {
     "tune": "search.tune:tune",
     "build": "search.build:build",
     "bench": "report.bench:bench",
+    "explain": "report.explain:explain",
     "compile": "graph.compile:compile",
 }
 __all__ = list(_HOMES)

@@ -1,0 +1,69 @@
+"""`tilescout explain`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tilescout
+from tilescout.cli import options
+from tilescout.cli.output import note, say, say_json
+from tilescout.errors import Error, ScheduleError
+
+
+def explain(
+    workload: Annotated[str, typer.Argument(metavar="WORKLOAD|MODEL.onnx", help="As in matmul:m=128,n=1536,k=384.")],
+    target: options.Target = "cpu",
+    threads: options.Threads = None,
+    logs: options.Logs = None,
+    family: Annotated[str | None, typer.Option(metavar="NAME", help="Explain this family's schedule.")] = None,
+    knobs: Annotated[
+        list[str] | None, typer.Option("--knobs", "--knob", metavar="NAME=VALUE,...", help="The family's knobs.")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None, typer.Option("--shape", metavar="INPUT=1x128", help="The shape of a model's input.")
+    ] = None,
+    code: Annotated[bool, typer.Option("--code", help="Print all the TensorIR and the generated code.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="On a GPU, add Nsight Compute's counters.")] = False,
+    timeline: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="On an NPU, write a timeline that Perfetto opens.")
+    ] = None,
+    plugins: options.Plugins = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show the schedule that build picks, its generated code, and what limits it."""
+    options.skip_torch()
+    from tilescout.report.explain import Explanation, write_timeline
+
+    options.load_plugins(plugins)
+    given: dict[str, Any] = {"family": family, "knobs": _knobs(knobs), "shapes": shapes, "profile": profile}
+    result = tilescout.explain(workload, target, threads=threads, logs=logs, **given)
+    if timeline:
+        if not isinstance(result, Explanation):
+            raise Error("A timeline is for one workload. Explain that layer's workload instead.")
+        write_timeline(result, timeline)
+        note(f"Wrote {timeline}. Open it in Perfetto.")
+    if as_json:
+        say_json(result.to_json())
+        return
+    say(str(result))
+    if isinstance(result, Explanation):
+        facts = result.to_json()
+        # Assembly runs to thousands of lines, and its inner loop has been shown.
+        if code or facts.get("language") != "assembly":
+            say(f"\nGenerated code\n{facts['source']}" if facts.get("source") else "")
+        say(f"\nTensorIR\n{facts['tensorir']}" if code else "\n--code prints all the TensorIR and the generated code.")
+
+
+def _knobs(texts: list[str] | None) -> dict[str, Any] | None:
+    if not texts:
+        return None
+    knobs: dict[str, Any] = {}
+    for pair in " ".join(texts).replace(",", " ").split():
+        name, _, value = pair.partition("=")
+        if not name or not value:
+            raise ScheduleError(f"Write each knob as NAME=VALUE, as in rows=6, and not as {pair[:40]!r}.")
+        if name in knobs:
+            raise ScheduleError(f"The knob {name[:40]} is given twice.")
+        knobs[name] = int(value) if value.removeprefix("-").isdecimal() and len(value) < 20 else value
+    return knobs

@@ -1,0 +1,135 @@
+"""What a CPU kernel asks of the machine, from the counts of its loops. No clock is involved."""
+
+import math
+from dataclasses import dataclass
+
+from tilescout.report.footprint import Footprints, Walk, WorkingSet, traffic
+from tilescout.report.loops import Loop, Nest
+from tilescout.schedules.cpu.tile import SUMS_IN_FLIGHT
+from tilescout.targets.cpu import Cpu
+
+# Indices are analysed only in loops with at least this share of the instructions.
+_WORTH_ANALYSING = 0.01
+
+
+@dataclass(frozen=True)
+class Body:
+    """One pass over a loop's own statements, in instructions."""
+
+    multiplies: float
+    arithmetic: float
+    loads: float
+    stores: float
+    shuffles: float
+    # The independent sums that pass from one iteration to the next.
+    sums: int
+    lanes: int
+    walks: tuple[Walk, ...]
+
+    @property
+    def copies(self) -> bool:
+        return bool(self.loads and self.stores and not self.arithmetic)
+
+    @property
+    def slots(self) -> float:
+        """The multiply-adds that could have run instead. A core starts as many loads, and half as many stores."""
+        waiting = SUMS_IN_FLIGHT * self.multiplies / self.sums if self.sums else 0
+        return max(self.arithmetic + self.shuffles, self.loads, 2 * self.stores, waiting)
+
+
+@dataclass(frozen=True)
+class Demand:
+    # The busiest loop, and what it and the loops around it touch.
+    hot: Body
+    working_sets: list[WorkingSet]
+    arithmetic_slots: float
+    copy_slots: float
+    copied_bytes: float
+    # Cache lines that are fetched for a small part of their bytes, and the worst such walk.
+    strided_bytes: float
+    strided: Walk | None
+    # What the arithmetic's loops bring into each cache.
+    l1_traffic: float
+    l2_traffic: float
+    launches: int
+    # The share of the threads' time in which they have work.
+    busy_share: float
+
+
+def demand_of(nest: Nest, target: Cpu) -> Demand:
+    loops = [loop for loop in nest.root.walk() if loop.runs]
+    rough = {loop: loop.runs * (len(loop.accesses) + len(loop.multiplies)) for loop in loops}
+    threshold = _WORTH_ANALYSING * sum(rough.values())
+    footprints = {loop: Footprints(nest, loop) for loop in loops if rough[loop] >= threshold}
+    bodies = {loop: _body(loop, footprints.get(loop), target) for loop in loops}
+    hot = max(footprints or loops, key=lambda loop: (loop.runs * len(loop.multiplies), rough[loop]))
+    sets = Footprints(nest, hot).working_sets()
+    # The loops for ragged edges, and any other products, are taken to behave like the busiest.
+    multiplies = sum(loop.runs * len(loop.multiplies) for loop in loops)
+    runs = multiplies / len(hot.multiplies) if hot.multiplies else hot.runs
+
+    copying = [loop for loop in loops if bodies[loop].copies]
+    strided = [
+        (walk.line_bytes * loop.runs / max(loop.trips, 1), walk)
+        for loop in footprints
+        for walk in bodies[loop].walks
+        if 4 * walk.used_bytes <= walk.line_bytes and walk.stride_bytes and not walk.stays_in(target.l1_bytes)
+    ]
+    work = {loop: body.slots for loop, body in bodies.items()}
+    launches = [loop for loop in loops if loop.kind == "parallel"]
+    return Demand(
+        bodies[hot],
+        sets,
+        sum(loop.runs * work[loop] for loop in loops if loop not in copying),
+        sum(loop.runs * work[loop] for loop in copying),
+        sum(loop.runs * each.lanes * each.element_bytes for loop in copying for each in loop.accesses if each.store),
+        sum(amount for amount, _ in strided),
+        max(strided, key=lambda pair: pair[0], default=(0, None))[1],
+        traffic(sets, runs, target.l1_bytes),
+        traffic(sets, runs, target.l2_bytes),
+        sum(loop.parent.runs for loop in launches if loop.parent),
+        _busy_share(work, launches, target.threads),
+    )
+
+
+def _body(loop: Loop, footprints: Footprints | None, target: Cpu) -> Body:
+    innermost = footprints is not None and loop.repeats and not any(each.repeats for each in list(loop.walk())[1:])
+    walks = footprints.walks() if footprints and innermost else []
+    sums = len(loop.registers_set) + footprints.carried_sums() if footprints and innermost else 0
+    lanes = max([*loop.multiplies] or [each.lanes for each in loop.accesses] or [1])
+    # LLVM vectorises a scalar loop by itself, if it runs along memory and has no sum to keep in order.
+    sizes = {each.name: each.element_bytes for each in loop.accesses}
+    along = bool(walks) and all(walk.stride_bytes in (0, sizes[walk.array]) for walk in walks)
+    widened = target.lanes if lanes == 1 and along and not sums and loop.trips >= target.lanes else 1
+
+    def instructions(widths: list[int]) -> float:
+        return sum(math.ceil(width / target.lanes) for width in widths) / widened
+
+    def memory(store: bool) -> float:
+        return instructions([-(-each.lanes * each.element_bytes // 4) for each in loop.accesses if each.store == store])
+
+    multiplies = instructions(loop.multiplies)
+    arithmetic = multiplies + instructions(loop.other_arithmetic)
+    # A sum that stays at one address stays in a register.
+    kept = (sums - len(loop.registers_set)) * math.ceil(lanes / target.lanes) if sums else 0
+    sums *= math.ceil(lanes / target.lanes)
+    loads, stores = max(0, memory(False) - kept), max(0, memory(True) - kept)
+    return Body(
+        multiplies, arithmetic, loads, stores, loop.shuffles, sums, min(lanes * widened, target.lanes), (*walks,)
+    )
+
+
+def _busy_share(work: dict[Loop, float], launches: list[Loop], threads: int) -> float:
+    total = sum(loop.runs * slots for loop, slots in work.items())
+    longest = sum(loop.runs_by_thread[0] * slots for loop, slots in work.items())
+    for launch in launches:
+        inside = [loop for loop in launch.walk() if loop in work]
+        by_thread = [sum(loop.runs_by_thread[1 + each] * work[loop] for loop in inside) for each in range(threads)]
+        queued = sum(loop.runs for loop in inside if loop.kind == "while" and loop.children)
+        if queued and launch.parent:
+            # Who took which task depended on timing, so share them out evenly.
+            tasks = queued / launch.parent.runs
+            longest += sum(by_thread) * math.ceil(tasks / min(threads, launch.trips)) / tasks
+        else:
+            longest += max(by_thread)
+    return min(1.0, total / (threads * longest)) if longest else 1.0
