@@ -52,6 +52,14 @@ def _pmaddwd(sums: Expression, left: Expression, right: Expression) -> Expressio
     return sums + _call(f"llvm.x86.{name}", sums, bits_as(left, "int16"), bits_as(right, "int16"))
 
 
+def _pmaddubsw(sums: Expression, left: Expression, right: Expression) -> Expression:
+    """Exact only while two products fit int16."""
+    lanes = lanes_of(sums)
+    name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
+    ones = splat(1, 2 * lanes, "int16")
+    return _pmaddwd(sums, _call(f"llvm.x86.{name}", ones, bits_as(left, "int8"), bits_as(right, "int8")), ones)
+
+
 def _widening(sums: Expression, left: Expression, right: Expression) -> Expression:
     lanes = lanes_of(sums)
     for half in (0, 1):
@@ -64,12 +72,15 @@ FMA = Unit("fma", "float32", "float32", "float32", 1, lambda sums, left, right: 
 VNNI = Unit("vnni", "uint8", "int8", "int32", 4, _vnni)
 SDOT = Unit("sdot", "int8", "int8", "int32", 4, _sdot)
 PMADDWD = Unit("pmaddwd", "int16", "int16", "int32", 2, _pmaddwd, temporaries=1)
+PMADDUBSW = Unit("pmaddubsw", "uint8", "int8", "int32", 4, _pmaddubsw, temporaries=2)
 WIDENING = Unit("widening", "int16", "int16", "int32", 2, _widening, temporaries=4)
 
 
-def integer_unit(target: Cpu) -> Unit:
+def integer_unit(target: Cpu, narrow_weights: bool = False) -> Unit:
     """The target's fastest exact product of bytes."""
     instructions = target.instructions
+    if narrow_weights and instructions.name in ("avx2", "avx512"):
+        return PMADDUBSW
     fallback = PMADDWD if instructions.architecture == "x86_64" else WIDENING
     return {"avx512vnni": VNNI, "avxvnni": VNNI, "neondot": SDOT}.get(instructions.name, fallback)
 

@@ -80,6 +80,16 @@ def reduce_lanes(let: Let, value: Expression, combine: Callable[[Expression, Exp
     return value
 
 
+def sum_each(let: Let, vectors: Sequence[Expression]) -> Expression:
+    """A vector whose lanes are the sums of as many vectors. Each step adds neighbouring lanes."""
+    lanes = len(vectors)
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+        vectors = [let("sums", shuffle(pair, even) + shuffle(pair, odd)) for pair in pairs]
+    return vectors[0]
+
+
 def transpose(let: Let, rows: Sequence[Expression]) -> list[Expression]:
     """Transpose a square of 32-bit values.
 

@@ -12,7 +12,7 @@ from tilescout.schedules.writer import Index
 from tilescout.space import Family, Knobs, Program, Ranges, register
 from tilescout.targets.cpu import Cpu
 
-_EPILOGUE = ("dtype", "out_dtype", "bias", "act", "residual", "zero_point", "out_zero_point")
+_EPILOGUE = ("dtype", "out_dtype", "bias", "act", "residual", "zero_point", "out_zero_point", "narrow_weights")
 
 
 def _as_matmul(work: Conv2d) -> Matmul:

@@ -40,6 +40,9 @@ class Matrix:
         """Neighbours in memory, as float32."""
         return widen(self.array.load(self.place(row, column), lanes, valid), self.array.dtype)
 
+    def store(self, row: Index, column: Index, value: Expression) -> None:
+        self.array.store(self.place(row, column), value)
+
 
 def copy_rows(writer: Writer, source: Matrix, target: Matrix, rows: Index, columns: Index, lanes: int) -> None:
     """Copy a block between matrices with dense rows, converting floats to the target's type."""
@@ -74,21 +77,32 @@ def store_floats(writer: Writer, target: Matrix, row: Index, column: Index, valu
 
 def fill_panel(writer: Writer, source: Matrix, panel: Matrix, rows: Index, columns: int, lanes: int) -> None:
     """Copy `rows` by `columns` of any matrix into dense rows, padded with zeros to whole vectors."""
-    widths = [(start, min(lanes, columns - start)) for start in range(0, columns, lanes)]
-    if source.rows_are_dense:
-        for row in writer.loop("row", rows):
-            for start, width in widths:
-                store_floats(writer, panel, row, start, source.floats(row, start, lanes, width))
+    if not source.rows_are_dense:
+        transposed_rows(writer, source.transposed.floats, panel, rows, columns, lanes)
         return
+    for row in writer.loop("row", rows):
+        for start in range(0, columns, lanes):
+            store_floats(writer, panel, row, start, source.floats(row, start, lanes, columns - start))
+
+
+def transposed_rows(
+    writer: Writer,
+    load: Callable[[Index, Index, int], Expression],
+    panel: Matrix,
+    rows: Index,
+    columns: int,
+    lanes: int,
+) -> None:
+    """Like `fill_panel`, from a source where `load(column, row, count)` gives neighbours down a column."""
 
     def move(row: Index, count: int) -> None:
-        for start, width in widths:
+        for start, width in writer.pieces("start", columns, lanes):
             if count == 1:
                 store_floats(writer, panel, row, start, splat(0.0, lanes))
-                for column in writer.loop("column", start + width, start):
-                    store_floats(writer, panel, row, column, source.floats(row, column))
+                for column in writer.loop("column", width):
+                    store_floats(writer, panel, row, start + column, load(start + column, row, 1))
                 continue
-            square = [source.floats(row, start + lane, lanes) for lane in range(width)]
+            square = [load(start + lane, row, lanes) for lane in range(width)]
             for lane, vector in enumerate(transpose(writer.let, square + [splat(0.0, lanes)] * (lanes - width))):
                 store_floats(writer, panel, row + lane, start, vector)
 

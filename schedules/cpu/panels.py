@@ -18,7 +18,7 @@ from tilescout.targets.cpu import Cpu
 
 
 def unit_for(work: Contraction, target: Cpu) -> Unit:
-    return integer_unit(target) if work.quantised else FMA
+    return integer_unit(target, work.narrow_weights) if work.quantised else FMA
 
 
 def activation_offset(work: Contraction, unit: Unit) -> int:

@@ -65,7 +65,7 @@ def as_argument(array: np.ndarray) -> Any:
 
 
 def require_bounds(indices: Mapping[Operand, np.ndarray]) -> None:
-    """Refuse indices that would make the kernel read outside an array."""
+    """Refuse indices that would make the kernel read outside an array, and weights that would overflow it."""
     by_name = {operand.name: values for operand, values in indices.items()}
     for operand, values in indices.items():
         bounds = operand.bounds

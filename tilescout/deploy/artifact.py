@@ -18,7 +18,7 @@ def numpy_type(name: str) -> np.dtype:
 
 @dataclass(frozen=True)
 class Bounds:
-    """The values that an operand of indices may hold."""
+    """The values that an integer operand may hold."""
 
     lowest: int
     highest: int

@@ -24,7 +24,6 @@ class Kernel:
         self._library = self._load() if self._runnable else None
         self._main = self._library["main"] if self._library is not None else None
         self._prepared = {operand.name: operand for operand in artifact.prepared}
-        self._bounded = [operand for operand in artifact.inputs if operand.bounds]
         self._output_shape, self._output_type = artifact.output.shape, numpy_type(artifact.output.dtype)
         self._hold({})
 
@@ -87,8 +86,10 @@ class Kernel:
         for name, value in constants.items():
             if name not in free:
                 raise OperandError(f"There is no operand {name} to bind. {suggest(name, free)}")
+            if free[name].bounds and free[name].dtype == "int32":
+                raise OperandError(f"Operand {name} holds indices that are checked on every call, and cannot be bound.")
             if free[name].bounds:
-                raise OperandError(f"Operand {name} is checked on every call, and cannot be bound.")
+                arrays.require_bounds({free[name]: arrays.as_numpy(value, free[name])})
             held[name] = self._laid_out(value, free[name])
         bound = copy.copy(self)
         bound._hold(held)
@@ -117,6 +118,7 @@ class Kernel:
         self._free = [
             (place, each, numpy_type(each.dtype)) for place, each in enumerate(inputs) if each.name not in constants
         ]
+        self._bounded = [operand for _, operand, _ in self._free if operand.bounds]
 
     def _in_order(self, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         names = self.operands

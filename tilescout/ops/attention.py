@@ -46,6 +46,8 @@ class Attention(Workload):
     # Keys and values live in `pages` pages of this many tokens, and the operand `table` lists each sequence's pages.
     page: int = field(whole(0), 0)
     pages: int = field(whole(0), None)
+    # The order of batch, heads, length and dim in q, k, v and the result. A projection writes blhd.
+    layout: str = field(choice("bhld", "blhd"), "bhld")
 
     @property
     def group(self) -> int:
@@ -56,13 +58,16 @@ class Attention(Workload):
     def table_width(self) -> int:
         return -(-self.kv_len // self.page) if self.page else 0
 
+    def in_layout(self, block: Any, head: Any, token: Any, feature: Any) -> tuple[Any, ...]:
+        return (block, head, token, feature) if self.layout == "bhld" else (block, token, head, feature)
+
     @property
     def inputs(self) -> tuple[Operand, ...]:
         cache = (self.pages, self.kv_heads, self.page) if self.page else (self.batch, self.kv_heads, self.kv_len)
         operands = [
-            Operand("q", (self.batch, self.heads, self.q_len, self.dim), self.dtype),
-            Operand("k", (*cache, self.dim), self.dtype),
-            Operand("v", (*cache, self.v_dim), self.dtype),
+            Operand("q", self.in_layout(self.batch, self.heads, self.q_len, self.dim), self.dtype),
+            Operand("k", self.in_layout(*cache, self.dim), self.dtype),
+            Operand("v", self.in_layout(*cache, self.v_dim), self.dtype),
         ]
         if self.mask:
             dtype = self.dtype if self.mask == "add" else "bool"
@@ -76,7 +81,7 @@ class Attention(Workload):
 
     @property
     def output(self) -> Operand:
-        return Operand("out", (self.batch, self.heads, self.q_len, self.v_dim), self.out_dtype)
+        return Operand("out", self.in_layout(self.batch, self.heads, self.q_len, self.v_dim), self.out_dtype)
 
     @property
     def flops(self) -> int:
@@ -85,7 +90,11 @@ class Attention(Workload):
         return 2 * self.batch * self.heads * pairs * (self.dim + self.v_dim)
 
     def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
-        result = np.zeros(self.output.shape)
+        out = np.zeros(self.output.shape)
+        result, *views = (
+            each.transpose(self.in_layout(0, 1, 2, 3)) for each in (out, *(arrays[name] for name in "qkv"))
+        )
+        arrays = arrays | dict(zip("qkv", views, strict=True))
         step = max(1, _REFERENCE_SCORES // self.kv_len)
         for sequence, kv_head in itertools.product(range(self.batch), range(self.kv_heads)):
             length = int(arrays["lengths"][sequence]) if self.lengths else self.kv_len
@@ -106,7 +115,7 @@ class Attention(Workload):
                 weights = np.exp(scores - peak)
                 # The peak's own weight is 1, so a sum below that means a query that sees no key.
                 result[rows] = weights @ values / np.maximum(weights.sum(axis=1, keepdims=True), 1)
-        return result
+        return out
 
     def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
         # A row's size shows how many keys it averages. Tensor cores round the weights to the input type.
@@ -158,7 +167,7 @@ class Attention(Workload):
             block, slot = (
                 (tensors["table"][sequence, token // self.page], token % self.page) if self.page else (sequence, token)
             )
-            value = tensors[name][block, head // self.group, slot, feature].astype("float32")
+            value = tensors[name][self.in_layout(block, head // self.group, slot, feature)].astype("float32")
             return tirx.if_then_else(token < length(sequence), value, 0.0) if self.lengths else value
 
         def hide(sequence: Any, head: Any, query: Any, key: Any) -> Any:
@@ -177,7 +186,8 @@ class Attention(Workload):
         scores = te.compute(
             shape,
             lambda b, h, i, j: te.sum(
-                tensors["q"][b, h, i, feature].astype("float32") * cached("k", b, h, j, feature), feature
+                tensors["q"][self.in_layout(b, h, i, feature)].astype("float32") * cached("k", b, h, j, feature),
+                feature,
             ),
             name="scores",
         )
@@ -188,12 +198,13 @@ class Attention(Workload):
         )
         total = te.compute(shape[:3], lambda b, h, i: te.sum(weights[b, h, i, second], second), name="total")
         mixed = te.compute(
-            self.output.shape,
+            (*shape[:3], self.v_dim),
             lambda b, h, i, d: te.sum(weights[b, h, i, third] * cached("v", b, h, third, d), third),
             name="mixed",
         )
-        return te.compute(
-            self.output.shape,
-            lambda b, h, i, d: (mixed[b, h, i, d] / tirx.max(total[b, h, i], 1.0)).astype(self.out_dtype),
-            name="attention",
-        )
+
+        def divide(b: Any, h: Any, i: Any, d: Any) -> Any:
+            place = self.in_layout(b, h, i, d)
+            return (mixed[place] / tirx.max(total[place[:3]], 1.0)).astype(self.out_dtype)
+
+        return te.compute(self.output.shape, divide, name="attention")

@@ -2,16 +2,18 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
-from tilescout.deploy.artifact import Operand
+from tilescout.deploy.artifact import Bounds, Operand
 from tilescout.ops.fields import choice, field, flag, whole
 from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload
 
 BYTE_TYPES = ("int8", "uint8")
+# Two products of such a weight and a byte fit int16, which is where x86's fast product of bytes saturates.
+NARROW_WEIGHTS = Bounds(-64, 64)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -28,6 +30,8 @@ class Contraction(Workload):
     residual: bool = field(flag, False)
     zero_point: int = field(whole(-128, 255), 0)
     out_zero_point: int = field(whole(-128, 255), 0)
+    # A promise, checked when they are bound, that int8 weights lie within NARROW_WEIGHTS.
+    narrow_weights: bool = field(flag, False)
 
     @property
     @abstractmethod
@@ -60,6 +64,8 @@ class Contraction(Workload):
     def inputs(self) -> tuple[Operand, ...]:
         channels = (self.output.shape[self.channel_axis],)
         operands = list(self._factors())
+        if self.narrow_weights:
+            operands[1] = replace(operands[1], bounds=NARROW_WEIGHTS)
         if self.bias:
             integer_bias = "float32" if self.out_dtype in FLOAT_TYPES else "int32"
             operands.append(Operand("bias", channels, integer_bias if self.quantised else self.dtype, constant=True))
@@ -126,7 +132,7 @@ class Contraction(Workload):
         if operand.name == "scale":
             # Sums of random bytes are near 128 * 128 * sqrt(terms): most outputs then stay in range, and a few clip.
             return np.abs(values) / np.float32(200 * math.sqrt(self.terms + 1))
-        return values
+        return values // 2 if operand.bounds else values
 
     def _compute(self, tensors: dict[str, Any]) -> Any:
         from tvm import te, tirx
@@ -163,6 +169,7 @@ class Contraction(Workload):
     def _validate(self) -> None:
         floats_out = self.out_dtype in FLOAT_TYPES
         self._require(self.quantised or floats_out, f"out_dtype={self.out_dtype} needs dtype=int8 or uint8.")
+        self._require(self.quantised or not self.narrow_weights, "narrow_weights=1 needs dtype=int8 or uint8.")
         self._require(floats_out or self.act != "gelu", "act=gelu needs a float out_dtype.")
         self._require(floats_out or not self.residual, "residual=1 needs a float out_dtype.")
         for name, owner in (("zero_point", "dtype"), ("out_zero_point", "out_dtype")):

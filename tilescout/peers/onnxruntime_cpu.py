@@ -96,4 +96,9 @@ def _attention(graph: _Graph, work: Attention) -> str:
     causal = work.causal and work.q_len > 1
     if work.lengths or work.page or (causal and work.q_len != work.kv_len):
         raise Unsupported("it has no paged cache, and aligns its causal mask the other way")
-    return graph.add("Attention", "q", "k", "v", *["mask"][: bool(work.mask)], is_causal=int(causal), scale=work.scale)
+
+    def swapped(name: str) -> str:
+        return name if work.layout == "bhld" else graph.add("Transpose", name, perm=[0, 2, 1, 3])
+
+    operands = [*map(swapped, "qkv"), *["mask"][: bool(work.mask)]]
+    return swapped(graph.add("Attention", *operands, is_causal=int(causal), scale=work.scale))

@@ -1,0 +1,67 @@
+"""The frame of an attention program: its parameters, and where each head's rows lie."""
+
+from tilescout.intrinsics.vector import Expression, convert, splat, widen
+from tilescout.ops.attention import Attention
+from tilescout.schedules.cpu.matrix import Matrix, choose
+from tilescout.schedules.writer import Index, Writer, module
+from tilescout.space import Program
+
+HIDDEN = float("-inf")
+
+
+class Heads:
+    """Opens `main`."""
+
+    def __init__(self, work: Attention) -> None:
+        self.work, self.writer = work, Writer()
+        self.arrays = {operand.name: self.writer.parameter(operand) for operand in (*work.inputs, work.output)}
+
+    def queries(self, sequence: Index, head: Index) -> Matrix:
+        return self._rows("q", sequence, head, self.work.heads, self.work.q_len, self.work.dim)
+
+    def results(self, sequence: Index, head: Index) -> Matrix:
+        return self._rows("out", sequence, head, self.work.heads, self.work.q_len, self.work.v_dim)
+
+    def cached(self, name: str, sequence: Index, kv_head: Index, token: Index) -> Matrix:
+        """The keys (`k`) or values (`v`) from this token on. In a paged cache, only the first row is valid."""
+        work = self.work
+        size = work.dim if name == "k" else work.v_dim
+        if not work.page:
+            return self._rows(name, sequence, kv_head, work.kv_heads, work.kv_len, size).at(token, 0)
+        entry = self.arrays["table"].load(sequence * work.table_width + token // work.page)
+        page = self.writer.let("page", convert(entry, "int64"))
+        return self._rows(name, page, kv_head, work.kv_heads, work.page, size).at(token % work.page, 0)
+
+    def length(self, sequence: Index) -> Index:
+        """A sequence's number of keys."""
+        if not self.work.lengths:
+            return self.work.kv_len
+        return self.writer.let("length", convert(self.arrays["lengths"].load(sequence), "int64"))
+
+    def visible(self, length: Index, query: Index) -> Index:
+        """The number of keys that a query may see before the mask applies. Below zero it means none."""
+        return length + (query + 1 - self.work.q_len) if self.work.causal else length
+
+    def mask(self, sequence: Index, query: Index, key: Index, lanes: int) -> Expression:
+        """What the mask adds to the scores of neighbouring keys."""
+        work = self.work
+        loaded = self.arrays["mask"].load((sequence * work.q_len + query) * work.kv_len + key, lanes)
+        if work.mask == "add":
+            return widen(loaded, work.dtype)
+        return choose(loaded > splat(0, lanes, "uint8"), splat(0.0, lanes), splat(HIDDEN, lanes))
+
+    def add_mask(self, scores: Matrix, sequence: Index, query: Index, first: Index, keys: Index, lanes: int) -> None:
+        """To one query's row of scores, which starts at the key `first`."""
+        whole = keys // lanes
+        for count, stop, start in ((lanes, whole, 0), (1, keys, whole * lanes)) if self.work.mask else ():
+            for step in self.writer.loop("key", stop, start):
+                key = step * count
+                scores.store(0, key, scores.floats(0, key, count) + self.mask(sequence, query, first + key, count))
+
+    def program(self) -> Program:
+        return Program(module(main=self.writer), {"scratch_bytes": self.writer.scratch_bytes})
+
+    def _rows(self, name: str, block: Index, head: Index, heads: int, rows: int, size: int) -> Matrix:
+        if self.work.layout == "blhd":
+            return Matrix(self.arrays[name], (block * rows * heads + head) * size, heads * size)
+        return Matrix(self.arrays[name], (block * heads + head) * (rows * size), size)
