@@ -47,7 +47,7 @@ class Updated:
 
 
 def instruction(text: str, memory: bool = True, **operands: Any) -> Expression:
-    """A call to evaluate as a statement. It keeps its order with other such calls, and with `memory`, with loads too."""
+    """A call to evaluate as a statement. It keeps its order with other such calls and, with `memory`, with loads."""
     return _call(text, None, True, memory, operands)
 
 

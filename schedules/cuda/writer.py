@@ -38,6 +38,23 @@ def larger(first: Index, second: Index) -> Index:
     return max(first, second) if isinstance(first, int) and isinstance(second, int) else tirx.max(first, second)
 
 
+def divide(number: Index, divisor: int) -> tuple[Index, Index]:
+    """The quotient and remainder of a number that is not negative, which spares the fix-up that `//` needs."""
+    if isinstance(number, int) or divisor == 1:
+        return divmod(number, divisor) if isinstance(number, int) else (number, 0)
+    unsigned, by = tirx.Cast("uint32", number), tirx.const(divisor, "uint32")
+    return tirx.Cast("int32", tirx.Div(unsigned, by)), tirx.Cast("int32", tirx.Mod(unsigned, by))
+
+
+def coordinates(writer: "KernelWriter", number: Index, *sizes: int) -> list[Index]:
+    """A flat index as one index for each axis, outermost first."""
+    places = []
+    for size in reversed(sizes[1:]):
+        number, place = divide(writer.let("flat", number), size)
+        places.append(writer.let("place", place))
+    return [writer.let("place", number) if sizes[0] > 1 else 0, *reversed(places)]
+
+
 def both(*conditions: Any) -> Any:
     """Their conjunction, which is a Python bool if that is known already."""
     if any(each is False for each in conditions):

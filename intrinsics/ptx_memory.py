@@ -1,0 +1,48 @@
+"""Moves between a GPU's global memory, shared memory and registers. Each is a call to evaluate as a statement."""
+
+from collections.abc import Sequence
+
+from tilescout.intrinsics.ptx import Expression, Written, instruction
+
+# The widest access, in bytes. Every access is aligned to its own size.
+CHUNK = 16
+
+
+def load(space: str, words: Sequence[Expression], address: Expression) -> Expression:
+    """One, two or four 32-bit registers from "shared", "global", or "global.nc" if the launch does not write it."""
+    return instruction(f"ld.{space}{_vector(words)}.b32 $words, [$address];", words=Written(words), address=address)
+
+
+def store(space: str, address: Expression, words: Sequence[Expression]) -> Expression:
+    return instruction(f"st.{space}{_vector(words)}.b32 [$address], $words;", address=address, words=words)
+
+
+def copy_async(destination: Expression, source: Expression, size: Expression | None = None) -> Expression:
+    """Start copying a chunk from global to shared memory. With a `size` of 0 nothing is read, and zeros are written."""
+    text = f"cp.async.cg.shared.global.L2::128B [$destination], [$source], {CHUNK}"
+    if size is None:
+        return instruction(f"{text};", destination=destination, source=source)
+    return instruction(f"{text}, $size;", destination=destination, source=source, size=size)
+
+
+def commit_copies() -> Expression:
+    """Make one group of the copies that this thread has started since the last."""
+    return instruction("cp.async.commit_group;")
+
+
+def wait_for_copies(pending: int) -> Expression:
+    """Until no more than the latest `pending` of this thread's groups are unfinished."""
+    return instruction(f"cp.async.wait_group {pending};")
+
+
+def synchronise_warp() -> Expression:
+    return instruction("bar.warp.sync -1;")
+
+
+def wait_for_last_launch() -> Expression:
+    """What a launch that overlaps the one before it does before it reads that one's results. Needs sm_90."""
+    return instruction("griddepcontrol.wait;")
+
+
+def _vector(words: Sequence[Expression]) -> str:
+    return f".v{len(words)}" if len(words) > 1 else ""
