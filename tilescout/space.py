@@ -1,14 +1,16 @@
 """Named knobs, their limits, and the registry that schedule families join."""
 
 import importlib
+import itertools
 import math
+import numbers
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
-from tilescout.errors import ScheduleError, suggest
+from tilescout.errors import Error, ScheduleError, suggest
 from tilescout.ops import Workload
 from tilescout.targets import Target
 
@@ -18,6 +20,8 @@ Ranges = dict[str, Sequence[Any]]
 WorkloadT = TypeVar("WorkloadT", bound=Workload)
 TargetT = TypeVar("TargetT", bound=Target)
 FamilyT = TypeVar("FamilyT", bound="type[Family[Any, Any]]")
+# The family that serves every operator. It joins a space when it is asked for, or when the operator has no other.
+STOCK = "stock"
 
 
 @dataclass(frozen=True)
@@ -109,30 +113,40 @@ class Candidate:
 
 
 class Space:
-    """The schedules for one workload on one target."""
+    """The schedules for one workload on one target: those of every family, or `only` of one."""
 
-    def __init__(self, work: Workload, target: Target) -> None:
-        if (block_float := getattr(work, "block_float", "none")) != "none" and target.kind != "npu":
-            raise ScheduleError(f"{block_float} is an NPU's type, and {target} lacks it. Use the target npu:wormhole.")
+    def __init__(self, work: Workload, target: Target, only: str | None = None) -> None:
         self.work, self.target = work, target
+        # Highest priority first.
+        self.families: dict[str, Family[Any, Any]] = {}
         self.ranges: dict[str, Ranges] = {}
         # The reason that each other family gave.
         self.declined: dict[str, str] = {}
+        # Whether the caller has left some of the workload's families out.
+        self.narrowed = only is not None or getattr(work, "algo", "auto") != "auto"
+        self._wanted: dict[str, Knobs] = {}
         offered = families(work, target)
-        algo = getattr(work, "algo", "auto")
-        for name, family in offered.items():
-            try:
-                if algo != "auto" and family.algo != algo:
-                    raise ScheduleError(f"algo={algo} leaves it out.")
-                ranges = {knob: list(values) for knob, values in family.knobs(work, target).items()}
-                if empty := [knob for knob, values in ranges.items() if not values]:
-                    raise ScheduleError(f"the knob {empty[0]} has no values.")
-                self.ranges[name] = dict(ranges)
-            except ScheduleError as reason:
-                self.declined[name] = str(reason)
-        # Highest priority first.
-        order = sorted(self.ranges, key=lambda name: -offered[name].priority(work, target))
-        self.families = {name: offered[name] for name in order}
+        for family in offered.values():
+            self.admit(family)
+        if not offered:
+            self._admit_stock()
+        if only is not None:
+            self.require_family(only)
+            self.families, self.ranges = {only: self.families[only]}, {only: self.ranges[only]}
+
+    def admit(self, family: Family[Any, Any]) -> None:
+        """Add a family, which need not be registered, unless it declines."""
+        algo, name = getattr(self.work, "algo", "auto"), family.name
+        try:
+            if algo not in ("auto", family.algo):
+                raise ScheduleError(f"algo={algo} leaves it out.")
+            self.ranges[name] = _plain_ranges(self._ask(family, "knobs"))
+        except ScheduleError as reason:
+            self.declined[name] = str(reason)
+            return
+        self._wanted.pop(name, None)
+        everyone = self.families | {name: family}
+        self.families = dict(sorted(everyone.items(), key=lambda item: -self._ask(item[1], "priority")))
 
     def require_any(self) -> None:
         if not self.families:
@@ -140,6 +154,8 @@ class Space:
             raise ScheduleError(f"No schedule family takes {self.work} on {self.target}.{reasons}")
 
     def require_family(self, family: str) -> None:
+        if family == STOCK and family not in self.families:
+            self._admit_stock()
         if family in self.declined:
             raise ScheduleError(f"The family {family} declines {self.work}: {self.declined[family]}")
         if family not in self.families:
@@ -151,7 +167,7 @@ class Space:
 
     def legal(self, candidate: Candidate) -> bool:
         try:
-            self.families[candidate.family].check(self.work, self.target, candidate.knobs)
+            self._ask(self.families[candidate.family], "check", candidate.knobs)
         except ScheduleError:
             return False
         return True
@@ -169,7 +185,7 @@ class Space:
             if value not in ranges[name]:
                 raise ScheduleError(f"{name}={value!r} is outside the knob's range: {_list(ranges[name])}.")
             chosen[name] = ranges[name][ranges[name].index(value)]
-        self.families[family].check(self.work, self.target, chosen)
+        self._ask(self.families[family], "check", chosen)
         return Candidate(family, chosen)
 
     def nearest(self, family: str, hint: Mapping[str, Any]) -> Candidate | None:
@@ -193,9 +209,10 @@ class Space:
         """The legal points that differ in one knob, smallest step first."""
         ranges = self.ranges[candidate.family]
         steps = [
-            (abs(place - values.index(candidate.knobs[name])), name, value)
+            (abs(place - here), name, values[place])
             for name, values in ranges.items()
-            for place, value in enumerate(values[:64])
+            for here in [values.index(candidate.knobs[name])]
+            for place in range(max(0, here - 32), min(len(values), here + 33))
         ]
         moved = (
             Candidate(candidate.family, candidate.knobs | {name: value})
@@ -204,22 +221,61 @@ class Space:
         )
         return filter(self.legal, moved)
 
+    def points(self, family: str) -> Iterator[Candidate]:
+        """Every legal point."""
+        ranges = self.ranges[family]
+        combinations = (dict(zip(ranges, values, strict=True)) for values in itertools.product(*ranges.values()))
+        return filter(self.legal, (Candidate(family, knobs) for knobs in combinations))
+
     def sample(self, family: str, generator: random.Random) -> Candidate | None:
-        """A uniformly random legal point, unless they are very rare."""
+        """A random legal point: uniformly drawn, or where they are rare, the end of a walk from the default."""
         ranges = self.ranges[family]
         draws = (
-            Candidate(family, {name: generator.choice(values) for name, values in ranges.items()}) for _ in range(64)
+            Candidate(family, {name: generator.choice(values) for name, values in ranges.items()}) for _ in range(32)
         )
-        return next(filter(self.legal, draws), None)
+        if (point := next(filter(self.legal, draws), None)) or not (point := self.nearest(family, {})):
+            return point
+        for name in 3 * generator.sample(list(ranges), len(ranges)):
+            moved = Candidate(family, point.knobs | {name: generator.choice(ranges[name])})
+            point = moved if self.legal(moved) else point
+        return point
 
     def features(self, candidate: Candidate) -> dict[str, float]:
-        return self.families[candidate.family].features(self.work, self.target, candidate.knobs)
+        return self._ask(self.families[candidate.family], "features", candidate.knobs)
+
+    def _admit_stock(self) -> None:
+        self.admit(importlib.import_module("tilescout.schedules.stock").Stock())
+
+    def _ask(self, family: Family[Any, Any], method: str, *knobs: Knobs) -> Any:
+        try:
+            return getattr(family, method)(self.work, self.target, *knobs)
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(f"{method}() of the family {family.name} failed: {type(error).__name__}: {error}") from error
 
     def _snapped(self, family: str, hint: Mapping[str, Any]) -> Candidate:
-        wanted = self.families[family].default(self.work, self.target) | dict(hint)
+        if family not in self._wanted:
+            self._wanted[family] = self._ask(self.families[family], "default")
+        wanted = self._wanted[family] | dict(hint)
         return Candidate(
             family, {name: _closest(values, wanted.get(name)) for name, values in self.ranges[family].items()}
         )
+
+
+def _plain_ranges(ranges: Ranges) -> Ranges:
+    """As lists of values that come back from a log unchanged."""
+    if not isinstance(ranges, Mapping):
+        raise ScheduleError(f"its knobs() returned {type(ranges).__name__}, and should return a dict of lists.")
+    plain: Ranges = {}
+    for knob, values in ranges.items():
+        listed = list(values) if hasattr(values, "__iter__") and not isinstance(values, str) else [values]
+        if not listed:
+            raise ScheduleError(f"the knob {knob} has no values.")
+        if odd := [value for value in listed if not isinstance(value, str | numbers.Real)]:
+            raise ScheduleError(f"the knob {knob} has the value {odd[0]!r}. Use numbers or text.")
+        plain[knob] = list(dict.fromkeys(value.item() if hasattr(value, "item") else value for value in listed))
+    return plain
 
 
 def _closest(values: Sequence[Any], wanted: Any) -> Any:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from tilescout.cli.output import note, notes
 from tilescout.report import units
-from tilescout.search.tune import Progress
+from tilescout.search.result import Progress
 
 _QUIET_SECONDS = 10
 

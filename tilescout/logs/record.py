@@ -1,6 +1,5 @@
 """One trial, as one line of a log. docs/tuning.md has the format."""
 
-import dataclasses
 import json
 import math
 from collections.abc import Iterable
@@ -9,20 +8,20 @@ from typing import Any, Self
 
 from tilescout.errors import LogError
 from tilescout.space import Candidate, Knobs
-from tilescout.targets import Target
+from tilescout.targets import KINDS, Target
 from tilescout.version import VERSION, tvm_version
 
 FORMAT_VERSION = 1
 OUTCOMES = ("ok", "wrong", "build_error", "crash", "timeout")
 _NUMBER = (int, float)
-_TYPES: dict[str, Any] = {
-    "workload": str,
-    "target": dict,
-    "family": str,
-    "knobs": dict,
-    "outcome": str,
-    "seconds": (*_NUMBER, type(None)),
+_REQUIRED: dict[str, Any] = {"workload": str, "target": dict, "family": str, "knobs": dict, "outcome": str}
+# These may be null or left out.
+_OPTIONAL: dict[str, Any] = {
+    **dict.fromkeys(("seconds", "predicted", "error", "time"), _NUMBER),
+    **dict.fromkeys(("checked", "cause", "program", "revision", "tvm", "tilescout", "machine"), str),
     "samples": list,
+    "modelled": bool,
+    "trace": list,
     "details": dict,
 }
 
@@ -37,6 +36,8 @@ class Record:
     # What the search ranks by: the median of `samples`, corrected for drift by racing the best kernel so far.
     seconds: float | None = None
     samples: list[float] = field(default_factory=list)
+    # What the cost model expected when it proposed the trial, if it had anything to go on.
+    predicted: float | None = None
     modelled: bool = False
     checked: str | None = None
     # The largest difference from the reference.
@@ -45,6 +46,8 @@ class Record:
     cause: str | None = None
     # The structural hash of the scheduled program.
     program: str | None = None
+    # A hash of the family's own code, on a failure: one that has since been edited is tried again.
+    revision: str | None = None
     trace: Any = None
     details: dict[str, Any] = field(default_factory=dict)
     tvm: str = field(default_factory=tvm_version)
@@ -61,33 +64,59 @@ class Record:
     def candidate(self) -> Candidate:
         return Candidate(self.family, self.knobs)
 
+    @property
+    def group(self) -> tuple[str, str, str]:
+        """The same for records whose times can be compared."""
+        return self.workload, json.dumps(self.target, sort_keys=True), self.tvm
+
     def measured_on(self, target: Target) -> bool:
         """Whether the time holds for this target, with the TVM that is installed."""
         return self.target == target.identity and self.tvm == tvm_version()
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT_VERSION} | {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return _plain({"format": FORMAT_VERSION} | vars(self))
 
     def to_line(self) -> bytes:
-        return json.dumps(self.to_json(), separators=(",", ":"), allow_nan=False).encode() + b"\n"
+        return json.dumps(self.to_json(), separators=(",", ":")).encode() + b"\n"
 
     @classmethod
     def from_line(cls, line: bytes) -> Self:
         """Raises ValueError for a damaged line, and LogError for one from a later format."""
-        data = json.loads(line)
+        data = _DECODER.decode(line.decode())
         if not isinstance(data, dict) or not isinstance(data.get("format"), int):
             raise ValueError("it is not a record")
         if data["format"] > FORMAT_VERSION:
             raise LogError(f"has format {data['format']}, and this tilescout reads up to {FORMAT_VERSION}. Upgrade it.")
-        for name, kind in _TYPES.items():
-            if not isinstance(data.get(name), kind):
+        # Later releases may add fields without changing the format, so unknown ones are passed over.
+        fields = {name: value for name in (*_REQUIRED, *_OPTIONAL) if (value := data.get(name)) is not None}
+        for name, kind in (*_REQUIRED.items(), *_OPTIONAL.items()):
+            if (name in fields or name in _REQUIRED) and not isinstance(fields.get(name), kind):
                 raise ValueError(f"its {name} is missing or of the wrong type")
-        if data["outcome"] == "ok" and not 0 < (data.get("seconds") or 0) < math.inf:
+        if data["target"].get("kind") not in KINDS or not data["workload"].partition(":")[0].isidentifier():
+            raise ValueError("its operator or its kind of target is unknown")
+        if data["outcome"] == "ok" and not 0 < fields.get("seconds", 0) < 1e300:
             raise ValueError("it has no time")
         if not all(isinstance(value, (str, *_NUMBER)) for value in data["knobs"].values()):
             raise ValueError("a knob is not a number or text")
-        # Later releases may add fields without changing the format.
-        return cls(**({"tvm": ""} | {name: value for name, value in data.items() if name in cls.__dataclass_fields__}))
+        return cls(**({"tvm": ""} | fields))
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"it holds {name}, which is not JSON")
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers as Python's, and what JSON cannot hold as null, so that no family's figures cost a trial."""
+    if isinstance(value, dict):
+        return {str(name): _plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    return value if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)) else None
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 def fastest(records: Iterable[Record]) -> Record | None:

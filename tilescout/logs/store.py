@@ -1,89 +1,107 @@
 """A folder of append-only .jsonl files: the toolkit's only state."""
 
-import codecs
-import fcntl
+import math
 import os
-import warnings
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import tilescout.tuning_logs
 from tilescout.errors import LogError
+from tilescout.logs import files
 from tilescout.logs.record import Record
 
 Folder = str | os.PathLike[str] | None
 SHIPPED = Path(tilescout.tuning_logs.__file__).parent
-
-
-class LogWarning(UserWarning):
-    """A line of a log was skipped."""
+# Searching a line's bytes is thirty times quicker than parsing it.
+_WORKLOAD = re.compile(rb'"workload": ?"([^"\\]*)"')
+_SECONDS = re.compile(rb'"seconds": ?(\d+\.?\d*(?:[eE][+-]?\d+)?)')
 
 
 class Store:
     def __init__(self, folder: Folder = None) -> None:
+        if not isinstance(folder, str | os.PathLike | None):
+            raise LogError(f"logs must name a folder, not {folder!r}.")
         self.folder = Path(folder or os.environ.get("TILESCOUT_LOGS") or "tilescout_logs").expanduser()
         if os.path.isfile(self.folder):  # noqa: PTH113  (Path.is_file raises for a name that is too long)
             raise LogError(f"{self.folder} is a file. Name the folder that holds the .jsonl files.")
 
+    def paths(self) -> list[Path]:
+        """Not hidden files, such as the `._` ones that macOS leaves in archives."""
+        try:
+            return sorted(path for path in self.folder.glob("*.jsonl") if not path.name.startswith("."))
+        except OSError as error:
+            raise LogError(f"Cannot read the logs in {self.folder}: {error.strerror}.") from None
+
     def path_for(self, workload: str, kind: str) -> Path:
         return self.folder / f"{workload.partition(':')[0]}-{kind}.jsonl"
 
-    def require_writable(self, workload: str, kind: str) -> None:
-        """Fail before a search starts, and not when its first result would be lost."""
-        self._append(self.path_for(workload, kind), b"")
-
     def append(self, record: Record) -> None:
-        self._append(self.path_for(record.workload, record.target["kind"]), record.to_line())
+        with files.locked(self.path_for(record.workload, record.target["kind"])) as file:
+            files.append(file, record.to_line())
 
     def records(self, workload: str | None = None, op: str | None = None) -> Iterator[Record]:
         """Those of one workload, of one operator, or all, in the order that they were written."""
-        # Searching a line's bytes is a hundred times quicker than parsing it.
         needle = (f'"{workload}"' if workload else f'"{op}:' if op else "").encode()
-        for path in sorted(self.folder.glob("*.jsonl")):
-            for record in _read(path, needle):
-                if workload in (None, record.workload) and op in (None, record.workload.partition(":")[0]):
-                    yield record
+        for record in self._read(lambda line: needle in line):
+            if workload in (None, record.workload) and op in (None, record.workload.partition(":")[0]):
+                yield record
+
+    def records_of(self, workloads: Collection[str]) -> Iterator[Record]:
+        wanted = {workload.encode() for workload in workloads}
+        found = self._read(lambda line: not wanted.isdisjoint(_WORKLOAD.findall(line)))
+        return (record for record in found if record.workload in workloads)
+
+    def fastest(self, workload: str, accept: Callable[[Record], bool]) -> Record | None:
+        """The fastest accepted record of a workload. Only lines that might beat the best so far are parsed."""
+        needle, best, bound = f'"{workload}"'.encode(), None, math.inf
+
+        def promising(line: bytes) -> bool:
+            return needle in line and any(float(each) < bound for each in _SECONDS.findall(line))
+
+        for record in self._read(promising):
+            if record.ok and record.workload == workload and (record.seconds or 0.0) < bound and accept(record):
+                best, bound = record, record.seconds or 0.0
+        return best
+
+    def workloads(self, op: str) -> set[str]:
+        """The operator's workloads that have records, on any target."""
+        found = {name for path in self.paths() for _, line in files.lines(path) for name in _WORKLOAD.findall(line)}
+        return {name.decode(errors="replace") for name in found if name.startswith(f"{op}:".encode())}
+
+    def and_shipped(self) -> list["Store"]:
+        """This store, and then the shipped records unless it is those."""
+        return [self] if os.path.realpath(self.folder) == os.path.realpath(SHIPPED) else [self, Store(SHIPPED)]
 
     def with_shipped(self, workload: str | None = None, op: str | None = None) -> Iterator[Record]:
-        yield from self.records(workload, op)
-        if self.folder.resolve() != SHIPPED.resolve():
-            yield from Store(SHIPPED).records(workload, op)
+        for store in self.and_shipped():
+            yield from store.records(workload, op)
 
-    def _append(self, path: Path, line: bytes) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with path.open("a+b", buffering=0) as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                size = file.seek(0, os.SEEK_END)
-                # A writer that was killed may have left half a line, which must not swallow this one.
-                if line and size and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                    line = b"\n" + line
-                try:
-                    while line:
-                        line = line[file.write(line) :]
-                except OSError:
-                    file.truncate(size)
-                    raise
-        except OSError as error:
-            raise LogError(
-                f"Cannot write the log {path}: {error.strerror}. Its records are intact: "
-                "put that right or name another folder, and the same command resumes."
-            ) from None
+    def _read(self, promising: Callable[[bytes], bool]) -> Iterator[Record]:
+        for path in self.paths():
+            yield from files.read(path, promising)
 
 
-def _read(path: Path, needle: bytes) -> Iterator[Record]:
-    try:
-        with path.open("rb") as lines:
-            for number, raw in enumerate(lines, 1):
-                line = raw.removeprefix(codecs.BOM_UTF8).strip()
-                if not line or (needle not in line and line.endswith(b"}")):
-                    continue
-                try:
-                    yield Record.from_line(line)
-                except (ValueError, RecursionError) as problem:
-                    reason = "it is torn or is not JSON" if type(problem) is not ValueError else problem
-                    warnings.warn(f"Skipped line {number} of {path}: {reason}.", LogWarning, stacklevel=2)
-                except LogError as problem:
-                    raise LogError(f"Line {number} of {path} {problem}") from None
-    except OSError as error:
-        raise LogError(f"Cannot read the log {path}: {error.strerror}.") from None
+class Journal:
+    """One workload's end of a log, which other jobs may be writing too."""
+
+    def __init__(self, store: Store, workload: str, kind: str) -> None:
+        self.path, self._needle = store.path_for(workload, kind), f'"{workload}"'.encode()
+        # How much of which file has been seen. Make a journal before reading the store, so that nothing is missed.
+        self._seen = files.extent(self.path)
+
+    def require_writable(self) -> None:
+        """Fail before a search starts, and not when its first result would be lost."""
+        with files.locked(self.path):
+            pass
+
+    def append(self, record: Record, still_wanted: Callable[[list[Record]], bool]) -> bool:
+        """Write a record if `still_wanted`, which is shown the workload's records that others have added meanwhile."""
+        with files.locked(self.path) as file:
+            inode, size = files.extent(self.path)
+            start = self._seen[1] if self._seen[0] == inode and self._seen[1] <= size else 0
+            added = files.read(self.path, lambda line: self._needle in line, start, quiet=True) if start < size else ()
+            if wanted := still_wanted([each for each in added if each.workload == record.workload]):
+                files.append(file, record.to_line())
+            self._seen = files.extent(self.path)
+        return wanted

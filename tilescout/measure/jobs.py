@@ -1,6 +1,8 @@
 """The functions that run inside workers."""
 
 import importlib
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +24,10 @@ class Built:
 _rig: Rig | None = None
 
 
-def load_compiler(target: Target) -> None:
+def load_compiler(target: Target, overlapping: bool) -> None:
+    if overlapping:
+        # Builders fill every core, and the runner must not wait for one between its launches.
+        os.nice(5)
     for module in ("measure.program", "measure.toolchain", f"schedules.{target.kind}"):
         importlib.import_module(f"tilescout.{module}")
 
@@ -34,10 +39,10 @@ def build(family: Family[Any, Any], work: Workload, target: Target, knobs: Knobs
     return Built(compile_program(program, work, target), program_hash(program), program.trace)
 
 
-def set_up(work: Workload, target: Target) -> None:
+def set_up(make_rig: Callable[[Workload, Any], Rig] | None, work: Workload, target: Target) -> None:
     global _rig
     _rig = None  # frees the last workload's arrays before the next one's are made
-    _rig = backend(target).Rig(work, target)
+    _rig = (make_rig or backend(target).Rig)(work, target)
     _rig.warm_up()
 
 

@@ -1,38 +1,36 @@
-"""Turn candidates into measurements: builders work side by side, then one runner has the machine to itself."""
+"""Trials on this machine: builders compile side by side, and one runner has the device."""
 
 import atexit
 import math
 import os
+import platform
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Self
 
 from tilescout.deploy import host
 from tilescout.errors import TuningError
 from tilescout.measure import jobs
 from tilescout.measure.jobs import Built
-from tilescout.measure.rig import Leader, Measurement
+from tilescout.measure.memory import available_memory
+from tilescout.measure.rig import Leader, Measurement, Rig
+from tilescout.measure.trial import Contest, Lab, Trial
 from tilescout.measure.worker import Worker, WorkerFailure
 from tilescout.ops import Workload
-from tilescout.space import Family, Knobs
+from tilescout.space import Candidate
 from tilescout.targets import Target
 
-# Each builder holds the compiler, about 250 MB. A CPU kernel builds about as fast as it is timed, so more builders
-# would idle; a GPU kernel takes far longer to build than to time.
+# A CPU kernel builds about as fast as it is timed, so more builders would idle. A GPU kernel takes a hundred times
+# longer to build than to time.
 _MOST_BUILDERS = {"cpu": 4, "npu": 4, "cuda": 32}
+# TVM, and a compiler under it.
+_BUILDER_BYTES = 600 << 20
 _BUILD_SECONDS = 120.0
 _RUN_SECONDS = 20.0
 # A kernel slower than this many operations a second, even unscheduled, is taken to hang.
 _SLOWEST_RATE = 1e9
-
-
-@dataclass(frozen=True)
-class Failure:
-    outcome: str
-    cause: str
 
 
 class _Crew:
@@ -52,88 +50,201 @@ _crew = _Crew()
 atexit.register(_crew.stop)
 
 
-@contextmanager
-def open_lab(work: Workload, target: Target, deadline: float = math.inf) -> Iterator["Lab"]:
-    with _crew.lock:
-        try:
-            yield Lab(work, target, deadline)
-        except BaseException:
-            _crew.stop()
-            raise
+class LocalLab(Lab):
+    """`make_rig` stands in for the target's own Rig, to run kernels on another machine."""
 
+    def __init__(
+        self, target: Target, deadline: float = math.inf, make_rig: Callable[[Workload, Any], Rig] | None = None
+    ) -> None:
+        self._target, self.deadline, self._make_rig = target, deadline, make_rig
+        # A kernel that is timed on this CPU needs it to itself, so building and timing take turns.
+        self._quiet = target.kind == "cpu" and make_rig is None
+        # Otherwise builders never wait, except for a model: whole batches, in order, make its search repeatable.
+        self._streaming = not self._quiet and not target.modelled
+        self._time_limit = trial_seconds()
+        self._in_flight: list[Trial] = []
+        self._unbuilt: deque[Trial] = deque()
+        self._built: list[tuple[Trial, Built]] = []
+        # The logs' best schedules while they are being rebuilt, with their seconds.
+        self._holders: dict[Trial, float] = {}
+        # What each busy worker's answer, or failure, is to be passed to.
+        self._handlers: dict[Worker, Callable[[Any], None]] = {}
 
-class Lab:
-    """Its methods raise TimeoutError at the monotonic `deadline`."""
-
-    def __init__(self, work: Workload, target: Target, deadline: float) -> None:
-        self.work, self.target, self.deadline = work, target, deadline
-        count = min(host.usable_cpus(), _MOST_BUILDERS[target.kind])
+    def __enter__(self) -> Self:
+        _crew.lock.acquire()
+        affordable = max(len(_crew.builders), available_memory() // _BUILDER_BYTES, 1)
+        count = min(host.usable_cpus(), _MOST_BUILDERS[self._target.kind], affordable)
         _crew.builders += [Worker() for _ in range(count - len(_crew.builders))]
-        self.builders, self._runner = _crew.builders[:count], _crew.runner
-        self._run_limit = _limit(_RUN_SECONDS + work.flops / _SLOWEST_RATE)
+        self._builders, self._runner = _crew.builders[:count], _crew.runner
+        return self
 
-    def start(self) -> None:
-        """Set the workers loading, and return at once."""
-        self._start_builders()
-        self._start_runner()
-
-    def build(self, recipes: Sequence[tuple[Family[Any, Any], Knobs]]) -> list[Built | Failure]:
-        results: list[Built | Failure] = []
-        for first in range(0, len(recipes), len(self.builders)):
-            self._start_builders()
-            batch = list(zip(self.builders, recipes[first:], strict=False))
-            for builder, (family, knobs) in batch:
-                self._await_start(builder)
-                builder.submit(jobs.build, family, self.work, self.target, knobs)
-            results += [
-                self._outcome(builder, max(_BUILD_SECONDS, self._run_limit), "build_error") for builder, _ in batch
-            ]
-        return results
-
-    def measure(self, built: Built, error_growth: float, leader: Leader | None) -> Measurement | Failure:
-        self._start_runner()
-        for worker in (*self.builders, self._runner):
-            self._await_start(worker)
-        self._runner.submit(jobs.measure, built.artifact, error_growth, leader)
-        result = self._outcome(self._runner, self._run_limit, "crash")
-        if isinstance(result, Failure) or result.verdict.problem:
-            # A wrong kernel may have written anywhere, the inputs and the reference included.
-            self._runner.stop()
-        return result
-
-    def _start_builders(self) -> None:
-        for builder in self.builders:
-            if builder.state != self.target.kind or not builder.alive:
-                builder.submit(jobs.load_compiler, self.target)
-                builder.state = self.target.kind
-
-    def _start_runner(self) -> None:
-        if self._runner.state != (self.work, self.target) or not self._runner.alive:
-            self._runner.submit(jobs.set_up, self.work, self.target)
-            self._runner.state = (self.work, self.target)
-
-    def _await_start(self, worker: Worker) -> None:
-        if worker.busy:
-            try:
-                worker.result(math.inf, self.deadline)
-            except WorkerFailure as failure:
-                raise TuningError(f"A worker could not get ready for {self.work}: {failure}") from None
-
-    def _outcome(self, worker: Worker, limit: float, if_raised: str) -> Any:
-        if time.monotonic() > self.deadline:
-            raise TimeoutError
+    def __exit__(self, *exception: object) -> None:
         try:
-            return worker.result(limit, self.deadline)
+            # A board serves one client at a time, so its runner must let go.
+            for worker in (*self._builders, self._runner):
+                if worker.busy or exception[0] or (self._make_rig and worker is self._runner):
+                    worker.stop()
+        finally:
+            _crew.lock.release()
+
+    def get_ready(self, work: Workload) -> None:
+        for builder in self._builders:
+            if not builder.busy and not self._has_state(builder, self._builder_state):
+                self._start(builder, self._builder_state, jobs.load_compiler, self._target, self._streaming)
+        if not self._runner.busy and not self._has_state(self._runner, state := (work, self._target, self._make_rig)):
+            self._start(self._runner, state, jobs.set_up, self._make_rig, work, self._target)
+
+    def room(self) -> int:
+        if self._streaming:
+            # The spares keep a builder from waiting for the search to think.
+            return max(0, len(self._builders) + 2 - len(self._in_flight))
+        return 0 if self._in_flight else max(4, len(self._builders))
+
+    def submit(self, trials: list[Trial]) -> None:
+        contest = trials[0].contest
+        if contest.holder and not contest.leader and not self._target.modelled:
+            (family, knobs, seconds), contest.holder = contest.holder, None
+            self._unbuilt.append(holder := Trial(contest, family, Candidate(family.name, knobs)))
+            self._holders[holder] = seconds
+        self._in_flight += trials
+        self._unbuilt += trials
+        self._dispatch()
+
+    def next_finished(self) -> Trial:
+        while True:
+            for trial in self._in_flight[: 1 if self._target.modelled else None]:
+                if trial.findings or trial.error:
+                    self._in_flight.remove(trial)
+                    return trial
+            if time.monotonic() >= self.deadline:
+                raise TimeoutError
+            self._dispatch()
+            for worker in Worker.finished(list(self._handlers), self.deadline) if self._handlers else ():
+                try:
+                    answer = worker.result()
+                except WorkerFailure as failure:
+                    answer = failure
+                self._handlers.pop(worker)(answer)
+            if self._streaming:
+                self._dispatch()
+
+    @property
+    def _builder_state(self) -> object:
+        return self._target.kind, self._streaming
+
+    def _dispatch(self) -> None:
+        """Give each idle worker its next job."""
+        if not (waiting := [*(trial for trial, _ in self._built), *self._unbuilt]):
+            return
+        self.get_ready(waiting[0].contest.work)
+        for builder in self._builders:
+            if self._unbuilt and not builder.busy:
+                self._build(builder, self._unbuilt.popleft())
+        if self._quiet and (self._unbuilt or any(builder.busy for builder in self._builders)):
+            return
+        if self._built and not self._runner.busy:
+            trial, built = self._built[0]
+            if not any(holder.contest is trial.contest for holder in self._holders):
+                del self._built[0]
+                self._measure(trial, built)
+
+    def _start(self, worker: Worker, state: object, job: Callable[..., None], *arguments: Any) -> None:
+        def started(answer: Any) -> None:
+            if isinstance(answer, WorkerFailure):
+                worker.stop()
+                # A runner that cannot get ready fails its own workload's trials, and leaves the others.
+                for trial in self._in_flight:
+                    if not trial.findings and (worker is not self._runner or trial.contest.work in arguments):
+                        trial.error = TuningError(f"A worker could not get ready for {trial.contest.work}: {answer}")
+                self._unbuilt = deque(trial for trial in self._unbuilt if not trial.error)
+                self._built = [(trial, built) for trial, built in self._built if not trial.error]
+
+        self._send(worker, started, math.inf, job, *arguments)
+        worker.state = state
+
+    def _build(self, builder: Worker, trial: Trial) -> None:
+        contest = trial.contest
+
+        def built(answer: Built | WorkerFailure) -> None:
+            seconds = self._holders.pop(trial, None)
+            if isinstance(answer, WorkerFailure):
+                self._fail(trial, answer, "build_error")
+            elif seconds:
+                contest.leader = Leader(answer.artifact, seconds)
+            elif not trial.error:
+                self._built.append((trial, answer))
+
+        limit = self._time_limit or _BUILD_SECONDS
+        self._send(builder, built, limit, jobs.build, trial.family, contest.work, contest.target, trial.candidate.knobs)
+
+    def _measure(self, trial: Trial, built: Built) -> None:
+        contest = trial.contest
+
+        def measured(answer: Measurement | WorkerFailure) -> None:
+            if isinstance(answer, WorkerFailure):
+                self._fail(trial, answer, "crash", program=built.program)
+            else:
+                trial.findings = _findings(answer, built)
+                _update_leader(contest, answer, built)
+            if isinstance(answer, WorkerFailure) or answer.verdict.problem:
+                # A wrong kernel may have written anywhere, and a GPU that has faulted stays so for its process.
+                self._runner.stop()
+
+        limit = self._time_limit or _RUN_SECONDS + contest.work.flops / _SLOWEST_RATE
+        self._send(
+            self._runner, measured, limit, jobs.measure, built.artifact, trial.family.error_growth, contest.leader
+        )
+
+    def _send(self, worker: Worker, handler: Callable[[Any], None], limit: float, *job: Any) -> None:
+        try:
+            worker.submit(limit, *job)
         except WorkerFailure as failure:
-            return Failure(if_raised if failure.kind == "raised" else failure.kind, str(failure))
+            handler(failure)
+        else:
+            self._handlers[worker] = handler
+
+    @staticmethod
+    def _has_state(worker: Worker, state: object) -> bool:
+        return worker.alive and worker.state == state
+
+    @staticmethod
+    def _fail(trial: Trial, failure: WorkerFailure, if_raised: str, **known: Any) -> None:
+        if failure.kind == "machine":
+            trial.error = TuningError(f"Cannot try schedules for {trial.contest.work}: {failure}")
+        else:
+            outcome = if_raised if failure.kind == "raised" else failure.kind
+            trial.findings = {"outcome": outcome, "cause": str(failure), "machine": platform.node(), **known}
 
 
-def _limit(default: float) -> float:
-    text = os.environ.get("TILESCOUT_TRIAL_SECONDS")
+def trial_seconds() -> float | None:
+    """The user's limit on each build and each run, if any."""
+    if (text := os.environ.get("TILESCOUT_TRIAL_SECONDS")) is None:
+        return None
     try:
-        limit = default if text is None else float(text)
+        limit = float(text)
     except ValueError:
         limit = math.nan
     if not limit > 0:
         raise TuningError(f"TILESCOUT_TRIAL_SECONDS must be a positive number, not {text!r}.")
     return limit
+
+
+def _update_leader(contest: Contest, result: Measurement, built: Built) -> None:
+    to_beat = contest.leader.seconds if contest.leader else math.inf
+    if result.seconds is not None and result.seconds < to_beat and not contest.target.modelled:
+        contest.leader = Leader(built.artifact, result.seconds)
+
+
+def _findings(result: Measurement, built: Built) -> dict[str, Any]:
+    return {
+        "outcome": "wrong" if result.verdict.problem else "ok",
+        "cause": result.verdict.problem,
+        "checked": result.verdict.checked,
+        "error": result.verdict.error,
+        "seconds": result.seconds,
+        "samples": [float(f"{sample:.5g}") for sample in result.samples],
+        "program": built.program,
+        "trace": built.trace,
+        "details": built.artifact.details | result.details,
+        "machine": platform.node(),
+    }

@@ -12,7 +12,7 @@ from tilescout.targets import Target
 
 
 def require_memory(work: Workload, target: Target) -> None:
-    needed, available = backend(target).Rig.memory_needed(work), _available()
+    needed, available = backend(target).Rig.memory_needed(work), available_memory()
     if target.runnable and needed > available:
         raise WorkloadError(
             f"{work} is too large: running and checking it needs {needed / 2**30:,.1f} GiB of memory, "
@@ -20,7 +20,7 @@ def require_memory(work: Workload, target: Target) -> None:
         )
 
 
-def _available() -> int:
+def available_memory() -> int:
     limits = [psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_AS)[0]]
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (text := container.read_text().strip()).isdigit():

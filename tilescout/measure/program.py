@@ -9,6 +9,7 @@ from tilescout.deploy.artifact import Artifact
 from tilescout.errors import ScheduleError
 from tilescout.measure import backend
 from tilescout.ops import Workload
+from tilescout.schedules import stock_trace
 from tilescout.space import Family, Knobs, Program
 from tilescout.targets import Target
 
@@ -17,7 +18,9 @@ def write_program(family: Family[Any, Any], work: Workload, target: Target, knob
     """Whatever the family returns, as a Program."""
     result = family.schedule(work, target, dict(knobs))
     if isinstance(result, tvm.s_tir.Schedule):
-        return Program(result.mod)
+        return Program(result.mod, trace=_replayable_trace(result, work))
+    if isinstance(result, tvm.IRModule):
+        return Program(result)
     if isinstance(result, tvm.tirx.PrimFunc):
         return Program(tvm.IRModule({"main": result.with_attr("global_symbol", "main")}))
     if not isinstance(result, Program):
@@ -32,3 +35,12 @@ def program_hash(program: Program) -> str:
 
 def compile_program(program: Program, work: Workload, target: Target) -> Artifact:
     return backend(target).compile_program(program, work, target)
+
+
+def _replayable_trace(schedule: Any, work: Workload) -> Any:
+    """None for a schedule that did not start from the definition, or has a step that a log may not hold."""
+    try:
+        trace = stock_trace.to_json(schedule.trace)
+        return trace if tvm_ffi.structural_equal(stock_trace.replay(trace, work).mod, schedule.mod) else None
+    except Exception:
+        return None

@@ -1,5 +1,7 @@
 """A process that runs functions for its parent, so that a kernel which crashes or hangs costs only that process."""
 
+import contextlib
+import errno
 import os
 import pickle
 import signal
@@ -9,14 +11,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from multiprocessing.connection import Connection
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import cloudpickle
 
-from tilescout.errors import Error
+from tilescout.errors import Error, TargetError
 
 # Not multiprocessing, which would run the user's script again and so need a `__main__` guard.
 _START = "import sys; sys.path[:] = sys.argv[2:]; from tilescout.measure.worker import serve; serve(int(sys.argv[1]))"
@@ -32,7 +33,7 @@ class WorkerFailure(Exception):
 
     def __init__(self, kind: str, cause: str) -> None:
         super().__init__(cause)
-        # "raised", "crash" or "timeout".
+        # "raised", "crash", "timeout", or "machine" for a cause that is no fault of the job, such as a full disk.
         self.kind = kind
 
 
@@ -42,40 +43,46 @@ class Worker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._owner = 0
-        self._sent = 0.0
+        self._limit = self._expiry = 0.0
         self.busy = False
         # Whatever the caller wants to remember about this process, such as what it has already loaded.
         self.state: object = None
 
-    def submit(self, job: Callable[..., Any], *arguments: Any) -> None:
-        message = cloudpickle.dumps((job, arguments))
+    def submit(self, limit: float, job: Callable[..., Any], *arguments: Any) -> None:
+        """Start a job that may take `limit` seconds."""
+        try:
+            message = cloudpickle.dumps((job, arguments))
+        except Exception as error:
+            raise WorkerFailure("raised", f"it cannot be sent to a worker process: {describe(error)}") from None
         if self.busy or not self.alive:
             self.stop()
             self._start()
-        self.busy, self._sent = True, time.monotonic()
-        try:
-            self._connection.send_bytes(pickle.dumps((sys.path, message)))
-        except OSError:
-            self.stop()
+        self.busy, self._limit, self._expiry = True, limit, time.monotonic() + limit
+        # If the worker has just died, `result` says so.
+        with contextlib.suppress(ConnectionError):
+            self._connection.send_bytes(pickle.dumps((_search_path(), message)))
 
-    def result(self, limit: float, deadline: float = float("inf")) -> Any:
-        """Wait for the job, up to `limit` seconds from its start. Raises TimeoutError at the monotonic `deadline`."""
-        if self._process is None:
-            raise WorkerFailure("crash", "the worker was gone before the job reached it")
-        expiry = self._sent + limit
+    def result(self) -> Any:
+        """What the job returned, once `finished` has named this worker."""
         try:
-            if not self._connection.poll(min(max(0.0, min(expiry, deadline) - time.monotonic()), 1e6)):
+            if not self._connection.poll():
                 self.stop()
-                if deadline < expiry:
-                    raise TimeoutError
-                raise WorkerFailure("timeout", f"it did not finish in {limit:.3g} s")
-            succeeded, value = pickle.loads(self._connection.recv_bytes())
+                raise WorkerFailure("timeout", f"it did not finish in {self._limit:.3g} s")
+            failure, value = pickle.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
             raise WorkerFailure("crash", self._last_words()) from None
         self.busy = False
-        if not succeeded:
-            raise WorkerFailure("raised", value)
+        if failure:
+            raise WorkerFailure(failure, value)
         return value
+
+    @staticmethod
+    def finished(workers: Sequence["Worker"], deadline: float) -> list["Worker"]:
+        """Wait for some of the busy workers to answer, die or run out of time, but not past the monotonic deadline."""
+        busy = [worker for worker in workers if worker.busy]
+        patience = min([deadline, *(worker._expiry for worker in busy)]) - time.monotonic()
+        ready = wait([worker._connection for worker in busy], min(max(patience, 0.0), 1e6))
+        return [worker for worker in busy if worker._connection in ready or worker._expiry <= time.monotonic()]
 
     @property
     def alive(self) -> bool:
@@ -84,8 +91,8 @@ class Worker:
 
     def stop(self) -> None:
         if self._process is not None and self._owner == os.getpid():
-            if self.alive:
-                # The whole group, since a compiler may be running under it.
+            # The whole group, since a compiler may be running under it.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.communicate()
             self._connection.close()
@@ -94,10 +101,13 @@ class Worker:
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
+        try:
+            self._output = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
+        except OSError as error:
+            raise TargetError(f"Workers need a temporary folder: {error}. Free some space, or set TMPDIR.") from None
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *(str(Path(each).resolve()) for each in sys.path)],
+                [sys.executable, "-c", _START, str(theirs.fileno()), *_search_path()],
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=self._output,
@@ -136,9 +146,9 @@ def serve(descriptor: int) -> None:
         sys.path += [each for each in path if each not in sys.path]
         try:
             job, arguments = pickle.loads(message)
-            reply = pickle.dumps((True, job(*arguments)))
+            reply = pickle.dumps((None, job(*arguments)))
         except Exception as error:
-            reply = pickle.dumps((False, describe(error)))
+            reply = pickle.dumps(("machine" if _fault_of_machine(error) else "raised", describe(error)))
         connection.send_bytes(reply)
 
 
@@ -147,6 +157,16 @@ def describe(error: Exception) -> str:
     text = " ".join(str(error).split())
     text = text if len(text) <= 500 else f"{text[:200]} ... {text[-295:]}"
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
+
+
+def _fault_of_machine(error: Exception) -> bool:
+    """Compilers report a full disk only in their messages."""
+    full = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    return isinstance(error, TargetError) or any(words in str(error) for words in full)
+
+
+def _search_path() -> list[str]:
+    return [os.path.abspath(each) for each in sys.path]  # noqa: PTH100  (resolving links is slow, and this is per job)
 
 
 def _end_with_parent() -> None:

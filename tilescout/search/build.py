@@ -1,27 +1,32 @@
 """`tilescout.build`: the best kernel that the log knows, without searching."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tilescout import ops, targets
+from tilescout import targets
 from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.kernel import Kernel
 from tilescout.errors import BuildError, Error, ScheduleError, TuningError, suggest
-from tilescout.logs.record import Record, fastest
+from tilescout.logs.record import Record
 from tilescout.logs.store import Folder, Store
 from tilescout.measure import backend
 from tilescout.measure.memory import require_memory
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
-from tilescout.search.transfer import near_candidates
+from tilescout.ops.function import as_workload
+from tilescout.search.history import Accept, History
+from tilescout.search.model import CostModel
+from tilescout.search.strategies import guesses
+from tilescout.search.transfer import best_knobs, neighbours
 from tilescout.space import Candidate, Program, Space
 from tilescout.targets import Target
 
 # From the most trusted down. `require` names the least that will do.
 _ORIGINS = ("tuned", "transferred", "default")
 # Beyond this many doublings, the machine's own defaults are the better guess.
-_REACH = 1.1
+_REACH = 4.0
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Choice:
 
 
 def build(
-    workload: str | Workload,
+    workload: Any,
     target: str | Target = "cpu",
     *,
     threads: int | None = None,
@@ -63,7 +68,7 @@ def build(
 
     `require="tuned"` raises instead of guessing. `family` alone narrows the choice; with `knobs` it is exact.
     """
-    work, machine = ops.parse(workload), targets.resolve(target, threads)
+    work, machine = as_workload(workload), targets.resolve(target, threads)
     return choose(work, machine, Store(logs), require, family, knobs).kernel()
 
 
@@ -81,24 +86,33 @@ def choose(
     if knobs is not None and family is None:
         raise ScheduleError("knobs belong to a family. Give family= as well.")
     require_memory(work, target)
-    from tilescout.measure.program import compile_program, program_hash, write_program
+    from tilescout.measure.program import compile_program, write_program
 
-    space = Space(work, target)
+    space = Space(work, target, family)
     space.require_any()
+    exact = space.exact(family, knobs) if family is not None and knobs is not None else None
+    histories = []
+    # The user's own records first: times from another session cannot be compared with them.
+    for each in store.and_shipped():
+        histories.append(history := History(space))
+        if found := history.best(functools.partial(_fastest, each, work, exact)):
+            record, scheduler, program = found
+            if record.family not in space.families:
+                space.admit(scheduler)
+            artifact = compile_program(program, work, target)
+            return Choice(space, record.candidate, "tuned", f"when tuned, {record.checked}", program, artifact, record)
+
     allowed = (*_ORIGINS, "given") if require in (None, "default") else _ORIGINS[: _ORIGINS.index(require) + 1]
+    hints = [history.hint for history in histories if history.hint]
+    options = [(exact, "given")] if exact else () if require == "tuned" else _guesses(space, store, hints)
     rig = backend(target).Rig(work, target)
     problems = []
-    for candidate, origin, record in _options(space, store, family, knobs):
-        if origin not in allowed and record is None:
+    for candidate, origin in options:
+        if origin not in allowed:
             continue
         try:
             scheduler = space.families[candidate.family]
             program = write_program(scheduler, work, target, candidate.knobs)
-            if record is not None and record.program == program_hash(program):
-                artifact = compile_program(program, work, target)
-                return Choice(space, candidate, "tuned", f"when tuned, {record.checked}", program, artifact, record)
-            if origin not in allowed:
-                continue
             artifact = compile_program(program, work, target)
             verdict = rig.check(artifact, scheduler.error_growth)
             if verdict.problem is None:
@@ -116,29 +130,24 @@ def choose(
     )
 
 
-def _options(
-    space: Space, store: Store, family: str | None, knobs: Mapping[str, Any] | None
-) -> Iterator[tuple[Candidate, str, Record | None]]:
-    """Each candidate, with its origin unless its record's program turns out to be the same."""
-    exact = space.exact(family, knobs) if family is not None and knobs is not None else None
-    if family is not None:
-        space.require_family(family)
-    records = [each for each in store.with_shipped(space.work.key) if each.measured_on(space.target)]
-    if exact:
-        yield exact, "given", fastest(record for record in records if record.candidate == exact)
-        return
+def _fastest(store: Store, work: Workload, exact: Candidate | None, accept: Accept) -> Record | None:
+    return store.fastest(work.key, lambda record: exact in (None, record.candidate) and accept(record))
 
-    def wanted(name: str) -> bool:
-        return name in space.families and family in (None, name)
 
-    best = fastest(record for record in records if wanted(record.family))
-    if best and (candidate := space.nearest(best.family, best.knobs)):
-        yield candidate, "transferred", best
+def _guesses(space: Space, store: Store, hints: list[Record]) -> Iterator[tuple[Candidate, str]]:
+    """The knobs of a family that has changed, the model's pick from near shapes, and the defaults."""
+    history = History(space)
     # One that crashed a worker would crash the caller.
-    failed = {record.candidate for record in records if not record.ok}
-    for candidate in near_candidates(space, store.with_shipped(op=space.work.op), _REACH)[:1]:
-        if wanted(candidate.family) and candidate not in failed:
-            yield candidate, "transferred", None
-    for candidate in space.defaults():
-        if wanted(candidate.family) and candidate not in failed:
-            yield candidate, "default", None
+    seen = {each.candidate for each in store.with_shipped(space.work.key) if not each.ok and history.holds(each)}
+    for record in hints:
+        if (candidate := space.nearest(record.family, record.knobs)) and candidate not in seen:
+            seen.add(candidate)
+            yield candidate, "transferred"
+    near = neighbours(space, store)
+    if best_knobs(space, near, _REACH, 1):
+        for candidate in [each for each in guesses(space, near, CostModel(space, near), _REACH) if each not in seen][
+            :1
+        ]:
+            seen.add(candidate)
+            yield candidate, "transferred"
+    yield from ((candidate, "default") for candidate in space.defaults() if candidate not in seen)

@@ -1,4 +1,8 @@
-"""The XGBoost cost model. It is fitted from records whenever it is needed, and never saved."""
+"""The XGBoost cost model. It is fitted from records whenever it is needed, and never saved.
+
+It predicts speed as a share of the workload's best. A prior learns that from other shapes, once. A few more trees
+then learn from this workload's own trials where the prior is wrong, which is quick enough to repeat for each batch.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,54 +10,103 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.logs.record import Record
+from tilescout.errors import Error
+from tilescout.logs.record import Record, fastest
+from tilescout.search.features import Features, Row, columns_of, matrix
+from tilescout.search.transfer import Neighbour
 from tilescout.space import Candidate, Space
 
 # With fewer trials than this, trees only repeat the mean.
-_FEWEST_RECORDS = 6
-_ROUNDS = 40
-_SETTINGS = {"max_depth": 4, "eta": 0.2, "min_child_weight": 0.5, "colsample_bynode": 0.5, "nthread": 1, "verbosity": 0}
+_FEWEST_RECORDS = 4
+_COMMON = {"nthread": 1, "verbosity": 0, "colsample_bynode": 0.5, "max_bin": 64}
+_PRIOR = {"max_depth": 6, "eta": 0.15, "min_child_weight": 1.0}, 60
+_OWN = {"max_depth": 4, "eta": 0.2, "min_child_weight": 0.3}, 25
+# What the model says of every point before it has learnt anything.
+_UNKNOWN = 0.5
+
+
+class _Trees:
+    def __init__(
+        self, rows: Sequence[Row], labels: np.ndarray, weights: np.ndarray, plan: tuple[dict[str, Any], int], seed: int
+    ) -> None:
+        import xgboost
+
+        self._columns = columns_of(rows)
+        data = xgboost.DMatrix(matrix(rows, self._columns), label=labels, weight=weights, nthread=1)
+        self._booster = xgboost.train(_COMMON | plan[0] | {"seed": seed % 2**31}, data, plan[1])
+
+    def predict(self, rows: Sequence[Row]) -> np.ndarray:
+        return self._booster.inplace_predict(matrix(rows, self._columns))
 
 
 class CostModel:
-    """Predicts a candidate's speed as a share of the best seen."""
-
-    def __init__(self, space: Space, seed: int) -> None:
+    def __init__(self, space: Space, near: Sequence[Neighbour], seed: int = 0) -> None:
         self._space, self._seed = space, seed
-        self._rows: dict[Candidate, dict[str, float]] = {}
-        self._columns: dict[str, int] = {}
-        self._booster: Any = None
+        self._features = Features(space)
+        self._prior = self._fit_prior(near)
+        self._expected: dict[Candidate, float] = {}
+        self._own: _Trees | None = None
+        # The seconds of a point whose share is 1, once a trial has given a scale.
+        self._unit: float | None = None
 
     @property
     def fitted(self) -> bool:
-        return self._booster is not None
+        return self._prior is not None or self._own is not None
 
     def fit(self, records: Sequence[Record]) -> None:
+        """Learn from the workload's own trials."""
         usable = [record for record in records if self._space.contains(record.candidate)]
-        if len(usable) < _FEWEST_RECORDS or not any(record.ok for record in usable):
+        if not (best := fastest(usable)):
             return
-        import xgboost
-
-        speeds = np.array([1 / record.seconds if record.ok and record.seconds else 0.0 for record in usable])
-        speeds /= speeds.max()
-        rows = [self._row(record.candidate) for record in usable]
-        self._columns = {name: column for column, name in enumerate(sorted({name for row in rows for name in row}))}
-        # Only the order near the top matters.
-        data = xgboost.DMatrix(self._matrix(rows), label=speeds, weight=0.25 + speeds**2, nthread=1)
-        self._booster = xgboost.train(_SETTINGS | {"seed": self._seed % 2**31}, data, _ROUNDS)
+        self._unit = best.seconds
+        if len(usable) >= _FEWEST_RECORDS:
+            candidates, shares = [record.candidate for record in usable], _shares(usable)
+            expected = self._by_prior(candidates)
+            rows = [self._features.row(each) | {"prior": one} for each, one in zip(candidates, expected, strict=True)]
+            self._own = _Trees(rows, shares - expected, _weights(shares), _OWN, self._seed + len(usable))
 
     def predict(self, candidates: Sequence[Candidate]) -> np.ndarray:
-        if not self.fitted or not candidates:
-            return np.zeros(len(candidates))
-        return self._booster.inplace_predict(self._matrix([self._row(candidate) for candidate in candidates]))
+        expected = self._by_prior(candidates)
+        if self._own is None or not candidates:
+            return expected
+        rows = [self._features.row(each) | {"prior": one} for each, one in zip(candidates, expected, strict=True)]
+        return expected + self._own.predict(rows)
 
-    def _row(self, candidate: Candidate) -> dict[str, float]:
-        if candidate not in self._rows:
-            row = self._space.features(candidate) | {f"family={candidate.family}": 1.0}
-            for name, value in candidate.knobs.items():
-                row |= {f"{name}={value}": 1.0} if isinstance(value, str) else {f"knob {name}": value}
-            self._rows[candidate] = row
-        return self._rows[candidate]
+    def seconds(self, candidates: Sequence[Candidate]) -> list[float | None]:
+        if not self.fitted or self._unit is None:
+            return [None] * len(candidates)
+        return [float(f"{self._unit / max(share, 0.01):.4g}") for share in self.predict(candidates)]
 
-    def _matrix(self, rows: Sequence[dict[str, float]]) -> np.ndarray:
-        return np.array([[row.get(name, math.nan) for name in self._columns] for row in rows], np.float32)
+    def _by_prior(self, candidates: Sequence[Candidate]) -> np.ndarray:
+        if self._prior is None:
+            return np.full(len(candidates), _UNKNOWN)
+        if new := [each for each in candidates if each not in self._expected]:
+            self._expected.update(zip(new, self._prior.predict(list(map(self._features.row, new))), strict=True))
+        return np.array([self._expected[each] for each in candidates], np.float64)
+
+    def _fit_prior(self, near: Sequence[Neighbour]) -> _Trees | None:
+        rows: list[Row] = []
+        labels, weights = [], []
+        for neighbour in near:
+            try:
+                space = self._space if neighbour.work == self._space.work else Space(neighbour.work, self._space.target)
+                features = self._features if space is self._space else Features(space)
+                usable = [record for record in neighbour.records if space.contains(record.candidate)]
+                if len(usable) < _FEWEST_RECORDS or not fastest(usable):
+                    continue
+                rows += [features.row(record.candidate) for record in usable]
+            except Error:  # a family that fails on another workload must not stop this one
+                continue
+            labels.append(shares := _shares(usable))
+            weights.append(_weights(shares) / math.sqrt(1 + neighbour.distance))
+        return _Trees(rows, np.concatenate(labels), np.concatenate(weights), _PRIOR, 0) if rows else None
+
+
+def _shares(records: Sequence[Record]) -> np.ndarray:
+    speeds = np.array([1 / record.seconds if record.ok and record.seconds else 0.0 for record in records])
+    return speeds / speeds.max()
+
+
+def _weights(shares: np.ndarray) -> np.ndarray:
+    """Only the order near the top matters."""
+    return 0.25 + shares**2

@@ -1,119 +1,127 @@
 """The state of one workload's search, all of which comes from the log and goes back to it."""
 
-import math
-import platform
+import base64
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+import warnings
+import zlib
+from collections.abc import Iterable
+from functools import cached_property
 
+from tilescout.logs.files import LogWarning
 from tilescout.logs.record import Record, fastest
-from tilescout.logs.store import Store
-from tilescout.measure.jobs import Built
-from tilescout.measure.lab import Failure, Lab
-from tilescout.measure.rig import Leader, Measurement
-from tilescout.search.proposer import Proposer
-from tilescout.search.transfer import near_candidates
+from tilescout.logs.store import Journal, Store
+from tilescout.measure.trial import Contest, Trial
+from tilescout.ops.function import Function
+from tilescout.search.history import History, revision
+from tilescout.search.strategies import GuidedSearch, RandomSearch, Strategy
+from tilescout.search.transfer import neighbours
 from tilescout.space import Candidate, Space
 
-# A search stops when this many trials in a row have not gained a percent.
-_PATIENCE = 150
-# Or when this many have been tried, and none works.
+# A search stops when it has made this many trials and none works.
 _HOPELESS = 32
-# Neighbours up to this many doublings away are worth a trial.
-_REACH = 4.0
-
-
-def own_records(space: Space, store: Store) -> list[Record]:
-    """The records in the user's log that count as this search's trials."""
-    algo_chosen = getattr(space.work, "algo", "auto") != "auto"
-    return [
-        record
-        for record in store.records(space.work.key)
-        if record.measured_on(space.target) and (record.family in space.families or not algo_chosen)
-    ]
 
 
 class Session:
-    def __init__(
-        self, space: Space, store: Store, lab: Lab, trials: float, seed: int, on_record: Callable[[list[Record]], None]
-    ) -> None:
-        self.space, self._store, self._lab, self._trials, self._on_record = space, store, lab, trials, on_record
-        self.records = own_records(space, store)
-        near = near_candidates(space, store.with_shipped(op=space.work.op), _REACH)[:3]
-        defaults = space.defaults()
-        # A resumed search must not repeat the random draws that it has already made.
-        self.proposer = Proposer(space, [*defaults[:1], *near, *defaults[1:]], seed + len(self.records))
-        self._leader: Leader | None = None
-        self._resumed_with = len(self.records)
+    def __init__(self, space: Space, store: Store, trials: float, seed: int = 0, strategy: str = "xgboost") -> None:
+        self.space, self.trial_limit = space, trials
+        self._store, self._seed, self._strategy_name = store, seed, strategy
+        self.journal = Journal(store, space.work.key, space.target.kind)
+        self.contest = Contest(space.work, space.target)
+        self.in_flight: list[Candidate] = []
+        self._history = History(space)
+        self.records = self._resume(list(store.records(space.work.key)))
+        self._resumed_with, self._learnt = len(self.records), 0
+        # The best record at the time that the strategy had nothing more to propose.
+        self._exhausted: tuple[Record | None] | None = None
 
-    def propose(self) -> list[Candidate]:
-        room = min(
-            self._trials - len(self.records), 2 * len(self._lab.builders) if self.records else len(self._lab.builders)
-        )
-        if room <= 0 or self._stalled() or time.monotonic() > self._lab.deadline:
-            return []
-        return self.proposer.propose(self.records, int(room))
+    @property
+    def best(self) -> Record | None:
+        return fastest(self.records)
+
+    @property
+    def room(self) -> float:
+        """How many more trials it may start."""
+        best = self.best
+        # Failures from an earlier run may have had a cause that is gone, so each run gets its own attempts.
+        hopeless = best is None and len(self.records) - self._resumed_with >= _HOPELESS
+        if hopeless or (self._exhausted and self._exhausted[0] is best):
+            return 0
+        return max(0, self.trial_limit - len(self.records) - len(self.in_flight))
+
+    @cached_property
+    def strategy(self) -> Strategy:
+        self.journal.require_writable()
+        # A resumed search must not repeat the random draws that it has already made.
+        seed = self._seed + 7919 * len(self.records)
+        if self._strategy_name == "random":
+            return RandomSearch(self.space, seed)
+        hint = (stale := self._history.hint) and self.space.nearest(stale.family, stale.knobs)
+        return GuidedSearch(self.space, seed, neighbours(self.space, self._store), [hint] if hint else [])
 
     def learn(self) -> None:
-        if len(self.records) < self._trials:
-            self.proposer.model.fit(self.records)
+        if self.room and self._learnt < len(self.records):
+            self.strategy.learn(self.records)
+            self._learnt = len(self.records)
 
-    def build(self, candidates: Sequence[Candidate]) -> list[Built | Record]:
-        """Each candidate's code, or the record of its failure."""
-        self._recall_leader()
-        results = self._lab.build([(self.space.families[each.family], each.knobs) for each in candidates])
-        return [
-            self._log(candidate, outcome=result.outcome, cause=result.cause) if isinstance(result, Failure) else result
-            for candidate, result in zip(candidates, results, strict=True)
-        ]
+    def propose(self, count: int, time_spent: float = 0.0) -> list[Trial]:
+        """`time_spent` is a share of the time allowed."""
+        if not self._learnt:
+            self.learn()
+        taken = {record.candidate for record in self.records} | set(self.in_flight)
+        spent = max(time_spent, len(taken) / self.trial_limit)
+        candidates = self.strategy.propose(self.records, taken, int(min(count, self.room)), spent)
+        if not candidates:
+            self._exhausted = (self.best,)
+        return self.trials_of(candidates, self.strategy.seconds(candidates))
 
-    def run(self, candidate: Candidate, built: Built) -> Record:
-        result = self._lab.measure(built, self.space.families[candidate.family].error_growth, self._leader)
-        if isinstance(result, Failure):
-            return self._log(candidate, program=built.program, outcome=result.outcome, cause=result.cause)
-        if result.seconds is not None and result.seconds < (self._leader.seconds if self._leader else math.inf):
-            self._leader = Leader(built.artifact, result.seconds)
-        return self._log(candidate, program=built.program, trace=built.trace, **self._fields(result, built))
+    def trials_of(self, candidates: list[Candidate], predictions: Iterable[float | None]) -> list[Trial]:
+        self.in_flight += candidates
+        pairs = zip(candidates, predictions, strict=False)
+        return [Trial(self.contest, self.space.families[each.family], each, predicted) for each, predicted in pairs]
 
-    def _fields(self, result: Measurement, built: Built) -> dict[str, Any]:
-        return {
-            "outcome": "wrong" if result.verdict.problem else "ok",
-            "cause": result.verdict.problem,
-            "checked": result.verdict.checked,
-            "error": result.verdict.error,
-            "seconds": result.seconds,
-            "samples": [float(f"{sample:.5g}") for sample in result.samples],
-            "details": built.artifact.details | result.details,
-        }
+    def log(self, trial: Trial, again: bool = False) -> Record:
+        """Record a finished trial, unless another job has meanwhile made the same one or used up the trials."""
+        record = self._record(trial)
 
-    def _log(self, candidate: Candidate, **fields: Any) -> Record:
-        record = Record(
-            workload=self.space.work.key,
-            target=self.space.target.identity,
-            family=candidate.family,
-            knobs=candidate.knobs,
-            modelled=self.space.target.modelled,
-            machine=platform.node(),
-            time=round(time.time(), 3),
-            **fields,
-        )
-        self._store.append(record)
-        self.records.append(record)
-        self._on_record(self.records)
+        def still_wanted(added: list[Record]) -> bool:
+            known = {(each.candidate, each.time) for each in self.records} if added else set()
+            self.records += [
+                each for each in added if self._history.holds(each) and (each.candidate, each.time) not in known
+            ]
+            repeated = any(each.knobs == record.knobs and each.family == record.family for each in self.records)
+            return again or (not repeated and len(self.records) < self.trial_limit)
+
+        if self.journal.append(record, still_wanted):
+            self.records.append(record)
         return record
 
-    def _recall_leader(self) -> None:
-        """On resuming, rebuild the log's best kernel for new candidates to race."""
-        if self._leader is None and (best := fastest(self.records)) and self.space.contains(best.candidate):
-            [built] = self._lab.build([(self.space.families[best.family], best.knobs)])
-            if isinstance(built, Built) and built.program == best.program and best.seconds:
-                self._leader = Leader(built.artifact, best.seconds)
+    def _record(self, trial: Trial) -> Record:
+        work, target, findings = self.space.work, self.space.target, dict(trial.findings or {})
+        if findings["outcome"] != "ok":
+            findings["revision"] = revision(trial.family)
+        elif isinstance(work, Function) and not ((best := self.best) and best.seconds <= findings["seconds"]):
+            # `logs export` needs the function, and has only the log. The best record outlives any pruning.
+            packed = base64.b64encode(zlib.compress(work.source.encode())).decode()
+            findings["details"] = findings["details"] | {"function": packed}
+        return Record(
+            workload=work.key,
+            target=target.identity,
+            family=trial.candidate.family,
+            knobs=trial.candidate.knobs,
+            predicted=trial.predicted,
+            modelled=target.modelled,
+            time=round(time.time(), 6),
+            **findings,
+        )
 
-    def _stalled(self) -> bool:
-        best, since = math.inf, 0
-        for record in self.records:
-            since += 1
-            if record.ok and record.seconds and record.seconds < 0.99 * best:
-                best, since = record.seconds, 0
-        # Failures from an earlier run may have had a cause that is gone, so each run gets its own attempts.
-        return since >= _PATIENCE if best < math.inf else len(self.records) - self._resumed_with >= _HOPELESS
+    def _resume(self, logged: list[Record]) -> list[Record]:
+        """The records that count as this search's trials. New candidates will race the best of them."""
+        if found := self._history.best(lambda accept: fastest(filter(accept, logged))):
+            record, family, _ = found
+            self.contest.holder = family, record.knobs, record.seconds or 0.0
+        for name in self._history.changed.keys() & self.space.families.keys():
+            message = (
+                f"The family {name} has changed since it was tuned for {self.space.work}: its old trials are void."
+            )
+            warnings.warn(message, LogWarning, stacklevel=2)
+        return list(filter(self._history.holds, logged))

@@ -1,20 +1,36 @@
-"""Knobs that were found for a near shape, or for another machine."""
+"""What the log knows about near shapes, and about this shape on similar machines."""
 
+import functools
 import math
-from collections.abc import Iterable
+from dataclasses import dataclass
 
 from tilescout import ops
 from tilescout.errors import WorkloadError
-from tilescout.logs.record import Record
+from tilescout.logs.record import Record, fastest
+from tilescout.logs.store import Store
 from tilescout.ops import Workload
 from tilescout.space import Candidate, Space
 
 # Fields that change only the epilogue, and so hardly change which schedule is best.
 _MINOR_FIELDS = ("bias", "act", "residual", "scale", "zero_point", "out_zero_point", "algo")
+# A difference in kind, such as the type or the layout, counts as this many doublings.
+_OTHER_KIND = 4.0
+# The nearest workloads are read until they hold this many records, which bounds the time that a large log costs.
+_MOST_RECORDS = 3000
+_MOST_WORKLOADS = 96
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A workload's records on one target."""
+
+    work: Workload
+    distance: float
+    records: list[Record]
 
 
 def distance(first: Workload, second: Workload) -> float:
-    """Doublings between two workloads' sizes, or infinity if they differ in kind."""
+    """Doublings between two workloads' sizes."""
     if first.op != second.op:
         return math.inf
     total = 0.0
@@ -22,32 +38,68 @@ def distance(first: Workload, second: Workload) -> float:
         one, other = getattr(first, name), getattr(second, name)
         if one == other:
             continue
+        sizes = [size_of(one), size_of(other)]
         if name in _MINOR_FIELDS:
             total += 0.1
-        elif all(type(value) is int or value is None for value in (one, other)):
-            total += abs(math.log2((one or 1) / (other or 1)))
+        elif isinstance(one, bool):
+            total += 1.0
+        elif sizes[0] is None or sizes[1] is None:
+            total += _OTHER_KIND
         else:
-            return math.inf
+            total += max(0.1, abs(math.log2(sizes[0] / sizes[1])))
     return total
 
 
-def near_candidates(space: Space, records: Iterable[Record], reach: float) -> list[Candidate]:
-    """The best knobs of each workload within `reach` doublings, fitted to this space, nearest first."""
-    ours = space.target.identity
-    best: dict[tuple[str, str, str], Record] = {}
-    for record in records:
-        if record.ok and record.family in space.families and record.target.get("features") == ours["features"]:
-            group = (record.workload, str(record.target), record.tvm)
-            if group not in best or (record.seconds or 0) < (best[group].seconds or 0):
-                best[group] = record
-    ranked = []
-    for record in best.values():
-        try:
-            apart = distance(space.work, ops.parse(record.workload)) + 0.5 * (record.target != ours)
-        except WorkloadError:
-            continue
-        if apart <= reach:
-            ranked.append((apart, record))
-    ranked.sort(key=lambda pair: pair[0])
-    fitted = (space.nearest(record.family, record.knobs) for _, record in ranked[:8])
-    return list(dict.fromkeys(filter(None, fitted)))
+def size_of(value: object) -> float | None:
+    """A field's value as one positive number, if it is a size or several."""
+    if isinstance(value, tuple):
+        return max(1.0, sum(value) / len(value))
+    return max(1, value or 1) if isinstance(value, int | None) else None
+
+
+def neighbours(space: Space, store: Store) -> list[Neighbour]:
+    """The operator's records on machines with this one's instructions, nearest first, without the search's own."""
+    work, ours = space.work, space.target.identity
+    stores = store.and_shipped()
+    known = {work.key: work} | {key: each for one in stores for key in one.workloads(work.op) if (each := _parse(key))}
+    apart = {key: distance(work, each) for key, each in known.items()}
+    nearest = sorted(apart, key=lambda key: (apart[key], key))
+    found: list[Neighbour] = []
+    # The nearest may all have been tuned for other machines, so the net widens until it is full.
+    for start, stop in ((0, 16), (16, _MOST_WORKLOADS), (_MOST_WORKLOADS, None)):
+        if not (keys := set(nearest[start:stop])) or sum(len(each.records) for each in found) >= _MOST_RECORDS:
+            break
+        if stop is None and found:
+            break
+        groups: dict[object, list[Record]] = {}
+        for one in stores:
+            for record in one.records_of(keys):
+                own = one is store and record.workload == work.key and record.measured_on(space.target)
+                if not own and all(record.target.get(name) == ours[name] for name in ("kind", "features")):
+                    groups.setdefault((one.folder, record.group), []).append(record)
+        for records in groups.values():
+            key, elsewhere = records[0].workload, records[0].target != ours
+            if fastest(records):
+                found.append(Neighbour(known[key], apart[key] + 0.5 * elsewhere, records[-_MOST_RECORDS:]))
+    found.sort(key=lambda each: each.distance)
+    kept = 0
+    return [each for each in found if (kept := kept + len(each.records)) - len(each.records) < _MOST_RECORDS]
+
+
+def best_knobs(space: Space, near: list[Neighbour], reach: float, count: int) -> list[Candidate]:
+    """The best knobs of the nearest workloads within `reach` doublings, fitted to this space."""
+    bests = (
+        fastest(record for record in each.records if record.family in space.families)
+        for each in near[: 4 * count]
+        if each.distance <= reach
+    )
+    fitted = (space.nearest(record.family, record.knobs) for record in bests if record)
+    return list(dict.fromkeys(filter(None, fitted)))[:count]
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(key: str) -> Workload | None:
+    try:
+        return ops.parse(key)
+    except WorkloadError:
+        return None

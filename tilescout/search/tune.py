@@ -1,85 +1,33 @@
-"""`tilescout.tune`."""
+"""`tilescout.tune`, for one workload or for many under one budget."""
 
 import collections
-import contextlib
 import math
 import numbers
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tilescout import ops, targets
-from tilescout.errors import TargetError, TuningError
+from tilescout import targets
+from tilescout.errors import Error, TargetError, TuningError, suggest
 from tilescout.logs.record import Record, fastest
 from tilescout.logs.store import Folder, Store
-from tilescout.measure.lab import open_lab
+from tilescout.measure.lab import LocalLab
 from tilescout.measure.memory import require_memory
+from tilescout.measure.trial import Lab
 from tilescout.ops import Workload
-from tilescout.search.session import Session, own_records
+from tilescout.ops.function import as_workload
+from tilescout.search import strategies
+from tilescout.search.job import Entry, Job
+from tilescout.search.result import Progress, Result
+from tilescout.search.session import Session
 from tilescout.space import Space
 from tilescout.targets import Target
 
 DEFAULT_TRIALS = 64
 
 
-@dataclass(frozen=True)
-class Progress:
-    """How a search stands after a trial."""
-
-    workload: Workload
-    latest: Record
-    best: Record | None
-    trials: int
-    trial_limit: int | None
-    seconds_left: float
-
-
-@dataclass(frozen=True)
-class Result:
-    workload: Workload
-    target: Target
-    best: Record
-    # Every record of this workload and target in the user's log, failures too.
-    records: list[Record] = field(repr=False)
-    log: Path
-
-    @property
-    def gflops(self) -> float:
-        return self.workload.flops / (self.best.seconds or math.inf) / 1e9
-
-    @property
-    def families(self) -> dict[str, Record]:
-        """Each family's fastest record, fastest first."""
-        ranked = sorted((record for record in self.records if record.ok), key=lambda record: record.seconds or 0.0)
-        best: dict[str, Record] = {}
-        for record in ranked:
-            best.setdefault(record.family, record)
-        return best
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "workload": str(self.workload),
-            "target": self.target.identity,
-            "best": self.best.to_json(),
-            "gflops": self.gflops,
-            "trials": len(self.records),
-            "failures": dict(collections.Counter(record.outcome for record in self.records if not record.ok)),
-            "families": {
-                name: {
-                    "seconds": record.seconds,
-                    "knobs": record.knobs,
-                    "scratch_bytes": record.details.get("scratch_bytes"),
-                }
-                for name, record in self.families.items()
-            },
-            "log": str(self.log),
-        }
-
-
 def tune(
-    workload: str | Workload,
+    workload: Any,
     target: str | Target = "cpu",
     *,
     trials: int | None = None,
@@ -87,79 +35,146 @@ def tune(
     threads: int | None = None,
     logs: Folder = None,
     seed: int = 0,
+    family: str | None = None,
+    strategy: str = "xgboost",
+    ray: str | None = None,
+    rpc: str | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Result:
     """Search for a fast schedule, and log every trial. A repeated call resumes.
 
-    `trials` caps the records that the log holds for this workload and target; it is 64 unless `seconds` is given.
-    `seconds` caps the whole call. `progress` is called after each trial.
+    `workload` may also be your own PrimFunc or list of TE tensors. `trials` caps the records that the log holds for
+    it and the target; it is 64 unless `seconds` is given. `seconds` caps the whole call. `family` searches only that
+    one. `ray` and `rpc` are addresses to measure at. `progress` is called after each trial.
+    """
+    settings = {"family": family, "strategy": strategy, "ray": ray, "rpc": rpc, "progress": progress}
+    budget = {"trials": trials, "seconds": seconds, "threads": threads, "logs": logs, "seed": seed}
+    [outcome] = tune_many({as_workload(workload): 1.0}, target, **(budget | settings)).values()  # type: ignore[arg-type]
+    if isinstance(outcome, Error):
+        raise outcome
+    return outcome
+
+
+def tune_many(
+    weights: Mapping[Workload, float],
+    target: str | Target = "cpu",
+    *,
+    trials: int | None = None,
+    seconds: float | None = None,
+    threads: int | None = None,
+    logs: Folder = None,
+    seed: int = 0,
+    family: str | None = None,
+    strategy: str = "xgboost",
+    ray: str | None = None,
+    rpc: str | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> dict[Workload, Result | Error]:
+    """Each workload's result, or why it has none. A weight is how often the workload runs.
+
+    `trials` is for each workload. `seconds` is for them all, and goes where most run time can be saved.
     """
     started = time.monotonic()
-    trial_limit = _trial_limit(trials, seconds, seed)
-    deadline = started + (seconds or math.inf)
-    work, machine, store = ops.parse(workload), targets.resolve(target, threads), Store(logs)
-    if not machine.runnable:
-        raise TargetError(f"This machine can compile for {machine} but cannot run it, so it cannot tune for it.")
-    require_memory(work, machine)
-    log = store.path_for(work.key, machine.kind)
+    trial_limit = _trial_limit(trials, seconds, seed, strategy)
+    store = Store(logs)
+    lab, machine = _lab(target, threads, ray, rpc)
+    lab.deadline = started + (seconds or math.inf)
 
-    with open_lab(work, machine, deadline) as lab:
-        if sum(record.measured_on(machine) for record in store.records(work.key)) < trial_limit:
-            # Before the space, whose families import TVM: the workers then load it at the same time.
-            lab.start()
-        space = Space(work, machine)
+    def open_session(work: Workload) -> Session:
+        if ray is None:
+            require_memory(work, machine)
+        space = Space(work, machine, family)
         space.require_any()
-        records = own_records(space, store)
-        if len(records) < trial_limit:
-            store.require_writable(work.key, machine.kind)
-            from tilescout.search import metaschedule
+        return Session(space, store, trial_limit, int(seed), strategy)
 
-            report = _reporter(work, trial_limit, deadline, progress)
-            session = Session(space, store, lab, trial_limit, seed, report)
-            with contextlib.suppress(TimeoutError):
-                metaschedule.search(session)
-            records = session.records
+    with lab:
+        _warm_up(lab, weights, machine, store, trial_limit, local=ray is None)
+        from tilescout.search import metaschedule
 
-    if (best := fastest(records)) is None:
-        raise TuningError(_why_nothing_works(work, records, seconds, log))
-    return Result(work, machine, best, records, log)
+        job = Job(
+            weights, lab, open_session, lambda entry, record: progress and progress(_progress(job, entry, record))
+        )
+        metaschedule.search(job)
+    return {entry.work: _result(entry, machine, store, seconds) for entry in job.entries}
 
 
-def _trial_limit(trials: int | None, seconds: float | None, seed: int) -> float:
+def _trial_limit(trials: int | None, seconds: float | None, seed: int, strategy: str) -> float:
     if trials is not None and not (isinstance(trials, numbers.Integral) and trials >= 1):
         raise TuningError(f"trials must be a whole number of at least 1, not {trials!r}.")
     if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < seconds < math.inf):
         raise TuningError(f"seconds must be a positive number, not {seconds!r}.")
-    if not isinstance(seed, int):
+    if not isinstance(seed, numbers.Integral):
         raise TuningError(f"seed must be a whole number, not {seed!r}.")
+    if strategy not in strategies.NAMES:
+        raise TuningError(f"There is no strategy {strategy!r}. {suggest(strategy, strategies.NAMES)}")
     return trials or (math.inf if seconds else DEFAULT_TRIALS)
 
 
-def _reporter(
-    work: Workload, limit: float, deadline: float, progress: Callable[[Progress], None] | None
-) -> Callable[[list[Record]], None]:
-    times = [time.monotonic()]
+def _lab(target: str | Target, threads: int | None, ray: str | None, rpc: str | None) -> tuple[Lab, Target]:
+    """Where trials run, and the target as it is there."""
+    if ray is not None and rpc is not None:
+        raise TuningError("Measure either on a Ray cluster or on a board: give ray or rpc, not both.")
+    if ray is not None:
+        from tilescout.measure.cluster import connect
 
-    def report(records: list[Record]) -> None:
-        if progress is None:
+        return connect(ray, target, threads)
+    if rpc is not None:
+        from tilescout.measure.board import connect
+
+        return connect(rpc, target, threads)
+    machine = targets.resolve(target, threads)
+    require_runnable(machine)
+    return LocalLab(machine), machine
+
+
+def require_runnable(target: Target) -> None:
+    if not target.runnable:
+        raise TargetError(f"This machine can compile for {target} but cannot run it, so it cannot tune for it.")
+
+
+def _warm_up(
+    lab: Lab, weights: Mapping[Workload, float], target: Target, store: Store, limit: float, local: bool
+) -> None:
+    """Start the workers before this process imports TVM, so that they all load it at once."""
+    for work in list(weights)[:1] if local else ():
+        try:
+            require_memory(work, target)
+        except Error:
             return
-        times.append(now := time.monotonic())
-        # The first trial also waits for the workers to start, so it says little about the pace.
-        paced = times[1:] if len(times) > 4 else times
-        pace = (now - paced[0]) / (len(paced) - 1)
-        left = max(0.0, min(deadline - now, (limit - len(records)) * pace))
-        progress(
-            Progress(work, records[-1], fastest(records), len(records), None if limit == math.inf else int(limit), left)
-        )
-
-    return report
+        if sum(record.measured_on(target) for record in store.records(work.key)) < limit:
+            lab.get_ready(work)
 
 
-def _why_nothing_works(work: Workload, records: list[Record], seconds: float | None, log: Path) -> str:
+def _progress(job: Job, entry: Entry, record: Record) -> Progress:
+    session = entry.session
+    assert session is not None
+    limit = session.trial_limit
+    to_come = sum(
+        limit - len(each.session.records if each.session else ()) for each in job.entries if each.wants_trials
+    )
+    left = min(job.lab.deadline - time.monotonic(), (to_come or len(job.in_flight)) * job.pace)
+    shown_limit = None if limit == math.inf else int(limit)
+    return Progress(entry.work, record, session.best, len(session.records), shown_limit, max(0.0, left))
+
+
+def _result(entry: Entry, target: Target, store: Store, seconds: float | None) -> Result | Error:
+    work, log = entry.work, store.path_for(entry.work.key, target.kind)
+    if entry.error:
+        return entry.error
+    # The time may have run out before a workload's turn, and earlier runs' records still count.
+    records = (
+        entry.session.records
+        if entry.session
+        else [each for each in store.records(work.key) if each.measured_on(target)]
+    )
+    if best := fastest(records):
+        return Result(work, target, best, records, log)
+    if not records and seconds:
+        return TuningError(f"No trial of {work} finished in {seconds:g} s. Allow more seconds.")
     if not records:
-        if seconds:
-            return f"No trial of {work} finished in {seconds:g} s. Allow more seconds."
-        return f"Every family that takes {work} refuses all of its knobs."
+        return TuningError(f"Every family that takes {work} refuses all of its knobs.")
     causes = collections.Counter(f"{record.family}, {record.outcome}: {record.cause}" for record in records)
     lines = "".join(f"\n  {count} x {cause}" for cause, count in causes.most_common(5))
-    return f"None of the {len(records)} schedules tried for {work} works. They are in {log}, and the causes are:{lines}"
+    return TuningError(
+        f"None of the {len(records)} schedules tried for {work} works. They are in {log}, and the causes are:{lines}"
+    )

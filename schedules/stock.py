@@ -1,0 +1,122 @@
+"""MetaSchedule's own space for CPUs, with the decisions that its rules would sample as knobs.
+
+It takes any operator, and a user's own function. `sketch` picks one of the loop structures that the rules give;
+`tile1_2` is the third factor of the second loop that they split, counting from the outermost, which takes the rest.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+from tvm.s_tir import meta_schedule
+from tvm.s_tir.meta_schedule import _ffi_api
+
+from tilescout.errors import ScheduleError
+from tilescout.ops import Workload
+from tilescout.space import STOCK, Family, Knobs, Ranges
+from tilescout.targets import Target
+
+_STEMS = {"SamplePerfectTile": "tile", "SampleCategorical": "unroll", "SampleComputeLocation": "location"}
+# Inlined, at the root, or under one of the consumer's first loops. MetaSchedule moves it to the nearest legal place.
+_LOCATIONS = range(-2, 8)
+
+
+def tune_context(module: Any, target: Any, generator: Any, strategy: Any = None, seed: int = 1) -> Any:
+    """A silent TuneContext. Its own constructor imports every tensor intrinsic that TVM has, which takes over 30 s."""
+    context = meta_schedule.TuneContext.__new__(meta_schedule.TuneContext)
+    settings = module, target, generator, strategy, "main", 1, seed, lambda *message: None
+    context.__init_handle_by_constructor__(_ffi_api.TuneContext, *settings)
+    _ffi_api.TuneContextInitialize(context)
+    return context
+
+
+class _Sketches:
+    def __init__(self, work: Workload, threads: int) -> None:
+        self.module = tvm.IRModule({"main": work.definition()})
+        self.generator = meta_schedule.space_generator.PostOrderApply()
+        # The rules for a named CPU differ only by int8 intrinsics, whose import is the slow one.
+        context = tune_context(self.module, tvm.target.Target({"kind": "llvm", "num-cores": threads}), self.generator)
+        self.traces = [schedule.trace.simplified(False) for schedule in context.generate_design_space()]
+        self.ranges: Ranges = {"sketch": list(range(len(self.traces)))}
+        # Each split loop's extent, and the knobs of its factors.
+        self.tiles: dict[str, tuple[int, list[str]]] = {}
+        for trace in self.traces:
+            for name, step in _samples(trace):
+                if name not in self.tiles and name not in self.ranges:
+                    self._add_knobs(name, step, trace.get_decision(step))
+
+    def _add_knobs(self, name: str, step: Any, decision: Any) -> None:
+        if name.startswith("unroll"):
+            self.ranges[name] = list(map(int, step.attrs[0]))
+        elif name.startswith("location"):
+            self.ranges[name] = list(_LOCATIONS)
+        else:
+            extent, (count, most_innermost) = math.prod(map(int, decision)), map(int, step.attrs)
+            small = [factor for factor in range(1, math.isqrt(extent) + 1) if extent % factor == 0]
+            divisors = sorted({*small, *(extent // factor for factor in small)})
+            factors = [f"{name}_{level}" for level in range(1, count)] if extent > 1 else []
+            self.tiles[name] = extent, factors
+            for factor in factors:
+                limited = factor == factors[-1] and most_innermost > 0
+                self.ranges[factor] = [each for each in divisors if not limited or each <= most_innermost]
+
+    def decision(self, name: str, step: Any, knobs: Knobs) -> Any:
+        if name not in self.tiles:
+            return self.ranges[name].index(knobs[name]) if name.startswith("unroll") else knobs[name]
+        # MetaSchedule works the outermost factor out, and mends any that a loop of another length cannot take.
+        return [knobs.get(f"{name}_{level}", 1) for level in range(int(step.attrs[0]))]
+
+
+_sketches = functools.lru_cache(maxsize=64)(_Sketches)
+
+
+def _samples(trace: Any) -> Iterator[tuple[str, Any]]:
+    for kind, stem in _STEMS.items():
+        for number, step in enumerate(step for step in trace.insts if step.kind.name == kind):
+            yield f"{stem}{number}", step
+
+
+class Stock(Family[Workload, Target]):
+    name = STOCK
+    target = "cpu"
+
+    def knobs(self, work: Workload, target: Target) -> Ranges:
+        if target.kind != self.target:
+            raise ScheduleError("it schedules for CPUs only.")
+        if not all(operand.size for operand in (*work.inputs, work.output)):
+            raise ScheduleError("an operand is empty.")
+        return _sketches(work, target.threads).ranges
+
+    def default(self, work: Workload, target: Target) -> Knobs:
+        """A register tile of four rows by a few vectors, on the last two loops that are not sums."""
+        sketches = _sketches(work, target.threads)
+        wanted = {name: 64 if name.startswith("unroll") else -1 for name in sketches.ranges if name[0] in "ul"}
+        spatial = [factors[-1] for _, factors in sketches.tiles.values() if len(factors) == 3]
+        return wanted | dict(zip(reversed(spatial), (32, 4), strict=False))
+
+    def check(self, work: Workload, target: Target, knobs: Knobs) -> None:
+        for extent, factors in _sketches(work, target.threads).tiles.values():
+            if extent % math.prod(knobs[factor] for factor in factors):
+                raise ScheduleError(f"The product of {' and '.join(factors)} must divide {extent}.")
+
+    def features(self, work: Workload, target: Target, knobs: Knobs) -> dict[str, float]:
+        tiles = [[knobs[name] for name in factors] for _, factors in _sketches(work, target.threads).tiles.values()]
+        spatial = [factors for factors in tiles if len(factors) == 3]
+        levels = {f"elements_{level}": math.prod(math.prod(each[level:]) for each in spatial) for level in range(3)}
+        inner_sum = math.prod(factors[0] for factors in tiles if len(factors) == 1)
+        return levels | {"innermost": spatial[-1][-1] if spatial else 1, "inner_terms": inner_sum}
+
+    def schedule(self, work: Workload, target: Target, knobs: Knobs) -> Any:
+        sketches = _sketches(work, target.threads)
+        trace = sketches.traces[knobs["sketch"]]
+        for name, step in list(_samples(trace)):
+            trace = trace.with_decision(step, sketches.decision(name, step, knobs), False)
+        schedule = tvm.s_tir.Schedule(sketches.module)
+        trace.apply_to_schedule(schedule, False)
+        schedule.enter_postproc()
+        for postprocessor in sketches.generator.postprocs:
+            if not postprocessor.apply(schedule):
+                raise ScheduleError(f"MetaSchedule's {postprocessor} refuses these knobs.")
+        return schedule

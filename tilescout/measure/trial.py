@@ -1,0 +1,62 @@
+"""What a search asks of a lab, and what it gets back."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tilescout.errors import Error
+from tilescout.measure.rig import Leader
+from tilescout.ops import Workload
+from tilescout.space import Candidate, Family, Knobs
+from tilescout.targets import Target
+
+
+@dataclass(eq=False)
+class Contest:
+    """A workload's trials on one target. The lab keeps the kernel that they race up to date."""
+
+    work: Workload
+    target: Target
+    leader: Leader | None = None
+    # On resuming, the log's best schedule and its seconds: the lab builds the first leader from it.
+    holder: tuple[Family[Any, Any], Knobs, float] | None = None
+
+
+@dataclass(eq=False)
+class Trial:
+    contest: Contest
+    family: Family[Any, Any]
+    candidate: Candidate
+    predicted: float | None = None
+    # When it has finished: the fields of its record, or an error that is no fault of the candidate.
+    findings: dict[str, Any] | None = None
+    error: Error | None = None
+
+
+class Lab(ABC):
+    """Builds, checks and times trials, several at once. Leaving its `with` block abandons those in flight."""
+
+    # On the monotonic clock.
+    deadline = math.inf
+
+    @abstractmethod
+    def room(self) -> int:
+        """How many more trials it can use now. It is never 0 while none is in flight, unless time is up."""
+
+    @abstractmethod
+    def submit(self, trials: list[Trial]) -> None:
+        """Take trials of one contest, and return at once."""
+
+    @abstractmethod
+    def next_finished(self) -> Trial:
+        """Wait for one of the trials in flight. Raises TimeoutError at the deadline."""
+
+    def get_ready(self, work: Workload) -> None:  # noqa: B027
+        """Start on what a workload's trials will need, and return at once."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:  # noqa: B027
+        """Nothing to release, unless a subclass has."""

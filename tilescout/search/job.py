@@ -1,0 +1,124 @@
+"""Share one lab, and one budget of time, among the searches of many workloads."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tilescout.errors import Error, LogError
+from tilescout.logs.record import Record, fastest
+from tilescout.measure.trial import Lab, Trial
+from tilescout.ops import Workload
+from tilescout.search.session import Session
+
+# Moving to another workload costs its reference result, so each keeps the lab for this many trials.
+_TURN = 12
+# A search's recent gains are judged over this many trials.
+_WINDOW = 24
+
+
+@dataclass(eq=False)
+class Entry:
+    """One workload of a job."""
+
+    work: Workload
+    # How often it runs.
+    weight: float
+    session: Session | None = None
+    error: Error | None = None
+    # This job's trials of it, and the time that they took.
+    trials: int = 0
+    seconds: float = 0.0
+
+    @property
+    def wants_trials(self) -> bool:
+        return self.error is None and (self.session is None or self.session.room > 0)
+
+    def promise(self) -> float:
+        """The run time that a second of tuning it can be expected to save."""
+        records = self.session.records if self.session else []
+        now, before = fastest(records), fastest(records[: max(1, len(records) - _WINDOW)])
+        if now is None or now.seconds is None:
+            return math.inf
+        recent = (before.seconds or 0.0) / now.seconds - 1 if before else 1.0
+        # Even a search that has gained nothing lately may still: the less, the more that it has tried.
+        gain_a_trial = min(recent, 0.5) / _WINDOW + 1 / len(records) ** 2
+        return self.weight * now.seconds * gain_a_trial * (self.trials + 1) / (self.seconds + 0.25)
+
+
+class Job:
+    """Without a deadline, workloads are tuned one after the other. With one, each first gets a short turn."""
+
+    def __init__(
+        self,
+        weights: Mapping[Workload, float],
+        lab: Lab,
+        open_session: Callable[[Workload], Session],
+        on_record: Callable[[Entry, Record], None] = lambda entry, record: None,
+    ) -> None:
+        self.entries = [Entry(work, weight) for work, weight in weights.items()]
+        self.lab, self._open_session, self._on_record = lab, open_session, on_record
+        self.in_flight: dict[Trial, Entry] = {}
+        self._started = time.monotonic()
+        self._result_times: list[float] = []
+        self._current: Entry | None = None
+        self._turn_left = 0.0
+
+    @property
+    def pace(self) -> float:
+        """Seconds a trial. The first also waited for the workers to start, and trials finish in batches."""
+        first, *later = self._result_times
+        return (later[-1] - first) / len(later) if len(later) >= 4 else 0.25
+
+    def propose(self) -> list[Trial]:
+        """The next trials, all of one workload. There are none while the lab is full, or when the job is over."""
+        while (room := self.lab.room()) and time.monotonic() < self.lab.deadline and (entry := self._next_entry()):
+            try:
+                if entry.session is None:
+                    entry.session = self._open_session(entry.work)
+                    self._turn_left = 0
+                    continue
+                spent = (time.monotonic() - self._started) / (self.lab.deadline - self._started)
+                trials = entry.session.propose(room, spent)
+            except LogError:
+                raise
+            except Error as error:
+                entry.error = error
+                continue
+            if trials:
+                self._turn_left -= len(trials)
+                self.in_flight |= dict.fromkeys(trials, entry)
+                return trials
+        return []
+
+    def collect(self) -> Trial:
+        """Wait for the next trial to finish, and log it. Raises TimeoutError at the deadline."""
+        trial = self.lab.next_finished()
+        entry, now = self.in_flight.pop(trial), time.monotonic()
+        assert entry.session is not None
+        entry.trials += 1
+        entry.seconds += now - self._result_times[-1] if self._result_times else 0.0
+        self._result_times.append(now)
+        entry.session.in_flight.remove(trial.candidate)
+        if trial.error:
+            entry.error = entry.error or trial.error
+        else:
+            self._on_record(entry, entry.session.log(trial))
+        return trial
+
+    def _next_entry(self) -> Entry | None:
+        if self._current and self._current.wants_trials and self._turn_left > 0:
+            return self._current
+        waiting = [entry for entry in self.entries if entry.wants_trials]
+        if not waiting:
+            return None
+        if self.lab.deadline == math.inf:
+            self._current, self._turn_left = waiting[0], math.inf
+        elif untried := [
+            each for each in waiting if not (each.session and (each.session.records or each.session.in_flight))
+        ]:
+            # Heaviest first, in case the time runs out; and briefly, so that it may not.
+            self._current, self._turn_left = max(untried, key=lambda entry: entry.weight * entry.work.flops), 1
+        else:
+            self._current, self._turn_left = max(waiting, key=Entry.promise), _TURN
+        return self._current
