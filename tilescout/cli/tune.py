@@ -11,7 +11,7 @@ from tilescout.report import units
 
 if TYPE_CHECKING:
     from tilescout.report.bench import Benchmark
-    from tilescout.search.tune import Result
+    from tilescout.search.result import Result
 
 
 def tune(
