@@ -28,10 +28,13 @@ _HOMES = {
     "list_targets": "report.targets:list_targets",
     "Family": "space:Family",
     "register": "space:register",
-    "tune": "search.tune:tune",
+    "tune": "report.live:tune",
     "build": "search.build:build",
     "bench": "report.bench:bench",
+    "explore": "report.explore:explore",
+    "compare": "report.compare:compare",
     "explain": "report.explain:explain",
+    "records": "report.frames:records",
     "compile": "graph.compile:compile",
 }
 __all__ = list(_HOMES)

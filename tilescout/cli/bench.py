@@ -1,6 +1,8 @@
 """`tilescout bench`."""
 
+import functools
 import statistics
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,26 +28,47 @@ def bench(
     limits: Annotated[
         bool, typer.Option("--limits", help="Also measure the CPU's arithmetic and bandwidth limits.")
     ] = False,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.json", help="From an earlier --json. Exit with 1 on a slowing beyond the noise."),
+    ] = None,
     plugins: options.Plugins = None,
     as_json: options.Json = False,
 ) -> None:
     """Time the kernels that the log gives against the libraries that are installed."""
+    from tilescout.report.baseline import Baseline
     from tilescout.search.job_files import read_workloads
 
     works, machine = read_workloads(workloads), tilescout.target(target, threads)
     options.load_plugins(plugins)
-    results = []
+    earlier = Baseline(baseline, works, machine) if baseline else None
+    results, changes = [], []
     for work in works:
         note(f"Timing {work}")
-        results.append(tilescout.bench(work, machine, logs=logs, peers=peers or None, rounds=rounds, limits=limits))
+        measure = functools.partial(
+            tilescout.bench, work, machine, logs=logs, peers=peers or None, rounds=rounds, limits=limits
+        )
+        result, change = earlier.compare(work, measure) if earlier else (measure(), None)
+        results.append(result)
+        changes += [change] if change else []
     ratios = [result.ratio for result in results if result.ratio]
     mean = statistics.geometric_mean(ratios) if ratios else None
     if as_json:
-        say_json({"results": [result.to_json() for result in results], "geometric_mean": mean})
-        return
+        against = {"baseline": [change.to_json() for change in changes]} if earlier else {}
+        say_json({"results": [result.to_json() for result in results], "geometric_mean": mean} | against)
+    else:
+        _summarise(results, ratios, limits)
+    for line in [*map(str, changes), *(earlier.missing if earlier else ())]:
+        note(line) if as_json else say(line)
+    if any(change.regressed for change in changes):
+        raise typer.Exit(1)
+
+
+def _summarise(results: "list[Benchmark]", ratios: list[float], limits: bool) -> None:
     names = list(dict.fromkeys(name for result in results for name in result.timings))
     say_table(["workload", "origin", *names, "ratio", *["limit"][:limits]], (_row(result, names) for result in results))
-    if mean:
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
         say(f"\nThe fastest library's time over tilescout's: geometric mean {mean:.2f}x, lowest {min(ratios):.2f}x.")
     for line in dict.fromkeys(
         f"{name} is left out: {why}" for result in results for name, why in result.absent.items()

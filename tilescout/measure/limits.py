@@ -14,6 +14,9 @@ from tilescout.intrinsics.multiply_add import FMA, Unit
 from tilescout.intrinsics.vector import prefetch, splat
 from tilescout.measure import toolchain
 from tilescout.measure.timing import Call
+from tilescout.ops import Workload
+from tilescout.ops.contraction import Contraction
+from tilescout.schedules.cpu.panels import unit_for
 from tilescout.schedules.cpu.tasks import each_task
 from tilescout.schedules.writer import Writer, module
 from tilescout.targets.cpu import Cpu
@@ -33,6 +36,10 @@ class Probe:
     call: Call
     # The operations, bytes or launches of one call.
     amount: int
+
+
+def unit_of(work: Workload, target: Cpu) -> Unit:
+    return unit_for(work, target) if isinstance(work, Contraction) else FMA
 
 
 @functools.cache

@@ -29,6 +29,7 @@ _REMEDIES = {
         "for more sums in registers",
         "a register tile: split the rows and columns, and unroll both inside the sum",
     ),
+    "padding": _Remedy({"vectors": -1, "rows": -1}, "to pad less", "split by factors that divide the sizes"),
     "overhead": _Remedy({"k_block": 1, "unroll": 1, "prefetch": 1, "block": 1}, "for longer inner loops", _BLOCK),
     "l1": _Remedy({"rows": 1, "pixels": 1, "k_block": -1, "block": -1}, "to use each load more often", _BLOCK),
     "large blocks": _Remedy({"n_block": -1, "k_block": -1, "block": -1}, "so that a block stays in L2", _BLOCK),

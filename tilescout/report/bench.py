@@ -21,6 +21,7 @@ from tilescout.targets.cpu import Cpu
 
 OURS = "tilescout"
 _TURN_SECONDS = 0.04
+_MOST_ROUNDS = 1000
 # Libraries round in their own ways. Past this many times our tolerance, one is computing something else.
 _PEER_ERROR_GROWTH = 16
 
@@ -76,24 +77,14 @@ def bench(
     work, machine = ops.parse(workload), targets.resolve(target, threads)
     if machine.modelled or not machine.runnable:
         raise TargetError(f"bench times kernels on this machine, which {machine} is not. Use tune for a modelled time.")
-    if not isinstance(rounds, int) or rounds < 1:
-        raise Error(f"rounds must be a whole number of at least 1, not {rounds!r}.")
+    require_rounds(rounds)
     choice = choose(work, machine, Store(logs))
     rig: Rig = backend(machine).Rig(work, machine)
     with ExitStack() as stack:
-        calls, absent = prepare_peers(stack, work, machine, rig.inputs, peers)
-        for name, call in list(calls.items()):
-            if problem := rig.check_call(call, _PEER_ERROR_GROWTH).problem:
-                absent[name] = f"its result is off: {problem}"
-                del calls[name]
+        calls, absent = checked_peers(stack, rig, peers)
         calls = {OURS: rig.prepare_call(choice.kernel()), **calls}
         probes = _probes(work, machine) if limits else {}
-        everything = calls | {name: call for name, (call, _) in probes.items()}
-        # Every library starts its threads on its first call.
-        for call in everything.values():
-            call()
-        with timing.threads_apart():
-            *_, samples = itertools.islice(timing.take_turns(everything, _TURN_SECONDS, rig.clock, pause=True), rounds)
+        samples = time_in_turns(rig, calls | {name: call for name, (call, _) in probes.items()}, rounds)
 
     def summary(name: str) -> Timing:
         seconds = statistics.median(samples[name])
@@ -109,13 +100,40 @@ def bench(
     )
 
 
+def require_rounds(rounds: int) -> None:
+    if not isinstance(rounds, int) or not 1 <= rounds <= _MOST_ROUNDS:
+        raise Error(f"rounds must be a whole number from 1 to {_MOST_ROUNDS:,}, not {rounds!r}.")
+
+
+def checked_peers(
+    stack: ExitStack, rig: Rig, names: Iterable[str] | None
+) -> tuple[dict[str, timing.Call], dict[str, str]]:
+    """A call for each library that gives the right result, and the reason for each of the others."""
+    calls, absent = prepare_peers(stack, rig.work, rig.target, rig.inputs, names)
+    for name, call in list(calls.items()):
+        if problem := rig.check_call(call, _PEER_ERROR_GROWTH).problem:
+            absent[name] = f"its result is off: {problem}"
+            del calls[name]
+    return calls, absent
+
+
+def time_in_turns(rig: Rig, calls: dict[str, timing.Call], rounds: int) -> dict[str, list[float]]:
+    # Every library starts its threads on its first call.
+    for call in calls.values():
+        call()
+    with timing.threads_apart():
+        *_, samples = itertools.islice(timing.take_turns(calls, _TURN_SECONDS, rig.clock, pause=True), rounds)
+    return samples
+
+
 def _probes(work: Workload, target: Target) -> dict[str, tuple[timing.Call, float]]:
     """Each limit's kernel, and how many calls of it the workload amounts to."""
-    if not isinstance(target, Cpu) or work.dtype.endswith("int8"):
+    if not isinstance(target, Cpu):
         return {}
     from tilescout.measure import limits
 
-    arithmetic, bandwidth = limits.arithmetic_probe(target), limits.bandwidth_probe(target, work.bytes)
+    arithmetic = limits.arithmetic_probe(target, limits.unit_of(work, target))
+    bandwidth = limits.bandwidth_probe(target, work.bytes)
     return {
         "arithmetic": (arithmetic.call, work.flops / arithmetic.amount),
         "bandwidth": (bandwidth.call, work.bytes / bandwidth.amount),

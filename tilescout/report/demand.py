@@ -42,6 +42,7 @@ class Demand:
     # The busiest loop, and what it and the loops around it touch.
     hot: Body
     working_sets: list[WorkingSet]
+    multiplied_lanes: int
     arithmetic_slots: float
     copy_slots: float
     copied_bytes: float
@@ -80,6 +81,7 @@ def demand_of(nest: Nest, target: Cpu) -> Demand:
     return Demand(
         bodies[hot],
         sets,
+        sum(loop.runs * sum(loop.multiplies) for loop in loops),
         sum(loop.runs * work[loop] for loop in loops if loop not in copying),
         sum(loop.runs * work[loop] for loop in copying),
         sum(loop.runs * each.lanes * each.element_bytes for loop in copying for each in loop.accesses if each.store),

@@ -109,12 +109,16 @@ class Picture:
     def plain(self) -> str:
         return ""
 
-    def png(self) -> bytes | None:
+    @staticmethod
+    def possible() -> bool:
         try:
             optional("matplotlib", "A picture")
         except Error:
-            return None
-        return self.draw()._repr_png_()
+            return False
+        return True
+
+    def png(self) -> bytes | None:
+        return self.draw()._repr_png_() if self.possible() else None
 
     def html(self) -> str:
         if (png := self.png()) is None:

@@ -152,17 +152,18 @@ def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Expla
     found = details(choice, *{"cpu": [records], "cuda": [profile]}.get(target.kind, []))
     facts |= {name: value for name, value in found.items() if value is not None or name not in facts}
     facts["gflops"] = work.flops / facts["seconds"] / 1e9 if facts["seconds"] else None
-    facts["loops"] = facts.get("loops") or outline(choice)
+    facts["loops"] = facts.get("loops") or loops_of(choice)
     facts["tensorir"] = choice.program.module.script()
     return Explanation(facts)
 
 
-def outline(choice: Choice) -> str:
+def loops_of(choice: Choice) -> str:
     from tilescout.report.loops import Nest
+    from tilescout.report.outline import outline
 
     functions = {name.name_hint: function for name, function in choice.program.module.functions.items()}
     kept = {name: each for name, each in sorted(functions.items()) if not name.startswith("prepare_")}
-    return "\n".join(filter(None, (Nest(function).outline() for function in kept.values())))
+    return "\n".join(filter(None, (outline(Nest(function)) for function in kept.values())))
 
 
 def write_timeline(explanation: Explanation, path: Path) -> None:

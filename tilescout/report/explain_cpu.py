@@ -6,7 +6,6 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from tilescout.intrinsics.multiply_add import FMA, integer_unit
 from tilescout.logs.record import Record
 from tilescout.measure import limits, timing
 from tilescout.measure.rig import Rig
@@ -14,6 +13,7 @@ from tilescout.report import units
 from tilescout.report.counting import count_runs, lower
 from tilescout.report.demand import Demand, demand_of
 from tilescout.report.loops import Nest
+from tilescout.report.outline import outline
 from tilescout.report.verdict import Limits, judge
 from tilescout.search.build import Choice
 from tilescout.targets.cpu import Cpu
@@ -29,14 +29,14 @@ def details(choice: Choice, records: Sequence[Record]) -> dict[str, Any]:
     lowered, assembly = lower(choice.program.module, target)
     code = {"source": _without_directives(assembly), "language": "assembly"}
     if not target.runnable:
-        return code | {"loops": Nest(lowered["main"]).outline()}
+        return code | {"loops": outline(Nest(lowered["main"]))}
     rig = Rig(work, target)
     nest = count_runs(lowered, choice.artifact, target, rig.inputs)
     demand = demand_of(nest, target)
     samples, measured = _measure(rig.prepare_call(choice.kernel()), choice, target)
     seconds = statistics.median(samples)
     return code | {
-        "loops": nest.outline(),
+        "loops": outline(nest),
         "seconds": seconds,
         "spread": timing.spread(samples),
         "verdict": dataclasses.asdict(judge(choice.space, choice.candidate, demand, measured, seconds, records)),
@@ -56,7 +56,7 @@ def details(choice: Choice, records: Sequence[Record]) -> dict[str, Any]:
 def _measure(call: timing.Call, choice: Choice, target: Cpu) -> tuple[list[float], Limits]:
     """The kernel's times, in turns with the probes so that the machine's drift touches both."""
     work = choice.space.work
-    unit = integer_unit(target) if work.dtype.endswith("int8") else FMA
+    unit = limits.unit_of(work, target)
     # A smaller probe would time the call and not the cache; a larger one would only be slower to make.
     in_l2 = target.threads * target.l2_bytes // 2
     probes = {

@@ -98,10 +98,6 @@ class Nest:
         self.bindings: dict[int, Any] = {}
         self._read(function.body, self.root)
 
-    def outline(self) -> str:
-        """The loops that do any work, one a line."""
-        return "\n".join(_outline(self.root, -1))
-
     def _read(self, statement: Any, loop: Loop) -> None:
         if isinstance(statement, tirx.SeqStmt):
             for each in statement.seq:
@@ -193,39 +189,3 @@ def _is_data(expression: Any) -> bool:
         return True
     left = getattr(expression, "a", None)
     return isinstance(left, tirx.Cast) and isinstance(left.value, tvm.ir.TensorLoad) and left.value.ty.dtype.bits == 8
-
-
-def _outline(loop: Loop, depth: int) -> list[str]:
-    if loop.runs_by_thread and not loop.runs:
-        return []
-    inside = [line for child in loop.children for line in _outline(child, depth + 1)]
-    if summary := _summary(loop):
-        inside.append("  " * (depth + 1) + summary)
-    if loop.kind == "function" or not inside:
-        return inside
-    trips = loop.extent or (f"about {loop.trips:.3g}" if loop.runs else "a varying count")
-    if loop.kind == "while":
-        heading = "while there is work"
-    elif loop.repeats:
-        heading = f"for {loop.name} in {trips}" + ("" if loop.kind == "for" else f" ({loop.kind})")
-    else:
-        heading = loop.kind + (" ..." if loop.kind == "if" else "")
-    return ["  " * depth + heading + ":", *inside]
-
-
-def _summary(loop: Loop) -> str:
-    # The arrays with which threads share out tasks and CPUs are no part of the computation.
-    accesses = [each for each in loop.accesses if each.name not in ("counters", "cpus")]
-    parts = []
-    if loop.multiplies:
-        parts.append(f"multiply-add {len(loop.multiplies)}" + _width(loop.multiplies))
-    for verb, store in (("load", False), ("store", True)):
-        for name in dict.fromkeys(each.name for each in accesses if each.store == store):
-            widths = [each.lanes for each in accesses if (each.name, each.store) == (name, store)]
-            parts.append(f"{verb} {name} {len(widths)}" + _width(widths))
-    calls = [name for name in loop.calls if not name.startswith(("sched_", "getpid", "tilescout_", "if_then_else"))]
-    return ", ".join(parts + [f"{name} x{calls.count(name)}" for name in dict.fromkeys(calls)])
-
-
-def _width(lanes: list[int]) -> str:
-    return f"x{max(lanes)}"

@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from tilescout.errors import Error
 from tilescout.report.display import optional, printable

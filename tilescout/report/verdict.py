@@ -13,6 +13,8 @@ from tilescout.targets.cpu import Cpu
 
 # Above this share of a limit, no schedule has much to gain.
 _NEAR_LIMIT = 0.85
+# Arithmetic is counted, but traffic beyond the operands' own size is an estimate, which may be this much too high.
+_TRAFFIC_DOUBT = 1.5
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ def judge(
     costs = _costs(space, demand, limits)
     # One thread of two wastes as long as it works. That is a fault, where arithmetic is not.
     limit = max(costs, key=lambda name: costs[name] * (1.1 if name == "idle cores" else 1))
-    if limit == "bandwidth" and costs["compute"] > _NEAR_LIMIT * costs["bandwidth"]:
-        # Traffic is an estimate, and arithmetic is counted.
+    least = space.work.bytes / limits.bytes_per_second
+    if limit == "bandwidth" and costs["compute"] > max(least, costs["bandwidth"] / _TRAFFIC_DOUBT):
         limit = "compute"
     figures, fault = _figures(limit, space, demand, limits, seconds)
     advice, knobs = advise(space, candidate, fault, records)
@@ -112,11 +114,19 @@ def _figures(limit: str, space: Space, demand: Demand, limits: Limits, seconds: 
             return f"{fetched}, which takes {units.duration(moved / rate)} of {total}", fault
         reached = f"its {units.size(work.bytes)} of operands move at {share:.0%} of the measured {rate / 1e9:.3g} GB/s"
         return reached, "none" if share >= _NEAR_LIMIT else "streaming"
+    done = demand.multiplied_lanes * limits.flops_per_instruction / target.lanes
     share = work.flops / limits.flops_per_second / seconds
     peak = units.rate(int(limits.flops_per_second), 1)
     reached = f"{units.rate(work.flops, seconds)} is {share:.0%} of the measured peak of {peak}"
+    if done < _NEAR_LIMIT * work.flops:
+        # Winograd's method, for one.
+        share *= done / work.flops
+        fewer = f"it needs only {done / work.flops:.0%} of the usual multiplications"
+        reached = f"{fewer}, and does them at {share:.0%} of the measured peak of {peak}"
     if share >= _NEAR_LIMIT:
         return reached, "none"
+    if done * _NEAR_LIMIT**2 > work.flops:
+        return f"{reached}, since {1 - work.flops / done:.0%} of its arithmetic is on padding", "padding"
     if hot.lanes < target.lanes:
         return f"{reached}, since the inner loop uses {hot.lanes} of {target.lanes} lanes", "scalar"
     if 0 < hot.sums < SUMS_IN_FLIGHT:

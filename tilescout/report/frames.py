@@ -1,0 +1,61 @@
+"""`tilescout.records`: a log as a pandas DataFrame."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from tilescout import ops
+from tilescout.errors import WorkloadError
+from tilescout.logs.record import Record
+from tilescout.logs.store import Folder, Store
+from tilescout.ops import Workload
+from tilescout.report.display import optional
+
+_COLUMNS = ("workload", "kind", "device", "threads", "family", "outcome", "seconds", "gflops", "predicted", "modelled")
+
+
+def records(workload: str | Workload | None = None, *, logs: Folder = None, shipped: bool = False) -> Any:
+    """A row for each trial, with a column for each knob and each figure. `shipped` adds the package's own records."""
+    store, key = Store(logs), None if workload is None else ops.parse(workload).key
+    return to_frame(store.with_shipped(key) if shipped else store.records(key))
+
+
+def to_frame(found: Iterable[Record]) -> Any:
+    pandas = optional("pandas", "A DataFrame")
+    rows = [_row(record) for record in found]
+    return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=[*_COLUMNS, "cause"])
+
+
+@functools.lru_cache(maxsize=1024)
+def flops_of(workload: str) -> int | None:
+    """None for a workload that this release cannot read, such as a plugin's."""
+    try:
+        return ops.parse(workload).flops
+    except WorkloadError:
+        return None
+
+
+def predicted(record: Record) -> float | None:
+    value = getattr(record, "predicted", None)
+    return value if isinstance(value, int | float) and 0 < value < float("inf") else None
+
+
+def _row(record: Record) -> dict[str, Any]:
+    flops, seconds = flops_of(record.workload), record.seconds if record.ok else None
+    target = [record.target.get(name) for name in ("kind", "device", "threads")]
+    speed = flops / seconds / 1e9 if flops is not None and seconds else None
+    values = (
+        record.workload,
+        *target,
+        record.family,
+        record.outcome,
+        seconds,
+        speed,
+        predicted(record),
+        record.modelled,
+    )
+    row = dict(zip(_COLUMNS, values, strict=True)) | {"cause": record.cause}
+    figures = {name: value for name, value in record.details.items() if isinstance(value, int | float | str)}
+    for prefix, extra in (("knob", record.knobs), ("detail", figures)):
+        row |= {f"{prefix}_{name}" if name in row else name: value for name, value in extra.items()}
+    return row
