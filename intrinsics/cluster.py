@@ -1,0 +1,31 @@
+"""Clusters: blocks that run at the same time on neighbouring multiprocessors, and reach each other's shared memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilescout.intrinsics.ptx import Expression, Written, instruction, value
+
+
+def address_in(rank: Any, address: Expression) -> Expression:
+    """The same place in the shared memory of the cluster's block number `rank`."""
+    return value("mapa.shared::cluster.u32 $result, $address, $rank;", "int32", address=address, rank=rank)
+
+
+def arrive(publishing: bool) -> Expression:
+    """With `publishing`, what this thread has written is visible to those that then wait. That costs a memory fence."""
+    return instruction(f"barrier.cluster.arrive.{'release' if publishing else 'relaxed'};")
+
+
+def wait() -> Expression:
+    """Until every thread of the cluster has arrived."""
+    return instruction("barrier.cluster.wait.acquire;")
+
+
+def store_four(address: Expression, numbers: Sequence[Expression]) -> Expression:
+    """Four floats, to this block's shared memory."""
+    return instruction("st.shared.v4.f32 [$address], $numbers;", address=address, numbers=numbers)
+
+
+def load_four(registers: Sequence[Expression], address: Expression) -> Expression:
+    """Four floats, from any block's."""
+    return instruction("ld.shared::cluster.v4.f32 $into, [$address];", into=Written(registers), address=address)

@@ -1,0 +1,51 @@
+"""Hopper's barriers in shared memory, and the numbered barriers that warpgroups take turns with.
+
+An mbarrier's phase ends when the expected threads have arrived and the expected bytes have landed. It then starts over.
+"""
+
+from typing import Any
+
+from tilescout.intrinsics.ptx import Expression, instruction
+
+BYTES = 8
+
+
+def initialise(barrier: Expression, arrivals: int) -> Expression:
+    return instruction("mbarrier.init.shared::cta.b64 [$barrier], $arrivals;", barrier=barrier, arrivals=arrivals)
+
+
+def publish() -> Expression:
+    """Make this thread's new barriers visible to the copy engine and the cluster, once it has synchronised."""
+    return instruction("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
+
+
+def expect(barrier: Expression, size: int) -> Expression:
+    """Arrive, and keep the phase open until `size` more bytes have landed."""
+    return instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $size;", barrier=barrier, size=size)
+
+
+def arrive(barrier: Expression) -> Expression:
+    return instruction("mbarrier.arrive.shared::cta.b64 _, [$barrier];", barrier=barrier)
+
+
+def arrive_in_cluster(barrier: Expression) -> Expression:
+    """For an address from `cluster.address_in`."""
+    return instruction("mbarrier.arrive.shared::cluster.b64 _, [$barrier];", barrier=barrier)
+
+
+def wait(barrier: Expression, parity: Any) -> Expression:
+    """Until the latest phase of this parity has ended. On a new barrier, parity 1 passes at once."""
+    text = """{ .reg .pred ended;
+        waiting: mbarrier.try_wait.parity.shared::cta.b64 ended, [$barrier], $parity;
+        @!ended bra waiting; }"""
+    return instruction(text, barrier=barrier, parity=parity)
+
+
+def meet(number: Any, threads: int) -> Expression:
+    """Wait at a numbered barrier, from 1 to 15, until `threads` have met or passed it."""
+    return instruction(f"bar.sync $number, {threads};", number=number)
+
+
+def pass_by(number: Any, threads: int) -> Expression:
+    """Count towards a numbered barrier without waiting."""
+    return instruction(f"bar.arrive $number, {threads};", number=number)

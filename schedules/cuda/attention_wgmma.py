@@ -1,0 +1,65 @@
+"""Fused attention on Hopper, after FlashAttention-3: the knobs. The kernel is in hopper_attention.py."""
+
+from tilescout.errors import ScheduleError
+from tilescout.intrinsics import wgmma
+from tilescout.ops import Attention
+from tilescout.schedules.cuda.hopper_attention import AttentionKernel
+from tilescout.schedules.cuda.hopper_attention_blocking import AttentionBlocking, output_of, query_rows
+from tilescout.schedules.cuda.hopper_pipeline import ROW_MULTIPLE, require_hopper
+from tilescout.schedules.cuda.writer import Call
+from tilescout.space import Family, Knobs, Program, Ranges, register
+from tilescout.targets.cuda import Cuda
+
+
+@register
+class AttentionWgmma(Family[Attention, Cuda]):
+    name = "wgmma"
+    op = "attention"
+    target = "cuda"
+
+    def knobs(self, work: Attention, target: Cuda) -> Ranges:
+        require_hopper(work, target)
+        if work.page:
+            raise ScheduleError("it does not read a paged cache.")
+        if any(size % ROW_MULTIPLE or size > wgmma.MOST_COLUMNS for size in (work.dim, work.v_dim)):
+            raise ScheduleError(f"dim and v_dim must be multiples of {ROW_MULTIPLE}, up to {wgmma.MOST_COLUMNS}.")
+        return {
+            "consumers": [count for count in (1, 2, 3) if (count - 1) * wgmma.ROWS < query_rows(work)],
+            "keys": [
+                keys for keys in (32, 64, 80, 96, 128, 144, 160, 176, 192, 256) if keys < max(33, work.kv_len + 64)
+            ],
+            "stages": [2, 3, 4],
+            "query_stages": [1, 2],
+            "turns": [0, 1],
+            "overlap": [0, 1],
+            "lazy": [0, 1],
+            "schedule": ["once", "persistent", "paired"] if work.causal else ["once", "persistent"],
+            "store": ["tma", "direct"] if output_of(work).stageable else ["direct"],
+        }
+
+    def default(self, work: Attention, target: Cuda) -> Knobs:
+        ranges = self.knobs(work, target)
+        fixed = {"stages": 2, "query_stages": 1, "overlap": 1, "lazy": 1, "store": ranges["store"][0]}
+        choices = [
+            fixed | {"consumers": consumers, "keys": keys, "turns": int(consumers > 1), "schedule": schedule}
+            for consumers in ranges["consumers"]
+            for keys in ranges["keys"]
+            for schedule in ranges["schedule"]
+        ]
+        legal = [knobs for knobs in choices if not AttentionBlocking(work, target, **knobs).problem()]
+        return max(legal, key=lambda knobs: self.features(work, target, knobs)["estimated_efficiency"])
+
+    def check(self, work: Attention, target: Cuda, knobs: Knobs) -> None:
+        if problem := AttentionBlocking(work, target, **knobs).problem():
+            raise ScheduleError(f"{self.name}: {problem}")
+
+    def features(self, work: Attention, target: Cuda, knobs: Knobs) -> dict[str, float]:
+        return AttentionBlocking(work, target, **knobs).figures()
+
+    def priority(self, work: Attention, target: Cuda) -> float:
+        return 5
+
+    def schedule(self, work: Attention, target: Cuda, knobs: Knobs) -> Program:
+        call = Call(work)
+        AttentionKernel(call, AttentionBlocking(work, target, **knobs)).write()
+        return call.program()

@@ -1,0 +1,218 @@
+"""Attention on the wgmma pipeline. Scores and weights never leave the consumers' registers.
+
+A tile of queries walks its keys backwards from the last that it sees. So hidden keys are never fetched, only the first
+steps cross the diagonal, and the ragged step hangs over the start of the sequence, where TMA supplies zeros.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilescout.intrinsics import wgmma
+from tilescout.intrinsics.ptx_math import widen
+from tilescout.schedules.cuda.hopper_attention_blocking import AttentionBlocking
+from tilescout.schedules.cuda.hopper_pipeline import Cursor, Matrices, Ring, Team, Tiles
+from tilescout.schedules.cuda.hopper_softmax import Softmax
+from tilescout.schedules.cuda.hopper_store import Store
+from tilescout.schedules.cuda.writer import Call, Registers, both, larger, select, smaller
+from tilescout.schedules.writer import Index, ceil_div
+
+
+class Tile(NamedTuple):
+    head: Index
+    row: Index
+    sequence: Index
+    # The keys in its sequence, those that its last query sees, and the steps that cover those.
+    length: Index
+    seen: Index
+    steps: Index
+
+
+class AttentionKernel:
+    def __init__(self, call: Call, blocking: AttentionBlocking) -> None:
+        self.blocking, self.work = blocking, blocking.work
+        work, result = blocking.work, blocking.result
+        self.writer = call.kernel("wgmma_attention", blocking.blocks, blocking.threads)
+        self.team = team = Team(self.writer, blocking.consumers)
+        queries = Matrices("q", work.dtype, result.batches, result.rows, work.dim)
+        self.tiles = {"q": Tiles(team, queries, blocking.query_stages, blocking.queries, work.dim)}
+        for name, width in (("k", work.dim), ("v", work.v_dim)):
+            cache = Matrices(name, work.dtype, work.batch * work.kv_heads, work.kv_len, width)
+            self.tiles[name] = Tiles(team, cache, blocking.stages, blocking.keys, width)
+        self.store = Store(team, result, blocking.columns, blocking.buffers)
+        self.rings = {
+            name: Ring(team, blocking.query_stages if name == "q" else blocking.stages, tiles.bytes, blocking.consumers)
+            for name, tiles in self.tiles.items()
+        }
+        # A mask's terms, or a scale that would turn the order of the scores around, are applied before the peak.
+        self.folded = work.mask != "add" and work.scale > 1e-30
+
+    def write(self) -> None:
+        self.team.run(self._produce, self._consume)
+
+    def _each_tile(self) -> Iterator[Tile]:
+        """Head by head, so that keys stay in L2, and the longest tiles of each first."""
+        writer, blocking = self.writer, self.blocking
+        per_head = blocking.items // blocking.result.batches
+        for item in writer.loop("item", blocking.items, writer.block[0], blocking.blocks):
+            head, number = writer.let("head", item // per_head), writer.let("number", item % per_head)
+            last = blocking.tiles - 1 - number
+            for half in writer.loop("half", select(number == last, 1, 2) if blocking.schedule == "paired" else 1):
+                yield self._tile(head, writer.let("row", select(half == 0, last, number) * blocking.queries))
+
+    def _tile(self, head: Index, row: Index) -> Tile:
+        let, work, blocking = self.writer.let, self.work, self.blocking
+        sequence = let("sequence", head // (blocking.result.batches // work.batch))
+        seen = length = let("length", self.writer.array("lengths").load(sequence)) if work.lengths else work.kv_len
+        if work.lengths:
+            seen = length = let("length", smaller(larger(length, 0), work.kv_len))
+        if blocking.causal:
+            seen = let("seen", larger(0, length - larger(0, work.q_len - blocking.queries - row)))
+        return Tile(head, row, sequence, length, seen, let("steps", larger(1, ceil_div(seen, blocking.keys))))
+
+    def _first_key(self, tile: Tile, step: Index) -> Index:
+        return tile.seen - (step + 1) * self.blocking.keys
+
+    def _produce(self) -> None:
+        cursors = {name: Cursor(ring) for name, ring in self.rings.items()}
+
+        def fetch(name: str, head: Index, row: Index) -> None:
+            for stage in cursors[name].filling():
+                self.tiles[name].fetch(stage, head, row, 0)
+
+        for tile in self._each_tile():
+            sharing = self.blocking.result.batches // (self.work.batch * self.work.kv_heads)
+            head = self.writer.let("kv_head", tile.head // sharing)
+            # In the order of their use: keys run one step ahead of values.
+            fetch("k", head, self._first_key(tile, 0))
+            fetch("q", tile.head, tile.row)
+            for step in self.writer.loop("step", tile.steps, 1):
+                fetch("k", head, self._first_key(tile, step))
+                fetch("v", head, self._first_key(tile, step - 1))
+            fetch("v", head, self._first_key(tile, tile.steps - 1))
+
+    def _consume(self) -> None:
+        team, blocking = self.team, self.blocking
+        cursors = {name: Cursor(ring) for name, ring in self.rings.items()}
+        for _ in self.writer.when(both(bool(blocking.turns), team.group == blocking.consumers - 1)):
+            team.pass_turn()
+        for tile in self._each_tile():
+            _Consumer(self, cursors, tile).attend()
+        # The last turn that was passed on has no taker.
+        for _ in self.writer.when(both(bool(blocking.turns), team.group == 0)):
+            team.await_turn()
+        self.store.drain()
+
+    def hide(self, scores: Registers, tile: Tile, step: Index) -> None:
+        """Apply the mask, and make the scores of keys that a query may not see minus infinity."""
+        writer, work, team = self.writer, self.work, self.team
+        first_key = writer.let("first_key", self._first_key(tile, step))
+        down, across = wgmma.position(team.lane, 0)
+        # This lane's first score: the others are at constant distances from it.
+        query, key = writer.let("query", tile.row + team.warp * wgmma.WARP_ROWS + down), first_key + across
+
+        def each_score() -> Iterator[tuple[Index, Index, Index]]:
+            for place in writer.unrolled("each", len(scores)):
+                yield place, *wgmma.position(0, place)
+
+        if work.mask or not self.folded:
+            for place, down, across in each_score():
+                score = scores[place] if self.folded else scores[place] * work.scale
+                if work.mask:
+                    line = (tile.sequence * work.q_len + smaller(query + down, work.q_len - 1)) * work.kv_len
+                    term = writer.array("mask").load(line + larger(key + across, 0))
+                    score = (
+                        score + widen(term, work.dtype) if work.mask == "add" else select(term != 0, score, -math.inf)
+                    )
+                scores[place] = score
+        if self.blocking.causal:
+            shift = tile.length - work.q_len
+            for _ in writer.when(first_key + self.blocking.keys - 1 > tile.row + team.warp * wgmma.WARP_ROWS + shift):
+                reach = writer.let("reach", query + shift - key)
+                for place, down, across in each_score():
+                    scores[place] = select(across - down > reach, -math.inf, scores[place])
+        aligned = not work.lengths and work.kv_len % self.blocking.keys == 0
+        if self.blocking.causal:
+            aligned &= work.q_len % self.blocking.keys == self.blocking.queries % self.blocking.keys == 0
+            aligned &= work.q_len <= work.kv_len
+        for _ in writer.when(both(not aligned, first_key < 0)):
+            before = writer.let("before", 0 - key)
+            for place, _, across in each_score():
+                scores[place] = select(across < before, -math.inf, scores[place])
+
+
+class _Consumer:
+    """One consumer's work on one tile."""
+
+    def __init__(self, kernel: AttentionKernel, cursors: dict[str, Cursor], tile: Tile) -> None:
+        self.kernel, self.cursors, self.tile = kernel, cursors, tile
+        self.writer, self.blocking, self.work = kernel.writer, kernel.blocking, kernel.work
+        self.scores = self.writer.registers("scores", self.blocking.keys // 2)
+        self.weights = self.writer.registers("weights", self.blocking.keys // 4, "uint32")
+        self.mixed = self.writer.registers("mixed", self.blocking.columns // 2, fill=0.0)
+        self.softmax = Softmax(self.writer, self.work.scale if kernel.folded else None, bool(self.blocking.lazy))
+        self.query_stage = cursors["q"].take()
+
+    def attend(self) -> None:
+        kernel, writer, tile = self.kernel, self.writer, self.tile
+        self._weigh(0, self._score(), pending=0)
+        self.softmax.narrow(self.scores, self.weights, self.work.dtype)
+        for step in writer.loop("step", tile.steps, 1):
+            for _ in self._turn():
+                if self.blocking.overlap:
+                    keys = self._score()
+                    self._mix()
+                else:
+                    self._mix()
+                    self._await_mix()
+                    keys = self._score()
+            self._weigh(step, keys, pending=self.blocking.overlap)
+            if self.blocking.overlap:
+                self._await_mix()
+            self.softmax.narrow(self.scores, self.weights, self.work.dtype)
+            self.softmax.rescale(self.mixed)
+        kernel.rings["q"].release(self.query_stage)
+        self._mix()
+        self._await_mix()
+        self.softmax.normalise(self.mixed)
+        kernel.store.write(self.mixed, tile.head, writer.let("top", tile.row + kernel.team.warp * wgmma.WARP_ROWS), 0)
+
+    def _turn(self) -> Iterator[None]:
+        if self.blocking.turns:
+            self.kernel.team.await_turn()
+        yield
+        if self.blocking.turns:
+            self.kernel.team.pass_turn()
+
+    def _score(self) -> Index:
+        """Start the product of the queries and the next keys, and give their stage."""
+        stage, tiles = self.cursors["k"].take(), self.kernel.tiles
+        queries, keys = tiles["q"].operand(self.query_stage), tiles["k"].operand(stage)
+        self.writer.evaluate(wgmma.begin())
+        for feature in range(0, self.work.dim, wgmma.DEPTH):
+            left, right = queries(self.kernel.team.group * wgmma.ROWS, feature), keys(0, feature)
+            self.writer.evaluate(wgmma.multiply(self.scores[:], left, right, self.work.dtype, int(feature > 0)))
+        self.writer.evaluate(wgmma.commit())
+        return stage
+
+    def _weigh(self, step: Index, stage: Index, pending: int) -> None:
+        self.writer.evaluate(wgmma.wait(pending, self.scores[:]))
+        self.kernel.rings["k"].release(stage)
+        self.kernel.hide(self.scores, self.tile, step)
+        self.softmax.weigh(self.scores, first=isinstance(step, int) and step == 0)
+
+    def _mix(self) -> None:
+        """Start the product of the weights and the next values."""
+        values = self.kernel.tiles["v"].operand(self.cursors["v"].peek(), transposed=True)
+        self.writer.evaluate(wgmma.begin([*self.mixed, *self.weights]))
+        for key in range(0, self.blocking.keys, wgmma.DEPTH):
+            weights = self.weights.run(key // 4, 4)
+            self.writer.evaluate(wgmma.multiply(self.mixed[:], weights, values(key, 0), self.work.dtype, 1))
+        self.writer.evaluate(wgmma.commit())
+
+    def _await_mix(self) -> None:
+        # This second look at the barrier never waits. But it is a branch, and without one ptxas moves the wait below
+        # ahead of the softmax that it is meant to follow.
+        stage = self.cursors["v"].take()
+        self.writer.evaluate(wgmma.wait(0, self.mixed[:]))
+        self.kernel.rings["v"].release(stage)

@@ -1,0 +1,224 @@
+"""What the wgmma families share: a producer that copies tiles into rings of stages, and consumers that empty them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tilescout.deploy.cuda_plan import TensorMap
+from tilescout.errors import ScheduleError
+from tilescout.intrinsics import cluster, mbarrier, ptx, tma, wgmma
+from tilescout.ops import Workload
+from tilescout.schedules.cuda.writer import KernelWriter, both, select
+from tilescout.schedules.writer import Index, ceil_div
+from tilescout.targets.cuda import WARP, Cuda
+
+HALF_BYTES = 2
+# The elements in one swizzled row of shared memory. A wider tile is several panels of this width.
+PANEL = wgmma.ROW_BYTES // HALF_BYTES
+# Rows of halves in global memory must be a multiple of this long for TMA to reach them.
+ROW_MULTIPLE = tma.ALIGNMENT // HALF_BYTES
+WARPS = wgmma.THREADS // WARP
+# The swizzle repeats every eight rows.
+SWIZZLE_BYTES = 8 * wgmma.ROW_BYTES
+# Shared memory that is left for barriers.
+BARRIER_BYTES = 512
+# Each thread's registers for 1, 2 or 3 consumers: the producer's, then a consumer's. They share 65,536.
+REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160)}
+# ptxas wants each instruction to fit in the registers that a thread starts with, which for three consumers is 128.
+MOST_COLUMNS_FOR_THREE = 192
+
+
+def require_hopper(work: Workload, target: Cuda) -> None:
+    if target.capability != 90:
+        raise ScheduleError(f"wgmma exists only on sm_90, and this is sm_{target.capability}.")
+    if work.dtype not in ("float16", "bfloat16"):
+        raise ScheduleError(f"it multiplies float16 and bfloat16, not {work.dtype}.")
+    if not all(operand.size for operand in (*work.inputs, work.output)):
+        raise ScheduleError("TMA cannot describe an empty array.")
+
+
+class Source(Protocol):
+    """A stack of matrices that TMA can read."""
+
+    def view(self, rows: int) -> TensorMap:
+        """The map whose box is a panel of this many rows."""
+
+    def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
+        """The corner and the tap of the box that starts here."""
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """Row-major matrices, one after another."""
+
+    memory: str
+    dtype: str
+    batches: int
+    rows: int
+    columns: int
+
+    def view(self, rows: int, columns: int = PANEL) -> TensorMap:
+        shape, pitch = (self.columns, self.rows, self.batches), self.columns * HALF_BYTES
+        box, swizzle = (columns, rows, 1), columns * HALF_BYTES
+        return TensorMap(self.memory, self.dtype, shape, (pitch, pitch * self.rows), box, swizzle)
+
+    def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
+        return (column, row, batch), ()
+
+
+def tile_bytes(rows: int, columns: int) -> int:
+    return rows * ceil_div(columns, PANEL) * wgmma.ROW_BYTES
+
+
+class Team:
+    """A block's warpgroups: the consumers first, then the producer, which is one warp unless it lends its registers."""
+
+    def __init__(self, writer: KernelWriter, consumers: int, cluster_size: int = 1) -> None:
+        self.writer, self.consumers, self.cluster_size = writer, consumers, cluster_size
+        self.lane = writer.let("lane", writer.thread & WARP - 1)
+        # Taken from one lane, so that the compiler knows it is the same for all and keeps descriptors uniform.
+        text = "shfl.sync.idx.b32 $result, $x, 0, 31, -1;"
+        self.warp = writer.let("warp", ptx.value(text, "int32", volatile=True, x=writer.thread >> 5))
+        self.group = writer.let("group", self.warp >> 2)
+        self.rank = writer.let("rank", writer.block[0] % cluster_size) if cluster_size > 1 else 0
+        self.rings: list[Ring] = []
+        self.maps: list[Any] = []
+
+    @staticmethod
+    def threads(consumers: int, lending: bool) -> int:
+        return consumers * wgmma.THREADS + (wgmma.THREADS if lending and consumers > 1 else WARP)
+
+    def run(self, produce: Callable[[], None], consume: Callable[[], None], cluster_waits: int = 0) -> None:
+        """`cluster_waits` counts the cluster barriers in `consume`, which the other threads have to join."""
+        writer, lending = self.writer, self.writer.threads % wgmma.THREADS == 0
+        for _ in self._producer():
+            for tensor_map in self.maps:
+                writer.evaluate(tma.prefetch_map(tensor_map))
+            for ring in self.rings:
+                ring.initialise()
+            writer.evaluate(mbarrier.publish())
+        writer.synchronise()
+        if any(ring.blocks > 1 for ring in self.rings):
+            self.meet_cluster()
+        for consuming in writer.cases(self.group < self.consumers):
+            if lending:
+                writer.evaluate(wgmma.resize_registers(REGISTERS[self.consumers][consuming], grow=consuming))
+            if consuming:
+                consume()
+                continue
+            for _ in self._producer():
+                produce()
+            for _ in range(cluster_waits):
+                self.meet_warp()
+                self.meet_cluster()
+
+    def _producer(self) -> Iterator[None]:
+        for _ in self.writer.when(self.warp == self.consumers * WARPS):
+            yield from self.writer.when(tma.elected())
+
+    def meet_warp(self) -> None:
+        self.writer.ptx("bar.warp.sync -1;")
+
+    def meet_cluster(self, publishing: bool = False) -> None:
+        self.writer.evaluate(cluster.arrive(publishing))
+        self.writer.evaluate(cluster.wait())
+
+    def meet_consumers(self) -> None:
+        self.writer.evaluate(mbarrier.meet(1 + self.consumers, self.consumers * wgmma.THREADS))
+
+    def await_turn(self) -> None:
+        """Consumers take turns on the tensor cores, so that one's other work hides behind the next one's products."""
+        self.writer.evaluate(mbarrier.meet(1 + self.group, 2 * wgmma.THREADS))
+
+    def pass_turn(self) -> None:
+        following = select(self.group == self.consumers - 1, 1, self.group + 2)
+        self.writer.evaluate(mbarrier.pass_by(following, 2 * wgmma.THREADS))
+
+
+class Tiles:
+    """One operand's tile in each stage of a ring. Each of `sharers` blocks fetches a part of it for all of them."""
+
+    def __init__(self, team: Team, source: Source, stages: int, rows: int, columns: int, sharers: int = 1) -> None:
+        self._team, self._source, self._rows, self._columns, self._sharers = team, source, rows, columns, sharers
+        self.bytes = tile_bytes(rows, columns)
+        self.address = team.writer.shared(stages * self.bytes, SWIZZLE_BYTES)
+        self._map = team.writer.tensor_map(source.view(rows // sharers))
+        team.maps.append(self._map)
+
+    def fetch(self, cursor: "Cursor", batch: Index, row: Index, column: Index) -> None:
+        own = self._team.rank * (self._rows // self._sharers) if self._sharers > 1 else 0
+        for panel in range(0, self._columns, PANEL):
+            corner, tap = self._source.locate(batch, row + own, column + panel)
+            destination = self.address + cursor.stage * self.bytes + self._offset(own, panel)
+            self._team.writer.evaluate(tma.load(destination, self._map, corner, cursor.full, self._sharers, tap))
+
+    def operand(self, stage: Index, transposed: bool = False) -> Callable[[Index, int], wgmma.Descriptor]:
+        """A function from a row and a column of this stage's tile to the descriptor that starts there."""
+        first = wgmma.describe(self.address, transposed, self._rows * wgmma.ROW_BYTES)
+        first = first._replace(word=self._team.writer.let("descriptor", first.word + stage * (self.bytes // 16)))
+        return lambda row, column: first.moved(self._offset(row, column))
+
+    def _offset(self, row: Index, column: int) -> Index:
+        return (row + column // PANEL * self._rows) * wgmma.ROW_BYTES + column % PANEL * HALF_BYTES
+
+
+class Ring:
+    """Two barriers a stage: full once its bytes have landed, and empty once every warp that reads them is done."""
+
+    def __init__(self, team: Team, stages: int, size: int, readers: int, blocks: int = 1) -> None:
+        """`readers` warpgroups in each of `blocks` blocks read a stage of `size` bytes."""
+        self.team, self.stages, self.size, self.blocks = team, stages, size, blocks
+        self._arrivals = readers * WARPS * blocks
+        self.full, self.empty = (team.writer.shared(stages * mbarrier.BYTES, mbarrier.BYTES) for _ in range(2))
+        team.rings.append(self)
+
+    def initialise(self) -> None:
+        writer = self.team.writer
+        for stage in writer.unrolled("stage", self.stages):
+            writer.evaluate(mbarrier.initialise(self.full + stage * mbarrier.BYTES, 1))
+            writer.evaluate(mbarrier.initialise(self.empty + stage * mbarrier.BYTES, self._arrivals))
+
+    def release(self, stage: Index, when: Any = True) -> None:
+        """Every warp that read the stage calls this. Lane i tells block i."""
+        writer, lane = self.team.writer, self.team.lane
+        barrier = self.empty + stage * mbarrier.BYTES
+        for _ in writer.when(both(lane < self.blocks, when)):
+            remote = self.blocks > 1
+            writer.evaluate(
+                mbarrier.arrive_in_cluster(cluster.address_in(lane, barrier)) if remote else mbarrier.arrive(barrier)
+            )
+
+
+class Cursor:
+    """One thread's place in a ring: the stage, and the parity of its lap."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring, self._writer = ring, ring.team.writer
+        self._stage, self._lap = self._writer.variable("stage", 0), self._writer.variable("lap", 0)
+        self.stage = self._stage.value
+        self.full = ring.full + self.stage * mbarrier.BYTES
+
+    def filling(self) -> Iterator["Cursor"]:
+        """For the producer: the body starts the copies that fill the next stage."""
+        self._writer.evaluate(mbarrier.wait(self._ring.empty + self.stage * mbarrier.BYTES, self._lap.value ^ 1))
+        self._writer.evaluate(mbarrier.expect(self.full, self._ring.size))
+        yield self
+        self.skip(1)
+
+    def peek(self) -> Index:
+        """For a consumer: wait until the next stage is full, and give its number."""
+        self._writer.evaluate(mbarrier.wait(self.full, self._lap.value))
+        return self._writer.let("filled", self.stage)
+
+    def take(self) -> Index:
+        """Peek and move on. The stage is to be released later."""
+        stage = self.peek()
+        self.skip(1)
+        return stage
+
+    def skip(self, count: int) -> None:
+        laps, rest = divmod(count, self._ring.stages)
+        ahead = self._writer.let("ahead", self.stage + rest)
+        wraps = ahead >= self._ring.stages
+        self._lap.set(self._lap.value ^ select(wraps, 1 - laps % 2, laps % 2))
+        self._stage.set(select(wraps, ahead - self._ring.stages, ahead))

@@ -1,0 +1,195 @@
+"""A product on the wgmma pipeline: matmul and convolution differ only in where its operands come from."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tilescout.intrinsics import cluster, ptx, wgmma
+from tilescout.intrinsics.ptx_math import join, unpack, widen
+from tilescout.ops.contraction import Contraction
+from tilescout.schedules.cuda.epilogue import finish
+from tilescout.schedules.cuda.hopper_blocking import Blocking
+from tilescout.schedules.cuda.hopper_pipeline import WARPS, Cursor, Ring, Source, Team, Tiles
+from tilescout.schedules.cuda.hopper_store import Result, Store
+from tilescout.schedules.cuda.writer import Call, Registers, both, select, smaller
+from tilescout.schedules.writer import Index
+from tilescout.targets.cuda import WARP
+
+
+class Corner(NamedTuple):
+    batch: Index
+    row: Index
+    column: Index
+
+
+class ProductKernel:
+    def __init__(
+        self, call: Call, work: Contraction, blocking: Blocking, left: Source, right: Source, result: Result
+    ) -> None:
+        self.work, self.blocking, self.result = work, blocking, result
+        blocks = blocking.clusters * blocking.cluster
+        self.writer = call.kernel("wgmma", blocks, blocking.threads, blocking.resident, blocking.cluster)
+        self.team = team = Team(self.writer, blocking.consumers, blocking.cluster)
+        down, across = blocking.pair
+        shape = (blocking.columns, blocking.depth)[:: -1 if blocking.product.row_major_b else 1]
+        self.left = Tiles(team, left, blocking.stages, blocking.fetched_rows, blocking.depth, sharers=across)
+        self.right = Tiles(team, right, blocking.stages, shape[0], shape[1], sharers=down)
+        self.store = Store(team, result, blocking.columns, blocking.buffers)
+        self.ring = Ring(team, blocking.stages, blocking.stage_bytes, blocking.readers, down * across)
+        # This block's share of k.
+        part = team.rank if blocking.splits > 1 else 0
+        self.first_step, self.stop_step = (
+            self.writer.let("share", (part + end) * blocking.steps // blocking.splits) for end in (0, 1)
+        )
+        self.first_patch = self.writer.block[0] // blocking.cluster
+
+    def write(self) -> None:
+        self.team.run(self._produce, self._consume, (self.blocking.cluster > 1) + (self.blocking.splits > 1))
+
+    def _patches(self, first: Index, stride: int) -> Iterator[Index]:
+        if self.blocking.clusters == self.blocking.patches:
+            yield self.writer.let("patch", first)
+        else:
+            yield from self.writer.loop("patch", self.blocking.patches, first, stride * self.blocking.clusters)
+
+    def _corner(self, patch: Index) -> Corner:
+        blocking, let = self.blocking, self.writer.let
+        (down, across), band = blocking.grid, min(self.blocking.band, self.blocking.grid[0])
+        batch, patch = (
+            (patch // (down * across), patch % (down * across)) if blocking.product.batches > 1 else (0, patch)
+        )
+        number, within = let("band", patch // (band * across)), let("within", patch % (band * across))
+        last = down % band
+        column = let(
+            "across", select(number == down // band, within // last, within // band) if last else within // band
+        )
+        row = number * band + within - column * (smaller(band, down - number * band) if last else band)
+        # Every other band runs backwards, and so starts on the columns of b that are still in L2.
+        column = select(number % 2 == 1, across - 1 - column, column)
+        row = row * 2 + self.team.rank if blocking.multicast == "b" else row
+        column = column * 2 + self.team.rank if blocking.multicast == "a" else column
+        return Corner(
+            let("batch", batch), let("row", row * blocking.tile_rows), let("column", column * blocking.columns)
+        )
+
+    def _produce(self) -> None:
+        cursor, blocking = Cursor(self.ring), self.blocking
+        for patch in self._patches(self.first_patch, 1):
+            batch, row, column = self._corner(patch)
+            for step in self.writer.loop("step", self.stop_step, self.first_step):
+                term = step * blocking.depth
+                for stage in cursor.filling():
+                    self.left.fetch(stage, batch, row, term)
+                    self.right.fetch(
+                        stage, batch, *((term, column) if blocking.product.row_major_b else (column, term))
+                    )
+
+    def _consume(self) -> None:
+        writer, team, blocking = self.writer, self.team, self.blocking
+        cursor, turns = Cursor(self.ring), blocking.schedule == "turns"
+        slabs = [writer.registers("sums", blocking.columns // 2) for _ in range(blocking.rows // wgmma.ROWS)]
+        first_row = 0 if blocking.readers == 1 else team.group * blocking.rows
+        first_patch = self.first_patch + team.group * blocking.clusters if turns else self.first_patch
+        for _ in writer.loop("earlier", team.group if turns else 0):
+            cursor.skip(blocking.steps)
+        for patch in self._patches(first_patch, blocking.consumers if turns else 1):
+            corner = self._corner(patch)
+            bias = self._load_bias(corner.column) if self.work.bias else None
+            for _ in writer.when(both(turns, patch >= blocking.clusters)):
+                team.await_turn()
+            last_stage = self._multiply(cursor, slabs, first_row)
+            if turns:
+                for _ in writer.when(patch + blocking.clusters < blocking.patches):
+                    team.pass_turn()
+                cursor.skip((blocking.consumers - 1) * blocking.steps)
+            writer.evaluate(wgmma.wait(0, [each for sums in slabs for each in sums]))
+            self.ring.release(last_stage)
+            tops = [first_row + (team.warp % WARPS) * wgmma.WARP_ROWS + slab * wgmma.ROWS for slab in range(len(slabs))]
+            for _ in self._gather_splits(slabs, tops, corner.row):
+                for sums, top in zip(slabs, tops, strict=True):
+                    self._finish(sums, bias, corner._replace(row=writer.let("top", corner.row + top)))
+        if blocking.cluster > 1:
+            # The others may still signal this block's barriers, or read its sums.
+            team.meet_cluster()
+        self.store.drain()
+
+    def _multiply(self, cursor: Cursor, slabs: list[Registers], first_row: Index) -> Index:
+        """Leaves the last stage's products running, and gives that stage."""
+        writer, blocking, transposed = self.writer, self.blocking, self.blocking.product.row_major_b
+        previous = writer.variable("previous", 0)
+        for step in writer.loop("step", self.stop_step, self.first_step):
+            stage = cursor.take()
+            left, right = self.left.operand(stage), self.right.operand(stage, transposed)
+            writer.evaluate(wgmma.begin())
+            for term in range(0, blocking.depth, wgmma.DEPTH):
+                terms, add = right(term, 0) if transposed else right(0, term), 1 if term else step - self.first_step
+                for slab, sums in enumerate(slabs):
+                    rows = left(first_row + slab * wgmma.ROWS, term)
+                    writer.evaluate(wgmma.multiply(sums[:], rows, terms, self.work.dtype, add))
+            writer.evaluate(wgmma.commit())
+            # The tensor cores always have this stage's products queued while the one before is handed back.
+            writer.evaluate(wgmma.wait(1))
+            self.ring.release(previous.value, when=step > self.first_step)
+            previous.set(stage)
+        return previous.value
+
+    def _gather_splits(self, slabs: list[Registers], tops: list[Index], row: Index) -> Iterator[None]:
+        """Runs the body in the warps that end up with whole sums. Each block of the cluster has some of them."""
+        writer, team, splits = self.writer, self.team, self.blocking.splits
+        if splits == 1:
+            yield
+            return
+
+        def quads() -> Iterator[tuple[Registers, Index, Any]]:
+            for sums, top in zip(slabs, tops, strict=True):
+                for _ in writer.when(row + top < self.result.rows):
+                    for quad in writer.unrolled("quad", len(sums) // 4):
+                        place = top * self.blocking.columns + (quad * WARP + team.lane) * 4
+                        yield sums, quad * 4, self.left.address + place * 4
+
+        owner = writer.let("owner", team.warp % splits)
+        # The sums go where the stages were, once nobody reads those.
+        team.meet_consumers()
+        for _ in writer.when(owner != team.rank):
+            for sums, first, address in quads():
+                writer.evaluate(cluster.store_four(address, sums.run(first, 4)))
+        team.meet_cluster(publishing=True)
+        for _ in writer.when(owner == team.rank):
+            for other in writer.loop("other", splits, 1):
+                for sums, first, address in quads():
+                    theirs = writer.registers("theirs", 4)
+                    writer.evaluate(cluster.load_four(theirs[:], cluster.address_in((owner + other) % splits, address)))
+                    for each in range(4):
+                        sums[first + each] += theirs[each]
+            yield
+
+    def _load_bias(self, column: Index) -> Registers:
+        """This lane's pairs of it, asked for before the products so that they arrive in time."""
+        writer, columns = self.writer, self.result.columns
+        bias, pairs = writer.array("bias"), writer.registers("bias_pairs", self.blocking.columns // 8, "uint32")
+        for pair in writer.unrolled("pair", len(pairs)):
+            place = column + wgmma.position(self.team.lane, pair * 4)[1]
+            if columns % 2:
+                pairs[pair] = join([bias.load(smaller(place + each, columns - 1)) for each in (0, 1)])
+            else:
+                address = bias.address(
+                    smaller(place, columns - 2)
+                    if columns % self.blocking.columns or self.blocking.multicast == "a"
+                    else place
+                )
+                pairs[pair] = ptx.value("ld.global.nc.b32 $result, [$address];", "uint32", True, address=address)
+        return pairs
+
+    def _finish(self, sums: Registers, bias: Registers | None, corner: Corner) -> None:
+        writer, work, result = self.writer, self.work, self.result
+        if work.bias or work.residual or work.act != "none":
+            for pair in writer.unrolled("pair", len(sums) // 2):
+                for each in (0, 1):
+                    down, across = wgmma.position(self.team.lane, pair * 2 + each)
+                    row, column, extras = corner.row + down, corner.column + across, {}
+                    if bias is not None:
+                        extras["bias"] = unpack(bias[pair // 2], work.dtype)[each]
+                    if work.residual:
+                        place, inside = result.place(corner.batch, row, column), result.holds(row, column)
+                        extras["residual"] = widen(writer.array("residual").load(place, inside), result.dtype)
+                    sums[pair * 2 + each] = finish(writer, work, sums[pair * 2 + each], **extras)
+        self.store.write(sums, *corner)
