@@ -1,0 +1,106 @@
+"""A compiled model as a Python callable."""
+
+import importlib
+import os
+import threading
+from typing import Any
+
+import numpy as np
+
+from tilescout.deploy import arrays, host
+from tilescout.deploy.archive import Archive
+from tilescout.deploy.artifact import numpy_type
+from tilescout.deploy.model_plan import Place, Plan
+from tilescout.errors import ArchiveError, OperandError, TargetError, suggest
+
+
+class Model:
+    """Call it with its inputs, in order or by name, for a dict of new arrays by output name.
+
+    Get one from `tilescout.compile` or `tilescout.deploy.load`. Calls from several threads take turns.
+    """
+
+    def __init__(self, archive: Archive, threads: int | None = None, runnable: bool = True) -> None:
+        self._archive, self._lock, self._executor = archive, threading.Lock(), None
+        try:
+            self._plan = plan = Plan.from_json(archive.content)
+            self.threads = plan.threads if threads is None else host.thread_count(threads)
+            self._inputs = {place.name: (place, numpy_type(place.dtype)) for place in plan.inputs}
+            if runnable:
+                module = importlib.import_module(f"tilescout.deploy.model_{'cuda' if plan.device == 'cuda' else 'cpu'}")
+                self._executor = module.Executor(plan, archive, self.threads)
+                self._run = self._executor.sequence(plan.steps)
+        except TargetError:
+            raise
+        except (KeyError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+            raise ArchiveError(f"The file's model cannot be loaded ({error!r}). Export it again.") from error
+
+    @property
+    def inputs(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and the type of each input."""
+        return {place.name: (place.shape, place.dtype) for place in self._plan.inputs}
+
+    @property
+    def outputs(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        return {place.name: (place.shape, place.dtype) for place in self._plan.outputs}
+
+    @property
+    def layers(self) -> list[dict[str, Any]]:
+        """What runs, in order: each one's `name`, `op`, `workload`, `schedule`, `origin` and `checked`."""
+        return [dict(step.about) for step in self._plan.steps]
+
+    def __repr__(self) -> str:
+        plan, signature = self._plan, f"({', '.join(self.inputs)}) -> ({', '.join(self.outputs)})"
+        return f"<Model {plan.name} {signature}: {len(plan.steps)} layers for {plan.target}>"
+
+    def __call__(self, /, *values: Any, **named: Any) -> dict[str, np.ndarray]:
+        plan, executor = self._plan, self._executor
+        if executor is None:
+            raise TargetError(f"This machine cannot run a model for {plan.target}. Export it, and run it there.")
+        if values or named.keys() != self._inputs.keys():
+            named = self._by_name(values, named)
+        given = [(place, _as_input(named[name], place, dtype)) for name, (place, dtype) in self._inputs.items()]
+        with self._lock:
+            for place, array in given:
+                executor.write(place, array)
+            self._run()
+            for place, extent in plan.guards:
+                _require_in_range(executor.read(place), extent, place.name)
+            return {place.name: executor.read(place) for place in plan.outputs}
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the code, the plan and the weights as one .tsk file."""
+        self._archive.write(path)
+
+    def _by_name(self, values: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        names = list(self._inputs)
+        signature = f"This model takes ({', '.join(names)})"
+        if len(values) > len(names):
+            raise OperandError(f"{signature}, and got {len(values)} inputs.")
+        for name in named:
+            if name not in names:
+                raise OperandError(f"This model has no input {name}. {suggest(name, names)}")
+            if name in names[: len(values)]:
+                raise OperandError(f"{signature}: {name} is given twice.")
+        if missing := [name for name in names[len(values) :] if name not in named]:
+            raise OperandError(f"{signature}, and got no {', '.join(missing)}.")
+        return dict(zip(names, values, strict=False)) | named
+
+
+def _as_input(value: Any, place: Place, dtype: np.dtype) -> np.ndarray:
+    array = np.asarray(value) if isinstance(value, np.generic) else value
+    if isinstance(array, np.ndarray) and array.shape != place.shape:
+        raise OperandError(
+            f"The input {place.name} has shape {array.shape}, but this model was compiled for {place.shape}. "
+            "Pad or reshape it, or compile the model for that shape."
+        )
+    return array if type(array) is np.ndarray and array.dtype == dtype else arrays.as_numpy(array, place)
+
+
+def _require_in_range(indices: np.ndarray, extent: int, node: str) -> None:
+    if indices.size and (indices.min() < -extent or indices.max() >= extent):
+        place = np.argwhere((indices < -extent) | (indices >= extent))[0].tolist()
+        raise OperandError(
+            f"The node {node} got the index {indices[tuple(place)]} at {place}, which is out of range: "
+            f"it must be from {-extent} to {extent - 1}."
+        )

@@ -1,0 +1,72 @@
+"""What one inference runs, as plain data. docs/models.md has the format."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tilescout.deploy.artifact import Operand
+
+
+@dataclass(frozen=True)
+class Place(Operand):
+    """A tensor at the start of a buffer or of one of the archive's constants."""
+
+    memory: str = ""
+
+    def to_json(self) -> list[Any]:
+        return [self.name, self.shape, self.dtype, self.memory]
+
+    @classmethod
+    def from_json(cls, data: Any) -> Self:
+        name, shape, dtype, memory = data
+        return cls(name, tuple(shape), dtype, memory=memory)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call of one function of a library, which is a constant of bytes."""
+
+    library: str
+    function: str
+    arguments: tuple[Place, ...]
+    # For people: name, op, workload, schedule, origin, checked and scratch_bytes.
+    about: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    target: str
+    # "cpu" or "cuda".
+    device: str
+    threads: int
+    # Sizes in bytes.
+    buffers: dict[str, int]
+    inputs: tuple[Place, ...]
+    outputs: tuple[Place, ...]
+    # Indices, named after the node that used them, and the length of the axis that they must lie within.
+    guards: tuple[tuple[Place, int], ...]
+    # Run once, on loading: they lay out the weights that the compiling machine could not.
+    setup: tuple[Step, ...]
+    steps: tuple[Step, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        def plain(value: Any) -> Any:
+            if isinstance(value, Place):
+                return value.to_json()
+            if dataclasses.is_dataclass(value):
+                return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+            return list(map(plain, value)) if isinstance(value, tuple) else value
+
+        return plain(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        def places(entries: list[Any]) -> tuple[Place, ...]:
+            return tuple(map(Place.from_json, entries))
+
+        parts: dict[str, Any] = {name: places(data[name]) for name in ("inputs", "outputs")}
+        for name in ("setup", "steps"):
+            parts[name] = tuple(Step(**each | {"arguments": places(each["arguments"])}) for each in data[name])
+        parts["guards"] = tuple((Place.from_json(place), extent) for place, extent in data["guards"])
+        return cls(**{field.name: parts.get(field.name, data[field.name]) for field in dataclasses.fields(cls)})

@@ -1,0 +1,242 @@
+"""Constructors that simplify as they build: constants fold, views compose, and layout changes sink.
+
+A convolution gives its channels-last result behind a view marked `layout`. Whatever can work in either layout moves
+that view from its input to its output, where the next convolution's own transpose cancels it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilescout.deploy.artifact import numpy_type
+from tilescout.graph.tensor import Shape, Tensor, constant, filled
+
+# For each axis of a view's source: the axis of the view that walks it (None to stay put), the start and the step.
+Picks = tuple[tuple[int | None, int, int], ...]
+
+
+def _divide(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return (first - np.fmod(first, second)) // second if first.dtype.kind in "iu" else first / second
+
+
+def _quantise(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    limits = np.iinfo(zero.dtype)
+    return np.clip(np.rint(x / scale) + zero, limits.min, limits.max)
+
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+# What each elementwise operation means. schedules/formula.py writes the same ones as code.
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": _divide,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "power": np.power,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "tanh": np.tanh,
+    "erf": _erf,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "cast": lambda x: x,
+    "where": np.where,
+    "equal": np.equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "not": np.logical_not,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "quantise": _quantise,
+    "dequantise": lambda x, scale, zero: (x.astype(np.int64) - zero).astype(np.float32) * scale.astype(np.float32),
+}
+# The input whose type the result has, where that is not the first.
+_TYPED_BY = {"where": 1, "quantise": 2, "dequantise": 1}
+_NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
+_COMPARISONS = ("equal", "less", "less_equal")
+
+
+def apply(op: str, *operands: Tensor | float, dtype: str | None = None) -> Tensor:
+    """An elementwise operation. A Python number takes the type of the last tensor."""
+    like = [each for each in operands if isinstance(each, Tensor)][-1]
+    inputs = tuple(each if isinstance(each, Tensor) else constant(each, like.dtype) for each in operands)
+    dtype = dtype or ("bool" if op in _COMPARISONS else inputs[_TYPED_BY.get(op, 0)].dtype)
+    shape = np.broadcast_shapes(*(each.shape for each in inputs))
+    if op in _NEUTRAL and inputs[1].scalar == _NEUTRAL[op] and inputs[0].shape == shape:
+        return inputs[0]
+    if order := next((layout_of(each) for each in inputs if each.shape == shape and layout_of(each)), None):
+        inner = (each if each.size == 1 and not each.rank else _stored(each, order) for each in inputs)
+        return in_layout(apply(op, *inner, dtype=dtype), order)
+    result = Tensor(op, inputs, shape, dtype)
+    # Quantised weights stay as they are until the kernels that read them are known.
+    return result if op == "dequantise" else fold(result)
+
+
+def fold(tensor: Tensor) -> Tensor:
+    """An elementwise operation on constants as a constant."""
+    if not all(each.known for each in tensor.inputs):
+        return tensor
+    with np.errstate(all="ignore"):
+        values = ELEMENTWISE[tensor.op](*(each.data for each in tensor.inputs))
+        return constant(np.asarray(values).astype(numpy_type(tensor.dtype), copy=False))
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    return x if x.dtype == dtype else apply("cast", x, dtype=dtype)
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    shape = tuple(map(int, shape))
+    if math.prod(shape) != x.size or min(shape, default=0) < 0:
+        raise ValueError(f"a tensor of shape {x.shape} cannot take the shape {shape}")
+    if shape == x.shape:
+        return x
+    if x.known:
+        return constant(x.data.reshape(shape))
+    return x.storage if x.storage.shape == shape else Tensor("reshape", (x.storage,), shape, x.dtype)
+
+
+def view(x: Tensor, shape: Shape, picks: Picks) -> Tensor:
+    if x.op == "view":
+        x, picks = x.inputs[0], compose(x["picks"], picks)
+    if not math.prod(shape):
+        return filled(shape, 0, x.dtype)
+    if x.known:
+        data = np.ascontiguousarray(x.data).reshape(-1)
+        offset, steps = strides(x.shape, picks, len(shape))
+        return constant(np.lib.stride_tricks.as_strided(data[offset:], shape, [s * data.itemsize for s in steps]))
+    if shape == x.shape and picks == identity(shape):
+        return x
+    return Tensor("view", (x,), shape, x.dtype, {"picks": picks})
+
+
+def identity(shape: Shape) -> Picks:
+    return tuple((axis, 0, 1) for axis in range(len(shape)))
+
+
+def compose(inner: Picks, outer: Picks) -> Picks:
+    """The picks of a view of a view."""
+    return tuple(
+        (None, start, 0) if axis is None else (outer[axis][0], start + step * outer[axis][1], step * outer[axis][2])
+        for axis, start, step in inner
+    )
+
+
+def strides(source: Shape, picks: Picks, rank: int) -> tuple[int, Shape]:
+    """Where a view starts in its dense source, and how far each of its axes moves."""
+    offset, steps = 0, [0] * rank
+    for place, (axis, start, step) in enumerate(picks):
+        stride = math.prod(source[place + 1 :])
+        offset += start * stride
+        if axis is not None:
+            steps[axis] += step * stride
+    return offset, tuple(steps)
+
+
+def broadcast_picks(source: Shape, shape: Shape) -> Picks:
+    extra = len(shape) - len(source)
+    return tuple(
+        (axis + extra, 0, 1) if size == shape[axis + extra] else (None, 0, 0) for axis, size in enumerate(source)
+    )
+
+
+def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
+    shape = tuple(shape)
+    if np.broadcast_shapes(x.shape, shape) != shape:
+        raise ValueError(f"a tensor of shape {x.shape} does not broadcast to {shape}")
+    return reshape(x, shape) if x.size == math.prod(shape) else view(x, shape, broadcast_picks(x.shape, shape))
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    if sorted(order) != list(range(x.rank)):
+        raise ValueError(f"{list(order)} is not an order of {x.rank} axes")
+    if x.op == "dequantise" and x.inputs[0].known:
+        return apply(x.op, *(transpose(with_rank(each, x.rank), order) for each in x.inputs), dtype=x.dtype)
+    picks = tuple((list(order).index(axis), 0, 1) for axis in range(x.rank))
+    return view(x, tuple(x.shape[axis] for axis in order), picks)
+
+
+def swap_last(x: Tensor) -> Tensor:
+    return transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
+def narrow(x: Tensor, axis: int, kept: range) -> Tensor:
+    """A slice along one axis."""
+    if order := layout_of(x):
+        return in_layout(narrow(x.inputs[0], order[axis], kept), order)
+    picks = tuple((each, kept.start, kept.step) if each == axis else (each, 0, 1) for each in range(x.rank))
+    return view(x, resized(x.shape, axis, len(kept)), picks)
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    if len({(resized(each.shape, axis, 0), each.dtype) for each in parts}) > 1:
+        raise ValueError(f"tensors of shapes {[each.shape for each in parts]} do not join along axis {axis}")
+    parts = [each for each in parts if each.size] or parts
+    if len(parts) == 1:
+        return parts[0]
+    if all(each.known for each in parts):
+        return constant(np.concatenate([each.data for each in parts], axis))
+    if order := next(filter(None, map(layout_of, parts)), None):
+        return in_layout(concat([_stored(each, order) for each in parts], order[axis]), order)
+    shape = resized(parts[0].shape, axis, sum(each.shape[axis] for each in parts))
+    return Tensor("concat", tuple(parts), shape, parts[0].dtype, {"axis": axis})
+
+
+def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The float32 sum, mean, max or min over some axes, which stay with one element each."""
+    if order := layout_of(x):
+        return in_layout(reduce(kind, x.inputs[0], [order[axis] for axis in axes]), order)
+    remaining = sorted(axes)
+    while remaining:
+        # Neighbouring axes are one axis in memory.
+        first = last = remaining.pop()
+        while remaining and remaining[-1] == first - 1:
+            first = remaining.pop()
+        shape = (*x.shape[:first], *[1] * (last + 1 - first), *x.shape[last + 1 :])
+        x = Tensor("reduce", (x,), shape, x.dtype, {"kind": kind, "first": first, "last": last})
+    return x
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return transpose(x, (0, *range(2, x.rank), 1))
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return in_layout(x, (0, x.rank - 1, *range(1, x.rank - 1)))
+
+
+def in_layout(stored: Tensor, order: Shape) -> Tensor:
+    """A transpose that later operations carry along instead of computing."""
+    if stored.known:
+        return transpose(stored, order)
+    picks = tuple((order.index(axis), 0, 1) for axis in range(stored.rank))
+    shape = tuple(stored.shape[axis] for axis in order)
+    return Tensor("view", (stored,), shape, stored.dtype, {"picks": picks, "layout": order})
+
+
+def layout_of(x: Tensor) -> Shape | None:
+    return x.attributes.get("layout") if x.op == "view" else None
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    return reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+
+def along(x: Tensor, axis: int, rank: int) -> Tensor:
+    """A scalar, or a vector shaped to broadcast along one axis."""
+    return reshape(x, () if x.size == 1 else (x.size, *[1] * (rank - 1 - axis)))
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _stored(x: Tensor, order: Shape) -> Tensor:
+    if layout_of(x) == order:
+        return x.inputs[0]
+    return transpose(with_rank(x, len(order)), [order.index(axis) for axis in range(len(order))])

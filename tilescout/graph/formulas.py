@@ -1,0 +1,93 @@
+"""Turn the remaining operations into layers, with each run of elementwise operations and views as one pass."""
+
+import dataclasses
+import math
+
+from tilescout.graph import algebra
+from tilescout.graph.algebra import ELEMENTWISE, Picks
+from tilescout.graph.tensor import Graph, Shape, Tensor
+from tilescout.ops import layers
+from tilescout.ops.layers import Access, Formula
+
+# A longer formula gains nothing, and takes long to compile.
+_MOST_OPERATIONS = 32
+
+
+def make_layers(graph: Graph) -> None:
+    inline = _inlined(graph)
+    made = [(tensor, _layer(tensor, inline)) for tensor in graph.order()]
+    for tensor, layer in made:
+        if layer is not None:
+            tensor.become(layer)
+
+
+def _layer(tensor: Tensor, inline: set[Tensor]) -> Tensor | None:
+    layer: layers.Layer
+    if tensor.op == "concat":
+        rows = math.prod(tensor.shape[: tensor["axis"]])
+        layer = layers.Concat(rows, tuple(each.size // rows for each in tensor.inputs), tensor.dtype)
+    elif tensor.op == "reduce":
+        shape, first, end = tensor.inputs[0].shape, tensor["first"], tensor["last"] + 1
+        layer = layers.Reduce(tensor["kind"], *map(math.prod, (shape[:first], shape[first:end], shape[end:])))
+    elif tensor.op == "view" or (tensor.op in ELEMENTWISE and tensor not in inline):
+        return _fused(tensor, inline)
+    else:
+        return None
+    return Tensor("layer", tensor.inputs, tensor.shape, tensor.dtype, {"layer": layer})
+
+
+def _inlined(graph: Graph) -> set[Tensor]:
+    """The tensors that a formula computes on the spot instead of loading: every view, and what only it needs."""
+    uses = graph.uses()
+    inline: set[Tensor] = set()
+    operations: dict[Tensor, int] = {}
+    for tensor in graph.order():
+        if tensor.op == "view":
+            inline.add(tensor)
+        elif tensor.op not in ELEMENTWISE:
+            continue
+        operations[tensor] = 1
+        for each in tensor.inputs:
+            private = uses[each] == 1 and (tensor.op != "view" or uses[tensor] == 1)
+            if each.op in ELEMENTWISE and private and each.size == tensor.size and operations[each] < _MOST_OPERATIONS:
+                inline.add(each)
+            operations[tensor] += operations[each] if each in inline else 0
+    return inline
+
+
+def _fused(root: Tensor, inline: set[Tensor]) -> Tensor:
+    loads: dict[tuple[Tensor, Access], int] = {}
+
+    def formula(tensor: Tensor, picks: Picks) -> Formula:
+        if (value := tensor.scalar) is not None:
+            return ("constant", tensor.dtype, repr(float(value) if "float" in tensor.dtype else int(value)))
+        if tensor is not root and tensor not in inline:
+            access = Access(tensor.size, tensor.dtype, *algebra.strides(tensor.shape, picks, root.rank))
+            return ("load", tensor.dtype, loads.setdefault((tensor, access), len(loads)))
+        if tensor.op == "view":
+            return formula(tensor.inputs[0], algebra.compose(tensor["picks"], picks))
+        spread = (algebra.compose(algebra.broadcast_picks(each.shape, tensor.shape), picks) for each in tensor.inputs)
+        return (tensor.op, tensor.dtype, *map(formula, tensor.inputs, spread))
+
+    whole = formula(root, algebra.identity(root.shape))
+    inputs = tuple(tensor for tensor, _ in loads)
+    shape, accesses = _collapsed(root.shape, [access for _, access in loads])
+    if whole[0] == "load" and inputs[0].size == root.size and accesses[0].strides == (1,):
+        return Tensor("reshape", inputs, root.shape, root.dtype)
+    return Tensor("layer", inputs, root.shape, root.dtype, {"layer": layers.Elementwise(shape, accesses, whole)})
+
+
+def _collapsed(shape: Shape, accesses: list[Access]) -> tuple[Shape, tuple[Access, ...]]:
+    """The same walk over the fewest axes, which makes the innermost loop the longest."""
+    axes: list[tuple[int, list[int]]] = []
+    for axis, size in enumerate(shape):
+        steps = [each.strides[axis] for each in accesses]
+        if size > 1:
+            joins = axes and axes[-1][1] == [step * size for step in steps]
+            axes.append((size * axes.pop()[0] if joins else size, steps))
+    axes = axes or [(1, [1] * len(accesses))]
+    walks = (
+        dataclasses.replace(each, strides=tuple(steps[number] for _, steps in axes))
+        for number, each in enumerate(accesses)
+    )
+    return tuple(size for size, _ in axes), tuple(walks)

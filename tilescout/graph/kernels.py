@@ -1,0 +1,92 @@
+"""Tensors that are computed by a workload."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilescout.graph import algebra
+from tilescout.graph.algebra import apply, cast, reshape
+from tilescout.graph.tensor import Shape, Tensor, constant, filled
+from tilescout.ops import Matmul, Workload
+
+# The product of activations and weights, given further fields of its workload.
+Product = Callable[..., Tensor]
+
+
+def kernel(work: Workload, shape: Shape, **operands: Tensor) -> Tensor:
+    """The channels of a matmul or a convolution are always the last axis of `shape`."""
+    inputs = tuple(operands[each.name] for each in work.inputs)
+    for tensor, operand in zip(inputs, work.inputs, strict=True):
+        if (tensor.size, tensor.dtype) != (operand.size, operand.dtype):
+            raise ValueError(
+                f"{operand.name} is {tensor.dtype}{list(tensor.shape)}, not {operand.dtype}{list(operand.shape)}"
+            )
+    if all(each.known for each in inputs):
+        arrays = {each.name: operands[each.name].data.reshape(each.shape) for each in work.inputs}
+        return constant(work.reference(arrays).reshape(shape), work.out_dtype)
+    return Tensor("kernel", inputs, shape, work.out_dtype, {"work": work})
+
+
+def operands_of(tensor: Tensor) -> dict[str, Tensor]:
+    return {operand.name: each for operand, each in zip(tensor["work"].inputs, tensor.inputs, strict=True)}
+
+
+def revised(tensor: Tensor, fields: dict[str, Any], **operands: Tensor) -> Tensor:
+    """A kernel with other fields and operands."""
+    result = kernel(tensor["work"].replace(**fields), tensor.shape, **(operands_of(tensor) | operands))
+    result.credit(tensor.source)
+    return result
+
+
+def matmul(a: Tensor, b: Tensor, **fields: Any) -> Tensor:
+    """As NumPy's, for operands with at least two axes."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    if b.shape[-2] != k:
+        raise ValueError(f"tensors of shapes {a.shape} and {b.shape} cannot be multiplied")
+    leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if math.prod(b.shape[:-2]) == 1:
+        sizes = {"m": math.prod(leading) * m}
+    else:
+        sizes = {"batch": math.prod(leading), "m": m}
+        a, b = algebra.broadcast(a, (*leading, m, k)), algebra.broadcast(b, (*leading, k, n))
+    work = Matmul.create({**sizes, "n": n, "k": k, "dtype": a.dtype, "const_b": b.known, **fields})
+    if not (k and work.output.size):
+        return filled((*leading, m, n), 0, work.out_dtype)
+    return kernel(work, (*leading, m, n), a=a, b=b)
+
+
+def with_vectors(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """A vector is a matrix of one row on the left and of one column on the right, and that axis is then dropped."""
+    result = product(algebra.with_rank(a, 2), reshape(b, (b.size, 1)) if b.rank == 1 else b)
+    *leading, m, n = result.shape
+    return reshape(result, (*leading, *[m][: a.rank > 1], *[n][: b.rank > 1]))
+
+
+def integer_product(product: Product, x: Tensor, x_zero: Tensor, weight: Tensor, weight_zero: Tensor) -> Tensor:
+    """product(x - x_zero, weight - weight_zero) in int32. The zero points broadcast against the result.
+
+    Kernels take int8 weights around zero, and one constant zero point for x. Since the product is bilinear, anything
+    else is a correction by products with ones, which fold away where their other operand is constant.
+    """
+    x_zero, weight_zero = _simplest(cast(x_zero, "int32")), _simplest(cast(weight_zero, "int32"))
+    if weight.dtype == "uint8":
+        weight = cast(apply("subtract", cast(weight, "int32"), 128), "int8")
+        weight_zero = apply("subtract", weight_zero, 128)
+    # A matmul's sums are the same for every row of ones, and for every column.
+    rows, columns = ((1, x.shape[-1]), (x.shape[-1], 1)) if product is matmul else (x.shape, weight.shape)
+
+    def centred(weights: Tensor) -> Tensor:
+        if x_zero.scalar is not None:
+            return product(x, weights, zero_point=x_zero.scalar)
+        excess = apply("multiply", product(filled(rows, 1, x.dtype), weights), x_zero)
+        return apply("subtract", product(x, weights), excess)
+
+    if weight_zero.scalar == 0:
+        return centred(weight)
+    return apply("subtract", centred(weight), apply("multiply", centred(filled(columns, 1, "int8")), weight_zero))
+
+
+def _simplest(x: Tensor) -> Tensor:
+    return constant(x.data.flat[0]) if x.known and x.size and (x.data == x.data.flat[0]).all() else x

@@ -1,0 +1,104 @@
+"""The passes over a graph, in order."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tilescout.graph import algebra, epilogues, patterns
+from tilescout.graph.formulas import make_layers
+from tilescout.graph.importer import import_graph
+from tilescout.graph.reader import OnnxFile, Shapes
+from tilescout.graph.tensor import Graph, Tensor
+from tilescout.logs.record import fastest
+from tilescout.logs.store import Store
+from tilescout.ops import Workload
+from tilescout.space import Space
+from tilescout.targets import Target
+
+# A separate pass over a kernel's output is no faster than this, in bytes a second through a core's L2.
+_PASS_BANDWIDTH = 40e9
+# Records from different searches disagree by this much.
+_NOISE = 1.05
+
+
+def optimised_graph(file: OnnxFile, shapes: Shapes | None, target: Target, store: Store | None) -> Graph:
+    """A graph of nothing but inputs, constants, reshapes, kernels, layers and Relax's functions."""
+    graph = import_graph(file, shapes)
+    _merge_equal(graph)
+    for rule in (patterns.gelu, patterns.normalisation, patterns.spelt_attention, patterns.quantised_product, _fold):
+        for tensor in graph.order():
+            if (equal := rule(tensor)) is not None:
+                _replace(tensor, equal)
+    _merge_equal(graph)
+    for fusion in (epilogues.absorbed, epilogues.requantised):
+        _fuse(graph, fusion, target, store)
+    make_layers(graph)
+    return graph
+
+
+@functools.lru_cache(maxsize=4096)
+def has_family(work: Workload, target: Target) -> bool:
+    return bool(Space(work, target).families)
+
+
+def _replace(tensor: Tensor, equal: Tensor) -> None:
+    if equal.shape != tensor.shape or equal.op == "input":
+        equal = Tensor("reshape", (equal,), tensor.shape, tensor.dtype)
+    tensor.become(equal)
+
+
+def _fold(tensor: Tensor) -> Tensor | None:
+    """Quantised weights that no integer kernel took become floats, and so does what is computed from them."""
+    if tensor.op == "kernel" and tensor["work"].op == "matmul" and tensor.inputs[1].known:
+        tensor.attributes = {"work": tensor["work"].replace(const_b=True)}
+    if not all(each.known for each in tensor.inputs):
+        return None
+    if tensor.op in algebra.ELEMENTWISE:
+        return algebra.fold(tensor)
+    if tensor.op == "view":
+        return algebra.view(tensor.inputs[0], tensor.shape, tensor["picks"])
+    return algebra.reshape(tensor.inputs[0], tensor.shape) if tensor.op == "reshape" else None
+
+
+def _merge_equal(graph: Graph) -> None:
+    """Compute each value once: exporters repeat a mask, for one, in every layer."""
+    seen: dict[Any, Tensor] = {}
+    first: dict[Tensor, Tensor] = {}
+    for tensor in graph.order():
+        tensor.inputs = tuple(first[each] for each in tensor.inputs)
+        key: Any = tensor
+        if tensor.inputs or tensor.scalar is not None:
+            key = (
+                tensor.op,
+                tensor.inputs,
+                tensor.shape,
+                tensor.dtype,
+                repr(tensor.scalar),
+                *tensor.attributes.items(),
+            )
+        first[tensor] = seen.setdefault(key, tensor)
+
+
+def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: Target, store: Store | None) -> None:
+    uses = graph.uses()
+    for tensor in graph.order():
+        # The later input first: the earlier one is then ready to be its residual.
+        for side, producer in reversed(list(enumerate(tensor.inputs))):
+            fused = fusion(tensor, side) if uses[producer] == 1 else None
+            if fused is not None and (fused.op != "kernel" or _repays(producer["work"], fused["work"], target, store)):
+                tensor.become(fused)
+                break
+
+
+def _repays(plain: Workload, fused: Workload, target: Target, store: Store | None) -> bool:
+    """Fusing saves a pass over memory, so it is taken unless no family can, or the log has it slower."""
+    if has_family(plain, target) and not has_family(fused, target):
+        return False
+    if store is None or fused == plain or target.kind != "cpu":
+        return True
+    together, apart = (
+        fastest(record for record in store.records(work.key) if record.measured_on(target)) for work in (fused, plain)
+    )
+    if not (together and apart and together.seconds and apart.seconds):
+        return True
+    return together.seconds <= _NOISE * apart.seconds + 2 * fused.output.bytes / _PASS_BANDWIDTH

@@ -1,0 +1,2 @@
+def on_npu(work, target):
+    return work
