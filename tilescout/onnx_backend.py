@@ -8,9 +8,8 @@ import onnx
 from onnx.backend import base
 
 from tilescout.deploy.model import Model
-from tilescout.errors import OperandError, TargetError
+from tilescout.errors import ModelError, OperandError, TargetError
 from tilescout.graph.compile import compile as compile_model
-from tilescout.graph.errors import ModelError
 from tilescout.graph.importer import require_supported
 from tilescout.graph.reader import OnnxFile
 

@@ -1,7 +1,6 @@
 """`tilescout export`."""
 
-import pickle
-import zipfile
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,12 +9,20 @@ import typer
 import tilescout
 from tilescout.cli import options
 from tilescout.cli.output import say, say_json
-from tilescout.errors import OperandError
+from tilescout.errors import ArchiveError, OperandError
+
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x128", help="The shape of a model's input, or the size of a dimension."),
+]
 
 
 def export(
-    workload: Annotated[str, typer.Argument(metavar="WORKLOAD")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.tsk")] = Path("kernel.tsk"),
+    workload: Annotated[str, typer.Argument(metavar="WORKLOAD|MODEL.onnx")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.tsk", help="Default: kernel.tsk, or MODEL.tsk.")
+    ] = None,
+    shapes: Shapes = None,
     bind: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FILE.npy", help="Store an operand in the file.")
     ] = None,
@@ -28,28 +35,64 @@ def export(
     plugins: options.Plugins = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write the best kernel that the log knows as one .tsk file."""
+    """Write a kernel or a whole model as one .tsk file, from the best schedules that the log knows."""
     options.skip_torch()
     options.load_plugins(plugins)
-    constants = dict(map(_read_constant, bind or ()))
-    kernel = tilescout.build(workload, target, threads=threads, logs=logs, require=require).bind(**constants)
-    kernel.export(output)
+    settings = {"target": target, "threads": threads, "logs": logs, "require": require}
+    if workload.lower().endswith(".onnx"):
+        if bind:
+            raise OperandError("--bind is for a workload. A model's weights are all stored.")
+        output = output or Path(f"{Path(workload).stem}.tsk")
+        about, summary = _export_model(workload, shapes, output, settings)
+    else:
+        if shapes:
+            raise OperandError("--shape is for a model, whose name ends in .onnx. A workload's text has its sizes.")
+        output = output or Path("kernel.tsk")
+        about, summary = _export_kernel(workload, read_arrays("--bind", bind), output, settings)
     if as_json:
-        about = {
-            name: getattr(kernel, name) for name in ("workload", "origin", "family", "knobs", "checked", "operands")
-        }
         say_json({"path": str(output), "bytes": output.stat().st_size, **about})
     else:
-        say(f"Wrote {output}: the {kernel.origin} {kernel.family} kernel, which takes ({', '.join(kernel.operands)}).")
+        say(f"Wrote {output}: {summary}.")
 
 
-def _read_constant(binding: str) -> tuple[str, Any]:
+def _export_kernel(
+    workload: str, constants: dict[str, Any], output: Path, settings: dict[str, Any]
+) -> tuple[dict[str, Any], str]:
+    kernel = tilescout.build(workload, **settings).bind(**constants)
+    kernel.export(output)
+    about = {name: getattr(kernel, name) for name in ("workload", "origin", "family", "knobs", "checked", "operands")}
+    return about, f"the {kernel.origin} {kernel.family} kernel, which takes ({', '.join(kernel.operands)})"
+
+
+def _export_model(
+    path: str, shapes: list[str] | None, output: Path, settings: dict[str, Any]
+) -> tuple[dict[str, Any], str]:
+    from tilescout.graph.reader import parse_shape_options
+
+    if output.resolve() == Path(path).resolve():
+        raise ArchiveError(f"Writing {output} would replace the model. Choose another name.")
+    model = tilescout.compile(path, shapes=parse_shape_options(shapes), **settings)
+    model.export(output)
+    origins = Counter(layer["origin"] for layer in model.layers)
+    about = {"inputs": model.inputs, "outputs": model.outputs, "origins": origins, "layers": model.layers}
+    counts = ", ".join(f"{count} {origin}" for origin, count in origins.items())
+    return (
+        about,
+        f"{origins.total()} layers ({counts}), from ({', '.join(model.inputs)}) to ({', '.join(model.outputs)})",
+    )
+
+
+def read_arrays(flag: str, bindings: list[str] | None) -> dict[str, Any]:
     import numpy as np
 
-    name, equals, path = binding.partition("=")
-    if not equals:
-        raise OperandError(f"--bind takes NAME=FILE.npy, not {binding}.")
-    try:
-        return name, np.load(path)
-    except (OSError, ValueError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
-        raise OperandError(f"Cannot read operand {name} from {path}, which must be a .npy file: {error}") from None
+    arrays = {}
+    for binding in bindings or ():
+        name, equals, path = binding.partition("=")
+        if not equals:
+            raise OperandError(f"{flag} takes NAME=FILE.npy, not {binding}.")
+        try:
+            with Path(path).open("rb") as stream:
+                arrays[name] = np.lib.format.read_array(stream)
+        except (OSError, ValueError, EOFError, MemoryError) as error:
+            raise OperandError(f"Cannot read operand {name} from {path}, which must be a .npy file: {error}") from None
+    return arrays

@@ -13,6 +13,7 @@ from tilescout.deploy.kernel import Kernel
 from tilescout.deploy.model_plan import Place, Plan, Step
 from tilescout.graph.code import Code, runner_library
 from tilescout.graph.memory import assign_buffers
+from tilescout.graph.partition import host_of
 from tilescout.graph.tensor import Graph, Tensor, constant
 from tilescout.targets import Target
 from tilescout.targets.cpu import Cpu
@@ -62,6 +63,7 @@ class _Calls:
 
 
 def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str) -> Archive:
+    machine, target = str(target), host_of(target)
     calls = _Calls(target)
     for tensor, code in codes.items():
         calls.add(tensor, code)
@@ -91,7 +93,7 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
 
     plan = Plan(
         name,
-        str(target),
+        machine,
         target.kind,
         target.threads,
         buffers,

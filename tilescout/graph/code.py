@@ -12,7 +12,7 @@ import tvm_ffi
 
 from tilescout.deploy.artifact import Artifact, Operand
 from tilescout.errors import BuildError, Error
-from tilescout.graph.optimise import has_family
+from tilescout.graph.partition import has_family, host_of
 from tilescout.graph.tensor import Tensor
 from tilescout.logs.store import Store
 from tilescout.measure import toolchain
@@ -39,15 +39,18 @@ class Code:
 def code_for(tensors: Iterable[Tensor], target: Target, store: Store, require: str | None) -> dict[Tensor, Code]:
     """Equal workloads and equal layers are compiled once."""
     keys = {tensor: _key(tensor) for tensor in tensors}
+    host = host_of(target)
     light = [key for key in dict.fromkeys(keys.values()) if isinstance(key, Layer)]
-    codes: dict[Any, Code] = dict(_layer_code(light, target)) if light else {}
+    codes: dict[Any, Code] = dict(_layer_code(light, host)) if light else {}
     for tensor, key in keys.items():
         if key in codes:
             continue
         if isinstance(key, Workload):
-            codes[key] = _kernel_code(key, target, store, require, tensor.source)
+            codes[key] = _kernel_code(
+                key, target if tensor.attributes.get("npu") else host, store, require, tensor.source
+            )
         else:
-            codes[key] = _plain_code(tensor["function"], target, tensor.source, _about(tensor["name"], "from Relax"))
+            codes[key] = _plain_code(tensor["function"], host, tensor.source, _about(tensor["name"], "from Relax"))
     return {tensor: codes[key] for tensor, key in keys.items()}
 
 
@@ -87,6 +90,8 @@ def _kernel_code(work: Workload, target: Target, store: Store, require: str | No
     choice = choose(work, target, store, require)
     artifact = choice.artifact
     about = _about(work.op, str(choice.candidate), work) | {"origin": choice.origin, "checked": choice.checked}
+    if target.modelled:
+        about["modelled"] = {"seconds": artifact.details["seconds"], "knobs": choice.candidate.knobs}
     about["scratch_bytes"] = artifact.details.get("scratch_bytes", 0)
     return Code(artifact.library, "main", (*work.inputs, work.output), about, artifact)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.errors import Error
+from tilescout.errors import Error, ModelError
 from tilescout.graph import (  # noqa: F401  (they register their converters)
     convert_arithmetic,
     convert_attention,
@@ -15,7 +15,6 @@ from tilescout.graph import (  # noqa: F401  (they register their converters)
     convert_shapes,
 )
 from tilescout.graph.convert_relax import relax_converts, through_relax
-from tilescout.graph.errors import ModelError
 from tilescout.graph.node import CONVERTERS, FLOATS, Declined, Node
 from tilescout.graph.reader import OnnxFile, Shapes, dtype_of, onnx
 from tilescout.graph.tensor import Graph, Tensor, constant, filled

@@ -1,18 +1,17 @@
 """The passes over a graph, in order."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from tilescout.graph import algebra, epilogues, patterns
 from tilescout.graph.formulas import make_layers
 from tilescout.graph.importer import import_graph
+from tilescout.graph.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.reader import OnnxFile, Shapes
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.logs.record import fastest
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
-from tilescout.space import Space
 from tilescout.targets import Target
 
 # A separate pass over a kernel's output is no faster than this, in bytes a second through a core's L2.
@@ -29,16 +28,29 @@ def optimised_graph(file: OnnxFile, shapes: Shapes | None, target: Target, store
         for tensor in graph.order():
             if (equal := rule(tensor)) is not None:
                 _replace(tensor, equal)
+    for tensor in graph.order():
+        for variant in (patterns.tokens_first, patterns.narrow_weights):
+            if (equal := variant(tensor)) is not None and _available(tensor, equal, target):
+                tensor.become(equal)
     _merge_equal(graph)
     for fusion in (epilogues.absorbed, epilogues.requantised):
         _fuse(graph, fusion, target, store)
+    if target.kind == "npu":
+        move_to_npu(graph, target)
     make_layers(graph)
     return graph
 
 
-@functools.lru_cache(maxsize=4096)
-def has_family(work: Workload, target: Target) -> bool:
-    return bool(Space(work, target).families)
+def _available(original: Tensor, variant: Tensor, target: Target) -> bool:
+    kernel = variant if variant.op == "kernel" else variant.inputs[0]
+    return _family_remains(original["work"], kernel["work"], target)
+
+
+def _family_remains(before: Workload, after: Workload, target: Target) -> bool:
+    def runs(work: Workload) -> bool:
+        return on_npu(work, target) is not None if target.kind == "npu" else has_family(work, target)
+
+    return runs(after) or not runs(before)
 
 
 def _replace(tensor: Tensor, equal: Tensor) -> None:
@@ -92,7 +104,7 @@ def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: 
 
 def _repays(plain: Workload, fused: Workload, target: Target, store: Store | None) -> bool:
     """Fusing saves a pass over memory, so it is taken unless no family can, or the log has it slower."""
-    if has_family(plain, target) and not has_family(fused, target):
+    if not _family_remains(plain, fused, target):
         return False
     if store is None or fused == plain or target.kind != "cpu":
         return True

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, broadcast, cast, reshape, with_rank
 from tilescout.graph.convert_arithmetic import layer_norm
-from tilescout.graph.convert_attention import attention
+from tilescout.graph.convert_attention import SWAP_HEADS, attention
 from tilescout.graph.convert_products import convolve
-from tilescout.graph.kernels import integer_product, matmul
+from tilescout.graph.kernels import integer_product, matmul, revised
 from tilescout.graph.tensor import Tensor, constant
-from tilescout.ops import Conv2d, Matmul, layers
+from tilescout.ops import Attention, Conv2d, Matmul, layers
+from tilescout.ops.contraction import Contraction
 
 # Adding this to a float32 score gives the same as replacing the score with it.
 _ABSORBING = -1e30
@@ -84,6 +85,27 @@ def quantised_product(tensor: Tensor) -> Tensor | None:
     product = matmul if isinstance(work, Matmul) else functools.partial(convolve, Conv2d, **fields)
     sums = integer_product(product, x, reshape(x_zero, ()), weight, reshape(zero, (zero.size,)))
     return apply("multiply", cast(sums, "float32"), apply("multiply", reshape(scale, (scale.size,)), x_scale))
+
+
+def tokens_first(tensor: Tensor) -> Tensor | None:
+    """Attention can read heads where the projections left them, which saves transposing q, k, v and its result."""
+    if not isinstance(tensor.attributes.get("work"), Attention):
+        return None
+    moved = {name: algebra.transpose(x, SWAP_HEADS) for name, x in zip("qkv", tensor.inputs, strict=False)}
+    if sum(x.op == "view" for x in moved.values()) > 1:
+        return None
+    result = revised(tensor, {"layout": "blhd"}, **moved)
+    result.shape = tuple(tensor.shape[axis] for axis in SWAP_HEADS)
+    return algebra.transpose(result, SWAP_HEADS)
+
+
+def narrow_weights(tensor: Tensor) -> Tensor | None:
+    """Weights of seven bits cannot saturate AVX2's fast product of bytes."""
+    work = tensor.attributes.get("work")
+    if not isinstance(work, Contraction) or not work.quantised or not tensor.inputs[1].known:
+        return None
+    weights = tensor.inputs[1].data
+    return revised(tensor, {"narrow_weights": True}) if weights.min() >= -64 and weights.max() <= 64 else None
 
 
 def _dequantised(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.errors import suggest
-from tilescout.graph.errors import ModelError
+from tilescout.errors import ModelError, suggest
 from tilescout.graph.tensor import Shape
 from tilescout.ops.fields import MOST_ELEMENTS
 

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from tilescout import targets
-from tilescout.graph.optimise import has_family, optimised_graph
-from tilescout.graph.partition import on_npu
+from tilescout.graph.optimise import optimised_graph
+from tilescout.graph.partition import has_family
 from tilescout.graph.reader import OnnxFile, Source, parse_shape_options
 from tilescout.ops import Workload
 from tilescout.targets import Target
@@ -15,6 +15,4 @@ def model_workloads(path: Source, target: str | Target, shape_options: list[str]
     machine = targets.resolve(target) if isinstance(target, str) else target
     graph = optimised_graph(OnnxFile.read(path), parse_shape_options(shape_options), machine, None)
     works = [tensor["work"] for tensor in graph.order() if tensor.op == "kernel"]
-    if machine.kind == "npu":
-        works = [on_npu(work, machine) or work for work in works]
     return {work: float(count) for work, count in Counter(works).items() if has_family(work, machine)}
