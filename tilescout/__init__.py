@@ -14,6 +14,7 @@ _HOMES = {
     "ArchiveError": "errors:ArchiveError",
     "BuildError": "errors:BuildError",
     "LogError": "errors:LogError",
+    "ModelError": "errors:ModelError",
     "OperandError": "errors:OperandError",
     "ScheduleError": "errors:ScheduleError",
     "TargetError": "errors:TargetError",

@@ -36,6 +36,10 @@ class LogError(Error):
     """A tuning log cannot be read or written."""
 
 
+class ModelError(Error, ValueError):
+    """A model cannot be read, lacks a shape, or uses something unsupported."""
+
+
 class ArchiveError(Error):
     """A .tsk file cannot be written, is damaged, or is for another machine."""
 
