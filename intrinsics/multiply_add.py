@@ -87,31 +87,37 @@ def integer_unit(target: Cpu, narrow_weights: bool = False) -> Unit:
 
 @functools.cache
 def tensor_intrinsic(unit: Unit, lanes: int) -> str:
-    """Register the unit for `Schedule.tensorize`, on first use, and return its name."""
-    shapes = {"left": (unit.depth,), "right": (lanes, unit.depth), "sums": (lanes,)}
+    """Register the unit for `Schedule.tensorize`, on first use, and return its name.
+
+    It matches a loop over the lanes around one over the `depth` elements. A depth of 1 has no such loop or axis.
+    """
+    deep = unit.depth > 1
+    shapes = {"left": (unit.depth,), "right": (lanes, unit.depth)[: 1 + deep], "sums": (lanes,)}
     dtypes = {"left": unit.left_dtype, "right": unit.right_dtype, "sums": unit.sum_dtype}
 
     def function(body: Callable[..., tirx.Stmt]) -> tirx.PrimFunc:
         left, right, sums = buffers = [
-            tirx.decl_buffer(shape, dtypes[name], name, offset_factor=1, layout=None) for name, shape in shapes.items()
+            tirx.decl_buffer(shape, dtypes[name], name, data_alignment=1, offset_factor=1, layout=None)
+            for name, shape in shapes.items()
         ]
         root = _block("root", [], [_whole(sums), _whole(left), _whole(right)], [_whole(sums)], body(*buffers), [])
         return tirx.PrimFunc(buffers, root).with_attr("s_tir", True)
 
     def meaning(left: Expression, right: Expression, sums: Expression) -> tirx.Stmt:
-        loops = [tirx.Var("lane", "int32"), tirx.Var("element", "int32")]
-        axes = [tirx.IterVar((0, lanes), "l", tirx.IterVar.DataPar), te.reduce_axis((0, unit.depth), "e")]
-        lane, element = (axis.var for axis in axes)
-        product = convert(left[element], unit.sum_dtype) * convert(right[lane, element], unit.sum_dtype)
-        reads = [_point(sums, lane), _point(left, element), _point(right, lane, element)]
+        loops = [tirx.Var("lane", "int32"), tirx.Var("element", "int32")][: 1 + deep]
+        axes = [tirx.IterVar((0, lanes), "l", tirx.IterVar.DataPar), te.reduce_axis((0, unit.depth), "e")][: 1 + deep]
+        place = lane, *_ = tuple(axis.var for axis in axes)
+        element = place[1] if deep else 0
+        product = convert(left[element], unit.sum_dtype) * convert(right[place], unit.sum_dtype)
+        reads = [_point(sums, lane), _point(left, element), _point(right, *place)]
         nest = _block("update", axes, reads, reads[:1], tirx.BufferStore(sums, sums[lane] + product, [lane]), loops)
         for loop, extent in reversed(list(zip(loops, shapes["right"], strict=True))):
             nest = tirx.For(loop, 0, extent, tirx.ForKind.SERIAL, nest)
         return nest
 
     def instruction(left: Expression, right: Expression, sums: Expression) -> tirx.Stmt:
-        word = unit.words(left.vload([0], f"{unit.left_dtype}x{unit.depth}") if unit.depth > 1 else left[0])
-        vector = unit.words(right.vload([0, 0], f"{unit.right_dtype}x{lanes * unit.depth}"))
+        word = unit.words(left.vload([0], f"{unit.left_dtype}x{unit.depth}") if deep else left[0])
+        vector = unit.words(right.vload([0] * (1 + deep), f"{unit.right_dtype}x{lanes * unit.depth}"))
         return sums.vstore([0], unit.apply(sums.vload([0], f"{unit.sum_dtype}x{lanes}"), splat(word, lanes), vector))
 
     name = f"tilescout.{unit.name}.{lanes}"

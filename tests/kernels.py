@@ -1,7 +1,9 @@
 """Shared by the CPU kernel tests: draws of knobs, and references that share no code with tilescout."""
 
+import ctypes
 import itertools
 import math
+import mmap
 
 import ml_dtypes
 import numpy as np
@@ -106,11 +108,22 @@ def attention(work, inputs):
     return result.swapaxes(1, 2) if work.layout == "blhd" else result
 
 
+def fenced(array):
+    """A copy that ends where readable memory does, so that a kernel which runs past it crashes."""
+    size = array.nbytes + -array.nbytes % mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = pages[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def assert_matches(kernel, reference, inputs=None):
     work = ts.workload(kernel.workload)
     inputs = inputs or work.sample_inputs(seed=7)
-    actual, expected = kernel(**inputs), reference(work, inputs)
-    assert (actual.shape, actual.dtype.name) == (expected.shape, work.out_dtype)
+    expected = reference(work, inputs)
+    out = fenced(np.full(expected.shape, 77, work.out_dtype))
+    actual = kernel(**{name: fenced(array) for name, array in inputs.items()}, out=out)
     if "int" in work.out_dtype:
         np.testing.assert_array_equal(actual, expected)
     else:

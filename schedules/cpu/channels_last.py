@@ -69,7 +69,7 @@ def read_image(
         )
 
     def copy_row(image: Index, row: Index, to: Index) -> None:
-        pieces, length = (1, work.w * work.ic) if runs == 1 else (work.w * runs, run)
+        pieces, length = (1, work.w * work.ic) if group_stride == work.group_ic else (work.w * runs, run)
         for piece in writer.loop("piece", pieces):
             start, end = (image * work.h + row) * work.w * work.ic + piece * length, to + piece * group_stride
 

@@ -53,10 +53,13 @@ class Patches:
     def pixels(self, writer: Writer, patch: Index, extra: int = 0) -> tuple[Index, list[Index], list[Index]]:
         """A patch's image, rows and columns in the output, with `extra` more of each."""
         image, *places = unflatten(writer, patch, **self._extents)
-        rows, columns = (
-            [writer.let("pixel", phase + (step * self.size + each) * dilation) for each in range(self.size + extra)]
-            for phase, step, dilation in zip(places[:2], places[2:], self.work.dilation, strict=True)
-        )
+
+        def along(phase: Index, step: Index, dilation: int) -> list[Index]:
+            # Through a register, which TVM's simplifier does not look behind: it would take seconds over the divisions.
+            first = writer.let("first", writer.register("first", phase + step * self.size * dilation).value)
+            return [first + each * dilation for each in range(self.size + extra)]
+
+        rows, columns = map(along, places[:2], places[2:], self.work.dilation)
         return image, rows, columns
 
 

@@ -12,6 +12,7 @@ from tilescout.deploy.runtime import runtime_function
 from tilescout.errors import OperandError
 
 CACHE_LINE = 64
+_NOTHING = np.zeros(1, np.int64)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -51,6 +52,8 @@ def dense(array: np.ndarray) -> np.ndarray:
 
 def as_tensor(array: np.ndarray) -> Any:
     """Wrap a dense array for TVM, without a copy."""
+    if not array.size:  # whose strides NumPy and TVM disagree on
+        return _view(as_tensor(_NOTHING), array.dtype.name, array.shape)
     if array.dtype.isbuiltin != 1 and array.dtype.name == "bfloat16":  # which NumPy will not export
         return _view(as_tensor(array.view(np.uint16)), "bfloat16")
     # Only versioned DLPack can carry a read-only array.
@@ -59,7 +62,7 @@ def as_tensor(array: np.ndarray) -> Any:
 
 def as_argument(array: np.ndarray) -> Any:
     """What to pass to a compiled function. TVM takes an ordinary array as it is, which saves a microsecond."""
-    if array.flags.carray and array.dtype.isbuiltin == 1:
+    if array.flags.carray and array.dtype.isbuiltin == 1 and array.size:
         return array
     return as_tensor(dense(array))
 
@@ -81,8 +84,9 @@ def require_bounds(indices: Mapping[Operand, np.ndarray]) -> None:
             )
 
 
-def _view(tensor: Any, dtype: str) -> Any:
-    return runtime_function("runtime.TVMTensorCreateView")(tensor, tvm_ffi.Shape(tensor.shape), tvm_ffi.dtype(dtype), 0)
+def _view(tensor: Any, dtype: str, shape: tuple[int, ...] | None = None) -> Any:
+    create = runtime_function("runtime.TVMTensorCreateView")
+    return create(tensor, tvm_ffi.Shape(shape or tensor.shape), tvm_ffi.dtype(dtype), 0)
 
 
 def _from_dlpack(value: Any, name: str) -> np.ndarray:
