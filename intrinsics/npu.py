@@ -108,6 +108,11 @@ def _meaning_and_call(instruction: Instruction, scope: str) -> tuple[Any, Any]:
     def product(a: Any, b: Any) -> Any:
         return (a.astype(sum_type) - instruction.zero_point) * b.astype(sum_type)
 
+    def address(tile: Any, access: int) -> Any:
+        """`access_ptr`, but for bfloat16, whose pointer TVM would widen to float32 while the buffer stays 16 bits."""
+        element = T.type_annotation(str(tile.ty.dtype.dtype).replace("bfloat16", "uint16"))
+        return T.tvm_access_ptr(element, tile.data, tile.elem_offset, tile.strides[0] * tile.shape[0], access)
+
     @T.prim_func(s_tir=True)
     def meaning(a: T.handle, b: T.handle, c: T.handle) -> None:
         A = T.match_buffer(a, (m, k), a_type, offset_factor=1, scope=L1)
@@ -130,8 +135,6 @@ def _meaning_and_call(instruction: Instruction, scope: str) -> tuple[Any, Any]:
         with T.sblock("root"):
             T.reads(C[0:m, 0:n], A[0:m, 0:k], B[0:k, 0:n])
             T.writes(C[0:m, 0:n])
-            T.evaluate(
-                T.call_extern("int32", name, A.access_ptr("r"), lda, B.access_ptr("r"), ldb, C.access_ptr("rw"), ldc)
-            )
+            T.evaluate(T.call_extern("int32", name, address(A, 1), lda, address(B, 1), ldb, address(C, 3), ldc))
 
     return meaning, call

@@ -1,5 +1,6 @@
 /* The host's bit-accurate model of one call of an NPU's unit: c += a b. npu.py includes it once for each unit,
-   having defined NAME, M, N, K, the types A, B, WIDE and SUM, WIDEN, ZERO_POINT and MANTISSA_BITS. */
+   having defined NAME, M, N, K, the types A, B, WIDE and SUM, WIDEN, ZERO_POINT and MANTISSA_BITS.
+   WIDEST names the host's vector instructions. */
 
 #ifndef NPU_UNIT_SHARED
 #define NPU_UNIT_SHARED
@@ -33,7 +34,7 @@ static inline void share_exponent(float* group, int bits) {
 }
 #endif
 
-int NAME(const A* a, int a_stride, const B* b, int b_stride, SUM* c, int c_stride) {
+WIDEST int NAME(const A* a, int a_stride, const B* b, int b_stride, SUM* c, int c_stride) {
   WIDE left[M][K], right[K][N];
   for (int i = 0; i < M; i++)
     for (int k = 0; k < K; k++) left[i][k] = WIDEN(a[(int64_t)i * a_stride + k]) - ZERO_POINT;

@@ -1,1 +1,3 @@
-"""Schedule families for NPUs."""
+"""Schedule families for NPUs. Importing one registers it."""
+
+from tilescout.schedules.npu import attention, conv2d, matmul  # noqa: F401

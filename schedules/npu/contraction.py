@@ -1,0 +1,59 @@
+"""One sum of products and its epilogue: what matmul and convolution have in common."""
+
+from abc import abstractmethod
+from typing import Any, Generic, TypeVar
+
+from tilescout.intrinsics import npu
+from tilescout.ops.contraction import Contraction
+from tilescout.schedules.npu.family import NpuFamily
+from tilescout.schedules.npu.plan import Plan
+from tilescout.schedules.npu.stages import Shape, Stages, View
+from tilescout.schedules.npu.tiling import deal, tile
+from tilescout.space import Knobs, Ranges
+from tilescout.targets.npu import Npu
+from tilescout.targets.npu_keys import BLOCK_FLOATS, ELEMENT_BYTES
+
+ContractionT = TypeVar("ContractionT", bound=Contraction)
+
+
+class ContractionFamily(NpuFamily[ContractionT], Generic[ContractionT]):
+    @abstractmethod
+    def view(self, work: ContractionT, target: Npu) -> View: ...
+
+    def stages(self, work: ContractionT, target: Npu) -> Stages:
+        return Stages(work)
+
+    def shapes(self, work: ContractionT, target: Npu) -> list[Shape]:
+        return [self.view(work, target).shape]
+
+    def knobs(self, work: ContractionT, target: Npu) -> Ranges:
+        plain = len(work.inputs) == 2 and work.act == "none" and work.out_dtype == work.sum_dtype
+        return super().knobs(work, target) | {"epilogue": ["fused"] if plain else ["fused", "separate"]}
+
+    def resident(self, work: ContractionT, target: Npu, knobs: Knobs) -> dict[str, float]:
+        width = ELEMENT_BYTES[npu.unit_type(work)]
+        activations, weights = work.inputs[:2]
+        sizes = {
+            "input_in": (activations.name, activations.size * width),
+            "weight_in": (weights.name, weights.size * width),
+            "out_in": ("out", work.output.bytes),
+        }
+        return dict(entry for knob, entry in sizes.items() if knobs[knob] == "l1")
+
+    def write(self, work: ContractionT, target: Npu, knobs: Knobs) -> Any:
+        [plan] = self.plans(work, target, knobs)
+        return self.write_plan(work, plan, list(self.resident(work, target, knobs)), knobs["epilogue"] == "fused")
+
+    def write_plan(
+        self, work: ContractionT, plan: Plan, resident: list[str], fused: bool = True, block_float_out: bool = False
+    ) -> Any:
+        stages, types = self.stages(work, plan.target), npu.instruction_for(work, plan.target).types
+        stages.as_matmul(work.op, self.view(work, plan.target), plan.padded, types, work.zero_point)
+        if fused and "epilogue" in stages:
+            stages.absorb(f"{work.op}_out", "epilogue")
+        schedule = stages.schedule(**{npu.RESIDENT: resident})
+        tiled = tile(schedule, work.op, plan, work)
+        deal(schedule, tiled.outer[:3])
+        if block_float_out and plan.unit.dtype in BLOCK_FLOATS:
+            schedule.annotate(tiled.store, npu.FORMAT, plan.unit.dtype)
+        return schedule

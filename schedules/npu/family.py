@@ -1,0 +1,163 @@
+"""What the NPU's families share: the knobs of a blocked matmul, their limits, and defaults from rough arithmetic."""
+
+import functools
+import itertools
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from tilescout.errors import ScheduleError
+from tilescout.intrinsics.npu import unit_type
+from tilescout.schedules.npu.plan import Plan, tiles_of, up
+from tilescout.schedules.npu.stages import Shape
+from tilescout.space import Family, Knobs, Program, Ranges, WorkloadT
+from tilescout.targets.npu import Npu
+from tilescout.targets.npu_keys import ELEMENT_BYTES
+
+_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+PLACES = ["dram", "l1"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NpuProgram(Program):
+    """One that knows where it came from, so that the same knobs can be checked on a smaller workload."""
+
+    schedule: Any
+    family: "NpuFamily[Any]"
+    knobs: Knobs
+
+
+class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
+    target = "npu"
+    # How a family's input is laid out for the unit.
+    layout = "tiles"
+
+    @abstractmethod
+    def shapes(self, work: WorkloadT, target: Npu) -> list[Shape]:
+        """The batched matmuls that the workload comes down to."""
+
+    @abstractmethod
+    def write(self, work: WorkloadT, target: Npu, knobs: Knobs) -> Any:
+        """The `tvm.s_tir.Schedule`."""
+
+    @abstractmethod
+    def sample(self, work: WorkloadT, target: Npu, knobs: Knobs) -> WorkloadT:
+        """A small workload of the same kind, with more than one block along each axis that has them."""
+
+    @abstractmethod
+    def resident(self, work: WorkloadT, target: Npu, knobs: Knobs) -> dict[str, float]:
+        """The buffers that the knobs shard over L1, with their bytes."""
+
+    def plans(self, work: WorkloadT, target: Npu, knobs: Knobs) -> list[Plan]:
+        unit = target.unit(unit_type(work))
+        return [
+            Plan.of(target, unit, shape, _clipped(knobs, tiles_of(shape, unit))) for shape in self.shapes(work, target)
+        ]
+
+    def l1_bytes(self, work: WorkloadT, plans: list[Plan]) -> int:
+        return max(plan.l1_bytes for plan in plans)
+
+    def knobs(self, work: WorkloadT, target: Npu) -> Ranges:
+        unit = target.unit(unit_type(work))
+        if work.flops == 0:
+            raise ScheduleError("there is nothing to multiply.")
+        tiles = [tiles_of(shape, unit) for shape in self.shapes(work, target)]
+        return {
+            "m_block": _sizes(max(each.m for each in tiles), (target.rows, target.cores)),
+            "n_block": _sizes(max(each.n for each in tiles), (target.columns, target.cores)),
+            "k_block": _sizes(max(each.k for each in tiles), ()),
+            "order": ["output", "weight", "input"],
+            "depth": [1, 2, 3, 4],
+            "out_depth": [1, 2],
+            "sums": ["accumulator", "l1"],
+            "sharding": ["block", "height", "width"] if target.cores > 1 else ["block"],
+            "multicast": [1, 0] if target.cores > 1 else [1],
+            "input_in": PLACES,
+            "weight_in": PLACES,
+            "out_in": PLACES,
+            "edges": ["mask", "pad"],
+        }
+
+    def check(self, work: WorkloadT, target: Npu, knobs: Knobs) -> None:
+        for memory, needed in self.memory(work, target, knobs).items():
+            target.require_room(memory, needed)
+
+    def memory(self, work: WorkloadT, target: Npu, knobs: Knobs) -> dict[str, int]:
+        """The bytes that one core needs, without writing the program."""
+        plans = self.plans(work, target, knobs)
+        shards = sum(math.ceil(size / target.cores) for size in self.resident(work, target, knobs).values())
+        return {"l1": self.l1_bytes(work, plans) + shards, "accumulator": max(plan.accumulator_bytes for plan in plans)}
+
+    def default(self, work: WorkloadT, target: Npu) -> Knobs:
+        return dict(self.guess(work, target))
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019  (families live as long as the process)
+    def guess(self, work: WorkloadT, target: Npu, held: tuple[tuple[str, Any], ...] = ()) -> Knobs:
+        """The knobs that rough arithmetic favours, with `held` ones fixed. If nothing fits, the smallest."""
+        ranges = self.knobs(work, target) | {name: [value] for name, value in held}
+        best = {name: values[0] for name, values in ranges.items()}
+        # Blocks and sharding pull on each other, so they move together; the rest one at a time.
+        groups = [("depth",), ("m_block", "n_block", "sharding", "sums"), ("k_block",), ("order",), ("out_depth",)]
+        for group in groups + groups[1:3]:
+            names = [name for name in group if name in ranges]
+            points = (dict(zip(names, each, strict=True)) for each in itertools.product(*map(ranges.get, names)))
+            best = min((best | point for point in points), key=lambda knobs: self._rough(work, target, knobs))
+        return best
+
+    def features(self, work: WorkloadT, target: Npu, knobs: Knobs) -> dict[str, float]:
+        plans, memory = self.plans(work, target, knobs), self.memory(work, target, knobs)
+        ideal = sum(math.prod(vars(plan.tiles).values()) * plan.unit.call_cycles for plan in plans) / target.cores
+        busy = [self._busy(plan, knobs) for plan in plans]
+        return {f"{name}_over_ideal": sum(each[name] for each in busy) / ideal for name in busy[0]} | {
+            "rough_over_ideal": self._rough(work, target, knobs)[1] / ideal,
+            "l1_share": memory["l1"] / target.l1_bytes,
+            "accumulator_share": memory["accumulator"] / target.accumulator_bytes,
+            "core_share": math.prod(plans[0].cores) / target.cores,
+            "waves": math.prod(plans[0].waves),
+            "k_steps": plans[0].blocks.k,
+        }
+
+    def priority(self, work: WorkloadT, target: Npu) -> float:
+        return 1
+
+    def schedule(self, work: WorkloadT, target: Npu, knobs: Knobs) -> Program:
+        schedule = self.write(work, target, knobs)
+        return NpuProgram(schedule.mod, schedule=schedule, family=self, knobs=knobs)
+
+    def _busy(self, plan: Plan, knobs: Knobs) -> dict[str, float]:
+        return plan.rough_cycles(knobs["input_in"] == "dram", knobs["weight_in"] == "dram")
+
+    def _rough(self, work: WorkloadT, target: Npu, knobs: Knobs) -> tuple[float, float]:
+        """By how much the memories overflow, and then the cycles."""
+        over = sum(
+            max(0, size - getattr(target, f"{name}_bytes")) for name, size in self.memory(work, target, knobs).items()
+        )
+        cycles = 0.0
+        for plan in self.plans(work, target, knobs):
+            busy = self._busy(plan, knobs)
+            loading = max(busy["dram"], busy["noc"])
+            working = max(busy["compute"], busy["l1"]) + target.l1_contention * min(busy["compute"], busy["l1"])
+            waves = math.prod(plan.waves)
+            stored = plan.shape.batches * plan.shape.m * plan.shape.n * ELEMENT_BYTES.get(work.out_dtype, 4)
+            writing = stored / target.dram_bytes_per_cycle / target.write_efficiency * (knobs["out_in"] == "dram")
+            # Nothing hides the first load or the last store.
+            hidden = 0 if plan.depth == 1 else 1 - 1 / (waves * plan.blocks.k)
+            working += writing / (waves if plan.out_depth > 1 else 1)
+            cycles += max(max(loading, working) + (1 - hidden) * min(loading, working), busy["dram"] + writing)
+        return over, cycles
+
+
+def beyond_one_block(size: int, block: int) -> int:
+    """A length with a second, ragged block."""
+    return min(size, block + 1 + (size - 1) % min(block, 48))
+
+
+def _sizes(tiles: int, shares: tuple[int, ...]) -> list[int]:
+    """Round sizes, and those that deal the tiles evenly."""
+    even = {up(tiles, cores * waves) for cores in (1, *shares) for waves in (1, 2)}
+    return sorted(size for size in {*_SIZES, *even} if size <= min(tiles, _SIZES[-1]))
+
+
+def _clipped(knobs: Knobs, tiles: Shape) -> Knobs:
+    return knobs | {f"{side}_block": min(knobs[f"{side}_block"], getattr(tiles, side)) for side in "mnk"}

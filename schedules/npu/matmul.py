@@ -1,0 +1,53 @@
+"""Matmul in blocks of tiles."""
+
+from typing import Any
+
+from tvm.s_tir import Schedule
+
+from tilescout.errors import ScheduleError
+from tilescout.intrinsics.npu import unit_type
+from tilescout.ops import Matmul
+from tilescout.schedules.npu.contraction import ContractionFamily
+from tilescout.schedules.npu.family import beyond_one_block
+from tilescout.schedules.npu.stages import Shape, View
+from tilescout.space import Family, Knobs, Ranges, register
+from tilescout.targets.npu import Npu
+
+
+@register
+class Blocked(ContractionFamily[Matmul]):
+    name = "blocked"
+    op = "matmul"
+
+    def view(self, work: Matmul, target: Npu) -> View:
+        shape = Shape(work.batches, work.m, work.n, work.k)
+        return View(shape, lambda *place: place[work.batch is None :])
+
+    def sample(self, work: Matmul, target: Npu, knobs: Knobs) -> Matmul:
+        unit = target.unit(unit_type(work))
+        sizes = {
+            side: beyond_one_block(getattr(work, side), knobs[f"{side}_block"] * getattr(unit, side)) for side in "mnk"
+        }
+        return work.replace(batch=work.batch and min(work.batch, 2), **sizes)
+
+
+@register
+class Empty(Family[Matmul, Npu]):
+    """With an axis of length 0 the unit has nothing to do, and the vector units write the epilogue of zeros."""
+
+    name = "empty"
+    op = "matmul"
+    target = "npu"
+
+    def knobs(self, work: Matmul, target: Npu) -> Ranges:
+        if work.flops:
+            raise ScheduleError("it is for matmuls with an axis of length 0.")
+        target.unit(unit_type(work))
+        return {}
+
+    def schedule(self, work: Matmul, target: Npu, knobs: Knobs) -> Any:
+        schedule = Schedule(work.definition())
+        block = schedule.get_sblock("matmul")
+        # Otherwise the sums start at zero only inside the loop over k, which never runs.
+        schedule.decompose_reduction(block, schedule.get_loops(block)[-1])
+        return schedule

@@ -1,0 +1,152 @@
+"""How one batched matmul is cut into blocks and dealt to the cores. Sizes are in tiles unless they say bytes."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from tilescout.schedules.npu.stages import Shape
+from tilescout.space import Knobs
+from tilescout.targets.npu import Npu
+from tilescout.targets.npu_keys import ELEMENT_BYTES, Unit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    target: Npu
+    unit: Unit
+    shape: Shape
+    m_block: int
+    n_block: int
+    k_block: int
+    # Which block stays in a core while the others pass: "output", "weight" or "input".
+    order: str = "output"
+    depth: int = 2
+    out_depth: int = 1
+    sharding: str = "block"
+    multicast: int = 1
+    # Where a block's partial sums wait between blocks of k: "accumulator" or "l1".
+    sums: str = "accumulator"
+    edges: str = "mask"
+    # With sums in L1, the part of a block that is in the accumulator at once. The largest that fits, unless given.
+    given_part: tuple[int, int] | None = None
+    # The blocks along m and n that each core takes. As few as the grid allows, unless given.
+    given_waves: tuple[int, int] | None = None
+
+    @classmethod
+    def of(cls, target: Npu, unit: Unit, shape: Shape, knobs: Knobs) -> "Plan":
+        own = {name: value for name, value in knobs.items() if name in cls.__dataclass_fields__}
+        return cls(target=target, unit=unit, shape=shape, **own)
+
+    @functools.cached_property
+    def tiles(self) -> Shape:
+        return tiles_of(self.shape, self.unit)
+
+    @functools.cached_property
+    def blocks(self) -> Shape:
+        tiles = self.tiles
+        return Shape(tiles.batches, up(tiles.m, self.m_block), up(tiles.n, self.n_block), up(tiles.k, self.k_block))
+
+    @functools.cached_property
+    def padded(self) -> Shape:
+        """In elements. Masks stop at the last tile that holds anything; padding fills whole blocks."""
+        tiles, unit, blocks = self.tiles, self.unit, self.blocks
+        if self.edges == "pad":
+            tiles = Shape(tiles.batches, blocks.m * self.m_block, blocks.n * self.n_block, blocks.k * self.k_block)
+        return Shape(tiles.batches, tiles.m * unit.m, tiles.n * unit.n, tiles.k * unit.k)
+
+    @functools.cached_property
+    def waves(self) -> tuple[int, int, int]:
+        """Along the batch, m and n. The batch takes the cores that m and n leave."""
+        target, blocks = self.target, self.blocks
+        rows, columns = {"height": (target.cores, 1), "width": (1, target.cores)}.get(
+            self.sharding, (target.rows, target.columns)
+        )
+        m, n = self.given_waves or (up(blocks.m, rows), up(blocks.n, columns))
+        return up(blocks.batches, target.cores // (up(blocks.m, m) * up(blocks.n, n))), m, n
+
+    @functools.cached_property
+    def cores(self) -> tuple[int, int, int]:
+        blocks, waves = self.blocks, self.waves
+        return up(blocks.batches, waves[0]), up(blocks.m, waves[1]), up(blocks.n, waves[2])
+
+    @functools.cached_property
+    def part(self) -> tuple[int, int]:
+        if self.sums == "accumulator":
+            return self.m_block, self.n_block
+        room = self.target.accumulator_bytes // self.sum_tile_bytes
+        return self.given_part or _largest_part(self.m_block, self.n_block, room, self.unit.dataflow == "ws")
+
+    @property
+    def sum_tile_bytes(self) -> int:
+        return self.unit.m * self.unit.n * self.target.sum_bytes
+
+    @property
+    def step_bytes(self) -> tuple[float, float]:
+        """Of a and of b, for one block of k."""
+        length = self.k_block * self.unit.k * ELEMENT_BYTES[self.unit.dtype]
+        return self.m_block * self.unit.m * length, self.n_block * self.unit.n * length
+
+    @property
+    def operand_bytes(self) -> tuple[float, float]:
+        """The L1 that a and b take. A stationary operand is held along all of k, once."""
+        whole = self.padded.k / (self.k_block * self.unit.k)
+        a, b = self.step_bytes
+        return a * (whole if self.order == "input" else self.depth), b * (
+            whole if self.order == "weight" else self.depth
+        )
+
+    @property
+    def block_sum_bytes(self) -> int:
+        return self.out_depth * self.m_block * self.n_block * self.sum_tile_bytes
+
+    @property
+    def l1_bytes(self) -> int:
+        return round(sum(self.operand_bytes)) + (self.block_sum_bytes if self.sums == "l1" else 0)
+
+    @property
+    def accumulator_bytes(self) -> int:
+        if self.sums == "accumulator":
+            return self.block_sum_bytes
+        return self.sum_tile_bytes * (1 if self.unit.dataflow == "os" else math.prod(self.part))
+
+    def rough_cycles(self, a_in_dram: bool = True, b_in_dram: bool = True) -> dict[str, float]:
+        """Each resource's busy time, for defaults and the cost model. Reported times come from the program instead."""
+        target, unit, (_, rows, columns) = self.target, self.unit, self.cores
+        steps = math.prod(self.waves) * self.blocks.k
+        calls = steps * self.m_block * self.n_block * self.k_block
+        fold = {"ws": self.part[0], "is": self.part[1]}.get(unit.dataflow, self.k_block)
+        a, b = self.step_bytes
+        feed = (a / self.m_block + b / self.n_block) / self.k_block / 2 * (1 + 1 / max(self.part))
+        drain = self.sum_tile_bytes / self.k_block / target.accumulator_bytes_per_cycle if self.sums == "l1" else 0
+        a *= steps / (self.waves[2] if self.order == "input" else 1)
+        b *= steps / (self.waves[1] if self.order == "weight" else 1)
+        shared = (columns, rows) if self.multicast else (1, 1)
+        reads = math.prod(self.cores) * (a * a_in_dram / shared[0] + b * b_in_dram / shared[1])
+        return {
+            "compute": calls * (unit.call_cycles + unit.fill_cycles / fold),
+            "l1": calls * (feed / target.l1_bytes_per_cycle + drain),
+            "dram": reads / (target.dram_bytes_per_cycle * target.read_efficiency),
+            "noc": steps * target.dram_latency_cycles
+            + max(size * (1 + (group > 1)) for size, group in zip((a, b), shared, strict=True))
+            / target.noc_bytes_per_cycle,
+        }
+
+
+def up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def tiles_of(shape: Shape, unit: Unit) -> Shape:
+    return Shape(shape.batches, up(shape.m, unit.m), up(shape.n, unit.n), up(shape.k, unit.k))
+
+
+@functools.cache
+def _largest_part(rows: int, columns: int, room: int, tall: bool) -> tuple[int, int]:
+    """Long and thin reuses one operand most. A weight-stationary array wants the length along m."""
+    parts = [
+        (height, width)
+        for height in range(1, rows + 1)
+        for width in range(1, min(columns, room // height) + 1)
+        if rows % height == 0 and columns % width == 0
+    ]
+    return max(parts, key=lambda part: (part[0] if tall else max(part), part[0] * part[1]))

@@ -1,0 +1,99 @@
+"""The schedule that every family shares: one batched matmul through L1, the unit and the accumulator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilescout.intrinsics import npu
+from tilescout.ops import Workload
+from tilescout.schedules.npu.plan import Plan
+from tilescout.targets.npu_keys import BLOCK_FLOATS
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """The handles that a family may need afterwards."""
+
+    # The loops over cores and then waves, outermost first.
+    outer: list[Any]
+    store: Any
+
+
+def tile(schedule: Any, name: str, plan: Plan, work: Workload, *, a_from: str | None = None) -> Tiled:
+    """Schedule the four stages that `Stages.as_matmul` made.
+
+    `a_from` says that NAME_a is a stage in its own right, which leaves its result in "dram" or in the core's "l1".
+    """
+    unit, shape, padded = plan.unit, plan.shape, plan.padded
+    scope = npu.ACCUMULATOR if plan.sums == "accumulator" else npu.L1
+    block = schedule.get_sblock(name)
+    loads = {"b": schedule.cache_read(block, 1, npu.L1, [block])}
+    if a_from != "l1":
+        loads["a"] = schedule.cache_read(block, 0, npu.L1, [block])
+    store = schedule.cache_write(block, 0, scope)
+
+    # A masked copy reads or writes the operand itself. Padding keeps a padded copy in DRAM.
+    ragged = {side for side in "mnk" if plan.edges == "pad" and getattr(shape, side) < getattr(padded, side)}
+    for operand, sides in (("a", {"m", "k"}), ("b", {"k", "n"})):
+        if not ragged & sides and not (operand == "a" and a_from):
+            schedule.compute_inline(schedule.get_sblock(f"{name}_{operand}"))
+    if not ragged & {"m", "n"}:
+        schedule.compute_inline(store)
+        store = schedule.get_sblock(f"{name}_out")
+
+    batch, *matrix = schedule.get_loops(block)
+    (m, row), (n, column), (k, term) = (
+        schedule.split(loop, [None, size]) for loop, size in zip(matrix, (unit.m, unit.n, unit.k), strict=True)
+    )
+    schedule.reorder(m, n, k, row, column, term)
+    block = schedule.blockize(row)
+
+    height, width = plan.part
+    outer, (part_m, m), (part_n, n) = _cut(
+        schedule, plan, (batch, m, n), [plan.m_block // height, height], [plan.n_block // width, width]
+    )
+    step, k = schedule.split(k, [None, plan.k_block])
+    # What streams through a systolic array goes innermost, so that one fold serves many tiles.
+    inner = {"ws": [k, n, m], "os": [m, n, k]}.get(unit.dataflow, [k, m, n])
+    schedule.reorder(*outer, step, part_m, part_n, *inner)
+
+    # `reverse_compute_at` refuses a store that also reads an earlier stage, so it gets the same loops and joins them.
+    sizes = [plan.m_block * unit.m], [plan.n_block * unit.n]
+    twin, rows, columns = _cut(schedule, plan, schedule.get_loops(store), *sizes)
+    schedule.reorder(*twin, *rows, *columns)
+    schedule.merge(outer[-1], twin[-1])
+    *outer, step = schedule.get_loops(block)[:7]
+
+    for operand in sorted(loads):
+        stays = plan.order == {"a": "input", "b": "weight"}[operand]
+        schedule.compute_at(loads[operand], outer[4] if stays else step)
+        schedule.annotate(loads[operand], npu.DEPTH, 1 if stays else plan.depth)
+        schedule.annotate(loads[operand], npu.MULTICAST, plan.multicast)
+        if unit.dtype in BLOCK_FLOATS:
+            schedule.annotate(loads[operand], npu.FORMAT, unit.dtype)
+    schedule.annotate(store, npu.DEPTH, plan.out_depth)
+    schedule.decompose_reduction(block, step)
+    block = schedule.get_sblock(f"{name}_o_update")
+    # By its loops, since `tensorize` cannot match a block whose predicate skips the tiles past the edge.
+    schedule.tensorize(schedule.get_loops(schedule.get_sblock(name))[0], npu.intrinsic(work, plan.target, scope))
+    if plan.edges == "mask":
+        schedule.annotate(block, npu.MASKED, [shape.m, shape.n, shape.k])
+    return Tiled(outer, store)
+
+
+def deal(schedule: Any, loops: Sequence[Any]) -> None:
+    """Run these loops' iterations on different cores."""
+    for loop in loops:
+        schedule.annotate(loop, npu.CORES, 1)
+
+
+def _cut(
+    schedule: Any, plan: Plan, loops: Sequence[Any], m_block: list[int], n_block: list[int]
+) -> tuple[list[Any], list[Any], list[Any]]:
+    """Split the batch, m and n into the loops over cores and waves, and those within a block along m and along n."""
+    (core_b, wave_b), (core_m, wave_m, *rows), (core_n, wave_n, *columns) = (
+        schedule.split(loop, [cores, waves, *block])
+        for loop, cores, waves, block in zip(loops, plan.cores, plan.waves, ([], m_block, n_block), strict=True)
+    )
+    waves = [wave_n, wave_m] if plan.order == "weight" else [wave_m, wave_n]
+    return [core_b, core_m, core_n, wave_b, *waves], rows, columns

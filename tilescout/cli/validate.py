@@ -1,0 +1,70 @@
+"""`tilescout validate`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tilescout.cli import options
+from tilescout.cli.output import note, say, say_json, say_table
+from tilescout.errors import Error
+
+
+def validate(
+    file: Annotated[Path, typer.Argument(metavar="FILE.csv", help="Matmuls, their schedules and their times.")],
+    target: Annotated[str, typer.Option(metavar="npu:NAME", help="The NPU that they ran on.")] = "npu:wormhole",
+    fit: Annotated[bool, typer.Option("--fit", help="Calibrate the description to these times first.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.toml", help="Where --fit writes the description.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare an NPU's modelled times with measured ones."""
+    if output and not fit:
+        raise Error("--output writes a calibrated description. Add --fit.")
+    if output and output.suffix.lower() != ".toml":
+        raise Error(f"--output must end in .toml, so that npu:{output} is a target.")
+    options.skip_torch()
+    from tilescout.report.validate import validate as compare
+
+    result = compare(file, target, fit)
+    if output:
+        _write(output, result["fit"]["description"])
+    for row in result["rows"]:
+        if row["overflow"]:
+            note(f"warning: {file}, line {row['line']} does not fit the description: {row['overflow']}.")
+    if as_json:
+        say_json(result)
+    else:
+        _show(result, output)
+
+
+def _write(path: Path, text: str) -> None:
+    """Through a new file, since the old one may be the description that was fitted."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    except OSError as problem:
+        raise Error(f"Cannot write {path}: {problem.strerror}.") from None
+
+
+def _show(result: dict[str, Any], output: Path | None) -> None:
+    def cells(row: dict[str, Any]) -> tuple[Any, ...]:
+        column, unit = ("time_ns", "ns") if "time_ns" in row else ("compute_cycles", "cycles")
+        measured = (f"{row[column]:,.0f} {unit}", f"{row['error']:+.1%}") if row[column] else ("-", "-")
+        return row["line"], row["workload"], f"{row[f'predicted_{unit}']:,.0f} {unit}", *measured, row["bottleneck"]
+
+    say_table(("line", "workload", "modelled", "measured", "error", "bottleneck"), map(cells, result["rows"]))
+    say(f"\nError: {_errors(result)}")
+    if fit := result.get("fit"):
+        say(f"Before fitting: {_errors(fit['before'])}")
+        say(f"Cross-validated, leaving out a shape at a time: {_errors(fit['cross_validated'])}\n")
+        say_table(("key", "fitted"), fit["constants"].items())
+        say(f"\nUse it with --target npu:{output}" if output else "\nAdd --output FILE.toml to keep the description.")
+
+
+def _errors(summary: dict[str, Any]) -> str:
+    if summary["mean_error"] is None:
+        return "too few measurements to say"
+    return f"mean {summary['mean_error']:.1%}, worst {summary['worst_error']:.1%}"

@@ -1,0 +1,90 @@
+"""Fit a description's uncertain constants to measured times."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from tilescout.npu.measurements import Measured
+from tilescout.npu.pipeline import Pipeline
+from tilescout.targets.npu import Npu
+from tilescout.targets.npu_keys import keyed
+
+# The constants that data sheets leave out. A description's own `fitted` list takes their place.
+UNCERTAIN = (
+    "launch_cycles",
+    "l1.bytes_per_cycle",
+    "l1.contention",
+    "accumulator.bytes_per_cycle",
+    "dram.read_efficiency",
+    "dram.write_efficiency",
+    "noc.request_cycles",
+)
+MOST_CONSTANTS = 8
+# A constant moves by a factor of e only to gain this much error on one row, so those that no row shows stay put.
+_PULL = 0.005
+_FOLDS = 11
+
+
+def fit(rows: Sequence[Measured], target: Npu, keys: Sequence[str]) -> dict[str, float]:
+    """The constants with the least squared error in the logarithm of time."""
+    fields = [keyed(Npu)[key] for key in keys]
+    highest = np.log([field.metadata["highest"] for field in fields])
+    start = np.minimum(np.log([_start(target, key) for key in keys]), highest - 0.01)
+
+    def errors(logarithms: np.ndarray) -> np.ndarray:
+        machine = calibrated(target, dict(zip(keys, np.exp(logarithms), strict=True)))
+        ratios = [_nanoseconds(row, machine) / (row.value or math.nan) for row in rows]
+        return np.concatenate([np.log(ratios), _PULL * (logarithms - start)])
+
+    # The model is piecewise linear, so a wide difference step keeps a kink from stopping the descent.
+    found = least_squares(errors, start, bounds=(start - 12, highest), diff_step=1e-3, ftol=1e-4, max_nfev=40)
+    return {key: float(f"{value:.4g}") for key, value in zip(keys, np.exp(found.x), strict=True)}
+
+
+def cross_validate(rows: Sequence[Measured], target: Npu, keys: Sequence[str]) -> list[float]:
+    """Each row's relative error, from a fit that saw no row of its shape."""
+    shapes = sorted({(row.work.flops, row.work.m, row.work.n) for row in rows})
+    folds = [shapes.index((row.work.flops, row.work.m, row.work.n)) % _FOLDS for row in rows]
+    if len(shapes) < 2:
+        return []
+    machines = {
+        fold: calibrated(target, fit([row for row, own in zip(rows, folds, strict=True) if own != fold], target, keys))
+        for fold in set(folds)
+    }
+    return [
+        _nanoseconds(row, machines[fold]) / (row.value or math.nan) - 1 for row, fold in zip(rows, folds, strict=True)
+    ]
+
+
+def calibrated(target: Npu, constants: dict[str, float]) -> Npu:
+    changes: dict = {keyed(Npu)[key].name: float(value) for key, value in constants.items()}
+    return dataclasses.replace(target, **changes)
+
+
+def rewritten(target: Npu, constants: dict[str, float]) -> str:
+    """The description's text with these constants, marked as fitted. Its comments and order are kept."""
+    import tomlkit
+
+    document = tomlkit.parse(target.source)
+    for key, value in constants.items():
+        table, _, name = key.rpartition(".")
+        (document.setdefault(table, {}) if table else document)[name] = value
+    for mark, keys in (("assumed", [key for key in target.assumed if key not in constants]), ("fitted", [*constants])):
+        if keys != list(getattr(target, mark)):
+            document[mark] = tomlkit.item(keys).multiline(True)
+    return tomlkit.dumps(document)
+
+
+def _nanoseconds(row: Measured, target: Npu) -> float:
+    return 1e9 * target.seconds(Pipeline(row.job, row.machine(target)).cycles)
+
+
+def _start(target: Npu, key: str) -> float:
+    """A cost of nothing or a rate without limit has no logarithm, so those start where they just begin to matter."""
+    value, unit = getattr(target, keyed(Npu)[key].name), target.units[0]
+    if value == math.inf:
+        return 4 * unit.m * unit.k / unit.call_cycles
+    return value or (0.1 if key == "l1.contention" else 10.0)
