@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from tilescout import ops
 from tilescout.deploy.kernel import Kernel
 from tilescout.errors import Error, TargetError, suggest
 from tilescout.logs.record import Record
@@ -15,12 +14,13 @@ from tilescout.logs.store import Folder
 from tilescout.measure import backend, timing
 from tilescout.ops import Workload
 from tilescout.peers import PEERS
+from tilescout.report.attempt import Attempt
 from tilescout.report.bench import checked_peers, require_rounds, time_in_turns
 from tilescout.report.comparison import Comparison, Contender, is_tie
 from tilescout.report.explain import loops_of
-from tilescout.report.explore import Attempt, Explorer, explore
+from tilescout.report.explore import Explorer, explore
 from tilescout.search.build import Choice, choose
-from tilescout.search.tune import Result
+from tilescout.search.result import Result
 from tilescout.targets import Target
 
 
@@ -42,11 +42,10 @@ def compare(
     if not machine.runnable:
         raise TargetError(f"This machine can compile for {machine} but cannot run it, so it cannot compare on it.")
     known = PEERS.get(machine.kind, {})
-    everything = [*(name for name in explorer.families if name != "stock"), *known]
     # Each contender's name, and its library if it is one.
     order: dict[str, str | None] = {}
     choices = {}
-    for label, contender in _labelled(given or everything):
+    for label, contender in _labelled(given or [*explorer.families, *known]):
         library = isinstance(contender, str) and contender in known
         choice = None if library else _choice(explorer, contender)
         base = label or (choice.candidate.family if choice else contender)
@@ -98,7 +97,7 @@ def _setting(given: list[Any], target: str | Target, threads: int | None, logs: 
         return explore(first, target, threads=threads, logs=logs), given[1:]
     for _, each in _labelled(given):
         if isinstance(each, Attempt):
-            return each._explorer, given
+            return Explorer(each.workload, each.target, each._store), given
         if isinstance(each, Result):
             return explore(each.workload, each.target, logs=each.log.parent), given
     if isinstance(first, Record | Kernel):
@@ -127,10 +126,10 @@ def _choice(explorer: Explorer, contender: Any) -> Choice:
         raise Error(
             f"A contender is an attempt, a result, a record, a kernel, a function or a name, not {contender!r:.60}."
         )
-    if ops.parse(source.workload).key != work.key:
+    if source.workload not in (work.key, str(work)):
         raise Error(f"One contender is for {source.workload} and another for {work}. Compare one workload at a time.")
     if isinstance(source, Record):
         if source.target != target.identity:
             raise Error(f"One contender is for the target {source.target}, and another for {target.identity}.")
-        return (contender if isinstance(contender, Attempt) else Attempt(source, explorer))._choice()
+        return (contender if isinstance(contender, Attempt) else Attempt(source, work, target, store))._choice()
     return choose(work, target, store, None, source.family, source.knobs)

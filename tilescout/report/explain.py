@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilescout import ops, targets
+from tilescout import targets
 from tilescout.errors import Error, TargetError
 from tilescout.logs.store import Folder, Store
-from tilescout.ops import Workload
+from tilescout.ops.function import as_workload
 from tilescout.report import explain_plots, units
+from tilescout.report.attempt import Attempt
 from tilescout.report.display import Block, Code, Picture, Table, Text, View
 from tilescout.report.plots import Chart
 from tilescout.search.build import Choice, choose
+from tilescout.search.result import Result
 from tilescout.targets import Target
 
 # These have a place of their own in the display. Whatever else a kind of target reports is listed as figures.
@@ -108,11 +110,11 @@ def explain(
     shapes: Mapping[str, Any] | None = None,
     profile: bool = False,
 ) -> Any:
-    """Explain the schedule that `build` picks for a workload, an attempt from `explore`, or an ONNX model.
+    """Explain a workload's schedule as `build` picks it, a result of `tune`, an attempt, or an ONNX model.
 
     `profile` adds Nsight Compute's counters on a GPU. `shapes` is for a model, as in `compile`.
     """
-    if hasattr(workload, "_choice"):
+    if isinstance(workload, Attempt):
         return explain_choice(workload._choice(), workload._store, profile)
     if isinstance(workload, os.PathLike) or (isinstance(workload, str) and workload.lower().endswith(".onnx")):
         if family or knobs or profile:
@@ -122,9 +124,9 @@ def explain(
         return explain_model(Path(workload), target, shapes or {}, threads, logs)
     if shapes:
         raise Error("Shapes are for an ONNX model. A workload has its sizes in its fields.")
-    if not isinstance(workload, str | Workload) and hasattr(workload, "best"):
+    if isinstance(workload, Result):
         workload, target, logs = workload.workload, workload.target, workload.log.parent
-    work, machine, store = ops.parse(workload), targets.resolve(target, threads), Store(logs)
+    work, machine, store = as_workload(workload), targets.resolve(target, threads), Store(logs)
     return explain_choice(choose(work, machine, store, None, family, knobs), store, profile)
 
 

@@ -3,64 +3,25 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from tilescout import ops, targets
-from tilescout.deploy.kernel import Kernel
-from tilescout.errors import BuildError, ScheduleError, suggest
+from tilescout import targets
+from tilescout.errors import ScheduleError, suggest
 from tilescout.logs.record import Record
 from tilescout.logs.store import Folder, Store
 from tilescout.ops import Workload
-from tilescout.report import units
+from tilescout.ops.function import as_workload
+from tilescout.report.attempt import Attempt
 from tilescout.report.display import Block, Table, Text, View
 from tilescout.report.history import History
 from tilescout.report.live import status_line
 from tilescout.report.sweep import Sweep
-from tilescout.search.build import Choice, choose
 from tilescout.search.trials import run_trials, try_function
 from tilescout.space import Candidate, Knobs, Space
 from tilescout.targets import Target
 
 MOST_SWEEP_POINTS = 1024
 _MOST_VALUES_SHOWN = 16
-
-
-@dataclass(frozen=True, repr=False)
-class Attempt(View):
-    """A schedule that has been checked, timed and logged. A failure is an attempt too, with its cause."""
-
-    record: Record
-    _explorer: "Explorer"
-
-    @property
-    def ok(self) -> bool:
-        return self.record.ok
-
-    @property
-    def seconds(self) -> float | None:
-        return self.record.seconds if self.ok else None
-
-    def kernel(self) -> Kernel:
-        return self._choice().kernel()
-
-    @property
-    def _store(self) -> Store:
-        return self._explorer._store
-
-    def _choice(self) -> Choice:
-        record, explorer = self.record, self._explorer
-        if not self.ok:
-            raise BuildError(f"{record.candidate} did not work ({record.outcome}): {record.cause}")
-        return choose(explorer.workload, explorer.target, self._store, None, record.family, record.knobs)
-
-    def _blocks(self) -> Iterator[Block]:
-        record = self.record
-        rows = [("schedule", str(record.candidate)), (record.outcome.replace("_", " "), str(record.cause))]
-        if self.ok:
-            speed = f"{units.duration(self.seconds)}, {units.rate(self._explorer.workload.flops, self.seconds)}"
-            rows[1:] = [("speed", speed + " (modelled)" * record.modelled), ("checked", str(record.checked))]
-        yield Table((), rows)
 
 
 # A family's name; a function over a `tvm.s_tir.Schedule`; or an earlier schedule, whose knobs are the starting point.
@@ -86,18 +47,20 @@ class Explorer(View):
 
     def attempt(self, schedule: Schedule, /, **knobs: Any) -> Attempt:
         """Check, time and log one schedule. Knobs that are left out keep their defaults."""
+        schedule, knobs = _as_function(schedule, knobs)
         if callable(schedule):
-            return Attempt(self._try_function(schedule, knobs), self)
+            return Attempt(self._try_function(schedule, knobs), self.workload, self.target, self._store, schedule)
         family, start = self._starting_point(schedule)
         candidate = self._space().exact(family, start | knobs)
         [record] = run_trials(self.workload, self.target, self._store, [candidate], again=True)
-        return Attempt(record, self)
+        return Attempt(record, self.workload, self.target, self._store)
 
     def sweep(self, schedule: Schedule, /, **knobs: Any) -> Sweep:
         """Try every combination of one or two knobs, given as lists or as `...` for the whole range.
 
         Other knobs are held at the values given. A family's points that are already in the log are not timed again.
         """
+        schedule, knobs = _as_function(schedule, knobs)
         if callable(schedule):
             axes, points = _grid(knobs, {})
             records: list[Record | None] = []
@@ -159,10 +122,17 @@ class Explorer(View):
 
 
 def explore(
-    workload: str | Workload, target: str | Target = "cpu", *, threads: int | None = None, logs: Folder = None
+    workload: Any, target: str | Target = "cpu", *, threads: int | None = None, logs: Folder = None
 ) -> Explorer:
     """A workload's families and knobs, with `attempt`, `sweep` and `history`."""
-    return Explorer(ops.parse(workload), targets.resolve(target, threads), Store(logs))
+    return Explorer(as_workload(workload), targets.resolve(target, threads), Store(logs))
+
+
+def _as_function(schedule: Schedule, knobs: Knobs) -> tuple[Schedule, Knobs]:
+    """An attempt that a function made starts from that function."""
+    if isinstance(schedule, Attempt) and schedule._function:
+        return schedule._function, schedule.record.knobs | knobs
+    return schedule, knobs
 
 
 def _name(function: Callable[..., Any]) -> str:

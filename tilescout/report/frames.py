@@ -35,11 +35,6 @@ def flops_of(workload: str) -> int | None:
         return None
 
 
-def predicted(record: Record) -> float | None:
-    value = getattr(record, "predicted", None)
-    return value if isinstance(value, int | float) and 0 < value < float("inf") else None
-
-
 def _row(record: Record) -> dict[str, Any]:
     flops, seconds = flops_of(record.workload), record.seconds if record.ok else None
     target = [record.target.get(name) for name in ("kind", "device", "threads")]
@@ -51,7 +46,7 @@ def _row(record: Record) -> dict[str, Any]:
         record.outcome,
         seconds,
         speed,
-        predicted(record),
+        record.predicted,
         record.modelled,
     )
     row = dict(zip(_COLUMNS, values, strict=True)) | {"cause": record.cause}

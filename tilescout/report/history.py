@@ -14,7 +14,7 @@ from tilescout.errors import Error
 from tilescout.logs.record import Record, fastest
 from tilescout.report import units
 from tilescout.report.display import Block, Picture, Table, Text, View
-from tilescout.report.frames import flops_of, predicted, to_frame
+from tilescout.report.frames import flops_of, to_frame
 from tilescout.report.plots import GREY, Chart, bars, literal, style, time_unit
 
 # With fewer trials of one family than this, a knob's effect cannot be told from chance.
@@ -108,7 +108,7 @@ class History(View):
         return [t for t in self._working() if best and (t.family, t.knobs.keys()) == (best.family, best.knobs.keys())]
 
     def _predictions(self) -> list[tuple[float, float]]:
-        return [(guess, _seconds(each)) for each in self._working() if (guess := predicted(each))]
+        return [(guess, _seconds(each)) for each in self._working() if (guess := each.predicted) and 0 < guess < 1e300]
 
     def _progress(self) -> Chart:
         scale, unit = time_unit(map(_seconds, self._working()))

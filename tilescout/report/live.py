@@ -9,13 +9,14 @@ from typing import Any
 from tilescout.report import units
 from tilescout.report.display import Block, View, in_notebook
 from tilescout.report.history import History
+from tilescout.search import result
 from tilescout.search import tune as search
 
 # A modelled trial takes milliseconds, and a browser cannot redraw that often.
 _REDRAW_SECONDS = 0.2
 
 
-class Result(View, search.Result):
+class Result(View, result.Result):
     def history(self) -> History:
         return History(str(self.workload), self.records)
 
@@ -59,7 +60,7 @@ def tune(*arguments: Any, **options: Any) -> Any:
         return Result(**vars(search.tune(*arguments, **options)))
 
 
-def _line(progress: search.Progress) -> str:
+def _line(progress: result.Progress) -> str:
     trials, limit, best = progress.trials, progress.trial_limit, progress.best
     bar = "\u2588" * (filled := 20 * trials // limit) + "\u2591" * (20 - filled) + " " if limit else ""
     found = (

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import hashlib
 import itertools
-import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -65,10 +64,11 @@ class Entry:
 
 
 def read_entries(store: Store) -> list[Entry]:
-    entries: dict[tuple[str, str], Entry] = {}
+    entries: dict[tuple[str, ...], Entry] = {}
     for record in store.records():
-        key = (record.workload, json.dumps(record.target, sort_keys=True))
-        entries.setdefault(key, Entry(History(record.workload, []), record.target)).history.records.append(record)
+        entries.setdefault(record.group, Entry(History(record.workload, []), record.target)).history.records.append(
+            record
+        )
     if not entries:
         raise LogError(f"{store.folder} holds no records. Run tilescout tune first, or name the log with --logs.")
     return list(entries.values())

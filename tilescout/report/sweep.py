@@ -82,9 +82,8 @@ class Sweep(View):
         best = self.best
         if best:
             knobs = ", ".join(f"{name}={best.knobs[name]}" for name in self.axes)
-            yield Text(
-                f"The fastest of {self.family} is {knobs}: {units.duration(best.seconds)}{' (modelled)' * best.modelled}"
-            )
+            time = units.duration(best.seconds) + " (modelled)" * best.modelled
+            yield Text(f"The fastest of {self.family} is {knobs}: {time}")
         cells = map(_cell, self.records)
         columns = [f"{name}={value}" for name, each in second for value in each] or ["time"]
         yield Table((first, *columns), [(value, *itertools.islice(cells, len(columns))) for value in values])
