@@ -104,12 +104,13 @@ def _small(work: Workload) -> bool:
 
 
 def _compile(module: Any) -> bytes:
+    """The host runs the tensorized program itself: its loops and copies through LLVM, its unit through a C model."""
     from tilescout.measure import toolchain
-    from tilescout.npu.executor import unit_source
+    from tilescout.npu.statements import unit_source
 
     host = cpu.resolve("", 1)
     built = toolchain.build_for_cpu(module, host.tvm_target())
     with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
         unit = Path(folder, "unit.c")
-        unit.write_text(unit_source(module, host.instructions.features))
+        unit.write_text(unit_source(module["main"]))
         return toolchain.link(built, host.instructions.architecture, [unit])

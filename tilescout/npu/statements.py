@@ -1,4 +1,4 @@
-"""The innermost statements of a TensorIR function, with the loops around them and the loops that each access follows."""
+"""The innermost statements of a TensorIR function, with the loops around them and those that each access follows."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -61,6 +61,11 @@ def extent(loops: Iterable[For]) -> int:
 
 def statements(function: Any) -> list[Statement]:
     return list(_visit(function.body, Statement(), {}, {}, None))
+
+
+def unit_source(function: Any) -> str:
+    """C that defines each instruction that the function calls."""
+    return npu.host_model(dict.fromkeys(each.instruction for each in statements(function) if each.instruction))
 
 
 def _visit(
@@ -178,9 +183,7 @@ def _instruction(value: Any) -> npu.Instruction | None:
 
 def _constant(expression: Any) -> int:
     """A ragged loop, such as `min(32, 100 - i)`, counts at its longest."""
-    if isinstance(expression, tirx.IntImm):
-        return int(expression)
-    if isinstance(expression, tirx.Min):
-        if bounds := [int(side) for side in (expression.a, expression.b) if isinstance(side, tirx.IntImm)]:
-            return min(bounds)
+    sides = (expression.a, expression.b) if isinstance(expression, tirx.Min) else (expression,)
+    if bounds := [int(side) for side in sides if isinstance(side, tirx.IntImm)]:
+        return min(bounds)
     raise ScheduleError(f"The NPU model needs loops of constant length, and one has the length {expression}.")

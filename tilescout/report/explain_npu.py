@@ -5,7 +5,7 @@ from typing import Any
 
 from tilescout.intrinsics.npu import unit_type
 from tilescout.npu import timing
-from tilescout.npu.executor import unit_source
+from tilescout.npu.statements import unit_source
 from tilescout.npu.reader import read
 from tilescout.npu.tasks import Job
 from tilescout.report import units
@@ -46,7 +46,7 @@ def details(choice: Choice) -> dict[str, Any]:
         "tiling": [_holding(job, memory, figures["memory"][memory]) for memory in ("accumulator", "l1")],
         "steps": steps
         and [re.sub(r", (preserve_unit_iters|disable_predication)=\w+", "", str(each)) for each in steps],
-        "source": unit_source(program.module),
+        "source": unit_source(program.module["main"]),
         "language": "c",
         "timeline": timing.timeline(job, target),
     }
