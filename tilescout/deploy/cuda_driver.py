@@ -4,7 +4,7 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -13,7 +13,10 @@ import numpy as np
 from tilescout.errors import Error, TargetError
 
 _ATTRIBUTES = {
+    "kilohertz": 13,
     "multiprocessors": 16,
+    "memory_kilohertz": 36,
+    "memory_bits": 37,
     "l2_bytes": 38,
     "threads_per_multiprocessor": 39,
     "major": 75,
@@ -81,11 +84,11 @@ class Device:
     @functools.cached_property
     def own_stream(self) -> int:
         """For setting memory up without touching a stream that is being captured."""
-        with self:
+        with self.outside_capture():
             return result("cuStreamCreate", _NON_BLOCKING).value
 
     def wait(self, stream: int) -> None:
-        with self:
+        with self.outside_capture():
             call("cuStreamSynchronize", c_void_p(stream))
 
     @contextmanager
@@ -100,12 +103,9 @@ class Device:
                 call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
     def release(self, function: str, handle: c_void_p) -> None:
-        """Free something once the work that may use it is done. After a fault there is nothing left to free."""
-        try:
-            with self.outside_capture():
-                call(function, handle)
-        except DriverError:
-            pass
+        """The driver first waits for the work that may use it. After a fault there is nothing left to free."""
+        with suppress(DriverError), self.outside_capture():
+            call(function, handle)
 
 
 @functools.cache
@@ -132,9 +132,15 @@ class Memory:
     def write(self, array: np.ndarray, stream: int) -> None:
         """Copy a dense array in, and wait for that."""
         self._copy("cuMemcpyHtoDAsync_v2", self.address, array.ctypes.data, array.nbytes, stream)
+        self.device.wait(stream)
 
     def read(self, array: np.ndarray, stream: int) -> None:
         self._copy("cuMemcpyDtoHAsync_v2", array.ctypes.data, self.address, array.nbytes, stream)
+        self.device.wait(stream)
+
+    def copy_to(self, address: int, stream: int) -> None:
+        """Queue a copy to elsewhere on the GPU."""
+        self._copy("cuMemcpyDtoDAsync_v2", address, self.address, self.size, stream)
 
     def copy_from(self, address: int, stream: int) -> None:
         self._copy("cuMemcpyDtoDAsync_v2", self.address, address, self.size, stream)
@@ -143,7 +149,6 @@ class Memory:
         with self.device.outside_capture():
             if size:
                 call(function, c_void_p(destination), c_void_p(source), c_size_t(size), c_void_p(stream))
-            self.device.wait(stream)
 
 
 def _explain(loaded: Any, status: int) -> str:

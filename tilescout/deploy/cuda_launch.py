@@ -42,7 +42,11 @@ class Launcher:
     def __init__(self, library: bytes, device: driver.Device) -> None:
         self.plan, image = unpack(library)
         self.device = device
-        self._workspaces: dict[int, dict[str, driver.Memory]] = {}
+        self._workspaces: dict[tuple[str, int], driver.Memory] = {}
+        self._needs = {
+            name: {_memory(each) for launch in stage for each in launch.arguments} & self.plan.workspaces.keys()
+            for name, stage in self.plan.stages.items()
+        }
         # The launches' arguments are written in place.
         self._lock = threading.Lock()
         with device.outside_capture():
@@ -53,16 +57,15 @@ class Launcher:
     def run(self, addresses: Mapping[str, int], stream: int = 0, stage: str = "main") -> None:
         """Queue a stage's launches. `addresses` has each operand's and "out", all aligned to 16 bytes."""
         with self._lock, self.device:
-            if self.plan.workspaces:
-                addresses = {**addresses, **{name: each.address for name, each in self._workspaces_of(stream).items()}}
+            if self._needs[stage]:
+                addresses = {**addresses, **{name: self._workspace(name, stream) for name in self._needs[stage]}}
             for launch in self._stages[stage]:
                 launch.start(addresses, stream)
 
-    def _workspaces_of(self, stream: int) -> dict[str, driver.Memory]:
-        if stream not in self._workspaces:
-            sizes = self.plan.workspaces
-            self._workspaces[stream] = {name: driver.Memory(self.device, size) for name, size in sizes.items()}
-        return self._workspaces[stream]
+    def _workspace(self, name: str, stream: int) -> int:
+        if (name, stream) not in self._workspaces:
+            self._workspaces[name, stream] = driver.Memory(self.device, self.plan.workspaces[name])
+        return self._workspaces[name, stream].address
 
 
 class _Ready:
@@ -81,7 +84,7 @@ class _Ready:
         places = [row.ctypes.data for row in self._storage]
         self._pointers = (c_void_p * len(places))(*places)
         self._slots = [
-            (each if isinstance(each, str) else each.memory, each, c_uint64.from_address(place))
+            (_memory(each), each, c_uint64.from_address(place))
             for each, place in zip(launch.arguments, places, strict=True)
         ]
         self._last = [-1] * len(places)
@@ -96,6 +99,10 @@ class _Ready:
                 self._last[number] = address
         self._configuration.stream = stream
         driver.call("cuLaunchKernelEx", byref(self._configuration), self._function, self._pointers, None)
+
+
+def _memory(argument: str | TensorMap) -> str:
+    return argument if isinstance(argument, str) else argument.memory
 
 
 def _encode(view: TensorMap, address: int, destination: Any) -> None:

@@ -1,11 +1,12 @@
 """A GPU's way to compile and measure."""
 
+import dataclasses
 from typing import Any
 
 from tilescout.deploy import cuda_plan, host
 from tilescout.deploy.artifact import Artifact, Operand
 from tilescout.errors import BuildError, TargetError
-from tilescout.measure.rig import Rig
+from tilescout.measure.cuda_rig import CudaRig as Rig
 from tilescout.ops import Workload
 from tilescout.space import Program
 from tilescout.targets.cuda import WARP, Cuda
@@ -28,9 +29,11 @@ def compile_program(program: Program, work: Workload, target: Cuda) -> Artifact:
             "Building for a GPU needs nvcc. Install the CUDA toolkit, and put it on PATH or in CUDA_HOME."
         )
     prepared = tuple(Operand(name, shape, dtype, True) for name, (shape, dtype) in plan.prepared.items())
+    # Only some CPUs need narrow weights, and checking them would mean reading them back from the GPU.
+    inputs = tuple(dataclasses.replace(each, bounds=None) if each.dtype == "int8" else each for each in work.inputs)
     library = cuda_plan.pack(plan, image)
     details = program.details | details | {"architecture": target.architecture}
-    return Artifact(library, work.inputs, work.output, prepared, "cuda", host.architecture(), (), 1, details)
+    return Artifact(library, inputs, work.output, prepared, "cuda", host.architecture(), (), 1, details)
 
 
 def _resources(plan: cuda_plan.Plan, usage: dict[str, dict[str, int]], target: Cuda) -> dict[str, Any]:

@@ -6,15 +6,16 @@ import re
 import shutil
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import tvm
 from tvm import tirx
 
 from tilescout.deploy.cuda_plan import Plan
 from tilescout.errors import BuildError
+from tilescout.measure.cuda_lowering import lower
 from tilescout.ops import Workload
 from tilescout.schedules.cuda.writer import PLAN
 from tilescout.targets.cuda import Cuda
@@ -24,22 +25,38 @@ _FIGURES = {
     "spill_bytes": r"(\d+) bytes spill stores",
     "static": r"(\d+) bytes smem",
 }
+_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+_environment_lock = threading.Lock()
 
 
-def generate(module: Any, work: Workload, target: Cuda) -> tuple[str, Plan]:
-    """A module's CUDA source, and how to launch it."""
+def generate(module: Any, work: Workload | None, target: Cuda) -> tuple[str, Plan]:
+    """A module's CUDA source, and how to launch it. Without a workload, each function's arrays are named by number."""
     tvm_target = target.tvm_target()
     if module.attrs is not None and PLAN in module.attrs:
         plan = Plan.from_text(module.attrs[PLAN])
         # A writer's functions are flat already, and TVM's simplifier would take longer than nvcc.
         kernels = tirx.transform.LowerIntrin()(tirx.transform.BindTarget(tvm_target)(module))
     else:
-        from tilescout.measure.cuda_lowering import lower
+        names: dict[str, tuple[str, ...]] = (
+            {f"prepare_{each.name}": (each.name, f"{each.name}_prepared") for each in work.inputs} if work else {}
+        )
+        if work:
+            present = {variable.name_hint for variable in module.functions}
+            main = [each.name + "_prepared" * (f"prepare_{each.name}" in present) for each in work.inputs]
+            names["main"] = (*main, "out")
+        kernels, plan = lower(module, tvm_target, names)
+    return _source_of(kernels, tvm_target), plan
 
-        kernels, plan = lower(module, work, tvm_target)
-    # Where there is a GPU, TVM would otherwise compile the source itself.
-    with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
-        return tvm.get_global_func("target.build.cuda")(kernels, tvm_target).inspect_source("cuda"), plan
+
+def _source_of(kernels: Any, target: Any) -> str:
+    """Where there is a GPU, TVM would go on to compile the source itself unless its environment says not to."""
+    with _environment_lock:
+        added = _SOURCE_ONLY not in os.environ
+        os.putenv(_SOURCE_ONLY, "1")
+        try:
+            return tvm.get_global_func("target.build.cuda")(kernels, target).inspect_source("cuda")
+        finally:
+            os.unsetenv(_SOURCE_ONLY) if added else os.putenv(_SOURCE_ONLY, os.environ[_SOURCE_ONLY])
 
 
 @functools.cache

@@ -16,13 +16,18 @@ from tilescout.measure.timing import Call
 from tilescout.ops import Workload
 from tilescout.targets import Target
 
-# For each kind of target: a peer's name, its module here, and the packages that it needs.
+# For each kind of target: a peer's name, its module here (and function, if not `prepare`), and the packages that it needs.
 PEERS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
     "cpu": {
         "numpy": ("numpy_cpu", ()),
         "torch": ("torch_cpu", ("torch",)),
         "onnxruntime": ("onnxruntime_cpu", ("onnx", "onnxruntime")),
     },
+    "cuda": {
+        name: (f"torch_cuda:{name}", ("torch",))
+        for name in ("cublas", "cublas_fused", "cudnn", "cudnn_fused", "flash_attention", "efficient_attention")
+    }
+    | {"triton": ("triton_cuda", ("torch", "triton"))},
 }
 
 
@@ -43,8 +48,9 @@ def prepare_peers(
         try:
             if not all(map(importlib.util.find_spec, packages)):
                 raise Unsupported("not installed")
-            peer = importlib.import_module(f"tilescout.peers.{module}")
-            calls[name] = stack.enter_context(peer.prepare(work, inputs, target.threads))
+            module, _, function = module.partition(":")
+            prepare = getattr(importlib.import_module(f"tilescout.peers.{module}"), function or "prepare")
+            calls[name] = stack.enter_context(prepare(work, inputs, target.threads))
         except Unsupported as reason:
             absent[name] = str(reason)
     return calls, absent

@@ -67,11 +67,13 @@ def _convolution(work: Conv2d | Conv2dTranspose, tensors: dict[str, Any]) -> Cal
 def _attention(work: Attention, tensors: dict[str, Any]) -> Call:
     if work.lengths or work.page:
         raise Unsupported("it has no growing or paged cache")
-    q, k, v, mask = tensors["q"], tensors["k"], tensors["v"], tensors.get("mask")
+    order, mask = work.in_layout(0, 1, 2, 3), tensors.get("mask")
+    q, k, v = (tensors[name].permute(order) for name in "qkv")
     causal = work.causal and work.q_len > 1
     if causal and (work.mask or work.q_len != work.kv_len):
         raise Unsupported("its causal mask is aligned the other way, and excludes any other")
     attend = functools.partial(
         functional.scaled_dot_product_attention, attn_mask=mask, is_causal=causal, scale=work.scale
     )
-    return functools.partial(attend, q, k, v, enable_gqa=work.group > 1)
+    call = functools.partial(attend, q, k, v, enable_gqa=work.group > 1)
+    return call if work.layout == "bhld" else lambda: call().permute(order)

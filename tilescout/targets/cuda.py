@@ -30,6 +30,9 @@ class Cuda(Target):
     shared_per_multiprocessor: int
     threads_per_multiprocessor: int
     l2_bytes: int
+    # The highest clock, and the memory's bandwidth.
+    hertz: float
+    bytes_per_second: float
     present: bool = False
     threads: int = 1
 
@@ -47,6 +50,14 @@ class Cuda(Target):
     @property
     def runnable(self) -> bool:
         return self.present
+
+    def peak_flops(self, dtype: str) -> float:
+        """float32 on the ordinary cores, and the other types on tensor cores, at the highest clock."""
+        if dtype == "float32":
+            per_cycle = 128 if self.capability <= 80 else 256
+        else:
+            per_cycle = {80: 2048, 90: 4096, 100: 8192}.get(self.capability, 1024) * (1 + dtype.endswith("int8"))
+        return per_cycle * self.multiprocessors * self.hertz
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks fit on one multiprocessor, given each thread's registers: 0 if the block cannot launch."""
@@ -77,13 +88,13 @@ class Cuda(Target):
 TYPICAL = {
     each.name.removeprefix("cuda:"): each
     for each in (
-        Cuda("cuda:sm_75", "like a T4", 75, 40, 64 << 10, 64 << 10, 1024, 4 << 20),
-        Cuda("cuda:sm_80", "like an A100", 80, 108, 163 << 10, 164 << 10, 2048, 40 << 20),
-        Cuda("cuda:sm_86", "like an A10", 86, 72, 99 << 10, 100 << 10, 1536, 6 << 20),
-        Cuda("cuda:sm_89", "like an L40S", 89, 142, 99 << 10, 100 << 10, 1536, 96 << 20),
-        Cuda("cuda:sm_90", "like an H100", 90, 132, 227 << 10, 228 << 10, 2048, 50 << 20),
-        Cuda("cuda:sm_100", "like a B200", 100, 148, 227 << 10, 228 << 10, 2048, 126 << 20),
-        Cuda("cuda:sm_120", "like an RTX 5090", 120, 170, 99 << 10, 100 << 10, 1536, 96 << 20),
+        Cuda("cuda:sm_75", "like a T4", 75, 40, 64 << 10, 64 << 10, 1024, 4 << 20, 1.59e9, 320e9),
+        Cuda("cuda:sm_80", "like an A100", 80, 108, 163 << 10, 164 << 10, 2048, 40 << 20, 1.41e9, 2039e9),
+        Cuda("cuda:sm_86", "like an A10", 86, 72, 99 << 10, 100 << 10, 1536, 6 << 20, 1.7e9, 600e9),
+        Cuda("cuda:sm_89", "like an L40S", 89, 142, 99 << 10, 100 << 10, 1536, 96 << 20, 2.52e9, 864e9),
+        Cuda("cuda:sm_90", "like an H100", 90, 132, 227 << 10, 228 << 10, 2048, 50 << 20, 1.98e9, 3350e9),
+        Cuda("cuda:sm_100", "like a B200", 100, 148, 227 << 10, 228 << 10, 2048, 126 << 20, 1.97e9, 8000e9),
+        Cuda("cuda:sm_120", "like an RTX 5090", 120, 170, 99 << 10, 100 << 10, 1536, 96 << 20, 2.41e9, 1792e9),
     )
 }
 
@@ -112,5 +123,11 @@ def resolve(variant: str, threads: int | None) -> Cuda:
 def _this_machine() -> Cuda:
     """The first GPU that CUDA_VISIBLE_DEVICES leaves."""
     device = cuda_driver.device(0)
-    sizes = {name: value for name, value in device.facts.items() if name not in ("major", "minor")}
-    return Cuda("cuda", device.name, device.capability, present=True, **sizes)
+    facts = device.facts
+    sizes = {each.name: facts[each.name] for each in dataclasses.fields(Cuda) if each.name in facts}
+    # The memory moves data on both edges of its clock.
+    speeds = {
+        "hertz": 1e3 * facts["kilohertz"],
+        "bytes_per_second": 250 * facts["memory_kilohertz"] * facts["memory_bits"],
+    }
+    return Cuda("cuda", device.name, device.capability, present=True, **sizes, **speeds)

@@ -1,0 +1,136 @@
+"""Check and time kernels on a GPU, whose workloads are large enough that NumPy needs every core to keep up."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from tilescout.deploy import cuda_arrays, cuda_plan, host
+from tilescout.deploy import cuda_driver as driver
+from tilescout.deploy.artifact import Artifact, numpy_type
+from tilescout.deploy.cuda_arrays import DeviceArray
+from tilescout.deploy.kernel import Kernel
+from tilescout.measure import cuda_clock, timing
+from tilescout.measure.rig import Leader, Measurement, Rig, Verdict
+from tilescout.ops import Attention, Matmul, Workload
+from tilescout.ops.conv2d import Convolution
+from tilescout.targets import Target
+
+# Elements to compare at a time: few enough that NumPy's temporaries stay in a core's cache.
+_PIECE = 1 << 17
+# Below this many operations, or bytes, one thread computes the reference in about a second.
+_SMALL_FLOPS, _SMALL_BYTES = 1e10, 1e8
+# A kernel that takes this long, and longer than its work would at this rate, has deadlocked.
+_HANG_SECONDS, _SLOWEST_RATE = 2.0, 1e11
+
+
+class CudaRig(Rig):
+    clock = staticmethod(cuda_clock.cold_clock)
+
+    def __init__(self, work: Workload, target: Target) -> None:
+        super().__init__(work, target)
+        self._on_device: dict[str, DeviceArray] = {}
+        # Schedules that add in the same order give the same bits, which need no second comparison.
+        self._passed: tuple[np.ndarray, float, Verdict] | None = None
+
+    @cached_property
+    def expected(self) -> np.ndarray:
+        """The workload's own reference, on a share of the leading axis in each thread."""
+        work, inputs = self.work, self.inputs
+        field, names = _leading_axis(work)
+        if field is None or (work.flops < _SMALL_FLOPS and work.bytes < _SMALL_BYTES):
+            return work.reference(inputs)
+        result = np.empty(work.output.shape)
+        step = -(-len(result) // host.usable_cpus())
+
+        def compute(start: int) -> None:
+            share = slice(start, start + step)
+            part = work.replace(**{field: len(result[share])})
+            result[share] = part.reference(inputs | {name: inputs[name][share] for name in inputs.keys() & names})
+
+        with threadpool_limits(1):
+            _in_threads(compute, range(0, len(result), step))
+        return result
+
+    def check(self, artifact: Artifact, error_growth: float = 1.0) -> Verdict:
+        if not cuda_plan.unpack(artifact.library)[1]:
+            return Verdict("generated only: there is no nvcc to compile it")
+        return super().check(artifact, error_growth)
+
+    def measure(self, artifact: Artifact, error_growth: float = 1.0, leader: Leader | None = None) -> Measurement:
+        result = super().measure(artifact, error_growth, leader)
+        if result.seconds and (leader is None or result.seconds < leader.seconds):
+            # A race, or a workspace that is left dirty, may show only after many calls.
+            again = self.check_call(self._call(artifact), error_growth)
+            result = Measurement(again) if again.problem else result
+        return dataclasses.replace(result, details=result.details | {"card": driver.device(0).name})
+
+    def prepare_call(self, kernel: Kernel) -> timing.Call:
+        bound = kernel.bind(**{each.name: self._to_device(each.name) for each in self.work.inputs if each.constant})
+        return functools.partial(bound, *map(self._to_device, bound.operands), out=self._output)
+
+    def check_call(self, call: timing.Call, error_growth: float) -> Verdict:
+        expected = self.expected
+        with cuda_clock.exclusive():
+            # Bytes of 0xFF are NaN in every float type.
+            self._output.memory.fill(0x7A if numpy_type(self._output.dtype).kind in "iu" else 0xFF, 0)
+            result = call()
+            cuda_clock.wait_at_most(_HANG_SECONDS + self.work.flops / _SLOWEST_RATE)
+        actual = self._to_host(result)
+        if self._passed and self._passed[1] <= error_growth and _same_bits(actual, self._passed[0]):
+            return self._passed[2]
+        verdict = self.compare(actual, expected, error_growth)
+        if verdict.problem is None:
+            self._passed = actual, error_growth, verdict
+        return verdict
+
+    def compare(self, actual: np.ndarray, expected: np.ndarray, error_growth: float = 1.0) -> Verdict:
+        whole = super().compare
+        if expected.size <= _PIECE:
+            return whole(actual, expected, error_growth)
+        rows = [each.reshape(-1, expected.shape[-1]) for each in (actual, expected)]
+        step = max(1, _PIECE // expected.shape[-1])
+        verdicts = _in_threads(
+            lambda start: whole(rows[0][start : start + step], rows[1][start : start + step], error_growth),
+            range(0, len(rows[0]), step),
+        )
+        if any(each.problem for each in verdicts):
+            return whole(actual, expected, error_growth)
+        return Verdict(f"all {expected.size:,} elements against the NumPy reference", max(v.error for v in verdicts))
+
+    @cached_property
+    def _output(self) -> DeviceArray:
+        return DeviceArray.zeros(self.work.output.shape, self.work.output.dtype)
+
+    def _to_device(self, name: str) -> DeviceArray:
+        if name not in self._on_device:
+            self._on_device[name] = DeviceArray.from_numpy(self.inputs[name])
+        return self._on_device[name]
+
+    def _to_host(self, result: Any) -> np.ndarray:
+        return super()._to_host(result.cpu().contiguous()) if cuda_arrays.is_torch(result) else result.numpy()
+
+
+def _leading_axis(work: Workload) -> tuple[str | None, set[str]]:
+    """The field that sizes the output's first axis, and the operands that share that axis."""
+    if isinstance(work, Matmul):
+        return ("m", {"a", "residual"}) if work.batch is None else ("batch", {"a", "b", "residual"})
+    if isinstance(work, Convolution):
+        return "n", {"x", "residual"}
+    if isinstance(work, Attention) and not work.page:
+        return "batch", {"q", "k", "v", "mask", "lengths"}
+    return None, set()
+
+
+def _same_bits(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.array_equal(*(each.reshape(-1).view(f"u{each.itemsize}") for each in (first, second)))
+
+
+def _in_threads(function: Callable[[int], Any], items: Sequence[int]) -> list[Any]:
+    with ThreadPoolExecutor(host.usable_cpus()) as pool:
+        return list(pool.map(function, items))

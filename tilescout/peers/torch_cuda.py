@@ -1,0 +1,99 @@
+"""NVIDIA's libraries and FlashAttention-2, through PyTorch. Each function is one peer's `prepare`."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tilescout.measure.cuda_clock import exclusive
+from tilescout.measure.timing import Call
+from tilescout.ops import Attention, Conv2d, Matmul, Workload
+from tilescout.peers import Unsupported
+from tilescout.peers.torch_calls import as_torch, torch_call
+
+Inputs = dict[str, np.ndarray]
+Prepared = AbstractContextManager[Call]
+
+
+def cublas(work: Workload, inputs: Inputs, threads: int) -> Prepared:
+    _require(isinstance(work, Matmul), f"it has no {work.op}")
+    return on_gpu(work, inputs, torch_call)
+
+
+def cublas_fused(work: Workload, inputs: Inputs, threads: int) -> Prepared:
+    """cuBLASLt's own epilogue. Its GELU is the cheaper tanh form."""
+    _require(isinstance(work, Matmul) and work.batch is None and _fusable(work), "there is no epilogue that it fuses")
+
+    def fused(work: Any, tensors: dict[str, Any]) -> Call:
+        a, b = tensors["a"], tensors["b"].mT if work.trans_b else tensors["b"]
+        return functools.partial(torch._addmm_activation, tensors["bias"], a, b, use_gelu=work.act == "gelu")
+
+    return on_gpu(work, inputs, fused)
+
+
+def cudnn(work: Workload, inputs: Inputs, threads: int) -> Prepared:
+    _require(not isinstance(work, Matmul), "it has no matmul")
+    return on_gpu(work, inputs, torch_call, SDPBackend.CUDNN_ATTENTION)
+
+
+def cudnn_fused(work: Workload, inputs: Inputs, threads: int) -> Prepared:
+    """Convolution, bias and ReLU in one call to cuDNN."""
+    plain = isinstance(work, Conv2d) and work.act == "relu" and work.pad[:2] == work.pad[2:]
+    _require(plain and _fusable(work), "there is no epilogue that it fuses")
+
+    def fused(work: Any, tensors: dict[str, Any]) -> Call:
+        x, weight = tensors["x"], tensors["weight"]
+        if work.layout == "nhwc":
+            x, weight = x.permute(0, 3, 1, 2), weight.contiguous(memory_format=torch.channels_last)
+        options = (tensors["bias"], work.stride, work.pad[:2], work.dilation, work.groups)
+        return lambda: torch.cudnn_convolution_relu(x, weight, *options).permute(work.in_layout(0, 1, 2, 3))
+
+    return on_gpu(work, inputs, fused)
+
+
+def flash_attention(work: Workload, inputs: Inputs, threads: int) -> Prepared:
+    _require(isinstance(work, Attention), f"it has no {work.op}")
+    return on_gpu(work, inputs, torch_call, SDPBackend.FLASH_ATTENTION)
+
+
+def efficient_attention(work: Workload, inputs: Inputs, threads: int) -> Prepared:
+    """What PyTorch falls back on where FlashAttention has no kernel."""
+    wanted = isinstance(work, Attention) and (work.mask or work.dtype == "float32")
+    _require(wanted, "it is for attention with a mask or in float32")
+    return on_gpu(work, inputs, torch_call, SDPBackend.EFFICIENT_ATTENTION)
+
+
+@contextmanager
+def on_gpu(work: Workload, inputs: Inputs, make: Callable[..., Call], attention: Any = None) -> Iterator[Call]:
+    """cuDNN times its own algorithms on the first call, and float32 is not lowered to TF32."""
+    _require(torch.cuda.is_available(), "this PyTorch was built without CUDA")
+    with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+        plain = make(work, {name: as_torch(array).cuda() for name, array in inputs.items()})
+
+        def call() -> Any:
+            # The choice is global, and other peers are alive at the same time.
+            with sdpa_kernel(attention) if isinstance(work, Attention) else nullcontext():
+                return plain()
+
+        try:
+            with exclusive():
+                call()
+                torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise Unsupported(" ".join(str(error).split())[:200]) from None
+        yield call
+
+
+def _fusable(work: Any) -> bool:
+    return (
+        work.bias and work.act != "none" and not work.residual and not work.quantised and work.dtype == work.out_dtype
+    )
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
