@@ -19,6 +19,9 @@ Target = Annotated[str, typer.Option(metavar="T", help="One of those that `tiles
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: every CPU that the process may use.")]
 Logs = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: $TILESCOUT_LOGS, else ./tilescout_logs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on standard output.")]
+Shapes = Annotated[
+    list[str] | None, typer.Option("--shape", metavar="NAME=1x128", help="The size of a model's input or dimension.")
+]
 Plugins = Annotated[
     list[Path] | None, typer.Option("--plugin", metavar="FILE.py", help="Run a file that registers your own families.")
 ]

@@ -14,24 +14,28 @@ _QUIET_SECONDS = 10
 
 
 @contextmanager
-def show_progress(title: str) -> Iterator[Callable[[Progress], None]]:
+def show_progress(title: str, name_workloads: bool = False) -> Iterator[Callable[[Progress], None]]:
+    def line(progress: Progress) -> str:
+        return (f"{progress.workload}  " if name_workloads else "") + _describe(progress)
+
     note(f"Tuning {title}")
     if notes.is_terminal:
         with notes.status(Text("starting the workers")) as status:
-            yield lambda progress: status.update(Text(_line(progress)))
+            yield lambda progress: status.update(Text(line(progress)))
         return
     last_printed = -float("inf")
 
     def print_line(progress: Progress) -> None:
         nonlocal last_printed
-        if progress.latest is progress.best or time.monotonic() - last_printed > _QUIET_SECONDS:
-            note(_line(progress))
+        news = progress.latest is progress.best or progress.trials == progress.trial_limit
+        if news or time.monotonic() - last_printed > _QUIET_SECONDS:
+            note(line(progress))
             last_printed = time.monotonic()
 
     yield print_line
 
 
-def _line(progress: Progress) -> str:
+def _describe(progress: Progress) -> str:
     trial = f"trial {progress.trials}" + (f"/{progress.trial_limit}" if progress.trial_limit else "")
     best = f"nothing works yet ({progress.latest.outcome})"
     if record := progress.best:

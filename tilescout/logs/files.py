@@ -31,15 +31,15 @@ def lines(path: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:
         raise LogError(f"Cannot read the log {path}: {error.strerror}.") from None
 
 
-def read(
+def read_lines(
     path: Path, promising: Callable[[bytes], bool] = bool, start: int = 0, quiet: bool = False
-) -> Iterator[Record]:
-    """The records on the lines that look promising. Lines that are plainly damaged are reported in any case."""
+) -> Iterator[tuple[Record, bytes]]:
+    """The lines that look promising, with their records. Lines that are plainly damaged are reported in any case."""
     damaged = 0
     for number, line in lines(path, start):
         if promising(line) or not line.endswith(b"}"):
             try:
-                yield Record.from_line(line)
+                yield Record.from_line(line), line
             except (ValueError, RecursionError) as problem:
                 reason = "it is torn or is not JSON" if type(problem) is not ValueError else problem
                 if (damaged := damaged + 1) <= _MOST_WARNINGS and not quiet:

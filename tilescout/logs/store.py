@@ -79,7 +79,7 @@ class Store:
 
     def _read(self, promising: Callable[[bytes], bool]) -> Iterator[Record]:
         for path in self.paths():
-            yield from files.read(path, promising)
+            yield from (record for record, _ in files.read_lines(path, promising))
 
 
 class Journal:
@@ -100,8 +100,8 @@ class Journal:
         with files.locked(self.path) as file:
             inode, size = files.extent(self.path)
             start = self._seen[1] if self._seen[0] == inode and self._seen[1] <= size else 0
-            added = files.read(self.path, lambda line: self._needle in line, start, quiet=True) if start < size else ()
-            if wanted := still_wanted([each for each in added if each.workload == record.workload]):
+            added = files.read_lines(self.path, lambda line: self._needle in line, start, quiet=True)
+            if wanted := still_wanted([each for each, _ in added if each.workload == record.workload]):
                 files.append(file, record.to_line())
             self._seen = files.extent(self.path)
         return wanted
