@@ -51,12 +51,12 @@ atexit.register(_crew.stop)
 
 
 class LocalLab(Lab):
-    """`make_rig` stands in for the target's own Rig, to run kernels on another machine."""
+    """`make_rig` stands in for the target's own Rig, to run kernels elsewhere. Records name `machine`."""
 
     def __init__(
-        self, target: Target, deadline: float = math.inf, make_rig: Callable[[Workload, Any], Rig] | None = None
+        self, target: Target, make_rig: Callable[[Workload, Any], Rig] | None = None, machine: str | None = None
     ) -> None:
-        self._target, self.deadline, self._make_rig = target, deadline, make_rig
+        self._target, self._make_rig, self._machine = target, make_rig, machine or platform.node()
         # A kernel that is timed on this CPU needs it to itself, so building and timing take turns.
         self._quiet = target.kind == "cpu" and make_rig is None
         # Otherwise builders never wait, except for a model: whole batches, in order, make its search repeatable.
@@ -82,7 +82,7 @@ class LocalLab(Lab):
         try:
             # A board serves one client at a time, so its runner must let go.
             for worker in (*self._builders, self._runner):
-                if worker.busy or exception[0] or (self._make_rig and worker is self._runner):
+                if worker.busy or (self._make_rig and worker is self._runner):
                     worker.stop()
         finally:
             _crew.lock.release()
@@ -115,6 +115,7 @@ class LocalLab(Lab):
             for trial in self._in_flight[: 1 if self._target.modelled else None]:
                 if trial.findings or trial.error:
                     self._in_flight.remove(trial)
+                    trial.findings = trial.findings and trial.findings | {"machine": self._machine}
                     return trial
             if time.monotonic() >= self.deadline:
                 raise TimeoutError
@@ -213,7 +214,7 @@ class LocalLab(Lab):
             trial.error = TuningError(f"Cannot try schedules for {trial.contest.work}: {failure}")
         else:
             outcome = if_raised if failure.kind == "raised" else failure.kind
-            trial.findings = {"outcome": outcome, "cause": str(failure), "machine": platform.node(), **known}
+            trial.findings = {"outcome": outcome, "cause": str(failure), **known}
 
 
 def trial_seconds() -> float | None:
@@ -246,5 +247,4 @@ def _findings(result: Measurement, built: Built) -> dict[str, Any]:
         "program": built.program,
         "trace": built.trace,
         "details": built.artifact.details | result.details,
-        "machine": platform.node(),
     }

@@ -1,15 +1,18 @@
 """What a search asks of a lab, and what it gets back."""
 
 import math
+import socket
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tilescout.errors import Error
+from tilescout.errors import Error, TargetError
 from tilescout.measure.rig import Leader
 from tilescout.ops import Workload
 from tilescout.space import Candidate, Family, Knobs
 from tilescout.targets import Target
+
+_CONNECT_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -60,3 +63,15 @@ class Lab(ABC):
 
     def __exit__(self, *exception: object) -> None:  # noqa: B027
         """Nothing to release, unless a subclass has."""
+
+
+def reach(address: str, option: str, remedy: str) -> tuple[str, int]:
+    """The host and port of another machine's lab. Ray's and TVM's clients are slow to say that nothing is there."""
+    host, _, port = str(address).rpartition(":")
+    if not (host and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 2**16):
+        raise TargetError(f"{option}={str(address)[:80]!r} is not an address. Write HOST:PORT.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise TargetError(f"Cannot reach {address}: {getattr(error, 'strerror', None) or error}. {remedy}") from None
+    return host.strip("[]"), int(port)

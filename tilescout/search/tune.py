@@ -129,7 +129,10 @@ def _lab(target: str | Target, threads: int | None, ray: str | None, rpc: str | 
 
 def require_runnable(target: Target) -> None:
     if not target.runnable:
-        raise TargetError(f"This machine can compile for {target} but cannot run it, so it cannot tune for it.")
+        raise TargetError(
+            f"This machine can compile for {target} but cannot run it, so it cannot tune for it. "
+            "Tune where it runs, or measure there with --ray or --rpc."
+        )
 
 
 def _warm_up(

@@ -18,6 +18,8 @@ def resolve(target: str | Target = "cpu", threads: int | None = None) -> Target:
     kind, _, variant = str(target).strip().partition(":")
     if kind.lower() not in KINDS:
         raise TargetError(f"There is no target {str(target)[:80]!r}. {suggest(target, names())}")
+    if kind.lower() == "cpu" and "@" in variant:
+        return _module("board").resolve(variant, threads)
     return _module(kind.lower()).resolve(variant, threads)
 
 

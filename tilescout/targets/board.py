@@ -1,0 +1,24 @@
+"""A CPU that is not this machine's, written `cpu:INSTRUCTIONS@HOST`. Its records are tuned for it alone."""
+
+import dataclasses
+
+from tilescout.errors import TargetError
+from tilescout.targets import cpu
+
+# A board's caches are not asked for, so that its programs can be rebuilt without it. These fit nearly any.
+_CACHES = {"l1_bytes": 32 << 10, "l2_bytes": 512 << 10, "l3_bytes": 2 << 20}
+
+
+@dataclasses.dataclass(frozen=True)
+class Board(cpu.Cpu):
+    @property
+    def runnable(self) -> bool:
+        return False
+
+
+def resolve(variant: str, threads: int | None) -> Board:
+    instructions, _, host = variant.partition("@")
+    if not instructions or not host:
+        raise TargetError(f"cpu:{variant} needs both instructions and a host, as in cpu:neon@board.")
+    plain = cpu.resolve(instructions, threads)
+    return Board(**vars(plain) | _CACHES | {"name": f"{plain.name}@{host}", "device": f"board {host}"})
