@@ -1,9 +1,8 @@
 """Clusters: blocks that run at the same time on neighbouring multiprocessors, and reach each other's shared memory."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from tilescout.intrinsics.ptx import Expression, Written, instruction, value
+from tilescout.intrinsics.ptx import Expression, instruction, value
 
 
 def address_in(rank: Any, address: Expression) -> Expression:
@@ -19,13 +18,3 @@ def arrive(publishing: bool) -> Expression:
 def wait() -> Expression:
     """Until every thread of the cluster has arrived."""
     return instruction("barrier.cluster.wait.acquire;")
-
-
-def store_four(address: Expression, numbers: Sequence[Expression]) -> Expression:
-    """Four floats, to this block's shared memory."""
-    return instruction("st.shared.v4.f32 [$address], $numbers;", address=address, numbers=numbers)
-
-
-def load_four(registers: Sequence[Expression], address: Expression) -> Expression:
-    """Four floats, from any block's."""
-    return instruction("ld.shared::cluster.v4.f32 $into, [$address];", into=Written(registers), address=address)

@@ -12,7 +12,7 @@ from tilescout.schedules.cuda.hopper_pipeline import HALF_BYTES, PANEL, ROW_MULT
 from tilescout.schedules.cuda.hopper_product import ProductKernel
 from tilescout.schedules.cuda.hopper_relayout import padded, relayout
 from tilescout.schedules.cuda.hopper_store import Result
-from tilescout.schedules.cuda.writer import Call
+from tilescout.schedules.cuda.writer import Call, divide
 from tilescout.schedules.writer import Index, round_up
 from tilescout.space import Knobs, Program, register
 from tilescout.targets.cuda import Cuda
@@ -46,12 +46,13 @@ class Windows:
         )
 
     def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
-        work, terms = self.work, _terms_per_tap(self.work)
-        across = row % work.out_w * work.stride[1] - work.pad[1]
-        down = row // work.out_w % work.out_h * work.stride[0] - work.pad[0]
-        tap = column // terms
-        offsets = (tap % work.kernel[1] * work.dilation[1], tap // work.kernel[1] * work.dilation[0])
-        return (column % terms, across, down, row // (work.out_h * work.out_w)), offsets
+        work = self.work
+        line, across = divide(row, work.out_w)
+        image, down = divide(line, work.out_h)
+        tap, channel = divide(column, _terms_per_tap(work))
+        tap_row, tap_column = divide(tap, work.kernel[1])
+        corner = (channel, across * work.stride[1] - work.pad[1], down * work.stride[0] - work.pad[0], image)
+        return corner, (tap_column * work.dilation[1], tap_row * work.dilation[0])
 
 
 @register
@@ -96,13 +97,14 @@ def _terms_per_tap(work: Conv2d) -> int:
 
 
 def _in_planes(channels: int, pixels: int, pixel: Index, channel: Index) -> Index:
-    return (pixel // pixels * channels + channel) * pixels + pixel % pixels
+    image, within = divide(pixel, pixels)
+    return (image * channels + channel) * pixels + within
 
 
 def _result(work: Conv2d) -> Result:
     pixels = work.out_h * work.out_w
     planes = (lambda row, column: _in_planes(work.oc, pixels, row, column)) if work.layout == "nchw" else None
-    return Result("out", work.out_dtype, 1, work.n * pixels, work.oc, planes)
+    return Result("out", work.out_dtype, 1, work.n * pixels, work.oc, scattered=planes)
 
 
 def _images(call: Call, work: Conv2d) -> Source:

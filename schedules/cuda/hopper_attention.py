@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilescout.intrinsics import wgmma
-from tilescout.intrinsics.ptx_math import widen
+from tilescout.intrinsics.ptx_math import unpack
 from tilescout.schedules.cuda.hopper_attention_blocking import AttentionBlocking
+from tilescout.schedules.cuda.hopper_pairs import flags, load_pair
 from tilescout.schedules.cuda.hopper_pipeline import Cursor, Matrices, Ring, Team, Tiles
 from tilescout.schedules.cuda.hopper_softmax import Softmax
 from tilescout.schedules.cuda.hopper_store import Store
@@ -34,10 +35,11 @@ class AttentionKernel:
         work, result = blocking.work, blocking.result
         self.writer = call.kernel("wgmma_attention", blocking.blocks, blocking.threads)
         self.team = team = Team(self.writer, blocking.consumers)
-        queries = Matrices("q", work.dtype, result.batches, result.rows, work.dim)
+        queries = Matrices("q", work.dtype, result.batches, result.rows, work.dim, result.interleaved)
         self.tiles = {"q": Tiles(team, queries, blocking.query_stages, blocking.queries, work.dim)}
         for name, width in (("k", work.dim), ("v", work.v_dim)):
-            cache = Matrices(name, work.dtype, work.batch * work.kv_heads, work.kv_len, width)
+            interleaved = work.kv_heads if work.layout == "blhd" else 1
+            cache = Matrices(name, work.dtype, work.batch * work.kv_heads, work.kv_len, width, interleaved)
             self.tiles[name] = Tiles(team, cache, blocking.stages, blocking.keys, width)
         self.store = Store(team, result, blocking.columns, blocking.buffers)
         self.rings = {
@@ -115,30 +117,43 @@ class AttentionKernel:
             for place in writer.unrolled("each", len(scores)):
                 yield place, *wgmma.position(0, place)
 
-        if work.mask or not self.folded:
-            for place, down, across in each_score():
-                score = scores[place] if self.folded else scores[place] * work.scale
-                if work.mask:
-                    line = (tile.sequence * work.q_len + smaller(query + down, work.q_len - 1)) * work.kv_len
-                    term = writer.array("mask").load(line + larger(key + across, 0))
-                    score = (
-                        score + widen(term, work.dtype) if work.mask == "add" else select(term != 0, score, -math.inf)
-                    )
-                scores[place] = score
+        if not self.folded:
+            for place, *_ in each_score():
+                scores[place] *= work.scale
+        if work.mask:
+            self._mask(scores, tile, query, key)
         if self.blocking.causal:
             shift = tile.length - work.q_len
             for _ in writer.when(first_key + self.blocking.keys - 1 > tile.row + team.warp * wgmma.WARP_ROWS + shift):
                 reach = writer.let("reach", query + shift - key)
                 for place, down, across in each_score():
                     scores[place] = select(across - down > reach, -math.inf, scores[place])
-        aligned = not work.lengths and work.kv_len % self.blocking.keys == 0
-        if self.blocking.causal:
-            aligned &= work.q_len % self.blocking.keys == self.blocking.queries % self.blocking.keys == 0
-            aligned &= work.q_len <= work.kv_len
-        for _ in writer.when(both(not aligned, first_key < 0)):
+        for _ in writer.when(both(not self._starts_align(self.blocking.keys), first_key < 0)):
             before = writer.let("before", 0 - key)
             for place, _, across in each_score():
                 scores[place] = select(across < before, -math.inf, scores[place])
+
+    def _starts_align(self, multiple: int) -> bool:
+        """Whether every step of every tile starts at a multiple of this. For whole steps, none starts before 0."""
+        work, blocking = self.work, self.blocking
+        if blocking.causal and (work.q_len % multiple or blocking.queries % multiple or work.q_len > work.kv_len):
+            return False
+        return not work.lengths and work.kv_len % multiple == 0
+
+    def _mask(self, scores: Registers, tile: Tile, query: Index, key: Index) -> None:
+        writer, work = self.writer, self.work
+        lines = [tile.sequence * work.q_len + smaller(query + down, work.q_len - 1) for down in (0, 8)]
+        starts = [writer.let("mask_start", line * work.kv_len + key) for line in lines]
+        for group in writer.unrolled("group", len(scores) // 4):
+            valid = [self._starts_align(self.blocking.keys) or key + group * 8 + each >= 0 for each in (0, 1)]
+            for row, start in enumerate(starts):
+                pair = load_pair(writer.array("mask"), start, group * 8, valid, self._starts_align(2))
+                pair = writer.let("mask_pair", pair)
+                for each, term in enumerate(unpack(pair, work.dtype) if work.mask == "add" else flags(pair)):
+                    place = group * 4 + (row * 2 + each)
+                    scores[place] = (
+                        scores[place] + term if work.mask == "add" else select(term, scores[place], -math.inf)
+                    )
 
 
 class _Consumer:

@@ -17,13 +17,15 @@ _MULTIPLY_ADDS, _SCORES = 2048, 14
 
 
 def query_rows(work: Attention) -> int:
-    """Heads that share their keys are one run of rows, unless the keys that a query sees depend on its row."""
-    return work.q_len if work.mask or (work.causal and work.q_len > 1) else work.group * work.q_len
+    """Heads that share their keys are one run of rows, if they are adjacent and all rows see the same keys."""
+    apart = work.mask or (work.q_len > 1 and (work.causal or work.layout == "blhd"))
+    return work.q_len if apart else work.group * work.q_len
 
 
 def output_of(work: Attention) -> Result:
     rows = query_rows(work)
-    return Result("out", work.out_dtype, work.batch * work.heads * work.q_len // rows, rows, work.v_dim)
+    interleaved = work.heads if work.layout == "blhd" and work.q_len > 1 else 1
+    return Result("out", work.out_dtype, work.batch * work.heads * work.q_len // rows, rows, work.v_dim, interleaved)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """What the wgmma families share: a producer that copies tiles into rings of stages, and consumers that empty them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tilescout.deploy.cuda_plan import TensorMap
 from tilescout.errors import ScheduleError
-from tilescout.intrinsics import cluster, mbarrier, ptx, tma, wgmma
+from tilescout.intrinsics import cluster, mbarrier, ptx, ptx_memory, tma, wgmma
 from tilescout.ops import Workload
-from tilescout.schedules.cuda.writer import KernelWriter, both, select
+from tilescout.schedules.cuda.writer import KernelWriter, both, divide, select
 from tilescout.schedules.writer import Index, ceil_div
 from tilescout.targets.cuda import WARP, Cuda
 
@@ -49,21 +50,30 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Matrices:
-    """Row-major matrices, one after another."""
+    """Row-major matrices. Each run of `interleaved` of them is stored row by row, as attention's heads may be."""
 
     memory: str
     dtype: str
     batches: int
     rows: int
     columns: int
+    interleaved: int = 1
 
     def view(self, rows: int, columns: int = PANEL) -> TensorMap:
-        shape, pitch = (self.columns, self.rows, self.batches), self.columns * HALF_BYTES
-        box, swizzle = (columns, rows, 1), columns * HALF_BYTES
-        return TensorMap(self.memory, self.dtype, shape, (pitch, pitch * self.rows), box, swizzle)
+        shape = self._axes(self.columns, self.interleaved, self.rows, self.batches // self.interleaved)
+        strides = tuple(math.prod(shape[:axis]) * HALF_BYTES for axis in range(1, len(shape)))
+        return TensorMap(self.memory, self.dtype, shape, strides, self._axes(columns, 1, rows, 1), columns * HALF_BYTES)
 
     def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
-        return (column, row, batch), ()
+        run, member = divide(batch, self.interleaved)
+        return self._axes(column, member, row, run), ()
+
+    def place(self, batch: Index, row: Index, column: Index) -> Index:
+        run, member = divide(batch, self.interleaved)
+        return ((run * self.rows + row) * self.interleaved + member) * self.columns + column
+
+    def _axes(self, column: Index, member: Index, row: Index, run: Index) -> tuple[Index, ...]:
+        return (column, member, row, run) if self.interleaved > 1 else (column, row, run)
 
 
 def tile_bytes(rows: int, columns: int) -> int:
@@ -117,7 +127,7 @@ class Team:
             yield from self.writer.when(tma.elected())
 
     def meet_warp(self) -> None:
-        self.writer.ptx("bar.warp.sync -1;")
+        self.writer.evaluate(ptx_memory.synchronise_warp())
 
     def meet_cluster(self, publishing: bool = False) -> None:
         self.writer.evaluate(cluster.arrive(publishing))

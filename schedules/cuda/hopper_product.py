@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tilescout.intrinsics import cluster, ptx, wgmma
-from tilescout.intrinsics.ptx_math import join, unpack, widen
+from tilescout.intrinsics import cluster, ptx_memory, wgmma
+from tilescout.intrinsics.ptx import Expression
+from tilescout.intrinsics.ptx_math import unpack, widen
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.epilogue import finish
 from tilescout.schedules.cuda.hopper_blocking import Blocking
+from tilescout.schedules.cuda.hopper_pairs import load_pair, prefetch
 from tilescout.schedules.cuda.hopper_pipeline import WARPS, Cursor, Ring, Source, Team, Tiles
+from tilescout.schedules.cuda.hopper_relayout import COPY
 from tilescout.schedules.cuda.hopper_store import Result, Store
-from tilescout.schedules.cuda.writer import Call, Registers, both, select, smaller
-from tilescout.schedules.writer import Index
+from tilescout.schedules.cuda.writer import Call, Registers, both, coordinates, divide, select
+from tilescout.schedules.writer import Index, ceil_div
 from tilescout.targets.cuda import WARP
 
 
@@ -27,7 +30,9 @@ class ProductKernel:
     ) -> None:
         self.work, self.blocking, self.result = work, blocking, result
         blocks = blocking.clusters * blocking.cluster
-        self.writer = call.kernel("wgmma", blocks, blocking.threads, blocking.resident, blocking.cluster)
+        # After a launch that copies an operand, this one sets itself up while that one ends.
+        self.overlaps = any(name.endswith(COPY) for name in call.memories)
+        self.writer = call.kernel("wgmma", blocks, blocking.threads, blocking.resident, blocking.cluster, self.overlaps)
         self.team = team = Team(self.writer, blocking.consumers, blocking.cluster)
         down, across = blocking.pair
         shape = (blocking.columns, blocking.depth)[:: -1 if blocking.product.row_major_b else 1]
@@ -54,15 +59,13 @@ class ProductKernel:
     def _corner(self, patch: Index) -> Corner:
         blocking, let = self.blocking, self.writer.let
         (down, across), band = blocking.grid, min(self.blocking.band, self.blocking.grid[0])
-        batch, patch = (
-            (patch // (down * across), patch % (down * across)) if blocking.product.batches > 1 else (0, patch)
-        )
-        number, within = let("band", patch // (band * across)), let("within", patch % (band * across))
-        last = down % band
-        column = let(
-            "across", select(number == down // band, within // last, within // band) if last else within // band
-        )
-        row = number * band + within - column * (smaller(band, down - number * band) if last else band)
+        batch, patch = coordinates(self.writer, patch, blocking.product.batches, down * across)
+        number, within = coordinates(self.writer, patch, ceil_div(down, band), band * across)
+        column, row = divide(within, band)
+        if down % band:
+            last = number == down // band
+            column, row = (select(last, *each) for each in zip(divide(within, down % band), (column, row), strict=True))
+        row += number * band
         # Every other band runs backwards, and so starts on the columns of b that are still in L2.
         column = select(number % 2 == 1, across - 1 - column, column)
         row = row * 2 + self.team.rank if blocking.multicast == "b" else row
@@ -73,6 +76,8 @@ class ProductKernel:
 
     def _produce(self) -> None:
         cursor, blocking = Cursor(self.ring), self.blocking
+        if self.overlaps:
+            self.writer.evaluate(ptx_memory.wait_for_last_launch())
         for patch in self._patches(self.first_patch, 1):
             batch, row, column = self._corner(patch)
             for step in self.writer.loop("step", self.stop_step, self.first_step):
@@ -91,9 +96,15 @@ class ProductKernel:
         first_patch = self.first_patch + team.group * blocking.clusters if turns else self.first_patch
         for _ in writer.loop("earlier", team.group if turns else 0):
             cursor.skip(blocking.steps)
+        # This warp's first row in the tile, for each slab.
+        tops = [first_row + (team.warp % WARPS) * wgmma.WARP_ROWS + slab * wgmma.ROWS for slab in range(len(slabs))]
         for patch in self._patches(first_patch, blocking.consumers if turns else 1):
             corner = self._corner(patch)
+            corners = [corner._replace(row=writer.let("top", corner.row + top)) for top in tops]
             bias = self._load_bias(corner.column) if self.work.bias else None
+            if self.work.residual and not self.result.scattered:
+                for each in corners:
+                    self._prefetch_residual(each)
             for _ in writer.when(both(turns, patch >= blocking.clusters)):
                 team.await_turn()
             last_stage = self._multiply(cursor, slabs, first_row)
@@ -103,10 +114,9 @@ class ProductKernel:
                 cursor.skip((blocking.consumers - 1) * blocking.steps)
             writer.evaluate(wgmma.wait(0, [each for sums in slabs for each in sums]))
             self.ring.release(last_stage)
-            tops = [first_row + (team.warp % WARPS) * wgmma.WARP_ROWS + slab * wgmma.ROWS for slab in range(len(slabs))]
             for _ in self._gather_splits(slabs, tops, corner.row):
-                for sums, top in zip(slabs, tops, strict=True):
-                    self._finish(sums, bias, corner._replace(row=writer.let("top", corner.row + top)))
+                for sums, each in zip(slabs, corners, strict=True):
+                    self._finish(sums, bias, each)
         if blocking.cluster > 1:
             # The others may still signal this block's barriers, or read its sums.
             team.meet_cluster()
@@ -151,13 +161,14 @@ class ProductKernel:
         team.meet_consumers()
         for _ in writer.when(owner != team.rank):
             for sums, first, address in quads():
-                writer.evaluate(cluster.store_four(address, sums.run(first, 4)))
+                writer.evaluate(ptx_memory.store("shared", address, sums.run(first, 4)))
         team.meet_cluster(publishing=True)
         for _ in writer.when(owner == team.rank):
             for other in writer.loop("other", splits, 1):
                 for sums, first, address in quads():
                     theirs = writer.registers("theirs", 4)
-                    writer.evaluate(cluster.load_four(theirs[:], cluster.address_in((owner + other) % splits, address)))
+                    remote = cluster.address_in((owner + other) % splits, address)
+                    writer.evaluate(ptx_memory.load("shared::cluster", theirs[:], remote))
                     for each in range(4):
                         sums[first + each] += theirs[each]
             yield
@@ -165,31 +176,39 @@ class ProductKernel:
     def _load_bias(self, column: Index) -> Registers:
         """This lane's pairs of it, asked for before the products so that they arrive in time."""
         writer, columns = self.writer, self.result.columns
-        bias, pairs = writer.array("bias"), writer.registers("bias_pairs", self.blocking.columns // 8, "uint32")
+        pairs = writer.registers("bias_pairs", self.blocking.columns // 8, "uint32")
+        start = writer.let("start", column + wgmma.position(self.team.lane, 0)[1])
         for pair in writer.unrolled("pair", len(pairs)):
-            place = column + wgmma.position(self.team.lane, pair * 4)[1]
-            if columns % 2:
-                pairs[pair] = join([bias.load(smaller(place + each, columns - 1)) for each in (0, 1)])
-            else:
-                address = bias.address(
-                    smaller(place, columns - 2)
-                    if columns % self.blocking.columns or self.blocking.multicast == "a"
-                    else place
-                )
-                pairs[pair] = ptx.value("ld.global.nc.b32 $result, [$address];", "uint32", True, address=address)
+            valid = [start + pair * 8 + each < columns for each in (0, 1)]
+            pairs[pair] = load_pair(writer.array("bias"), start, pair * 8, valid, columns % 2 == 0)
         return pairs
 
+    def _prefetch_residual(self, corner: Corner) -> None:
+        """Two lanes share each of the warp's rows."""
+        writer, residual, lane = self.writer, self.writer.array("residual"), self.team.lane
+        line = wgmma.ROW_BYTES // residual.itemsize
+        for across in range(0, self.blocking.columns, 2 * line):
+            row, column = corner.row + (lane & 15), corner.column + across + (lane >> 4) * line
+            for _ in writer.when(self.result.holds(row, column)):
+                writer.evaluate(prefetch(residual, self.result.place(corner.batch, row, column)))
+
+    def _load_residual(self, corner: Corner, pair: Index) -> list[Expression]:
+        result, residual = self.result, self.writer.array("residual")
+        down, across = wgmma.position(self.team.lane, pair * 2)
+        row, column = corner.row + down, corner.column + across
+        valid = [result.holds(row, column + each) for each in (0, 1)]
+        if result.scattered or result.dtype == "float32":
+            stored = [residual.load(result.place(corner.batch, row, column + each), valid[each]) for each in (0, 1)]
+            return [widen(each, result.dtype) for each in stored]
+        start = result.place(corner.batch, row, corner.column + wgmma.position(self.team.lane, 0)[1])
+        word = self.writer.let("residuals", load_pair(residual, start, pair // 2 * 8, valid, result.columns % 2 == 0))
+        return unpack(word, result.dtype)
+
     def _finish(self, sums: Registers, bias: Registers | None, corner: Corner) -> None:
-        writer, work, result = self.writer, self.work, self.result
-        if work.bias or work.residual or work.act != "none":
-            for pair in writer.unrolled("pair", len(sums) // 2):
-                for each in (0, 1):
-                    down, across = wgmma.position(self.team.lane, pair * 2 + each)
-                    row, column, extras = corner.row + down, corner.column + across, {}
-                    if bias is not None:
-                        extras["bias"] = unpack(bias[pair // 2], work.dtype)[each]
-                    if work.residual:
-                        place, inside = result.place(corner.batch, row, column), result.holds(row, column)
-                        extras["residual"] = widen(writer.array("residual").load(place, inside), result.dtype)
-                    sums[pair * 2 + each] = finish(writer, work, sums[pair * 2 + each], **extras)
+        writer, work = self.writer, self.work
+        for pair in writer.unrolled("pair", len(sums) // 2 if work.bias or work.residual or work.act != "none" else 0):
+            biases = [None, None] if bias is None else unpack(bias[pair // 2], work.dtype)
+            residuals = self._load_residual(corner, pair) if work.residual else [None, None]
+            for each in (0, 1):
+                sums[pair * 2 + each] = finish(writer, work, sums[pair * 2 + each], biases[each], None, residuals[each])
         self.store.write(sums, *corner)

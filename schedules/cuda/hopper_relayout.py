@@ -3,13 +3,16 @@
 from collections.abc import Callable
 
 from tilescout.errors import ScheduleError
+from tilescout.intrinsics import ptx_memory
 from tilescout.intrinsics.ptx_math import join
 from tilescout.ops.fields import MOST_ELEMENTS
+from tilescout.schedules.cuda.epilogue import each_item
 from tilescout.schedules.cuda.hopper_pipeline import ROW_MULTIPLE
-from tilescout.schedules.cuda.writer import Call
-from tilescout.schedules.writer import Index, ceil_div, round_up
+from tilescout.schedules.cuda.writer import Call, coordinates
+from tilescout.schedules.writer import Index, round_up
 
-_THREADS = 256
+# The end of the name of a copy that each call makes.
+COPY = "_copy"
 # Two threads fill one 32-byte sector.
 _SECTOR = 2 * ROW_MULTIPLE
 
@@ -32,20 +35,19 @@ def relayout(
     if operand.constant:
         copy = call.prepared(name, (rows, pitch))
     else:
-        copy = call.workspace(f"{name}_rows", rows * pitch, operand.dtype)
-    runs = rows * pitch // ROW_MULTIPLE
-    writer = call.kernel(
-        f"relayout_{name}", ceil_div(runs, _THREADS), _THREADS, prepares=name if operand.constant else None
-    )
-    run = writer.let("run", writer.block[0] * _THREADS + writer.thread)
-    if gathers:
-        row, column = run // 2 % rows, run // (2 * rows) * _SECTOR + run % 2 * ROW_MULTIPLE
-    else:
-        row, column = run // (pitch // ROW_MULTIPLE), run % (pitch // ROW_MULTIPLE) * ROW_MULTIPLE
-    for _ in writer.when(run < runs):
-        row, column = writer.let("row", row), writer.let("column", column)
-        halves = [writer.array(name).load(place(row, column + each), column + each < columns) for each in range(8)]
-        words = [writer.let("word", join(halves[each : each + 2])) for each in range(0, 8, 2)]
-        address = writer.array(copy).address(row * pitch + column)
-        writer.ptx("st.global.v4.b32 [$address], $words;", address=address, words=words)
+        copy = call.workspace(name + COPY, rows * pitch, operand.dtype)
+    stage = name if operand.constant else None
+    for writer, run in each_item(call, f"relayout_{name}", rows * pitch // ROW_MULTIPLE, prepares=stage):
+        if gathers:
+            sector, row, half = coordinates(writer, run, pitch // _SECTOR, rows, 2)
+            column = writer.let("column", sector * _SECTOR + half * ROW_MULTIPLE)
+        else:
+            row, chunk = coordinates(writer, run, rows, pitch // ROW_MULTIPLE)
+            column = writer.let("column", chunk * ROW_MULTIPLE)
+        halves = [
+            writer.array(name).load(place(row, column + each), columns == pitch or column + each < columns)
+            for each in range(ROW_MULTIPLE)
+        ]
+        words = [writer.let("word", join(halves[each : each + 2])) for each in range(0, ROW_MULTIPLE, 2)]
+        writer.evaluate(ptx_memory.store("global", writer.array(copy).address(row * pitch + column), words))
     return copy

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilescout.intrinsics import tma, wgmma
-from tilescout.intrinsics.ptx_math import narrow, pack
+from tilescout.intrinsics.ptx_math import pack
 from tilescout.schedules.cuda.hopper_pipeline import HALF_BYTES, PANEL, ROW_MULTIPLE, WARPS, Matrices, Team
+from tilescout.schedules.cuda.vectors import store_run
 from tilescout.schedules.cuda.writer import Registers, both, select
 from tilescout.schedules.writer import Index
 
@@ -23,7 +24,7 @@ class Result(Matrices):
         return not self.scattered and self.dtype != "float32" and self.columns % ROW_MULTIPLE == 0
 
     def place(self, batch: Index, row: Index, column: Index) -> Index:
-        return self.scattered(row, column) if self.scattered else (batch * self.rows + row) * self.columns + column
+        return self.scattered(row, column) if self.scattered else super().place(batch, row, column)
 
     def holds(self, row: Index, column: Index) -> Any:
         return both(row < self.rows, column < self.columns)
@@ -78,7 +79,8 @@ class Store:
             writer.evaluate(tma.publish_stores())
             team.meet_warp()
             for _ in writer.when(team.lane == 0):
-                writer.evaluate(tma.store(self._map, (column + piece * self._width, row, batch), buffer))
+                corner, _ = self._result.locate(batch, row, column + piece * self._width)
+                writer.evaluate(tma.store(self._map, corner, buffer))
             self._buffer.set(select(self._buffer.value == self._buffers - 1, 0, self._buffer.value + 1))
 
     def _direct(self, sums: Registers, batch: Index, row: Index, column: Index) -> None:
@@ -88,10 +90,4 @@ class Store:
             down, across = wgmma.position(self._team.lane, run * count)
             place, numbers = result.place(batch, row + down, column + across), sums.run(run * count, count)
             for _ in writer.when(result.holds(row + down, column + across)):
-                if count == 1:
-                    out.store(place, narrow(numbers[0], result.dtype))
-                elif result.dtype == "float32":
-                    writer.ptx("st.global.v2.f32 [$address], $pair;", address=out.address(place), pair=numbers)
-                else:
-                    word = pack(numbers, result.dtype)
-                    writer.ptx("st.global.b32 [$address], $pair;", address=out.address(place), pair=word)
+                store_run(writer, out, place, numbers)

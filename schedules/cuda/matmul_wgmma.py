@@ -1,6 +1,7 @@
 """Matmul on Hopper: TMA feeds wgmma through a ring of stages."""
 
 from tilescout.deploy.artifact import Operand
+from tilescout.errors import ScheduleError
 from tilescout.ops import Matmul
 from tilescout.schedules.cuda.hopper_blocking import Blocking, Product, ProductFamily
 from tilescout.schedules.cuda.hopper_pipeline import ROW_MULTIPLE, Matrices, require_hopper
@@ -19,6 +20,8 @@ class MatmulWgmma(ProductFamily[Matmul]):
 
     def product(self, work: Matmul, target: Cuda) -> Product:
         require_hopper(work, target)
+        if work.block_float != "none":
+            raise ScheduleError("block floating point is for NPUs.")
         for operand in _unaligned(work):
             padded(work.batches * operand.shape[-2], operand.shape[-1])
         stageable, gelu = _result(work).stageable, work.act == "gelu"
