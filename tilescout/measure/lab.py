@@ -91,7 +91,9 @@ class LocalLab(Lab):
         for builder in self._builders:
             if not builder.busy and not self._has_state(builder, self._builder_state):
                 self._start(builder, self._builder_state, jobs.load_compiler, self._target, self._streaming)
-        if not self._runner.busy and not self._has_state(self._runner, state := (work, self._target, self._make_rig)):
+        # A model's rig remembers what it has run, which must not carry over to another search.
+        state = work, self._target, self._make_rig, self if self._target.modelled else None
+        if not self._runner.busy and not self._has_state(self._runner, state):
             self._start(self._runner, state, jobs.set_up, self._make_rig, work, self._target)
 
     def room(self) -> int:

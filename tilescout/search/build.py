@@ -91,6 +91,7 @@ def choose(
     space = Space(work, target, family)
     space.require_any()
     exact = space.exact(family, knobs) if family is not None and knobs is not None else None
+    rig = backend(target).Rig(work, target)
     histories = []
     # The user's own records first: times from another session cannot be compared with them.
     for each in store.and_shipped():
@@ -100,12 +101,16 @@ def choose(
             if record.family not in space.families:
                 space.admit(scheduler)
             artifact = compile_program(program, work, target)
-            return Choice(space, record.candidate, "tuned", f"when tuned, {record.checked}", program, artifact, record)
+            # A search over a model runs only the candidates that take the lead, and this may be any of them.
+            verdict = rig.check(artifact, scheduler.error_growth) if target.modelled else None
+            if verdict and verdict.problem:
+                raise BuildError(f"{record.candidate} is wrong for {work} on {target}: {verdict.problem}")
+            checked = verdict.checked if verdict else f"when tuned, {record.checked}"
+            return Choice(space, record.candidate, "tuned", checked, program, artifact, record)
 
     allowed = (*_ORIGINS, "given") if require in (None, "default") else _ORIGINS[: _ORIGINS.index(require) + 1]
     hints = [history.hint for history in histories if history.hint]
     options = [(exact, "given")] if exact else () if require == "tuned" else _guesses(space, store, hints)
-    rig = backend(target).Rig(work, target)
     problems = []
     for candidate, origin in options:
         if origin not in allowed:
