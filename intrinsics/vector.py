@@ -118,6 +118,6 @@ def transpose(let: Let, rows: Sequence[Expression]) -> list[Expression]:
     return result
 
 
-def prefetch(address: Expression) -> Expression:
-    """Start fetching a cache line. Any address is safe."""
-    return tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 3, 1)
+def prefetch(address: Expression, level: int = 1) -> Expression:
+    """Start fetching a line into the cache of this level. Any address is safe."""
+    return tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1)

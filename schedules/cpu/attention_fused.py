@@ -13,7 +13,7 @@ from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.blocking import sizes_up_to
 from tilescout.schedules.cpu.heads import HIDDEN, Heads
 from tilescout.schedules.cpu.matrix import Matrix, copy_rows, fill_with, transposed_rows
-from tilescout.schedules.cpu.product import multiply
+from tilescout.schedules.cpu.multiply import multiply
 from tilescout.schedules.cpu.softmax import NO_PEAK, normaliser, weight
 from tilescout.schedules.cpu.tasks import each_task_with, unflatten, useful_threads
 from tilescout.schedules.cpu.tile import RegisterTile, TileSpace

@@ -15,7 +15,7 @@ from tilescout.schedules.cpu.blocking import sizes_up_to
 from tilescout.schedules.cpu.channels_last import Image, Outlet, read_image
 from tilescout.schedules.cpu.contraction import Frame
 from tilescout.schedules.cpu.matrix import Matrix, choose, padded_stride
-from tilescout.schedules.cpu.product import multiply
+from tilescout.schedules.cpu.multiply import multiply, share_to_fetch
 from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten, useful_threads
 from tilescout.schedules.cpu.tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.winograd_transforms import SIZES, Transforms
@@ -164,10 +164,12 @@ class Winograd(Family[Conv2d, Cpu]):
                     left = Matrix(inputs, position * patches.inputs_apart, patches.input_stride)
                     result = Matrix(sums, position * patches.sums_apart, width)
                     for strip in writer.loop("strip", last - first):
+                        fetch = share_to_fetch(weights.at(work.ic, 0), work.ic, patches.block // patches.rows, strip)
                         for rows in writer.lengths(first + strip, patches.count, patches.rows):
                             for columns in writer.lengths(panel, work.oc, width):
                                 tile, top = RegisterTile(writer, lanes, rows, columns), strip * patches.rows
-                                multiply(writer, tile, left.at(top, 0).rows(writer, rows), weights, work.ic, knobs)
+                                own = left.at(top, 0).rows(writer, rows)
+                                multiply(writer, tile, own, weights, work.ic, knobs, fetch=fetch)
                                 for row, vector in tile.places():
                                     sums.store(result.place(top + row, vector * lanes), tile[row, vector])
                 for slot in writer.loop("slot", count):

@@ -70,8 +70,10 @@ class Panels:
         _, panels, steps, stride = self.operand("").shape
         return Matrix(array, (batch * panels + number) * (steps * stride), stride)
 
-    def side(self, array: Array, batch_of: Callable[[Index], Index] = lambda batch: batch) -> InPlace:
-        return InPlace(lambda piece: self.panel(array, batch_of(piece.batch), piece.number).at(piece.first_step, 0))
+    def side(self, array: Array) -> InPlace:
+        return InPlace(
+            lambda piece: self.panel(array, piece.batch, piece.number).at(piece.first_step, 0), laid_out=True
+        )
 
     def correct(self, tile: RegisterTile, array: Array, batch: Index, column: Index) -> None:
         """Take the excess off a finished tile."""

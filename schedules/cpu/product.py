@@ -1,12 +1,12 @@
 """The loop nest of a blocked matrix product. Matmul and convolution differ only in where its sides come from."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilescout.intrinsics.vector import Expression, prefetch
 from tilescout.schedules.cpu.blocking import Grid, Product
-from tilescout.schedules.cpu.matrix import Matrix, padded_stride
+from tilescout.schedules.cpu.matrix import Matrix, choose, padded_stride
+from tilescout.schedules.cpu.multiply import multiply, share_to_fetch
 from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten
 from tilescout.schedules.cpu.tile import RegisterTile
 from tilescout.schedules.writer import Array, Index, Writer, smaller
@@ -31,6 +31,8 @@ class InPlace:
     view: Callable[[Piece], Matrix]
     # Whether a ragged panel ends with its last column, so that loads must be masked.
     ragged: bool = False
+    # Whether a panel's steps follow each other in memory, so that the next panel can be fetched early.
+    laid_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,9 @@ class Copied:
 
 @dataclass(frozen=True)
 class Gathered:
-    """A left side whose rows lie anywhere, so it adds its own product with a panel to the tile."""
+    """A left side whose rows lie anywhere, so it adds its own product to the tile, given a panel and what to fetch."""
 
-    accumulate: Callable[[RegisterTile, Piece, Matrix], None]
+    accumulate: Callable[[RegisterTile, Piece, Matrix, Matrix | None], None]
 
 
 Left = InPlace | Copied | Gathered
@@ -109,53 +111,24 @@ def write_product(
                     strip, panel = (resident, passing) if by_rows else (passing, resident)
                     panel_view = sides[1].view(panel, copies[1], inner_slot if by_rows else 0)
                     saved = writer.let("saved", (outer_slot * sides[inner].slots + inner_slot) * tile_size)
+                    fetch = None
+                    if isinstance(right, InPlace) and right.laid_out:
+                        following = right.view(_following(grid, panel, block, spans[1], by_rows))
+                        fetch = share_to_fetch(
+                            following, grid.block_steps, grid.block_strips, strip.number - spans[0][0]
+                        )
                     for rows in writer.lengths(strip.number, product.m, grid.rows):
                         for columns in writer.lengths(panel.number, product.n, grid.width):
                             tile = RegisterTile(writer, lanes, rows, columns, unit)
                             if isinstance(left, Gathered):
-                                left.accumulate(tile, strip, panel_view)
+                                left.accumulate(tile, strip, panel_view, fetch)
                             else:
                                 strip_view = sides[0].view(strip, copies[0], 0 if by_rows else inner_slot)
                                 masked = isinstance(right, InPlace) and right.ragged
-                                multiply(writer, tile, strip_view.rows(writer, rows), panel_view, steps, knobs, masked)
+                                own = strip_view.rows(writer, rows)
+                                multiply(writer, tile, own, panel_view, steps, knobs, masked, fetch)
                             for finished in _carry(writer, tile, partial, saved, block, grid.step_blocks):
                                 sink(finished, batch, strip.number * grid.rows, panel.number * grid.width)
-
-
-def multiply(
-    writer: Writer,
-    tile: RegisterTile,
-    rows: Sequence[Matrix],
-    panel: Matrix,
-    steps: Index,
-    knobs: Knobs,
-    masked: bool = False,
-) -> None:
-    """Add the product of some rows and a panel to the tile. Reads the knobs `unroll` and `prefetch`, if present."""
-    unit, lanes = tile.unit, tile.lanes
-    panel = Matrix(panel.array, writer.let("panel_start", panel.start), panel.row_stride)
-
-    def words(side: Matrix, row: Index, column: Index, count: int, valid: int | None = None) -> Expression:
-        if unit.depth == 1:
-            return side.floats(row, column, count, valid)
-        return unit.words(side.array.load(side.place(row, column * unit.depth), count * unit.depth))
-
-    def accumulate(step: Index) -> None:
-        if ahead := knobs.get("prefetch"):
-            for column in range(0, sum(tile.widths), 16):  # a cache line of 32-bit words
-                writer.evaluate(prefetch(panel.array.address(panel.place(step + ahead, column * unit.depth))))
-        tile.accumulate(
-            lambda row: words(rows[row], 0, step, 1),
-            lambda vector: words(panel, step, vector * lanes, lanes, tile.widths[vector] if masked else None),
-        )
-
-    unroll = knobs.get("unroll", 1)
-    for group in writer.loop("step", steps // unroll):
-        for offset in range(unroll):
-            accumulate(group * unroll + offset)
-    if unroll > 1:
-        for step in writer.loop("step", steps, steps // unroll * unroll):
-            accumulate(step)
 
 
 @dataclass(frozen=True)
@@ -179,6 +152,18 @@ class _Side:
             return self.source.view(piece)
         assert copy is not None
         return Matrix(copy, slot * self.piece_size, self.row_stride)
+
+
+def _following(grid: Grid, panel: Piece, block: Index, span: tuple[Index, Index], by_rows: bool) -> Piece:
+    """The piece that takes this one's place in the cache: the same task's, or else that of the task beside it."""
+    first, count = span
+    same_steps = False if by_rows else panel.number + 1 < first + count
+    more_steps = block < grid.step_blocks - 1
+    number = (panel.number if by_rows else first) + choose(more_steps, 0, count)
+    step = choose(more_steps, panel.first_step + grid.block_steps, 0)
+    return Piece(
+        panel.batch, choose(same_steps, panel.number + 1, number), choose(same_steps, panel.first_step, step), 0
+    )
 
 
 def _span(writer: Writer, total: int, parts: int, part: Index) -> tuple[Index, Index]:

@@ -88,7 +88,13 @@ class TileSpace:
             for vectors in range(1, min(self._vectors, SUMS_IN_FLIGHT) + 1)
             if self.registers(rows, vectors) <= self.target.registers
         ]
-        return sorted(fitting, key=lambda shape: self.cycles(*shape))
+        return sorted(fitting, key=lambda shape: self.cycles(*shape) * (1.1 if self.may_spill(*shape) else 1))
+
+    def may_spill(self, rows: int, vectors: int) -> bool:
+        """LLVM needs a few spare registers for an unrolled loop. With sixteen there are none to spare, and it manages
+        as long as the vectors are what stays loaded."""
+        tight = self.registers(rows, vectors) > self.target.registers - 2
+        return tight and (self.target.registers > 16 or vectors > rows)
 
     def ranges(self) -> Ranges:
         shapes = self.shapes()
@@ -108,6 +114,7 @@ class TileSpace:
         rows, vectors = knobs["rows"], knobs["vectors"]
         return {
             "register_share": self.registers(rows, vectors) / self.target.registers,
+            "may_spill": float(self.may_spill(rows, vectors)),
             "loads_per_multiply": (rows + vectors) / (rows * vectors),
             "tile_efficiency": self.m * self.n / self.target.lanes / 2 / self.cycles(rows, vectors),
         }

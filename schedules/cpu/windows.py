@@ -16,12 +16,16 @@ from tilescout.schedules.writer import Array, Index, Writer, ceil_div, smaller
 from tilescout.space import Family, Knobs, Program, Ranges
 from tilescout.targets.cpu import Cpu
 
+# A run of this many steps hides the start of its loop. Joining longer ones would only make the cache blocks coarse.
+_LONG_RUN = 128
+
 
 def product_of(work: Conv2d, target: Cpu) -> Product:
     """A window is several runs that are dense in a channels-last image. The product's `step_multiple` is one run."""
     unit = unit_for(work, target)
     tap = ceil_div(work.group_ic, unit.depth)
-    run = tap * work.kernel[1] if work.groups == 1 and work.dilation[1] == 1 else tap
+    joined = work.groups == 1 and work.dilation[1] == 1 and tap < _LONG_RUN
+    run = tap * work.kernel[1] if joined else tap
     pixels, steps = work.n * work.out_h * work.out_w, tap * work.kernel[0] * work.kernel[1]
     return Product(target, work.groups, pixels, work.group_oc, steps, unit, run)
 
