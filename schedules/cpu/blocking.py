@@ -54,13 +54,16 @@ class Product:
         }
 
     def default(self, copies_right: bool) -> Knobs:
-        """A strip of the left side stays in L1 while a block of the right side, in half of L2, passes it."""
-        k_block = min(max(self.steps, 1), self.target.l1_bytes // 64)
-        # A copy of the right side pays for itself over the rows that use it.
-        m_block = 1024 if copies_right else 256
-        n_block = min(self.target.l2_bytes // 8 // k_block, 512)
-        blocks = {"m_block": m_block, "n_block": n_block, "k_block": k_block}
-        return self.tiles.default() | blocks | {"order": "rows", "unroll": 2}
+        l1_words, l2_words = self.target.l1_bytes // 4, self.target.l2_bytes // 4
+        if copies_right:
+            # A strip stays in L1 while the copy, in half of L2, passes it. The copy pays for itself over many rows.
+            k_block = min(max(self.steps, 1), l1_words // 16)
+            blocks = {"m_block": 1024, "n_block": min(l2_words // 2 // k_block, 512), "order": "rows"}
+        else:
+            # Weights are used a short panel at a time as they arrive, and the left side and the sums stay in L2.
+            k_block = max(self.steps if self.steps <= 384 else 256, self.step_multiple)
+            blocks = {"m_block": min(l2_words // 2 // (k_block + 256), 256), "n_block": 256, "order": "columns"}
+        return self.tiles.default() | blocks | {"k_block": k_block, "unroll": 2}
 
     def check(self, knobs: Knobs) -> None:
         self.tiles.check(knobs)

@@ -4,15 +4,16 @@ A task copies a band of rows into planes with one pitch, a plane for each phase 
 distance from the output pixel, so a vector may run on from one row into the next.
 """
 
+import itertools
 from functools import cached_property
 
 from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
-from tilescout.intrinsics.vector import shuffle, splat, widen
+from tilescout.intrinsics.vector import prefetch, shuffle, splat, widen
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.blocking import sizes_up_to
 from tilescout.schedules.cpu.contraction import Frame
-from tilescout.schedules.cpu.matrix import along_row, fill_with, padded_stride
+from tilescout.schedules.cpu.matrix import Matrix, along_row, fill_with, padded_stride
 from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten, useful_threads
 from tilescout.schedules.cpu.tile import RegisterTile, TileSpace
 from tilescout.schedules.writer import Array, Index, Writer, both, ceil_div, smaller
@@ -180,18 +181,21 @@ class Planes(Family[Conv2d, Cpu]):
             first, last = share(strips, parts, part)
             for strip in writer.loop("strip", last, first):
                 weights = writer.let("weights", (group * strips + strip) * work.terms * rows)
+                corner = (image * work.oc + group * work.group_oc + strip * rows) * work.out_h + top
+                out = Matrix(frame.epilogue.out, writer.let("corner", corner * work.out_w), work.out_h * work.out_w)
                 for channels in writer.lengths(strip, work.group_oc, rows):
                     for pixel, pixels in writer.pieces("pixel", band.pixels, knobs["vectors"] * lanes):
                         tile = RegisterTile(writer, lanes, channels, pixels)
+                        # The output's lines arrive during the sums, and not one by one when they are stored.
+                        for row, column in itertools.product(range(channels), range(0, pixels, 16)):
+                            writer.evaluate(prefetch(out.array.address(out.place(row, pixel + column)), level=2))
                         _convolve(writer, tile, band, copy, pixel, frame.weights, weights, rows)
                         for row, vector in tile.places():
                             sums.store(row * sums_stride + pixel + vector * lanes, tile[row, vector])
                 for row in writer.loop("row", smaller(rows, work.group_oc - strip * rows)):
                     channel = writer.let("channel", group * work.group_oc + strip * rows + row)
                     for line in writer.loop("line", smaller(band.rows, work.out_h - top)):
-                        start = writer.let(
-                            "start", ((image * work.oc + channel) * work.out_h + top + line) * work.out_w
-                        )
+                        start = writer.let("start", out.place(row, line * work.out_w))
 
                         def finish(column: Index, count: int) -> None:
                             value = sums.load(row * sums_stride + line * band.pitch + column, count)  # noqa: B023

@@ -106,7 +106,6 @@ class Winograd(Family[Conv2d, Cpu]):
                 "patch_block": sizes_up_to(tiles.m, 6, 512),
                 "oc_block": sizes_up_to(work.oc, 32, 4096),
                 "unroll": [1, 2, 4],
-                "prefetch": [0, 8, 32],
             }
         )
 
@@ -114,12 +113,7 @@ class Winograd(Family[Conv2d, Cpu]):
         size = min(SIZES, key=lambda size: _cost(work, target, size))
         # Weights that stay in L2 leave small blocks free to stay there too; others must be shared by many patches.
         resident = 4 * (size + 2) ** 2 * work.ic * work.oc <= target.l2_bytes // 2
-        blocks = {
-            "patch_block": 16 if resident else 64,
-            "oc_block": 4096,
-            "unroll": 2,
-            "prefetch": 0 if resident else 32,
-        }
+        blocks = {"patch_block": 16 if resident else 64, "oc_block": 4096, "unroll": 2}
         return {"size": size} | _tiles(work, target, size).default() | blocks
 
     def check(self, work: Conv2d, target: Cpu, knobs: Knobs) -> None:
