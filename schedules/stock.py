@@ -4,6 +4,7 @@ It takes any operator, and a user's own function. `sketch` picks one of the loop
 `tile1_2` is the third factor of the second loop that they split, counting from the outermost, which takes the rest.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -32,13 +33,26 @@ def tune_context(module: Any, target: Any, generator: Any, strategy: Any = None,
     return context
 
 
+def _rules_without_fusion() -> list[Any]:
+    """The usual tiling moves a sum's consumer into its loops, and raises if that also reads a later block."""
+    tiling = meta_schedule.schedule_rule.MultiLevelTiling
+    usual = meta_schedule.ScheduleRule.create("llvm")
+    return [tiling("SSRSRS", max_innermost_factor=64) if isinstance(rule, tiling) else rule for rule in usual]
+
+
 class _Sketches:
     def __init__(self, work: Workload, threads: int) -> None:
         self.module = tvm.IRModule({"main": work.definition()})
-        self.generator = meta_schedule.space_generator.PostOrderApply()
         # The rules for a named CPU differ only by int8 intrinsics, whose import is the slow one.
-        context = tune_context(self.module, tvm.target.Target({"kind": "llvm", "num-cores": threads}), self.generator)
-        self.traces = [schedule.trace.simplified(False) for schedule in context.generate_design_space()]
+        target = tvm.target.Target({"kind": "llvm", "num-cores": threads})
+        for rules in ("llvm", _rules_without_fusion()):
+            self.generator = meta_schedule.space_generator.PostOrderApply(sch_rules=rules)
+            with contextlib.suppress(tvm.s_tir.ScheduleError):
+                schedules = tune_context(self.module, target, self.generator).generate_design_space()
+                break
+        else:
+            raise ScheduleError("MetaSchedule's rules fail on its loops.")
+        self.traces = [schedule.trace.simplified(False) for schedule in schedules]
         self.ranges: Ranges = {"sketch": list(range(len(self.traces)))}
         # Each split loop's extent, and the knobs of its factors.
         self.tiles: dict[str, tuple[int, list[str]]] = {}
