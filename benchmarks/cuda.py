@@ -23,7 +23,7 @@ from tilescout.search.job_files import read_workloads
 COLUMNS = {
     "matmul": {"cuBLAS": ("cublas", "cublas_fused"), "Triton": ("triton",)},
     "conv2d": {"cuDNN": ("cudnn", "cudnn_fused")},
-    "attention": {"FlashAttention-2": ("flash_attention",), "cuDNN": ("cudnn",)},
+    "attention": {"FlashAttention-2": ("flash_attention", "efficient_attention"), "cuDNN": ("cudnn",)},
 }
 
 
@@ -36,10 +36,6 @@ def tune(work: str, seconds: float, logs: str) -> None:
     ran = sum(record.ok for record in result.records)
     best = f"{units.duration(result.best.seconds)} {result.best.candidate}"
     print(f"{work}: {ran} of {len(result.records)} ran; {best}", file=sys.stderr, flush=True)
-
-
-def bench(work: str, logs: str) -> dict[str, Any]:
-    return ts.bench(work, "cuda", logs=logs).to_json()
 
 
 def print_table(op: str, results: list[dict[str, Any]]) -> None:
@@ -72,22 +68,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+")
     parser.add_argument("--seconds", type=float, default=60, help="tuning time for each workload")
-    parser.add_argument("--jobs", type=int, default=1, help="workloads at a time; they take turns on the GPU")
+    parser.add_argument("--jobs", type=int, default=1, help="workloads tuned at a time; they take turns on the GPU")
     parser.add_argument("--logs", help="keep the records in this folder")
     parser.add_argument("--save", type=Path, help="append each row to this file, as JSON")
     options = parser.parse_args()
     print(ts.target("cuda").describe(), flush=True)
     works, results = [str(work) for work in read_workloads(options.workloads)], []
-    spawn = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as empty, ProcessPoolExecutor(options.jobs, spawn) as pool:
+    with tempfile.TemporaryDirectory() as empty:
         logs = options.logs or empty
-        if options.seconds:
-            list(pool.map(partial(tune, seconds=options.seconds, logs=logs), works))
-        for result in pool.map(partial(bench, logs=logs), works):
-            results.append(result)
+        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(partial(tune, seconds=options.seconds, logs=logs), works if options.seconds else ()))
+        for work in works:
+            results.append(ts.bench(work, "cuda", logs=logs).to_json())
             if options.save:
                 with options.save.open("a") as file:
-                    print(json.dumps(result), file=file)
+                    print(json.dumps(results[-1]), file=file)
     for op in COLUMNS:
         if rows := [each for each in results if each["workload"].startswith(f"{op}:")]:
             print_table(op, rows)

@@ -161,7 +161,7 @@ class Grid:
             return lambda mask: np.int32(0)
         parts = [self.translate(each) for each in node.args]
         if name == "reinterpret":
-            return lambda mask, dtype=dtype_of(node): parts[0](mask).view(dtype)
+            return lambda mask: parts[0](mask).view(dtype_of(node))
         if name == "if_then_else":
             return lambda mask: np.where(holds := parts[0](mask), parts[1](mask & holds), parts[2](mask & ~holds))
         return lambda mask: FUNCTIONS[name](*(each(mask) for each in parts))

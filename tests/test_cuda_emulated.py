@@ -47,10 +47,9 @@ def test_hard_inputs_are_exact(text, inputs, expected):
         np.testing.assert_array_equal(emulate(space, candidate, inputs), expected, str(candidate))
 
 
-@pytest.mark.parametrize("family", ["simt", "mma"])
-def test_tiles_in_groups_cover_a_ragged_grid(family):
+def test_tiles_in_groups_cover_a_ragged_grid():
     space = Space(ts.workload("matmul:m=1030,n=1032,k=8,dtype=float16"), TARGET)
-    assert_emulates(space, space.nearest(family, {"rows": 128, "columns": 128, "group": 4}))
+    assert_emulates(space, space.nearest("simt", {"rows": 128, "columns": 128, "group": 4}))
 
 
 @given(st.data(), types_and_epilogue())

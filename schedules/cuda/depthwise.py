@@ -19,7 +19,7 @@ _MOST_VALUES = 128
 
 @register
 class Depthwise(Family[Conv2d, Cuda]):
-    """A thread has `channels` channels of `pixels` pixels, one above another, and loads each input once for them all."""
+    """A thread has `channels` channels of `pixels` pixels in a column, and loads each input once for them all."""
 
     name = "depthwise"
     op = "conv2d"

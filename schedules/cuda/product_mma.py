@@ -25,7 +25,7 @@ def require_mma(dtype: str, target: Cuda) -> None:
 
 
 class Mma(Tiled):
-    """Each warp holds `warp_rows` by `warp_columns` sums, while the copies of the next `stages` - 1 steps are in flight."""
+    """Each warp holds `warp_rows` by `warp_columns` sums, while the next `stages` - 1 steps are being copied."""
 
     name = "mma"
     widened = False

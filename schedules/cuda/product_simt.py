@@ -8,7 +8,7 @@ from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.product import Product
 from tilescout.schedules.cuda.resources import Footprint
 from tilescout.schedules.cuda.tiling import Block, Tiled, sizes_for, variants
-from tilescout.schedules.cuda.writer import coordinates, smaller
+from tilescout.schedules.cuda.writer import coordinates
 from tilescout.schedules.writer import Index, ceil_div
 from tilescout.space import Knobs, Ranges, register
 from tilescout.targets.cuda import WARP, Cuda
@@ -40,7 +40,7 @@ class Simt(Tiled):
 
     def starting_points(self, product: Product) -> list[Knobs]:
         names = ("rows", "columns", "depth", "thread_rows", "thread_columns", "lane_rows")
-        tiles = [(128, 128, 8, 8, 8, 4), (128, 64, 16, 8, 4, 4), (64, 64, 16, 4, 4, 4), (32, 32, 16, 4, 4, 4)]
+        tiles = [(128, 128, 8, 16, 8, 4), (128, 64, 16, 8, 4, 4), (64, 64, 16, 4, 4, 4), (32, 32, 16, 4, 4, 4)]
         return [dict(zip(names, tile, strict=True)) for tile in tiles]
 
     def footprint(self, product: Product, knobs: Knobs) -> Footprint:
@@ -74,26 +74,26 @@ class Simt(Tiled):
                     product = left.values[half * left.own + row] * right.values[half * right.own + column]
                     sums[place] = sums[place] + product
 
-        def change_tiles(tile: Index) -> None:
+        def change_tiles(ahead: Index) -> None:
             for factor in factors:
-                factor.publish(tile)
+                factor.publish()
+            # A whole step lies between these loads and their use. At the top of the loop, ptxas would sink them.
+            for _ in writer.when(ahead < steps):
+                for factor in factors:
+                    factor.fetch(ahead)
             writer.synchronise()
             for factor in factors:
-                factor.read(tile, 0, 0)
+                factor.read(0, 0)
 
         for factor in factors:
             factor.fetch(0)
-        change_tiles(0)
+        change_tiles(1)
         for step in writer.loop("step", steps):
-            # The last step fetches its own tile again, which costs less than a branch.
-            for factor in factors:
-                factor.fetch(writer.let("next", smaller(step + 1, steps - 1)))
-            tile = writer.let("tile", step % 2)
             for term in writer.unrolled("term", knobs["depth"] - 1):
                 for factor in factors:
-                    factor.read(tile, term + 1, (term + 1) % 2)
+                    factor.read(term + 1, (term + 1) % 2)
                 multiply(term % 2)
-            change_tiles(1 - tile)
+            change_tiles(step + 2)
             multiply(1)
         for row in writer.unrolled("row", left.own):
             for square in writer.unrolled("square", right.own // _RUN):
@@ -110,7 +110,7 @@ class _Factor:
         self._rows, self._depth, self.own = knobs[_NAMES[number]], knobs["depth"], knobs[f"thread_{_NAMES[number]}"]
         # The padding puts the two chunks of a sector in different banks when they are transposed.
         self._pitch = 4 * (self._rows + _RUN)
-        self._shared = writer.shared(2 * self._depth * self._pitch)
+        shared = writer.shared(2 * self._depth * self._pitch)
         self._chunks = self._rows * self._depth // _RUN
         self._staged = writer.registers("staged", _RUN * ceil_div(self._chunks, writer.threads), dtype)
         # Two terms' values: one being multiplied while the next is read.
@@ -122,46 +122,57 @@ class _Factor:
         self._lanes = lanes[number]
         lane = (2 * upper + lower, column)[number]
         self._first = writer.let("first", warp[number] * (self._lanes * self.own) + lane * _RUN)
+        # Addresses are carried from step to step, since the loop has no issue slots to spare for working them out.
+        self._own_chunk = row, term = self._corner(writer.thread)
+        self._shift = writer.variable("shift", -self._depth * self._pitch)
+        self._to = writer.variable("to", shared + (self._depth + term) * self._pitch + 4 * row)
+        self._from = writer.variable("source", shared + self._depth * self._pitch + 4 * self._first)
 
     def start(self, square: Index) -> Index:
         """The row of the tile at which one of this thread's squares starts."""
         return self._first + square * (self._lanes * _RUN)
 
     def fetch(self, step: Index) -> None:
-        for words, row, term in self._own_chunks():
-            address, valid = self._block.chunk(self._number, row, step, term)
+        for words, row, term in self._turns():
+            address, valid = self._block.chunk(self._number, self._own_chunk[0] + row, step, self._own_chunk[1] + term)
             for each in range(0 if valid is True else _RUN):
                 self._staged[words + each] = 0
             for _ in self._writer.when(valid):
                 self._writer.evaluate(ptx_memory.load("global.nc.L2::128B", self._staged.run(words, _RUN), address))
 
-    def publish(self, tile: Index) -> None:
-        for words, row, term in self._own_chunks():
-            address, run = self._writer.let("address", self._address(tile, term, row)), self._staged.run(words, _RUN)
+    def publish(self) -> None:
+        """Write what was fetched to the other tile, which `read` then reads."""
+        for address in (self._to, self._from):
+            address.set(address.value + self._shift.value)
+        self._shift.set(-self._shift.value)
+        for words, row, term in self._turns():
+            run = self._staged.run(words, _RUN)
             pieces = [[each] for each in run] if self._block.sides[self._number].along_terms else [run]
             for number, piece in enumerate(pieces):
-                self._writer.evaluate(ptx_memory.store("shared", address + number * self._pitch, piece))
+                address = self._to.value + ((term + number) * self._pitch + 4 * row)
+                self._writer.evaluate(ptx_memory.store("shared", address, piece))
 
-    def read(self, tile: Index, term: Index, half: Index) -> None:
+    def read(self, term: Index, half: Index) -> None:
         for square in range(self.own // _RUN):
-            values = self.values.run(half * self.own + square * _RUN, _RUN)
-            self._writer.evaluate(ptx_memory.load("shared", values, self._address(tile, term, self.start(square))))
+            address = self._from.value + (term * self._pitch + 4 * _RUN * self._lanes * square)
+            self._writer.evaluate(
+                ptx_memory.load("shared", self.values.run(half * self.own + square * _RUN, _RUN), address)
+            )
 
-    def _address(self, tile: Index, term: Index, row: Index) -> Index:
-        return self._shared + (tile * self._depth + term) * self._pitch + 4 * row
-
-    def _own_chunks(self) -> Iterator[tuple[Index, Index, Index]]:
-        """Each chunk that this thread carries: its first register, its row and its term."""
+    def _turns(self) -> Iterator[tuple[int, int, int]]:
+        """Each chunk that this thread carries: its first register, and its row and term counted from the first's."""
         writer = self._writer
-        for turn in writer.unrolled("turn", len(self._staged) // _RUN):
-            chunk = turn * writer.threads + writer.thread
-            for _ in writer.when(self._chunks >= writer.threads or chunk < self._chunks):
-                if self._block.sides[self._number].along_terms:
-                    sector, row, half = coordinates(writer, chunk, self._depth // (2 * _RUN), self._rows, 2)
-                    yield turn * _RUN, row, (2 * sector + half) * _RUN
-                else:
-                    term, piece = coordinates(writer, chunk, self._depth, self._rows // _RUN)
-                    yield turn * _RUN, piece * _RUN, term
+        for _ in writer.when(self._chunks >= writer.threads or writer.thread < self._chunks):
+            for turn in range(len(self._staged) // _RUN):
+                yield turn * _RUN, *self._corner(turn * writer.threads)
+
+    def _corner(self, chunk: Index) -> tuple[Index, Index]:
+        """A chunk's row and term. Every size is a power of two, so those of a thread and of a turn simply add."""
+        if self._block.sides[self._number].along_terms:
+            sector, row, half = coordinates(self._writer, chunk, self._depth // (2 * _RUN), self._rows, 2)
+            return row, (2 * sector + half) * _RUN
+        term, piece = coordinates(self._writer, chunk, self._depth, self._rows // _RUN)
+        return piece * _RUN, term
 
 
 for _family in variants(Simt):

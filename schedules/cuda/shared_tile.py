@@ -29,7 +29,7 @@ class SharedTile:
         self._lane = writer.let("lane", writer.thread % 32)
 
     def fill(self, stage: Index, source: Callable[[Index, Index], tuple[Expression, Any]], absent: int = 0) -> None:
-        """Start the copies. `source(row, chunk)` gives an address and whether to read it, or write bytes of `absent`."""
+        """Start the copies. `source(row, chunk)` gives an address, and whether to read it or write `absent`."""
         writer, total = self._writer, self._rows * self._chunks
         for turn in writer.unrolled("turn", ceil_div(total, writer.threads)):
             if writer.threads % self._chunks == 0:

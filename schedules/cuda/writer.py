@@ -22,6 +22,7 @@ from tilescout.intrinsics import ptx
 from tilescout.intrinsics.ptx import Expression, constant
 from tilescout.ops import Workload
 from tilescout.schedules.writer import Index, Writer, _sequence, round_up
+from tilescout.schedules.writer import both as both
 from tilescout.space import Program
 
 # The attribute of a module of device functions that says how to launch them.
@@ -53,14 +54,6 @@ def coordinates(writer: "KernelWriter", number: Index, *sizes: int) -> list[Inde
         number, place = divide(writer.let("flat", number), size)
         places.append(writer.let("place", place))
     return [writer.let("place", number) if sizes[0] > 1 else 0, *reversed(places)]
-
-
-def both(*conditions: Any) -> Any:
-    """Their conjunction, which is a Python bool if that is known already."""
-    if any(each is False for each in conditions):
-        return False
-    unknown = [each for each in conditions if each is not True]
-    return tirx.all(*unknown) if unknown else True
 
 
 def select(condition: Any, chosen: Any, otherwise: Any) -> Any:

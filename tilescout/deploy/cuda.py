@@ -30,6 +30,7 @@ class CudaKernel(Kernel):
         self._launchers: dict[int, Launcher] = {}
         self._staging: dict[tuple[int, int, str], driver.Memory] = {}
         self._lock = threading.Lock()
+        self._sizes = {each.name: each.bytes for each in artifact.inputs} | {"out": artifact.output.bytes}
         super().__init__(artifact, about, threads)
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -125,9 +126,9 @@ class CudaKernel(Kernel):
 
     def _writable(self, destination: View, given: list[tuple[Operand, Any]], views: list[View | None]) -> bool:
         """Compiled code assumes a dense, aligned output that overlaps no input."""
-        start, end = destination.address, destination.address + self._artifact.output.bytes
+        start, end = destination.address, destination.address + self._sizes["out"]
         overlaps = (
-            seen and seen.address < end and start < seen.address + operand.bytes
+            seen and seen.address < end and start < seen.address + self._sizes[operand.name]
             for (operand, _), seen in zip(given, views, strict=True)
         )
         return destination.contiguous and start % _ALIGNMENT == 0 and not any(overlaps)

@@ -85,7 +85,10 @@ def view(value: Any, operand: Operand) -> View | None:
 def current_stream(value: Any, ordinal: int) -> int:
     """The stream on which the library that owns a tensor is queueing its own work."""
     if is_torch(value):
-        return sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream
+        torch = sys.modules["torch"]
+        # The public function builds a Stream object, which takes as long as the launch itself.
+        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        return raw(ordinal) if raw else torch.cuda.current_stream(ordinal).cuda_stream
     if type(value).__module__.startswith("cupy"):
         return sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
     return 0

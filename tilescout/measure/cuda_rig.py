@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,7 @@ from tilescout.deploy.kernel import Kernel
 from tilescout.measure import cuda_clock, timing
 from tilescout.measure.rig import Leader, Measurement, Rig, Verdict
 from tilescout.ops import Attention, Matmul, Workload
-from tilescout.ops.conv2d import Convolution
+from tilescout.ops.contraction import Contraction
 from tilescout.targets import Target
 
 # Elements to compare at a time: few enough that NumPy's temporaries stay in a core's cache.
@@ -27,6 +28,8 @@ _PIECE = 1 << 17
 _SMALL_FLOPS, _SMALL_BYTES = 1e10, 1e8
 # A kernel that takes this long, and longer than its work would at this rate, has deadlocked.
 _HANG_SECONDS, _SLOWEST_RATE = 2.0, 1e11
+# A smaller workload, and the part of each array that it has, where that is not all of it.
+_Share = tuple[Workload, dict[str, Any]]
 
 
 class CudaRig(Rig):
@@ -40,21 +43,19 @@ class CudaRig(Rig):
 
     @cached_property
     def expected(self) -> np.ndarray:
-        """The workload's own reference, on a share of the leading axis in each thread."""
-        work, inputs = self.work, self.inputs
-        field, names = _leading_axis(work)
-        if field is None or (work.flops < _SMALL_FLOPS and work.bytes < _SMALL_BYTES):
-            return work.reference(inputs)
+        """The workload's own reference, on a share of the output in each thread."""
+        work = self.work
+        if not isinstance(work, Contraction | Attention) or (work.flops < _SMALL_FLOPS and work.bytes < _SMALL_BYTES):
+            return work.reference(self.inputs)
         result = np.empty(work.output.shape)
-        step = -(-len(result) // host.usable_cpus())
 
-        def compute(start: int) -> None:
-            share = slice(start, start + step)
-            part = work.replace(**{field: len(result[share])})
-            result[share] = part.reference(inputs | {name: inputs[name][share] for name in inputs.keys() & names})
+        def compute(share: _Share) -> None:
+            part, places = share
+            inputs = {name: array[places.get(name, ...)] for name, array in self.inputs.items()}
+            result[places["out"]] = part.reference(inputs)
 
         with threadpool_limits(1):
-            _in_threads(compute, range(0, len(result), step))
+            _in_threads(compute, _heads(work) if isinstance(work, Attention) else _leading_shares(work))
         return result
 
     def check(self, artifact: Artifact, error_growth: float = 1.0) -> Verdict:
@@ -101,7 +102,9 @@ class CudaRig(Rig):
         )
         if any(each.problem for each in verdicts):
             return whole(actual, expected, error_growth)
-        return Verdict(f"all {expected.size:,} elements against the NumPy reference", max(v.error for v in verdicts))
+        return Verdict(
+            f"all {expected.size:,} elements against the NumPy reference", max(each.error for each in verdicts)
+        )
 
     @cached_property
     def _output(self) -> DeviceArray:
@@ -116,21 +119,28 @@ class CudaRig(Rig):
         return super()._to_host(result.cpu().contiguous()) if cuda_arrays.is_torch(result) else result.numpy()
 
 
-def _leading_axis(work: Workload) -> tuple[str | None, set[str]]:
-    """The field that sizes the output's first axis, and the operands that share that axis."""
-    if isinstance(work, Matmul):
-        return ("m", {"a", "residual"}) if work.batch is None else ("batch", {"a", "b", "residual"})
-    if isinstance(work, Convolution):
-        return "n", {"x", "residual"}
-    if isinstance(work, Attention) and not work.page:
-        return "batch", {"q", "k", "v", "mask", "lengths"}
-    return None, set()
+def _leading_shares(work: Contraction) -> Iterator[_Share]:
+    field = "n" if not isinstance(work, Matmul) else "m" if work.batch is None else "batch"
+    names = (work.factors[0], "residual", "out", *["b"] * (field == "batch"))
+    total = work.output.shape[0]
+    step = max(1, -(-total // host.usable_cpus()))
+    for start in range(0, total, step):
+        yield work.replace(**{field: min(step, total - start)}), dict.fromkeys(names, slice(start, start + step))
+
+
+def _heads(work: Attention) -> Iterator[_Share]:
+    part = work.replace(batch=1, heads=work.group, kv_heads=1, pages=work.pages)
+    for sequence, head in itertools.product(range(work.batch), range(work.kv_heads)):
+        one, whole = slice(sequence, sequence + 1), slice(None)
+        queries = work.in_layout(one, slice(head * work.group, (head + 1) * work.group), whole, whole)
+        keys = work.in_layout(whole if work.page else one, slice(head, head + 1), whole, whole)
+        yield part, {"q": queries, "out": queries, "k": keys, "v": keys, "mask": one, "lengths": one, "table": one}
 
 
 def _same_bits(first: np.ndarray, second: np.ndarray) -> bool:
     return np.array_equal(*(each.reshape(-1).view(f"u{each.itemsize}") for each in (first, second)))
 
 
-def _in_threads(function: Callable[[int], Any], items: Sequence[int]) -> list[Any]:
+def _in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     with ThreadPoolExecutor(host.usable_cpus()) as pool:
         return list(pool.map(function, items))

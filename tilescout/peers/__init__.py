@@ -16,7 +16,7 @@ from tilescout.measure.timing import Call
 from tilescout.ops import Workload
 from tilescout.targets import Target
 
-# For each kind of target: a peer's name, its module here (and function, if not `prepare`), and the packages that it needs.
+# For each kind of target: a peer's name, its module here or `module:function`, and the packages that it needs.
 PEERS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
     "cpu": {
         "numpy": ("numpy_cpu", ()),
