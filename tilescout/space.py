@@ -116,6 +116,8 @@ class Space:
     """The schedules for one workload on one target: those of every family, or `only` of one."""
 
     def __init__(self, work: Workload, target: Target, only: str | None = None) -> None:
+        if (block_float := getattr(work, "block_float", "none")) != "none" and target.kind != "npu":
+            raise ScheduleError(f"{block_float} is an NPU's type, and {target} lacks it. Use the target npu:wormhole.")
         self.work, self.target = work, target
         # Highest priority first.
         self.families: dict[str, Family[Any, Any]] = {}
