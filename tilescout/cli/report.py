@@ -23,15 +23,15 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write one HTML page from a log: workloads, ratios to the libraries, plots, and failures by cause."""
-    from tilescout.logs.store import Store
-    from tilescout.report import baseline, page
-    from tilescout.report.display import printable
-
     if not seconds >= 0:
         raise Error(f"seconds must be 0 or more, not {seconds:g}.")
     if output.suffix.lower() not in (".html", ".htm"):
         # Which also keeps a slip of the hand from replacing a log.
         raise Error(f"The report is a web page, so its name must end in .html, and {output} does not.")
+    from tilescout.logs.store import Store
+    from tilescout.report import baseline, page
+    from tilescout.report.display import printable
+
     store = Store(logs)
     entries, saved = page.read_entries(store), baseline.read_results(results) if results else []
     options.load_plugins(plugins)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilescout.logs.record import Record, fastest
 from tilescout.report import units
-from tilescout.space import Candidate, Knobs, Space
+from tilescout.space import Candidate, Knobs, Space, families
 
 # A logged schedule must be this many times faster to be more than a lucky timing.
 _CLEARLY_FASTER = 1.1
@@ -64,7 +64,7 @@ def advise(space: Space, candidate: Candidate, fault: str, records: Sequence[Rec
         knobs = _changes(candidate, moved)
         return f"Try {spell(knobs)}, {remedy.purpose}.", knobs
     others = [name for name in space.families if name != candidate.family]
-    if others and type(space.families[candidate.family]).__module__.startswith("tilescout.schedules"):
+    if others and candidate.family in families(space.work, space.target):
         return f"This family has no knob left {remedy.purpose}. Try the family {others[0]}.", {}
     return f"Try {remedy.primitive}.", {}
 

@@ -57,8 +57,8 @@ class Comparison(View):
         if is_tie(one, other, self.modelled):
             return f"{first} and {second} tie."
         if (ratio := timing.paired_ratio(one, other)) < 1:
-            return f"{first} is {1 / ratio:.2f}x as fast as {second}."
-        return f"{second} is {ratio:.2f}x as fast as {first}."
+            return f"{first} is {_times(1 / ratio)} as fast as {second}."
+        return f"{second} is {_times(ratio)} as fast as {first}."
 
     def diff(self, first: str, second: str) -> str:
         """How two schedules' loops differ."""
@@ -101,7 +101,7 @@ class Comparison(View):
 
     def _standing(self, name: str) -> str:
         each, ties = self.contenders[name], sum(one.tied for one in self.contenders.values())
-        return f"{each.ratio:.2f}x the time" if not each.tied else "tie" if ties > 1 else "fastest"
+        return f"{_times(each.ratio)} the time" if not each.tied else "tie" if ties > 1 else "fastest"
 
     def _blocks(self) -> Iterator[Block]:
         ranked = sorted(self.contenders, key=lambda name: self.contenders[name].ratio)
@@ -130,6 +130,10 @@ class Comparison(View):
         schedules = [name for name in ranked if name in self._loops]
         if len(schedules) > 1 and (difference := self.diff(schedules[1], schedules[0])):
             yield Code("Loops of the two fastest schedules (operations as count x lanes)", difference, diff=True)
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x"
 
 
 def is_tie(first: Sequence[float], second: Sequence[float], exact: bool = False) -> bool:

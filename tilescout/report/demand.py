@@ -98,7 +98,7 @@ def _body(loop: Loop, footprints: Footprints | None, target: Cpu) -> Body:
     innermost = footprints is not None and loop.repeats and not any(each.repeats for each in list(loop.walk())[1:])
     walks = footprints.walks() if footprints and innermost else []
     sums = len(loop.registers_set) + footprints.carried_sums() if footprints and innermost else 0
-    lanes = max([*loop.multiplies] or [each.lanes for each in loop.accesses] or [1])
+    lanes = max([*loop.multiplies] or [each.width for each in loop.accesses] or [1])
     # LLVM vectorises a scalar loop by itself, if it runs along memory and has no sum to keep in order.
     sizes = {each.name: each.element_bytes for each in loop.accesses}
     along = bool(walks) and all(walk.stride_bytes in (0, sizes[walk.array]) for walk in walks)

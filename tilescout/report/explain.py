@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tilescout import targets
 from tilescout.errors import Error, TargetError
 from tilescout.logs.store import Folder, Store
@@ -121,13 +123,20 @@ def explain(
             raise Error("A family, knobs and a profile are for one workload. Explain that layer's workload instead.")
         from tilescout.report.explain_model import explain_model
 
-        return explain_model(Path(workload), target, shapes or {}, threads, logs)
+        return explain_model(Path(workload), target, _shape_options(shapes), threads, logs)
     if shapes:
         raise Error("Shapes are for an ONNX model. A workload has its sizes in its fields.")
     if isinstance(workload, Result):
         workload, target, logs = workload.workload, workload.target, workload.log.parent
     work, machine, store = as_workload(workload), targets.resolve(target, threads), Store(logs)
     return explain_choice(choose(work, machine, store, None, family, knobs), store, profile)
+
+
+def _shape_options(shapes: Any) -> list[str]:
+    """As the command line writes them."""
+    if not isinstance(shapes, Mapping):
+        return list(shapes or ())
+    return [f"{name}={'x'.join(map(str, np.atleast_1d(sizes)))}" for name, sizes in shapes.items()]
 
 
 def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Explanation:

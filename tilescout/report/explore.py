@@ -110,7 +110,7 @@ class Explorer(View):
 
     def _blocks(self) -> Iterator[Block]:
         space = self._space()
-        yield Text(f"{self.workload} on {self.target}: {len(space.families)} families take it")
+        yield Text(f"The schedules of {self.workload} on {self.target}")
         for family in space.families:
             default = space.nearest(family, {})
             yield Text(f"{family}: {space.size(family):,} combinations", strong=True)

@@ -23,7 +23,7 @@ def records(workload: str | Workload | None = None, *, logs: Folder = None, ship
 def to_frame(found: Iterable[Record]) -> Any:
     pandas = optional("pandas", "A DataFrame")
     rows = [_row(record) for record in found]
-    return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=[*_COLUMNS, "cause"])
+    return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=[*_COLUMNS, "checked", "cause"])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -49,7 +49,7 @@ def _row(record: Record) -> dict[str, Any]:
         record.predicted,
         record.modelled,
     )
-    row = dict(zip(_COLUMNS, values, strict=True)) | {"cause": record.cause}
+    row = dict(zip(_COLUMNS, values, strict=True)) | {"checked": record.checked, "cause": record.cause}
     figures = {name: value for name, value in record.details.items() if isinstance(value, int | float | str)}
     for prefix, extra in (("knob", record.knobs), ("detail", figures)):
         row |= {f"{prefix}_{name}" if name in row else name: value for name, value in extra.items()}

@@ -10,7 +10,9 @@ import tvm_ffi
 from tvm import tirx
 
 _MULTIPLY_ADDS = re.compile(r"fmuladd|\.fma$|vpdp|[su]dot|pmadd")
-_FREE_CALLS = re.compile(r"address_of|reinterpret|prefetch|masked_|likely|buffer_data")
+_FREE_CALLS = re.compile(
+    r"address_of|reinterpret|prefetch|masked_|likely|buffer_data|access_ptr|type_annotation|if_then_else|cvta"
+)
 _LIBRARY_CALLS = re.compile(r"tirx\.(exp|erf|tanh|log|pow|sigmoid)")
 # A call to the C library's exp, for one element, takes about as long as this many instructions.
 _LIBRARY_CALL_COST = 20
@@ -35,6 +37,11 @@ class Access:
         return self.buffer.name.removesuffix("_flat")
 
     @property
+    def width(self) -> int:
+        """In numbers: TVM may make a buffer's elements whole vectors."""
+        return self.lanes * self.buffer.ty.dtype.dtype.lanes
+
+    @property
     def element_bytes(self) -> int:
         dtype = self.buffer.ty.dtype.dtype
         return max(1, dtype.bits * dtype.lanes // 8)
@@ -54,6 +61,7 @@ class Loop:
     accesses: list[Access] = field(default_factory=list, repr=False)
     multiplies: list[int] = field(default_factory=list, repr=False)
     other_arithmetic: list[int] = field(default_factory=list, repr=False)
+    seen: set[tuple[int, int, bool]] = field(default_factory=set, repr=False)
     shuffles: int = 0
     registers_set: set[int] = field(default_factory=set, repr=False)
     calls: list[str] = field(default_factory=list, repr=False)
@@ -160,7 +168,7 @@ def _note_call(loop: Loop, call: Any) -> Any:
     elif name.startswith("llvm.") and _is_data(call):
         loop.other_arithmetic.append(_lanes(call))
     elif not _FREE_CALLS.search(name):
-        loop.calls.append(name.removeprefix("tirx."))
+        loop.calls.append(re.sub(r"^(tirx\.|ptx_)|_+[0-9a-f]{8}$", "", name))
     return tvm_ffi.WalkResult.SKIP if name.endswith(("address_of", "prefetch")) else None
 
 
@@ -171,7 +179,11 @@ def _note_access(loop: Loop, buffer: Any, index: Any, lanes: int, store: bool) -
         if store and not str(buffer.ty.dtype.dtype).startswith("int64"):
             loop.registers_set.add(identity(buffer))
     else:
-        loop.accesses.append(Access(buffer, index, max(1, lanes // buffer.ty.dtype.dtype.lanes), store))
+        # LLVM merges repeated loads.
+        access = Access(buffer, index, max(1, lanes // buffer.ty.dtype.dtype.lanes), store)
+        if (key := (identity(buffer), tvm_ffi.structural_hash(index), store)) not in loop.seen:
+            loop.seen.add(key)
+            loop.accesses.append(access)
 
 
 def _known(value: Any) -> bool:

@@ -25,6 +25,8 @@ def _outline(loop: Loop, depth: int) -> list[str]:
             common, edge = (child, following) if child.runs >= following.runs else (following, child)
             edges = {edge, common}
             inside += _outline(dataclasses.replace(common, kind="function"), depth)
+        elif child.kind == "for" and child.extent == 1:
+            inside += _outline(dataclasses.replace(child, kind="function"), depth)
         else:
             inside += _outline(child, depth + 1)
     if summary := _summary(loop):
@@ -43,7 +45,8 @@ def _outline(loop: Loop, depth: int) -> list[str]:
 
 def _same_loops(first: Loop, second: Loop) -> bool:
     names = [{each.name for each in arm.walk() if each.repeats} for arm in (first, second)]
-    return bool(names[0] & names[1])
+    calls = [{name for each in arm.walk() for name in each.calls} for arm in (first, second)]
+    return bool(names[0] & names[1]) and calls[0] == calls[1]
 
 
 def _summary(loop: Loop) -> str:
@@ -54,9 +57,9 @@ def _summary(loop: Loop) -> str:
         parts.append(f"multiply-add {len(loop.multiplies)}" + _width(loop.multiplies))
     for verb, store in (("load", False), ("store", True)):
         for name in dict.fromkeys(each.name for each in accesses if each.store == store):
-            widths = [each.lanes for each in accesses if (each.name, each.store) == (name, store)]
+            widths = [each.width for each in accesses if (each.name, each.store) == (name, store)]
             parts.append(f"{verb} {name} {len(widths)}" + _width(widths))
-    calls = [name for name in loop.calls if not name.startswith(("sched_", "getpid", "tilescout_", "if_then_else"))]
+    calls = [name for name in loop.calls if not name.startswith(("sched_", "getpid", "tilescout_"))]
     return ", ".join(parts + [f"{name} x{calls.count(name)}" for name in dict.fromkeys(calls)])
 
 

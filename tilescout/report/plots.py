@@ -94,6 +94,6 @@ def bars(
     chart.axes.bar_label(drawn, [literal(text) for text in texts], padding=4, fontsize=9)
     chart.axes.set_yticks(range(len(names)), [literal(name, 48) for name in names], fontsize=9)
     chart.axes.invert_yaxis()
-    chart.axes.margins(x=0.2)
+    chart.axes.margins(x=0.03 + 0.02 * max(map(len, texts), default=0))
     chart.axes.grid(False, axis="y")
     return chart

@@ -42,7 +42,8 @@ class Sweep(View):
 
     def plot(self) -> Chart:
         if not (best := self.best):
-            raise Error("No point of this sweep worked, so there is nothing to plot.")
+            cause = next(filter(None, self.records)).cause
+            raise Error(f"No point of this sweep worked, so there is nothing to plot. The first cause: {cause}")
         scale, unit = time_unit([best.seconds or 1.0])
         label = f"{'modelled time' if best.modelled else 'time'} ({unit})"
         return (self._line if len(self.axes) == 1 else self._heat_map)(self.seconds * scale, label)
