@@ -39,6 +39,12 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
     "sqrt": np.sqrt,
     "exp": np.exp,
+    "log": np.log,
+    "sin": np.sin,
+    "cos": np.cos,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
     "tanh": np.tanh,
     "erf": _erf,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -167,6 +173,8 @@ def swap_last(x: Tensor) -> Tensor:
 
 def narrow(x: Tensor, axis: int, kept: range) -> Tensor:
     """A slice along one axis."""
+    if kept == range(x.shape[axis]):
+        return x
     if order := layout_of(x):
         return in_layout(narrow(x.inputs[0], order[axis], kept), order)
     picks = tuple((each, kept.start, kept.step) if each == axis else (each, 0, 1) for each in range(x.rank))

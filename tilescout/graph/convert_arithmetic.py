@@ -18,6 +18,7 @@ _PLAIN = {
     "LessOrEqual": "less_equal",
     "Where": "where",
     **{name: name.lower() for name in ("Abs", "Sqrt", "Exp", "Tanh", "Erf", "Sigmoid", "Relu", "Not", "And", "Or")},
+    **{name: name.lower() for name in ("Log", "Sin", "Cos", "Floor", "Ceil", "Round")},
 }
 _REPEATED = {"Add": "add", "Sum": "add", "Mean": "add", "Mul": "multiply", "Max": "maximum", "Min": "minimum"}
 _REDUCTIONS = {
@@ -48,6 +49,13 @@ def _greater(node: Node) -> Tensor:
 @converts("IsNaN")
 def _is_nan(node: Node) -> Tensor:
     return apply("not", apply("equal", node[0], node[0]))
+
+
+@converts("IsInf")
+def _is_infinite(node: Node) -> Tensor:
+    # Nothing equals NaN, which therefore stands for a side that is not asked about.
+    sides = (("detect_negative", -math.inf), ("detect_positive", math.inf))
+    return apply("or", *(apply("equal", node[0], value if node.get(name, 1) else math.nan) for name, value in sides))
 
 
 @converts("Neg")
@@ -128,6 +136,15 @@ def _layer_normalization(node: Node) -> list[Tensor]:
     centred = apply("subtract", x, mean)
     variance = algebra.reduce("mean", apply("multiply", centred, centred), axes)
     return [cast(result, node[0].dtype), mean, apply("divide", 1, apply("sqrt", apply("add", variance, epsilon)))]
+
+
+@converts("InstanceNormalization")
+def _instance_normalization(node: Node) -> Tensor:
+    require(node[0].dtype in FLOATS)
+    x = cast(node[0], "float32")
+    scale, shift = (cast(along(each, 1, x.rank), "float32") for each in node.inputs[1:])
+    normal = layer_norm(x, 2, node.get("epsilon", 1e-5))
+    return cast(apply("add", apply("multiply", normal, scale), shift), node[0].dtype)
 
 
 def layer_norm(x: Tensor, axis: int, epsilon: float) -> Tensor:

@@ -1,22 +1,31 @@
 """The long tail of operators, through Relax's importer and its passes: a node becomes TensorIR functions."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
 
-from tilescout.graph.algebra import reshape
+from tilescout.graph.algebra import cast, reshape
 from tilescout.graph.node import Node
+from tilescout.graph.reader import onnx
 from tilescout.graph.tensor import Tensor, constant
 
-# Their results have no fixed shape, or are not tensors.
-_DYNAMIC = ("Sequence", "Optional", "NonZero", "Unique", "Compress", "NonMaxSuppression", "AllClassNMS")
+# Their results have no fixed shape, are not tensors, or need a library beyond the runtime.
+_DYNAMIC = ("Sequence", "Optional", "NonZero", "Unique", "Compress", "NonMaxSuppression", "AllClassNMS", "TopK")
 # Relax converts these as Microsoft's operators, and the rest as ONNX's.
 _MICROSOFT = ("FastGelu", "BiasGelu", "Gelu", "SkipLayerNormalization", "MatMulInteger16", "Attention")
+# Relax accepts these forms, and gives other values than ONNX's own tests expect.
+_WRONG_WHEN: dict[str, Callable[[Node], Any]] = {
+    "AveragePool": lambda node: node.get("ceil_mode") and node.get("count_include_pad"),
+    "BitShift": lambda node: node[0].dtype.startswith("int"),
+    "Mod": lambda node: "float" in node[0].dtype and not node.get("fmod"),
+    "RoiAlign": lambda node: node.get("mode") == "max",
+}
 # Larger constants are passed to the importer as inputs, so that it does not copy them.
 _MOST_INLINE_ELEMENTS = 1024
 
@@ -33,6 +42,16 @@ def relax_converts(domain: str, op: str) -> bool:
 
 
 def through_relax(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
+    if node.op in _WRONG_WHEN and _WRONG_WHEN[node.op](node):
+        raise ValueError("this combination of its attributes is unsupported")
+    # Relax would sum halves as halves.
+    half = next((each.dtype for each in filter(None, node.inputs) if each.dtype in ("float16", "bfloat16")), None)
+    widened = [cast(each, "float32") if each and each.dtype == half else each for each in node.inputs]
+    results = _lower(proto, dataclasses.replace(node, inputs=widened), opsets)
+    return [cast(each, half) if half and each.dtype == "float32" else each for each in results]
+
+
+def _lower(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
     from tvm import relax, transform
     from tvm.relax.frontend.onnx import from_onnx
 

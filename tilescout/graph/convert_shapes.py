@@ -8,7 +8,7 @@ import numpy as np
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape
-from tilescout.graph.node import Declined, Node, axis_of, converts, require
+from tilescout.graph.node import FLOATS, Declined, Node, axis_of, converts
 from tilescout.graph.tensor import Tensor, constant, filled
 from tilescout.ops import layers
 
@@ -82,6 +82,21 @@ def _expand(node: Node) -> Tensor:
     return algebra.broadcast(node[0], np.broadcast_shapes(node[0].shape, node.numbers(1)))
 
 
+@converts("Tile")
+def _tile(node: Node) -> Tensor:
+    pairs = list(zip(node.numbers(1), node[0].shape, strict=True))
+    spaced = reshape(node[0], [each for _, size in pairs for each in (1, size)])
+    return reshape(algebra.broadcast(spaced, list(itertools.chain(*pairs))), list(map(math.prod, pairs)))
+
+
+@converts("SpaceToDepth")
+def _space_to_depth(node: Node) -> Tensor:
+    (images, channels, height, width), block = node[0].shape, node.get("blocksize")
+    blocks = reshape(node[0], (images, channels, height // block, block, width // block, block))
+    order = (0, 1, 3, 5, 2, 4) if node.get("mode") == "CRD" else (0, 3, 5, 1, 2, 4)
+    return reshape(algebra.transpose(blocks, order), (images, channels * block**2, height // block, width // block))
+
+
 @converts("Slice")
 def _slice(node: Node) -> Tensor:
     x, starts, ends = node[0], node.numbers(1, "starts"), node.numbers(2, "ends")
@@ -109,21 +124,52 @@ def _concat(node: Node) -> Tensor:
 @converts("Pad")
 def _pad(node: Node) -> Tensor:
     x, pads = node[0], node.numbers(1, "pads")
-    require(node.get("mode", "constant") == "constant" and min(pads, default=0) >= 0)
+    mode = node.get("mode", "constant")
     value = constant(node.get("value", 0), x.dtype) if node[2] is None else reshape(node[2], ())
     axes = [axis_of(axis, x.rank) for axis in node.numbers(3, default=range(x.rank))]
     for axis, *margins in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        before, after = (algebra.broadcast(value, algebra.resized(x.shape, axis, size)) for size in margins)
-        x = algebra.concat([before, x, after], axis)
+        # A negative margin crops.
+        cut_before, cut_after = (max(0, -size) for size in margins)
+        added = [max(0, size) for size in margins]
+        if mode == "constant":
+            before, after = (algebra.broadcast(value, algebra.resized(x.shape, axis, size)) for size in added)
+            x = algebra.concat([before, x, after], axis)
+            x = algebra.narrow(x, axis, range(cut_before, x.shape[axis] - cut_after))
+        elif any(margins):
+            x = gather(x, constant(np.pad(np.arange(cut_before, x.shape[axis] - cut_after), added, mode)), axis)
     return x
+
+
+@converts("CumSum")
+def _cumulative_sum(node: Node) -> Tensor:
+    x = cast(node[0], "float32" if node[0].dtype in FLOATS else node[0].dtype)
+    axis = axis_of(node.numbers(1)[0], x.rank)
+    length, backward = x.shape[axis], node.get("reverse")
+
+    def shifted(x: Tensor, distance: int) -> Tensor:
+        zeros = filled(algebra.resized(x.shape, axis, distance), 0, x.dtype)
+        kept = algebra.narrow(x, axis, range(distance, length) if backward else range(length - distance))
+        return algebra.concat([kept, zeros] if backward else [zeros, kept], axis)
+
+    x = shifted(x, 1) if node.get("exclusive") else x
+    # Each round doubles the number of terms that an element holds.
+    for power in range((length - 1).bit_length()):
+        x = apply("add", x, shifted(x, 2**power))
+    return cast(x, node[0].dtype)
 
 
 @converts("Gather")
 def _gather(node: Node) -> Tensor:
     x, indices = node.inputs
     axis = axis_of(node.get("axis", 0), x.rank)
+    node.guard(indices, x.shape[axis])
+    return gather(x, indices, axis)
+
+
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    if indices.rank == 1 and (order := algebra.layout_of(x)):
+        return algebra.in_layout(gather(x.inputs[0], indices, order[axis]), order)
     extent, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    node.guard(indices, extent)
     if x.known and indices.known:
         return constant(np.take(x.data, indices.data, axis))
     if indices.scalar is not None:
@@ -137,7 +183,7 @@ def _gather(node: Node) -> Tensor:
 @converts("GatherElements", "ScatterElements", "Scatter", "GatherND", "ScatterND")
 def _indexed(node: Node) -> Any:
     """Relax's code for these trusts its indices, so they are checked, and brought into range, on their way to it."""
-    x, indices = node[0], node[1]
+    x, indices = node[0], cast(node[1], "int64")
     if node.op.endswith("ND"):
         first = node.get("batch_dims", 0)
         extents = x.shape[first : first + indices.shape[-1]]

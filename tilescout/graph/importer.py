@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,11 @@ from tilescout.graph import (  # noqa: F401  (they register their converters)
     convert_attention,
     convert_products,
     convert_quantised,
+    convert_resize,
     convert_shapes,
 )
 from tilescout.graph.convert_relax import relax_converts, through_relax
+from tilescout.graph.definitions import definition_of, is_defined
 from tilescout.graph.node import CONVERTERS, FLOATS, Declined, Node
 from tilescout.graph.reader import OnnxFile, Shapes, dtype_of, onnx
 from tilescout.graph.tensor import Graph, Tensor, constant, filled
@@ -34,9 +38,8 @@ def import_graph(file: OnnxFile, shapes: Shapes | None) -> Graph:
             graph.inputs[name] = graph.named[name] = _usable(tensor)
         except (KeyError, ValueError) as error:
             raise ModelError(f"The input {name} of {file.name} cannot be used: {error}.") from None
-    graph.outputs = dict(
-        zip((each.name for each in proto.graph.output), _convert(file, proto.graph, graph), strict=True)
-    )
+    results = _Scope(file, graph, graph.named, file.opsets).convert_graph(proto.graph)
+    graph.outputs = {each.name: result for each, result in zip(proto.graph.output, results, strict=True)}
     return graph
 
 
@@ -61,7 +64,8 @@ def require_supported(file: OnnxFile) -> None:
     missing = defaultdict(list)
     for proto in _nodes(file.proto.graph):
         op, domain = proto.op_type, _domain(proto)
-        if not ((not domain and op in (*CONVERTERS, "Constant", "If")) or relax_converts(domain, op)):
+        own = not domain and (op in (*CONVERTERS, "Constant", "If") or is_defined(op, file.opsets.get("", 1)))
+        if not (own or relax_converts(domain, op)):
             missing[f"{domain}.{op}" if domain else op].append(_name(proto))
     if missing:
         lines = (
@@ -75,60 +79,82 @@ def require_supported(file: OnnxFile) -> None:
         )
 
 
-def _convert(file: OnnxFile, body: Any, graph: Graph) -> list[Tensor]:
-    """Convert a graph or a branch, and give its outputs."""
+@dataclass(frozen=True)
+class _Scope:
+    """The model's graph, one of its branches, or the definition of an operator."""
 
-    def find(name: str, user: str) -> Tensor:
-        if name not in graph.named:
-            raise ModelError(f"{file.name} is damaged: nothing before {user} computes {name}.")
-        return graph.named[name]
+    file: OnnxFile
+    graph: Graph
+    names: dict[str, Any]
+    opsets: dict[str, int]
+    # In a definition, the model's node that it defines.
+    owner: str = ""
 
-    for weight in body.initializer:
-        graph.named[weight.name] = constant(file.array(weight))
-    for proto in body.node:
-        inputs = [find(name, f"node {_name(proto)}") if name else None for name in proto.input]
-        try:
-            attributes = {each.name: _attribute(file, each) for each in proto.attribute}
-            wanted = [bool(name) for name in proto.output]
-            node = Node(proto.op_type, _name(proto), inputs, attributes, wanted, file.opsets.get("", 1), graph)
-            for each in filter(None, inputs):
-                _usable(each)
-            results = _results(file, proto, node)
-            for number, name in enumerate(proto.output):
-                if name:
-                    result = _usable(results[number])
-                    graph.named[name] = result if result.size else filled(result.shape, 0, result.dtype)
-                    graph.named[name].credit(node.name)
-        except ModelError:
-            raise
-        except Exception as error:
-            # A malformed node can fail anywhere in a converter, in Relax or in NumPy.
-            plain = isinstance(error, ValueError | Error)
-            reason = ("" if plain else f"{type(error).__name__}: ") + str(error).strip().split("\n")[-1][:300]
-            raise ModelError(
-                f"Cannot compile the {proto.op_type} node {_name(proto)} of {file.name}: {reason.rstrip('.')}."
-            ) from error
-    return [find(each.name, "the outputs") for each in body.output]
+    def convert_graph(self, body: Any) -> list[Tensor]:
+        for weight in body.initializer:
+            self.names[weight.name] = constant(self.file.array(weight))
+        for proto in body.node:
+            try:
+                self.convert_node(proto)
+            except ModelError:
+                raise
+            except Exception as error:
+                # A malformed node can fail anywhere in a converter, in Relax or in NumPy.
+                plain = isinstance(error, ValueError | Error)
+                reason = ("" if plain else f"{type(error).__name__}: ") + str(error).strip().split("\n")[-1][:300]
+                where = f"the {proto.op_type} node {_name(proto)} of {self.file.name}"
+                raise ModelError(f"Cannot compile {where}: {reason.rstrip('.')}.") from error
+        return [self._find(each.name, "the outputs") for each in body.output]
 
+    def convert_node(self, proto: Any) -> None:
+        label = self.owner or _name(proto)
+        inputs = [self._find(name, f"node {label}") if name else None for name in proto.input]
+        for each in filter(None, inputs):
+            _usable(each)
+        attributes = {each.name: _attribute(self.file, each) for each in proto.attribute}
+        wanted = [bool(name) for name in proto.output]
+        node = Node(proto.op_type, label, inputs, attributes, wanted, self.opsets.get("", 1), self.graph)
+        results = self._results(proto, node)
+        for number, name in enumerate(proto.output):
+            if name:
+                result = _usable(results[number])
+                self.names[name] = result if result.size else filled(result.shape, 0, result.dtype)
+                self.names[name].credit(label)
 
-def _results(file: OnnxFile, proto: Any, node: Node) -> list[Tensor]:
-    if node.op == "Constant":
-        ((kind, value),) = node.attributes.items()
-        return [constant(value, "float32" if kind.startswith("value_float") else None)]
-    if node.op == "If":
-        if not node[0].known:
-            raise ValueError("its condition depends on the values of the inputs")
-        return _convert(file, node.get("then_branch" if node[0].scalar else "else_branch"), node.graph)
-    if not _domain(proto):
-        try:
-            if node.op in CONVERTERS:
-                results = CONVERTERS[node.op](node)
-                return results if isinstance(results, list) else [results]
-        except Declined:
-            pass
-        if all(each.known for each in filter(None, node.inputs)):
-            return _evaluate(proto, node, file.opsets)
-    return through_relax(proto, node, file.opsets)
+    def _find(self, name: str, user: str) -> Tensor:
+        if name not in self.names:
+            raise ModelError(f"{self.file.name} is damaged: nothing before {user} computes {name}.")
+        return self.names[name]
+
+    def _results(self, proto: Any, node: Node) -> list[Tensor]:
+        """By the first that can: a converter, ONNX's reference on constants, ONNX's definition, or Relax."""
+        if node.op == "Constant":
+            ((kind, value),) = node.attributes.items()
+            return [constant(value, "float32" if kind.startswith("value_float") else None)]
+        if node.op == "If":
+            if not node[0].known:
+                raise ValueError("its condition depends on the values of the inputs")
+            return self.convert_graph(node.get("then_branch" if node[0].scalar else "else_branch"))
+        if not _domain(proto):
+            with suppress(Declined):
+                if node.op in CONVERTERS:
+                    results = CONVERTERS[node.op](node)
+                    return results if isinstance(results, list) else [results]
+            if all(each.known for each in filter(None, node.inputs)):
+                return _evaluate(proto, node, self.opsets)
+            if function := definition_of(proto, node):
+                return self._expand(function, node)
+        if not relax_converts(_domain(proto), node.op):
+            raise ValueError(f"it needs this form of {node.op}, which is unsupported")
+        return through_relax(proto, node, self.opsets)
+
+    def _expand(self, function: Any, node: Node) -> list[Any]:
+        names = {name: node[number] for number, name in enumerate(function.input)}
+        opsets = {each.domain: each.version for each in function.opset_import}
+        scope = _Scope(self.file, self.graph, names, opsets, node.name)
+        for proto in function.node:
+            scope.convert_node(proto)
+        return [names.get(name) for name in function.output]
 
 
 def _evaluate(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:

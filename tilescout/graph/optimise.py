@@ -32,11 +32,14 @@ def optimised_graph(file: OnnxFile, shapes: Shapes | None, target: Target, store
         for variant in (patterns.tokens_first, patterns.narrow_weights):
             if (equal := variant(tensor)) is not None and _available(tensor, equal, target):
                 tensor.become(equal)
+        if tensor.op == "view" and tensor.inputs[0].op == "view":
+            _compose_views(tensor)
     _merge_equal(graph)
     for fusion in (epilogues.absorbed, epilogues.requantised):
         _fuse(graph, fusion, target, store)
     if target.kind == "npu":
         move_to_npu(graph, target)
+        _merge_equal(graph)
     make_layers(graph)
     return graph
 
@@ -57,6 +60,11 @@ def _replace(tensor: Tensor, equal: Tensor) -> None:
     if equal.shape != tensor.shape or equal.op == "input":
         equal = Tensor("reshape", (equal,), tensor.shape, tensor.dtype)
     tensor.become(equal)
+
+
+def _compose_views(tensor: Tensor) -> None:
+    equal = algebra.view(tensor.inputs[0], tensor.shape, tensor["picks"])
+    tensor.become(equal if equal.op == "view" else Tensor("reshape", (equal,), tensor.shape, tensor.dtype))
 
 
 def _fold(tensor: Tensor) -> Tensor | None:

@@ -55,8 +55,5 @@ def _retyped(work: Workload) -> list[Workload]:
 
 def _as_type(tensor: Tensor, dtype: str) -> Tensor:
     stored = tensor.storage
-    return (
-        stored.inputs[0]
-        if stored.op == "cast" and stored.inputs[0].dtype == dtype and (stored.dtype == "float32")
-        else cast(tensor, dtype)
-    )
+    widened = stored.op == "cast" and (stored.inputs[0].dtype, stored.dtype) == (dtype, "float32")
+    return stored.inputs[0] if widened else cast(tensor, dtype)

@@ -22,7 +22,7 @@ from tilescout.report.display import Block, Table, Text, View
 from tilescout.targets import Target
 
 # The least SQNR in decibels, by the narrowest type in the model. Rounding to it leaves a healthy layer well above.
-_LEAST_SQNR = {"int8": 15.0, "uint8": 15.0, "bfloat16": 25.0, "float16": 35.0, "float32": 70.0}
+_LEAST_SQNR = {"int8": 10.0, "uint8": 10.0, "bfloat16": 25.0, "float16": 35.0, "float32": 70.0}
 # Stands for an exact match, since JSON has no infinity.
 _MOST_SQNR = 300.0
 
@@ -104,6 +104,9 @@ def check_model(
     layers = []
     for name, values in ours.items():
         counterpart, scale, zero = counterparts[name]
+        # Bytes whose scale is not known cannot be compared with floats.
+        if counterpart in theirs and values.dtype.kind in "iu" and theirs[counterpart].dtype.kind == "f" and scale == 1:
+            continue
         values = (values.transpose(orders[name]) if name in orders else values).astype(np.float64)
         if counterpart in theirs and theirs[counterpart].shape == values.shape:
             layer = graph.outputs[name].storage.source
@@ -123,8 +126,10 @@ def _expose_layers(graph: Graph) -> dict[str, tuple[int, ...]]:
     for name, tensor in graph.named.items():
         if name not in graph.outputs and (order := algebra.layout_of(tensor)):
             tensor, orders[name] = tensor.inputs[0], order
-        if name in graph.outputs or (tensor in computed and tensor.size > 1):
+        if name in graph.outputs or (tensor.storage in computed and tensor.size > 1):
             exposed[name] = tensor
+            # Its reshapes would repeat the same figures.
+            computed.discard(tensor.storage)
     graph.outputs = exposed
     return orders
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tilescout.graph.partition import refusal
 from tilescout.graph.tensor import Graph, Tensor
+from tilescout.npu.estimate import move_seconds
 from tilescout.ops.layers import Elementwise
 from tilescout.report import units
 from tilescout.report.display import Block, Table, Text
@@ -13,8 +14,6 @@ from tilescout.report.display import Block, Table, Text
 
 def split(graph: Graph, layers: list[dict[str, Any]], target: Any) -> dict[str, Any]:
     """Set each layer's device and time, and give the regions, the moves and the total time."""
-    from tilescout.npu.estimate import move_seconds
-
     computed = graph.computed()
     by_tensor = dict(zip(computed, (each for each in layers if not each["op"].startswith("lay out")), strict=True))
     readers: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in (*graph.inputs.values(), *computed)}
@@ -22,53 +21,37 @@ def split(graph: Graph, layers: list[dict[str, Any]], target: Any) -> dict[str, 
         for source in _sources(tensor):
             readers[source].append(tensor)
     results = {each.storage for each in graph.roots}
-
-    moves = []
-
-    def move(kind: str, tensor: Tensor, reader: str, detail: str, memory: str = "dram") -> float:
-        seconds = move_seconds(target, tensor.bytes, memory, memory)
-        names = {"kind": kind, "from": tensor.source, "to": reader, "detail": detail}
-        moves.append(names | {"bytes": tensor.bytes, "seconds": seconds})
-        return seconds
-
-    kernels = {tensor for tensor in computed if tensor.attributes.get("npu")}
-    # Moving a tensor from one of the NPU's kernels to another is not worth two crossings.
+    kernels = {tensor: by_tensor[tensor]["modelled"] for tensor in computed if tensor.attributes.get("npu")}
+    # Rearranging a tensor between two of the NPU's kernels is not worth two crossings.
     copies = {
         tensor
         for tensor in computed
-        if _only_moves(tensor) and tensor not in results and {*_sources(tensor), *readers[tensor]} <= kernels
+        if _only_moves(tensor) and tensor not in results and {*_sources(tensor), *readers[tensor]} <= kernels.keys()
     }
-    resident = kernels | copies
+    resident = copies | kernels.keys()
+
+    moves = []
     for tensor, users in readers.items():
-        layer = by_tensor.get(tensor, {})
+        layer, whole_pass = by_tensor.get(tensor, {}), move_seconds(target, tensor.bytes)
         if tensor in kernels:
-            layer |= {"device": "npu", "seconds": layer["modelled"]["seconds"]}
+            layer |= {"device": "npu", "seconds": kernels[tensor]["seconds"]}
+            if seconds := kernels[tensor]["layout_seconds"]:
+                detail = f"rows to {kernels[tensor]['layout']} and back"
+                moves.append(_move("layout change", tensor.inputs[0], tensor.source, detail, seconds, inside=True))
         elif tensor in copies:
-            # Its time is counted with the moves.
-            layer |= {"device": "npu", "seconds": 0.0}
-            move("layout change", tensor, users[0].source, "a transpose, slice or broadcast between two kernels")
+            layer |= {"device": "npu", "seconds": whole_pass}
+            moves.append(_move("layout change", tensor, users[0].source, "a transpose or slice", whole_pass, True))
         elif layer:
-            layer["reason"] = (
-                refusal(tensor["work"], target) if tensor.op == "kernel" else "The NPU has no such kernel."
-            )
+            layer["reason"] = refusal(tensor["work"], target) if tensor.op == "kernel" else "No NPU kernel computes it."
         across = [each.source for each in users if (each in resident) != (tensor in resident)]
         if across or (tensor in resident and tensor in results):
-            move(
-                "crossing",
-                tensor,
-                next(iter(across), "the output"),
-                "NPU to CPU" if tensor in resident else "CPU to NPU",
-            )
-        for user in (each for each in users if each in kernels):
-            before, after = _form(by_tensor.get(tensor) if tensor in kernels else None), _form(by_tensor[user])
-            if tensor not in resident:
-                continue
-            if tensor in kernels and before["layout"] != after["layout"]:
-                move("layout change", tensor, user.source, f"{before['layout']} to {after['layout']}")
-            elif tensor in kernels and before["sharding"] != after["sharding"]:
-                move("resharding", tensor, user.source, f"{before['sharding']} to {after['sharding']}", "l1")
+            detail = "NPU to CPU" if tensor in resident else "CPU to NPU"
+            moves.append(_move("crossing", tensor, next(iter(across), "the output"), detail, whole_pass))
+        for user in users if tensor in kernels else ():
+            if user in kernels:
+                moves += _resharding(tensor, user, kernels[tensor], kernels[user], target)
     regions = list(_regions(layers))
-    seconds = sum(each["seconds"] for each in (*regions, *moves))
+    seconds = sum(each["seconds"] for each in (*regions, *moves) if not each.get("within_layers"))
     return {"seconds": seconds, "modelled": True, "regions": regions, "moves": moves}
 
 
@@ -79,16 +62,39 @@ def blocks(facts: dict[str, Any]) -> Iterable[Block]:
     ]
     yield Text("Regions. The NPU's times are modelled, and the CPU's are measured on this machine.", strong=True)
     yield Table(("device", "layers", "first", "last", "time", "why not on the NPU"), rows)
-    moves = facts["moves"]
-    total = units.duration(sum(each["seconds"] for each in moves))
-    yield Text(f"Crossings, layout changes and reshardings: {len(moves)}, modelled at {total} together.", strong=True)
+    yield Text("Moves. The NPU's description has no host link, so a crossing costs one pass through DRAM.", strong=True)
+    costs = [
+        (
+            units.size(x["bytes"]),
+            units.duration(x["seconds"]),
+            "in the layers' times" if x["within_layers"] else "extra",
+        )
+        for x in facts["moves"]
+    ]
     yield Table(
-        ("kind", "from", "to", "size", "modelled time", "detail"),
-        [
-            (x["kind"], x["from"], x["to"], units.size(x["bytes"]), units.duration(x["seconds"]), x["detail"])
-            for x in moves
-        ],
+        ("kind", "from", "to", "detail", "size", "modelled time", "counted"),
+        [(x["kind"], x["from"], x["to"], x["detail"], *cost) for x, cost in zip(facts["moves"], costs, strict=True)],
     )
+
+
+def _move(kind: str, tensor: Tensor, reader: str, detail: str, seconds: float, inside: bool = False) -> dict[str, Any]:
+    names = {"kind": kind, "from": tensor.storage.source, "to": reader, "detail": detail}
+    return names | {"bytes": tensor.bytes, "seconds": seconds, "within_layers": inside}
+
+
+def _resharding(
+    tensor: Tensor, user: Tensor, writer: dict[str, Any], reader: dict[str, Any], target: Any
+) -> Iterator[dict[str, Any]]:
+    source, destination = writer["out_in"], reader["input_in"]
+    if (source, writer["sharding"]) == (destination, reader["sharding"]):
+        return
+    detail = f"{writer['sharding']} in {source} to {reader['sharding']} in {destination}"
+    if source == destination == "dram":
+        # One kernel's stores and the other's loads already do it.
+        seconds = move_seconds(target, tensor.bytes, "l1", "dram") + move_seconds(target, tensor.bytes, "dram", "l1")
+        yield _move("resharding", tensor, user.source, detail, seconds, inside=True)
+    else:
+        yield _move("resharding", tensor, user.source, detail, move_seconds(target, tensor.bytes, source, destination))
 
 
 def _sources(tensor: Tensor) -> list[Tensor]:
@@ -98,17 +104,6 @@ def _sources(tensor: Tensor) -> list[Tensor]:
 def _only_moves(tensor: Tensor) -> bool:
     layer = tensor.attributes.get("layer")
     return isinstance(layer, Elementwise) and {*layer.operations} <= {"cast"}
-
-
-def _form(layer: dict[str, Any] | None) -> dict[str, str]:
-    """How a kernel's tensors lie in the grid's memories."""
-    if layer is None:
-        return {"layout": "rows", "sharding": "none"}
-    direct = layer["schedule"].startswith("direct")
-    return {
-        "layout": "nc1hwc0" if direct else "tiles",
-        "sharding": layer["modelled"]["knobs"].get("sharding", "height"),
-    }
 
 
 def _regions(layers: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
