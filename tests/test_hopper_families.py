@@ -25,15 +25,18 @@ REFERENCES = {"matmul": kernels.matmul, "conv2d": kernels.convolution, "attentio
 CASES = [
     "matmul:m=300,n=200,k=200,trans_b=1 rows=64 columns=96 consumers=2 stages=3 schedule=persistent multicast=b",
     "matmul:m=330,n=264,k=72,bias=1,act=gelu rows=64 columns=64 consumers=3 schedule=turns multicast=a band=2",
-    "matmul:m=131,n=45,k=77,batch=2,bias=1,residual=1,act=relu,dtype=bfloat16 rows=128 consumers=1",
+    "matmul:m=131,n=45,k=77,batch=2,bias=1,residual=1,act=relu,dtype=bfloat16 rows=128 columns=64 consumers=1",
     "matmul:m=20,n=104,k=768,trans_b=1,out_dtype=float32,residual=1 columns=112 depth=128 splits=3",
     "matmul:m=100,n=40,k=260,const_b=1,residual=1 consumers=2 columns=64 splits=2",
     "conv2d:n=3,ic=72,h=9,w=7,oc=48,kernel=3,pad=1,layout=nhwc,bias=1,act=relu rows=64 consumers=1 schedule=persistent",
     "conv2d:n=2,ic=35,h=11,w=9,oc=50,kernel=3x2,stride=2x1,dilation=1x2,pad=1x0x2x1,residual=1 columns=32 multicast=a",
+    "conv2d:n=2,ic=3,h=14,w=17,oc=16,kernel=7,stride=2,pad=3,layout=nhwc",
+    "conv2d:n=2,ic=8,h=6,w=9,oc=9,kernel=1x3,dilation=2,pad=0x1x0x2",
     "conv2d:n=2,ic=64,h=6,w=6,oc=24,kernel=1,layout=nhwc,dtype=bfloat16",
     "attention:batch=1,heads=2,kv_heads=1,q_len=300,kv_len=333,dim=80,causal=1 consumers=2 keys=96 schedule=paired",
     "attention:batch=2,heads=1,q_len=200,kv_len=70,dim=64,v_dim=40,causal=1,mask=1,dtype=bfloat16 consumers=3 keys=32",
-    "attention:batch=3,heads=2,q_len=70,kv_len=130,dim=16,mask=add,lengths=1,layout=blhd keys=64 overlap=0 lazy=0",
+    "attention:batch=3,heads=2,q_len=70,kv_len=130,dim=16,mask=add,lengths=1,layout=blhd keys=64 overlap=none",
+    "attention:batch=3,heads=3,q_len=130,kv_len=70,dim=8 consumers=3 keys=32 turns=1 overlap=tiles schedule=persistent",
     "attention:batch=3,heads=8,kv_heads=2,q_len=1,kv_len=128,dim=256,scale=-0.1,out_dtype=float32 keys=32",
 ]
 LARGE = [
@@ -49,7 +52,9 @@ def read_case(case):
     knobs = {name: int(value) if value.isdigit() else value for name, value in knobs.items()}
     work = ts.workload(text if ",dtype" in text else f"{text},dtype=float16")
     plain = {"schedule": "once", "stages": 2} | (
-        {"turns": 0, "query_stages": 1} if work.op == "attention" else {"multicast": "none", "splits": 1, "depth": 64}
+        {"turns": 0, "query_stages": 1, "overlap": "steps"}
+        if work.op == "attention"
+        else {"multicast": "none", "splits": 1, "depth": 64}
     )
     return work, plain | knobs
 
@@ -173,7 +178,7 @@ def test_it_declines_with_a_reason_and_another_family_serves(text, target, reaso
         (LARGE[0], {"rows": 256, "columns": 256}, "registers"),
         (LARGE[0], {"rows": 64, "columns": 256, "consumers": 3}, "192 columns"),
         (LARGE[0], {"stages": 16}, "shared memory"),
-        (LARGE[2], {"keys": 256}, "registers"),
+        (LARGE[2], {"keys": 192, "consumers": 3}, "registers"),
         (LARGE[2], {"keys": 128, "consumers": 2, "stages": 4}, "shared memory"),
     ],
 )

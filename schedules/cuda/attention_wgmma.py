@@ -1,5 +1,7 @@
 """Fused attention on Hopper, after FlashAttention-3: the knobs. The kernel is in hopper_attention.py."""
 
+import itertools
+
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics import wgmma
 from tilescout.ops import Attention
@@ -25,29 +27,30 @@ class AttentionWgmma(Family[Attention, Cuda]):
             raise ScheduleError(f"dim and v_dim must be multiples of {ROW_MULTIPLE}, up to {wgmma.MOST_COLUMNS}.")
         return {
             "consumers": [count for count in (1, 2, 3) if (count - 1) * wgmma.ROWS < query_rows(work)],
-            "keys": [
-                keys for keys in (32, 64, 80, 96, 128, 144, 160, 176, 192, 256) if keys < max(33, work.kv_len + 64)
-            ],
+            "keys": [keys for keys in (32, 64, 80, 96, 128, 144, 160, 176, 192) if keys < max(33, work.kv_len + 64)],
             "stages": [2, 3, 4],
             "query_stages": [1, 2],
             "turns": [0, 1],
-            "overlap": [0, 1],
+            "overlap": ["none", "steps", "tiles"],
             "lazy": [0, 1],
-            "schedule": ["once", "persistent", "paired"] if work.causal else ["once", "persistent"],
+            "schedule": ["once", "paired" if work.causal and work.q_len > 1 else "persistent"],
             "store": ["tma", "direct"] if output_of(work).stageable else ["direct"],
         }
 
     def default(self, work: Attention, target: Cuda) -> Knobs:
         ranges = self.knobs(work, target)
-        fixed = {"stages": 2, "query_stages": 1, "overlap": 1, "lazy": 1, "store": ranges["store"][0]}
-        choices = [
-            fixed | {"consumers": consumers, "keys": keys, "turns": int(consumers > 1), "schedule": schedule}
-            for consumers in ranges["consumers"]
-            for keys in ranges["keys"]
-            for schedule in ranges["schedule"]
-        ]
-        legal = [knobs for knobs in choices if not AttentionBlocking(work, target, **knobs).problem()]
-        return max(legal, key=lambda knobs: self.features(work, target, knobs)["estimated_efficiency"])
+        varied = ("consumers", "keys", "query_stages", "schedule")
+        fixed = {"stages": 2, "overlap": "steps", "lazy": 1, "store": ranges["store"][0]}
+
+        def fits(knobs: Knobs) -> bool:
+            return not AttentionBlocking(work, target, **knobs).problem()
+
+        choices = (
+            dict(zip(varied, values, strict=True)) for values in itertools.product(*(ranges[name] for name in varied))
+        )
+        legal = filter(fits, (each | fixed | {"turns": int(each["consumers"] > 1)} for each in choices))
+        best = max(legal, key=lambda knobs: self.features(work, target, knobs)["estimated_efficiency"])
+        return next(filter(fits, (best | {"stages": stages} for stages in (3, 2))))
 
     def check(self, work: Attention, target: Cuda, knobs: Knobs) -> None:
         if problem := AttentionBlocking(work, target, **knobs).problem():

@@ -1,18 +1,21 @@
 """Convolution on Hopper as an implicit GEMM: TMA's im2col mode gathers each tap's pixels, padding included."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tilescout.deploy.cuda_plan import TensorMap
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics import wgmma
 from tilescout.ops import Conv2d
-from tilescout.schedules.cuda.hopper_blocking import Blocking, Product, ProductFamily
+from tilescout.schedules.cuda.hopper_blocking import Blocking, Product
+from tilescout.schedules.cuda.hopper_estimate import ProductFamily
 from tilescout.schedules.cuda.hopper_pipeline import HALF_BYTES, PANEL, ROW_MULTIPLE, Matrices, Source, require_hopper
 from tilescout.schedules.cuda.hopper_product import ProductKernel
 from tilescout.schedules.cuda.hopper_relayout import padded, relayout
 from tilescout.schedules.cuda.hopper_store import Result
-from tilescout.schedules.cuda.writer import Call, divide
+from tilescout.schedules.cuda.writer import Call, both, divide
 from tilescout.schedules.writer import Index, round_up
 from tilescout.space import Knobs, Program, register
 from tilescout.targets.cuda import Cuda
@@ -67,25 +70,40 @@ class ConvWgmma(ProductFamily[Conv2d]):
             raise ScheduleError("it takes only groups=1.")
         if max(*work.pad, *work.span) > _MOST_REACH or max(work.stride) > _MOST_STRIDE:
             raise ScheduleError(f"TMA takes windows and padding up to {_MOST_REACH}, and strides up to {_MOST_STRIDE}.")
-        result, terms = _result(work), _taps(work) * _terms_per_tap(work)
+        seen, result = _as_seen(work), _result(work)
+        terms = _taps(seen) * _terms_per_tap(seen)
+        # These decline if a copy would be too large.
         padded(work.oc, terms)
-        padded(work.n * work.h * work.w, work.ic)
-        return Product(target, 1, result.rows, work.oc, terms, False, result.stageable, work.bias, work.act == "gelu")
+        pitch = padded(seen.n * seen.h * seen.w, seen.ic) if _is_copied(work) else work.ic
+        return Product(work, target, 1, result.rows, work.oc, terms, False, result.stageable, pitch)
 
     def priority(self, work: Conv2d, target: Cuda) -> float:
         # With few channels, most of each panel is zeros.
-        return 5 if 2 * work.ic >= PANEL else 1.5
+        return 5 if 4 * _as_seen(work).ic > PANEL else 1.5
 
     def schedule(self, work: Conv2d, target: Cuda, knobs: Knobs) -> Program:
-        call, taps, terms = Call(work), _taps(work), _terms_per_tap(work)
-
-        def weight(row: Index, channel: Index) -> Index:
-            return (row // taps * work.ic + channel) * taps + row % taps
-
-        weights = relayout(call, "weight", work.oc * taps, work.ic, terms, weight, gathers=False)
-        left, right = _images(call, work), Matrices(weights, work.dtype, 1, work.oc, taps * terms)
-        ProductKernel(call, work, Blocking(self.product(work, target), **knobs), left, right, _result(work)).write()
+        call = Call(work)
+        left, right = _images(call, work), _weights(call, work)
+        ProductKernel(call, Blocking(self.product(work, target), **knobs), left, right, _result(work)).write()
         return call.program()
+
+
+def _folds(work: Conv2d) -> bool:
+    """Whether a whole row of the window fits in one panel. Copying such rows out then beats a panel for each tap."""
+    return work.kernel[1] > 1 and work.kernel[1] * work.ic <= PANEL
+
+
+def _is_copied(work: Conv2d) -> bool:
+    return work.layout == "nchw" or work.ic % ROW_MULTIPLE != 0 or _folds(work)
+
+
+def _as_seen(work: Conv2d) -> Conv2d:
+    """The convolution that is left for TMA after folding, in which a row of the window has become channels."""
+    if not _folds(work):
+        return work
+    padded(work.n * work.h * work.out_w, work.kernel[1] * work.ic)
+    downwards = {name: (getattr(work, name)[0], 1) for name in ("kernel", "stride", "dilation")}
+    return work.replace(w=work.out_w, ic=work.kernel[1] * work.ic, pad=(work.pad[0], 0, work.pad[2], 0), **downwards)
 
 
 def _taps(work: Conv2d) -> int:
@@ -103,20 +121,39 @@ def _in_planes(channels: int, pixels: int, pixel: Index, channel: Index) -> Inde
 
 def _result(work: Conv2d) -> Result:
     pixels = work.out_h * work.out_w
-    planes = (lambda row, column: _in_planes(work.oc, pixels, row, column)) if work.layout == "nchw" else None
+    planes = functools.partial(_in_planes, work.oc, pixels) if work.layout == "nchw" else None
     return Result("out", work.out_dtype, 1, work.n * pixels, work.oc, scattered=planes)
 
 
+def _weights(call: Call, work: Conv2d) -> Matrices:
+    seen = _as_seen(work)
+    taps, terms = _taps(seen), _terms_per_tap(seen)
+
+    def find(row: Index, column: Index) -> tuple[Index, Any]:
+        (output, tap), (across, channel) = divide(row, taps), divide(column, work.ic)
+        return (output * work.ic + channel) * _taps(work) + tap * (seen.ic // work.ic) + across, True
+
+    return Matrices(
+        relayout(call, "weight", work.oc * taps, seen.ic, terms, find), work.dtype, 1, work.oc, taps * terms
+    )
+
+
 def _images(call: Call, work: Conv2d) -> Source:
-    """NCHW images are transposed first, and others are padded if their channels are not aligned."""
-    memory, channels, pixels, planes = "x", work.ic, work.h * work.w, work.layout == "nchw"
+    """Where they lie, if they are channels-last with aligned channels, and else as a copy that is."""
+    seen, planes = _as_seen(work), work.layout == "nchw"
+    memory, channels, pixels = "x", work.ic, seen.n * seen.h * seen.w
 
-    def place(pixel: Index, channel: Index) -> Index:
-        return _in_planes(work.ic, pixels, pixel, channel) if planes else pixel * work.ic + channel
+    def find(pixel: Index, channel: Index) -> tuple[Index, Any]:
+        inside: Any = True
+        if _folds(work):
+            (line, window), (tap, channel) = divide(pixel, work.out_w), divide(channel, work.ic)
+            across = window * work.stride[1] + tap * work.dilation[1] - work.pad[1]
+            pixel, inside = line * work.w + across, both(across >= 0, across < work.w)
+        return _in_planes(work.ic, work.h * work.w, pixel, channel) if planes else pixel * work.ic + channel, inside
 
-    if planes or work.ic % ROW_MULTIPLE:
-        channels = padded(work.n * pixels, work.ic)
-        memory = relayout(call, "x", work.n * pixels, work.ic, channels, place, gathers=planes)
-    if work.kernel == work.stride == (1, 1) and not any(work.pad):
-        return Matrices(memory, work.dtype, 1, work.n * pixels, channels)
-    return Windows(work, memory, channels)
+    if _is_copied(work):
+        channels = padded(pixels, seen.ic)
+        memory = relayout(call, "x", pixels, seen.ic, channels, find, gathers=planes)
+    if seen.kernel == seen.stride == (1, 1) and not any(seen.pad):
+        return Matrices(memory, work.dtype, 1, pixels, channels)
+    return Windows(seen, memory, channels)

@@ -95,11 +95,13 @@ class AttentionKernel:
 
     def _consume(self) -> None:
         team, blocking = self.team, self.blocking
-        cursors = {name: Cursor(ring) for name, ring in self.rings.items()}
         for _ in self.writer.when(both(bool(blocking.turns), team.group == blocking.consumers - 1)):
             team.pass_turn()
+        consumer = _Consumer(self)
         for tile in self._each_tile():
-            _Consumer(self, cursors, tile).attend()
+            consumer.attend(tile)
+        if blocking.overlap == "tiles":
+            consumer.finish()
         # The last turn that was passed on has no taker.
         for _ in self.writer.when(both(bool(blocking.turns), team.group == 0)):
             team.await_turn()
@@ -157,64 +159,81 @@ class AttentionKernel:
 
 
 class _Consumer:
-    """One consumer's work on one tile."""
-
-    def __init__(self, kernel: AttentionKernel, cursors: dict[str, Cursor], tile: Tile) -> None:
-        self.kernel, self.cursors, self.tile = kernel, cursors, tile
-        self.writer, self.blocking, self.work = kernel.writer, kernel.blocking, kernel.work
+    def __init__(self, kernel: AttentionKernel) -> None:
+        self.kernel, self.writer, self.blocking, self.work = kernel, kernel.writer, kernel.blocking, kernel.work
+        self.cursors = {name: Cursor(ring) for name, ring in kernel.rings.items()}
         self.scores = self.writer.registers("scores", self.blocking.keys // 2)
         self.weights = self.writer.registers("weights", self.blocking.keys // 4, "uint32")
-        self.mixed = self.writer.registers("mixed", self.blocking.columns // 2, fill=0.0)
+        self.mixed = self.writer.registers("mixed", self.blocking.columns // 2)
         self.softmax = Softmax(self.writer, self.work.scale if kernel.folded else None, bool(self.blocking.lazy))
-        self.query_stage = cursors["q"].take()
+        self.query_stage = self.writer.variable("query_stage", 0)
+        # Where the sums in `mixed` belong. There are none at first.
+        self.head, self.row = self.writer.variable("mixed_head", -1), self.writer.variable("mixed_row", 0)
 
-    def attend(self) -> None:
-        kernel, writer, tile = self.kernel, self.writer, self.tile
-        self._weigh(0, self._score(), pending=0)
-        self.softmax.narrow(self.scores, self.weights, self.work.dtype)
+    def attend(self, tile: Tile) -> None:
+        """With overlap=tiles, its last weights are left for the first step of the next tile, or for `finish`."""
+        writer, chained = self.writer, self.blocking.overlap == "tiles"
+        self.query_stage.set(self.cursors["q"].take())
+        for unfinished in writer.cases(both(chained, self.head.value >= 0)):
+            factors = self.softmax.factors() if unfinished else None
+            self.softmax.restart()
+            self._step(tile, 0, mixing=unfinished)
+            if factors is not None:
+                self._store(factors)
+        self.mixed.fill(0.0)
+        self.head.set(tile.head)
+        self.row.set(tile.row + self.kernel.team.warp * wgmma.WARP_ROWS)
         for step in writer.loop("step", tile.steps, 1):
-            for _ in self._turn():
-                if self.blocking.overlap:
-                    keys = self._score()
-                    self._mix()
-                else:
-                    self._mix()
-                    self._await_mix()
-                    keys = self._score()
-            self._weigh(step, keys, pending=self.blocking.overlap)
-            if self.blocking.overlap:
-                self._await_mix()
-            self.softmax.narrow(self.scores, self.weights, self.work.dtype)
+            self._step(tile, step, mixing=True)
             self.softmax.rescale(self.mixed)
-        kernel.rings["q"].release(self.query_stage)
+        if not chained:
+            self.finish()
+
+    def finish(self) -> None:
         self._mix()
         self._await_mix()
-        self.softmax.normalise(self.mixed)
-        kernel.store.write(self.mixed, tile.head, writer.let("top", tile.row + kernel.team.warp * wgmma.WARP_ROWS), 0)
+        self._store(self.softmax.factors())
 
-    def _turn(self) -> Iterator[None]:
-        if self.blocking.turns:
+    def _step(self, tile: Tile, step: Index, mixing: bool) -> None:
+        """Weigh the next keys, and if `mixing`, add in the values of the weights before."""
+        behind = mixing and self.blocking.overlap != "none"
+        for _ in self._turn(mixing):
+            if mixing and not behind:
+                self._mix()
+                self._await_mix()
+            stage = self._score()
+            if behind:
+                self._mix()
+        self.writer.evaluate(wgmma.wait(int(behind), self.scores[:]))
+        self.kernel.rings["k"].release(stage)
+        self.kernel.rings["q"].release(self.query_stage.value, when=step == tile.steps - 1)
+        self.kernel.hide(self.scores, tile, step)
+        self.softmax.weigh(self.scores, first=isinstance(step, int) and step == 0)
+        if behind:
+            self._await_mix()
+        self.softmax.narrow(self.scores, self.weights, self.work.dtype)
+
+    def _store(self, factors: Registers) -> None:
+        self.softmax.multiply(self.mixed, factors)
+        self.kernel.store.write(self.mixed, self.head.value, self.row.value, 0)
+
+    def _turn(self, wanted: bool) -> Iterator[None]:
+        if wanted and self.blocking.turns:
             self.kernel.team.await_turn()
         yield
-        if self.blocking.turns:
+        if wanted and self.blocking.turns:
             self.kernel.team.pass_turn()
 
     def _score(self) -> Index:
         """Start the product of the queries and the next keys, and give their stage."""
         stage, tiles = self.cursors["k"].take(), self.kernel.tiles
-        queries, keys = tiles["q"].operand(self.query_stage), tiles["k"].operand(stage)
+        queries, keys = tiles["q"].operand(self.query_stage.value), tiles["k"].operand(stage)
         self.writer.evaluate(wgmma.begin())
         for feature in range(0, self.work.dim, wgmma.DEPTH):
             left, right = queries(self.kernel.team.group * wgmma.ROWS, feature), keys(0, feature)
             self.writer.evaluate(wgmma.multiply(self.scores[:], left, right, self.work.dtype, int(feature > 0)))
         self.writer.evaluate(wgmma.commit())
         return stage
-
-    def _weigh(self, step: Index, stage: Index, pending: int) -> None:
-        self.writer.evaluate(wgmma.wait(pending, self.scores[:]))
-        self.kernel.rings["k"].release(stage)
-        self.kernel.hide(self.scores, self.tile, step)
-        self.softmax.weigh(self.scores, first=isinstance(step, int) and step == 0)
 
     def _mix(self) -> None:
         """Start the product of the weights and the next values."""

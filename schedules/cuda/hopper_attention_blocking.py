@@ -5,15 +5,22 @@ from functools import cached_property
 
 from tilescout.intrinsics import wgmma
 from tilescout.ops import Attention
-from tilescout.schedules.cuda.hopper_pipeline import BARRIER_BYTES, MOST_COLUMNS_FOR_THREE, REGISTERS, Team, tile_bytes
+from tilescout.schedules.cuda.hopper_pipeline import (
+    BARRIER_BYTES,
+    MOST_COLUMNS_FOR_THREE,
+    MULTIPLY_ADDS,
+    REGISTERS,
+    Team,
+    tile_bytes,
+)
 from tilescout.schedules.cuda.hopper_store import Result, staging_buffers, staging_bytes
 from tilescout.schedules.writer import ceil_div, round_up
 from tilescout.targets.cuda import Cuda
 
 # A consumer's registers for the softmax's state, addresses and counters.
 _SPARE_REGISTERS = 30
-# For each multiprocessor and clock: multiply-adds, and scores that go through the softmax.
-_MULTIPLY_ADDS, _SCORES = 2048, 14
+# The scores that one multiprocessor puts through the softmax in a clock.
+_SCORES = 15
 
 
 def query_rows(work: Attention) -> int:
@@ -39,8 +46,9 @@ class AttentionBlocking:
     query_stages: int
     # The consumers take turns on the tensor cores.
     turns: int
-    # A consumer's softmax runs behind its own product of the previous weights and values.
-    overlap: int
+    # "steps": a consumer's softmax runs behind its own product of the previous weights and values. "tiles": so does
+    # the first softmax of each tile, behind the last product of the tile before.
+    overlap: str
     # The sums are rescaled only when a row's peak has grown by much.
     lazy: int
     # "once": a block for each tile of queries. "persistent": blocks stay and take tile after tile.
@@ -97,7 +105,7 @@ class AttentionBlocking:
 
     @cached_property
     def registers(self) -> int:
-        weights = self.keys // 4 if self.overlap else self.keys // 16
+        weights = self.keys // 4 if self.overlap != "none" else self.keys // 16
         return self.columns // 2 + self.keys // 2 + weights + _SPARE_REGISTERS + 16 * bool(self.work.mask)
 
     def problem(self) -> str | None:
@@ -110,19 +118,21 @@ class AttentionBlocking:
             return f"the stages need {self.shared_bytes:,} bytes of shared memory, which is too much."
         if self.turns and self.consumers == 1:
             return "turns needs several consumers."
-        if self.query_stages > 1 and self.schedule == "once":
+        if (self.query_stages > 1 or self.overlap == "tiles") and self.schedule == "once":
             return "with schedule=once a block has only one tile of queries."
         return None
 
     def figures(self) -> dict[str, float]:
+        """Relative to the machine. The constants are clocks, rounded from a fit to timings on an H100 and an H200."""
         work, multiprocessors = self.work, self.target.multiprocessors
         features = round_up(work.dim, wgmma.DEPTH) + self.columns
         # Clocks for one step over keys. More consumers hide more of the softmax behind the products.
-        times = (self.queries * self.keys * features / _MULTIPLY_ADDS, self.queries * self.keys / _SCORES)
-        step = max(times) + min(times) / self.consumers**2 + 150
+        scores = self.queries * self.keys
+        times = (scores * features / MULTIPLY_ADDS, scores / _SCORES * (1.5 if work.mask else 1))
+        step = max(times) + 1.35 * min(times) / self.consumers + 430
         shortest = max(1, work.kv_len - work.q_len + self.queries) if self.causal else work.kv_len
         ends = [min(work.kv_len, keys) for keys in (shortest, work.kv_len)]
-        overhead = 4000 if self.schedule == "once" else 1500
+        overhead = 3200 if self.schedule == "once" else 900 if self.query_stages == 1 else 100
         least, most = (ceil_div(keys, self.keys) * step + overhead for keys in ends)
         mean = (least + most) / 2
         waves = ceil_div(self.items, multiprocessors)
@@ -132,7 +142,7 @@ class AttentionBlocking:
             # Tiles of unequal length leave some multiprocessors waiting at the end.
             clocks = max(most, waves * mean + (most - mean) * (waves > 1))
         return {
-            "estimated_efficiency": work.flops / 2 / (_MULTIPLY_ADDS * multiprocessors) / clocks,
+            "estimated_efficiency": work.flops / 2 / (MULTIPLY_ADDS * multiprocessors) / clocks,
             "waves": self.items / multiprocessors,
             "wave_fill": self.items / (waves * multiprocessors),
             "shared_used": self.shared_bytes / self.target.shared_bytes,

@@ -1,18 +1,13 @@
-"""The knobs of a product on the wgmma pipeline: their ranges, their limits, and an estimate that picks the default."""
+"""The knobs of a product on the wgmma pipeline: their ranges, what they imply, and their limits."""
 
-import functools
-import itertools
 import math
-from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from tilescout.errors import ScheduleError
 from tilescout.intrinsics import wgmma
+from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.hopper_pipeline import (
     BARRIER_BYTES,
-    HALF_BYTES,
     MOST_COLUMNS_FOR_THREE,
     PANEL,
     REGISTERS,
@@ -21,11 +16,9 @@ from tilescout.schedules.cuda.hopper_pipeline import (
 )
 from tilescout.schedules.cuda.hopper_store import staging_buffers, staging_bytes
 from tilescout.schedules.writer import ceil_div, round_up
-from tilescout.space import Family, Knobs, Ranges, WorkloadT
+from tilescout.space import Ranges
 from tilescout.targets.cuda import Cuda
 
-# For each multiprocessor and clock: multiply-adds, bytes from shared memory, from L2, and from device memory.
-_MULTIPLY_ADDS, _SHARED_RATE, _L2_RATE, _MEMORY_RATE = 2048, 128, 36, 12
 # A consumer's registers for addresses and counters.
 _SPARE_REGISTERS = 32
 
@@ -34,6 +27,7 @@ _SPARE_REGISTERS = 32
 class Product:
     """`batches` of [m, k] by [k, n]."""
 
+    work: Contraction
     target: Cuda
     batches: int
     m: int
@@ -42,8 +36,8 @@ class Product:
     # Whether b's rows run along n, which wgmma calls transposed.
     row_major_b: bool
     stageable: bool
-    bias: bool
-    gelu: bool
+    # The length of the operands' rows in memory, or a divisor of both.
+    pitch: int
 
     def ranges(self) -> Ranges:
         widths = range(PANEL, wgmma.MOST_COLUMNS + 1, PANEL) if self.row_major_b else range(32, 257, 16)
@@ -129,19 +123,28 @@ class Blocking:
         return tile_bytes(self.fetched_rows + self.columns, self.depth)
 
     @cached_property
+    def ring_bytes(self) -> int:
+        return self.stages * self.stage_bytes + BARRIER_BYTES
+
+    @cached_property
+    def least_shared_bytes(self) -> int:
+        return self.ring_bytes + (self.store == "tma") * staging_bytes(self.consumers, self.columns)
+
+    @cached_property
     def buffers(self) -> int:
-        room = self.product.target.shared_bytes - BARRIER_BYTES - self.stages * self.stage_bytes
-        fitting = staging_buffers(room, self.consumers, self.columns, self.rows // wgmma.ROWS)
-        return fitting if self.store == "tma" else 0
+        room = self.product.target.shared_bytes - self.ring_bytes
+        return (self.store == "tma") * staging_buffers(room, self.consumers, self.columns, self.rows // wgmma.ROWS)
 
     @cached_property
     def shared_bytes(self) -> int:
-        staging = self.buffers * staging_bytes(self.consumers, self.columns)
-        return self.stages * self.stage_bytes + staging + BARRIER_BYTES
+        return self.ring_bytes + self.buffers * staging_bytes(self.consumers, self.columns)
 
     @cached_property
     def registers(self) -> int:
-        return self.rows * self.columns // wgmma.THREADS + self.product.bias * self.columns // 8 + _SPARE_REGISTERS
+        work = self.product.work
+        # Global addresses and what is loaded from them take more.
+        extra = work.bias * self.columns // 8 + 16 * (work.residual or self.store == "direct")
+        return self.rows * self.columns // wgmma.THREADS + extra + _SPARE_REGISTERS
 
     @cached_property
     def threads(self) -> int:
@@ -172,87 +175,10 @@ class Blocking:
             return f"a tile of {self.tile_rows} rows is more than TMA copies at once, 256."
         if self.tile_rows - self.rows >= self.product.m:
             return "a consumer would have no rows."
-        if self.pair[0] * self.tile_rows - self.tile_rows >= self.product.m or (
-            self.pair[1] * self.columns - self.columns >= self.product.n
-        ):
+        if {"a": self.columns >= self.product.n, "b": self.tile_rows >= self.product.m}.get(self.multicast):
             return f"multicast={self.multicast} needs two tiles that share that operand."
         if self.splits > 1 and (self.schedule != "once" or self.multicast != "none" or self.splits > self.steps):
             return "splits needs schedule=once, multicast=none, and a stage's worth of k for each."
         if self.splits > 1 and 4 * round_up(self.fetched_rows, 16) * self.columns > self.stages * self.stage_bytes:
             return "split sums are exchanged through the stages, which are too small for them."
         return None
-
-    def figures(self) -> dict[str, float]:
-        """Relative to the machine. `clocks` is a rough estimate of the time."""
-        product, multiprocessors = self.product, self.product.target.multiprocessors
-        # Larger clusters cannot use every multiprocessor: they come in groups of 16 or 18.
-        usable = multiprocessors if self.cluster <= 2 else multiprocessors * 10 // 11
-        waves = ceil_div(self.patches * self.cluster, usable)
-        busy = min(self.patches * self.cluster, multiprocessors)
-        fetched = (self.fetched_rows / self.pair[1] + self.columns / self.pair[0]) * HALF_BYTES
-        # Clocks for one term of one tile.
-        arithmetic = self.tile_rows * self.columns / _MULTIPLY_ADDS
-        reading = self.tile_rows * (1 + self.columns / wgmma.ROWS) * HALF_BYTES / _SHARED_RATE
-        term = sum(each**6 for each in (arithmetic, reading, fetched / _L2_RATE)) ** (1 / 6)
-        # One consumer leaves the tensor cores idle while it waits on a barrier.
-        products = ceil_div(self.steps, self.splits) * (self.depth * term + (8 if self.readers > 1 else 24))
-        epilogue = 500 + self.tile_rows * self.columns * (0.05 + 0.1 * product.gelu + 0.1 * (self.store != "tma"))
-        exposed = {"once": epilogue + 1500, "persistent": epilogue, "turns": max(0.0, 2 * epilogue - products)}
-        tiles = waves * products + (waves - 1) * exposed[self.schedule]
-        operands = product.batches * (product.m + product.n) * product.k * HALF_BYTES
-        streaming = operands / min(_MEMORY_RATE * multiprocessors, 2 * _MEMORY_RATE * busy)
-        exchange = (self.splits > 1) * (1500 + self.splits * self.fetched_rows * self.columns * 0.05)
-        clocks = (tiles**4 + streaming**4) ** (1 / 4) + epilogue + exchange + 3000 + 500 * (self.cluster > 1)
-        useful = product.batches * product.m * product.n * product.k / (_MULTIPLY_ADDS * multiprocessors)
-        return {
-            "clocks": clocks,
-            "estimated_efficiency": max(useful, streaming) / clocks,
-            "waves": self.patches * self.cluster / multiprocessors,
-            "wave_fill": useful / (waves * ceil_div(self.steps, self.splits) * self.depth * arithmetic),
-            "l2_pressure": fetched / _L2_RATE / arithmetic,
-            "shared_used": self.shared_bytes / product.target.shared_bytes,
-            "registers_used": self.registers / REGISTERS[self.consumers][1],
-            "bytes_in_flight": (self.stages - 1) * self.stage_bytes * self.resident / product.target.shared_bytes,
-            "epilogue_share": exposed[self.schedule] / products,
-        }
-
-
-@functools.lru_cache(maxsize=64)
-def _best_estimate(product: Product) -> Knobs:
-    ranges = product.ranges()
-    varied = ("rows", "columns", "consumers", "schedule", "multicast", "splits")
-    fixed = {"depth": PANEL, "band": min(8, ranges["band"][-1]), "store": ranges["store"][0]}
-    estimates = []
-    for values in itertools.product(*(ranges[name] for name in varied)):
-        knobs: dict[str, Any] = dict(zip(varied, values, strict=True)) | fixed
-        stage = Blocking(product, stages=1, **knobs).stage_bytes
-        # As many stages as leave the output a buffer or two.
-        room = product.target.shared_bytes - BARRIER_BYTES - 2 * staging_bytes(knobs["consumers"], PANEL)
-        knobs["stages"] = max(count for count in ranges["stages"] if count <= max(3, room // stage))
-        if not (blocking := Blocking(product, **knobs)).problem():
-            estimates.append((blocking.figures()["clocks"], knobs))
-    return min(estimates, key=lambda each: each[0])[1]
-
-
-class ProductFamily(Family[WorkloadT, Cuda]):
-    """A family that computes its workload as a product."""
-
-    target = "cuda"
-
-    @abstractmethod
-    def product(self, work: WorkloadT, target: Cuda) -> Product:
-        """Raise ScheduleError to decline."""
-
-    def knobs(self, work: WorkloadT, target: Cuda) -> Ranges:
-        return self.product(work, target).ranges()
-
-    def default(self, work: WorkloadT, target: Cuda) -> Knobs:
-        return dict(_best_estimate(self.product(work, target)))
-
-    def check(self, work: WorkloadT, target: Cuda, knobs: Knobs) -> None:
-        if problem := Blocking(self.product(work, target), **knobs).problem():
-            raise ScheduleError(f"{self.name}: {problem}")
-
-    def features(self, work: WorkloadT, target: Cuda, knobs: Knobs) -> dict[str, float]:
-        figures = Blocking(self.product(work, target), **knobs).figures()
-        return {name: value for name, value in figures.items() if name != "clocks"}

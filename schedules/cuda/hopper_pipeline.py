@@ -21,6 +21,8 @@ ROW_MULTIPLE = tma.ALIGNMENT // HALF_BYTES
 WARPS = wgmma.THREADS // WARP
 # The swizzle repeats every eight rows.
 SWIZZLE_BYTES = 8 * wgmma.ROW_BYTES
+# By one multiprocessor's tensor cores in one clock.
+MULTIPLY_ADDS = 2048
 # Shared memory that is left for barriers.
 BARRIER_BYTES = 512
 # Each thread's registers for 1, 2 or 3 consumers: the producer's, then a consumer's. They share 65,536.

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from tilescout.intrinsics import cluster, ptx_memory, wgmma
 from tilescout.intrinsics.ptx import Expression
 from tilescout.intrinsics.ptx_math import unpack, widen
-from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.epilogue import finish
 from tilescout.schedules.cuda.hopper_blocking import Blocking
 from tilescout.schedules.cuda.hopper_pairs import load_pair, prefetch
@@ -25,10 +24,8 @@ class Corner(NamedTuple):
 
 
 class ProductKernel:
-    def __init__(
-        self, call: Call, work: Contraction, blocking: Blocking, left: Source, right: Source, result: Result
-    ) -> None:
-        self.work, self.blocking, self.result = work, blocking, result
+    def __init__(self, call: Call, blocking: Blocking, left: Source, right: Source, result: Result) -> None:
+        self.work, self.blocking, self.result = blocking.product.work, blocking, result
         blocks = blocking.clusters * blocking.cluster
         # After a launch that copies an operand, this one sets itself up while that one ends.
         self.overlaps = any(name.endswith(COPY) for name in call.memories)

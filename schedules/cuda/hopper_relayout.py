@@ -1,6 +1,7 @@
 """Copy an operand that TMA cannot read as it lies into rows that it can."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics import ptx_memory
@@ -8,13 +9,15 @@ from tilescout.intrinsics.ptx_math import join
 from tilescout.ops.fields import MOST_ELEMENTS
 from tilescout.schedules.cuda.epilogue import each_item
 from tilescout.schedules.cuda.hopper_pipeline import ROW_MULTIPLE
-from tilescout.schedules.cuda.writer import Call, coordinates
+from tilescout.schedules.cuda.writer import Call, both, coordinates
 from tilescout.schedules.writer import Index, round_up
 
 # The end of the name of a copy that each call makes.
 COPY = "_copy"
 # Two threads fill one 32-byte sector.
 _SECTOR = 2 * ROW_MULTIPLE
+# From a row and a column of the copy to their place in the operand, and whether they have one.
+Finder = Callable[[Index, Index], tuple[Index, Any]]
 
 
 def padded(rows: int, columns: int) -> int:
@@ -24,12 +27,10 @@ def padded(rows: int, columns: int) -> int:
     return round_up(columns, _SECTOR)
 
 
-def relayout(
-    call: Call, name: str, rows: int, columns: int, pitch: int, place: Callable[[Index, Index], Index], gathers: bool
-) -> str:
+def relayout(call: Call, name: str, rows: int, columns: int, pitch: int, find: Finder, gathers: bool = False) -> str:
     """Name a copy with rows of `pitch`, zero past `columns`. A constant operand is copied once, ahead of time.
 
-    `place` finds a row's element in the operand. It `gathers` if the operand runs down the rows instead of along them.
+    It `gathers` if the operand runs down the copy's rows instead of along them.
     """
     operand = call.memories[name]
     if operand.constant:
@@ -44,10 +45,10 @@ def relayout(
         else:
             row, chunk = coordinates(writer, run, rows, pitch // ROW_MULTIPLE)
             column = writer.let("column", chunk * ROW_MULTIPLE)
-        halves = [
-            writer.array(name).load(place(row, column + each), columns == pitch or column + each < columns)
-            for each in range(ROW_MULTIPLE)
-        ]
+        halves = []
+        for each in range(ROW_MULTIPLE):
+            place, exists = find(row, column + each)
+            halves.append(writer.array(name).load(place, both(exists, columns == pitch or column + each < columns)))
         words = [writer.let("word", join(halves[each : each + 2])) for each in range(0, ROW_MULTIPLE, 2)]
         writer.evaluate(ptx_memory.store("global", writer.array(copy).address(row * pitch + column), words))
     return copy

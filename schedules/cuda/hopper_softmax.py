@@ -1,6 +1,7 @@
 """Online softmax over wgmma's scores. A lane holds parts of two rows, and four neighbouring lanes hold all of them."""
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,9 +25,12 @@ class Softmax:
     def __init__(self, writer: KernelWriter, scale: float | None, lazy: bool) -> None:
         """A positive `scale` is folded into the exponent's multiply-add. Without one, scores are final already."""
         self._writer, self._scale, self._lazy = writer, scale, lazy
-        self._peak, self._total = writer.registers("peak", 2, fill=_LOWEST), writer.registers("total", 2, fill=0.0)
-        self._shrink = writer.registers("shrink", 2, fill=1.0)
+        self._peak, self._total, self._shrink = (writer.registers(name, 2) for name in ("peak", "total", "shrink"))
         self._moved = writer.variable("moved", 0)
+
+    def restart(self) -> None:
+        self._peak.fill(_LOWEST)
+        self._total.fill(0.0)
 
     def weigh(self, scores: Registers, first: bool) -> None:
         """Turn scores into weights, in place. What was summed before them is then to be passed to `rescale`."""
@@ -56,14 +60,19 @@ class Softmax:
 
     def rescale(self, mixed: Registers) -> None:
         for _ in self._writer.when(self._moved.value != 0 if self._lazy else True):
-            self._multiply(mixed, self._shrink)
+            self.multiply(mixed, self._shrink)
 
-    def normalise(self, mixed: Registers) -> None:
+    def factors(self) -> Registers:
+        """What each row's sums are finally multiplied by: 0 if it saw no key."""
+        factors = self._writer.registers("factors", 2)
         for row in (0, 1):
-            total = across_lanes(self._writer.let, self._total[row], lambda one, other: one + other, 4)
-            inverse = ptx.value("rcp.approx.ftz.f32 $result, $x;", "float32", x=total)
-            self._shrink[row] = select(total > 0.0, inverse, 0.0)
-        self._multiply(mixed, self._shrink)
+            total = across_lanes(self._writer.let, self._total[row], operator.add, 4)
+            factors[row] = select(total > 0.0, ptx.value("rcp.approx.ftz.f32 $result, $x;", "float32", x=total), 0.0)
+        return factors
+
+    def multiply(self, mixed: Registers, factors: Registers) -> None:
+        for place in self._writer.unrolled("each", len(mixed)):
+            mixed[place] *= factors[place // 2 % 2]
 
     def _slack(self) -> float:
         return _SLACK if self._scale else _SLACK * math.log(2)
@@ -85,7 +94,3 @@ class Softmax:
         return self._writer.let(
             "row_peak", maximum(self._peak[row], peak * (self._scale * LOG2_E) if self._scale else peak)
         )
-
-    def _multiply(self, mixed: Registers, factors: Registers) -> None:
-        for place in self._writer.unrolled("each", len(mixed)):
-            mixed[place] *= factors[place // 2 % 2]
