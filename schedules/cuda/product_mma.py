@@ -8,9 +8,10 @@ from tilescout.intrinsics.ptx import Expression
 from tilescout.intrinsics.ptx_memory import CHUNK
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.product import Product
+from tilescout.schedules.cuda.product_family import Tiled, variants
 from tilescout.schedules.cuda.resources import Footprint
 from tilescout.schedules.cuda.shared_tile import SharedTile, repeated
-from tilescout.schedules.cuda.tiling import Block, Tiled, sizes_for, variants
+from tilescout.schedules.cuda.tiling import Block, sizes_for
 from tilescout.schedules.cuda.writer import coordinates, select
 from tilescout.schedules.writer import Index, ceil_div
 from tilescout.space import Knobs, Ranges, register
@@ -29,6 +30,7 @@ class Mma(Tiled):
 
     name = "mma"
     widened = False
+    half_speed_reuse = 64
 
     def tile_knobs(self, product: Product, target: Cuda) -> Ranges:
         require_mma(product.work.dtype, target)
@@ -43,13 +45,16 @@ class Mma(Tiled):
         }
 
     def starting_points(self, product: Product) -> list[Knobs]:
-        names = ("rows", "columns", "warp_rows", "warp_columns")
-        tiles = [(128, 128, 64, 64), (128, 64, 64, 32), (64, 64, 32, 32), (32, 32, 16, 16)]
+        names = ("rows", "columns", "warp_rows", "warp_columns", "stages")
+        # The last of each is the depth in chunks.
+        tiles = [(128, 128, 64, 64, 3, 8), (128, 128, 64, 64, 4, 4), (128, 64, 64, 32, 3, 8), (64, 64, 32, 32, 3, 8)]
+        tiles += [(128, 16, 32, 16, 3, 4), (32, 32, 16, 16, 3, 8)]
         if product.sizes[1] <= mma.ROWS:
             # The right factor streams through once, so what counts is the bytes in flight.
-            deep = {"rows": 16, "columns": 32, "warp_rows": 16, "warp_columns": 16, "stages": 4}
-            return [deep | {"depth": chunks * product.chunk} for chunks in (32, 8)]
-        return [dict(zip(names, tile, strict=True)) | {"depth": 8 * product.chunk, "stages": 3} for tile in tiles]
+            tiles = [
+                (16, 32, 16, 16, stages, 32 if product.sizes[3] >= 128 * product.chunk else 8) for stages in (4, 3)
+            ]
+        return [dict(zip(names, tile, strict=True)) | {"depth": chunks * product.chunk} for *tile, chunks in tiles]
 
     def footprint(self, product: Product, knobs: Knobs) -> Footprint:
         rows, columns = knobs["rows"], knobs["columns"]

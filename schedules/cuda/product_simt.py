@@ -6,8 +6,9 @@ from tilescout.errors import ScheduleError
 from tilescout.intrinsics import ptx_memory
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.product import Product
+from tilescout.schedules.cuda.product_family import Tiled, variants
 from tilescout.schedules.cuda.resources import Footprint
-from tilescout.schedules.cuda.tiling import Block, Tiled, sizes_for, variants
+from tilescout.schedules.cuda.tiling import Block, sizes_for
 from tilescout.schedules.cuda.writer import coordinates
 from tilescout.schedules.writer import Index, ceil_div
 from tilescout.space import Knobs, Ranges, register
@@ -23,6 +24,7 @@ class Simt(Tiled):
 
     name = "simt"
     widened = True
+    half_speed_reuse = 16
 
     def tile_knobs(self, product: Product, target: Cuda) -> Ranges:
         _, rows, columns, _ = product.sizes
@@ -35,12 +37,13 @@ class Simt(Tiled):
             # How many of a warp's lanes lie along the rows.
             "lane_rows": [4, 8],
             # Which way the multiply-adds run, which decides the registers that the hardware can reuse.
-            "order": ["rows", "columns"],
+            "order": ["columns", "rows"],
         }
 
     def starting_points(self, product: Product) -> list[Knobs]:
         names = ("rows", "columns", "depth", "thread_rows", "thread_columns", "lane_rows")
-        tiles = [(128, 128, 8, 16, 8, 4), (128, 64, 16, 8, 4, 4), (64, 64, 16, 4, 4, 4), (32, 32, 16, 4, 4, 4)]
+        tiles = [(128, 128, 8, 16, 8, 4), (128, 64, 8, 8, 8, 4), (64, 64, 16, 8, 4, 4), (128, 32, 16, 8, 4, 4)]
+        tiles += [(32, 32, 16, 4, 4, 4), (16, 128, 32, 4, 4, 4)]
         return [dict(zip(names, tile, strict=True)) for tile in tiles]
 
     def footprint(self, product: Product, knobs: Knobs) -> Footprint:
