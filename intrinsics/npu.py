@@ -18,7 +18,7 @@ ACCUMULATOR = "global.acc"
 
 # What a schedule tells the timing model beyond its loops and scopes.
 CORES = "npu.cores"  # on a loop: its iterations run on different cores
-DEPTH = "npu.depth"  # on a copy: the slots of the circular buffer that it fills, or else empties
+DEPTH = "npu.depth"  # on a block: the slots of the circular buffer that it fills, or else empties
 MULTICAST = "npu.multicast"  # on a load: cores that need the same block share one read
 FORMAT = "npu.format"  # on a copy: the type in which the data is stored and moved, if not its buffer's
 MASKED = "npu.masked"  # on the unit's block: the real m, n and k, past which a systolic array streams nothing

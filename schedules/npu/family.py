@@ -149,8 +149,8 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
 
 
 def beyond_one_block(size: int, block: int) -> int:
-    """A length with a second, ragged block."""
-    return min(size, block + 1 + (size - 1) % min(block, 48))
+    """One block and part of a second."""
+    return min(size, block + 1 + min(block // 2, 40))
 
 
 def _sizes(tiles: int, shares: tuple[int, ...]) -> list[int]:

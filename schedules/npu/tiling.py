@@ -71,11 +71,11 @@ def tile(schedule: Any, name: str, plan: Plan, work: Workload, *, a_from: str | 
         schedule.annotate(loads[operand], npu.MULTICAST, plan.multicast)
         if unit.dtype in BLOCK_FLOATS:
             schedule.annotate(loads[operand], npu.FORMAT, unit.dtype)
-    schedule.annotate(store, npu.DEPTH, plan.out_depth)
     schedule.decompose_reduction(block, step)
     block = schedule.get_sblock(f"{name}_o_update")
     # By its loops, since `tensorize` cannot match a block whose predicate skips the tiles past the edge.
     schedule.tensorize(schedule.get_loops(schedule.get_sblock(name))[0], npu.intrinsic(work, plan.target, scope))
+    schedule.annotate(block, npu.DEPTH, plan.out_depth)
     if plan.edges == "mask":
         schedule.annotate(block, npu.MASKED, [shape.m, shape.n, shape.k])
     return Tiled(outer, store)

@@ -4,14 +4,15 @@ import functools
 import math
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 
 from tilescout.deploy.artifact import Artifact
+from tilescout.errors import BuildError
 from tilescout.measure import rig
 from tilescout.measure.rig import Leader, Measurement, Verdict
 from tilescout.ops import Workload
+from tilescout.ops.fields import MOST_ELEMENTS
 from tilescout.space import Program
 from tilescout.targets import cpu
 from tilescout.targets.npu import Npu
@@ -31,9 +32,7 @@ class Modelled(Artifact):
 
     @functools.cached_property
     def library(self) -> bytes:  # type: ignore[override]
-        import tvm
-
-        return _compile(tvm.ir.load_json(self.module_json))
+        return _compile(self.module_json)
 
 
 def compile_program(program: Program, work: Workload, target: Npu) -> Artifact:
@@ -103,13 +102,23 @@ def _small(work: Workload) -> bool:
     return work.flops / 2 <= _MOST_PRODUCTS and work.bytes <= _MOST_BYTES
 
 
-def _compile(module: Any) -> bytes:
+def _compile(module_json: str) -> bytes:
     """The host runs the tensorized program itself: its loops and copies through LLVM, its unit through a C model."""
+    import tvm
+
     from tilescout.measure import toolchain
     from tilescout.npu.statements import unit_source
 
-    host = cpu.resolve("", 1)
-    built = toolchain.build_for_cpu(module, host.tvm_target())
+    module, host = tvm.ir.load_json(module_json), cpu.resolve("", 1)
+    for buffer in getattr(getattr(module["main"].body, "block", None), "alloc_buffers", ()):
+        if buffer.ty.storage_scope == "global" and (size := math.prod(map(int, buffer.ty.shape))) > MOST_ELEMENTS:
+            raise BuildError(
+                f"The host cannot run this schedule: its buffer {buffer.name} has {size:,} elements, and the limit is "
+                f"{MOST_ELEMENTS:,}. `explain` and `tune` can still time it. To run it, split the workload."
+            )
+    # That pass lets buffers of different types share an allocation, and the unit's pointers then fail to lower.
+    with tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True}):
+        built = toolchain.build_for_cpu(module, host.tvm_target())
     with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
         unit = Path(folder, "unit.c")
         unit.write_text(unit_source(module["main"]))

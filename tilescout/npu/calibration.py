@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -15,6 +16,7 @@ from tilescout.targets.npu_keys import keyed
 # The constants that data sheets leave out. A description's own `fitted` list takes their place.
 UNCERTAIN = (
     "launch_cycles",
+    "unit.efficiency",
     "l1.bytes_per_cycle",
     "l1.contention",
     "accumulator.bytes_per_cycle",
@@ -36,7 +38,7 @@ def fit(rows: Sequence[Measured], target: Npu, keys: Sequence[str]) -> dict[str,
 
     def errors(logarithms: np.ndarray) -> np.ndarray:
         machine = calibrated(target, dict(zip(keys, np.exp(logarithms), strict=True)))
-        ratios = [_nanoseconds(row, machine) / (row.value or math.nan) for row in rows]
+        ratios = [_ratio(row, machine) for row in rows]
         return np.concatenate([np.log(ratios), _PULL * (logarithms - start)])
 
     # The model is piecewise linear, so a wide difference step keeps a kink from stopping the descent.
@@ -44,23 +46,27 @@ def fit(rows: Sequence[Measured], target: Npu, keys: Sequence[str]) -> dict[str,
     return {key: float(f"{value:.4g}") for key, value in zip(keys, np.exp(found.x), strict=True)}
 
 
-def cross_validate(rows: Sequence[Measured], target: Npu, keys: Sequence[str]) -> list[float]:
-    """Each row's relative error, from a fit that saw no row of its shape."""
-    shapes = sorted({(row.work.flops, row.work.m, row.work.n) for row in rows})
-    folds = [shapes.index((row.work.flops, row.work.m, row.work.n)) % _FOLDS for row in rows]
-    if len(shapes) < 2:
+def _shape(row: Measured) -> tuple[int, ...]:
+    return row.work.flops, row.work.m, row.work.n
+
+
+def cross_validate(
+    rows: Sequence[Measured], target: Npu, keys: Sequence[str], group: Callable[[Measured], Any] = _shape
+) -> list[float]:
+    """Each row's relative error, from a fit that saw no row of its group."""
+    groups = sorted(set(map(group, rows)))
+    if len(groups) < 2:
         return []
-    machines = {
-        fold: calibrated(target, fit([row for row, own in zip(rows, folds, strict=True) if own != fold], target, keys))
-        for fold in set(folds)
-    }
-    return [
-        _nanoseconds(row, machines[fold]) / (row.value or math.nan) - 1 for row, fold in zip(rows, folds, strict=True)
-    ]
+    folds = [groups.index(group(row)) % _FOLDS for row in rows]
+    machines = {}
+    for fold in set(folds):
+        others = [row for row, own in zip(rows, folds, strict=True) if own != fold]
+        machines[fold] = calibrated(target, fit(others, target, keys))
+    return [_ratio(row, machines[fold]) - 1 for row, fold in zip(rows, folds, strict=True)]
 
 
 def calibrated(target: Npu, constants: dict[str, float]) -> Npu:
-    changes: dict = {keyed(Npu)[key].name: float(value) for key, value in constants.items()}
+    changes: dict[str, Any] = {keyed(Npu)[key].name: float(value) for key, value in constants.items()}
     return dataclasses.replace(target, **changes)
 
 
@@ -78,8 +84,8 @@ def rewritten(target: Npu, constants: dict[str, float]) -> str:
     return tomlkit.dumps(document)
 
 
-def _nanoseconds(row: Measured, target: Npu) -> float:
-    return 1e9 * target.seconds(Pipeline(row.job, row.machine(target)).cycles)
+def _ratio(row: Measured, target: Npu) -> float:
+    return 1e9 * target.seconds(Pipeline(row.job, row.machine(target)).cycles) / (row.value or math.nan)
 
 
 def _start(target: Npu, key: str) -> float:

@@ -50,7 +50,8 @@ def moved_bytes(task: Task) -> dict[str, float]:
 
 
 def _calls(task: Calls, target: Npu) -> Cost:
-    multiply, fill = task.count * task.streamed * task.unit.call_cycles, task.folds * task.unit.fill_cycles
+    multiply = task.count * task.streamed * task.unit.call_cycles / target.unit_efficiency
+    fill = task.folds * task.unit.fill_cycles
     feed = task.count * task.operand_bytes / target.l1_bytes_per_cycle
     drain = task.count * task.drained_bytes / target.accumulator_bytes_per_cycle
     # L1's traffic runs beside the arithmetic, but a share of the shorter of the two is not hidden.

@@ -96,9 +96,7 @@ def _given_plan(cells: dict[str, str], machine: Npu, unit: Unit, shape: Shape) -
         if share * cores < getattr(tiles, side):
             raise ValueError(f"{columns[0]}={share} on {cores} cores does not cover {getattr(tiles, side)} tiles.")
         if share % block or block % part:
-            raise ValueError(
-                f"each of {columns[0]}={share}, {columns[1]}={block} and {columns[2]}={part} must be a multiple of the next."
-            )
+            raise ValueError(f"{columns[2]}={part} must divide {columns[1]}={block}, and that {columns[0]}={share}.")
         blocks.append(block)
         parts.append(part)
         waves.append(min(share // block, up(getattr(tiles, side), block)))
@@ -121,9 +119,10 @@ def _systolic(row: tables.Row, target: Npu) -> Measured:
     dataflow = _choice(cells, "dataflow", list(STREAMED))
     rows, columns = (_whole(cells, column, highest=LONGEST_SIDE) for column in ("array_rows", "array_cols"))
     # The array's rows and columns hold the two axes that stay. The third's tile may have any length.
-    m, n, k = {"ws": (rows, columns, rows), "os": (rows, columns, rows), "is": (columns, rows, rows)}[dataflow]
+    m, n, k = (columns, rows, rows) if dataflow == "is" else (rows, columns, rows)
     unit, shape = Unit("float16", m, n, k, dataflow), _shape(cells)
-    setup: dict[str, Any] = {"units": (unit,), "rows": 1, "columns": 1, "l1_bytes": 2**62, "accumulator_bytes": 2**62}
+    setup: dict[str, Any] = {"units": (unit,), "unit_efficiency": 1.0, "rows": 1, "columns": 1}
+    setup |= {"l1_bytes": 2**62, "accumulator_bytes": 2**62}
     machine, tiles = dataclasses.replace(target, **setup), tiles_of(shape, unit)
     work = Matmul.create({"m": shape.m, "n": shape.n, "k": shape.k, "dtype": unit.dtype})
     plan = Plan(target=machine, unit=unit, shape=shape, m_block=tiles.m, n_block=tiles.n, k_block=tiles.k, depth=1)

@@ -76,8 +76,8 @@ class _Reader:
             ),
             default=0,
         )
-        # A copy's depth is that of the buffer which it fills, or else of the one which it empties.
-        copies = [user for user in users if npu.DEPTH in user.annotations and not user.instruction]
+        # A block's depth is that of the buffer which it fills, or else of the one which it empties.
+        copies = [user for user in users if npu.DEPTH in user.annotations]
         depths = [int(user.annotations[npu.DEPTH]) for user in copies if _buffered(user).same_as(buffer)]
         if not 1 <= (depth := max(depths, default=1)) <= 64:
             raise ScheduleError(f"{npu.DEPTH} must be from 1 to 64, and is {depth} for {buffer.name}.")

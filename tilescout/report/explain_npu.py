@@ -5,8 +5,8 @@ from typing import Any
 
 from tilescout.intrinsics.npu import unit_type
 from tilescout.npu import timing
-from tilescout.npu.statements import unit_source
 from tilescout.npu.reader import read
+from tilescout.npu.statements import unit_source
 from tilescout.npu.tasks import Job
 from tilescout.report import units
 from tilescout.schedules.npu.family import NpuProgram

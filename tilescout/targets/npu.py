@@ -40,6 +40,7 @@ class Npu(Target):
     launch_cycles: float = key("launch_cycles", 0.0, lowest=0)
     rows: int = key("grid.rows", highest=1024)
     columns: int = key("grid.columns", highest=1024)
+    unit_efficiency: float = key("unit.efficiency", 1.0, highest=1)
     l1_bytes: int = key("l1.bytes")
     l1_bytes_per_cycle: float = key("l1.bytes_per_cycle", float("inf"))
     l1_contention: float = key("l1.contention", 0.0, lowest=0, highest=1)
