@@ -76,7 +76,8 @@ def main() -> None:
     sys.modules["torch"] = None
     # The shipped records may hold the shape that is being left out.
     stores.SHIPPED = Path(options.folder, "no shipped records")
-    recorded = list(Store(options.folder).records())
+    # A point that was measured again, because its family had changed, counts once.
+    recorded = list({(each.workload, each.candidate): each for each in Store(options.folder).records()}.values())
     target = ts.target("cpu", recorded[0].target["threads"])
     if not recorded[0].measured_on(target):
         sys.exit("These spaces were recorded on another kind of machine. Record them here.")

@@ -118,7 +118,12 @@ def _report_job(outcomes: "dict[Workload, Result | Error]", as_json: bool) -> No
             (work, *_cells(results[work])) if work in results else (work, "FAILED", "", "", "") for work in outcomes
         ]
         say_table(("workload", "family", "best in the search", "speed", "trials"), rows)
-        where = "".join({f" The log is in {each.log.parent}." for each in results.values()})
+        where = "".join(
+            {
+                f" The log for {each.target}, threads={each.target.threads}, is in {each.log.parent}."
+                for each in results.values()
+            }
+        )
         say(f"{len(results)} tuned, {len(failures)} failed.{where}")
     if failures:
         raise typer.Exit(1)
@@ -136,6 +141,7 @@ def _summarise(result: "Result", fresh: "Benchmark | None") -> None:
     speed = f"{units.duration(seconds)}, {units.rate(flops, seconds)}" + (" (modelled)" if best.modelled else "")
     failed = sum(not record.ok for record in result.records)
     say(str(result.workload))
+    say(f"  target   {result.target}, threads={result.target.threads}")
     say(f"  best     {best.candidate}")
     say(f"  speed    {speed}" + (f", {fresh.ratio:.2f}x NumPy" if fresh and fresh.ratio else ""))
     say(f"  checked  {best.checked}")

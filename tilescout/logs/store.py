@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import tilescout.tuning_logs
@@ -15,6 +16,7 @@ Folder = str | os.PathLike[str] | None
 SHIPPED = Path(tilescout.tuning_logs.__file__).parent
 # Searching a line's bytes is thirty times quicker than parsing it.
 _WORKLOAD = re.compile(rb'"workload": ?"([^"\\]*)"')
+_WORKS = re.compile(rb'"outcome": ?"ok"')
 _SECONDS = re.compile(rb'"seconds": ?(\d+\.?\d*(?:[eE][+-]?\d+)?)')
 
 
@@ -47,10 +49,22 @@ class Store:
             if workload in (None, record.workload) and op in (None, record.workload.partition(":")[0]):
                 yield record
 
-    def records_of(self, workloads: Collection[str]) -> Iterator[Record]:
-        wanted = {workload.encode() for workload in workloads}
-        found = self._read(lambda line: not wanted.isdisjoint(_WORKLOAD.findall(line)))
-        return (record for record in found if record.workload in workloads)
+    def records_of(self, skips: Mapping[str, int]) -> Iterator[Record]:
+        """The records of some workloads, but for the given number of each one's first lines."""
+        left = {workload.encode(): count for workload, count in skips.items()}
+
+        def promising(line: bytes) -> bool:
+            if not (found := _WORKLOAD.search(line)) or found[1] not in left:
+                return False
+            left[found[1]] -= 1
+            return left[found[1]] < 0
+
+        return (record for record in self._read(promising) if record.workload in skips)
+
+    def failures(self, workload: str) -> Iterator[Record]:
+        needle = f'"{workload}"'.encode()
+        found = self._read(lambda line: needle in line and not _WORKS.search(line))
+        return (record for record in found if record.workload == workload and not record.ok)
 
     def fastest(self, workload: str, accept: Callable[[Record], bool]) -> Record | None:
         """The fastest accepted record of a workload. Only lines that might beat the best so far are parsed."""
@@ -64,10 +78,11 @@ class Store:
                 best, bound = record, record.seconds or 0.0
         return best
 
-    def workloads(self, op: str) -> set[str]:
-        """The operator's workloads that have records, on any target."""
-        found = {name for path in self.paths() for _, line in files.lines(path) for name in _WORKLOAD.findall(line)}
-        return {name.decode(errors="replace") for name in found if name.startswith(f"{op}:".encode())}
+    def workloads(self, op: str) -> Counter[str]:
+        """How many lines each of the operator's workloads has, on all targets."""
+        found = (_WORKLOAD.search(line) for path in self.paths() for _, line in files.lines(path))
+        names = (each[1].decode(errors="replace") for each in found if each)
+        return Counter(name for name in names if name.startswith(f"{op}:"))
 
     def and_shipped(self) -> list["Store"]:
         """This store, and then the shipped records unless it is those."""

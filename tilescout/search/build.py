@@ -143,7 +143,9 @@ def _guesses(space: Space, store: Store, hints: list[Record]) -> Iterator[tuple[
     """The knobs of a family that has changed, the model's pick from near shapes, and the defaults."""
     history = History(space)
     # One that crashed a worker would crash the caller.
-    seen = {each.candidate for each in store.with_shipped(space.work.key) if not each.ok and history.holds(each)}
+    seen = {
+        each.candidate for one in store.and_shipped() for each in one.failures(space.work.key) if history.holds(each)
+    }
     for record in hints:
         if (candidate := space.nearest(record.family, record.knobs)) and candidate not in seen:
             seen.add(candidate)

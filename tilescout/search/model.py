@@ -4,7 +4,7 @@ It predicts speed as a share of the workload's best. A prior learns that from ot
 then learn from this workload's own trials where the prior is wrong, which is quick enough to repeat for each batch.
 """
 
-import math
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +14,8 @@ from tilescout.errors import Error
 from tilescout.logs.record import Record, fastest
 from tilescout.search.features import Features, Row, columns_of, matrix
 from tilescout.search.transfer import Neighbour
-from tilescout.space import Candidate, Space
+from tilescout.space import Candidate, Space, families
+from tilescout.targets import Target
 
 # With fewer trials than this, trees only repeat the mean.
 _FEWEST_RECORDS = 4
@@ -23,16 +24,20 @@ _PRIOR = {"max_depth": 6, "eta": 0.15, "min_child_weight": 1.0}, 60
 _OWN = {"max_depth": 4, "eta": 0.2, "min_child_weight": 0.3}, 25
 # What the model says of every point before it has learnt anything.
 _UNKNOWN = 0.5
+_MOST_PRIORS = 8
+_priors: dict[object, "_Trees | None"] = {}
 
 
 class _Trees:
     def __init__(
-        self, rows: Sequence[Row], labels: np.ndarray, weights: np.ndarray, plan: tuple[dict[str, Any], int], seed: int
+        self, rows: Sequence[Row], shares: np.ndarray, plan: tuple[dict[str, Any], int], seed: int, known: Any = 0.0
     ) -> None:
+        """They learn what `known` leaves unexplained."""
         import xgboost
 
         self._columns = columns_of(rows)
-        data = xgboost.DMatrix(matrix(rows, self._columns), label=labels, weight=weights, nthread=1)
+        # Only the order near the top matters.
+        data = xgboost.DMatrix(matrix(rows, self._columns), label=shares - known, weight=0.25 + shares**2, nthread=1)
         self._booster = xgboost.train(_COMMON | plan[0] | {"seed": seed % 2**31}, data, plan[1])
 
     def predict(self, rows: Sequence[Row]) -> np.ndarray:
@@ -43,7 +48,7 @@ class CostModel:
     def __init__(self, space: Space, near: Sequence[Neighbour], seed: int = 0) -> None:
         self._space, self._seed = space, seed
         self._features = Features(space)
-        self._prior = self._fit_prior(near)
+        self._prior = _prior(space, near)
         self._expected: dict[Candidate, float] = {}
         self._own: _Trees | None = None
         # The seconds of a point whose share is 1, once a trial has given a scale.
@@ -63,7 +68,7 @@ class CostModel:
             candidates, shares = [record.candidate for record in usable], _shares(usable)
             expected = self._by_prior(candidates)
             rows = [self._features.row(each) | {"prior": one} for each, one in zip(candidates, expected, strict=True)]
-            self._own = _Trees(rows, shares - expected, _weights(shares), _OWN, self._seed + len(usable))
+            self._own = _Trees(rows, shares, _OWN, self._seed + len(usable), expected)
 
     def predict(self, candidates: Sequence[Candidate]) -> np.ndarray:
         expected = self._by_prior(candidates)
@@ -84,29 +89,32 @@ class CostModel:
             self._expected.update(zip(new, self._prior.predict(list(map(self._features.row, new))), strict=True))
         return np.array([self._expected[each] for each in candidates], np.float64)
 
-    def _fit_prior(self, near: Sequence[Neighbour]) -> _Trees | None:
-        rows: list[Row] = []
-        labels, weights = [], []
-        for neighbour in near:
-            try:
-                space = self._space if neighbour.work == self._space.work else Space(neighbour.work, self._space.target)
-                features = self._features if space is self._space else Features(space)
-                usable = [record for record in neighbour.records if space.contains(record.candidate)]
-                if len(usable) < _FEWEST_RECORDS or not fastest(usable):
-                    continue
-                rows += [features.row(record.candidate) for record in usable]
-            except Error:  # a family that fails on another workload must not stop this one
-                continue
-            labels.append(shares := _shares(usable))
-            weights.append(_weights(shares) / math.sqrt(1 + neighbour.distance))
-        return _Trees(rows, np.concatenate(labels), np.concatenate(weights), _PRIOR, 0) if rows else None
+
+def _prior(space: Space, near: Sequence[Neighbour]) -> _Trees | None:
+    """A model's layers ask one after the other, and with the same records."""
+    contents = frozenset((each.work, len(each.records), each.records[-1].time) for each in near)
+    key = space.target, contents, tuple(families(space.work, space.target).values())
+    if key not in _priors:
+        if len(_priors) >= _MOST_PRIORS:
+            del _priors[next(iter(_priors))]
+        _priors[key] = _fit_prior(space.target, sorted(near, key=lambda each: each.records[0].group))
+    return _priors[key]
+
+
+def _fit_prior(target: Target, near: Sequence[Neighbour]) -> _Trees | None:
+    rows: list[Row] = []
+    labels = []
+    for neighbour in near:
+        # A family that fails on another workload must not stop this one.
+        with contextlib.suppress(Error):
+            space = Space(neighbour.work, target)
+            usable = [record for record in neighbour.records if space.contains(record.candidate)]
+            if len(usable) >= _FEWEST_RECORDS and fastest(usable):
+                rows += list(map(Features(space).row, (record.candidate for record in usable)))
+                labels.append(_shares(usable))
+    return _Trees(rows, np.concatenate(labels), _PRIOR, 0) if rows else None
 
 
 def _shares(records: Sequence[Record]) -> np.ndarray:
     speeds = np.array([1 / record.seconds if record.ok and record.seconds else 0.0 for record in records])
     return speeds / speeds.max()
-
-
-def _weights(shares: np.ndarray) -> np.ndarray:
-    """Only the order near the top matters."""
-    return 0.25 + shares**2

@@ -1,6 +1,7 @@
 """What the log knows about near shapes, and about this shape on similar machines."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ _MINOR_FIELDS = ("bias", "act", "residual", "scale", "zero_point", "out_zero_poi
 _OTHER_KIND = 4.0
 # The nearest workloads are read until they hold this many records, which bounds the time that a large log costs.
 _MOST_RECORDS = 3000
-_MOST_WORKLOADS = 96
+_WIDENINGS = (0, 48, 256)
 
 
 @dataclass(frozen=True)
@@ -60,30 +61,28 @@ def size_of(value: object) -> float | None:
 def neighbours(space: Space, store: Store) -> list[Neighbour]:
     """The operator's records on machines with this one's instructions, nearest first, without the search's own."""
     work, ours = space.work, space.target.identity
-    stores = store.and_shipped()
-    known = {work.key: work} | {key: each for one in stores for key in one.workloads(work.op) if (each := _parse(key))}
+    lines = {one: one.workloads(work.op) for one in store.and_shipped()}
+    known = {key: each for counts in lines.values() for key in counts if (each := _parse(key))} | {work.key: work}
     apart = {key: distance(work, each) for key, each in known.items()}
     nearest = sorted(apart, key=lambda key: (apart[key], key))
     found: list[Neighbour] = []
     # The nearest may all have been tuned for other machines, so the net widens until it is full.
-    for start, stop in ((0, 16), (16, _MOST_WORKLOADS), (_MOST_WORKLOADS, None)):
-        if not (keys := set(nearest[start:stop])) or sum(len(each.records) for each in found) >= _MOST_RECORDS:
-            break
-        if stop is None and found:
+    for start, stop in itertools.pairwise(_WIDENINGS):
+        if start >= len(nearest) or sum(len(each.records) for each in found) >= _MOST_RECORDS:
             break
         groups: dict[object, list[Record]] = {}
-        for one in stores:
-            for record in one.records_of(keys):
+        for one, counts in lines.items():
+            skips = {key: counts[key] - _MOST_RECORDS for key in nearest[start:stop] if key in counts}
+            for record in one.records_of(skips) if skips else ():
                 own = one is store and record.workload == work.key and record.measured_on(space.target)
                 if not own and all(record.target.get(name) == ours[name] for name in ("kind", "features")):
-                    groups.setdefault((one.folder, record.group), []).append(record)
-        for records in groups.values():
+                    groups.setdefault((one, record.group), []).append(record)
+        for records in filter(fastest, groups.values()):
             key, elsewhere = records[0].workload, records[0].target != ours
-            if fastest(records):
-                found.append(Neighbour(known[key], apart[key] + 0.5 * elsewhere, records[-_MOST_RECORDS:]))
+            found.append(Neighbour(known[key], apart[key] + 0.5 * elsewhere, records))
     found.sort(key=lambda each: each.distance)
-    kept = 0
-    return [each for each in found if (kept := kept + len(each.records)) - len(each.records) < _MOST_RECORDS]
+    before = itertools.accumulate((len(each.records) for each in found), initial=0)
+    return [each for each, count in zip(found, before, strict=False) if count < _MOST_RECORDS]
 
 
 def best_knobs(space: Space, near: list[Neighbour], reach: float, count: int) -> list[Candidate]:
