@@ -9,6 +9,7 @@ from tilescout.schedules.cuda.hopper_attention import AttentionKernel
 from tilescout.schedules.cuda.hopper_attention_blocking import AttentionBlocking, output_of, query_rows
 from tilescout.schedules.cuda.hopper_pipeline import ROW_MULTIPLE, require_hopper
 from tilescout.schedules.cuda.writer import Call
+from tilescout.schedules.writer import ceil_div
 from tilescout.space import Family, Knobs, Program, Ranges, register
 from tilescout.targets.cuda import Cuda
 
@@ -60,7 +61,10 @@ class AttentionWgmma(Family[Attention, Cuda]):
         return AttentionBlocking(work, target, **knobs).figures()
 
     def priority(self, work: Attention, target: Cuda) -> float:
-        return 5
+        result = output_of(work)
+        tiles = result.batches * ceil_div(result.rows, wgmma.ROWS)
+        # Few queries with many keys would leave most of the GPU idle. The mma family can split the keys.
+        return 1.8 if 3 * tiles < target.multiprocessors and work.kv_len >= max(2048, 4 * work.q_len) else 5
 
     def schedule(self, work: Attention, target: Cuda, knobs: Knobs) -> Program:
         call = Call(work)

@@ -77,10 +77,6 @@ class ConvWgmma(ProductFamily[Conv2d]):
         pitch = padded(seen.n * seen.h * seen.w, seen.ic) if _is_copied(work) else work.ic
         return Product(work, target, 1, result.rows, work.oc, terms, False, result.stageable, pitch)
 
-    def priority(self, work: Conv2d, target: Cuda) -> float:
-        # With few channels, most of each panel is zeros.
-        return 5 if 4 * _as_seen(work).ic > PANEL else 1.5
-
     def schedule(self, work: Conv2d, target: Cuda, knobs: Knobs) -> Program:
         call = Call(work)
         left, right = _images(call, work), _weights(call, work)
@@ -97,6 +93,7 @@ def _is_copied(work: Conv2d) -> bool:
     return work.layout == "nchw" or work.ic % ROW_MULTIPLE != 0 or _folds(work)
 
 
+@functools.lru_cache(maxsize=64)
 def _as_seen(work: Conv2d) -> Conv2d:
     """The convolution that is left for TMA after folding, in which a row of the window has become channels."""
     if not _folds(work):

@@ -148,6 +148,7 @@ class Blocking:
 
     @cached_property
     def threads(self) -> int:
+        # With a producer of one warp, even three consumers have 128 registers each.
         return Team.threads(self.consumers, lending=self.registers > 112)
 
     @cached_property

@@ -116,5 +116,8 @@ class ProductFamily(Family[WorkloadT, Cuda]):
         if problem := Blocking(self.product(work, target), **knobs).problem():
             raise ScheduleError(f"{self.name}: {problem}")
 
+    def priority(self, work: WorkloadT, target: Cuda) -> float:
+        return 5
+
     def features(self, work: WorkloadT, target: Cuda, knobs: Knobs) -> dict[str, float]:
         return figures(Blocking(self.product(work, target), **knobs))

@@ -32,9 +32,8 @@ class ProductKernel:
         self.writer = call.kernel("wgmma", blocks, blocking.threads, blocking.resident, blocking.cluster, self.overlaps)
         self.team = team = Team(self.writer, blocking.consumers, blocking.cluster)
         down, across = blocking.pair
-        shape = (blocking.columns, blocking.depth)[:: -1 if blocking.product.row_major_b else 1]
         self.left = Tiles(team, left, blocking.stages, blocking.fetched_rows, blocking.depth, sharers=across)
-        self.right = Tiles(team, right, blocking.stages, shape[0], shape[1], sharers=down)
+        self.right = Tiles(team, right, blocking.stages, *self._in_b(blocking.depth, blocking.columns), sharers=down)
         self.store = Store(team, result, blocking.columns, blocking.buffers)
         self.ring = Ring(team, blocking.stages, blocking.stage_bytes, blocking.readers, down * across)
         # This block's share of k.
@@ -46,6 +45,10 @@ class ProductKernel:
 
     def write(self) -> None:
         self.team.run(self._produce, self._consume, (self.blocking.cluster > 1) + (self.blocking.splits > 1))
+
+    def _in_b(self, term: Index, column: Index) -> tuple[Index, Index]:
+        """As a row and a column of b as it is stored."""
+        return (term, column) if self.blocking.product.row_major_b else (column, term)
 
     def _patches(self, first: Index, stride: int) -> Iterator[Index]:
         if self.blocking.clusters == self.blocking.patches:
@@ -81,9 +84,7 @@ class ProductKernel:
                 term = step * blocking.depth
                 for stage in cursor.filling():
                     self.left.fetch(stage, batch, row, term)
-                    self.right.fetch(
-                        stage, batch, *((term, column) if blocking.product.row_major_b else (column, term))
-                    )
+                    self.right.fetch(stage, batch, *self._in_b(term, column))
 
     def _consume(self) -> None:
         writer, team, blocking = self.writer, self.team, self.blocking
@@ -128,7 +129,7 @@ class ProductKernel:
             left, right = self.left.operand(stage), self.right.operand(stage, transposed)
             writer.evaluate(wgmma.begin())
             for term in range(0, blocking.depth, wgmma.DEPTH):
-                terms, add = right(term, 0) if transposed else right(0, term), 1 if term else step - self.first_step
+                terms, add = right(*self._in_b(term, 0)), 1 if term else step - self.first_step
                 for slab, sums in enumerate(slabs):
                     rows = left(first_row + slab * wgmma.ROWS, term)
                     writer.evaluate(wgmma.multiply(sums[:], rows, terms, self.work.dtype, add))

@@ -30,11 +30,6 @@ class MatmulWgmma(ProductFamily[Matmul]):
             work, target, work.batches, work.m, work.n, work.k, not work.trans_b, _result(work).stageable, pitch
         )
 
-    def priority(self, work: Matmul, target: Cuda) -> float:
-        # Copying an operand costs a launch and a pass over it, which only a large product repays.
-        copies = any(operand.shape[-1] % ROW_MULTIPLE and not operand.constant for operand in work.inputs[:2])
-        return 1.5 if copies and min(work.m, work.n, work.k) < 256 else 5
-
     def schedule(self, work: Matmul, target: Cuda, knobs: Knobs) -> Program:
         call = Call(work)
         left, right = (_readable(call, work, operand) for operand in work.inputs[:2])
