@@ -56,7 +56,7 @@ def main() -> None:
         programs = []
         for work, candidate in best:
             space = Space(shrunk(work) if tool == "racecheck" else work, target)
-            fitted = space.nearest(candidate.family, candidate.knobs)
+            fitted = space.nearest(candidate.family, candidate.knobs) or space.nearest(candidate.family, {})
             print(f"{tool}: {space.work} {fitted}", flush=True)
             programs.append(
                 (space.work, write_program(space.families[fitted.family], space.work, target, fitted.knobs))

@@ -83,7 +83,8 @@ def _call(text: str, dtype: str | None, volatile: bool, memory: bool, operands: 
 @functools.cache
 def _helper(text: str, dtype: str | None, volatile: bool, memory: bool, forms: tuple[_Form, ...]) -> tuple[str, str]:
     parameters: list[str] = []
-    outputs, inputs = [f'"={_TYPES[dtype][1]}"(result)'] if dtype else [], []
+    outputs = [f'"={_TYPES[dtype][1]}"(result)'] if dtype else []
+    inputs: list[str] = []
     places = {"result": "%0"} if dtype else {}
     for operand, prefix, listed, types in forms:
         numbers = []

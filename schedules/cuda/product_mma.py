@@ -47,7 +47,7 @@ class Mma(Tiled):
     def starting_points(self, product: Product) -> list[Knobs]:
         names = ("rows", "columns", "warp_rows", "warp_columns", "stages")
         # The last of each is the depth in chunks.
-        tiles = [(128, 128, 64, 64, 3, 8), (128, 128, 64, 64, 4, 4), (128, 64, 64, 32, 3, 8), (64, 64, 32, 32, 3, 8)]
+        tiles = [(128, 128, 64, 64, 3, 8), (128, 64, 64, 32, 3, 8), (64, 64, 32, 32, 3, 8)]
         tiles += [(128, 16, 32, 16, 3, 4), (32, 32, 16, 16, 3, 8)]
         if product.sizes[1] <= mma.ROWS:
             # The right factor streams through once, so what counts is the bytes in flight.

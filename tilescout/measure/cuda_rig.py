@@ -138,7 +138,8 @@ def _heads(work: Attention) -> Iterator[_Share]:
 
 
 def _same_bits(first: np.ndarray, second: np.ndarray) -> bool:
-    return np.array_equal(*(each.reshape(-1).view(f"u{each.itemsize}") for each in (first, second)))
+    bits = f"u{first.itemsize}"
+    return np.array_equal(first.view(bits), second.view(bits))
 
 
 def _in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:

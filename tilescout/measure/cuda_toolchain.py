@@ -74,7 +74,16 @@ def compile_source(nvcc: str, source: str, target: Cuda) -> tuple[bytes, dict[st
     with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
         text, image = Path(folder, "kernel.cu"), Path(folder, "kernel.fatbin")
         text.write_text(source)
-        command = [nvcc, "-fatbin", f"-gencode=arch={virtual},code={code}", "-w", "-Xptxas=-v", "-o", image, text]
+        command = [
+            nvcc,
+            "-fatbin",
+            f"-gencode=arch={virtual},code={code}",
+            "-w",
+            "-Xptxas=-v",
+            "-o",
+            str(image),
+            str(text),
+        ]
         done = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | {"TMPDIR": folder})
         if done.returncode:
             raise BuildError(f"nvcc could not compile the kernel: {(done.stdout + done.stderr).strip()[:800]}")

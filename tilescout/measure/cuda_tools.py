@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.kernel import Kernel
@@ -30,7 +31,7 @@ _COUNTERS = {
 Run = tuple[Workload, Artifact]
 
 
-def profile(run: Run, kernels: Sequence[str]) -> dict[str, float]:
+def profile(run: Run, kernels: Sequence[str]) -> dict[str, Any]:
     """Nsight Compute's counters for the longest of these kernels. The GPU's clocks are left as they are."""
     options = ["--csv", "--page=raw", "--print-units=base", "--clock-control=none"]
     done = _watch("ncu", [*options, f"--metrics={','.join(_COUNTERS.values())}"], [run])
@@ -49,9 +50,11 @@ def sanitize(runs: Sequence[Run], tool: str) -> str | None:
     return done.stdout.strip() if done.returncode or "SUMMARY: 0 " not in done.stdout else None
 
 
-def _counters(row: dict[str, str]) -> dict[str, float]:
+def _counters(row: dict[str, str]) -> dict[str, Any]:
     cells = {name: row.get(metric, "").replace(",", "") for name, metric in _COUNTERS.items()}
-    return {name: float(cell) for name, cell in cells.items() if cell[:1].isdigit()}
+    counters: dict[str, Any] = {name: float(cell) for name, cell in cells.items() if cell[:1].isdigit()}
+    # cp.async and TMA move whole chunks, and the profiler counts neither as a load or a store.
+    return counters | {name: "no plain accesses" for name in counters if "coalescing" in name and not counters[name]}
 
 
 def _watch(tool: str, options: list[str], runs: Sequence[Run]) -> subprocess.CompletedProcess[str]:
