@@ -5,6 +5,7 @@ import pytest
 
 import tilescout as ts
 from tilescout import targets
+from tilescout.npu import calibration
 
 SMALL = """
 clock_mhz = 500
@@ -30,7 +31,7 @@ def test_shipped_descriptions_mark_what_is_assumed(name):
     assert len(target.fitted) <= 8
 
 
-@pytest.mark.parametrize("shape", ["m = 8, n = 4, k = 16", "m = 1, n = 12, k = 5"])
+@pytest.mark.parametrize("shape", ["m = 8, n = 4, k = 16", "m = 3, n = 12, k = 5"])
 def test_a_users_file_needs_no_code(tmp_path, shape):
     target = described(tmp_path, SMALL.replace("m = 8, n = 4, k = 16", shape))
     work = ts.workload("matmul:m=21,n=30,k=50,dtype=uint8")
@@ -58,7 +59,7 @@ def test_a_changed_figure_is_another_machine_and_a_changed_encoding_is_not(tmp_p
         ("rows = 2", "rows = 2.5", "grid.rows"),
         ("rows = 2", "rows = true", "grid.rows"),
         ("500", "nan", "clock_mhz"),
-        ("k = 16", "k = 100000", "unit.k must be a whole number above 0, up to 256"),
+        ("k = 16", "k = 100000", "unit.k must be a whole number from 2, up to 256"),
         ("cycles = 2, ", "", "unit.cycles is missing"),
         ("cycles = 2", 'dataflow = "rs"', "unit.dataflow='rs' is unknown"),
         ("cycles = 2", 'cycles = 2, dataflow = "ws"', "unit.cycles has no place"),
@@ -79,3 +80,12 @@ def test_unknown_names_and_missing_files(tmp_path):
         ts.target("npu:wormhol")
     with pytest.raises(ts.Error, match="Cannot read"):
         ts.target(f"npu:{tmp_path}/absent.toml")
+
+
+def test_fitted_constants_go_back_into_any_layout_of_file(tmp_path):
+    constants = dict.fromkeys(calibration.UNCERTAIN, 0.5)
+    for target in (described(tmp_path, SMALL), ts.target("npu")):
+        fitted = described(tmp_path, calibration.rewritten(target, constants))
+        assert fitted.identity == calibration.calibrated(target, constants).identity
+        assert fitted.fitted == calibration.UNCERTAIN
+        assert not set(fitted.assumed) & set(constants)

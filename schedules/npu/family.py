@@ -136,7 +136,7 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
         cycles = 0.0
         for plan in self.plans(work, target, knobs):
             busy = self._busy(plan, knobs)
-            loading = max(busy["dram"], busy["noc"])
+            loading = busy["latency"] + max(busy["dram"], busy["noc"])
             working = max(busy["compute"], busy["l1"]) + target.l1_contention * min(busy["compute"], busy["l1"])
             waves = math.prod(plan.waves)
             stored = plan.shape.batches * plan.shape.m * plan.shape.n * ELEMENT_BYTES.get(work.out_dtype, 4)

@@ -122,13 +122,13 @@ class Plan:
         b *= steps / (self.waves[1] if self.order == "weight" else 1)
         shared = (columns, rows) if self.multicast else (1, 1)
         reads = math.prod(self.cores) * (a * a_in_dram / shared[0] + b * b_in_dram / shared[1])
+        hops = min(max(shared), target.rows + target.columns)
         return {
             "compute": calls * (unit.call_cycles + unit.fill_cycles / fold),
             "l1": calls * (feed / target.l1_bytes_per_cycle + drain),
             "dram": reads / (target.dram_bytes_per_cycle * target.read_efficiency),
-            "noc": steps * target.dram_latency_cycles
-            + max(size * (1 + (group > 1)) for size, group in zip((a, b), shared, strict=True))
-            / target.noc_bytes_per_cycle,
+            "noc": max(a * (1 + (shared[0] > 1)), b * (1 + (shared[1] > 1))) / target.noc_bytes_per_cycle,
+            "latency": steps * (target.dram_latency_cycles * (a_in_dram or b_in_dram) + target.hop_cycles * hops),
         }
 
 

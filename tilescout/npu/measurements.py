@@ -15,7 +15,7 @@ from tilescout.schedules.npu.matmul import Blocked
 from tilescout.schedules.npu.plan import Plan, tiles_of, up
 from tilescout.schedules.npu.stages import Shape
 from tilescout.targets.npu import Npu
-from tilescout.targets.npu_keys import BLOCK_FLOATS, LONGEST_SIDE, STREAMED, Unit
+from tilescout.targets.npu_keys import BLOCK_FLOATS, LONGEST_SIDE, SHORTEST_SIDE, STREAMED, Unit
 
 # Each row takes about 20 ms to schedule.
 MOST_ROWS = 5000
@@ -118,6 +118,8 @@ def _systolic(row: tables.Row, target: Npu) -> Measured:
     cells = row.cells
     dataflow = _choice(cells, "dataflow", list(STREAMED))
     rows, columns = (_whole(cells, column, highest=LONGEST_SIDE) for column in ("array_rows", "array_cols"))
+    if min(rows, columns) < SHORTEST_SIDE:
+        raise ValueError(f"array_rows and array_cols must be at least {SHORTEST_SIDE}.")
     # The array's rows and columns hold the two axes that stay. The third's tile may have any length.
     m, n, k = (columns, rows, rows) if dataflow == "is" else (rows, columns, rows)
     unit, shape = Unit("float16", m, n, k, dataflow), _shape(cells)

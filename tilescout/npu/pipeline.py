@@ -13,7 +13,7 @@ from tilescout.npu.tasks import Buffer, Job, Loop, Task
 from tilescout.targets.npu import Npu
 
 _SHARED = ("dram", "noc")
-# Turns that are simulated before a loop's beat is read, beyond its buffers' depth.
+# Turns that are simulated before a loop's beat is read, beyond those that use every slot of its buffers once.
 _SETTLE = 1
 
 
@@ -55,7 +55,7 @@ class Pipeline:
         while not loop.owns and len(loop.body) == 1 and isinstance(loop.body[0], Loop):
             loop = loop.body[0]
             count *= loop.count
-        margin = _SETTLE + max((buffer.depth for buffer in loop.owns), default=1)
+        margin = _SETTLE + loop.turns_to_cycle
         skipped = count - 2 * margin - 2
         if skipped <= 0 or runs * count * self._size(loop) <= self._in_full:
             self._turns(loop, count, runs * count)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tilescout.targets.npu_keys import Unit
 
@@ -85,6 +86,12 @@ class Loop:
     count: int
     body: list["Loop | Task"] = field(default_factory=list)
     owns: list[Buffer] = field(default_factory=list)
+
+    @cached_property
+    def turns_to_cycle(self) -> int:
+        """The turns in which each buffer inside it goes through all its slots."""
+        inner = (-(-node.turns_to_cycle // node.count) for node in self.body if isinstance(node, Loop))
+        return max([1, *inner, *(buffer.depth for buffer in self.owns)])
 
     def tasks(self, runs: int = 1) -> Iterator[tuple[Task, int]]:
         """Each task, with the number of times that it runs."""

@@ -24,8 +24,8 @@ BLOCK_FLOATS = ("bfp8", "bfp4")
 # The axis that streams through a systolic array while the other two stay.
 STREAMED = {"ws": "m", "os": "k", "is": "n"}
 DATAFLOWS = ("tile", *STREAMED)
-# The host's model of the unit keeps its tiles on the stack.
-LONGEST_SIDE = 256
+# `tensorize` cannot match a loop of length 1, and the host's model of the unit keeps its tiles on the stack.
+SHORTEST_SIDE, LONGEST_SIDE = 2, 256
 _SMALLEST, _LARGEST = 1e-6, 1e15
 
 
@@ -140,7 +140,7 @@ def _unit(given: dict[str, Any], dtype: str) -> Unit:
     dataflow = given.get("unit.dataflow", "tile")
     if dataflow not in DATAFLOWS:
         raise ValueError(f"unit.dataflow={dataflow!r} is unknown. {suggest(dataflow, DATAFLOWS)}")
-    m, n, k = (_number(given, own(side), True, highest=LONGEST_SIDE) for side in "mnk")
+    m, n, k = (_number(given, own(side), True, SHORTEST_SIDE, LONGEST_SIDE) for side in "mnk")
     if dtype in BLOCK_FLOATS and (n % SHARED_BY or k % SHARED_BY):
         side = own("n" if n % SHARED_BY else "k")
         raise ValueError(f"{side} must be a multiple of {SHARED_BY}, the elements that share an exponent in {dtype}.")
@@ -155,7 +155,9 @@ def _number(given: dict[str, Any], name: str, whole: bool, lowest: float = _SMAL
         raise ValueError(f"the key {name} is missing. Set {last} {f'under [{table}]' if table else 'at the top'}.")
     value = given[name]
     if type(value) not in (int, float) or not lowest <= value <= highest or (whole and value != int(value)):
-        limits = ("above 0" if lowest else "from 0") + (f", up to {highest:g}" if highest < _LARGEST else "")
+        limits = ("above 0" if lowest == _SMALLEST else f"from {lowest}") + (
+            f", up to {highest:g}" if highest < _LARGEST else ""
+        )
         raise ValueError(f"{name} must be a {'whole ' * whole}number {limits}, not {repr(value)[:40]}.")
     return int(value) if whole else float(value)
 
