@@ -15,6 +15,7 @@ from scipy.stats import spearmanr
 import tilescout as ts
 from tilescout.logs import store as stores
 from tilescout.logs.store import Store
+from tilescout.measure.imports import skip_torch
 from tilescout.search.model import CostModel
 from tilescout.search.replay import replay
 from tilescout.search.transfer import neighbours
@@ -73,7 +74,7 @@ def main() -> None:
     )
     parser.add_argument("--plot", help="a file for the picture")
     options = parser.parse_args()
-    sys.modules["torch"] = None
+    skip_torch()
     # The shipped records may hold the shape that is being left out.
     stores.SHIPPED = Path(options.folder, "no shipped records")
     # A point that was measured again, because its family had changed, counts once.

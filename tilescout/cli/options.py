@@ -1,13 +1,13 @@
 """The arguments that several subcommands share."""
 
 import runpy
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tilescout.errors import Error
+from tilescout.measure.imports import skip_torch as skip_torch
 
 Workloads = Annotated[
     list[str],
@@ -35,8 +35,3 @@ def load_plugins(paths: list[Path] | None) -> None:
             raise
         except Exception as error:
             raise Error(f"The plugin {path} failed: {type(error).__name__}: {error}") from None
-
-
-def skip_torch() -> None:
-    """tvm_ffi imports PyTorch if it is installed, which takes seconds that most commands need not spend."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import platform
-import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Any
 
 from tilescout import targets
 from tilescout.errors import Error, TargetError, TuningError
+from tilescout.measure.imports import skip_torch
 from tilescout.measure.lab import LocalLab
 from tilescout.measure.memory import require_memory
 from tilescout.measure.trial import Lab, Trial, reach
@@ -33,8 +33,7 @@ class _Agent:
     """The actor on a node."""
 
     def __init__(self, name: str) -> None:
-        # tvm_ffi would import PyTorch, which takes seconds.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        skip_torch()
         self._name = f"{platform.node()}/{name}"
 
     def introduce(self, target: str | Target, threads: int | None) -> tuple[Target, str, int, tuple[str, str]]:

@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 
 from tilescout.errors import Error, TargetError
+from tilescout.measure.imports import skip_torch
 
 # Not multiprocessing, which would run the user's script again and so need a `__main__` guard.
 _START = "import sys; sys.path[:] = sys.argv[2:]; from tilescout.measure.worker import serve; serve(int(sys.argv[1]))"
@@ -136,9 +137,8 @@ class Worker:
 
 def serve(descriptor: int) -> None:
     """The worker's side."""
-    # tvm_ffi imports PyTorch if it is there, which costs each worker seconds and hundreds of megabytes.
-    sys.modules["torch"] = None  # type: ignore[assignment]
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    skip_torch()
     connection = Connection(descriptor)
     while True:
         # The path comes with each job, so that families from the user's own modules are found.
