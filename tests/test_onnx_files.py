@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,7 +11,7 @@ import pytest
 from onnx_models import classifier, encoder, model, normal, reference
 
 import tilescout as ts
-from tilescout.deploy import load
+from tilescout.deploy import host, load
 from tilescout.graph.reader import OnnxFile, parse_shape_options
 from tilescout.report.check import check_model
 from tilescout.report.explain_model import explain_model
@@ -161,7 +162,7 @@ def test_an_exported_model_runs_without_the_compiler(cli, tmp_path):
 import sys
 sys.modules.update(dict.fromkeys(["torch", "onnx", "xgboost", "scipy"]))
 import numpy as np
-from tilescout.deploy import load
+from tilescout.deploy import host, load
 np.save("y.npy", load("encoder.tsk", threads=1)(**np.load("inputs.npz"))["y"])
 assert "tvm" not in sys.modules
 """
@@ -210,3 +211,8 @@ def test_explain_gives_each_layer_and_the_memory(linear):
     assert layer["origin"] in ("default", "transferred")
     assert facts["memory"]["activations"] == 4 * 16 * (40 + 30)
     assert facts["memory"]["peak"] > facts["memory"]["weights"] >= 4 * 40 * 30
+
+
+def test_format_1_still_opens():
+    compiled = load(Path(__file__).parent / "fixtures" / f"model-format-1-{host.architecture()}.tsk")
+    assert compiled(ids=np.array([3, 1]))["y"].tolist() == [[6, 7, 0], [2, 3, 0]]

@@ -1,14 +1,18 @@
 """What the passes make of a graph, with every result compared with ONNX Runtime's."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 from onnx_models import agrees, classifier, dynamically_quantised, encoder, model, normal, operators, random, workloads
+from onnxruntime import quantization
 
 import tilescout as ts
 from tilescout.graph.tasks import model_workloads
 from tilescout.logs.store import Store
+from tilescout.report.check import check_model
 
 
 def test_an_encoder_becomes_a_few_fused_kernels():
@@ -119,6 +123,21 @@ def test_quantise_and_dequantise_around_a_convolution(kind, weight_zero):
     work = workloads(agrees(proto, {"x": normal(1, 5, 8, 9)}, 1.5 / 200))[0]
     assert (work.dtype, work.zero_point) == ("uint8", 117)
     assert weight_zero or (work.out_dtype, work.out_zero_point, work.act) == ("uint8", 3, "relu")
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_what_onnx_runtimes_quantiser_writes(form, tmp_path):
+    proto, inputs = classifier()
+    onnx.save(proto, tmp_path / "float.onnx")
+    calibration = SimpleNamespace(get_next=iter([inputs, None]).__next__)
+    settings = {"quant_format": quantization.QuantFormat[form], "activation_type": quantization.QuantType.QUInt8}
+    quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", calibration, **settings)
+    # Two steps of the output's scale.
+    compiled = agrees(onnx.load(tmp_path / "int8.onnx"), inputs, 0.03)
+    assert [(work.dtype, work.out_dtype) for work in workloads(compiled)] == [("uint8", "uint8")] * 3
+    result = check_model(tmp_path / "int8.onnx", tmp_path / "float.onnx", inputs=inputs)
+    assert len(result.layers) > 6
+    assert all(25 < each.sqnr < 70 for each in result.layers)
 
 
 def test_the_extremes_of_bytes_are_exact():

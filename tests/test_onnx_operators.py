@@ -101,6 +101,26 @@ def test_the_long_tail():
     assert schedules == {"from Relax", "built in"}
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        'y = Resize<mode="linear">(x, , scales)',
+        'y = Resize<mode="cubic", coordinate_transformation_mode="align_corners">(x, , scales)',
+        'y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, , scales)',
+        'y = Pad<mode="reflect">(x, pads)',
+        "y = Pad(x, pads, one)",
+        "y = CumSum<reverse=1, exclusive=1>(x, axis)",
+        "y = Tile(x, repeats)",
+        "y = InstanceNormalization(x, gains, gains)",
+        "y = RMSNormalization<axis=-1>(x, row)",
+    ],
+)
+def test_rearranging_and_normalising(body):
+    weights = {"scales": np.float32([1, 1, 0.6, 1.7]), "pads": [0, 0, 2, 1, 0, 0, 0, 3], "one": 1.0, "axis": 3}
+    weights |= {"repeats": [1, 2, 1, 3], "gains": normal(3), "row": normal(7)}
+    agrees(model("(float[2, 3, 8, 7] x) => (float[a, b, c, d] y)", body, 23, **weights), {"x": normal(2, 3, 8, 7)})
+
+
 def test_integer_division_by_zero_does_not_trap():
     proto = model("(int32[4] a, int32[4] b) => (int32[4] y)", "y = Div(a, b)")
     assert ts.compile(proto)(np.int32([-7, 7, -(2**31), 1]), np.int32([2, -1, -1, 0]))["y"][:2].tolist() == [-3, -7]

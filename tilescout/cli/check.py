@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tilescout.cli import options
-from tilescout.cli.export import Shapes, read_arrays
+from tilescout.cli.export import read_arrays
 from tilescout.cli.output import say, say_json
 
 
@@ -15,7 +15,7 @@ def check(
     against: Annotated[
         Path | None, typer.Option(metavar="FLOAT.onnx", help="Compare with this model, instead of with the same one.")
     ] = None,
-    shapes: Shapes = None,
+    shapes: options.Shapes = None,
     inputs: Annotated[
         list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="Default: random values.")
     ] = None,

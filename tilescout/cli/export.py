@@ -11,18 +11,13 @@ from tilescout.cli import options
 from tilescout.cli.output import say, say_json
 from tilescout.errors import ArchiveError, OperandError
 
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="NAME=1x128", help="The shape of a model's input, or the size of a dimension."),
-]
-
 
 def export(
     workload: Annotated[str, typer.Argument(metavar="WORKLOAD|MODEL.onnx")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.tsk", help="Default: kernel.tsk, or MODEL.tsk.")
     ] = None,
-    shapes: Shapes = None,
+    shapes: options.Shapes = None,
     bind: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FILE.npy", help="Store an operand in the file.")
     ] = None,

@@ -12,6 +12,7 @@ from tilescout.errors import Error, ModelError
 from tilescout.graph import (  # noqa: F401  (they register their converters)
     convert_arithmetic,
     convert_attention,
+    convert_microsoft,
     convert_products,
     convert_quantised,
     convert_resize,
@@ -59,14 +60,18 @@ def _domain(proto: Any) -> str:
     return "" if proto.domain == "ai.onnx" else proto.domain
 
 
+def _full_name(proto: Any) -> str:
+    return f"{proto.domain}.{proto.op_type}" if _domain(proto) else proto.op_type
+
+
 def require_supported(file: OnnxFile) -> None:
     """List every operator that has no converter, before any work is done."""
     missing = defaultdict(list)
     for proto in _nodes(file.proto.graph):
         op, domain = proto.op_type, _domain(proto)
-        own = not domain and (op in (*CONVERTERS, "Constant", "If") or is_defined(op, file.opsets.get("", 1)))
-        if not (own or relax_converts(domain, op)):
-            missing[f"{domain}.{op}" if domain else op].append(_name(proto))
+        own = _full_name(proto) in (*CONVERTERS, "Constant", "If")
+        if not (own or (not domain and is_defined(op, file.opsets.get("", 1))) or relax_converts(domain, op)):
+            missing[_full_name(proto)].append(_name(proto))
     if missing:
         lines = (
             f"\n  {op}: {', '.join(names[:_NODES_LISTED])}"
@@ -135,11 +140,11 @@ class _Scope:
             if not node[0].known:
                 raise ValueError("its condition depends on the values of the inputs")
             return self.convert_graph(node.get("then_branch" if node[0].scalar else "else_branch"))
-        if not _domain(proto):
+        if converter := CONVERTERS.get(_full_name(proto)):
             with suppress(Declined):
-                if node.op in CONVERTERS:
-                    results = CONVERTERS[node.op](node)
-                    return results if isinstance(results, list) else [results]
+                results = converter(node)
+                return results if isinstance(results, list) else [results]
+        if not _domain(proto):
             if all(each.known for each in filter(None, node.inputs)):
                 return _evaluate(proto, node, self.opsets)
             if function := definition_of(proto, node):

@@ -8,7 +8,13 @@ from tilescout.errors import ModelError
 from tilescout.graph.reader import OnnxFile, onnx
 
 # Where each operator that gives bytes has their scale. Their zero point follows it.
-_SCALE_INPUT = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
+_SCALE_INPUT = {
+    "QuantizeLinear": 1,
+    "QLinearConcat": 0,
+    "QGemm": 7,
+    **{f"QLinear{op}": 6 for op in ("Conv", "MatMul", "Add", "Mul")},
+    **{f"QLinear{op}": 3 for op in ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")},
+}
 # What ONNX Runtime's quantiser appends to the names of the float model.
 _SUFFIXES = ("_quantized", "_QuantizeLinear_Input", "_DequantizeLinear_Output")
 

@@ -1,0 +1,132 @@
+"""Compile and tune whole models, and print a Markdown table of them against ONNX Runtime.
+
+python benchmarks/models.py --threads 2 --seconds 120
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import model_zoo
+import numpy as np
+import onnxruntime
+
+from tilescout.deploy import load
+from tilescout.measure import timing
+from tilescout.report import units
+
+ROUNDS, TURN_SECONDS = 15, 0.25
+# Loads a model in a new process, runs it, and prints the load's time and the process's memory.
+PROBE = """
+import json, sys, time
+import numpy as np, psutil
+path, inputs, threads = sys.argv[1], dict(np.load(sys.argv[2])), int(sys.argv[3])
+if path.endswith(".tsk"):
+    sys.modules["torch"] = None  # as on a machine without it
+    from tilescout.deploy import load
+    def open_model():
+        model = load(path, threads)
+        return lambda: model(**inputs)
+else:
+    import onnxruntime
+    def open_model():
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 3
+        session = onnxruntime.InferenceSession(path, options)
+        return lambda: session.run(None, inputs)
+start = time.perf_counter()
+run = open_model()
+seconds = time.perf_counter() - start
+for _ in range(3):
+    run()
+resident = psutil.Process().memory_info().rss
+peak = next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(json.dumps({"load": seconds, "resident": resident, "peak": peak}))
+"""
+HEADINGS = (
+    *("model", "ONNX Runtime", "untuned", "tuned", "largest error", "compile"),
+    *("load", "its load", "memory (peak)", "its memory (peak)"),
+)
+
+
+def command(*arguments):
+    """Run Python, and give its output and its time."""
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout, time.perf_counter() - start
+
+
+def measure(name, folder, options):
+    path, inputs = model_zoo.fetch(name, folder)
+    np.savez(folder / "inputs.npz", **inputs)
+    shapes = [f"--shape={key}={'x'.join(map(str, value.shape))}" for key, value in inputs.items()]
+
+    def tilescout(subcommand, logs, *more):
+        return command(
+            "-m", "tilescout", subcommand, path, *shapes, "--threads", options.threads, "--logs", logs, *more
+        )
+
+    files = {"untuned": folder / "untuned.tsk"}
+    _, compile_seconds = tilescout("export", folder / "empty", "-o", files["untuned"])
+    if options.seconds or options.logs:
+        files["tuned"], logs = folder / "tuned.tsk", options.logs or folder / "logs"
+        if options.seconds:
+            tilescout("tune", logs, "--seconds", options.seconds)
+        tilescout("export", logs, "-o", files["tuned"])
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = options.threads, 3
+    calls = {"theirs": functools.partial(onnxruntime.InferenceSession(path, settings).run, None, inputs)}
+    calls |= {kind: functools.partial(load(file), **inputs) for kind, file in files.items()}
+    expected = calls["theirs"]()[0]
+    error = max(np.abs(next(iter(calls[kind]().values())) - expected).max() for kind in files) / np.abs(expected).max()
+    with timing.threads_apart():
+        *_, samples = itertools.islice(timing.take_turns(calls, TURN_SECONDS, pause=True), ROUNDS)
+
+    def speed(kind):
+        if kind not in samples:
+            return "-"
+        own = f"{units.duration(statistics.median(samples[kind]))} ±{timing.spread(samples[kind]) / 2:.0%}"
+        return own if kind == "theirs" else f"**{timing.paired_ratio(samples['theirs'], samples[kind]):.2f}x**, {own}"
+
+    probes = [
+        json.loads(command("-c", PROBE, file, folder / "inputs.npz", options.threads)[0])
+        for file in (files.get("tuned", files["untuned"]), path)
+    ]
+    return [
+        name,
+        *map(speed, ("theirs", "untuned", "tuned")),
+        f"{error:.0e}",
+        units.duration(compile_seconds),
+        *(units.duration(probe["load"]) for probe in probes),
+        *(f"{units.size(probe['resident'])} ({units.size(probe['peak'])})" for probe in probes),
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", default=model_zoo.NAMES, help=", ".join(model_zoo.NAMES))
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=120, help="tuning time for each model; 0 for none")
+    parser.add_argument("--logs", help="keep the records in this folder")
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(model_zoo.NAMES):
+        parser.error(f"unknown models: {', '.join(unknown)}")
+    print(f"ONNX Runtime {onnxruntime.__version__}, {options.threads} threads, {options.seconds:g} s of tuning\n")
+    print(f"| {' | '.join(HEADINGS)} |\n|{'---|' * len(HEADINGS)}")
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"| {' | '.join(measure(name, Path(folder), options))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
