@@ -53,7 +53,7 @@ class Attempt(View):
         if record.family not in space.families:
             space.families[record.family] = family
         artifact = compile_program(program, work, target)
-        return Choice(space, record.candidate, "given", str(record.checked), program, artifact, record)
+        return Choice(space, record.candidate, "tuned", str(record.checked), program, artifact, record)
 
     def _from_function(self) -> tuple[Record, Family[Any, Any], Program] | None:
         """For a schedule whose trace does not replay."""

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilescout.errors import Error, suggest
 from tilescout.measure import timing
 from tilescout.ops import Workload
@@ -83,7 +85,8 @@ class Comparison(View):
         label = f"modelled time ({unit})" if self.modelled else f"median time ({unit}), with the interquartile range"
         texts = [f"{units.duration(one.seconds)}, {self._standing(name)}" for name, one in self.contenders.items()]
         colours = [COLOURS[one.family is None] for one in each]
-        errors = None if self.modelled else [one.seconds * scale * one.spread / 2 for one in each]
+        quartiles = [np.quantile(one.samples, [0.25, 0.5, 0.75]) for one in each]
+        errors = None if self.modelled else scale * np.diff(np.array(quartiles)).T
         return bars(
             str(self.workload),
             label,

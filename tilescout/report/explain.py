@@ -30,6 +30,8 @@ _PLACED = {
     *("flops", "bytes"),
 }
 _MOST_LINES = 32
+_FAIRLY_EXPLAINED = 0.5
+_UNEXPLAINED = "The rest is what they leave out, such as register spills, cache conflicts or other programs."
 _MULTIPLY = re.compile(r"\t(v?fmadd|v?mul[ps]|vpdp|v?pmadd|fmla|[su]dot)")
 
 
@@ -69,6 +71,8 @@ class Explanation(View):
         if verdict and verdict.get("seconds"):
             costs = sorted(verdict["seconds"].items(), key=lambda pair: -pair[1])
             yield Table(("limit", "time if it were the only one"), [(name, units.duration(s)) for name, s in costs])
+            if (share := sum(seconds for _, seconds in costs) / facts["seconds"]) < _FAIRLY_EXPLAINED:
+                yield Text(f"Together these are only {share:.0%} of the time. {_UNEXPLAINED}")
         if tiling := facts.get("tiling"):
             rows = [
                 (each["memory"], units.size(each["bytes"]), units.size(each["capacity"]), each["holds"])
@@ -116,6 +120,8 @@ def explain(
 
     `profile` adds Nsight Compute's counters on a GPU. `shapes` is for a model, as in `compile`.
     """
+    if isinstance(workload, Result):
+        workload = Attempt(workload.best, workload.workload, workload.target, Store(workload.log.parent))
     if isinstance(workload, Attempt):
         return explain_choice(workload._choice(), workload._store, profile)
     if isinstance(workload, os.PathLike) or (isinstance(workload, str) and workload.lower().endswith(".onnx")):
@@ -126,8 +132,6 @@ def explain(
         return explain_model(Path(workload), target, _shape_options(shapes), threads, logs)
     if shapes:
         raise Error("Shapes are for an ONNX model. A workload has its sizes in its fields.")
-    if isinstance(workload, Result):
-        workload, target, logs = workload.workload, workload.target, workload.log.parent
     work, machine, store = as_workload(workload), targets.resolve(target, threads), Store(logs)
     return explain_choice(choose(work, machine, store, None, family, knobs), store, profile)
 

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tilescout.errors import Error
 from tilescout.report.display import optional, printable
@@ -86,7 +87,7 @@ def bars(
     values: Sequence[float],
     texts: Sequence[str],
     colours: Sequence[str] | None = None,
-    errors: Sequence[float] | None = None,
+    errors: Any = None,
 ) -> Chart:
     """Horizontal bars from the top down, each with a text at its end."""
     chart = Chart(title, x_label, "", height=1.1 + 0.3 * len(names))
@@ -95,5 +96,6 @@ def bars(
     chart.axes.set_yticks(range(len(names)), [literal(name, 48) for name in names], fontsize=9)
     chart.axes.invert_yaxis()
     chart.axes.margins(x=0.03 + 0.02 * max(map(len, texts), default=0))
+    chart.axes.set_xlim(left=0)
     chart.axes.grid(False, axis="y")
     return chart
