@@ -1,16 +1,21 @@
 """Measure every point of some reduced spaces, for search_replay.py. The same command resumes.
 
 python benchmarks/search_record.py spaces
+
+Kernels run on one thread and are timed by its CPU time, so the machine need not be quiet.
 """
 
 import argparse
 import copy
 import itertools
 import random
+import statistics
 import time
 
 import tilescout as ts
 from tilescout.logs.store import Store
+from tilescout.measure.lab import LocalLab
+from tilescout.measure.rig import Rig
 from tilescout.report import units
 from tilescout.search.trials import run_trials
 from tilescout.space import Candidate, Space
@@ -29,6 +34,17 @@ WORKLOADS = [
     "attention:batch=1,heads=2,q_len=256,kv_len=256,dim=64,causal=1",
     "attention:batch=1,heads=4,kv_heads=2,q_len=48,kv_len=320,dim=128",
 ]
+
+
+class CpuTimeRig(Rig):
+    @staticmethod
+    def clock(call, seconds: float) -> float:
+        call()
+        marks = [time.thread_time()]
+        while marks[-1] - marks[0] < seconds:
+            call()
+            marks.append(time.thread_time())
+        return statistics.median(after - before for before, after in itertools.pairwise(marks))
 
 
 def reduced(space: Space, family: str, most: int) -> list[Candidate]:
@@ -52,20 +68,18 @@ def main() -> None:
     parser.add_argument("folder", help="the log to write")
     parser.add_argument("--points", type=int, default=128, help="in each workload's space, at most")
     parser.add_argument("--only", default="", help="record the workloads whose text contains this")
-    parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
-    target, store = ts.target("cpu", options.threads), Store(options.folder)
-    print("| workload | points | failed | best | median | trials a second |\n|---|---|---|---|---|---|")
+    target, store = ts.target("cpu", 1), Store(options.folder)
+    print("| workload | points | failed | best | median |\n|---|---|---|---|---|")
     for work in (ts.workload(text) for text in WORKLOADS if options.only in text):
         space = Space(work, target)
         defaults = space.defaults()
         grids = (reduced(space, each.family, max(1, options.points // len(defaults))) for each in defaults)
-        points, made, start = list(dict.fromkeys(itertools.chain(defaults, *grids))), [], time.monotonic()
-        records = run_trials(work, target, store, points, on_record=made.append)
-        pace = f"{len(made) / (time.monotonic() - start):.1f}" if made else "-"
+        points = list(dict.fromkeys(itertools.chain(defaults, *grids)))
+        records = run_trials(work, target, store, points, lab=LocalLab(target, CpuTimeRig))
         times = sorted(record.seconds for record in records if record.ok)
         best, median = units.duration(times[0]), units.duration(times[len(times) // 2])
-        print(f"| `{work}` | {len(records)} | {len(records) - len(times)} | {best} | {median} | {pace} |", flush=True)
+        print(f"| `{work}` | {len(records)} | {len(records) - len(times)} | {best} | {median} |", flush=True)
 
 
 if __name__ == "__main__":

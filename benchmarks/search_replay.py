@@ -97,7 +97,7 @@ def main() -> None:
             needed.append(statistics.mean(trials_to_goal(run, len(timings)) for run in runs))
         optimum = min(filter(None, timings.values()))
         good = sum(seconds <= GOAL * optimum for seconds in filter(None, timings.values()))
-        default = (next(iter(timings.values())) or np.inf) / optimum
+        default = (timings.get(Space(work, target).defaults()[0]) or np.inf) / optimum
         after = statistics.mean(run[BUDGET - 1] for run in runs)
         rows.append([len(timings), good, default, *needed, after, correlation(work, target, timings, others)])
         print(row(f"`{key}`", rows[-1]), flush=True)

@@ -4,6 +4,7 @@ import atexit
 import math
 import os
 import platform
+import statistics
 import threading
 import time
 from collections import deque
@@ -62,7 +63,10 @@ class LocalLab(Lab):
         # Otherwise builders never wait, except for a model: whole batches, in order, make its search repeatable.
         self._streaming = not self._quiet and not target.modelled
         self._time_limit = trial_seconds()
-        self._in_flight: list[Trial] = []
+        # Each trial, and when it was submitted if the workers had started by then.
+        self._in_flight: dict[Trial, float | None] = {}
+        self._latencies: deque[float] = deque(maxlen=16)
+        self._warm = False
         self._unbuilt: deque[Trial] = deque()
         self._built: list[tuple[Trial, Built]] = []
         # The logs' best schedules while they are being rebuilt, with their seconds.
@@ -97,6 +101,9 @@ class LocalLab(Lab):
             self._start(self._runner, state, jobs.set_up, self._make_rig, work, self._target)
 
     def room(self) -> int:
+        if self._latencies and time.monotonic() + statistics.median(self._latencies) > self.deadline:
+            # It would be cut short, and its builder would have to be started again for the next search.
+            return 0
         if self._streaming:
             # The spares keep a builder from waiting for the search to think.
             return max(0, len(self._builders) + 2 - len(self._in_flight))
@@ -108,15 +115,17 @@ class LocalLab(Lab):
             (family, knobs, seconds), contest.holder = contest.holder, None
             self._unbuilt.append(holder := Trial(contest, family, Candidate(family.name, knobs)))
             self._holders[holder] = seconds
-        self._in_flight += trials
+        self._in_flight |= dict.fromkeys(trials, time.monotonic() if self._warm else None)
         self._unbuilt += trials
         self._dispatch()
 
     def next_finished(self) -> Trial:
         while True:
-            for trial in self._in_flight[: 1 if self._target.modelled else None]:
+            for trial in list(self._in_flight)[: 1 if self._target.modelled else None]:
                 if trial.findings or trial.error:
-                    self._in_flight.remove(trial)
+                    if (submitted := self._in_flight.pop(trial)) and (trial.findings or {}).get("outcome") == "ok":
+                        self._latencies.append(time.monotonic() - submitted)
+                    self._warm = True
                     trial.findings = trial.findings and trial.findings | {"machine": self._machine}
                     return trial
             if time.monotonic() >= self.deadline:

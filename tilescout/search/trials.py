@@ -10,7 +10,7 @@ from tilescout.logs.record import Record
 from tilescout.logs.store import Store
 from tilescout.measure.lab import LocalLab
 from tilescout.measure.memory import require_memory
-from tilescout.measure.trial import Trial
+from tilescout.measure.trial import Lab, Trial
 from tilescout.ops import Workload
 from tilescout.search.session import Session
 from tilescout.search.tune import require_runnable
@@ -27,6 +27,7 @@ def run_trials(
     families: Mapping[str, Family[Any, Any]] | None = None,
     again: bool = False,
     on_record: Callable[[Record], None] | None = None,
+    lab: Lab | None = None,
 ) -> list[Record]:
     """A record for each candidate, in order, failures too. The log's own is reused unless `again`.
 
@@ -44,7 +45,7 @@ def run_trials(
     found = {} if again else {record.candidate: record for record in session.records}
     waiting = (each for each in dict.fromkeys(wanted) if each not in found)
     session.journal.require_writable()
-    with LocalLab(target) as lab:
+    with lab or LocalLab(target) as lab:
         in_flight: list[Trial] = []
         while True:
             if trials := session.trials_of(list(itertools.islice(waiting, lab.room())), itertools.repeat(None)):
