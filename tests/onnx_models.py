@@ -10,6 +10,11 @@ import tilescout as ts
 random = np.random.default_rng(0)
 
 
+def setup_function():
+    """A test module that imports this draws the same numbers in each test, whichever tests ran before."""
+    random.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def normal(*shape, scale=1.0):
     return (random.standard_normal(shape) * scale).astype(np.float32)
 
@@ -110,6 +115,17 @@ def dynamically_quantised():
     weights = {"w": random.integers(-64, 65, (90, 40), np.int8), "w_zero": np.zeros(40, np.int8), "bias": normal(40)}
     proto = model("(float[2, 33, 90] x) => (float[2, 33, 40] y)", body, w_scale=normal(40) ** 2 / 100, **weights)
     return proto, {"x": normal(2, 33, 90) + 0.7}
+
+
+def upsampler():
+    """Halves, a transposed convolution, and a product with a transpose that is not constant."""
+    body = """
+        c = Conv<pads=[1, 1, 1, 1]>(x, w0, b) r = Relu(c) up = ConvTranspose<strides=[2, 2]>(r, w1) gate = Sigmoid(up)
+        turned = Transpose<perm=[0, 1, 3, 2]>(gate) y = MatMul(up, turned)"""
+    weights = {"w0": normal(32, 16, 3, 3, scale=0.1), "b": normal(32), "w1": normal(32, 4, 2, 2, scale=0.2)}
+    halves = {name: value.astype(np.float16) for name, value in weights.items()}
+    proto = model("(float16[1, 16, 9, 8] x) => (float16[1, 4, 18, 18] y)", body, **halves)
+    return proto, {"x": normal(1, 16, 9, 8).astype(np.float16)}
 
 
 def long_tail():

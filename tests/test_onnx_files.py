@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import classifier, encoder, model, normal, reference
+from onnx_models import setup_function as setup_function
 
 import tilescout as ts
 from tilescout.deploy import host, load

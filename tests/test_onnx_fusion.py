@@ -6,7 +6,19 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from onnx_models import agrees, classifier, dynamically_quantised, encoder, model, normal, operators, random, workloads
+from onnx_models import (
+    agrees,
+    classifier,
+    dynamically_quantised,
+    encoder,
+    model,
+    normal,
+    operators,
+    random,
+    upsampler,
+    workloads,
+)
+from onnx_models import setup_function as setup_function
 from onnxruntime import quantization
 
 import tilescout as ts
@@ -36,6 +48,17 @@ def test_images_stay_channels_last_and_batch_norm_folds():
     assert operators(compiled) == ["copy", "conv2d", "max_pool", "conv2d", "concat", "mean", "matmul", "softmax"]
     stem, block, _ = workloads(compiled)
     assert (stem.layout, stem.bias, stem.act, block.residual, block.act) == ("nhwc", True, "relu", True, "relu")
+
+
+def test_a_model_of_halves():
+    convolution, transposed, product = workloads(agrees(*upsampler(), 5e-3))
+    assert {convolution.dtype, transposed.dtype, product.dtype} == {"float16"}
+
+
+def test_a_transposed_operand_is_read_in_place():
+    proto = model("(float[5, 9] a, float[7, 9] b) => (float[5, 7] y)", "y = Gemm<transB=1>(a, b)")
+    compiled = agrees(proto, {"a": normal(5, 9), "b": normal(7, 9)})
+    assert [layer["workload"] for layer in compiled.layers] == ["matmul:m=5,n=7,k=9,trans_b=1"]
 
 
 def test_a_value_that_is_also_an_output_is_not_fused_away():

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from onnx.backend.test.case import node as node_cases
 from onnx.backend.test.runner import Runner
 from onnx_models import agrees, long_tail, model, normal, operators, random
+from onnx_models import setup_function as setup_function
 
 import tilescout as ts
 from tilescout import onnx_backend

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_models
 import pytest
 from onnx_models import agrees, classifier, encoder
+from onnx_models import setup_function as setup_function
 
 import tilescout as ts
 from tilescout.deploy import load
@@ -13,14 +14,14 @@ from tilescout.report.explain_model import explain_model
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["encoder", "classifier", "dynamically_quantised", "long_tail"])
+@pytest.mark.parametrize("name", ["encoder", "classifier", "dynamically_quantised", "long_tail", "upsampler"])
 def test_a_model_runs_on_the_gpu(name, tmp_path):
     try:
         ts.target("cuda")
     except ts.TargetError as error:
         pytest.skip(str(error))
     proto, inputs = getattr(onnx_models, name)()
-    compiled = agrees(proto, inputs, 1e-3 if name == "long_tail" else 2e-5, target="cuda")
+    compiled = agrees(proto, inputs, {"long_tail": 1e-3, "upsampler": 5e-3}.get(name, 2e-5), target="cuda")
     compiled.export(tmp_path / "model.tsk")
     np.testing.assert_equal(load(tmp_path / "model.tsk")(**inputs), compiled(**inputs))
 

@@ -42,7 +42,8 @@ def _resize(node: Node) -> Tensor:
             continue
         old = x.shape[axis]
         new = sizes[number] if sizes else math.floor(np.float32(old) * np.float32(scale))
-        places = _PLACES[rule](np.arange(new, dtype=np.float64), scale, old, new)
+        # In float32, as the scale was stored: in float64, 3 / 0.6 would fall just short of pixel 5.
+        places = _PLACES[rule](np.arange(new, dtype=np.float32), scale, old, new)
         if node.get("mode", "nearest") == "nearest":
             rounding = _ROUNDINGS[node.get("nearest_mode", "floor" if early else "round_prefer_floor")]
             x = gather(x, constant(np.clip(rounding(places), 0, old - 1), "int64"), axis)

@@ -29,7 +29,7 @@ def optimised_graph(file: OnnxFile, shapes: Shapes | None, target: Target, store
             if (equal := rule(tensor)) is not None:
                 _replace(tensor, equal)
     for tensor in graph.order():
-        for variant in (patterns.tokens_first, patterns.narrow_weights):
+        for variant in (patterns.tokens_first, patterns.transposed_operand, patterns.narrow_weights):
             if (equal := variant(tensor)) is not None and _available(tensor, equal, target):
                 tensor.become(equal)
         if tensor.op == "view" and tensor.inputs[0].op == "view":

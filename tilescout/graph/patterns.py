@@ -99,6 +99,14 @@ def tokens_first(tensor: Tensor) -> Tensor | None:
     return algebra.transpose(result, SWAP_HEADS)
 
 
+def transposed_operand(tensor: Tensor) -> Tensor | None:
+    """A matmul reads the transpose of its second operand in place."""
+    if not _is_matmul(tensor) or tensor.inputs[1].op != "view":
+        return None
+    stored = algebra.swap_last(tensor.inputs[1])
+    return None if stored.op == "view" else revised(tensor, {"trans_b": True}, b=stored)
+
+
 def narrow_weights(tensor: Tensor) -> Tensor | None:
     """Weights of seven bits cannot saturate AVX2's fast product of bytes."""
     work = tensor.attributes.get("work")
