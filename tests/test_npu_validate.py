@@ -52,6 +52,11 @@ def test_an_empty_time_is_only_predicted(tmp_path):
     assert result["mean_error"] == 0.5
 
 
+def test_a_misspelt_column_is_not_ignored_silently(tmp_path):
+    with pytest.warns(UserWarning, match="time_us are ignored. Did you mean time_ns"):
+        validate(table(tmp_path, "64,64,64,13", header="m,n,k,time_us"), "npu")
+
+
 def test_every_bad_row_is_named(tmp_path):
     path = table(
         tmp_path,

@@ -171,7 +171,13 @@ def _store_by_row(stages: Stages, writer: Stage, shape: Shape) -> None:
     """Index an intermediate by batch and row, not by sequence, head and query, so that a block of rows is a box."""
     old = writer.buffer
     new = tirx.decl_buffer((shape.batches, shape.m, *old.ty.shape[3:]), old.ty.dtype, old.name)
+
+    def by_row(stage: Stage, place: list[Any]) -> tuple[Any, ...]:
+        return stage.axes[0].var, stage.axes[1].var, *place[3:]
+
+    def rewritten(stage: Stage) -> Any:
+        return replace_loads(stage.value, old, lambda place: new[by_row(stage, place)])
+
     for stage in stages.values():
-        head = [axis.var for axis in stage.axes[:2]]
-        stage.value = replace_loads(stage.value, old, lambda place, head=head: new[(*head, *place[3:])])
-    writer.buffer, writer.indices = new, [*(axis.var for axis in writer.axes[:2]), *writer.indices[3:]]
+        stage.value = rewritten(stage)
+    writer.buffer, writer.indices = new, list(by_row(writer, writer.indices))

@@ -16,7 +16,11 @@ from tilescout.targets.npu import Npu
 from tilescout.targets.npu_keys import ELEMENT_BYTES
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-PLACES = ["dram", "l1"]
+# A default descends from a short and from a long block of k. Blocks and sharding pull on each other, so move together.
+_FIRST_K_BLOCKS = (1, 8)
+_BLOCKS = ("m_block", "n_block", "sharding", "sums")
+_DESCENT = (("depth",), _BLOCKS, ("k_block",), ("order", "out_depth"), _BLOCKS, ("k_block",))
+_PLACES = ["dram", "l1"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,9 +77,9 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
             "sums": ["accumulator", "l1"],
             "sharding": ["block", "height", "width"] if target.cores > 1 else ["block"],
             "multicast": [1, 0] if target.cores > 1 else [1],
-            "input_in": PLACES,
-            "weight_in": PLACES,
-            "out_in": PLACES,
+            "input_in": _PLACES,
+            "weight_in": _PLACES,
+            "out_in": _PLACES,
             "edges": ["mask", "pad"],
         }
 
@@ -96,14 +100,16 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
     def guess(self, work: WorkloadT, target: Npu, held: tuple[tuple[str, Any], ...] = ()) -> Knobs:
         """The knobs that rough arithmetic favours, with `held` ones fixed. If nothing fits, the smallest."""
         ranges = self.knobs(work, target) | {name: [value] for name, value in held}
-        best = {name: values[0] for name, values in ranges.items()}
-        # Blocks and sharding pull on each other, so they move together; the rest one at a time.
-        groups = [("depth",), ("m_block", "n_block", "sharding", "sums"), ("k_block",), ("order",), ("out_depth",)]
-        for group in groups + groups[1:3]:
-            names = [name for name in group if name in ranges]
-            points = (dict(zip(names, each, strict=True)) for each in itertools.product(*map(ranges.get, names)))
-            best = min((best | point for point in points), key=lambda knobs: self._rough(work, target, knobs))
-        return best
+        rough = functools.cache(lambda values: self._rough(work, target, dict(zip(ranges, values, strict=True))))
+        found = []
+        for first in _FIRST_K_BLOCKS:
+            length = max([ranges["k_block"][0], *(size for size in ranges["k_block"] if size <= first)])
+            best = {name: values[0] for name, values in ranges.items()} | {"k_block": length}
+            for group in _DESCENT:
+                choices = [ranges[name] if name in group else [best[name]] for name in ranges]
+                best = dict(zip(ranges, min(itertools.product(*choices), key=rough), strict=True))
+            found.append(tuple(best.values()))
+        return dict(zip(ranges, min(found, key=rough), strict=True))
 
     def features(self, work: WorkloadT, target: Npu, knobs: Knobs) -> dict[str, float]:
         plans, memory = self.plans(work, target, knobs), self.memory(work, target, knobs)

@@ -123,11 +123,14 @@ class Plan:
         shared = (columns, rows) if self.multicast else (1, 1)
         reads = math.prod(self.cores) * (a * a_in_dram / shared[0] + b * b_in_dram / shared[1])
         hops = min(max(shared), target.rows + target.columns)
+        # A byte's cycles on its way to the first core. A multicast then sends it again.
+        link = 1 / target.noc_bytes_per_cycle
+        fetch = link + target.request_cycles / (unit.m * unit.k * ELEMENT_BYTES[unit.dtype])
         return {
             "compute": calls * (unit.call_cycles + unit.fill_cycles / fold),
             "l1": calls * (feed / target.l1_bytes_per_cycle + drain),
             "dram": reads / (target.dram_bytes_per_cycle * target.read_efficiency),
-            "noc": max(a * (1 + (shared[0] > 1)), b * (1 + (shared[1] > 1))) / target.noc_bytes_per_cycle,
+            "noc": max(a * (fetch + link * (shared[0] > 1)), b * (fetch + link * (shared[1] > 1))),
             "latency": steps * (target.dram_latency_cycles * (a_in_dram or b_in_dram) + target.hop_cycles * hops),
         }
 

@@ -31,7 +31,7 @@ class Modelled(Artifact):
     origin: tuple[str, bytes] | None
 
     @functools.cached_property
-    def library(self) -> bytes:  # type: ignore[override]
+    def library(self) -> bytes:
         return _compile(self.module_json)
 
 

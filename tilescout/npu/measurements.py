@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ MOST_ROWS = 5000
 _TYPE_NAMES = {"bfloat8_b": "bfp8", "bfloat4_b": "bfp4", "bf16": "bfloat16", "fp16": "float16"}
 _BLOCKS = ("in0_block_w", "out_subblock_h", "out_subblock_w", "out_block_h", "out_block_w", "per_core_m", "per_core_n")
 _STORAGE = {"in0_storage": ("a", "input_in"), "in1_storage": ("b", "weight_in"), "out_storage": ("out", "out_in")}
+_SYSTOLIC = ("array_rows", "array_cols", "dataflow", "compute_cycles", "stall_cycles")
+_COLUMNS = ("m", "n", "k", "time_ns", "dtype", "math_fidelity", "grid", *_STORAGE, *_BLOCKS, *_SYSTOLIC)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ def read_measurements(path: tables.File, target: Npu) -> list[Measured]:
     rows = tables.read_table(path, ["m", "n", "k"])
     if not 1 <= len(rows) <= MOST_ROWS:
         raise Error(f"{path} has {len(rows):,} rows under its header. It needs from 1 to {MOST_ROWS:,}.")
+    if unused := sorted({column for row in rows for column in row.cells} - {*_COLUMNS}):
+        warnings.warn(
+            f"{path}: the columns {', '.join(unused)} are ignored. {suggest(unused[0], _COLUMNS)}", stacklevel=2
+        )
     found, problems = [], []
     for row in rows:
         try:

@@ -1,7 +1,7 @@
 """A program's modelled time, and the figures that explain it."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 from tilescout.npu.costs import moved_bytes
@@ -35,8 +35,8 @@ def figures(job: Job, work: Workload, target: Npu) -> dict[str, Any]:
     # SCALE-Sim reports the number of a systolic array's last cycle, counting from 0.
     unit_cycles = round(spent.get("compute", 0) + spent.get("fill", 0)) - any(task.folds for task in calls)
 
-    moved: dict[str, float] = Counter()
-    busy: dict[str, float] = Counter(launch=round(target.launch_cycles))
+    moved: dict[str, float] = defaultdict(float)
+    busy: dict[str, float] = defaultdict(float, launch=target.launch_cycles)
     for task, runs in job.tasks():
         for level, size in moved_bytes(task).items():
             moved[level] += size
