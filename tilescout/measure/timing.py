@@ -25,7 +25,9 @@ def wall_clock(call: Call, seconds: float) -> float:
     if before - start > max(0.1, seconds):
         return before - start
     times: list[float] = []
-    while not times or before - start < seconds:
+    # A median of three survives one call that loses its CPU.
+    least = 3 if before - start < seconds else 1
+    while len(times) < least or before - start < seconds:
         call()
         after = time.perf_counter()
         times.append(after - before)

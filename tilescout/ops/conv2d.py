@@ -86,14 +86,9 @@ class Convolution(Contraction):
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Conv2d(Convolution):
     op = "conv2d"
-    hints = ("algo",)
+    hints = trailing = ("algo",)
 
     algo: str = field(choice("auto", "im2col", "direct", "winograd"), "auto")
-
-    @classmethod
-    def _fields_in_order(cls) -> list[Any]:
-        algo, *others = super()._fields_in_order()
-        return [*others, algo]
 
     @property
     def padded(self) -> tuple[int, int]:

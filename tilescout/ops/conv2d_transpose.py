@@ -16,13 +16,9 @@ class Conv2dTranspose(Convolution):
     """Each input pixel adds its kernel to the output at `stride` times its place. `pad` crops the output."""
 
     op = "conv2d_transpose"
+    trailing = ("output_pad",)
 
     output_pad: tuple[int, int] = field(sizes(0), (0, 0))
-
-    @classmethod
-    def _fields_in_order(cls) -> list[Any]:
-        output_pad, *others = super()._fields_in_order()
-        return [*others, output_pad]
 
     @property
     def flops(self) -> int:

@@ -25,6 +25,8 @@ class Workload(ABC):
     op: ClassVar[str]
     # Fields that steer the search, and are no part of the workload's identity in a log.
     hints: ClassVar[tuple[str, ...]] = ()
+    # The operator's own fields that its text gives after those that it shares.
+    trailing: ClassVar[tuple[str, ...]] = ()
 
     dtype: str
     out_dtype: str
@@ -160,7 +162,7 @@ class Workload(ABC):
         """The operator's own fields, then those that it shares. Logs match on this order: add, but never reorder."""
         fields = {field.name: field for field in dataclasses.fields(cls)}
         names = (name for owner in cls.__mro__ for name in inspect.get_annotations(owner) if name in fields)
-        return [fields[name] for name in dict.fromkeys(names)]
+        return [fields[name] for name in sorted(dict.fromkeys(names), key=lambda name: name in cls.trailing)]
 
     def _text(self, fields: dict[str, Any]) -> str:
         return f"{self.op}:" + ",".join(f"{name}={spell(value)}" for name, value in fields.items())
