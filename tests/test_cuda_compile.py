@@ -10,9 +10,10 @@ import tvm
 
 import tilescout as ts
 from tilescout.deploy import cuda_plan, load
-from tilescout.logs.store import Store
+from tilescout.logs.record import fastest
+from tilescout.logs.store import SHIPPED, Store
 from tilescout.measure import cuda_rig, cuda_toolchain
-from tilescout.measure.program import write_program
+from tilescout.measure.program import program_hash, write_program
 from tilescout.search.build import choose
 from tilescout.search.job_files import read_workloads
 from tilescout.space import Space, families
@@ -154,3 +155,12 @@ def test_a_reference_made_in_shares_is_the_whole_one(text, monkeypatch):
         spoilt = rig.expected.copy()
         spoilt[(-1,) * spoilt.ndim] = np.nan
         assert rig.compare(spoilt, rig.expected).problem.startswith("1 of")
+
+
+@pytest.mark.parametrize("work", BENCHMARK, ids=str)
+def test_the_shipped_record_still_describes_its_program(work):
+    """If this fails, a family has changed: tune that workload again on the GPU, with tuning_logs as the log."""
+    best = fastest(each for each in Store(SHIPPED).records(work.key) if each.measured_on(HOPPER))
+    space = Space(work, HOPPER)
+    assert space.contains(best.candidate)
+    assert program_hash(write_program(space.families[best.family], work, HOPPER, best.knobs)) == best.program

@@ -12,7 +12,7 @@ from tilescout.intrinsics.ptx import Expression, constant
 from tilescout.intrinsics.vector import constant_like, convert
 from tilescout.ops import layers
 from tilescout.schedules.cuda.writer import Call, Global, KernelWriter
-from tilescout.schedules.formula import HALVES, REDUCTIONS, clamped, expression
+from tilescout.schedules.formula import HALVES, REDUCTIONS, Functions, clamped, expression
 from tilescout.schedules.writer import Index, ceil_div
 
 _THREADS = 256
@@ -27,7 +27,7 @@ def write_elementwise(call: Call, name: str, layer: layers.Elementwise) -> None:
         loaded = [
             _value(writer.array(f"x{number}"), access.place(position)) for number, access in enumerate(layer.accesses)
         ]
-        faster = {
+        faster: Functions = {
             "gelu": partial(ptx_math.gelu, writer.let),
             "round_to": lambda x, half: ptx_math.widen(ptx_math.narrow(x, half), half),
         }
