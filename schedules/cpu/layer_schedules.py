@@ -43,7 +43,8 @@ def schedule_function(function: Any, target: Cpu) -> Any:
         return function
     for block in blocks if target.threads > 1 else ():
         loops, axes = schedule.get_loops(block), schedule.get(block).iter_vars
-        iterations, outer = 1, []
+        iterations = 1
+        outer: list[Any] = []
         for number, (loop, axis) in enumerate(zip(loops, axes, strict=False)):
             extent = schedule.get(loop).extent
             iterations *= extent.value if isinstance(extent, tirx.IntImm) else 1

@@ -81,8 +81,8 @@ def _plane(values: Any, filler: int) -> Shape:
 
 def convolution(node: Node, weight_shape: Shape) -> functools.partial[Tensor]:
     """The node's product of a channels-last image and weights."""
-    fields = Window.of(node, weight_shape[2:]).fields() | {"groups": node.get("group", 1), "oc": weight_shape[0]}
-    return functools.partial(convolve, Conv2d, **fields)
+    fields = Window.of(node, weight_shape[2:]).fields()
+    return functools.partial(convolve, Conv2d, groups=node.get("group", 1), oc=weight_shape[0], **fields)
 
 
 def convolve(op: Any, x: Tensor, weight: Tensor, **fields: Any) -> Tensor:

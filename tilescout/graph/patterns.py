@@ -138,7 +138,7 @@ def _masked_product(scores: Tensor, most: int) -> tuple[Tensor, float, list[Tens
     return None
 
 
-def _maskings(scores: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _maskings(scores: Tensor) -> Iterator[tuple[Tensor, ...]]:
     yield from _operands(scores, "add")
     if scores.op == "where":
         condition, *arms = scores.inputs

@@ -12,6 +12,7 @@ def sample_inputs(graph: Graph, given: Mapping[str, np.ndarray] | None = None) -
     """Random floats, bytes and indices. Other integers and booleans are usually masks or lengths, and are ones."""
     generator = np.random.default_rng(0)
     arrays: dict[str, np.ndarray] = {}
+    values: np.ndarray
     for name, tensor in graph.inputs.items():
         dtype = numpy_type(tensor.dtype)
         if extents := [guard.extent for guard in graph.guards if guard.indices.storage is tensor]:

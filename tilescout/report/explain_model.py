@@ -77,7 +77,7 @@ def explain_model(
     inputs = sample_inputs(graph)
     times: Any = _layer_seconds(model, inputs) if machine.runnable else [None] * len(model.layers)
     device = model._plan.device
-    layers = [
+    layers: list[dict[str, Any]] = [
         about | {"device": device, "seconds": seconds} for about, seconds in zip(model.layers, times, strict=True)
     ]
     facts: dict[str, Any] = {"model": file.name, "target": str(machine), "threads": model.threads, "seconds": None}
