@@ -62,7 +62,7 @@ def test_a_function_that_fails_or_is_wrong_is_a_logged_failure(space):
 
     failed, wrong = space.attempt(misspelt), space.attempt(drops_a_term)
     assert (failed.record.outcome, wrong.record.outcome, wrong.seconds) == ("build_error", "wrong", None)
-    assert "product" in repr(failed)
+    assert "'get-block'. Cannot find a block with the name: product" in repr(failed)
     assert "2 failed" in repr(space.history())
     with pytest.raises(ts.BuildError, match="elements are wrong"):
         wrong.kernel()

@@ -67,6 +67,7 @@ def test_the_command_fails_on_a_regression_and_its_output_is_a_baseline(cli, tmp
     saved(tmp_path, result(1e-12))
     output = cli(*arguments, "--json", status=1).json
     assert output["baseline"][0]["regressed"]
-    output["results"][0]["timings"]["tilescout"]["seconds"] = 1000
-    (tmp_path / "before.json").write_text(json.dumps(output))
-    assert f"ok: {WORK}: 1000 s before" in cli(*arguments).stdout
+    (tmp_path / "after.json").write_text(json.dumps(output))
+    _, change = Baseline(tmp_path / "after.json", [WORK], CPU).compare(WORK, lambda: result(1e-12))
+    assert change.before == output["baseline"][0]["now"]
+    assert str(change).startswith(f"ok: {WORK}")

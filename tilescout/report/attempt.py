@@ -11,6 +11,7 @@ from tilescout.logs.store import Store
 from tilescout.ops import Workload
 from tilescout.report import units
 from tilescout.report.display import Block, Table, View
+from tilescout.report.history import brief_cause
 from tilescout.search.build import Choice
 from tilescout.search.history import History
 from tilescout.search.trials import FunctionFamily
@@ -42,7 +43,7 @@ class Attempt(View):
     def _choice(self) -> Choice:
         record, work, target = self.record, self.workload, self.target
         if not self.ok:
-            raise BuildError(f"{record.candidate} did not work ({record.outcome}): {record.cause}")
+            raise BuildError(f"{record.candidate} did not work ({record.outcome}): {brief_cause(record)}")
         from tilescout.measure.program import compile_program
 
         space = Space(work, target)
@@ -67,7 +68,7 @@ class Attempt(View):
 
     def _blocks(self) -> Iterator[Block]:
         record = self.record
-        rows = [("schedule", str(record.candidate)), (record.outcome.replace("_", " "), str(record.cause))]
+        rows = [("schedule", str(record.candidate)), (record.outcome.replace("_", " "), brief_cause(record))]
         if self.ok:
             speed = f"{units.duration(self.seconds)}, {units.rate(self.workload.flops, self.seconds)}"
             rows[1:] = [("speed", speed + " (modelled)" * record.modelled), ("checked", str(record.checked))]

@@ -148,7 +148,7 @@ def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Expla
     if profile and target.kind != "cuda":
         raise TargetError(f"A profile comes from Nsight Compute, so it is for CUDA and not for {target}.")
     details = importlib.import_module(f"tilescout.report.explain_{target.kind}").details
-    facts = {
+    facts: dict[str, Any] = {
         "workload": str(work),
         "target": target.identity,
         "origin": choice.origin,
@@ -164,7 +164,8 @@ def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Expla
         "scratch_bytes": choice.artifact.details.get("scratch_bytes"),
     }
     records = [each for each in store.with_shipped(work.key) if each.measured_on(target)]
-    found = details(choice, *{"cpu": [records], "cuda": [profile]}.get(target.kind, []))
+    extras: dict[str, list[Any]] = {"cpu": [records], "cuda": [profile]}
+    found = details(choice, *extras.get(target.kind, []))
     facts |= {name: value for name, value in found.items() if value is not None or name not in facts}
     facts["gflops"] = work.flops / facts["seconds"] / 1e9 if facts["seconds"] else None
     facts["loops"] = facts.get("loops") or loops_of(choice)
@@ -198,7 +199,8 @@ def _steps(choice: Choice) -> list[str]:
     if any(FLAT in function.attrs for function in choice.program.module.functions.values()):
         return []
     schedule = space.families[candidate.family].schedule(space.work, space.target, dict(candidate.knobs))
-    if hasattr(trace := getattr(schedule, "trace", None), "as_python"):
+    trace: Any = getattr(schedule, "trace", None)
+    if hasattr(trace, "as_python"):
         return [re.sub(r", (preserve_unit_iters|disable_predication)=\w+", "", str(line)) for line in trace.as_python()]
     instructions = trace[0] if isinstance(trace, list) and trace and isinstance(trace[0], list) else []
     return [f"{each[0]}({', '.join(map(str, [*each[1], *each[2]]))})" for each in instructions if len(each) == 4]

@@ -16,7 +16,7 @@ LINE_BYTES = 64
 _MOST_RUNS = 1 << 18
 # Addresses this far apart share a set of L1.
 _L1_WAY_BYTES = 4096
-_OPERATIONS = {
+_OPERATIONS: dict[type, Any] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
     tirx.Mul: operator.mul,

@@ -119,8 +119,8 @@ class History(View):
             if record.ok:
                 name = record.family if record.family in named else "other families"
                 series.setdefault(name, []).append((number, _seconds(record) * scale))
-        for number, (name, points) in enumerate(series.items()):
-            chart.axes.plot(*zip(*points, strict=True), ls="", ms=4, label=literal(name, 24), **style(number))
+        for number, (label, points) in enumerate(series.items()):
+            chart.axes.plot(*zip(*points, strict=True), ls="", ms=4, label=literal(label, 24), **style(number))
         trials = range(1, len(self.records) + 1)
         chart.axes.step(trials, np.array(self.best_so_far()) * scale, GREY, where="post", zorder=1, label="best so far")
         if failed := [number for number, record in zip(trials, self.records, strict=True) if not record.ok]:
@@ -165,10 +165,16 @@ def failures(records: Iterable[Record]) -> list[tuple[int, str, str, str]]:
     groups: dict[tuple[str, ...], list[Record]] = {}
     for record in records:
         if not record.ok:
-            pattern = re.sub(r"-?\d[\d,.e+-]*|\bnan\b", "", str(record.cause)[:500])
+            pattern = re.sub(r"-?\d[\d,.e+-]*|\bnan\b", "", brief_cause(record))
             groups.setdefault((record.outcome, record.family, pattern), []).append(record)
-    rows = [(len(each), each[0].outcome, each[0].family, str(each[0].cause or "")[:500]) for each in groups.values()]
+    rows = [(len(each), each[0].outcome, each[0].family, brief_cause(each[0])) for each in groups.values()]
     return sorted(rows, key=lambda row: -row[0])
+
+
+def brief_cause(record: Record) -> str:
+    """TVM puts the whole program between the primitive that failed and the reason."""
+    before, _, rest = (record.cause or "").partition("The IR with diagnostic is:")
+    return (before + rest.rpartition("Error message: ")[2]).replace("ScheduleError: ", "")[:500]
 
 
 def _seconds(record: Record) -> float:

@@ -111,7 +111,9 @@ def render(entries: list[Entry], title: str) -> str:
     widest = max((ratio for entry in entries for ratio in list(entry.ratios.values())[:1]), default=1)
     headings = "".join(f'<th scope="col"><button>{heading}</button></th>' for heading in _HEADINGS)
     rows = "\n".join(_row(number, entry, max(widest, 1.25)) for number, entry in enumerate(entries))
-    sections = "\n".join(_section(number, entry, id(entry) in pictured) for number, entry in enumerate(entries))
+    sections = "\n".join(
+        _section(number, entry, id(entry) in pictured, entry is longest[0]) for number, entry in enumerate(entries)
+    )
     style, script = (Path(__file__).with_suffix(suffix).read_text() for suffix in (".css", ".js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
@@ -150,8 +152,9 @@ def write(path: Path, text: str) -> None:
 def _row(number: int, entry: Entry, widest: float) -> str:
     facts = entry.to_json()
     time_taken = units.duration(facts["seconds"]) + (" (modelled)" if facts["modelled"] else "")
+    name = escape(facts["workload"]).replace(",", ",<wbr>")
     cells = [
-        f'<td class="name"><a href="#search-{number}">{escape(facts["workload"])}</a></td>',
+        f'<td class="name"><a href="#search-{number}">{name}</a></td>',
         f"<td>{escape(_target(entry.target))}</td>",
         _number(facts["trials"], f"{facts['trials']:,}"),
         _number(facts["failed"], f"{facts['failed']:,}"),
@@ -194,16 +197,15 @@ def _sparkline(best: Sequence[float]) -> str:
     steps = "".join(
         f"H{100 * trial / len(best):.1f}V{2 + 24 * (math.log(first) - math.log(s)) / depth:.1f}" for trial, s in gains
     )
-    label = f"{units.duration(first)} to {units.duration(last)}"
+    label = f"{units.duration(first)} to {units.duration(last)}" if last < first else "no gain"
     line = f'<path d="M{100 * gains[0][0] / len(best):.1f} 2{steps}H100"/>'
     return f'<svg viewBox="0 0 100 28" role="img" aria-label="{label}">{line}</svg><small>{label}</small>'
 
 
-def _section(number: int, entry: Entry, pictures: bool) -> str:
+def _section(number: int, entry: Entry, pictures: bool, opened: bool) -> str:
     _, *blocks = entry.history._blocks(analyse=pictures)
     drawn = [block for block in blocks if isinstance(block, Picture)]
     if drawn and not Picture.possible():
         blocks = [block for block in blocks if not isinstance(block, Picture)] + drawn[:1]
     name = escape(f"{entry.history.workload} on {_target(entry.target)}")
-    opened = " open" if number == 0 else ""
-    return f'<details id="search-{number}"{opened}><summary>{name}</summary>{as_html(blocks)}</details>'
+    return f'<details id="search-{number}"{" open" * opened}><summary>{name}</summary>{as_html(blocks)}</details>'
