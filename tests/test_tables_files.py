@@ -39,6 +39,7 @@ def test_doubtful_rows_are_not_guessed(tmp_path):
     ambiguous, long = read(tmp_path, "op;m\nmatmul;1.000\nmatmul;1;2\n")
     assert "1.000 or 1000" in ambiguous.problem
     assert "3 cells" in long.problem
+    assert read(tmp_path, "op,m\n#REF!,1\n")[0].cells == {"op": "#REF!", "m": "1"}
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 100
 # What pandas, R, databases and spreadsheets write for an empty cell.
 _EMPTY = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
+# Not a spreadsheet's #DIV/0!, #NAME? or #N/A, nor a row's number as in #1.
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$|\d+$)")
 _NUMBER = {
     ".": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([, ']\d{3})+)(\.\d+)?(e[+-]?\d+)?", re.IGNORECASE),
     ",": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([. ']\d{3})+)(,\d+)?(e[+-]?\d+)?", re.IGNORECASE),
@@ -64,7 +66,7 @@ def read_table(path: File, required: Collection[str], error: type[Error] = Error
     rows = [
         (line, cells)
         for line, cells in _split(text, delimiter, path, error)
-        if line > header_line and any(cells) and not cells[0].startswith("#") and list(map(_name, cells)) != names
+        if line > header_line and any(cells) and not _COMMENT.match(cells[0]) and list(map(_name, cells)) != names
     ]
     marks = _decimal_marks([cell for _, cells in rows for cell in cells], delimiter)
     return [_row(line, cells, names, marks) for line, cells in rows]
