@@ -56,7 +56,7 @@ def tune(
     plan = read_plan(each for each in workloads if each not in models)
     flags = {"target": target, "trials": trials, "seconds": seconds, "threads": threads, "logs": logs, "seed": seed}
     flags |= {"family": family, "strategy": strategy, "ray": ray, "rpc": rpc}
-    settings = plan.settings | {name: value for name, value in flags.items() if value is not None}
+    settings: dict[str, Any] = plan.settings | {name: value for name, value in flags.items() if value is not None}
     options.load_plugins(plugins)
     _add_models(plan, models, shapes or [], settings)
     alone = len(workloads) == 1 and not is_file(workloads[0])
@@ -68,7 +68,7 @@ def tune(
         note("Interrupted. Every finished trial is in the log, and the same command resumes.")
         raise typer.Exit(130) from None
     if alone:
-        _report_one(*outcomes.values(), measured_here=ray is None and rpc is None, as_json=as_json)
+        _report_one(next(iter(outcomes.values())), measured_here=ray is None and rpc is None, as_json=as_json)
     else:
         _report_job(outcomes, as_json)
 

@@ -98,7 +98,8 @@ class Record:
             raise ValueError("it has no time")
         if not all(isinstance(value, (str, *_NUMBER)) for value in data["knobs"].values()):
             raise ValueError("a knob is not a number or text")
-        return cls(**({"tvm": ""} | fields))
+        fields.setdefault("tvm", "")
+        return cls(**fields)
 
 
 def _refuse_constant(name: str) -> None:

@@ -129,7 +129,7 @@ class _RemoteCall:
 
 
 class BoardRig(Rig):
-    clock = staticmethod(_RemoteCall.seconds)  # type: ignore[arg-type]
+    clock = staticmethod(_RemoteCall.seconds)  # type: ignore[assignment]
 
     def __init__(self, address: Address, work: Workload, target: Cpu) -> None:
         super().__init__(work, target)

@@ -84,7 +84,7 @@ def connect(address: str, target: str | Target, threads: int | None) -> tuple[La
         resolved = targets.resolve(target, threads)
         target = resolved if resolved.modelled else target
     if isinstance(target, Target) and not target.modelled:
-        target, threads = target.name, target.threads if kind == "cpu" else None
+        threads, target = target.threads if kind == "cpu" else None, target.name
     joined = not ray.is_initialized()
     if joined:
         if address != "auto":
@@ -159,7 +159,9 @@ class ClusterLab(Lab):
                 raise TuningError(f"The Ray cluster has no node that is free and can run {self._request[0]}.{reasons}")
             awaited = {node.pending: node for node in self._nodes if node.pending}
             patience = max(0.0, min(_POLL_SECONDS, self.deadline - time.monotonic()))
-            for answer in self._ray.wait(list(awaited), timeout=patience)[0] if awaited else time.sleep(patience) or ():
+            if not awaited:
+                time.sleep(patience)
+            for answer in self._ray.wait(list(awaited), timeout=patience)[0]:
                 self._receive(awaited[answer])
 
     def _recruit(self) -> None:

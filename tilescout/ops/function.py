@@ -62,7 +62,7 @@ class Function(Workload):
             out = tvm.runtime.tensor(np.full(self.output.shape, start, numpy_type(self.out_dtype)))
             unscheduled(*(tvm.runtime.tensor(arrays[each.name]) for each in self.inputs), out)
             results.append(out.numpy().astype(np.float64))
-        if not np.array_equal(*results, equal_nan=True):
+        if not np.array_equal(results[0], results[1], equal_nan=True):
             raise WorkloadError(f"{self.name} must write all of its last parameter, whatever that held before.")
         return results[0]
 

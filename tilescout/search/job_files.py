@@ -22,7 +22,20 @@ _SETTINGS: dict[str, Any] = {
 }
 _LISTS = ("workloads", "workload")
 # Columns that are for people to read.
-_REMARKS = ("name", "layer", "model", "label", "id", "index", "comment", "comments", "note", "notes", "remarks", "description")
+_REMARKS = (
+    "name",
+    "layer",
+    "model",
+    "label",
+    "id",
+    "index",
+    "comment",
+    "comments",
+    "note",
+    "notes",
+    "remarks",
+    "description",
+)
 
 # A line's number, and its workload as text or as fields, or what is wrong with it.
 Line = tuple[int, str | dict[str, Any] | WorkloadError]

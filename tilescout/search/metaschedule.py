@@ -2,8 +2,8 @@
 
 Each of MetaSchedule's tasks is a lane that carries one batch of trials at a time, so that its scheduler can keep
 many in flight: a lane's strategy takes the job's next batch, the builder hands that to the lab, the runner gives a
-future for each trial, and the cost model learns when a lane's futures are joined. A candidate travels as a stub that
-names it. Builders apply the knobs in their own processes, so a family that fails there fails alone.
+future for each trial, and the cost model learns when a lane's futures are joined. MetaSchedule sees only a stub of
+each candidate. Builders apply the knobs in their own processes, so a family that fails there fails alone.
 """
 
 import functools

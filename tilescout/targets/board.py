@@ -6,7 +6,7 @@ from tilescout.errors import TargetError
 from tilescout.targets import cpu
 
 # A board's caches are not asked for, so that its programs can be rebuilt without it. These fit nearly any.
-_CACHES = {"l1_bytes": 32 << 10, "l2_bytes": 512 << 10, "l3_bytes": 2 << 20}
+_CACHES = (32 << 10, 512 << 10, 2 << 20)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,4 +21,4 @@ def resolve(variant: str, threads: int | None) -> Board:
     if not instructions or not host:
         raise TargetError(f"cpu:{variant} needs both instructions and a host, as in cpu:neon@board.")
     plain = cpu.resolve(instructions, threads)
-    return Board(**vars(plain) | _CACHES | {"name": f"{plain.name}@{host}", "device": f"board {host}"})
+    return Board(f"{plain.name}@{host}", f"board {host}", plain.instructions, *_CACHES, plain.threads)
