@@ -1,5 +1,7 @@
 """Candidates that go wrong become records, and users' own families run wherever they were defined."""
 
+import runpy
+
 import numpy as np
 import pytest
 from families import SMALL, program, register_faulty
@@ -106,6 +108,52 @@ def test_a_users_family_is_tuned_and_its_edits_are_noticed():
         again = ts.tune(SMALL, family="tiled", trials=1, **ONE)
     assert [record.knobs for record in again.records] == [result.best.knobs]
     assert ts.build(SMALL, **ONE).origin == "tuned"
+
+
+SCRIPT = """
+import tvm
+from tvm.script import tirx as T
+import tilescout as ts
+
+@T.prim_func(s_tir=True)
+def meaning(x: T.handle, y: T.handle, z: T.handle):
+    a = T.match_buffer(x, (1,), offset_factor=1, align=4)
+    b = T.match_buffer(y, (4,), offset_factor=1, align=4)
+    c = T.match_buffer(z, (4,), offset_factor=1, align=4)
+    with T.sblock("root"):
+        T.reads(c[0:4], a[0], b[0:4])
+        T.writes(c[0:4])
+        for lane in range(4):
+            with T.sblock("update"):
+                i = T.axis.spatial(4, lane)
+                c[i] = c[i] + a[0] * b[i]
+
+tvm.s_tir.TensorIntrin.register("scripts_axpy", meaning, meaning, override=True)
+
+@ts.register
+class Tensorized(ts.Family):
+    name, op, target = "tensorized", "matmul", "cpu"
+
+    def knobs(self, work, target):
+        return {"unroll": [0, 1]}
+
+    def schedule(self, work, target, knobs):
+        schedule = tvm.s_tir.Schedule(work.definition())
+        rows, columns, terms = schedule.get_loops("matmul")
+        outer, lane = schedule.split(columns, [None, 4])
+        schedule.reorder(rows, outer, terms, lane)
+        schedule.decompose_reduction("matmul", terms)
+        schedule.tensorize(lane, "scripts_axpy")
+        if knobs["unroll"]:
+            schedule.unroll(terms)
+        return schedule
+"""
+
+
+def test_a_scripts_intrinsic_reaches_the_builders(tmp_path):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    runpy.run_path(str(script), run_name="__main__")
+    assert [record.cause for record in ts.tune(SMALL, family="tensorized", **ONE).records] == [None, None]
 
 
 def test_a_function_over_a_schedule_is_rebuilt_from_its_trace():

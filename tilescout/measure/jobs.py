@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilescout.deploy.artifact import Artifact
-from tilescout.measure import backend
+from tilescout.measure import backend, user_code
 from tilescout.measure.rig import Leader, Measurement, Rig
 from tilescout.ops import Workload
 from tilescout.space import Family, Knobs
@@ -32,9 +32,10 @@ def load_compiler(target: Target, overlapping: bool) -> None:
         importlib.import_module(f"tilescout.{module}")
 
 
-def build(family: Family[Any, Any], work: Workload, target: Target, knobs: Knobs) -> Built:
+def build(family: Family[Any, Any], work: Workload, target: Target, knobs: Knobs, intrinsics: dict[str, str]) -> Built:
     from tilescout.measure.program import compile_program, program_hash, write_program
 
+    user_code.register(intrinsics)
     program = write_program(family, work, target, knobs)
     return Built(compile_program(program, work, target), program_hash(program), program.trace)
 

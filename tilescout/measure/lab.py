@@ -13,11 +13,11 @@ from typing import Any, Self
 
 from tilescout.deploy import host
 from tilescout.errors import TuningError
-from tilescout.measure import jobs
+from tilescout.measure import jobs, user_code
 from tilescout.measure.jobs import Built
 from tilescout.measure.memory import available_memory
 from tilescout.measure.rig import Leader, Measurement, Rig
-from tilescout.measure.trial import Contest, Lab, Trial
+from tilescout.measure.trial import Lab, Trial
 from tilescout.measure.worker import Worker, WorkerFailure
 from tilescout.ops import Workload
 from tilescout.space import Candidate
@@ -111,6 +111,9 @@ class LocalLab(Lab):
 
     def submit(self, trials: list[Trial]) -> None:
         contest = trials[0].contest
+        if [trial for trial in trials if user_code.edited(trial.family)]:
+            for builder in (each for each in _crew.builders if not each.busy):
+                builder.stop()
         if contest.holder and not contest.leader and not self._target.modelled:
             (family, knobs, seconds), contest.holder = contest.holder, None
             self._unbuilt.append(holder := Trial(contest, family, Candidate(family.name, knobs)))
@@ -175,29 +178,31 @@ class LocalLab(Lab):
         worker.state = state
 
     def _build(self, builder: Worker, trial: Trial) -> None:
-        contest = trial.contest
+        contest, intrinsics = trial.contest, user_code.intrinsics()
 
         def built(answer: Built | WorkerFailure) -> None:
+            failed = isinstance(answer, WorkerFailure)
+            if failed and user_code.supplies(str(answer)) and user_code.intrinsics().keys() != intrinsics.keys():
+                return self._unbuilt.appendleft(trial)
             seconds = self._holders.pop(trial, None)
             if isinstance(answer, WorkerFailure):
-                self._fail(trial, answer, "build_error")
+                trial.fail(answer, "build_error")
             elif seconds:
                 contest.leader = Leader(answer.artifact, seconds)
             elif not trial.error:
                 self._built.append((trial, answer))
 
-        limit = self._time_limit or _BUILD_SECONDS
-        self._send(builder, built, limit, jobs.build, trial.family, contest.work, contest.target, trial.candidate.knobs)
+        recipe = trial.family, contest.work, contest.target, trial.candidate.knobs, intrinsics
+        self._send(builder, built, self._time_limit or _BUILD_SECONDS, jobs.build, *recipe)
 
     def _measure(self, trial: Trial, built: Built) -> None:
         contest = trial.contest
 
         def measured(answer: Measurement | WorkerFailure) -> None:
             if isinstance(answer, WorkerFailure):
-                self._fail(trial, answer, "crash", program=built.program)
+                trial.fail(answer, "crash", program=built.program)
             else:
-                trial.findings = _findings(answer, built)
-                _update_leader(contest, answer, built)
+                trial.conclude(answer, built)
             if isinstance(answer, WorkerFailure) or answer.verdict.problem:
                 # A wrong kernel may have written anywhere, and a GPU that has faulted stays so for its process.
                 self._runner.stop()
@@ -219,14 +224,6 @@ class LocalLab(Lab):
     def _has_state(worker: Worker, state: object) -> bool:
         return worker.alive and worker.state == state
 
-    @staticmethod
-    def _fail(trial: Trial, failure: WorkerFailure, if_raised: str, **known: Any) -> None:
-        if failure.kind == "machine":
-            trial.error = TuningError(f"Cannot try schedules for {trial.contest.work}: {failure}")
-        else:
-            outcome = if_raised if failure.kind == "raised" else failure.kind
-            trial.findings = {"outcome": outcome, "cause": str(failure), **known}
-
 
 def trial_seconds() -> float | None:
     """The user's limit on each build and each run, if any."""
@@ -239,23 +236,3 @@ def trial_seconds() -> float | None:
     if not limit > 0:
         raise TuningError(f"TILESCOUT_TRIAL_SECONDS must be a positive number, not {text!r}.")
     return limit
-
-
-def _update_leader(contest: Contest, result: Measurement, built: Built) -> None:
-    to_beat = contest.leader.seconds if contest.leader else math.inf
-    if result.seconds is not None and result.seconds < to_beat and not contest.target.modelled:
-        contest.leader = Leader(built.artifact, result.seconds)
-
-
-def _findings(result: Measurement, built: Built) -> dict[str, Any]:
-    return {
-        "outcome": "wrong" if result.verdict.problem else "ok",
-        "cause": result.verdict.problem,
-        "checked": result.verdict.checked,
-        "error": result.verdict.error,
-        "seconds": result.seconds,
-        "samples": [float(f"{sample:.5g}") for sample in result.samples],
-        "program": built.program,
-        "trace": built.trace,
-        "details": built.artifact.details | result.details,
-    }

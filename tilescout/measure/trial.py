@@ -6,8 +6,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tilescout.errors import Error, TargetError
-from tilescout.measure.rig import Leader
+from tilescout.errors import Error, TargetError, TuningError
+from tilescout.measure.jobs import Built
+from tilescout.measure.rig import Leader, Measurement
+from tilescout.measure.worker import WorkerFailure
 from tilescout.ops import Workload
 from tilescout.space import Candidate, Family, Knobs
 from tilescout.targets import Target
@@ -35,6 +37,30 @@ class Trial:
     # When it has finished: the fields of its record, or an error that is no fault of the candidate.
     findings: dict[str, Any] | None = None
     error: Error | None = None
+
+    def conclude(self, result: Measurement, built: Built) -> None:
+        contest = self.contest
+        to_beat = contest.leader.seconds if contest.leader else math.inf
+        if result.seconds is not None and result.seconds < to_beat and not contest.target.modelled:
+            contest.leader = Leader(built.artifact, result.seconds)
+        self.findings = {
+            "outcome": "wrong" if result.verdict.problem else "ok",
+            "cause": result.verdict.problem,
+            "checked": result.verdict.checked,
+            "error": result.verdict.error,
+            "seconds": result.seconds,
+            "samples": [float(f"{sample:.5g}") for sample in result.samples],
+            "program": built.program,
+            "trace": built.trace,
+            "details": built.artifact.details | result.details,
+        }
+
+    def fail(self, failure: WorkerFailure, if_raised: str, **known: Any) -> None:
+        if failure.kind == "machine":
+            self.error = TuningError(f"Cannot try schedules for {self.contest.work}: {failure}")
+        else:
+            outcome = if_raised if failure.kind == "raised" else failure.kind
+            self.findings = {"outcome": outcome, "cause": str(failure), **known}
 
 
 class Lab(ABC):

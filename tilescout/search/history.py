@@ -60,8 +60,9 @@ class History:
 
 
 def revision(family: Family[Any, Any]) -> str:
-    """A hash of the code in a family's class, which moving it within its file does not change."""
-    functions = [each for each in vars(type(family)).values() if isinstance(each, types.FunctionType)]
+    """A hash of the code in a family's classes, which moving it within its file does not change."""
+    members = (each for owner in type(family).__mro__ for each in vars(owner).values())
+    functions = [each for each in members if isinstance(each, types.FunctionType)]
     parts = [part for function in functions for part in _code_parts(function.__code__)]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 

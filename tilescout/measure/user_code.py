@@ -1,0 +1,50 @@
+"""Keep builders in step with a user's process: the intrinsics that it has registered, and the modules it has edited."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+_MISSING = re.compile(r"TensorIntrin '(.+?)' is not registered")
+# The intrinsics that a builder has lacked, and when each family's module had last been changed.
+_wanted: set[str] = set()
+_modified: dict[str, int] = {}
+
+
+def supplies(cause: str) -> bool:
+    """Whether a build failed for an intrinsic that this process has. If so, every later build is sent it."""
+    if not (found := _MISSING.search(cause)):
+        return False
+    import tvm
+
+    if tvm.s_tir.TensorIntrin.get(found[1], allow_missing=True) is None:
+        return False
+    _wanted.add(found[1])
+    return True
+
+
+def intrinsics() -> dict[str, str]:
+    """Their present descriptions and implementations, as JSON."""
+    if not _wanted:
+        return {}
+    import tvm
+
+    registered = {name: tvm.s_tir.TensorIntrin.get(name) for name in _wanted}
+    return {name: tvm.ir.save_json([each.desc, each.impl]) for name, each in registered.items()}
+
+
+def register(packed: dict[str, str]) -> None:
+    """The builder's side of `intrinsics`."""
+    import tvm
+
+    for name, text in packed.items():
+        tvm.s_tir.TensorIntrin.register(name, *tvm.ir.load_json(text), override=True)
+
+
+def edited(family: Any) -> bool:
+    """Whether a family's module has changed since builders may have imported it."""
+    file = getattr(sys.modules.get(type(family).__module__), "__file__", None)
+    if not file or not Path(file).exists():
+        return False
+    before, _modified[file] = _modified.get(file), Path(file).stat().st_mtime_ns
+    return before not in (None, _modified[file])
