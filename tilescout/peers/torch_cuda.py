@@ -1,6 +1,7 @@
 """NVIDIA's libraries and FlashAttention-2, through PyTorch. Each function is one peer's `prepare`."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -80,7 +81,8 @@ def on_gpu(work: Workload, inputs: Inputs, make: Callable[..., Call], attention:
                 return plain()
 
         try:
-            with exclusive():
+            # PyTorch warns about each kind of attention that it passes over.
+            with exclusive(), warnings.catch_warnings(action="ignore"):
                 call()
                 torch.cuda.synchronize()
         except RuntimeError as error:
