@@ -20,7 +20,8 @@ from tilescout.targets import Target
 # With fewer trials than this, trees only repeat the mean.
 _FEWEST_RECORDS = 4
 _COMMON = {"nthread": 1, "verbosity": 0, "colsample_bynode": 0.5, "max_bin": 64}
-_PRIOR = {"max_depth": 6, "eta": 0.15, "min_child_weight": 1.0}, 60
+# Shallow, since deeper trees learn what is peculiar to each shape that they have seen.
+_PRIOR = {"max_depth": 4, "eta": 0.1, "min_child_weight": 4.0, "subsample": 0.7}, 80
 _OWN = {"max_depth": 4, "eta": 0.2, "min_child_weight": 0.3}, 25
 # What the model says of every point before it has learnt anything.
 _UNKNOWN = 0.5
