@@ -55,6 +55,13 @@ def test_every_family_compiles_without_spills(op, family):
     assert 0 < details["occupancy"] <= 1
 
 
+@needs_nvcc
+@pytest.mark.parametrize("fields", ["n=8,dtype=float16", "n=8,dtype=bfloat16", "n=7,dtype=bfloat16"])
+def test_halves_compile_for_a_gpu_without_their_conversions(fields):
+    details = choose(ts.workload(f"matmul:m=8,k=8,{fields}"), TYPICAL["sm_75"], Store()).artifact.details
+    assert details["architecture"] == "sm_75"
+
+
 @pytest.mark.parametrize("target", TYPICAL.values(), ids=TYPICAL)
 def test_every_gpu_has_a_schedule_that_fits_for_every_workload(target):
     extremes = ["attention:batch=1,heads=1,q_len=9,kv_len=9,dim=300", "conv2d:n=1,ic=3,h=224,w=224,oc=64,kernel=7"]

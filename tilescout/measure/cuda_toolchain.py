@@ -15,6 +15,7 @@ from tvm import tirx
 
 from tilescout.deploy.cuda_plan import Plan
 from tilescout.errors import BuildError
+from tilescout.intrinsics.ptx_legacy import before_sm_80
 from tilescout.measure.cuda_lowering import lower
 from tilescout.ops import Workload
 from tilescout.schedules.cuda.writer import PLAN
@@ -45,7 +46,8 @@ def generate(module: Any, work: Workload | None, target: Cuda) -> tuple[str, Pla
             main = [each.name + "_prepared" * (f"prepare_{each.name}" in present) for each in work.inputs]
             names["main"] = (*main, "out")
         kernels, plan = lower(module, tvm_target, names)
-    return _source_of(kernels, tvm_target), plan
+    source = _source_of(kernels, tvm_target)
+    return source if target.capability >= 80 else before_sm_80(source), plan
 
 
 def _source_of(kernels: Any, target: Any) -> str:

@@ -1,7 +1,7 @@
 """Tune a list of workloads on this machine's GPU, and print Markdown tables of them against the libraries.
 
-python benchmarks/cuda.py benchmarks/workloads/cuda.txt --seconds 60
-python benchmarks/cuda.py benchmarks/workloads/cuda.txt --seconds 0      the shipped schedules, with no tuning
+python benchmarks/gpu.py benchmarks/workloads/cuda.txt --seconds 60
+python benchmarks/gpu.py benchmarks/workloads/cuda.txt --seconds 0      the shipped schedules, with no tuning
 """
 
 import argparse
