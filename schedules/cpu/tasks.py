@@ -1,13 +1,9 @@
 """Share independent tasks among threads."""
 
 import math
-import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tvm import tirx
-
-from tilescout.intrinsics import affinity
 from tilescout.intrinsics.atomic import FETCH_INCREMENT, fetch_increment
 from tilescout.schedules.writer import Index, Writer, larger
 
@@ -65,7 +61,7 @@ def each_task_with(
     """
     threads = min(threads, tasks)
     if threads <= 1 or threads == tasks:
-        for thread in _each_thread(writer, max(threads, 1)):
+        for thread in writer.parallel("thread", max(threads, 1)):
             state = setup()
             for task in writer.loop("task", tasks) if threads <= 1 else [thread]:
                 yield task, state
@@ -75,7 +71,7 @@ def each_task_with(
     for owner in writer.loop("owner", threads):
         counters.store(owner * _COUNTER_STRIDE, share(tasks, threads, owner)[0])
     for _ in writer.annotated("pragma_import_llvm", FETCH_INCREMENT):
-        for thread in _each_thread(writer, threads):
+        for thread in writer.parallel("thread", threads):
             state = setup()
             for turn in writer.loop("turn", threads):
                 owner = writer.let("owner", (thread + turn) % threads)
@@ -85,23 +81,3 @@ def each_task_with(
                     # Knowing that it is not negative lets the compiler divide by shifting.
                     yield writer.let("task", larger(claimed.value, 0)), state
                     claimed.set(fetch_increment(claim))
-
-
-def _each_thread(writer: Writer, threads: int) -> Iterator[Index]:
-    """A parallel loop whose workers keep off the caller's CPU.
-
-    Linux can wake a worker there and leave it for seconds, above all in virtual machines. The two then take turns by
-    the scheduler's tick, and every call takes 4 ms.
-    """
-    if threads == 1 or sys.platform != "linux":
-        yield from writer.parallel("thread", threads)
-        return
-    home = writer.let("home", affinity.current_cpu())
-    for thread in writer.parallel("thread", threads):
-        known = tirx.all(home >= 0, home < 8 * affinity.MASK_BYTES)
-        for _ in writer.when(tirx.all(thread > 0, known, tirx.EQ(affinity.current_cpu(), home))):
-            mask = writer.scratch("cpus", affinity.MASK_BYTES, "uint8")
-            for _ in writer.when(tirx.EQ(affinity.read_process_mask(mask.address(0)), 0)):
-                mask.store(home >> 3, mask.load(home >> 3) & (~(tirx.const(1, "int32") << (home & 7))).astype("uint8"))
-                writer.evaluate(affinity.set_thread_mask(mask.address(0)))
-        yield thread

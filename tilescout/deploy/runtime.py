@@ -1,13 +1,11 @@
-"""TVM's runtime library and its thread pool, without the `tvm` package, whose import takes seconds."""
+"""TVM's runtime library and the thread pool, without the `tvm` package, whose import takes seconds."""
 
 import ctypes
 import functools
 import importlib.util
-import os
 import sys
 import tempfile
 import threading
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +13,16 @@ from tilescout.deploy.host import usable_cpus
 from tilescout.errors import TargetError
 
 
-class _Pool(threading.local):
-    """TVM keeps a pool for each calling thread."""
+class _Caller(threading.local):
+    """Each calling thread has its own workers."""
 
-    requested = 0
-    # A forked child inherits the pool's queues but none of its threads.
-    orphaned = False
+    threads = 0
 
 
-_pool = _Pool()
-
-
-def _after_fork() -> None:
-    _pool.orphaned = _pool.orphaned or _pool.requested > 0
-    _pool.requested = 0
-
-
-os.register_at_fork(after_in_child=_after_fork)
+_caller = _Caller()
+# Empty until a threaded library is loaded. Its first entry is the thread pool, and is never unmapped.
+_pools: list[ctypes.CDLL] = []
+_most_threads = usable_cpus()
 
 
 @functools.cache
@@ -39,9 +30,6 @@ def load_runtime(name: str = "tvm_runtime") -> None:
     """Load one of the runtime libraries in TVM's wheel, with its symbols visible to kernels."""
     import tvm_ffi  # noqa: F401  (loads the library that the runtime links against)
 
-    # By default the pool takes half of an x86 machine's CPUs, and pins threads where they often share a core.
-    os.environ.setdefault("TVM_NUM_THREADS", str(usable_cpus()))
-    os.environ.setdefault("TVM_BIND_THREADS", "0")
     package = importlib.util.find_spec("tvm")
     if package is None or package.origin is None:
         raise TargetError("TVM's runtime is missing. Install apache-tvm.")
@@ -65,16 +53,25 @@ def load_library(code: bytes) -> Any:
     with tempfile.NamedTemporaryFile(prefix="tilescout-", suffix=".so") as file:
         file.write(code)
         file.flush()
-        return tvm_ffi.load_module(file.name, keep_module_alive=False)
+        module = tvm_ffi.load_module(file.name, keep_module_alive=False)
+        _join_pool(ctypes.CDLL(file.name))
+        return module
 
 
 def use_threads(threads: int) -> None:
     """Size the calling thread's pool. Nearly free when the size has not changed."""
-    if _pool.requested == threads:
-        return
-    runtime_function("runtime.config_threadpool")(1, 1 if _pool.orphaned else threads)
-    _pool.requested = threads
-    granted = runtime_function("runtime.NumThreads")()
-    if granted < min(threads, usable_cpus()):
-        cause = "the process was forked after using it" if _pool.orphaned else "TVM_NUM_THREADS, or an earlier use"
-        warnings.warn(f"TVM's thread pool gives {granted} of {threads} threads: {cause} capped it.", stacklevel=4)
+    if _caller.threads != threads and _pools:
+        _pools[0].tilescout_use_threads(min(threads, _most_threads))
+        _caller.threads = threads
+
+
+def _join_pool(library: ctypes.CDLL) -> None:
+    """Send the library's parallel loops to the process's one pool, which measure/thread_pool.c describes."""
+    # Only TVM's own pool has barriers, which a user's schedule may ask for.
+    if hasattr(library, "tilescout_launch") and not hasattr(library, "__TVMBackendParallelBarrier"):
+        if not _pools:
+            _pools.append(library)
+        launch = ctypes.cast(_pools[0].tilescout_launch, ctypes.c_void_p)
+        ctypes.c_void_p.in_dll(library, "__TVMBackendParallelLaunch").value = launch.value
+    if library not in _pools:
+        ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))

@@ -37,7 +37,7 @@ __attribute__((constructor)) static void guard(void) {
     sigaction(fatal[each], &(struct sigaction){.sa_handler = leave, .sa_flags = SA_ONSTACK}, NULL);
   pthread_t watcher;
   pthread_create(&watcher, NULL, leave_with_client, NULL);
-  /* The thread pool as tilescout.deploy sets it up: every CPU, unpinned. */
+  /* TVM's pool, set to every CPU and unpinned, as the one that a deployed kernel brings is. */
   snprintf(cpus, sizeof cpus, "%ld", sysconf(_SC_NPROCESSORS_ONLN));
   setenv("TVM_NUM_THREADS", cpus, 0);
   setenv("TVM_BIND_THREADS", "0", 0);

@@ -1,5 +1,6 @@
 """From TensorIR to a shared library: TVM's lowering, then the system's C compiler as the linker."""
 
+import functools
 import os
 import shlex
 import shutil
@@ -44,13 +45,28 @@ def link(built: Any, architecture: str, extra: Sequence[Path] = ()) -> bytes:
     with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
         code, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
         built.write_to_file(str(code))
+        if b"__TVMBackendParallelLaunch" in code.read_bytes():
+            extra = [*extra, pool := Path(folder, "thread_pool.o")]
+            pool.write_bytes(_thread_pool(architecture))
         # The runtime's symbols are found when the library is loaded.
         undefined = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-        command = [*c_compiler(architecture), "-shared", "-fPIC", "-O2", *undefined, "-o", library, code, *extra, "-lm"]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise BuildError(f"The C compiler {command[0]} could not link the kernel: {done.stderr.strip()[-500:]}")
+        _run_compiler(architecture, "-shared", *undefined, "-o", library, code, *extra, "-lm")
         return library.read_bytes()
+
+
+@functools.cache
+def _thread_pool(architecture: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
+        code = Path(folder, "thread_pool.o")
+        _run_compiler(architecture, "-c", "-o", code, Path(__file__).with_name("thread_pool.c"))
+        return code.read_bytes()
+
+
+def _run_compiler(architecture: str, *arguments: str | Path) -> None:
+    command = [*c_compiler(architecture), "-fPIC", "-O2", "-pthread", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise BuildError(f"The C compiler {command[0]} could not link the kernel: {done.stderr.strip()[-500:]}")
 
 
 def c_compiler(architecture: str) -> list[str]:
