@@ -1,6 +1,6 @@
 """Rank sentences by their similarity to a query, with all-MiniLM-L6-v2 exported by tilescout.
 
-    pip install "tilescout[examples]"
+    pip install ".[examples]"
     tilescout export "$(hf download -q Xenova/all-MiniLM-L6-v2 onnx/model.onnx)" --shape input_ids=1x128 -o minilm.tsk
     python examples/rank_sentences.py minilm.tsk "How do I make my code faster?" [SENTENCE ...]
 

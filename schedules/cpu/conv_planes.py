@@ -222,6 +222,6 @@ def _convolve(
             for tap in range(width):
                 left, right = start + ((channel * height + tap_row) * width + tap) * rows, line + band.tap(0, tap)
                 tile.accumulate(
-                    lambda row, left=left: weights.load(left + row),
-                    lambda vector, right=right: copy.load(right + vector * tile.lanes, tile.lanes),
+                    lambda row: weights.load(left + row),  # noqa: B023
+                    lambda vector: copy.load(right + vector * tile.lanes, tile.lanes),  # noqa: B023
                 )

@@ -119,11 +119,10 @@ class Panels:
         lanes = self.target.lanes
         sums = RegisterTile(writer, lanes, 1, self.width, self.unit)
         for step in writer.loop("step", self.steps):
+            row = panel.at(step, 0)
             sums.accumulate(
                 lambda _: tirx.const(0x01010101, "int32"),
-                lambda vector, step=step: self.unit.words(
-                    panel.array.load(panel.place(step, vector * lanes * 4), lanes * 4)
-                ),
+                lambda vector: self.unit.words(panel.array.load(row.place(0, vector * lanes * 4), lanes * 4)),  # noqa: B023
             )
         for _, vector in sums.places():
             correction = sums[0, vector] * splat(-self.excess, lanes, "int32")

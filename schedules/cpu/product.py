@@ -53,7 +53,7 @@ Left = InPlace | Copied | Gathered
 
 
 class Sink(Protocol):
-    def __call__(self, tile: RegisterTile, batch: Index, row: Index, column: Index) -> None:
+    def __call__(self, tile: RegisterTile, batch: Index, row: Index, column: Index, /) -> None:
         """Store a finished tile."""
 
 

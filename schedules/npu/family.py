@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -100,7 +101,9 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
     def guess(self, work: WorkloadT, target: Npu, held: tuple[tuple[str, Any], ...] = ()) -> Knobs:
         """The knobs that rough arithmetic favours, with `held` ones fixed. If nothing fits, the smallest."""
         ranges = self.knobs(work, target) | {name: [value] for name, value in held}
-        rough = functools.cache(lambda values: self._rough(work, target, dict(zip(ranges, values, strict=True))))
+        rough: Callable[[Any], Any] = functools.cache(
+            lambda values: self._rough(work, target, dict(zip(ranges, values, strict=True)))
+        )
         found = []
         for first in _FIRST_K_BLOCKS:
             length = max([ranges["k_block"][0], *(size for size in ranges["k_block"] if size <= first)])

@@ -17,7 +17,7 @@ try:
     import onnx
     from google.protobuf.message import DecodeError
 except ImportError:
-    raise ModelError('Reading models needs the onnx package: pip install "tilescout[onnx]".') from None
+    raise ModelError("Reading models needs the onnx package. Install it: pip install onnx") from None
 
 # An input's name and its shape, or a dimension's name and its size.
 Shapes = Mapping[str, int | Sequence[int] | str]

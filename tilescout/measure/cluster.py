@@ -77,7 +77,7 @@ def connect(address: str, target: str | Target, threads: int | None) -> tuple[La
     try:
         import ray
     except ImportError:
-        raise TuningError("Tuning on a cluster needs Ray. Install it with: pip install 'tilescout[ray]'") from None
+        raise TuningError("Tuning on a cluster needs Ray. Install it with: pip install ray") from None
     kind = target.kind if isinstance(target, Target) else str(target).strip().partition(":")[0].lower()
     if kind != "cuda":
         # Mistakes show here at once. A model is the same everywhere, and may be in a file that only we have.

@@ -24,7 +24,7 @@ def run_reference(file: OnnxFile, feeds: Mapping[str, np.ndarray], names: Collec
     try:
         import onnxruntime
     except ImportError:
-        raise ModelError('Checking a model needs ONNX Runtime: pip install "tilescout[onnx]".') from None
+        raise ModelError("Checking a model needs ONNX Runtime. Install it: pip install onnxruntime") from None
     proto = onnx.ModelProto()
     proto.CopyFrom(file.proto)
     wanted = [name for node in proto.graph.node for name in node.output if name in names]

@@ -15,7 +15,7 @@ from typing import Any
 
 from tilescout.errors import Error
 
-_INSTALL = 'Install it: pip install "tilescout[jupyter]"'
+_INSTALL = "Install the jupyter extra, or: pip install matplotlib pandas"
 # A notebook keeps its outputs, and a kernel's assembly can run to megabytes.
 _MOST_CODE_LINES = 120
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
