@@ -23,7 +23,7 @@ LIMITS = Limits(
     flops_per_second=2 * LANES * 10e9,
     flops_per_instruction=2 * LANES,
     bytes_per_second=20e9,
-    l2_bytes_per_second=160e9,
+    l2_bytes_per_second=LANES * 10e9,
     launch_seconds=2e-6,
     dispatch_seconds=3e-6,
 )
@@ -116,11 +116,12 @@ def test_a_vector_by_a_large_matrix_is_limited_by_bandwidth():
 
 
 def test_a_tile_without_cache_blocks_is_limited_by_bandwidth():
-    verdict = verdict_of("matmul:m=64,n=1024,k=512", sound)
+    space, candidate, nest = counted("matmul:m=64,n=1024,k=512", sound)
+    verdict = judge(space, candidate, demand := demand_of(nest, CPU), LIMITS, 1.0)
     assert verdict.limit == "bandwidth"
     # b is 2 MiB, and each of the 16 strips of rows reads it all.
-    assert "from beyond L2, 1" in verdict.sentence
-    assert "about 32." in verdict.sentence
+    assert demand.l2_traffic == pytest.approx(32 << 20, rel=0.02)
+    assert "times its operands" in verdict.sentence
 
 
 def test_a_tiny_workload_is_limited_by_dispatch():
