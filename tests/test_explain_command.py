@@ -46,7 +46,7 @@ def test_without_matplotlib_everything_but_the_pictures_works(explanation, monke
     for name in ("matplotlib", "matplotlib.figure"):
         monkeypatch.setitem(sys.modules, name, None)
     assert explanation.verdict["limit"] in explanation._repr_html_()
-    with pytest.raises(ts.Error, match=r"needs matplotlib.*tilescout\[jupyter\]"):
+    with pytest.raises(ts.Error, match=r"needs matplotlib.*pip install"):
         explanation.plot()
 
 

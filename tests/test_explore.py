@@ -156,5 +156,5 @@ def test_records_are_a_data_frame(logs):
 
 def test_without_pandas_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
-    with pytest.raises(ts.Error, match=r"needs pandas.*tilescout\[jupyter\]"):
+    with pytest.raises(ts.Error, match=r"needs pandas.*pip install"):
         ts.records()

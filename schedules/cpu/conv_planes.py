@@ -4,16 +4,15 @@ A task copies a band of rows into planes with one pitch, a plane for each phase 
 distance from the output pixel, so a vector may run on from one row into the next.
 """
 
-import itertools
 from functools import cached_property
 
 from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
-from tilescout.intrinsics.vector import prefetch, shuffle, splat, widen
+from tilescout.intrinsics.vector import shuffle, splat, widen
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.blocking import sizes_up_to
 from tilescout.schedules.cpu.contraction import Frame
-from tilescout.schedules.cpu.matrix import Matrix, along_row, fill_with, padded_stride
+from tilescout.schedules.cpu.matrix import Matrix, along_row, fetch_block, fill_with, padded_stride
 from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten, useful_threads
 from tilescout.schedules.cpu.tile import RegisterTile, TileSpace
 from tilescout.schedules.writer import Array, Index, Writer, both, ceil_div, smaller
@@ -187,8 +186,7 @@ class Planes(Family[Conv2d, Cpu]):
                     for pixel, pixels in writer.pieces("pixel", band.pixels, knobs["vectors"] * lanes):
                         tile = RegisterTile(writer, lanes, channels, pixels)
                         # The output's lines arrive during the sums, and not one by one when they are stored.
-                        for row, column in itertools.product(range(channels), range(0, pixels, 16)):
-                            writer.evaluate(prefetch(out.array.address(out.place(row, pixel + column)), level=2))
+                        fetch_block(writer, out.at(0, pixel), channels, pixels)
                         _convolve(writer, tile, band, copy, pixel, frame.weights, weights, rows)
                         for row, vector in tile.places():
                             sums.store(row * sums_stride + pixel + vector * lanes, tile[row, vector])

@@ -77,5 +77,6 @@ class Pointwise(Family[Conv2d, Cpu]):
                 frame.epilogue.store_pixels(tile[row, vector], place, channel + row, tile.widths[vector])
 
         right = Copied(copy_panel) if knobs["pack_b"] else InPlace(panel, ragged=True)
-        write_product(writer, product_of(matmul, target), knobs, InPlace(strip), right, store)
+        product, out = product_of(matmul, target), Matrix(frame.epilogue.out, 0, pixels)
+        write_product(writer, product, knobs, InPlace(strip), right, store, lambda image: out.at(image * work.oc, 0))
         return frame.program()

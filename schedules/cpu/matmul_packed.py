@@ -112,5 +112,6 @@ def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | 
     right = (
         panels.side(frame.weights) if whole else Copied(copy_panel) if knobs["pack_b"] else InPlace(panel, ragged=True)
     )
-    write_product(writer, product, knobs, left, right, store)
+    out = Matrix(frame.epilogue.out, 0, work.n)
+    write_product(writer, product, knobs, left, right, store, lambda batch: out.at(batch * work.m, 0))
     return frame.program()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from tilescout.intrinsics.vector import Expression, narrow, splat, transpose, widen
+from tilescout.intrinsics.vector import Expression, narrow, prefetch, splat, transpose, widen
 from tilescout.schedules.writer import Array, Index, Writer, ceil_div, index
 
 
@@ -111,6 +111,13 @@ def transposed_rows(
 
 def fill_with(writer: Writer, array: Array, start: Index, length: Index, value: Expression, lanes: int) -> None:
     along_row(writer, length, lanes, lambda place, count: array.store(start + place, splat(value, count)))
+
+
+def fetch_block(writer: Writer, corner: Matrix, rows: int, columns: int) -> None:
+    """Start bringing a block of 32-bit values into L2."""
+    for row in range(rows):
+        for column in range(0, columns, 16):
+            writer.evaluate(prefetch(corner.array.address(corner.place(row, column)), level=2))
 
 
 def choose(condition: Expression, then: Index, otherwise: Index) -> Index:

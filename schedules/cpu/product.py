@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tilescout.schedules.cpu.blocking import Grid, Product
-from tilescout.schedules.cpu.matrix import Matrix, choose, padded_stride
+from tilescout.schedules.cpu.matrix import Matrix, choose, fetch_block, padded_stride
 from tilescout.schedules.cpu.multiply import multiply, share_to_fetch
 from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten
 from tilescout.schedules.cpu.tile import RegisterTile
@@ -58,11 +58,18 @@ class Sink(Protocol):
 
 
 def write_product(
-    writer: Writer, product: Product, knobs: Knobs, left: Left, right: InPlace | Copied, sink: Sink
+    writer: Writer,
+    product: Product,
+    knobs: Knobs,
+    left: Left,
+    right: InPlace | Copied,
+    sink: Sink,
+    output: Callable[[Index], Matrix] | None = None,
 ) -> None:
     """Each task owns a block of the output, and sums it a block of steps at a time.
 
     With order="rows" a strip stays in L1 while the block's panels pass it from L2; with "columns" a panel stays.
+    `output` gives the matrix that the sink writes for a batch, so that its lines can be fetched during the last sums.
     """
     grid, unit, lanes = Grid(product, knobs), product.unit, product.target.lanes
     by_rows = knobs["order"] == "rows"
@@ -117,6 +124,10 @@ def write_product(
                         fetch = share_to_fetch(
                             following, grid.block_steps, grid.block_strips, strip.number - spans[0][0]
                         )
+                    if output:
+                        for _ in writer.when(block >= grid.step_blocks - 1):
+                            corner = output(batch).at(strip.number * grid.rows, panel.number * grid.width)
+                            _fetch_output(writer, product, grid, corner)
                     for rows in writer.lengths(strip.number, product.m, grid.rows):
                         for columns in writer.lengths(panel.number, product.n, grid.width):
                             tile = RegisterTile(writer, lanes, rows, columns, unit)
@@ -164,6 +175,12 @@ def _following(grid: Grid, panel: Piece, block: Index, span: tuple[Index, Index]
     return Piece(
         panel.batch, choose(same_steps, panel.number + 1, number), choose(same_steps, panel.first_step, step), 0
     )
+
+
+def _fetch_output(writer: Writer, product: Product, grid: Grid, corner: Matrix) -> None:
+    """Only for an output that outgrows L2: for one that is there already, it is a loss."""
+    if 4 * product.batches * product.m * product.n > product.threads * product.target.l2_bytes:
+        fetch_block(writer, corner, grid.rows, grid.width + 1)
 
 
 def _span(writer: Writer, total: int, parts: int, part: Index) -> tuple[Index, Index]:
