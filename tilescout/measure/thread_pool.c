@@ -10,7 +10,6 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
 /* As in TVM's c_backend_api.h. */
 typedef struct {
@@ -72,10 +71,14 @@ static int current_cpu(void) {
 /* Linux can wake a worker on its caller's CPU and leave it there for seconds, above all in virtual machines. */
 static void keep_off(int cpu) {
 #ifdef __linux__
-  cpu_set_t allowed;
-  if (cpu < 0 || cpu != current_cpu() || sched_getaffinity(getpid(), sizeof allowed, &allowed)) return;
-  CPU_CLR(cpu, &allowed);
-  if (sched_setaffinity(0, sizeof allowed, &allowed)) sched_yield();
+  /* It stays within the CPUs that anyone else last gave it. */
+  static _Thread_local cpu_set_t given, chosen;
+  cpu_set_t current;
+  if (cpu < 0 || cpu != current_cpu() || sched_getaffinity(0, sizeof current, &current)) return;
+  if (!CPU_EQUAL(&current, &chosen)) given = current;
+  chosen = given;
+  CPU_CLR(cpu, &chosen);
+  if (sched_setaffinity(0, sizeof chosen, &chosen)) sched_yield();
 #endif
 }
 
