@@ -70,7 +70,7 @@ def test_bytes_at_their_extremes_sum_exactly(dtype, left, right):
 
 
 def test_the_result_names_each_family_with_its_time_and_scratch():
-    result = ts.tune("conv2d:n=1,ic=16,h=12,w=12,oc=16,kernel=3,layout=nhwc", trials=4, threads=1)
+    result = ts.tune("conv2d:n=1,ic=16,h=12,w=12,oc=16,kernel=3,layout=nhwc", trials=6, threads=1)
     by_family = {record.family: record for record in result.records if record.ok}
     assert by_family["im2col"].details["scratch_bytes"] > by_family["direct"].details["scratch_bytes"]
     assert by_family["im2col"].seconds > 0

@@ -88,6 +88,11 @@ class Store:
         """This store, and then the shipped records unless it is those."""
         return [self] if os.path.realpath(self.folder) == os.path.realpath(SHIPPED) else [self, Store(SHIPPED)]
 
+    @staticmethod
+    def priors() -> "Store":
+        """Shipped records that only steer searches. For a CPU, `build` trusts its own caches over another's times."""
+        return Store(SHIPPED / "priors")
+
     def with_shipped(self, workload: str | None = None, op: str | None = None) -> Iterator[Record]:
         for store in self.and_shipped():
             yield from store.records(workload, op)

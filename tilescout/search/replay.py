@@ -19,7 +19,10 @@ def replay(
     records: list[Record] = []
 
     def open_session(work: Workload) -> Session:
-        return Session(RecordedSpace(work, target, timings[work]), store, trials, seed, strategy)
+        session = Session(RecordedSpace(work, target, timings[work]), store, trials, seed, strategy)
+        # They may hold the very shape that a comparison leaves out.
+        session.priors = []
+        return session
 
     weights = dict.fromkeys(timings, 1.0)
     metaschedule.search(Job(weights, ReplayLab(timings), open_session, lambda _, record: records.append(record)))

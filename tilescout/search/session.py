@@ -27,6 +27,7 @@ class Session:
         self._store, self._seed, self._strategy_name = store, seed, strategy
         self.journal = Journal(store, space.work.key, space.target.kind)
         self.contest = Contest(space.work, space.target)
+        self.priors = [Store.priors()]
         self.in_flight: list[Candidate] = []
         self._history = History(space)
         self.records = self._resume(list(store.records(space.work.key)))
@@ -56,7 +57,8 @@ class Session:
         if self._strategy_name == "random":
             return RandomSearch(self.space, seed)
         hint = (stale := self._history.hint) and self.space.nearest(stale.family, stale.knobs)
-        return GuidedSearch(self.space, seed, neighbours(self.space, self._store), [hint] if hint else [])
+        near = neighbours(self.space, self._store, *self.priors)
+        return GuidedSearch(self.space, seed, near, [hint] if hint else [])
 
     def learn(self) -> None:
         if self.room and self._learnt < len(self.records):

@@ -58,10 +58,10 @@ def size_of(value: object) -> float | None:
     return max(1, value or 1) if isinstance(value, int | None) else None
 
 
-def neighbours(space: Space, store: Store) -> list[Neighbour]:
+def neighbours(space: Space, store: Store, *more: Store) -> list[Neighbour]:
     """The operator's records on machines with this one's instructions, nearest first, without the search's own."""
     work, ours = space.work, space.target.identity
-    lines = {one: one.workloads(work.op) for one in store.and_shipped()}
+    lines = {one: one.workloads(work.op) for one in (*store.and_shipped(), *more)}
     known = {key: each for counts in lines.values() for key in counts if (each := _parse(key))} | {work.key: work}
     apart = {key: distance(work, each) for key, each in known.items()}
     nearest = sorted(apart, key=lambda key: (apart[key], key))
