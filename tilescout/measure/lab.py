@@ -92,7 +92,7 @@ class LocalLab(Lab):
             _crew.lock.release()
 
     def get_ready(self, work: Workload) -> None:
-        for builder in self._builders:
+        for builder in self._working:
             if not builder.busy and not self._has_state(builder, self._builder_state):
                 self._start(builder, self._builder_state, jobs.load_compiler, self._target, self._streaming)
         # A model's rig remembers what it has run, which must not carry over to another search.
@@ -107,7 +107,7 @@ class LocalLab(Lab):
         if self._streaming:
             # The spares keep a builder from waiting for the search to think.
             return max(0, len(self._builders) + 2 - len(self._in_flight))
-        return 0 if self._in_flight else max(4, len(self._builders))
+        return 0 if self._in_flight else 1 if self._hurrying else max(4, len(self._builders))
 
     def submit(self, trials: list[Trial]) -> None:
         contest = trials[0].contest
@@ -144,6 +144,15 @@ class LocalLab(Lab):
                 self._dispatch()
 
     @property
+    def _hurrying(self) -> bool:
+        """The first trial has one builder and a batch to itself: it could not be timed until the others were done."""
+        return self._quiet and not self._warm
+
+    @property
+    def _working(self) -> list[Worker]:
+        return self._builders[:1] if self._hurrying else self._builders
+
+    @property
     def _builder_state(self) -> object:
         return self._target.kind, self._streaming
 
@@ -152,7 +161,7 @@ class LocalLab(Lab):
         if not (waiting := [*(trial for trial, _ in self._built), *self._unbuilt]):
             return
         self.get_ready(waiting[0].contest.work)
-        for builder in self._builders:
+        for builder in self._working:
             if self._unbuilt and not builder.busy:
                 self._build(builder, self._unbuilt.popleft())
         if self._quiet and (self._unbuilt or any(builder.busy for builder in self._builders)):

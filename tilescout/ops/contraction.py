@@ -80,8 +80,6 @@ class Contraction(Workload):
         return 2 * self.output.size * self.terms
 
     def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
-        from scipy.special import ndtr
-
         def by_channel(name: str, dtype: type) -> np.ndarray:
             return arrays[name].astype(dtype).reshape(-1, *[1] * (len(self.output.shape) - 1 - self.channel_axis))
 
@@ -100,6 +98,8 @@ class Contraction(Workload):
         if self.act == "relu":
             np.maximum(total, 0, out=total)
         elif self.act == "gelu":
+            from scipy.special import ndtr  # slow to import
+
             total *= ndtr(total)
         if self.out_dtype in BYTE_TYPES:
             limits = np.iinfo(self.out_dtype)
