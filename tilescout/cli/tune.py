@@ -8,6 +8,7 @@ import tilescout
 from tilescout.cli import options
 from tilescout.cli.output import note, say, say_json, say_table
 from tilescout.errors import Error, WorkloadError
+from tilescout.measure.imports import hide_from_tvm
 from tilescout.report import units
 
 if TYPE_CHECKING:
@@ -53,6 +54,9 @@ def tune(
     from tilescout.search.tune import tune_many
 
     models = [each for each in workloads if each.lower().endswith(".onnx")]
+    if not models:
+        # It takes up to a second, and only a model's constants become TVM's arrays in this process.
+        hide_from_tvm("ml_dtypes")
     plan = read_plan(each for each in workloads if each not in models)
     flags = {"target": target, "trials": trials, "seconds": seconds, "threads": threads, "logs": logs, "seed": seed}
     flags |= {"family": family, "strategy": strategy, "ray": ray, "rpc": rpc}

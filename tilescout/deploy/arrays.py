@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 
 from tilescout.deploy.artifact import Operand, numpy_type
-from tilescout.deploy.runtime import runtime_function
+from tilescout.deploy.runtime import ffi, runtime_function
 from tilescout.errors import OperandError
 
 CACHE_LINE = 64
@@ -57,7 +56,7 @@ def as_tensor(array: np.ndarray) -> Any:
     if array.dtype.isbuiltin != 1 and array.dtype.name == "bfloat16":  # which NumPy will not export
         return _view(as_tensor(array.view(np.uint16)), "bfloat16")
     # Only versioned DLPack can carry a read-only array.
-    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+    return ffi().from_dlpack(array.__dlpack__(max_version=(1, 0)))
 
 
 def as_argument(array: np.ndarray) -> Any:
@@ -86,7 +85,7 @@ def require_bounds(indices: Mapping[Operand, np.ndarray]) -> None:
 
 def _view(tensor: Any, dtype: str, shape: tuple[int, ...] | None = None) -> Any:
     create = runtime_function("runtime.TVMTensorCreateView")
-    return create(tensor, tvm_ffi.Shape(shape or tensor.shape), tvm_ffi.dtype(dtype), 0)
+    return create(tensor, ffi().Shape(shape or tensor.shape), ffi().dtype(dtype), 0)
 
 
 def _from_dlpack(value: Any, name: str) -> np.ndarray:
@@ -96,7 +95,7 @@ def _from_dlpack(value: Any, name: str) -> np.ndarray:
         value = value.detach()
     try:
         if str(getattr(value, "dtype", "")).endswith("bfloat16"):  # which NumPy will not import
-            tensor = tvm_ffi.from_dlpack(value.contiguous() if hasattr(value, "contiguous") else value)
+            tensor = ffi().from_dlpack(value.contiguous() if hasattr(value, "contiguous") else value)
             return np.from_dlpack(_view(tensor, "uint16")).view(numpy_type("bfloat16"))
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

@@ -26,10 +26,17 @@ _most_threads = usable_cpus()
 
 
 @functools.cache
+def ffi() -> Any:
+    """Imported on first use: it takes a second, in which a search can be starting its workers."""
+    import tvm_ffi
+
+    return tvm_ffi
+
+
+@functools.cache
 def load_runtime(name: str = "tvm_runtime") -> None:
     """Load one of the runtime libraries in TVM's wheel, with its symbols visible to kernels."""
-    import tvm_ffi  # noqa: F401  (loads the library that the runtime links against)
-
+    ffi()  # loads the library that the runtime links against
     package = importlib.util.find_spec("tvm")
     if package is None or package.origin is None:
         raise TargetError("TVM's runtime is missing. Install apache-tvm.")
@@ -39,21 +46,17 @@ def load_runtime(name: str = "tvm_runtime") -> None:
 
 @functools.cache
 def runtime_function(name: str) -> Any:
-    import tvm_ffi
-
     load_runtime()
-    return tvm_ffi.get_global_func(name)
+    return ffi().get_global_func(name)
 
 
 def load_library(code: bytes) -> Any:
     """Map a shared library into this process. It is unmapped when its last function is dropped."""
-    import tvm_ffi
-
     load_runtime()
     with tempfile.NamedTemporaryFile(prefix="tilescout-", suffix=".so") as file:
         file.write(code)
         file.flush()
-        module = tvm_ffi.load_module(file.name, keep_module_alive=False)
+        module = ffi().load_module(file.name, keep_module_alive=False)
         _join_pool(ctypes.CDLL(file.name))
         return module
 

@@ -1,23 +1,31 @@
-"""Load TVM without paying for PyTorch."""
+"""Load TVM without paying for the libraries that it imports only in case they are used."""
 
 import inspect
 import sys
 from typing import Any
 
+_hidden: set[str] = set()
 
-class _NoTorchForTvm:
+
+class _HiddenFromTvm:
     """Not `sys.modules["torch"] = None`, on which SciPy fails, and XGBoost with it where scikit-learn is installed."""
 
     @staticmethod
     def find_spec(name: str, *where: Any) -> None:
-        frame = inspect.currentframe() if name == "torch" else None
+        frame = inspect.currentframe() if name in _hidden else None
         while frame and frame.f_globals.get("__name__", "").startswith((__name__, "importlib", "_frozen_importlib")):
             frame = frame.f_back
         if frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("tvm", "tvm_ffi"):
-            raise ModuleNotFoundError("tilescout keeps PyTorch from TVM", name=name)
+            raise ModuleNotFoundError(f"tilescout keeps {name} from TVM", name=name)
+
+
+def hide_from_tvm(name: str) -> None:
+    """Others can still import it."""
+    _hidden.add(name)
+    if _HiddenFromTvm not in sys.meta_path:
+        sys.meta_path.insert(0, _HiddenFromTvm)
 
 
 def skip_torch() -> None:
-    """TVM imports PyTorch if it is installed, which takes seconds and hundreds of megabytes. Others still can."""
-    if _NoTorchForTvm not in sys.meta_path:
-        sys.meta_path.insert(0, _NoTorchForTvm)
+    """TVM imports PyTorch if it is installed, which takes seconds and hundreds of megabytes."""
+    hide_from_tvm("torch")

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilescout.deploy.artifact import Artifact
 from tilescout.measure import backend, user_code
+from tilescout.measure.imports import hide_from_tvm
 from tilescout.measure.rig import Leader, Measurement, Rig
 from tilescout.ops import Workload
 from tilescout.space import Family, Knobs
@@ -28,6 +29,8 @@ def load_compiler(target: Target, overlapping: bool) -> None:
     if overlapping:
         # Builders fill every core, and the runner must not wait for one between its launches.
         os.nice(5)
+    # It takes up to a second, and TVM wants it only for arrays, which a builder never has.
+    hide_from_tvm("ml_dtypes")
     for module in ("measure.program", "measure.toolchain", f"schedules.{target.kind}"):
         importlib.import_module(f"tilescout.{module}")
 
