@@ -61,9 +61,8 @@ def main() -> None:
         folder = Path(name)
         for number, work in enumerate([LAYER, "matmul:m=8,n=50257,k=768,const_b=1,trans_b=1"]):
             first, peak = watch_tuning(work, folder / str(number))
-            print(
-                f"| `tune {work}`: the first trial, and all its processes' memory | {first:.1f} s, {peak / 1e9:.2f} GB |"
-            )
+            cost = f"`tune {work}`: the first trial, and all its processes' memory"
+            print(f"| {cost} | {first:.1f} s, {peak / 1e9:.2f} GB |")
         print(f"| A whole call of a 1x1x1 matmul | {call_seconds() * 1e6:.1f} us |")
         print(
             f"| Loading a layer and calling it once, after NumPy and `tvm_ffi` | {load_seconds(folder) * 1e3:.0f} ms |"
