@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from pathlib import Path
 
@@ -141,9 +142,10 @@ def plot(options, numbers: list[int]) -> None:
         for name, points, run in (("stock MetaSchedule", theirs, stock), ("tilescout", race["ours"], ours)):
             moments, times = zip(*points, [run["end"] - run["start"], points[-1][1]], strict=True)
             axes.step(moments, [1e6 * each for each in times], where="post", label=name)
-        axes.set(xscale="log", xlabel="wall time (s)", ylabel="best time (us)", ylim=(0, None))
-        axes.set_title(WORKLOADS[number], fontsize=7)
-    grid.flat[0].legend()
+        axes.set(xscale="log", xlabel="wall time (s)", ylabel="best time (us)", xlim=(1, 1000))
+        axes.set_ylim(0, 3e6 * race["stock"])
+        axes.set_title(textwrap.fill(WORKLOADS[number].replace(",", ", "), 44), fontsize=9)
+    grid.flat[0].legend(loc="upper left", fontsize=8)
     figure.savefig(options.plot)
 
 
