@@ -8,6 +8,9 @@ from tvm import tirx
 from tilescout.intrinsics.vector import Expression, narrow, prefetch, splat, transpose, widen
 from tilescout.schedules.writer import Array, Index, Writer, ceil_div, index
 
+# The 32-bit values in a cache line.
+_LINE_WORDS = 16
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -116,7 +119,7 @@ def fill_with(writer: Writer, array: Array, start: Index, length: Index, value: 
 def fetch_block(writer: Writer, corner: Matrix, rows: int, columns: int) -> None:
     """Start bringing a block of 32-bit values into L2."""
     for row in range(rows):
-        for column in range(0, columns, 16):
+        for column in range(0, columns, _LINE_WORDS):
             writer.evaluate(prefetch(corner.array.address(corner.place(row, column)), level=2))
 
 
@@ -126,7 +129,6 @@ def choose(condition: Expression, then: Index, otherwise: Index) -> Index:
     return tirx.Select(condition, index(then), index(otherwise))
 
 
-def padded_stride(length: int, itemsize: int = 4) -> int:
-    """An odd number of cache lines, so that consecutive rows fall in different cache sets."""
-    line = 64 // itemsize
-    return (ceil_div(length, line) | 1) * line
+def padded_stride(length: int) -> int:
+    """An odd number of cache lines, so that consecutive rows of 32-bit values fall in different cache sets."""
+    return (ceil_div(length, _LINE_WORDS) | 1) * _LINE_WORDS

@@ -12,7 +12,6 @@ from tilescout.targets import KINDS, Target
 from tilescout.version import VERSION, tvm_version
 
 FORMAT_VERSION = 1
-OUTCOMES = ("ok", "wrong", "build_error", "crash", "timeout")
 _NUMBER = (int, float)
 _REQUIRED: dict[str, Any] = {"workload": str, "target": dict, "family": str, "knobs": dict, "outcome": str}
 # These may be null or left out.
