@@ -14,6 +14,8 @@ from tilescout.ops.contraction import Contraction
 
 # A float bias this near to a whole number of the sum's own steps was one, before it was dequantised.
 _WHOLE_ENOUGH = 0.05
+# Rounding it may move the result by this share of the result's step.
+_HARMLESS_SHIFT = 1e-3
 
 
 def absorbed(tensor: Tensor, side: int) -> Tensor | None:
@@ -59,13 +61,14 @@ def requantised(tensor: Tensor, side: int) -> Tensor | None:
     scale = operands["scale"].data.astype(np.float64)
     if not ((scale > 0).all() and (step.data > 0).all()):
         return None
-    steps = bias.data / scale
-    if not (np.abs(steps - np.rint(steps)) < _WHOLE_ENOUGH).all() or np.abs(steps).max() >= 2**24:
+    steps, ratio = bias.data / scale, scale / step.data
+    if not (np.abs(steps).max() < 2**24 and ratio.max() < np.finfo(np.float32).max):
+        return None
+    fraction = np.abs(steps - np.rint(steps))
+    if fraction.max() >= _WHOLE_ENOUGH or (fraction * ratio).max() >= _HARMLESS_SHIFT:
         return None
     fields = {"out_dtype": tensor.dtype, "out_zero_point": zero}
-    return revised(
-        producer, fields, scale=constant(scale / step.data, "float32"), bias=constant(steps.round(), "int32")
-    )
+    return revised(producer, fields, scale=constant(ratio, "float32"), bias=constant(steps.round(), "int32"))
 
 
 def _by_channel(tensor: Tensor, producer: Tensor) -> Tensor | None:
@@ -96,13 +99,15 @@ def _scaled(producer: Tensor, vector: Tensor) -> Tensor | None:
             return None
         if isinstance(work, Conv2d):
             factor = algebra.along(vector, 0, weight.rank)
-        elif not isinstance(work, Matmul):
+        elif isinstance(work, Matmul):
+            factor = algebra.along(vector, weight.rank - 1 - work.trans_b, weight.rank)
+        else:
             operands[name] = reshape(weight, (work.groups, work.group_ic, work.group_oc, *work.kernel))
             factor = reshape(vector, (work.groups, 1, work.group_oc, 1, 1))
     changed = {name: apply("multiply", operands[name], factor)}
     if work.bias:
         changed["bias"] = apply("multiply", operands["bias"], vector)
-    return revised(producer, {}, **changed)
+    return revised(producer, {}, **changed) if all(map(_finite, changed.values())) else None
 
 
 def _into_layer_norm(producer: Tensor, op: str, others: tuple[Tensor, ...]) -> Tensor | None:
@@ -113,4 +118,10 @@ def _into_layer_norm(producer: Tensor, op: str, others: tuple[Tensor, ...]) -> T
         return None
     operand = reshape(others[0], scale.shape if others[0].size > 1 else ())
     scale = apply(op, scale, operand) if op == "multiply" else scale
-    return dataclasses.replace(producer, inputs=(x, scale, apply(op, shift, operand)))
+    shift = apply(op, shift, operand)
+    return dataclasses.replace(producer, inputs=(x, scale, shift)) if _finite(scale) and _finite(shift) else None
+
+
+def _finite(tensor: Tensor) -> bool:
+    """A factor distributes over a sum only while the terms stay finite: inf - inf is NaN."""
+    return not tensor.known or bool(np.isfinite(tensor.data).all())

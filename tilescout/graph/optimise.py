@@ -1,5 +1,6 @@
 """The passes over a graph, in order."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,6 @@ from tilescout.graph.importer import import_graph
 from tilescout.graph.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.reader import OnnxFile, Shapes
 from tilescout.graph.tensor import Graph, Tensor
-from tilescout.logs.record import fastest
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
 from tilescout.targets import Target
@@ -18,6 +18,8 @@ from tilescout.targets import Target
 _PASS_BANDWIDTH = 40e9
 # Records from different searches disagree by this much.
 _NOISE = 1.05
+# A workload's best time in the log, if it has one.
+_Seconds = Callable[[Workload], float | None]
 
 
 def optimised_graph(file: OnnxFile, shapes: Shapes | None, target: Target, store: Store | None) -> Graph:
@@ -35,8 +37,10 @@ def optimised_graph(file: OnnxFile, shapes: Shapes | None, target: Target, store
         if tensor.op == "view" and tensor.inputs[0].op == "view":
             _compose_views(tensor)
     _merge_equal(graph)
+    # A model repeats its layers, and the log may be long.
+    seconds = functools.cache(functools.partial(_logged_seconds, store, target))
     for fusion in (epilogues.absorbed, epilogues.requantised):
-        _fuse(graph, fusion, target, store)
+        _fuse(graph, fusion, target, seconds)
     if target.kind == "npu":
         move_to_npu(graph, target)
         _merge_equal(graph)
@@ -97,28 +101,31 @@ def _merge_equal(graph: Graph) -> None:
                 *tensor.attributes.items(),
             )
         first[tensor] = seen.setdefault(key, tensor)
+    graph.named.update({name: first.get(tensor, tensor) for name, tensor in graph.named.items()})
 
 
-def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: Target, store: Store | None) -> None:
+def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: Target, seconds: _Seconds) -> None:
     uses = graph.uses()
     for tensor in graph.order():
         # The later input first: the earlier one is then ready to be its residual.
         for side, producer in reversed(list(enumerate(tensor.inputs))):
             fused = fusion(tensor, side) if uses[producer] == 1 else None
-            if fused is not None and (fused.op != "kernel" or _repays(producer["work"], fused["work"], target, store)):
+            if fused and (fused.op != "kernel" or _repays(producer["work"], fused["work"], target, seconds)):
                 tensor.become(fused)
                 break
 
 
-def _repays(plain: Workload, fused: Workload, target: Target, store: Store | None) -> bool:
+def _repays(plain: Workload, fused: Workload, target: Target, seconds: _Seconds) -> bool:
     """Fusing saves a pass over memory, so it is taken unless no family can, or the log has it slower."""
     if not _family_remains(plain, fused, target):
         return False
-    if store is None or fused == plain or target.kind != "cpu":
+    if fused == plain or not ((together := seconds(fused)) and (apart := seconds(plain))):
         return True
-    together, apart = (
-        fastest(record for record in store.records(work.key) if record.measured_on(target)) for work in (fused, plain)
-    )
-    if not (together and apart and together.seconds and apart.seconds):
-        return True
-    return together.seconds <= _NOISE * apart.seconds + 2 * fused.output.bytes / _PASS_BANDWIDTH
+    return together <= _NOISE * apart + 2 * fused.output.bytes / _PASS_BANDWIDTH
+
+
+def _logged_seconds(store: Store | None, target: Target, work: Workload) -> float | None:
+    if store is None or target.kind != "cpu":
+        return None
+    best = store.fastest(work.key, lambda record: record.measured_on(target))
+    return best.seconds if best else None

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, broadcast, cast, reshape, with_rank
@@ -10,6 +11,7 @@ from tilescout.graph.convert_arithmetic import layer_norm
 from tilescout.graph.convert_attention import SWAP_HEADS, attention
 from tilescout.graph.convert_products import convolve
 from tilescout.graph.kernels import integer_product, matmul, revised
+from tilescout.graph.node import FLOATS
 from tilescout.graph.tensor import Tensor, constant
 from tilescout.ops import Attention, Conv2d, Matmul, layers
 from tilescout.ops.contraction import Contraction
@@ -19,8 +21,17 @@ _ABSORBING = -1e30
 _MOST_MASKS = 3
 
 
+class _Masking(NamedTuple):
+    """`term` is added to the scores or, if there is a condition, replaces those that are not `visible`."""
+
+    term: Tensor
+    visible: Tensor | None = None
+
+
 def gelu(tensor: Tensor) -> Tensor | None:
     """x * (1 + erf(x / sqrt(2))) / 2, with the half anywhere."""
+    if tensor.dtype not in FLOATS:
+        return None
     product, outside = _scaled(tensor)
     for value, rest in _operands(product, "multiply"):
         gate, inside = _scaled(rest)
@@ -60,11 +71,10 @@ def spelt_attention(tensor: Tensor) -> Tensor | None:
     found = _masked_product(scores.inputs[0] if scores.op == "cast" else scores, _MOST_MASKS)
     if found is None or found[0].dtype != tensor.dtype or found[0].shape[:-1] != tensor.shape[:-1]:
         return None
-    product, scale, masks = found
+    product, scale, maskings = found
     (q, q_scale), (k, k_scale) = map(_scaled, product.inputs)
     q, k, v = (with_rank(broadcast(x, tensor.shape[:-2] + x.shape[-2:]), 4) for x in (q, algebra.swap_last(k), v))
-    mask = functools.reduce(functools.partial(apply, "add"), masks) if masks else None
-    result = attention(q, k, v, mask, scale * q_scale * k_scale)
+    result = attention(q, k, v, _one_mask(maskings, tensor.dtype), scale * q_scale * k_scale)
     result.credit(weights.source)
     return result
 
@@ -89,7 +99,11 @@ def quantised_product(tensor: Tensor) -> Tensor | None:
 
 def tokens_first(tensor: Tensor) -> Tensor | None:
     """Attention can read heads where the projections left them, which saves transposing q, k, v and its result."""
-    if not isinstance(tensor.attributes.get("work"), Attention):
+    work = tensor.attributes.get("work")
+    if not isinstance(work, Attention) or work.layout != "bhld":
+        return None
+    # Where each head has become a sequence, the tensors' axes are not the workload's.
+    if [each.shape for each in tensor.inputs[:3]] != [each.shape for each in work.inputs[:3]]:
         return None
     moved = {name: algebra.transpose(x, SWAP_HEADS) for name, x in zip("qkv", tensor.inputs, strict=False)}
     if sum(x.op == "view" for x in moved.values()) > 1:
@@ -127,25 +141,38 @@ def _dequantised(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     return None
 
 
-def _masked_product(scores: Tensor, most: int) -> tuple[Tensor, float, list[Tensor]] | None:
-    """The matmul behind some scores, its scale, and what is added to it."""
+def _masked_product(scores: Tensor, most: int) -> tuple[Tensor, float, list[_Masking]] | None:
+    """The matmul behind some scores, its scale, and the steps that mask it, in order."""
     product, scale = _scaled(scores)
     if _is_matmul(product):
         return product, scale, []
-    for inner, mask in _maskings(scores) if most else ():
+    for inner, masking in _maskings(scores) if most else ():
         if inner.shape == scores.shape and (found := _masked_product(inner, most - 1)):
-            return found[0], found[1], [*found[2], mask]
+            return found[0], found[1], [*found[2], masking]
     return None
 
 
-def _maskings(scores: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    yield from _operands(scores, "add")
+def _maskings(scores: Tensor) -> Iterator[tuple[Tensor, _Masking]]:
+    for inner, bias in _operands(scores, "add"):
+        yield inner, _Masking(bias)
     if scores.op == "where":
-        condition, *arms = scores.inputs
-        for kept, other in (arms, arms[::-1]):
-            if other.scalar is not None and other.scalar <= _ABSORBING:
-                zero = constant(0, scores.dtype)
-                yield kept, apply("where", condition, *(zero if arm is kept else arm for arm in arms))
+        condition, first, second = scores.inputs
+        for kept, fill, visible in ((first, second, condition), (second, first, apply("not", condition))):
+            if fill.scalar is not None and fill.scalar <= _ABSORBING:
+                yield kept, _Masking(fill, visible)
+
+
+def _one_mask(maskings: list[_Masking], dtype: str) -> Tensor | None:
+    """A boolean mask if the steps only hide keys, else what they make of a score of zero."""
+    if not maskings:
+        return None
+    conditions = [visible for term, visible in maskings if visible is not None and term.scalar == -math.inf]
+    if len(conditions) == len(maskings):
+        return functools.reduce(functools.partial(apply, "and"), conditions)
+    mask = constant(0, dtype)
+    for term, visible in maskings:
+        mask = apply("add", term, mask) if visible is None else apply("where", visible, mask, term)
+    return mask
 
 
 def _without_nan_guard(weights: Tensor) -> Tensor:
@@ -158,8 +185,9 @@ def _without_nan_guard(weights: Tensor) -> Tensor:
 
 
 def _is_matmul(tensor: Tensor) -> bool:
+    """Whether it is a @ b and nothing more, of floats, and b is no weight."""
     work = tensor.attributes.get("work")
-    return isinstance(work, Matmul) and not (work.quantised or work.const_b)
+    return isinstance(work, Matmul) and work.dtype in FLOATS and work.fields.keys() <= {"batch", *"mnk", "dtype"}
 
 
 def _operands(tensor: Tensor, op: str) -> list[tuple[Tensor, ...]]:
