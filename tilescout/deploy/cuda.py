@@ -2,7 +2,6 @@
 
 import copy
 import os
-import threading
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from tilescout.deploy.artifact import Artifact, Operand
 from tilescout.deploy.cuda_arrays import DeviceArray, View
 from tilescout.deploy.cuda_launch import Launcher
 from tilescout.deploy.kernel import Kernel
+from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import OperandError, TargetError
 
 # Vector loads and tensor maps need operands to start on this many bytes.
@@ -29,7 +29,7 @@ class CudaKernel(Kernel):
         # These are shared with the kernels that `bind` makes from this one.
         self._launchers: dict[int, Launcher] = {}
         self._staging: dict[tuple[int, int, str], driver.Memory] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._sizes = {each.name: each.bytes for each in artifact.inputs} | {"out": artifact.output.bytes}
         super().__init__(artifact, about, threads)
 

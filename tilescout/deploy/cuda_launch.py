@@ -1,7 +1,6 @@
 """Load a kernel's code on a GPU, and launch its plan on a stream."""
 
 import ctypes
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import POINTER, byref, c_uint, c_uint32, c_uint64, c_void_p
@@ -10,6 +9,7 @@ from typing import Any
 from tilescout.deploy import cuda_driver as driver
 from tilescout.deploy.arrays import aligned_empty
 from tilescout.deploy.cuda_plan import Launch, TensorMap, unpack
+from tilescout.deploy.locks import fork_safe_lock
 
 # The driver's numbers for these.
 _MAP_TYPES = {"uint8": 0, "int8": 0, "bool": 0, "uint16": 1, "uint32": 2, "int32": 3}
@@ -48,7 +48,7 @@ class Launcher:
             for name, stage in self.plan.stages.items()
         }
         # The launches' arguments are written in place.
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         with device.outside_capture():
             module = driver.result("cuModuleLoadData", image)
             weakref.finalize(self, device.release, "cuModuleUnload", module).atexit = False

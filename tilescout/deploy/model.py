@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import threading
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from tilescout.deploy import arrays, host
 from tilescout.deploy.archive import Archive
 from tilescout.deploy.artifact import numpy_type
+from tilescout.deploy.locks import fork_safe_lock
 from tilescout.deploy.model_plan import Place, Plan
 from tilescout.errors import ArchiveError, OperandError, TargetError, suggest
 
@@ -21,7 +21,7 @@ class Model:
     """
 
     def __init__(self, archive: Archive, threads: int | None = None, runnable: bool = True) -> None:
-        self._archive, self._lock, self._executor = archive, threading.Lock(), None
+        self._archive, self._lock, self._executor = archive, fork_safe_lock(), None
         try:
             self._plan = plan = Plan.from_json(archive.content)
             self.threads = plan.threads if threads is None else host.thread_count(threads)
