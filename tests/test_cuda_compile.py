@@ -13,8 +13,9 @@ from tilescout.deploy import cuda_plan, load
 from tilescout.logs.record import fastest
 from tilescout.logs.store import SHIPPED, Store
 from tilescout.measure import cuda_rig, cuda_toolchain
-from tilescout.measure.program import program_hash, write_program
+from tilescout.measure.program import write_program
 from tilescout.search.build import choose
+from tilescout.search.history import History
 from tilescout.search.job_files import read_workloads
 from tilescout.space import Space, families
 from tilescout.targets.cuda import TYPICAL
@@ -165,9 +166,10 @@ def test_a_reference_made_in_shares_is_the_whole_one(text, monkeypatch):
 
 
 @pytest.mark.parametrize("work", BENCHMARK, ids=str)
-def test_the_shipped_record_still_describes_its_program(work):
-    """If this fails, a family has changed: tune that workload again on the GPU, with tuning_logs as the log."""
-    best = fastest(each for each in Store(SHIPPED).records(work.key) if each.measured_on(HOPPER))
-    space = Space(work, HOPPER)
-    assert space.contains(best.candidate)
-    assert program_hash(write_program(space.families[best.family], work, HOPPER, best.knobs)) == best.program
+def test_the_shipped_records_are_legal_and_the_best_builds(work, monkeypatch):
+    records = [each for each in Store(SHIPPED).records(work.key) if each.ok and each.measured_on(HOPPER)]
+    assert records and all(map(History(Space(work, HOPPER)).holds, records))
+    # nvcc takes seconds for each, and other tests compile every family.
+    monkeypatch.setattr(cuda_toolchain, "find_tool", lambda name: None)
+    choice, best = choose(work, HOPPER, Store(), require="tuned"), fastest(records)
+    assert choice.candidate.family == best.family and choice.candidate.knobs.items() >= best.knobs.items()

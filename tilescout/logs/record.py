@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable
+import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ _NUMBER = (int, float)
 _REQUIRED: dict[str, Any] = {"workload": str, "target": dict, "family": str, "knobs": dict, "outcome": str}
 # These may be null or left out.
 _OPTIONAL: dict[str, Any] = {
-    **dict.fromkeys(("seconds", "predicted", "error", "time"), _NUMBER),
+    **dict.fromkeys(("seconds", "drift", "predicted", "error", "time"), _NUMBER),
     **dict.fromkeys(("checked", "cause", "program", "revision", "tvm", "tilescout", "machine"), str),
     "samples": list,
     "modelled": bool,
@@ -32,8 +33,10 @@ class Record:
     family: str
     knobs: Knobs
     outcome: str
-    # What the search ranks by: the median of `samples`, corrected for drift by racing the best kernel so far.
+    # The measured time: the median of `samples`.
     seconds: float | None = None
+    # How many times slower the machine was than for the records before it, as racing the best of them showed.
+    drift: float = 1.0
     samples: list[float] = field(default_factory=list)
     # What the cost model expected when it proposed the trial, if it had anything to go on.
     predicted: float | None = None
@@ -45,7 +48,7 @@ class Record:
     cause: str | None = None
     # The structural hash of the scheduled program.
     program: str | None = None
-    # A hash of the family's own code, on a failure: one that has since been edited is tried again.
+    # On a failure, a hash of the code that failed: once that has changed, the candidate is tried again.
     revision: str | None = None
     trace: Any = None
     details: dict[str, Any] = field(default_factory=dict)
@@ -58,6 +61,11 @@ class Record:
     @property
     def ok(self) -> bool:
         return self.outcome == "ok"
+
+    @property
+    def score(self) -> float:
+        """What ranks the records of one group, lowest first: the time with the machine's drift cancelled."""
+        return self.seconds / self.drift if self.ok and self.seconds else math.inf
 
     @property
     def candidate(self) -> Candidate:
@@ -73,7 +81,10 @@ class Record:
         return self.target == target.identity and self.tvm == tvm_version()
 
     def to_json(self) -> dict[str, Any]:
-        return _plain({"format": FORMAT_VERSION} | vars(self))
+        data = _plain({"format": FORMAT_VERSION} | vars(self))
+        if self.drift == 1 and _was_measured(data["seconds"], data["samples"]):
+            del data["drift"]
+        return data
 
     def to_line(self) -> bytes:
         return json.dumps(self.to_json(), separators=(",", ":")).encode() + b"\n"
@@ -97,8 +108,21 @@ class Record:
             raise ValueError("it has no time")
         if not all(isinstance(value, (str, *_NUMBER)) for value in data["knobs"].values()):
             raise ValueError("a knob is not a number or text")
+        if not all(isinstance(each, _NUMBER) and 0 <= each < 1e300 for each in fields.get("samples", ())):
+            raise ValueError("a sample is not a time")
+        if "drift" not in fields and not _was_measured(fields.get("seconds"), fields.get("samples", [])):
+            # Release 0.1 logged the score as `seconds`.
+            measured = statistics.median(fields["samples"])
+            fields |= {"seconds": measured, "drift": measured / fields["seconds"]}
+        if not 0 < fields.get("drift", 1) < 1e300:
+            raise ValueError("its drift is not a positive number")
         fields.setdefault("tvm", "")
         return cls(**fields)
+
+
+def _was_measured(seconds: float | None, samples: list[float]) -> bool:
+    """Whether a time lies among its samples, which are logged to five figures."""
+    return not (seconds and samples and all(samples)) or min(samples) * 0.9999 <= seconds <= max(samples) * 1.0001
 
 
 def _refuse_constant(name: str) -> None:
@@ -120,4 +144,23 @@ _DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 def fastest(records: Iterable[Record]) -> Record | None:
-    return min((record for record in records if record.ok), key=lambda record: record.seconds or 0.0, default=None)
+    return min((record for record in records if record.ok), key=lambda record: record.score, default=None)
+
+
+def ranked(records: Iterable[Record]) -> list[Record]:
+    """Those that work, fastest first."""
+    return sorted((record for record in records if record.ok), key=lambda record: record.score)
+
+
+def replaced(records: Iterable[Record]) -> Callable[[Record], bool]:
+    """A test of whether one of these records has timed another's knobs again, after their program had changed."""
+    later: dict[object, list[Record]] = {}
+    for record in records:
+        if isinstance(program := record.details.get("replaces"), str):
+            later.setdefault((record.group, record.family, program), []).append(record)
+
+    def test(old: Record) -> bool:
+        again = later.get((old.group, old.family, old.program or ""), ()) if later else ()
+        return any(old.knobs.items() <= new.knobs.items() and (old.time or 0) < (new.time or 0) for new in again)
+
+    return test

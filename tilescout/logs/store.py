@@ -17,7 +17,7 @@ SHIPPED = Path(tilescout.tuning_logs.__file__).parent
 # Searching a line's bytes is thirty times quicker than parsing it.
 _WORKLOAD = re.compile(rb'"workload": ?"([^"\\]*)"')
 _WORKS = re.compile(rb'"outcome": ?"ok"')
-_SECONDS = re.compile(rb'"seconds": ?(\d+\.?\d*(?:[eE][+-]?\d+)?)')
+_SECONDS, _DRIFT = (re.compile(rb'"%s": ?(\d+\.?\d*(?:[eE][+-]?\d+)?)' % name) for name in (b"seconds", b"drift"))
 
 
 class Store:
@@ -71,11 +71,14 @@ class Store:
         needle, best, bound = f'"{workload}"'.encode(), None, math.inf
 
         def promising(line: bytes) -> bool:
-            return needle in line and any(float(each) < bound for each in _SECONDS.findall(line))
+            if needle not in line:
+                return False
+            drift = max([1.0, *map(float, _DRIFT.findall(line))])
+            return any(float(each) <= bound * drift for each in _SECONDS.findall(line))
 
         for record in self._read(promising):
-            if record.ok and record.workload == workload and (record.seconds or 0.0) < bound and accept(record):
-                best, bound = record, record.seconds or 0.0
+            if record.workload == workload and record.score < bound and accept(record):
+                best, bound = record, record.score
         return best
 
     def workloads(self, op: str) -> Counter[str]:

@@ -97,7 +97,7 @@ def _fastest_lines(path: Path, keep: int) -> Iterator[bytes]:
     for place, (record, line) in enumerate(files.read_lines(path)):
         if record.ok:
             heap = heaps.setdefault((record.group, record.family), [])
-            heapq.heappush(heap, (-(record.seconds or 0.0), -place, line))
+            heapq.heappush(heap, (-record.score, -place, line))
             if len(heap) > keep:
                 heapq.heappop(heap)
     return (

@@ -15,6 +15,8 @@ Clock = Callable[[Call, float], float]
 
 _LONGEST_PAUSE = 1.0
 _IDLE_PROBE = 0.01
+# The most that a race alone may lower the best score by.
+_UNSUPPORTED_GAIN = 0.02
 
 
 def wall_clock(call: Call, seconds: float) -> float:
@@ -75,6 +77,15 @@ def spread(samples: Sequence[float]) -> float:
 def paired_ratio(first: Sequence[float], second: Sequence[float]) -> float:
     """How many times longer the first took, round by round, which cancels the machine's drift."""
     return statistics.median(one / other for one, other in zip(first, second, strict=True))
+
+
+def bounded_score(raced: float, measured: float, leader: float) -> float:
+    """A kernel's score, given the leader's, the leader's times the ratio in their race, and the kernel's own time.
+
+    A winner always takes the lead, but by no more than its own time bears out. Otherwise one race in which the leader
+    was disturbed would shrink every later score.
+    """
+    return max(raced, min(measured, leader * (1 - _UNSUPPORTED_GAIN)))
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 import socket
+import statistics
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,6 +10,7 @@ from typing import Any, Self
 from tilescout.errors import Error, TargetError, TuningError
 from tilescout.measure.jobs import Built
 from tilescout.measure.rig import Leader, Measurement
+from tilescout.measure.timing import bounded_score
 from tilescout.measure.worker import WorkerFailure
 from tilescout.ops import Workload
 from tilescout.space import Candidate, Family, Knobs
@@ -24,7 +26,7 @@ class Contest:
     work: Workload
     target: Target
     leader: Leader | None = None
-    # On resuming, the log's best schedule and its seconds: the lab builds the first leader from it.
+    # On resuming, the log's best schedule and its score: the lab builds the first leader from it.
     holder: tuple[Family[Any, Any], Knobs, float] | None = None
 
 
@@ -41,14 +43,20 @@ class Trial:
     def conclude(self, result: Measurement, built: Built) -> None:
         contest = self.contest
         to_beat = contest.leader.seconds if contest.leader else math.inf
-        if result.seconds is not None and result.seconds < to_beat and not contest.target.modelled:
-            contest.leader = Leader(built.artifact, result.seconds)
+        seconds, drift = None, 1.0
+        if result.seconds:
+            seconds = statistics.median(result.samples)
+            score = bounded_score(result.seconds, seconds, to_beat)
+            drift = seconds / score
+            if score < to_beat and not contest.target.modelled:
+                contest.leader = Leader(built.artifact, score)
         self.findings = {
             "outcome": "wrong" if result.verdict.problem else "ok",
             "cause": result.verdict.problem,
             "checked": result.verdict.checked,
             "error": result.verdict.error,
-            "seconds": result.seconds,
+            "seconds": seconds,
+            "drift": drift,
             "samples": [float(f"{sample:.5g}") for sample in result.samples],
             "program": built.program,
             "trace": built.trace,

@@ -1,14 +1,15 @@
 """Keep builders in step with a user's process: the intrinsics that it has registered, and the modules it has edited."""
 
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
+from tilescout.measure import revisions
+
 _MISSING = re.compile(r"TensorIntrin '(.+?)' is not registered")
-# The intrinsics that a builder has lacked, and when each family's module had last been changed.
+# The intrinsics that a builder has lacked, and when each file of a family's code had last been changed.
 _wanted: set[str] = set()
-_modified: dict[str, int] = {}
+_modified: dict[Path, int] = {}
 
 
 def supplies(cause: str) -> bool:
@@ -42,9 +43,9 @@ def register(packed: dict[str, str]) -> None:
 
 
 def edited(family: Any) -> bool:
-    """Whether a family's module has changed since builders may have imported it."""
-    file = getattr(sys.modules.get(type(family).__module__), "__file__", None)
-    if not file or not Path(file).exists():
-        return False
-    before, _modified[file] = _modified.get(file), Path(file).stat().st_mtime_ns
-    return before not in (None, _modified[file])
+    """Whether a file of the family's code has changed since builders may have imported it."""
+    files = () if revisions.is_built_in(family) else revisions.source_files(family)
+    times = {file: file.stat().st_mtime_ns for file in files}
+    changed = any(_modified.get(file, time) != time for file, time in times.items())
+    _modified.update(times)
+    return changed

@@ -56,7 +56,7 @@ def advise(space: Space, candidate: Candidate, fault: str, records: Sequence[Rec
         return _NO_KNOB[fault], {}
     family = [each for each in records if each.family == candidate.family and space.contains(each.candidate)]
     own, best = fastest(each for each in family if each.candidate == candidate), fastest(family)
-    if own and best and own.seconds and best.seconds and own.seconds > _CLEARLY_FASTER * best.seconds:
+    if own and best and own.score > _CLEARLY_FASTER * best.score:
         knobs = _changes(candidate, best.candidate)
         return f"Try {spell(knobs)}, which the log has at {units.duration(best.seconds)}.", knobs
     remedy, tried = _REMEDIES[fault], {each.candidate for each in family}

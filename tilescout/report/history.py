@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilescout.errors import Error
-from tilescout.logs.record import Record, fastest
+from tilescout.logs.record import Record, fastest, ranked
 from tilescout.report import units
 from tilescout.report.display import Block, Picture, Table, Text, View
 from tilescout.report.frames import flops_of, to_frame
@@ -48,7 +48,7 @@ class History(View):
         import xgboost
 
         places = [_ranks([trial.knobs[name] for trial in trials]) for name in varied]
-        data = xgboost.DMatrix(np.array(places).T, label=np.log([_seconds(each) for each in trials]), nthread=1)
+        data = xgboost.DMatrix(np.array(places).T, label=np.log([each.score for each in trials]), nthread=1)
         trees = xgboost.train({"max_depth": 3, "eta": 0.1, "nthread": 1, "verbosity": 0}, data, 80)
         effects = np.expm1(np.abs(trees.predict(data, pred_contribs=True)[:, :-1]).mean(axis=0))
         return dict(sorted(zip(varied, effects.tolist(), strict=True), key=lambda pair: -pair[1]))
@@ -90,7 +90,7 @@ class History(View):
     def _families(self) -> list[tuple[object, ...]]:
         counts, flops = collections.Counter(each.family for each in self.records), flops_of(self.workload)
         best: dict[str, Record] = {}
-        for record in sorted(self._working(), key=_seconds):
+        for record in ranked(self.records):
             best.setdefault(record.family, record)
         return [
             (

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilescout.errors import Error
-from tilescout.logs.record import Record, fastest
+from tilescout.logs.record import Record
 from tilescout.report import units
 from tilescout.report.display import Block, Picture, Table, Text, View
 from tilescout.report.frames import to_frame
@@ -29,7 +29,8 @@ class Sweep(View):
 
     @property
     def best(self) -> Record | None:
-        return fastest(filter(None, self.records))
+        working = (record for record in self.records if record and record.ok)
+        return min(working, key=lambda record: record.seconds or 0.0, default=None)
 
     @property
     def seconds(self) -> np.ndarray:

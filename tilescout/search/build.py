@@ -12,11 +12,13 @@ from tilescout.errors import BuildError, Error, ScheduleError, TuningError, sugg
 from tilescout.logs.record import Record
 from tilescout.logs.store import Folder, Store
 from tilescout.measure import backend
+from tilescout.measure.faults import require_sound_machine
 from tilescout.measure.memory import require_memory
+from tilescout.measure.rig import Rig
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 from tilescout.ops.function import as_workload
-from tilescout.search.history import Accept, History
+from tilescout.search.history import Accept, History, Rebuilt, is_current
 from tilescout.search.model import CostModel
 from tilescout.search.strategies import guesses
 from tilescout.search.transfer import best_knobs, neighbours
@@ -95,18 +97,13 @@ def choose(
     histories = []
     # The user's own records first: times from another session cannot be compared with them.
     for each in store.and_shipped():
-        histories.append(history := History(space))
-        if found := history.best(functools.partial(_fastest, each, work, exact)):
-            record, scheduler, program = found
-            if record.family not in space.families:
-                space.admit(scheduler)
-            artifact = compile_program(program, work, target)
-            # A search over a model runs only the candidates that take the lead, and this may be any of them.
-            verdict = rig.check(artifact, scheduler.error_growth) if target.modelled else None
-            if verdict and verdict.problem:
-                raise BuildError(f"{record.candidate} is wrong for {work} on {target}: {verdict.problem}")
-            checked = verdict.checked if verdict else f"when tuned, {record.checked}"
-            return Choice(space, record.candidate, "tuned", checked, program, artifact, record)
+        histories.append(history := History(space, functools.partial(each.records, work.key)))
+        while found := history.best(functools.partial(_fastest, each, work, exact)):
+            try:
+                return _tuned(space, rig, found)
+            except Exception as error:  # TVM's errors share no narrower base
+                require_sound_machine(error)
+                history.reject(found[0], describe(error))
 
     allowed = (*_ORIGINS, "given") if require in (None, "default") else _ORIGINS[: _ORIGINS.index(require) + 1]
     hints = [history.hint for history in histories if history.hint]
@@ -124,6 +121,7 @@ def choose(
                 return Choice(space, candidate, origin, verdict.checked, program, artifact, None)
             problems.append(f"{candidate}: {verdict.problem}")
         except Exception as error:
+            require_sound_machine(error)
             if isinstance(error, Error) and (origin == "given" or not isinstance(error, BuildError | ScheduleError)):
                 raise
             problems.append(f"{candidate}: {describe(error)}")
@@ -133,6 +131,22 @@ def choose(
         f"{store.folder} has no {require or 'usable'} schedule for {work} on {target} with threads={target.threads}. "
         f'Run: tilescout tune "{work}" --target {target} --threads {target.threads}'
     )
+
+
+def _tuned(space: Space, rig: Rig, found: Rebuilt) -> Choice:
+    from tilescout.measure.program import compile_program
+
+    record, scheduler, program = found
+    artifact, checked = compile_program(program, space.work, space.target), f"when tuned, {record.checked}"
+    # A search over a model runs only the candidates that take the lead, and this may be any of them.
+    if space.target.modelled or not is_current(record, program):
+        verdict = rig.check(artifact, scheduler.error_growth)
+        if verdict.problem:
+            raise BuildError(verdict.problem)
+        checked = verdict.checked
+    if record.family not in space.families:
+        space.admit(scheduler)
+    return Choice(space, record.candidate, "tuned", checked, program, artifact, record)
 
 
 def _fastest(store: Store, work: Workload, exact: Candidate | None, accept: Accept) -> Record | None:

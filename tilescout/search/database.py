@@ -75,7 +75,7 @@ def _commit(database: Any, record: Record, work: Workload, target: Target) -> No
     workload = database.commit_workload(tvm.IRModule({"main": definition}))
     arguments = meta_schedule.arg_info.ArgInfo.from_prim_func(definition)
     entry = meta_schedule.database.TuningRecord(
-        schedule.trace, workload, [record.seconds], target.tvm_target(), arguments
+        schedule.trace, workload, [record.score], target.tvm_target(), arguments
     )
     database.commit_tuning_record(entry)
 

@@ -1,76 +1,118 @@
-"""Which of a log's records still hold, given that a family may have been edited since they were made."""
+"""Which of a log's records still hold, given that a family may have changed since they were made.
 
-import hashlib
-import types
-from collections.abc import Callable, Iterator
+A built-in family's record holds while its knobs are legal, whatever program they give. A user's family that gives
+another schedule has been edited, and its records are void. A failure holds only for the code that failed.
+"""
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from tilescout.errors import Error
-from tilescout.logs.record import Record
-from tilescout.space import STOCK, Family, Program, Space
+from tilescout.errors import ScheduleError
+from tilescout.logs.files import LogWarning
+from tilescout.logs.record import Record, replaced
+from tilescout.measure import revisions
+from tilescout.measure.faults import require_sound_machine
+from tilescout.measure.lab import trial_seconds
+from tilescout.measure.worker import describe
+from tilescout.space import STOCK, Candidate, Family, Program, Space
 
 Accept = Callable[[Record], bool]
+Rebuilt = tuple[Record, Family[Any, Any], Program]
+# When this many of a family's records do not rebuild, the fault is the family's and the rest are not tried.
+_MOST_REJECTED = 3
 
 
 class History:
-    def __init__(self, space: Space) -> None:
-        self._space = space
-        # For each family that has changed, the time of its latest record that is known to be out of date.
+    def __init__(self, space: Space, logged: Callable[[], Iterable[Record]] = tuple) -> None:
+        """`logged` gives the workload's records. It is called only if a program turns out to have changed."""
+        self._space, self._logged = space, logged
+        # For each family that a user has edited, the time of its latest record that is known to be out of date.
         self.changed: dict[str, float] = {}
-        # The fastest record that turned out so. Its knobs are still a good hint.
+        # The fastest record that is void. Its knobs are still a good hint.
         self.hint: Record | None = None
+        self._rejected: dict[str, list[Record]] = collections.defaultdict(list)
+        self._replaced = replaced(())
+        self._revisions: dict[str, str] = {}
 
     def holds(self, record: Record) -> bool:
         if not record.measured_on(self._space.target) or (record.time or 0.0) <= self.changed.get(record.family, -1):
             return False
+        if record.ok and self._is_rejected(record):
+            return False
         family = self._space.families.get(record.family)
         if family is None:
             return not self._space.narrowed
-        return record.revision is None or record.revision == revision(family)
+        if not record.ok:
+            return record.revision == self.revision(family, record.outcome)
+        return not revisions.is_built_in(family) or self.candidate(record) is not None
 
-    def best(self, fastest: Callable[[Accept], Record | None]) -> tuple[Record, Family[Any, Any], Program] | None:
-        """The fastest record whose knobs still give the program that was measured."""
-        from tilescout.measure.program import program_hash, write_program
+    def candidate(self, record: Record) -> Candidate | None:
+        """The record's point, if it is legal. A knob that the family has gained since takes its default."""
+        try:
+            return self._space.exact(record.family, record.knobs)
+        except ScheduleError:
+            return None
 
-        while record := fastest(lambda each: self.holds(each) and self._rebuildable(each)):
-            try:
-                family = self._family_of(record)
-                program = write_program(family, self._space.work, self._space.target, record.knobs)
-                if program_hash(program) == record.program:
-                    return record, family, program
-            except Exception:  # whatever an edited family makes of its old knobs
-                pass
-            self.hint = self.hint or record
-            self.changed[record.family] = record.time or 0.0
+    def revision(self, family: Family[Any, Any], outcome: str) -> str:
+        """What a failure depends on, beside its knobs."""
+        if family.name not in self._revisions:
+            self._revisions[family.name] = revisions.revision(family)
+        limit = trial_seconds() if outcome == "timeout" else None
+        return self._revisions[family.name] + (f" in {limit:g} s" if limit else "")
+
+    def best(self, fastest: Callable[[Accept], Record | None]) -> Rebuilt | None:
+        """The fastest record that holds, with the program that its knobs give today."""
+        while record := fastest(lambda each: not self._replaced(each) and self.holds(each) and self._rebuildable(each)):
+            if found := self.rebuild(record):
+                if not is_current(record, found[2]):
+                    self._replaced = replaced(self._logged())
+                if not self._replaced(record):
+                    return found
         return None
+
+    def rebuild(self, record: Record) -> Rebuilt | None:
+        """None if the record turns out to be void, after which it does not hold."""
+        from tilescout.measure.program import write_program
+        from tilescout.schedules import stock, stock_trace
+
+        family, candidate = self._space.families.get(record.family), None
+        if family is None:
+            traced = stock_trace.Traced(record.family, record.knobs, record.trace)
+            family, candidate = stock.Stock() if record.family == STOCK else traced, record.candidate
+        if candidate := candidate or self.candidate(record):
+            try:
+                program = write_program(family, self._space.work, self._space.target, candidate.knobs)
+            except Exception as error:  # a family may raise anything
+                require_sound_machine(error)
+                self.reject(record, describe(error))
+                return None
+            # The same steps give another program when a release has changed the definition that they start from.
+            same_steps = record.trace is not None and record.trace == program.trace
+            if revisions.is_built_in(family) or same_steps or is_current(record, program):
+                return dataclasses.replace(record, knobs=candidate.knobs), family, program
+        self.hint = self.hint or record
+        self.changed[record.family] = record.time or 0.0
+        return None
+
+    def reject(self, record: Record, reason: str) -> None:
+        """Pass over a record whose program cannot be written, does not compile or is wrong."""
+        message = f"The record {record.candidate} of {self._space.work} cannot be used: {reason}"
+        warnings.warn(message, LogWarning, stacklevel=2)
+        self._rejected[record.family].append(record)
+
+    def _is_rejected(self, record: Record) -> bool:
+        rejected = self._rejected[record.family]
+        return len(rejected) >= _MOST_REJECTED or any(record.knobs.items() <= each.knobs.items() for each in rejected)
 
     def _rebuildable(self, record: Record) -> bool:
         return record.family in (*self._space.families, STOCK) or record.trace is not None
 
-    def _family_of(self, record: Record) -> Family[Any, Any]:
-        from tilescout.schedules import stock, stock_trace
 
-        if record.family in self._space.families:
-            if not self._space.contains(record.candidate):
-                raise Error("The knobs are outside the family's ranges.")
-            return self._space.families[record.family]
-        return (
-            stock.Stock() if record.family == STOCK else stock_trace.Traced(record.family, record.knobs, record.trace)
-        )
+def is_current(record: Record, program: Program) -> bool:
+    """Whether this is the very program that was checked and timed."""
+    from tilescout.measure.program import program_hash
 
-
-def revision(family: Family[Any, Any]) -> str:
-    """A hash of the code in a family's classes, which moving it within its file does not change."""
-    members = (each for owner in type(family).__mro__ for each in vars(owner).values())
-    functions = [each for each in members if isinstance(each, types.FunctionType)]
-    parts = [part for function in functions for part in _code_parts(function.__code__)]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
-
-
-def _code_parts(code: types.CodeType) -> Iterator[object]:
-    yield code.co_code, code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_parts(constant)
-        else:
-            yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
+    return program_hash(program) == record.program

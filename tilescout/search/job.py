@@ -40,7 +40,7 @@ class Entry:
         now, before = fastest(records), fastest(records[: max(1, len(records) - _WINDOW)])
         if now is None or now.seconds is None:
             return math.inf
-        recent = (before.seconds or 0.0) / now.seconds - 1 if before else 1.0
+        recent = before.score / now.score - 1 if before else 1.0
         # Even a search that has gained nothing lately may still: the less, the more that it has tried.
         gain_a_trial = min(recent, 0.5) / _WINDOW + 1 / len(records) ** 2
         return self.weight * now.seconds * gain_a_trial * (self.trials + 1) / (self.seconds + 0.25)

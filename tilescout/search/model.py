@@ -117,5 +117,5 @@ def _fit_prior(target: Target, near: Sequence[Neighbour]) -> _Trees | None:
 
 
 def _shares(records: Sequence[Record]) -> np.ndarray:
-    speeds = np.array([1 / record.seconds if record.ok and record.seconds else 0.0 for record in records])
+    speeds = np.array([1 / record.score for record in records])
     return speeds / speeds.max()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tilescout.logs.record import Record
+from tilescout.logs.record import Record, ranked
 from tilescout.ops import Workload
 from tilescout.targets import Target
 
@@ -39,9 +39,8 @@ class Result:
     @property
     def families(self) -> dict[str, Record]:
         """Each family's fastest record, fastest first."""
-        ranked = sorted((record for record in self.records if record.ok), key=lambda record: record.seconds or 0.0)
         best: dict[str, Record] = {}
-        for record in ranked:
+        for record in ranked(self.records):
             best.setdefault(record.family, record)
         return best
 

@@ -1,24 +1,28 @@
 """The state of one workload's search, all of which comes from the log and goes back to it."""
 
 import base64
+import itertools
 import time
 import warnings
 import zlib
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 from tilescout.logs.files import LogWarning
-from tilescout.logs.record import Record, fastest
+from tilescout.logs.record import Record, fastest, ranked, replaced
 from tilescout.logs.store import Journal, Store
 from tilescout.measure.trial import Contest, Trial
 from tilescout.ops.function import Function
-from tilescout.search.history import History, revision
+from tilescout.search.history import History, is_current
 from tilescout.search.strategies import GuidedSearch, RandomSearch, Strategy
 from tilescout.search.transfer import neighbours
 from tilescout.space import Candidate, Space
 
 # A search stops when it has made this many trials and none works.
 _HOPELESS = 32
+# The log's order is trusted once this many of its fastest records are of the programs that their knobs give today.
+_LEADERS = 3
 
 
 class Session:
@@ -30,7 +34,12 @@ class Session:
         self.priors = [Store.priors()]
         self.in_flight: list[Candidate] = []
         self._history = History(space)
-        self.records = self._resume(list(store.records(space.work.key)))
+        self.records: list[Record] = []
+        # The records of earlier runs whose programs have not been compared with today's, by their ids.
+        self._unverified: dict[int, Record] = {}
+        # The records that are to be timed again, by the candidate that will replace each.
+        self._outdated: dict[Candidate, Record] = {}
+        self._resume(list(store.records(space.work.key)))
         self._resumed_with, self._learnt = len(self.records), 0
         # The best record at the time that the strategy had nothing more to propose.
         self._exhausted: tuple[Record | None] | None = None
@@ -42,6 +51,8 @@ class Session:
     @property
     def room(self) -> float:
         """How many more trials it may start."""
+        if waiting := self._to_time_again():
+            return len(waiting)
         best = self.best
         # Failures from an earlier run may have had a cause that is gone, so each run gets its own attempts.
         hopeless = best is None and len(self.records) - self._resumed_with >= _HOPELESS
@@ -61,12 +72,15 @@ class Session:
         return GuidedSearch(self.space, seed, near, [hint] if hint else [])
 
     def learn(self) -> None:
-        if self.room and self._learnt < len(self.records):
+        if not self._outdated and self.room and self._learnt < len(self.records):
             self.strategy.learn(self.records)
             self._learnt = len(self.records)
 
     def propose(self, count: int, time_spent: float = 0.0) -> list[Trial]:
         """`time_spent` is a share of the time allowed."""
+        if waiting := self._to_time_again():
+            self.journal.require_writable()
+            return self.trials_of(waiting[:count], itertools.repeat(None))
         if not self._learnt:
             self.learn()
         taken = {record.candidate for record in self.records} | set(self.in_flight)
@@ -83,7 +97,8 @@ class Session:
 
     def log(self, trial: Trial, again: bool = False) -> Record:
         """Record a finished trial, unless another job has meanwhile made the same one or used up the trials."""
-        record = self._record(trial)
+        old = self._outdated.pop(trial.candidate, None)
+        record = self._record(trial, old)
 
         def still_wanted(added: list[Record]) -> bool:
             known = {(each.candidate, each.time) for each in self.records} if added else set()
@@ -91,20 +106,50 @@ class Session:
                 each for each in added if self._history.holds(each) and (each.candidate, each.time) not in known
             ]
             repeated = any(each.knobs == record.knobs and each.family == record.family for each in self.records)
-            return again or (not repeated and len(self.records) < self.trial_limit)
+            return again or bool(old) or (not repeated and len(self.records) < self.trial_limit)
 
         if self.journal.append(record, still_wanted):
             self.records.append(record)
+        if old:
+            is_replaced = replaced(self.records)
+            self.records = [each for each in self.records if each is not old and not is_replaced(each)]
+            self._verify_leaders()
         return record
 
-    def _record(self, trial: Trial) -> Record:
+    def reusable(self, candidates: Iterable[Candidate]) -> dict[Candidate, Record]:
+        """The records that the log already has of these candidates, but for those whose programs have changed."""
+        wanted = set(candidates)
+        if self._outdated:
+            for record in [each for each in self.records if each.candidate in wanted and id(each) in self._unverified]:
+                self._verify(record)
+        wanted -= self._outdated.keys()
+        return {each.candidate: each for each in self.records if each.candidate in wanted}
+
+    def _verify_leaders(self) -> None:
+        while leaders := [each for each in ranked(self.records)[:_LEADERS] if id(each) in self._unverified]:
+            self._verify(leaders[0])
+
+    def _verify(self, record: Record) -> None:
+        """Drop a record that is void, and mark one whose program has changed to be timed again."""
+        del self._unverified[id(record)]
+        if not (found := self._history.holds(record) and self._history.rebuild(record)):
+            self.records = list(filter(self._history.holds, self.records))
+        elif not is_current(record, found[2]):
+            self._outdated[found[0].candidate] = record
+
+    def _to_time_again(self) -> list[Candidate]:
+        return [candidate for candidate in self._outdated if candidate not in self.in_flight]
+
+    def _record(self, trial: Trial, old: Record | None) -> Record:
         work, target, findings = self.space.work, self.space.target, dict(trial.findings or {})
         if findings["outcome"] != "ok":
-            findings["revision"] = revision(trial.family)
-        elif isinstance(work, Function) and not ((best := self.best) and best.seconds <= findings["seconds"]):
+            findings["revision"] = self._history.revision(trial.family, findings["outcome"])
+        elif isinstance(work, Function) and (old or self._takes_lead(findings)):
             # `logs export` needs the function, and has only the log. The best record outlives any pruning.
             packed = base64.b64encode(zlib.compress(work.source.encode())).decode()
             findings["details"] = findings["details"] | {"function": packed}
+        if old:
+            findings["details"] = findings.get("details", {}) | {"replaces": old.program or ""}
         return Record(
             workload=work.key,
             target=target.identity,
@@ -116,14 +161,20 @@ class Session:
             **findings,
         )
 
-    def _resume(self, logged: list[Record]) -> list[Record]:
-        """The records that count as this search's trials. New candidates will race the best of them."""
+    def _takes_lead(self, findings: dict[str, Any]) -> bool:
+        return not (best := self.best) or findings["seconds"] / findings.get("drift", 1) < best.score
+
+    def _resume(self, logged: list[Record]) -> None:
+        """Take the records that count as this search's trials. New candidates will race the best of them."""
+        logged = list(itertools.filterfalse(replaced(logged), logged))
         if found := self._history.best(lambda accept: fastest(filter(accept, logged))):
             record, family, _ = found
-            self.contest.holder = family, record.knobs, record.seconds or 0.0
+            self.contest.holder = family, record.knobs, record.score
+        self.records = list(filter(self._history.holds, logged))
+        self._unverified = {id(each): each for each in self.records if each.ok and each.family in self.space.families}
+        self._verify_leaders()
         for name in self._history.changed.keys() & self.space.families.keys():
             message = (
                 f"The family {name} has changed since it was tuned for {self.space.work}: its old trials are void."
             )
             warnings.warn(message, LogWarning, stacklevel=2)
-        return list(filter(self._history.holds, logged))

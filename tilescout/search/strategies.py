@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
-from tilescout.logs.record import Record
+from tilescout.logs.record import Record, ranked
 from tilescout.search.model import CostModel
 from tilescout.search.transfer import Neighbour, best_knobs
 from tilescout.space import Candidate, Space
@@ -92,8 +92,8 @@ class GuidedSearch(Strategy):
         self, records: Sequence[Record], taken: Collection[Candidate], count: int, spent: float
     ) -> list[Candidate]:
         chosen = [point for point in self._starts if point not in taken][:count]
-        ranked = sorted((each for each in records if each.ok), key=lambda record: record.seconds or 0.0)
-        parents = list(itertools.islice(filter(self._space.contains, (each.candidate for each in ranked)), _PARENTS))
+        leaders = (each.candidate for each in ranked(records))
+        parents = list(itertools.islice(filter(self._space.contains, leaders), _PARENTS))
         stalled = bool(parents) and _trials_without_gain(records) >= _PATIENCE
         if parents and (stalled or spent >= _DESCENT_FROM):
             steps = [point for point in self._steps(parents[0]) if point not in taken and point not in chosen]
@@ -154,6 +154,6 @@ def _trials_without_gain(records: Sequence[Record]) -> int:
     best, since = math.inf, 0
     for record in records:
         since += 1
-        if record.ok and record.seconds and record.seconds < 0.99 * best:
-            best, since = record.seconds, 0
+        if record.score < 0.99 * best:
+            best, since = record.score, 0
     return since

@@ -42,7 +42,7 @@ def run_trials(
     session = Session(space, store, math.inf)
     # After the session, which then rebuilds these families' earlier records from their traces.
     space.families |= extras
-    found = {} if again else {record.candidate: record for record in session.records}
+    found = {} if again else session.reusable(wanted)
     waiting = (each for each in dict.fromkeys(wanted) if each not in found)
     session.journal.require_writable()
     with lab or LocalLab(target) as lab:
