@@ -5,6 +5,7 @@ import os
 import platform
 from pathlib import Path
 
+from tilescout.deploy import cgroups
 from tilescout.errors import TargetError
 
 # Far past any machine: a mistyped count should not start that many threads.
@@ -38,8 +39,14 @@ def cpu_features() -> frozenset[str]:
     return frozenset(facts.get("flags", facts.get("Features", "")).split())
 
 
-def usable_cpus() -> int:
+def allowed_cpus() -> int:
+    """Those that the process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def usable_cpus() -> int:
+    """Those that it can keep busy, which in a container may be fewer."""
+    return min(allowed_cpus(), cgroups.cpu_quota() or MOST_THREADS)
 
 
 def thread_count(threads: int | None) -> int:

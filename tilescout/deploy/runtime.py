@@ -9,7 +9,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from tilescout.deploy.host import usable_cpus
+from tilescout.deploy import glibc
+from tilescout.deploy.host import allowed_cpus
 from tilescout.errors import TargetError
 
 
@@ -22,7 +23,7 @@ class _Caller(threading.local):
 _caller = _Caller()
 # Empty until a threaded library is loaded. Its first entry is the thread pool, and is never unmapped.
 _pools: list[ctypes.CDLL] = []
-_most_threads = usable_cpus()
+_most_threads = allowed_cpus()
 
 
 @functools.cache
@@ -54,7 +55,7 @@ def load_library(code: bytes) -> Any:
     """Map a shared library into this process. It is unmapped when its last function is dropped."""
     load_runtime()
     with tempfile.NamedTemporaryFile(prefix="tilescout-", suffix=".so") as file:
-        file.write(code)
+        file.write(glibc.portable(code))
         file.flush()
         module = ffi().load_module(file.name, keep_module_alive=False)
         _join_pool(ctypes.CDLL(file.name))

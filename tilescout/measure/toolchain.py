@@ -16,7 +16,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx import compilation_pipeline
 
-from tilescout.deploy import host
+from tilescout.deploy import glibc, host
 from tilescout.deploy.artifact import Operand, numpy_type
 from tilescout.errors import BuildError, TargetError
 from tilescout.ops import Workload
@@ -51,7 +51,7 @@ def link(built: Any, architecture: str, extra: Sequence[Path] = ()) -> bytes:
         # The runtime's symbols are found when the library is loaded.
         undefined = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
         _run_compiler(architecture, "-shared", *undefined, "-o", library, code, *extra, "-lm")
-        return library.read_bytes()
+        return glibc.portable(library.read_bytes())
 
 
 @functools.cache
