@@ -1,5 +1,6 @@
 """What works for a CUDA target on a machine with no GPU."""
 
+import dataclasses
 import random
 from pathlib import Path
 
@@ -72,15 +73,36 @@ def test_every_gpu_has_a_schedule_that_fits_for_every_workload(target):
         assert len(space.defaults()) == len(space.families)
 
 
+def shared_bytes(space, candidate):
+    program = write_program(space.families[candidate.family], space.work, space.target, candidate.knobs)
+    plan = cuda_plan.Plan.from_text(program.module.attrs["tilescout.plan"])
+    return max(launch.shared_bytes for launch in plan.stages["main"])
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_100"])
+def test_defaults_fit_the_later_gpus_that_run_their_ptx(architecture):
+    named, later, changed = TYPICAL[architecture], TYPICAL["sm_120"].shared_bytes, 0
+    wide = "attention:batch=8,heads=16,q_len=2048,kv_len=2048,dim=256"
+    for work in (*BENCHMARK, *map(ts.workload, [*SAMPLES, wide, f"{wide},dtype=float16"])):
+        space, local = Space(work, named), Space(work, dataclasses.replace(named, name="cuda"))
+        for portable, own in zip(space.defaults(), local.defaults(), strict=True):
+            assert space.contains(own), "records may use all that the GPU has"
+            family = space.families[portable.family]
+            if hasattr(family, "footprint"):
+                subject = family.product(work) if hasattr(family, "product") else work
+                assert family.footprint(subject, portable.knobs).shared_bytes <= later, (work, portable)
+            if portable != own and (changed := changed + 1) <= 2:
+                assert shared_bytes(space, portable) <= later < shared_bytes(local, own)
+    assert changed
+
+
 @pytest.mark.parametrize("text", SAMPLES)
 def test_shared_memory_is_ruled_out_before_building(text):
     work, target, generator = ts.workload(text), TYPICAL["sm_86"], random.Random(0)
     space = Space(work, target)
     for family in [*space.families] * 6:
         if candidate := space.sample(family, generator):
-            program = write_program(space.families[family], work, target, candidate.knobs)
-            plan = cuda_plan.Plan.from_text(program.module.attrs["tilescout.plan"])
-            assert max(launch.shared_bytes for launch in plan.stages["main"]) <= target.shared_bytes
+            assert shared_bytes(space, candidate) <= target.shared_bytes
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ class Fused(Family[Attention, Cuda]):
         """The largest tile that fits and leaves few multiprocessors idle, or else the smallest, with its keys split."""
         points = [each | {"split": 1} for each in self.starting_points(work)]
         points = [each for each in points if self.footprint(work, each).resident(target)]
+        points = [each for each in points if self.footprint(work, each).portable(target)] or points[-1:]
         knobs = next((each for each in points if _blocks(work, each) >= 0.9 * target.multiprocessors), points[-1])
         most = min(1.5 * target.multiprocessors / _blocks(work, knobs), work.kv_len / 256)
         return knobs | {"split": max(each for each in _SPLITS if each <= max(1, most))}

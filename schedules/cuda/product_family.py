@@ -55,13 +55,14 @@ class Tiled(Family[Contraction, Cuda]):
         return self.tile_knobs(product, target) | {"split": splits, "group": groups}
 
     def default(self, work: Contraction, target: Cuda) -> Knobs:
-        """The starting point and split with the least estimated time."""
-        ranges, timed = self.knobs(work, target), []
-        for point, split in itertools.product(self.starting_points(self.product(work)), ranges["split"]):
+        """The starting point and split with the least estimated time, among the portable ones."""
+        product, ranges, timed = self.product(work), self.knobs(work, target), []
+        for point, split in itertools.product(self.starting_points(product), ranges["split"]):
             fitted = {name: value if value in ranges[name] else ranges[name][-1] for name, value in point.items()}
             with suppress(ScheduleError):
                 self.check(work, target, knobs := fitted | {"split": split, "group": 8})
-                timed.append((self._estimate(work, target, knobs), knobs))
+                too_large = not self.footprint(product, knobs).portable(target)
+                timed.append(((too_large, self._estimate(work, target, knobs)), knobs))
         return min(timed, key=lambda pair: pair[0])[1]
 
     def _estimate(self, work: Contraction, target: Cuda, knobs: Knobs) -> float:

@@ -20,6 +20,10 @@ class Footprint:
     def resident(self, target: Cuda) -> int:
         return target.resident_blocks(self.threads, self.registers, self.shared_bytes)
 
+    def portable(self, target: Cuda) -> bool:
+        """Whether it also fits the later GPUs that can run the target's code."""
+        return self.shared_bytes <= target.portable_shared_bytes
+
     def launch_bound(self, target: Cuda) -> int:
         """The resident blocks that nvcc is told to leave registers for."""
         return max(1, min(self.resident(target), _ENOUGH_THREADS // self.threads))

@@ -51,6 +51,14 @@ class Cuda(Target):
     def runnable(self) -> bool:
         return self.present
 
+    @property
+    def portable_shared_bytes(self) -> int:
+        """What a default may take. An architecture that is asked for by name stands for the later GPUs too."""
+        if self.name == "cuda" or self.architecture.endswith("a"):
+            return self.shared_bytes
+        later = (each.shared_bytes for each in TYPICAL.values() if each.capability > self.capability)
+        return min([self.shared_bytes, *later])
+
     def peak_flops(self, dtype: str) -> float:
         """float32 on the ordinary cores, and the other types on tensor cores, at the highest clock."""
         if dtype == "float32":
