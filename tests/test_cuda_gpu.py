@@ -4,12 +4,14 @@ import os
 import random
 import subprocess
 import sys
+import time
 
 import cuda_cases
 import numpy as np
 import pytest
 
 import tilescout as ts
+from tilescout.deploy import cuda_driver, load
 from tilescout.deploy.cuda_arrays import DeviceArray
 from tilescout.intrinsics import ptx_memory
 from tilescout.schedules.cuda.writer import Call
@@ -112,6 +114,91 @@ def test_other_libraries_stay_on_the_gpu():
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True):
         cuda_cases.assert_right(work, kernel(cupy.asarray(a)).get(), expected)
+
+
+class Foreign:
+    """A tensor of a library that tilescout does not know."""
+
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+def test_a_foreign_tensor_that_is_dropped_keeps_its_values(torch):
+    work, kernel, a, expected = layer()
+    kernel(a)
+    side, out = torch.cuda.Stream(), DeviceArray.zeros(work.output.shape, "float16")
+    with torch.cuda.stream(side):
+        # With a second block in the allocator's cache, nothing below waits for the GPU.
+        given, spare = torch.from_numpy(a).cuda(), torch.zeros(a.shape, dtype=torch.float16, device="cuda")
+    address = given.data_ptr()
+    del spare
+    torch.cuda.synchronize()
+    torch.cuda._sleep(1_000_000_000)
+    kernel(Foreign(given), out=out)
+    del given
+    with torch.cuda.stream(side):
+        next_owner = torch.zeros(a.shape, dtype=torch.float16, device="cuda")
+    held, give_up = torch.cuda.memory_allocated(), time.monotonic() + 10
+    assert not torch.cuda.default_stream().query()
+    assert next_owner.data_ptr() != address
+    cuda_cases.assert_right(work, out.numpy(), expected)
+    while torch.cuda.memory_allocated() >= held:
+        assert time.monotonic() < give_up, "it is freed once the kernel has run"
+        time.sleep(0.01)
+
+
+def test_jax_arrays_may_be_temporaries(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("this JAX has no CUDA")
+    work, kernel, a, expected = layer()
+    for result in [kernel(jax.numpy.asarray(a)) for _ in range(20)]:
+        cuda_cases.assert_right(work, result.numpy(), expected)
+
+
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_cupy_operands_are_captured_in_a_graph(non_blocking):
+    cupy = pytest.importorskip("cupy")
+    work, kernel, a, expected = layer(family="simt", knobs={"split": 2})
+    with cupy.cuda.Stream(non_blocking=non_blocking) as stream:
+        given, out = cupy.zeros(a.shape, a.dtype), cupy.zeros(work.output.shape, a.dtype)
+        stream.begin_capture()
+        try:
+            kernel(given, out=out)
+            new = kernel(given)
+        finally:
+            graph = stream.end_capture()
+        given.set(a)
+        graph.launch(stream)
+        for result in (out, new):
+            cuda_cases.assert_right(work, result.get(), expected)
+
+
+def test_operands_of_two_libraries_keep_the_order_of_both_streams(torch):
+    cupy = pytest.importorskip("cupy")
+    kernel, ones = ts.build("matmul:m=64,n=64,k=64", "cuda"), np.ones((64, 64), "f")
+    with cupy.cuda.Stream(non_blocking=True) as stream, torch.cuda.stream(torch.cuda.Stream()):
+        a, b, out = cupy.asarray(ones), torch.zeros(64, 64, device="cuda"), torch.ones(64, 64, device="cuda")
+        kernel(a, b, out=out)
+        stream.synchronize()
+        torch.cuda._sleep(100_000_000)
+        b.fill_(1)
+        kernel(a, b, out=out)
+        assert (out.cpu().numpy() == 64).all()
+
+
+def test_the_lock_is_named_after_the_gpu(torch):
+    assert cuda_driver.device(0).uuid == str(torch.cuda.get_device_properties(0).uuid).replace("-", "")
+
+
+def test_an_sm_80_kernel_runs_on_a_later_gpu(tmp_path):
+    if TARGET.capability < 80:
+        pytest.skip("this GPU is older")
+    work = ts.workload(LAYER)
+    inputs = work.sample_inputs(seed=5)
+    ts.build(work, "cuda:sm_80").export(tmp_path / "layer.tsk")
+    cuda_cases.assert_right(work, load(tmp_path / "layer.tsk")(**inputs), cuda_cases.reference(work, inputs))
 
 
 def test_an_exported_kernel_loads_without_nvcc_or_the_compiler(tmp_path):

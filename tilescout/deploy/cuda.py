@@ -11,6 +11,7 @@ from tilescout.deploy import cuda_driver as driver
 from tilescout.deploy.artifact import Artifact, Operand
 from tilescout.deploy.cuda_arrays import DeviceArray, View
 from tilescout.deploy.cuda_launch import Launcher
+from tilescout.deploy.cuda_streams import Order
 from tilescout.deploy.kernel import Kernel
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import OperandError, TargetError
@@ -29,6 +30,7 @@ class CudaKernel(Kernel):
         # These are shared with the kernels that `bind` makes from this one.
         self._launchers: dict[int, Launcher] = {}
         self._staging: dict[tuple[int, int, str], driver.Memory] = {}
+        self._captured: list[Any] = []
         self._lock = fork_safe_lock()
         self._sizes = {each.name: each.bytes for each in artifact.inputs} | {"out": artifact.output.bytes}
         super().__init__(artifact, about, threads)
@@ -64,12 +66,13 @@ class CudaKernel(Kernel):
         given = [(operand, value) for (_, operand, _), value in zip(self._free, values, strict=True)]
         views = [self._view(value, operand) for operand, value in given]
         destination = None if out is None else cuda_arrays.view(out, output)
+        if destination and not destination.contiguous:
+            return self._run_into_strided(values, out)
         on_gpu = [(value, seen) for value, seen in zip((*values, out), (*views, destination), strict=True) if seen]
         ordinal = on_gpu[0][1].ordinal if on_gpu else 0
         if any(seen.ordinal != ordinal for _, seen in on_gpu):
             raise OperandError("The operands are on different GPUs. Move them to one.")
         leader = next((value for value, _ in on_gpu if not isinstance(value, DeviceArray)), None)
-        stream = cuda_arrays.current_stream(leader, ordinal)
         if out is None and on_gpu:
             out = cuda_arrays.empty_like(leader, output, ordinal)
             destination = cuda_arrays.view(out, output)
@@ -77,7 +80,7 @@ class CudaKernel(Kernel):
             self._require_bounds(given, views)
         on_host = None if destination or out is None else self._destination(out)
 
-        with self._lock:
+        with Order(on_gpu, ordinal, self._captured) as stream, self._lock:
             launcher = self._launcher(ordinal)
             addresses = {name: memory.address for name, memory in self._constants_on(launcher).items()}
             for (operand, value), seen in zip(given, views, strict=True):
@@ -92,12 +95,19 @@ class CudaKernel(Kernel):
             staged = self._scratch(launcher, stream, "out", output)
             launcher.run(addresses | {"out": staged.address}, stream)
             if destination:
-                return self._deliver(staged, out, destination, stream)
+                staged.copy_to(destination.address, stream)
+                return out
             result = np.empty(self._output_shape, self._output_type)
             staged.read(result, stream)
         if on_host is None:
             return result
         on_host[...] = result
+        return out
+
+    def _run_into_strided(self, values: tuple[Any, ...], out: Any) -> Any:
+        if not cuda_arrays.is_torch(out):
+            raise OperandError("Operand out is not contiguous. Pass a contiguous array, or leave it out.")
+        out.detach().copy_(self._run(values, out.new_empty(out.shape)))
         return out
 
     def _view(self, value: Any, operand: Operand) -> View | None:
@@ -125,24 +135,13 @@ class CudaKernel(Kernel):
         return staged.address
 
     def _writable(self, destination: View, given: list[tuple[Operand, Any]], views: list[View | None]) -> bool:
-        """Compiled code assumes a dense, aligned output that overlaps no input."""
+        """Compiled code assumes an aligned output that overlaps no input."""
         start, end = destination.address, destination.address + self._sizes["out"]
         overlaps = (
             seen and seen.address < end and start < seen.address + self._sizes[operand.name]
             for (operand, _), seen in zip(given, views, strict=True)
         )
-        return destination.contiguous and start % _ALIGNMENT == 0 and not any(overlaps)
-
-    def _deliver(self, staged: driver.Memory, out: Any, destination: View, stream: int) -> Any:
-        if destination.contiguous:
-            staged.copy_to(destination.address, stream)
-        elif cuda_arrays.is_torch(out):
-            dense = out.new_empty(out.shape)
-            staged.copy_to(dense.data_ptr(), stream)
-            out.detach().copy_(dense)
-        else:
-            raise OperandError("Operand out is not contiguous. Pass a contiguous array, or leave it out.")
-        return out
+        return start % _ALIGNMENT == 0 and not any(overlaps)
 
     def _scratch(self, launcher: Launcher, stream: int, name: str, form: Operand) -> driver.Memory:
         key = (launcher.device.ordinal, stream, name)
@@ -173,14 +172,7 @@ class CudaKernel(Kernel):
     def _launcher(self, ordinal: int) -> Launcher:
         if ordinal not in self._launchers:
             self._require_code()
-            device = driver.device(ordinal)
-            try:
-                self._launchers[ordinal] = Launcher(self._artifact.library, device)
-            except driver.DriverError as error:
-                raise TargetError(
-                    f"This kernel, compiled for {self._artifact.details['architecture']}, does not load on the "
-                    f"{device.name} (sm_{device.capability}). {error} Build it for that GPU."
-                ) from None
+            self._launchers[ordinal] = Launcher(self._artifact.library, driver.device(ordinal))
         return self._launchers[ordinal]
 
     def _require_code(self) -> None:

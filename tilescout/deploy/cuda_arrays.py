@@ -14,6 +14,7 @@ from tilescout.errors import OperandError
 
 # DLPack's numbers for device and managed memory.
 _ON_GPU = (2, 13)
+_NO_STREAM = -1
 
 
 class DeviceArray:
@@ -56,6 +57,8 @@ class View(NamedTuple):
     contiguous: bool
     # Whatever keeps the memory alive.
     owner: Any
+    # Whether the owner may reuse the memory as soon as it is dropped, whatever work is queued.
+    foreign: bool = False
 
 
 def is_torch(value: Any) -> bool:
@@ -63,33 +66,44 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_cupy(value: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
+
+
 def view(value: Any, operand: Operand) -> View | None:
     """A tensor on a GPU, without a copy. None for anything else."""
     if isinstance(value, DeviceArray):
         arrays.require_match(operand, value.shape, value.dtype)
         return View(value.memory.address, value.memory.device.ordinal, True, value)
-    if is_torch(value):
+    torch = is_torch(value)
+    if torch:
         if not value.is_cuda:
             return None
         value = value.detach() if value.requires_grad else value
     elif not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] not in _ON_GPU:
         return None
+    cupy = not torch and is_cupy(value)
     try:
-        tensor = tvm_ffi.from_dlpack(value)
+        # Otherwise CuPy makes the default stream wait for its own, which ends a capture.
+        tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=_NO_STREAM) if cupy else value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise OperandError(f"Operand {operand.name} cannot be read as a dense tensor: {error}") from None
     arrays.require_match(operand, tuple(tensor.shape), str(tensor.dtype))
-    return View(tensor.data_ptr(), tensor.device.index, tensor.is_contiguous(), tensor)
+    return View(tensor.data_ptr(), tensor.device.index, tensor.is_contiguous(), tensor, not (torch or cupy))
 
 
 def current_stream(value: Any, ordinal: int) -> int:
-    """The stream on which the library that owns a tensor is queueing its own work."""
+    """The stream on which the library that owns a tensor is queueing its own work.
+
+    For another library it is the default stream, which DLPack has made wait for that work.
+    """
     if is_torch(value):
         torch = sys.modules["torch"]
         # The public function builds a Stream object, which takes as long as the launch itself.
         raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
         return raw(ordinal) if raw else torch.cuda.current_stream(ordinal).cuda_stream
-    if type(value).__module__.startswith("cupy"):
+    if is_cupy(value):
         return sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
     return 0
 
@@ -98,7 +112,7 @@ def empty_like(value: Any, operand: Operand, ordinal: int) -> Any:
     """A new tensor from the same library as `value`, so that its allocator knows about streams and graphs."""
     if is_torch(value):
         return value.new_empty(operand.shape, dtype=getattr(sys.modules["torch"], operand.dtype))
-    if type(value).__module__.startswith("cupy"):
+    if is_cupy(value):
         with value.device:
             return sys.modules["cupy"].empty(operand.shape, numpy_type(operand.dtype))
     return DeviceArray.zeros(operand.shape, operand.dtype, ordinal)

@@ -72,6 +72,11 @@ class Device:
         self.capability: int = 10 * self.facts["major"] + self.facts["minor"]
 
     @functools.cached_property
+    def uuid(self) -> str:
+        """The same in every process, whatever number CUDA_VISIBLE_DEVICES gives it. A MIG instance has its own."""
+        return bytes(result("cuDeviceGetUuid_v2", self._handle, kind=ctypes.c_ubyte * 16)).hex()
+
+    @functools.cached_property
     def _context(self) -> c_void_p:
         return result("cuDevicePrimaryCtxRetain", self._handle)
 

@@ -10,6 +10,7 @@ from tilescout.deploy import cuda_driver as driver
 from tilescout.deploy.arrays import aligned_empty
 from tilescout.deploy.cuda_plan import Launch, TensorMap, unpack
 from tilescout.deploy.locks import fork_safe_lock
+from tilescout.errors import TargetError
 
 # The driver's numbers for these.
 _MAP_TYPES = {"uint8": 0, "int8": 0, "bool": 0, "uint16": 1, "uint32": 2, "int32": 3}
@@ -49,10 +50,10 @@ class Launcher:
         }
         # The launches' arguments are written in place.
         self._lock = fork_safe_lock()
-        with device.outside_capture():
-            module = driver.result("cuModuleLoadData", image)
-            weakref.finalize(self, device.release, "cuModuleUnload", module).atexit = False
-            self._stages = {name: [_Ready(module, each) for each in stage] for name, stage in self.plan.stages.items()}
+        try:
+            self._load(image)
+        except driver.DriverError as error:
+            raise self._unfit(str(error)) from None
 
     def run(self, addresses: Mapping[str, int], stream: int = 0, stage: str = "main") -> None:
         """Queue a stage's launches. `addresses` has each operand's and "out", all aligned to 16 bytes."""
@@ -61,6 +62,22 @@ class Launcher:
                 addresses = {**addresses, **{name: self._workspace(name, stream) for name in self._needs[stage]}}
             for launch in self._stages[stage]:
                 launch.start(addresses, stream)
+
+    def _load(self, image: bytes) -> None:
+        device = self.device
+        needed = max((launch.shared_bytes for stage in self.plan.stages.values() for launch in stage), default=0)
+        if needed > (allowed := device.facts["shared_bytes"]):
+            raise self._unfit(
+                f"It needs {needed:,} bytes of shared memory for a block, and the GPU allows {allowed:,}."
+            )
+        with device.outside_capture():
+            module = driver.result("cuModuleLoadData", image)
+            weakref.finalize(self, device.release, "cuModuleUnload", module).atexit = False
+            self._stages = {name: [_Ready(module, each) for each in stage] for name, stage in self.plan.stages.items()}
+
+    def _unfit(self, reason: str) -> TargetError:
+        name, architecture = self.device.name, f"sm_{self.device.capability}"
+        return TargetError(f"This kernel does not load on the {name} ({architecture}). {reason} Build it for that GPU.")
 
     def _workspace(self, name: str, stream: int) -> int:
         if (name, stream) not in self._workspaces:

@@ -1,18 +1,12 @@
 """Time calls on a GPU with its own events, each from a cold L2 cache."""
 
-import fcntl
 import functools
-import os
 import statistics
-import tempfile
 import time
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ctypes import c_float, c_void_p
-from pathlib import Path
 
 from tilescout.deploy import cuda_driver as driver
+from tilescout.measure.cuda_lock import exclusive
 from tilescout.measure.timing import Call
 
 _FEWEST_CALLS, _MOST_CALLS = 3, 200
@@ -29,19 +23,6 @@ def cold_clock(call: Call, seconds: float) -> float:
         flushes = min(1 + int(1.5 * queueing / flushing), 16)
         count = min(max(_FEWEST_CALLS, int(seconds / (first + flushes * flushing))), _MOST_CALLS)
         return first if first > 0.1 else _time(call, count, flushes)[0]
-
-
-@contextmanager
-def exclusive() -> Iterator[None]:
-    """Searches that share a GPU take turns on it, so that neither spoils the other's times."""
-    gpus = zlib.crc32(os.environ.get("CUDA_VISIBLE_DEVICES", "").encode())
-    path = Path(tempfile.gettempdir(), f"tilescout-gpu-{os.getuid()}-{gpus:x}.lock")
-    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def wait_at_most(seconds: float) -> None:
