@@ -56,10 +56,10 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> _Prepared:
-        """`threads` and `logs` are those of `tilescout.compile`."""
+        """`threads`, `logs` and `check` are those of `tilescout.compile`."""
         if not cls.supports_device(device):
             raise TargetError(f"This backend is for the CPU, not {device}. Use tilescout.compile for other targets.")
-        return _Prepared(model, {name: kwargs[name] for name in ("threads", "logs") if name in kwargs})
+        return _Prepared(model, {name: kwargs[name] for name in ("threads", "logs", "check") if name in kwargs})
 
     @classmethod
     def run_node(cls, node: Any, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any) -> Any:

@@ -140,7 +140,7 @@ class Space:
         """Add a family, which need not be registered, unless it declines."""
         algo, name = getattr(self.work, "algo", "auto"), family.name
         try:
-            if algo not in ("auto", family.algo):
+            if algo not in ("auto", family.algo) and (algo != "no_winograd" or family.algo == "winograd"):
                 raise ScheduleError(f"algo={algo} leaves it out.")
             self.ranges[name] = _plain_ranges(self._ask(family, "knobs"))
         except ScheduleError as reason:

@@ -22,6 +22,7 @@ def check(
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="A layer below this diverges. Default: by the model's types.")
     ] = None,
+    winograd: options.Winograd = True,
     target: options.Target = "cpu",
     threads: options.Threads = None,
     logs: options.Logs = None,
@@ -43,6 +44,7 @@ def check(
         least_sqnr=min_sqnr,
         threads=threads,
         logs=logs,
+        winograd=winograd,
     )
     if as_json:
         say_json(result.to_json())

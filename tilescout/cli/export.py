@@ -24,6 +24,8 @@ def export(
     require: Annotated[
         str | None, typer.Option(metavar="ORIGIN", help="With `tuned`, fail instead of guessing.")
     ] = None,
+    check: Annotated[bool, typer.Option(help="Run a model once against its graph as it is written.")] = True,
+    winograd: options.Winograd = True,
     target: options.Target = "cpu",
     threads: options.Threads = None,
     logs: options.Logs = None,
@@ -38,10 +40,14 @@ def export(
         if bind:
             raise OperandError("--bind is for a workload. A model's weights are all stored.")
         output = output or Path(f"{Path(workload).stem}.tsk")
-        about, summary = _export_model(workload, shapes, output, settings)
+        about, summary = _export_model(workload, shapes, output, settings | {"check": check, "winograd": winograd})
     else:
         if shapes:
             raise OperandError("--shape is for a model, whose name ends in .onnx. A workload's text has its sizes.")
+        if not check:
+            raise OperandError("--no-check is for a model. A kernel is always checked.")
+        if not winograd:
+            raise OperandError("--no-winograd is for a model. Add algo=no_winograd to a convolution's text.")
         output = output or Path("kernel.tsk")
         about, summary = _export_kernel(workload, read_arrays("--bind", bind), output, settings)
     if as_json:
@@ -71,10 +77,9 @@ def _export_model(
     origins = Counter(layer["origin"] for layer in model.layers)
     about = {"inputs": model.inputs, "outputs": model.outputs, "origins": origins, "layers": model.layers}
     counts = ", ".join(f"{count} {origin}" for origin, count in origins.items())
-    return (
-        about,
-        f"{origins.total()} layers ({counts}), from ({', '.join(model.inputs)}) to ({', '.join(model.outputs)})",
-    )
+    signature = f"from ({', '.join(model.inputs)}) to ({', '.join(model.outputs)})"
+    checked = f"Checked: {model.checked}" if model.checked else "The model was not checked whole"
+    return about | {"checked": model.checked}, f"{origins.total()} layers ({counts}), {signature}.\n{checked}"
 
 
 def read_arrays(flag: str, bindings: list[str] | None) -> dict[str, Any]:

@@ -19,6 +19,7 @@ Target = Annotated[str, typer.Option(metavar="T", help="One of those that `tiles
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: every CPU that the process may use.")]
 Logs = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: $TILESCOUT_LOGS, else ./tilescout_logs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on standard output.")]
+Winograd = Annotated[bool, typer.Option(help="Let a model's 3x3 convolutions use Winograd's method.")]
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="NAME=1x128", help="The size of a model's input or dimension.")
 ]

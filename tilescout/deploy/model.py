@@ -1,5 +1,6 @@
 """A compiled model as a Python callable."""
 
+import dataclasses
 import importlib
 import os
 from typing import Any
@@ -49,6 +50,11 @@ class Model:
         """What runs, in order: each one's `name`, `op`, `workload`, `schedule`, `origin` and `checked`."""
         return [dict(step.about) for step in self._plan.steps]
 
+    @property
+    def checked(self) -> str | None:
+        """How the model was checked whole when it was compiled, or None if it was not."""
+        return self._plan.checked
+
     def __repr__(self) -> str:
         plan, signature = self._plan, f"({', '.join(self.inputs)}) -> ({', '.join(self.outputs)})"
         return f"<Model {plan.name} {signature}: {len(plan.steps)} layers for {plan.target}>"
@@ -71,6 +77,15 @@ class Model:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the code, the plan and the weights as one .tsk file."""
         self._archive.write(path)
+
+    def _record_check(self, summary: str, by_step: list[str]) -> None:
+        """A kernel keeps the account of its own check."""
+        steps = (
+            dataclasses.replace(step, about=step.about | {"checked": step.about["checked"] or checked})
+            for step, checked in zip(self._plan.steps, by_step, strict=True)
+        )
+        self._plan = dataclasses.replace(self._plan, steps=tuple(steps), checked=summary)
+        self._archive = dataclasses.replace(self._archive, content=self._plan.to_json())
 
     def _by_name(self, values: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         names = list(self._inputs)

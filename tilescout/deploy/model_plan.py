@@ -49,6 +49,8 @@ class Plan:
     # Run once, on loading: they lay out the weights that the compiling machine could not.
     setup: tuple[Step, ...]
     steps: tuple[Step, ...]
+    # How the model was checked whole, if it was.
+    checked: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         def plain(value: Any) -> Any:
@@ -69,4 +71,5 @@ class Plan:
         for name in ("setup", "steps"):
             parts[name] = tuple(Step(**each | {"arguments": places(each["arguments"])}) for each in data[name])
         parts["guards"] = tuple((Place.from_json(place), extent) for place, extent in data["guards"])
+        data = {"checked": None} | data
         return cls(**{field.name: parts.get(field.name, data[field.name]) for field in dataclasses.fields(cls)})

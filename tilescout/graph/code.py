@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 
 from tilescout.deploy.artifact import Artifact, Operand
-from tilescout.errors import BuildError, Error
+from tilescout.errors import BuildError, Error, TuningError
 from tilescout.graph.partition import has_family, host_of
 from tilescout.graph.tensor import Tensor
 from tilescout.logs.store import Store
@@ -86,6 +86,11 @@ def _schedules(target: Target) -> Any:
 
 def _kernel_code(work: Workload, target: Target, store: Store, require: str | None, node: str) -> Code:
     if not has_family(work, target):
+        if require not in (None, "default"):
+            raise TuningError(
+                f"The layer {node} cannot be {require}: no schedule family takes {work} on {target}. "
+                "Without `require` it runs as plain loops."
+            )
         return _plain_code(work.definition(), target, node, _about(work.op, "plain loops", work))
     choice = choose(work, target, store, require)
     artifact = choice.artifact

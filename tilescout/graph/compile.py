@@ -5,10 +5,16 @@ from tilescout.deploy.model import Model
 from tilescout.graph.assemble import assemble
 from tilescout.graph.code import code_for
 from tilescout.graph.optimise import optimised_graph
+from tilescout.graph.probe import step_tensors
 from tilescout.graph.reader import OnnxFile, Shapes, Source
 from tilescout.graph.tensor import Graph
+from tilescout.graph.verify import verify
 from tilescout.logs.store import Folder, Store
+from tilescout.ops import Conv2d
 from tilescout.targets import Target
+
+# The host simulates this much of an NPU's arithmetic in about five seconds.
+_MOST_SIMULATED_FLOPS = 2e10
 
 
 def compile(
@@ -19,15 +25,53 @@ def compile(
     threads: int | None = None,
     logs: Folder = None,
     require: str | None = None,
+    check: bool = True,
+    winograd: bool = True,
 ) -> Model:
     """Compile an .onnx file or an `onnx.ModelProto`, without searching.
 
     `shapes` gives inputs their shapes, or named dimensions their sizes. `require="tuned"` raises instead of guessing.
+    The model is run once against the graph as it is written, unless `check` is false. `winograd=False` keeps its
+    convolutions to plain sums.
     """
     machine, store, file = targets.resolve(target, threads), Store(logs), OnnxFile.read(model)
-    return compile_graph(optimised_graph(file, shapes, machine, store), file.name, machine, store, require)
+    graph = optimised_graph(file, shapes, machine, store)
+    if not winograd:
+        rule_out_winograd(graph)
+    compiled = compile_graph(graph, file.name, machine, store, require)
+    if check:
+        _check(compiled, file, graph, machine, store)
+    return compiled
 
 
 def compile_graph(graph: Graph, name: str, target: Target, store: Store, require: str | None = None) -> Model:
     codes = code_for(graph.computed(), target, store, require)
     return Model(assemble(graph, codes, target, name), runnable=target.runnable)
+
+
+def rule_out_winograd(graph: Graph) -> None:
+    for tensor in graph.computed():
+        if isinstance(work := tensor.attributes.get("work"), Conv2d):
+            tensor.attributes = tensor.attributes | {"work": work.replace(algo="no_winograd")}
+
+
+def _check(model: Model, file: OnnxFile, graph: Graph, target: Target, store: Store) -> None:
+    """Where the model itself cannot run, its graph still can: built for this CPU, it shows a wrong rewrite."""
+    obstacle = _obstacle(graph, target)
+    runs = compile_graph(graph, file.name, targets.resolve("cpu", None), store) if obstacle else model
+    findings = verify(file, graph, runs)
+    how = f"against {findings.against}, on sample inputs"
+    if obstacle:
+        how = f"only as built for this CPU, since {obstacle}: {how}"
+    doubts = [findings.doubts.get(tensor) for tensor in step_tensors(graph, model)]
+    reasons = list(dict.fromkeys(filter(None, doubts)))
+    count = f"{doubts.count(None)} of {len(doubts)} layers" if reasons else "every layer"
+    summary = f"{count}, {how}" + (f". Not the others: {'; '.join(reasons[:3])}" if reasons else "")
+    model._record_check(summary, [f"not checked: {doubt}" if doubt else f"in the model, {how}" for doubt in doubts])
+
+
+def _obstacle(graph: Graph, target: Target) -> str | None:
+    if not target.runnable:
+        return f"this machine cannot run {target}"
+    simulated = sum(each["work"].flops for each in graph.computed() if each.attributes.get("npu"))
+    return "it is too large to simulate" if simulated > _MOST_SIMULATED_FLOPS else None

@@ -88,7 +88,7 @@ class Conv2d(Convolution):
     op = "conv2d"
     hints = trailing = ("algo",)
 
-    algo: str = field(choice("auto", "im2col", "direct", "winograd"), "auto")
+    algo: str = field(choice("auto", "im2col", "direct", "winograd", "no_winograd"), "auto")
 
     @property
     def padded(self) -> tuple[int, int]:

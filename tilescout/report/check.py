@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from tilescout import targets
-from tilescout.errors import ModelError
-from tilescout.graph import algebra
-from tilescout.graph.compile import compile_graph
+from tilescout.deploy.model import Model
+from tilescout.errors import ModelError, OperandError
+from tilescout.graph.compile import compile_graph, rule_out_winograd
 from tilescout.graph.optimise import optimised_graph
+from tilescout.graph.probe import Probe
 from tilescout.graph.reader import OnnxFile, Shapes, Source
+from tilescout.graph.reference import Reference
 from tilescout.graph.samples import sample_inputs
-from tilescout.graph.tensor import Graph
+from tilescout.graph.segments import segments
+from tilescout.graph.tensor import Graph, Tensor
 from tilescout.logs.store import Folder, Store
-from tilescout.report.check_reference import float_counterparts, run_reference
+from tilescout.report.check_counterparts import float_counterparts
 from tilescout.report.display import Block, Table, Text, View
 from tilescout.targets import Target
 
@@ -86,6 +89,7 @@ def check_model(
     least_sqnr: float | None = None,
     threads: int | None = None,
     logs: Folder = None,
+    winograd: bool = True,
 ) -> Comparison:
     """ONNX Runtime runs the same file, or `against`: the float model that it was quantised from."""
     machine, store, file = targets.resolve(target, threads), Store(logs), OnnxFile.read(model)
@@ -95,43 +99,61 @@ def check_model(
     if least_sqnr is None:
         types = {tensor.dtype for tensor in graph.order()}
         least_sqnr = min((limit for dtype, limit in _LEAST_SQNR.items() if dtype in types), default=_MOST_SQNR)
-    feeds, orders = sample_inputs(graph, inputs), _expose_layers(graph)
-    ours = compile_graph(graph, file.name, machine, store)(**feeds)
+    if not winograd:
+        rule_out_winograd(graph)
+    compiled = compile_graph(graph, file.name, machine, store)
+    feeds = _accepted_inputs(compiled, graph, inputs)
+    probe, reference = Probe(graph, compiled, feeds), Reference(other)
+    names = _shown(graph, probe.holders)
+    counterparts = {name: (name, 1.0, 0.0) for name in names} | ({} if against is None else float_counterparts(file))
+    theirs = _reference_values(reference, feeds, {counterparts[name][0] for name in names})
 
     operators = {node.name or node.output[0]: node.op_type for node in file.proto.graph.node if node.output}
-    counterparts = {name: (name, 1.0, 0.0) for name in ours} | ({} if against is None else float_counterparts(file))
-    theirs = run_reference(other, feeds, {counterparts[name][0] for name in ours})
     layers = []
-    for name, values in ours.items():
-        counterpart, scale, zero = counterparts[name]
-        # Bytes whose scale is not known cannot be compared with floats.
-        if counterpart in theirs and values.dtype.kind in "iu" and theirs[counterpart].dtype.kind == "f" and scale == 1:
+    for name in names:
+        (counterpart, scale, zero), values = counterparts[name], probe.take(name)
+        if (expected := theirs.get(counterpart)) is None or expected.shape != values.shape:
             continue
-        values = (values.transpose(orders[name]) if name in orders else values).astype(np.float64)
-        if counterpart in theirs and theirs[counterpart].shape == values.shape:
-            layer = graph.outputs[name].storage.source
-            figures = _agreement((values - zero) * scale, theirs[counterpart].astype(np.float64))
+        # Bytes whose scale is not known cannot be compared with floats.
+        if values.dtype.kind not in "iu" or expected.dtype.kind != "f" or scale != 1:
+            layer = probe.holders[name].source
+            figures = _agreement((values.astype(np.float64) - zero) * scale, expected.astype(np.float64))
             layers.append(Agreement(layer, operators.get(layer, "input"), name, *figures))
     if not layers:
         raise ModelError(f"{file.name} and {other.name} have no tensor of the same name and shape to compare.")
-    return Comparison(file.name, "ONNX Runtime" + ("" if against is None else f" on {other.name}"), least_sqnr, layers)
+    who = reference.description + ("" if against is None else f" on {other.name}")
+    return Comparison(file.name, who, least_sqnr, layers)
 
 
-def _expose_layers(graph: Graph) -> dict[str, tuple[int, ...]]:
-    """Make an output of every named tensor that is still computed, and say which of them are channels-last.
+def _accepted_inputs(model: Model, graph: Graph, given: Mapping[str, np.ndarray] | None) -> dict[str, np.ndarray]:
+    """A call finds what is wrong with the given ones, and random ones that lead to an index out of range."""
+    try:
+        model(**(feeds := sample_inputs(graph, given)))
+    except OperandError:
+        model(**(feeds := sample_inputs(graph, given, mild=True)))
+    return feeds
 
-    This comes after fusion, so what is checked is what would be deployed.
-    """
-    computed, orders, exposed = set(graph.computed()), {}, {}
-    for name, tensor in graph.named.items():
-        if name not in graph.outputs and (order := algebra.layout_of(tensor)):
-            tensor, orders[name] = tensor.inputs[0], order
-        if name in graph.outputs or (tensor.storage in computed and tensor.size > 1):
-            exposed[name] = tensor
-            # Its reshapes would repeat the same figures.
-            computed.discard(tensor.storage)
-    graph.outputs = exposed
-    return orders
+
+def _shown(graph: Graph, holders: dict[str, Tensor]) -> list[str]:
+    """The outputs, and one name for each layer's result: its reshapes would repeat the same figures."""
+    names, unseen = [], set(graph.computed())
+    for name, holder in holders.items():
+        if name in graph.outputs or (holder in unseen and holder.size > 1):
+            names.append(name)
+            unseen.discard(holder)
+    return names
+
+
+def _reference_values(reference: Reference, feeds: dict[str, np.ndarray], names: set[str]) -> dict[str, np.ndarray]:
+    """Those of the named tensors that the model has. It runs from its own results, so differences add up."""
+    if missing := [each.name for each in reference.file.inputs if each.name not in feeds]:
+        raise ModelError(f"{reference.file.name} takes {', '.join(missing)}, which the compiled model does not.")
+    values = {}
+    for segment in segments(reference, feeds, names):
+        if segment.failure:
+            raise ModelError(f"{reference.file.name} cannot be checked: {segment.failure}")
+        values[segment.name] = segment.values[segment.name]
+    return values
 
 
 def _agreement(actual: np.ndarray, expected: np.ndarray) -> tuple[float, float, float | None]:

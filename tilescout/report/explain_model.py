@@ -74,7 +74,7 @@ def explain_model(
     machine, store, file = targets.resolve(target, threads), Store(logs), OnnxFile.read(path)
     graph = optimised_graph(file, parse_shape_options(shape_options), machine, store)
     model = compile_graph(graph, file.name, machine, store)
-    inputs = sample_inputs(graph)
+    inputs = sample_inputs(graph, mild=True)
     times: Any = _layer_seconds(model, inputs) if machine.runnable else [None] * len(model.layers)
     device = model._plan.device
     layers: list[dict[str, Any]] = [

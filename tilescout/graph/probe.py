@@ -1,0 +1,84 @@
+"""Read the ONNX graph's tensors out of a compiled model, as its own plan writes them."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from tilescout.deploy.artifact import numpy_type
+from tilescout.deploy.model import Model
+from tilescout.graph import algebra
+from tilescout.graph.tensor import Graph, Tensor
+
+
+def holders(graph: Graph) -> dict[str, Tensor]:
+    """For each name of the ONNX graph whose values outlast fusion, the tensor whose memory holds them."""
+    stored = {*graph.computed(), *graph.inputs.values()}
+    found = {}
+    for name, tensor in (graph.named | graph.outputs).items():
+        while tensor not in stored and _only_rearranges(tensor):
+            tensor = tensor.inputs[0]
+        if tensor in stored or tensor.known:
+            found[name] = tensor
+    return found
+
+
+def step_tensors(graph: Graph, model: Model) -> list[Tensor]:
+    """The tensor that each step serves. A step that lays an operand out comes before its kernel's."""
+    computed, served = graph.computed()[::-1], []
+    for step in model._plan.steps:
+        served.append(computed[-1] if step.function.startswith("prepare_") else computed.pop())
+    return served
+
+
+class Probe:
+    """One inference, a step at a time, that goes only as far as the tensors asked for."""
+
+    def __init__(self, graph: Graph, model: Model, feeds: Mapping[str, np.ndarray]) -> None:
+        assert model._executor is not None
+        self.holders = holders(graph)
+        self._named, self._executor, self._plan = graph.named | graph.outputs, model._executor, model._plan
+        self._steps = zip(model._plan.steps, step_tensors(graph, model), strict=True)
+        self._held = {tensor: feeds[name] for name, tensor in graph.inputs.items()}
+        self._unread = Counter(self.holders.values())
+        for place in self._plan.inputs:
+            self._executor.write(place, feeds[place.name])
+
+    def take(self, name: str) -> np.ndarray:
+        """Each name can be taken once, so that its memory is freed."""
+        holder = self.holders[name]
+        while not holder.known and holder not in self._held:
+            self._advance()
+        values = holder.data if holder.known else self._held[holder]
+        self._unread[holder] -= 1
+        if not self._unread[holder]:
+            self._held.pop(holder, None)
+        return _rearranged(self._named[name], holder, values)
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        """What a call would return."""
+        for step, _ in self._steps:
+            self._executor.sequence([step])()
+        return {place.name: self._executor.read(place) for place in self._plan.outputs}
+
+    def _advance(self) -> None:
+        step, tensor = next(self._steps)
+        self._executor.sequence([step])()
+        if self._unread[tensor] and not step.function.startswith("prepare_"):
+            place = step.arguments[len(tensor.inputs) + tensor.attributes.get("result", 0)]
+            self._held[tensor] = self._executor.read(place)
+
+
+def _only_rearranges(tensor: Tensor) -> bool:
+    """An NPU's results are widened only where the CPU reads them."""
+    widens = tensor.op == "cast" and tensor.dtype == "float32" and tensor.inputs[0].dtype.endswith("float16")
+    return widens or tensor.op == "reshape" or bool(algebra.layout_of(tensor))
+
+
+def _rearranged(tensor: Tensor, holder: Tensor, values: np.ndarray) -> np.ndarray:
+    if tensor is holder:
+        return values.reshape(tensor.shape)
+    values = _rearranged(tensor.inputs[0], holder, values)
+    if order := algebra.layout_of(tensor):
+        return values.transpose(order)
+    return values.reshape(tensor.shape).astype(numpy_type(tensor.dtype), copy=False)
