@@ -1,10 +1,11 @@
-"""Compile and tune whole models, and print a Markdown table of them against ONNX Runtime.
+"""Compile and tune whole models, and print a Markdown table of them against ONNX Runtime, and OpenVINO if installed.
 
 python benchmarks/models.py --threads 2 --seconds 120
 """
 
 import argparse
 import functools
+import importlib.util
 import itertools
 import json
 import statistics
@@ -14,15 +15,18 @@ import tempfile
 import time
 from pathlib import Path
 
+import empty_log
 import model_zoo
 import numpy as np
 import onnxruntime
 
 from tilescout.deploy import load
 from tilescout.measure import timing
+from tilescout.peers import openvino_cpu
 from tilescout.report import units
 
 ROUNDS, TURN_SECONDS = 15, 0.25
+OPENVINO = importlib.util.find_spec("openvino") is not None
 # Loads a model in a new process, runs it, and prints the load's time and the process's memory.
 PROBE = """
 import json, sys, time
@@ -51,7 +55,8 @@ peak = next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if
 print(json.dumps({"load": seconds, "resident": resident, "peak": peak}))
 """
 HEADINGS = (
-    *("model", "ONNX Runtime", "untuned", "tuned", "largest error", "compile"),
+    *("model", "ONNX Runtime", "untuned", "tuned", "largest error"),
+    *("OpenVINO", "against it", "its largest error", "compile"),
     *("load", "its load", "memory (peak)", "its memory (peak)"),
 )
 
@@ -72,7 +77,7 @@ def measure(name, folder, options):
 
     def tilescout(subcommand, logs, *more):
         return command(
-            "-m", "tilescout", subcommand, path, *shapes, "--threads", options.threads, "--logs", logs, *more
+            empty_log.__file__, subcommand, path, *shapes, "--threads", options.threads, "--logs", logs, *more
         )
 
     files = {"untuned": folder / "untuned.tsk"}
@@ -88,7 +93,13 @@ def measure(name, folder, options):
     calls = {"theirs": functools.partial(onnxruntime.InferenceSession(path, settings).run, None, inputs)}
     calls |= {kind: functools.partial(load(file), **inputs) for kind, file in files.items()}
     expected = calls["theirs"]()[0]
-    error = max(np.abs(next(iter(calls[kind]().values())) - expected).max() for kind in files) / np.abs(expected).max()
+    if OPENVINO:
+        calls["openvino"] = openvino_cpu.infer_request(path, inputs, options.threads).infer
+
+    def error(*kinds):
+        largest = max(np.abs(next(iter(calls[kind]().values())) - expected).max() for kind in kinds)
+        return f"{largest / np.abs(expected).max():.0e}"
+
     with timing.threads_apart():
         *_, samples = itertools.islice(timing.take_turns(calls, TURN_SECONDS, pause=True), ROUNDS)
 
@@ -96,7 +107,10 @@ def measure(name, folder, options):
         if kind not in samples:
             return "-"
         own = f"{units.duration(statistics.median(samples[kind]))} ±{timing.spread(samples[kind]) / 2:.0%}"
-        return own if kind == "theirs" else f"**{timing.paired_ratio(samples['theirs'], samples[kind]):.2f}x**, {own}"
+        return f"{ratio('theirs', kind)}, {own}" if kind in files else own
+
+    def ratio(peer, kind):
+        return f"**{timing.paired_ratio(samples[peer], samples[kind]):.2f}x**"
 
     probes = [
         json.loads(command("-c", PROBE, file, folder / "inputs.npz", options.threads)[0])
@@ -105,7 +119,10 @@ def measure(name, folder, options):
     return [
         name,
         *map(speed, ("theirs", "untuned", "tuned")),
-        f"{error:.0e}",
+        error(*files),
+        speed("openvino"),
+        ", ".join(f"{ratio('openvino', kind)} {kind}" for kind in files) if OPENVINO else "-",
+        error("openvino") if OPENVINO else "-",
         units.duration(compile_seconds),
         *(units.duration(probe["load"]) for probe in probes),
         *(f"{units.size(probe['resident'])} ({units.size(probe['peak'])})" for probe in probes),
@@ -121,7 +138,9 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.models) - set(model_zoo.NAMES):
         parser.error(f"unknown models: {', '.join(unknown)}")
-    print(f"ONNX Runtime {onnxruntime.__version__}, {options.threads} threads, {options.seconds:g} s of tuning\n")
+    versions = f"ONNX Runtime {onnxruntime.__version__}"
+    versions += f", OpenVINO {openvino_cpu.library().__version__}" if OPENVINO else ""
+    print(f"{versions}, {options.threads} threads, {options.seconds:g} s of tuning\n")
     print(f"| {' | '.join(HEADINGS)} |\n|{'---|' * len(HEADINGS)}")
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder:

@@ -22,6 +22,7 @@ PEERS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
         "numpy": ("numpy_cpu", ()),
         "torch": ("torch_cpu", ("torch",)),
         "onnxruntime": ("onnxruntime_cpu", ("onnx", "onnxruntime")),
+        "openvino": ("openvino_cpu", ("onnx", "openvino")),
     },
     "cuda": {
         name: (f"torch_cuda:{name}", ("torch",))
@@ -33,6 +34,11 @@ PEERS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
 
 class Unsupported(Exception):
     """The library has no kernel for this workload."""
+
+
+def failure(error: Exception) -> str:
+    """A library's release may lack an operator or a type, and each has its own exceptions for that."""
+    return f"it failed with {type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def prepare_peers(
@@ -53,4 +59,6 @@ def prepare_peers(
             calls[name] = stack.enter_context(prepare(work, inputs, target.threads))
         except Unsupported as reason:
             absent[name] = str(reason)
+        except Exception as error:
+            absent[name] = failure(error)
     return calls, absent

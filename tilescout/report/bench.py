@@ -14,7 +14,7 @@ from tilescout.logs.store import Folder, Store
 from tilescout.measure import backend, timing
 from tilescout.measure.rig import Rig
 from tilescout.ops import Workload
-from tilescout.peers import prepare_peers
+from tilescout.peers import failure, prepare_peers
 from tilescout.search.build import choose
 from tilescout.targets import Target
 from tilescout.targets.cpu import Cpu
@@ -110,11 +110,13 @@ def checked_peers(
 ) -> tuple[dict[str, timing.Call], dict[str, str]]:
     """A call for each library that gives the right result, and the reason for each of the others."""
     calls, absent = prepare_peers(stack, rig.work, rig.target, rig.inputs, names)
-    for name, call in list(calls.items()):
-        if problem := rig.check_call(call, _PEER_ERROR_GROWTH).problem:
-            absent[name] = f"its result is off: {problem}"
-            del calls[name]
-    return calls, absent
+    for name, call in calls.items():
+        try:
+            if problem := rig.check_call(call, _PEER_ERROR_GROWTH).problem:
+                absent[name] = f"its result is off: {problem}"
+        except Exception as error:
+            absent[name] = failure(error)
+    return {name: call for name, call in calls.items() if name not in absent}, absent
 
 
 def time_in_turns(rig: Rig, calls: dict[str, timing.Call], rounds: int) -> dict[str, list[float]]:

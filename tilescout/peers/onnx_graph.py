@@ -1,0 +1,105 @@
+"""One workload as an ONNX model whose constants are initialisers, for the libraries that read ONNX."""
+
+from typing import Any
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
+from tilescout.ops.contraction import Contraction
+from tilescout.peers import Unsupported
+
+# The first opsets with Gelu and with Attention. Older libraries read only older opsets.
+_OPSET, _ATTENTION_OPSET = 20, 23
+
+
+class Graph:
+    """`feeds` are the model's inputs. With `dequantised`, bytes are multiplied as a quantiser's model spells it."""
+
+    def __init__(self, work: Workload, inputs: dict[str, np.ndarray], dequantised: bool = False) -> None:
+        self.work, self.dequantised = work, dequantised
+        self.nodes: list[Any] = []
+        self.constants = {each.name: inputs[each.name] for each in work.inputs if each.constant}
+        self.feeds = {name: array for name, array in inputs.items() if name not in self.constants}
+        self.out = np.empty(work.output.shape, "float32" if dequantised else work.out_dtype)
+        if isinstance(work, Attention):
+            self.result = _attention(self, work)
+        elif isinstance(work, Matmul):
+            self.result = _epilogue(self, work, _matmul(self, work))
+        elif isinstance(work, Conv2d | Conv2dTranspose) and (dequantised or not work.quantised):
+            self.result = _epilogue(self, work, _convolution(self, work))
+        else:
+            raise Unsupported(f"it has no such {work.op}")
+
+    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        output = f"{op}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, inputs, [output], **attributes))
+        return output
+
+    def constant(self, value: Any, dtype: str) -> str:
+        self.constants[name := f"constant_{len(self.constants)}"] = np.array(value, dtype)
+        return name
+
+    def serialised(self) -> bytes:
+        def declare(name: str, array: np.ndarray) -> Any:
+            return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
+        inputs = [declare(*feed) for feed in self.feeds.items()]
+        constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
+        proto = helper.make_graph(self.nodes, self.work.op, inputs, [declare(self.result, self.out)], constants)
+        opset = helper.make_opsetid("", _ATTENTION_OPSET if isinstance(self.work, Attention) else _OPSET)
+        return helper.make_model_gen_version(proto, opset_imports=[opset]).SerializeToString()
+
+
+def _factors(graph: Graph, work: Contraction, activations: str, weights: str, channel_axis: int) -> tuple[str, str]:
+    if not graph.dequantised:
+        return activations, weights
+    one, zero_point = graph.constant(1, "float32"), graph.constant(work.zero_point, work.dtype)
+    # OpenVINO takes a model for quantised only if something is quantised in it. It drops the round trip.
+    floats = graph.add("DequantizeLinear", activations, one, zero_point)
+    return (
+        graph.add("DequantizeLinear", graph.add("QuantizeLinear", floats, one, zero_point), one, zero_point),
+        graph.add("DequantizeLinear", weights, "scale" if work.scaled else one, axis=channel_axis),
+    )
+
+
+def _bias(graph: Graph) -> str:
+    return graph.constant(graph.constants["bias"], "float32") if graph.dequantised else "bias"
+
+
+def _matmul(graph: Graph, work: Matmul) -> str:
+    axes = [1, 0] if work.batch is None else [0, 2, 1]
+    a, b = _factors(graph, work, "a", graph.add("Transpose", "b", perm=axes) if work.trans_b else "b", len(axes) - 1)
+    if work.quantised and not graph.dequantised:
+        product = graph.add("MatMulInteger", a, b, graph.constant(work.zero_point, work.dtype))
+    else:
+        product = graph.add("MatMul", a, b)
+    return graph.add("Add", product, _bias(graph)) if work.bias else product
+
+
+def _convolution(graph: Graph, work: Conv2d | Conv2dTranspose) -> str:
+    x = "x" if work.layout == "nchw" else graph.add("Transpose", "x", perm=[0, 3, 1, 2])
+    options = {"strides": work.stride, "pads": work.pad, "dilations": work.dilation, "group": work.groups}
+    if isinstance(work, Conv2dTranspose):
+        options["output_padding"] = work.output_pad
+    op = "Conv" if isinstance(work, Conv2d) else "ConvTranspose"
+    factors = _factors(graph, work, x, "weight", int(op == "ConvTranspose"))
+    y = graph.add(op, *factors, *[_bias(graph)] if work.bias else [], kernel_shape=work.kernel, **options)
+    return y if work.layout == "nchw" else graph.add("Transpose", y, perm=[0, 2, 3, 1])
+
+
+def _epilogue(graph: Graph, work: Contraction, value: str) -> str:
+    value = graph.add("Add", value, "residual") if work.residual else value
+    return value if work.act == "none" else graph.add(work.act.capitalize(), value)
+
+
+def _attention(graph: Graph, work: Attention) -> str:
+    causal = work.causal and work.q_len > 1
+    if work.lengths or work.page or (causal and work.q_len != work.kv_len):
+        raise Unsupported("it has no paged cache, and aligns its causal mask the other way")
+
+    def swapped(name: str) -> str:
+        return name if work.layout == "bhld" else graph.add("Transpose", name, perm=[0, 2, 1, 3])
+
+    operands = [*map(swapped, "qkv"), *["mask"][: bool(work.mask)]]
+    return swapped(graph.add("Attention", *operands, is_causal=int(causal), scale=work.scale))
