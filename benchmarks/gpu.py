@@ -1,6 +1,6 @@
 """Tune a list of workloads on this machine's GPU, and print Markdown tables of them against the libraries.
 
-python benchmarks/gpu.py benchmarks/workloads/cuda.txt --seconds 60
+python benchmarks/gpu.py benchmarks/workloads/cuda.txt --seconds 60     from an empty log, without the shipped records
 python benchmarks/gpu.py benchmarks/workloads/cuda.txt --seconds 0      the shipped schedules, with no tuning
 """
 
@@ -15,6 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from empty_log import hide_shipped_records
+
 import tilescout as ts
 from tilescout.report import units
 from tilescout.search.job_files import read_workloads
@@ -28,6 +30,7 @@ COLUMNS = {
 
 
 def tune(work: str, seconds: float, logs: str) -> None:
+    hide_shipped_records()
     try:
         result = ts.tune(work, "cuda", seconds=seconds, logs=logs)
     except ts.TuningError as error:
@@ -72,6 +75,8 @@ def main() -> None:
     parser.add_argument("--logs", help="keep the records in this folder")
     parser.add_argument("--save", type=Path, help="append each row to this file, as JSON")
     options = parser.parse_args()
+    if options.seconds:
+        hide_shipped_records()
     print(ts.target("cuda").describe(), flush=True)
     works, results = [str(work) for work in read_workloads(options.workloads)], []
     with tempfile.TemporaryDirectory() as empty:

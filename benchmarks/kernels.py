@@ -6,10 +6,10 @@ python benchmarks/kernels.py benchmarks/workloads/cpu_matmul.txt --threads 2 --s
 import argparse
 import statistics
 import tempfile
-from pathlib import Path
+
+from empty_log import hide_shipped_records
 
 import tilescout as ts
-from tilescout.logs import store
 from tilescout.report import units
 from tilescout.search.job_files import read_workloads
 
@@ -21,8 +21,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=20, help="tuning time for each workload")
     parser.add_argument("--logs", help="keep the records in this folder")
     options = parser.parse_args()
-    # From nothing: the shipped records hold these very workloads.
-    store.SHIPPED = Path(tempfile.gettempdir(), "no shipped records")
+    hide_shipped_records()
     target = ts.target("cpu", options.threads)
     print(f"{target.describe()}\n")
     print("| workload | family | time | GFLOP/s | share of limit | fastest library | its time | tuned | untuned |")

@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from empty_log import hide_shipped_records
 from scipy.stats import spearmanr
 
 import tilescout as ts
-from tilescout.logs import store as stores
 from tilescout.logs.store import Store
 from tilescout.measure.imports import skip_torch
 from tilescout.search.model import CostModel
@@ -76,7 +76,7 @@ def main() -> None:
     options = parser.parse_args()
     skip_torch()
     # The shipped records may hold the shape that is being left out.
-    stores.SHIPPED = Path(options.folder, "no shipped records")
+    hide_shipped_records()
     # A point that was measured again, because its family had changed, counts once.
     recorded = list({(each.workload, each.candidate): each for each in Store(options.folder).records()}.values())
     target = ts.target("cpu", recorded[0].target["threads"])

@@ -37,11 +37,12 @@ def run_stock(work, target, options) -> dict:
 
 
 def run_ours(work, target, options) -> dict:
+    from empty_log import hide_shipped_records
+
     import tilescout as ts
-    from tilescout.logs import store
 
     with tempfile.TemporaryDirectory() as empty:
-        store.SHIPPED = Path(empty, "no shipped records")
+        hide_shipped_records()
         records = ts.tune(work, target, seconds=options.seconds, logs=empty).records
     trials = [[each.time, each.seconds, each.family, each.knobs] for each in records if each.ok]
     return {"end": records[-1].time, "points": trials, "count": len(records), "first": records[0].time}
