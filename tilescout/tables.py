@@ -1,5 +1,6 @@
 """Text and CSV files as people, spreadsheets and Windows save them, with the line numbers that messages need."""
 
+import collections
 import csv
 import io
 import json
@@ -9,11 +10,14 @@ import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tilescout.errors import Error
 
 File = str | os.PathLike[str]
 MOST_FILE_BYTES = 4 << 20
+# Of tables and lists within each other, in TOML or JSON. Python's own printing and comparing of them is recursive.
+MOST_DEPTH = 32
 _MOST_PROBLEMS_SHOWN = 1000
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 100
@@ -61,7 +65,7 @@ def read_table(path: File, required: Collection[str], error: type[Error] = Error
     """The rows under the first line that names every `required` column, which also settles the delimiter."""
     text = read_text(path, error)
     header_line, delimiter, names = _find_header(text, required, path, error)
-    if twice := [name for place, name in enumerate(names) if name and name in names[:place]]:
+    if twice := [name for name, count in collections.Counter(names).items() if name and count > 1]:
         raise error(f"{path}, line {header_line}: the column {twice[0]} appears twice. Remove one.")
     rows = [
         (line, cells)
@@ -79,6 +83,15 @@ def raise_problems(path: File, problems: Sequence[tuple[int, object]], error: ty
         lines.append(f"{path}: {len(problems) - len(lines):,} more lines have problems.")
     if lines:
         raise error("\n".join(lines))
+
+
+def levels(document: Any) -> Iterator[list[Any]]:
+    """The values at each depth of a parsed document, from the top."""
+    values = [document]
+    while values:
+        yield values
+        nested = (each.values() if isinstance(each, dict) else each for each in values if isinstance(each, dict | list))
+        values = [value for each in nested for value in each]
 
 
 def _find_header(text: str, required: Collection[str], path: File, error: type[Error]) -> tuple[int, str, list[str]]:

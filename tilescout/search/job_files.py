@@ -1,14 +1,14 @@
 """Read the workloads that a command line names: directly, or in text, CSV and TOML files."""
 
+import itertools
 import os
 import re
-import tomllib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tilescout import ops, tables
+from tilescout import ops, tables, toml
 from tilescout.errors import WorkloadError, suggest
 from tilescout.ops import Workload
 from tilescout.ops.fields import real
@@ -79,11 +79,12 @@ def read_plan(arguments: Iterable[str]) -> Plan:
 
 
 def _read_file(path: Path, plan: Plan) -> None:
-    lines = list(_toml_lines(path, plan) if path.suffix.lower() == ".toml" else _table_or_text_lines(path))
+    every_line = _toml_lines(path, plan) if path.suffix.lower() == ".toml" else _table_or_text_lines(path)
+    lines = list(itertools.islice(every_line, MOST_WORKLOADS + 1))
     if not lines:
         raise WorkloadError(f"{path} has no workloads.")
     if len(lines) > MOST_WORKLOADS:
-        raise WorkloadError(f"{path} has {len(lines):,} workloads, and the limit is {MOST_WORKLOADS:,}. Split it.")
+        raise WorkloadError(f"{path} has too many workloads: the limit is {MOST_WORKLOADS:,}. Split it.")
     problems = []
     for number, content in lines:
         try:
@@ -117,7 +118,7 @@ def _weighted(content: str | dict[str, Any] | WorkloadError) -> tuple[Workload, 
 def _table_or_text_lines(path: Path) -> Iterator[Line]:
     """The content decides, since spreadsheets save tables as .txt and people save lists as .csv."""
     lines = tables.read_lines(path, WorkloadError)
-    headed = any(re.search(r'(^|[,;\t|])\s*"?op"?\s*($|[,;\t|])', text, re.IGNORECASE) for _, text in lines[:100])
+    headed = any(re.search(r'(^|[,;\t|]) *+"?op"? *+($|[,;\t|])', text, re.IGNORECASE) for _, text in lines[:100])
     listed = any(re.match(r'"?\w+\s*:\s*\w+\s*=', text) for _, text in lines[:100])
     if headed or (path.suffix.lower() in (".csv", ".tsv") and lines and not listed):
         for row in tables.read_table(path, ["op"], WorkloadError):
@@ -128,36 +129,15 @@ def _table_or_text_lines(path: Path) -> Iterator[Line]:
 
 def _toml_lines(path: Path, plan: Plan) -> Iterator[Line]:
     text = tables.read_text(path, WorkloadError)
-    try:
-        document = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as problem:
-        raise WorkloadError(f"{path} is not valid TOML: {problem}.") from None
+    document, lines = toml.parse(text, path, WorkloadError), toml.Lines(text)
     for key, value in document.items():
-        locate = _locator(text)
-        line = locate(rf"^\W*{re.escape(key)}\b")
+        line = lines.of_key(key)
         if key in _LISTS:
-            locate = _locator(text)
-            for item in value if isinstance(value, list) else [value]:
-                pattern = re.escape(item) if isinstance(item, str) else rf"\[\[\s*{key}\s*\]\]|\{{"
-                yield locate(rf"^[^#\n]*?({pattern})"), item
+            yield from zip(lines.of_items(key), value if isinstance(value, list) else [value], strict=False)
         elif key not in _SETTINGS:
             yield line, WorkloadError(f"there is no setting {key[:40]}. {suggest(key, (*_SETTINGS, _LISTS[0]))}")
         elif not isinstance(value, _SETTINGS[key]) or isinstance(value, bool):
             kind = {str: "text in quotes", int: "a whole number"}.get(_SETTINGS[key], "a number")
-            yield line, WorkloadError(f"{key} must be {kind}, not {value!r}.")
+            yield line, WorkloadError(f"{key} must be {kind}, not {repr(value)[:40]}.")
         elif plan.settings.setdefault(key, value) != value:
             yield line, WorkloadError(f"{key} contradicts an earlier file's. Run the jobs separately.")
-
-
-def _locator(text: str) -> Callable[[str], int]:
-    """tomllib keeps no line numbers, so each thing is looked for after the last one."""
-    position, line = 0, 1
-
-    def locate(pattern: str) -> int:
-        nonlocal position, line
-        if found := re.compile(pattern, re.MULTILINE).search(text, position):
-            line += text.count("\n", position, found.end())
-            position = found.end()
-        return line
-
-    return locate

@@ -1,12 +1,12 @@
 """Reading an NPU's TOML description, so that every mistake names its key."""
 
 import dataclasses
-import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilescout import toml
 from tilescout.errors import TargetError, suggest
 
 # The elements of a block-float row that share one exponent byte.
@@ -72,10 +72,9 @@ def keyed(machine: Any) -> dict[str, dataclasses.Field[Any]]:
 
 def read(text: str, path: Path, machine: type) -> dict[str, Any]:
     """The fields of `machine` from the text of a description."""
+    document = toml.parse(text, path, TargetError)
     try:
-        return _fields(tomllib.loads(text), keyed(machine), path.stem)
-    except (tomllib.TOMLDecodeError, RecursionError) as problem:
-        raise TargetError(f"{path} is not valid TOML: {problem}{_quoted_line(text, str(problem))}") from None
+        return _fields(document, keyed(machine), path.stem)
     except ValueError as problem:
         raise TargetError(f"{path}: {problem}") from None
 
@@ -85,12 +84,13 @@ def _fields(document: dict[str, Any], fields: dict[str, dataclasses.Field[Any]],
     types = [f"unit.types.{dtype}{part}" for dtype in ELEMENT_BYTES for part in ("", ".m", ".n", ".k", ".cycles")]
     modes = [name for name in given if name.startswith("unit.modes.")]
     plain = ["name", "assumed", "fitted", *fields, "unit.m", "unit.n", "unit.k", "unit.dataflow", "unit.cycles"]
+    known = {*plain, *types, *modes}
     for name, value in given.items():
         if name.startswith("unit.types.") and name not in types:
             listed = types[1::5] + types[2::5] + types[3::5] + types[4::5] if name.count(".") > 2 else types[::5]
             near = [each for each in listed if each.startswith(name.rpartition(".")[0])] or types[::5]
             raise ValueError(f"the key {name[:80]} is unknown. {suggest(name, near)}")
-        if name not in (*plain, *types, *modes, "unit.types") and value != {}:
+        if name not in known and name != "unit.types" and value != {}:
             raise ValueError(f"the key {name[:80]} is unknown. {suggest(name, [*plain, 'unit.types', 'unit.modes'])}")
 
     result: dict[str, Any] = {"device": given.get("name", stem)}
@@ -104,7 +104,7 @@ def _fields(document: dict[str, Any], fields: dict[str, dataclasses.Field[Any]],
         marked = given.get(mark, [])
         if not isinstance(marked, list):
             raise ValueError(f'{mark} must be a list of keys, as in {mark} = ["dram.latency_cycles"].')
-        if unknown := [name for name in marked if name not in (*plain, *types, *modes)]:
+        if unknown := [name for name in marked if not isinstance(name, str) or name not in known]:
             raise ValueError(f"{mark} lists {unknown[0]!r}, which is not a key. {suggest(unknown[0], fields)}")
         result[mark] = tuple(marked)
     result["modes"] = tuple((name.removeprefix("unit.modes."), _number(given, name, False)) for name in modes)
@@ -168,9 +168,3 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
-
-
-def _quoted_line(text: str, problem: str) -> str:
-    """tomllib gives a line's number, and the line itself shows the key."""
-    number = problem.rpartition("at line ")[2].partition(",")[0]
-    return ": " + text.split("\n")[int(number) - 1].strip()[:80] if number.isdigit() else ""
