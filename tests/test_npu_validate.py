@@ -2,10 +2,12 @@ import csv
 import dataclasses
 import itertools
 import math
+import statistics
 
 import pytest
 
 import tilescout as ts
+from tilescout.npu import calibration
 from tilescout.npu.measurements import read_measurements
 from tilescout.report.validate import validate
 
@@ -17,7 +19,20 @@ def table(tmp_path, *lines, header=HEADER):
     return tmp_path / "rows.csv"
 
 
-def test_wormhole_matches_silicon(shared):
+def test_wormhole_predicts_shapes_that_it_was_not_fitted_to(shared):
+    target = ts.target("npu:wormhole")
+    rows = read_measurements(shared / "npu" / "wormhole_gemm.csv", target)
+    # Each fit starts from round figures, since the shipped constants have seen every row.
+    start = calibration.calibrated(target, dict(zip(target.fitted, (1000, 1, 80, 0.1, 64, 1, 1, 10), strict=True)))
+    shapes = sorted({(row.work.flops, row.work.m) for row in rows})
+    errors = calibration.cross_validate(
+        rows, start, target.fitted, lambda row: shapes.index((row.work.flops, row.work.m)) % 4
+    )
+    assert len(errors) == 44
+    assert statistics.fmean(map(abs, errors)) < 0.05 and max(map(abs, errors)) < 0.15
+
+
+def test_wormholes_shipped_constants_are_a_fit_to_its_measurements(shared):
     result = validate(shared / "npu" / "wormhole_gemm.csv", "npu:wormhole")
     assert len(result["rows"]) == 44
     assert result["mean_error"] < 0.03
