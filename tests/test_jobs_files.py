@@ -4,7 +4,7 @@
 import json
 
 import pytest
-from families import SMALL
+from families import SMALL, register_faulty
 from typer.testing import CliRunner
 
 import tilescout as ts
@@ -54,6 +54,13 @@ def test_every_form_gives_the_same_job(tmp_path, name):
             ["line 1: there is no setting trails. Did you mean trials", "line 2: threads", "line 6: matmul needs", "line 7: There"],
         ),
         ("b.toml", '[[workloads]]\nop = "matmul"\n\n[[workloads]]\nop = "x"\n', ["line 1: matmul needs", "line 4: There"]),
+        ("d.toml", 'workloads = ["x", "matmul:m=1",\n"\\u0079"]\n\n"seed" = """\n#"""', ["line 1: 'x'", "line 1: matmul needs", "line 2: 'y'", "line 4: seed"]),
+        ("e.toml", f"[trials{'.a' * 3000}]", ["too deeply"]),
+        ("f.toml", "workloads" + '."a b"' * 300_000 + " = 1", ["too deeply"]),
+        ("g.toml", f"workloads = {'[' * 200}{']' * 200}", ["too deeply"]),
+        ("h.toml", f"workloads = {'{a = ' * 3000}1{'}' * 3000}", ["too deeply"]),
+        ("i.toml", f"target = 0x{'f' * 5000}", ["more than 64 bits"]),
+        ("j.toml", f"trials = {'9' * 5000}", ["not valid TOML"]),
         ("c.toml", "trials = \n", ["not valid TOML"]),
         ("b.csv", "m,n,k\n1,2,3\n", ["no header"]),
         ("c.csv", "op,m,n,k\n", ["no workloads"]),
@@ -67,6 +74,18 @@ def test_every_bad_line_is_reported_before_tuning(tmp_path, logs, name, text, ex
     lines = str(raised.value).splitlines()
     assert len(lines) == len(expected) and all(part in line for part, line in zip(expected, lines, strict=True))
     assert not logs.exists()
+
+
+@pytest.mark.parametrize("item", ['"matmul:m={},n=8,k=8"', '{{op = "matmul", m = {}, n = 8, k = 8}}'])
+def test_the_most_workloads_fit_on_one_line(tmp_path, item):
+    items = ", ".join(item.format(m + 1) for m in range(MOST_WORKLOADS))
+    assert len(read_plan([write(tmp_path, "job.toml", f"workloads = [{items}]")]).weights) == MOST_WORKLOADS
+
+
+def test_an_npu_description_that_nests_too_deeply_is_refused(tmp_path):
+    for text in (f"[unit{'.a' * 3000}]", f"assumed = {'[' * 200}{']' * 200}"):
+        with pytest.raises(ts.TargetError, match="too deeply"):
+            ts.target(f"npu:{write(tmp_path, 'chip.toml', text)}")
 
 
 def test_a_failing_workload_does_not_end_the_job(tmp_path):
@@ -84,3 +103,20 @@ def test_one_workload_is_timed_afresh_against_numpy():
     report = json.loads(tune(SMALL, "--trials=2", "--threads=1", "--json").stdout)
     assert report["ratio_to_numpy"] > 0 and report["fresh"]["knobs"] == report["best"]["knobs"]
     assert "x NumPy" in tune(SMALL, "--trials=2", "--threads=1").stdout
+
+
+def test_the_summary_has_the_limit_and_the_gain_and_never_times_scipys_erf(monkeypatch):
+    monkeypatch.setattr("tilescout.peers.numpy_cpu.erf", None)
+    work = f"{SMALL},act=gelu"
+    register_faulty("none")
+    report = json.loads(tune(work.replace("gelu", "none"), "--family=faulty", "--threads=1", "--json").stdout)
+    assert report["gain_over_default"] > 0 and list(report["fresh"]["timings"]) == ["tilescout", "numpy"]
+    printed = tune(work, "--family=packed", "--trials=1", "--threads=1").stdout
+    assert "x NumPy without the gelu" in printed and "% of this CPU's measured" in printed and "  gain  " in printed
+
+
+def test_a_modelled_gain_is_the_ratio_of_the_modelled_times():
+    work = "matmul:m=256,n=256,k=256,dtype=bfloat16"
+    default = ts.explain(work, "npu").seconds
+    report = json.loads(tune(work, "--target=npu", "--trials=8", "--json").stdout)
+    assert report["gain_over_default"] == pytest.approx(default / report["best"]["seconds"])

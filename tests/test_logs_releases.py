@@ -11,11 +11,13 @@ import pytest
 from families import SMALL, program
 
 import tilescout as ts
+from tilescout.logs import upkeep
 from tilescout.logs.record import Record
 from tilescout.logs.store import Store
 from tilescout.measure.jobs import Built
 from tilescout.measure.rig import Leader, Measurement, Verdict
 from tilescout.measure.trial import Contest, Trial
+from tilescout.search.standing import Judge
 from tilescout.space import Space, families
 
 WORK, CPU = ts.workload("matmul:m=24,n=64,k=40"), ts.target("cpu", 1)
@@ -77,6 +79,24 @@ def test_tune_times_the_leaders_again_and_only_once(work, target):
     assert {each.candidate for each in result.records[1:]} == {each.candidate for each in old[:3]}
     assert ts.tune(work, target, trials=4).records == result.records and len(list(Store().records())) == 7
     assert ts.build(work, target, require="tuned").knobs == result.best.knobs
+    assert [(each.trials, each.best) for each in upkeep.summarise(Store())] == [(4, result.best)]
+    upkeep.prune(Store(), 1, judge=Judge())
+    assert list(Store().records()) == [result.best]
+
+
+def test_pruning_keeps_the_fastest_record_whose_knobs_are_legal():
+    *stale, usable, slower = old_records(4)
+    knob = next(iter(usable.knobs))
+    log([*(dataclasses.replace(each, knobs=each.knobs | {knob: 12345}) for each in stale), usable, slower])
+    assert upkeep.prune(Store(), 1, judge=Judge()) == {"kept": 2, "removed": 2}
+    assert ts.build(WORK, CPU, require="tuned").knobs == usable.knobs
+
+
+def test_pruning_keeps_the_best_since_any_edit_of_a_users_family():
+    times = [2, 1, 3, 9, 7, 8]
+    log(dataclasses.replace(each, family="mine", seconds=times.pop(0)) for each in old_records(6))
+    upkeep.prune(Store(), 1, judge=Judge())
+    assert [record.seconds for record in Store().records()] == [1, 3, 7, 8]
 
 
 def test_an_earlier_releases_failure_is_tried_again():

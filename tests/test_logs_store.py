@@ -1,7 +1,11 @@
 """The format, what counts as tuned, and the `logs` command."""
 
 import dataclasses
+import errno
+import fcntl
+import io
 import json
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -14,7 +18,7 @@ import tilescout as ts
 from tilescout.cli import app
 from tilescout.logs import upkeep
 from tilescout.logs.record import Record
-from tilescout.logs.store import Store
+from tilescout.logs.store import Journal, Store
 from tilescout.schedules import stock_trace
 
 FIXTURE = Path(__file__).parent / "fixtures" / "log_format_1.jsonl"
@@ -73,6 +77,10 @@ def test_a_later_format_is_refused_and_later_fields_are_not(logs):
                 {"target": {"kind": "../up"}},
                 {"workload": "../up:m=1"},
                 {"time": "noon"},
+                {"drift": 0},
+                {"samples": ["1"]},
+                {"target": {"kind": ["cpu"]}},
+                {"details": {"deep": json.loads("[" * 500 + "]" * 500)}},
             )
         ),
     ],
@@ -143,6 +151,81 @@ def test_list_merge_and_prune(logs, tmp_path):
     assert list(logs.iterdir()) == [path]
     with pytest.raises(ts.LogError, match="no log"):
         command("merge", tmp_path / "absent")
+
+
+def test_records_of_an_unknown_kind_of_target_are_listed_merged_and_never_pruned(logs, tmp_path):
+    later = [dataclasses.replace(each, target={"kind": "rocm"}) for each in (*timed(3), CRASHED)]
+    assert command("merge", fill(tmp_path / "other", later).folder, "--json")["added"] == 4
+    assert command("prune", "--keep=1", "--json") == {"kept": 4, "removed": 0}
+    assert list(Store().records()) == later and "rocm" in command("list")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reason"),
+    [
+        ("database.json", "{}", "has no .jsonl files"),
+        ("inner/a.jsonl", "", "Did you mean .*inner"),
+        ("a.jsonl", '[0, "from another tuner"]', "No line of .* is a tilescout record"),
+        ("a.jsonl", "", "is an empty log"),
+    ],
+)
+def test_a_merge_that_can_read_nothing_says_why(tmp_path, name, text, reason):
+    (tmp_path / "other" / name).parent.mkdir(parents=True)
+    (tmp_path / "other" / name).write_text(text)
+    with pytest.raises(ts.LogError, match=reason):
+        command("merge", tmp_path / "other")
+    with pytest.warns(UserWarning) as caught:
+        assert command("merge", tmp_path / "other", FIXTURE, "--json")["added"] == 3
+    assert any(re.search(reason, str(each.message)) for each in caught)
+
+
+def test_a_locked_log_is_used_only_through_its_descriptor(logs, monkeypatch):
+    """NFS locks only descriptors that can write, and SMB refuses every other descriptor of a locked file."""
+    held, flock, open_path = [], fcntl.flock, Path.open
+
+    def lock(file, operation):
+        assert file.writable()
+        flock(file, operation)
+        held.append(file)
+
+    def open_unless_locked(path, *arguments, **options):
+        assert not [file for file in held if not file.closed and Path(file.name) == path]
+        return open_path(path, *arguments, **options)
+
+    monkeypatch.setattr(fcntl, "flock", lock)
+    monkeypatch.setattr(Path, "open", open_unless_locked)
+    journal, seen = Journal(Store(), GOOD.workload, "cpu"), []
+    fill(logs, timed(3))
+    assert journal.append(CRASHED, lambda added: seen.extend(added) or True) and seen == timed(3)
+    assert upkeep.prune(Store(), 1) == {"kept": 1, "removed": 3}
+    assert upkeep.merge([FIXTURE], Store())["added"] == 3
+
+
+def test_a_reader_waits_for_a_lock_that_keeps_it_out(logs, monkeypatch):
+    operations = []
+
+    class LockedElsewhere(io.FileIO):
+        def readinto(self, buffer):
+            if operations[-1:] != [fcntl.LOCK_SH]:
+                raise PermissionError(errno.EACCES, "Permission denied")
+            return super().readinto(buffer)
+
+    fill(logs, timed(3))
+    monkeypatch.setattr(fcntl, "flock", lambda file, operation: operations.append(operation))
+    monkeypatch.setattr(Path, "open", lambda path, *_, **__: LockedElsewhere(path))
+    assert list(Store().records()) == timed(3) and operations[-1] == fcntl.LOCK_UN
+
+
+def test_names_in_a_log_cannot_steer_the_terminal(logs, cli):
+    name = "a\x1b]0;title\x07\x9b2J\u202eb"
+    fill(
+        logs,
+        [dataclasses.replace(GOOD, family=name, workload=f"matmul:{name}", target={"kind": "cpu", "device": name})],
+    )
+    (logs / f"{name}.jsonl").write_text("torn")
+    listed, refused = cli("logs"), cli("logs", "merge", name, status=2)
+    for text in (listed.stdout, listed.stderr, refused.stderr):
+        assert "a\ufffd]0;title\ufffd\ufffd2J\ufffdb" in text and text.replace("\n", "").isprintable()
 
 
 def test_pruning_loses_nothing_that_a_job_is_writing(logs):

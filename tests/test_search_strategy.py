@@ -13,6 +13,7 @@ from tilescout import tables
 from tilescout.logs import store as stores
 from tilescout.logs.store import Store
 from tilescout.measure.replay import ReplayLab
+from tilescout.measure.trial import OutOfTime
 from tilescout.search import metaschedule
 from tilescout.search.job import Job
 from tilescout.search.model import CostModel
@@ -101,7 +102,7 @@ def run_job(weights, seconds, trials, stop_after=None):
     def keep(entry, record):
         records.append(record)
         if len(records) == stop_after:
-            raise TimeoutError
+            raise OutOfTime
 
     metaschedule.search(Job(weights, lab, lambda work: Session(space(work), Store(), trials), keep))
     return records

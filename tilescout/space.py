@@ -91,11 +91,24 @@ def register(family: FamilyT) -> FamilyT:
 
 def families(work: Workload, target: Target) -> dict[str, Family[Any, Any]]:
     """Every family for this operator and kind of target, whether or not it takes the workload."""
+    _load_built_in(target.kind)
+    return {name: family for (kind, op, name), family in _registry.items() if (kind, op) == (target.kind, work.op)}
+
+
+def is_built_in(family: Family[Any, Any]) -> bool:
+    return type(family).__module__.startswith("tilescout.schedules.")
+
+
+def built_in_names(kind: str) -> set[str]:
+    _load_built_in(kind)
+    return {name for (each, _, name), family in _registry.items() if each == kind and is_built_in(family)}
+
+
+def _load_built_in(kind: str) -> None:
     users = dict(_registry)
     # Importing a package of schedules registers them, and must not displace a user's family of the same name.
-    importlib.import_module(f"tilescout.schedules.{target.kind}")
+    importlib.import_module(f"tilescout.schedules.{kind}")
     _registry.update(users)
-    return {name: family for (kind, op, name), family in _registry.items() if (kind, op) == (target.kind, work.op)}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import typer
 
 from tilescout.cli.output import note
 from tilescout.errors import Error
+from tilescout.measure.faults import machine_fault
 from tilescout.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -36,10 +37,18 @@ def main() -> None:
     try:
         app()
     except Error as error:
-        note(f"error: {error}")
-        if "--json" in sys.argv:
-            print(json.dumps({"error": str(error)}))
-        sys.exit(2)
+        _fail(str(error))
+    except (OSError, MemoryError) as error:
+        if fault := machine_fault(error):
+            _fail(fault)
+        raise
+
+
+def _fail(message: str) -> None:
+    note(f"error: {message}")
+    if "--json" in sys.argv:
+        print(json.dumps({"error": message}))
+    sys.exit(2)
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from tilescout.cli.output import note, notes
 from tilescout.report import units
+from tilescout.report.display import printable
 from tilescout.search.result import Progress
 
 _QUIET_SECONDS = 10
@@ -21,7 +22,7 @@ def show_progress(title: str, name_workloads: bool = False) -> Iterator[Callable
     note(f"Tuning {title}")
     if notes.is_terminal:
         with notes.status(Text("starting the workers")) as status:
-            yield lambda progress: status.update(Text(line(progress)))
+            yield lambda progress: status.update(Text(printable(line(progress))))
         return
     last_printed = -float("inf")
 

@@ -30,12 +30,11 @@ def report(
         raise Error(f"The report is a web page, so its name must end in .html, and {output} does not.")
     from tilescout.logs.store import Store
     from tilescout.report import baseline, page
-    from tilescout.report.display import printable
 
     store = Store(logs)
     entries, saved = page.read_entries(store), baseline.read_results(results) if results else []
     options.load_plugins(plugins)
-    page.add_libraries(entries, store, saved, seconds, lambda text: note(printable(text)))
+    page.add_libraries(entries, store, saved, seconds, note)
     page.write(output, page.render(entries, store.folder.resolve().name))
     if as_json:
         say_json({"path": str(output), "workloads": [entry.to_json() for entry in entries]})

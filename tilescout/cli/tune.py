@@ -13,7 +13,7 @@ from tilescout.report import units
 
 if TYPE_CHECKING:
     from tilescout.ops import Workload
-    from tilescout.report.bench import Benchmark
+    from tilescout.report.gain import Gain
     from tilescout.search.job_files import Plan
     from tilescout.search.result import Result
 
@@ -93,35 +93,43 @@ def _add_models(plan: "Plan", models: list[str], shapes: list[str], settings: di
 def _report_one(result: "Result | Error", measured_here: bool, as_json: bool) -> None:
     if isinstance(result, Error):
         raise result
-    fresh = None
-    if measured_here and result.target.kind == "cpu":
-        # The winner is timed afresh, because the fastest of many noisy trials flatters itself.
-        fresh = tilescout.bench(result.workload, result.target, logs=result.log.parent, peers=["numpy"], rounds=5)
-        # After a search of one family, the log's best may be another's.
-        fresh = fresh if (fresh.family, fresh.knobs) == (result.best.family, result.best.knobs) else None
+    from tilescout.report.gain import fresh_gain, logged_gain
+
+    gain = fresh_gain(result) if measured_here and result.target.kind == "cpu" else logged_gain(result)
     if as_json:
-        say_json(result.to_json() | {"ratio_to_numpy": fresh and fresh.ratio, "fresh": fresh and fresh.to_json()})
+        fresh = gain.fresh
+        against = {"ratio_to_numpy": fresh and fresh.ratio, "numpy_leaves_out": gain.numpy_leaves_out}
+        say_json(_as_json(result, gain) | against | {"fresh": fresh and fresh.to_json()})
     else:
-        _summarise(result, fresh)
+        _summarise(result, gain)
+
+
+def _as_json(result: "Result", gain: "Gain") -> dict[str, Any]:
+    return result.to_json() | {"gain_over_default": gain.ratio}
 
 
 def _report_job(outcomes: "dict[Workload, Result | Error]", as_json: bool) -> None:
+    from tilescout.report.gain import logged_gain
+
     results = {work: each for work, each in outcomes.items() if not isinstance(each, Error)}
     failures = {work: str(each) for work, each in outcomes.items() if work not in results}
+    gains = {work: logged_gain(each) for work, each in results.items()}
     for work, failure in failures.items():
         note(f"failed: {work}: {failure}")
     if as_json:
         say_json(
             [
-                results[work].to_json() if work in results else {"workload": str(work), "error": failures[work]}
+                _as_json(results[work], gains[work])
+                if work in results
+                else {"workload": str(work), "error": failures[work]}
                 for work in outcomes
             ]
         )
     elif outcomes:
         rows = [
-            (work, *_cells(results[work])) if work in results else (work, "FAILED", "", "", "") for work in outcomes
+            (work, *_cells(results[work], gains[work])) if work in results else (work, "FAILED") for work in outcomes
         ]
-        say_table(("workload", "family", "best in the search", "speed", "trials"), rows)
+        say_table(("workload", "family", "best in the search", "speed", "over the default", "trials"), rows)
         where = "".join(
             {
                 f" The log for {each.target}, threads={each.target.threads}, is in {each.log.parent}."
@@ -133,21 +141,28 @@ def _report_job(outcomes: "dict[Workload, Result | Error]", as_json: bool) -> No
         raise typer.Exit(1)
 
 
-def _cells(result: "Result") -> tuple[object, ...]:
+def _cells(result: "Result", gain: "Gain") -> tuple[object, ...]:
     best = result.best
     time_taken = units.duration(best.seconds) + (" modelled" if best.modelled else "")
-    return best.family, time_taken, units.rate(result.workload.flops, best.seconds), len(result.records)
+    speed = units.rate(result.workload.flops, best.seconds)
+    return best.family, time_taken, speed, f"{gain.ratio:.2f}x" if gain.ratio else "-", len(result.records)
 
 
-def _summarise(result: "Result", fresh: "Benchmark | None") -> None:
-    best, flops = result.best, result.workload.flops
+def _summarise(result: "Result", gain: "Gain") -> None:
+    best, flops, fresh = result.best, result.workload.flops, gain.fresh
     seconds = fresh.timings["tilescout"].seconds if fresh else best.seconds
     speed = f"{units.duration(seconds)}, {units.rate(flops, seconds)}" + (" (modelled)" if best.modelled else "")
     failed = sum(not record.ok for record in result.records)
     say(str(result.workload))
     say(f"  target   {result.target}, threads={result.target.threads}")
     say(f"  best     {best.candidate}")
-    say(f"  speed    {speed}" + (f", {fresh.ratio:.2f}x NumPy" if fresh and fresh.ratio else ""))
+    say(f"  speed    {speed}{_against_numpy(gain)}")
+    if fresh and fresh.limit_share:
+        say(f"  limit    {fresh.limit_share:.0%} of this CPU's measured {fresh.limit} limit")
+    if gain.default == best.candidate:
+        say("  gain     none: no trial beat the default schedule")
+    elif gain.ratio:
+        say(f"  gain     {gain.ratio:.2f}x the default schedule's speed")
     say(f"  checked  {best.checked}")
     say(f"  log      {result.log} ({len(result.records)} trials, {failed} failed)")
     if len(result.families) > 1:
@@ -157,3 +172,9 @@ def _summarise(result: "Result", fresh: "Benchmark | None") -> None:
             for name, each in result.families.items()
         ]
         say_table(("family", "best modelled time" if best.modelled else "best in the search", "scratch memory"), rows)
+
+
+def _against_numpy(gain: "Gain") -> str:
+    if not (gain.fresh and gain.fresh.ratio):
+        return ""
+    return f", {gain.fresh.ratio:.2f}x NumPy" + (f" without the {act}" if (act := gain.numpy_leaves_out) else "")

@@ -5,38 +5,68 @@ import fcntl
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from io import FileIO
+from contextlib import contextmanager, nullcontext
+from io import BufferedReader, FileIO, RawIOBase
 from pathlib import Path
+from typing import Any
 
 from tilescout.errors import LogError
 from tilescout.logs.record import Record
 
 _MOST_WARNINGS = 5
+_BUFFER_BYTES = 1 << 16
 
 
 class LogWarning(UserWarning):
-    """A line of a log was skipped."""
+    """A line or a record of a log was passed over."""
 
 
-def lines(path: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:
-    """Each line that is not blank, with its number."""
+class _Reader(RawIOBase):
+    """Reads an open file from an offset, and leaves it open."""
+
+    def __init__(self, file: FileIO, offset: int) -> None:
+        self._file = file
+        if offset or file.writable():
+            file.seek(offset)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        try:
+            return self._file.readinto(buffer)
+        except PermissionError:
+            if self._file.writable():
+                raise
+        # On SMB a writer's lock keeps readers out, so wait for it.
+        fcntl.flock(self._file, fcntl.LOCK_SH)
+        try:
+            return self._file.readinto(buffer)
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+
+
+def lines(log: Path | FileIO, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Each line that is not blank, with its number.
+
+    Whoever holds the lock must pass the locked file. SMB refuses to read it through any other descriptor, and on NFS
+    closing another may drop the lock.
+    """
     try:
-        with path.open("rb") as file:
-            file.seek(start)
-            for number, raw in enumerate(file, 1):
+        with log.open("rb", buffering=0) if isinstance(log, Path) else nullcontext(log) as file:
+            for number, raw in enumerate(BufferedReader(_Reader(file, start), _BUFFER_BYTES), 1):
                 if line := raw.removeprefix(codecs.BOM_UTF8).strip():
                     yield number, line
     except OSError as error:
-        raise LogError(f"Cannot read the log {path}: {error.strerror}.") from None
+        raise LogError(f"Cannot read the log {_name(log)}: {error.strerror}.") from None
 
 
 def read_lines(
-    path: Path, promising: Callable[[bytes], bool] = bool, start: int = 0, quiet: bool = False
+    log: Path | FileIO, promising: Callable[[bytes], bool] = bool, start: int = 0, quiet: bool = False
 ) -> Iterator[tuple[Record, bytes]]:
     """The lines that look promising, with their records. Lines that are plainly damaged are reported in any case."""
-    damaged = 0
-    for number, line in lines(path, start):
+    damaged, path = 0, _name(log)
+    for number, line in lines(log, start):
         if promising(line) or not line.endswith(b"}"):
             try:
                 yield Record.from_line(line), line
@@ -50,10 +80,10 @@ def read_lines(
         warnings.warn(f"Skipped {damaged - _MOST_WARNINGS:,} more lines of {path}.", LogWarning, stacklevel=2)
 
 
-def extent(path: Path) -> tuple[int, int]:
-    """Which file the path names, and its size."""
+def extent(log: Path | FileIO) -> tuple[int, int]:
+    """Which file it is, and its size."""
     try:
-        status = path.stat()
+        status = log.stat() if isinstance(log, Path) else os.fstat(log.fileno())
     except OSError:
         return 0, 0
     return status.st_ino, status.st_size
@@ -68,7 +98,7 @@ def locked(path: Path) -> Iterator[FileIO]:
             with path.open("a+b", buffering=0) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 # Pruning may have replaced the file during the wait.
-                if os.fstat(file.fileno()).st_ino == extent(path)[0]:
+                if extent(file)[0] == extent(path)[0]:
                     yield file
                     return
     except OSError as error:
@@ -90,3 +120,7 @@ def append(file: FileIO, data: bytes) -> None:
     except OSError:
         file.truncate(size)
         raise
+
+
+def _name(log: Path | FileIO) -> object:
+    return log if isinstance(log, Path) else log.name

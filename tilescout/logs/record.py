@@ -1,7 +1,9 @@
 """One trial, as one line of a log. docs/tuning.md has the format."""
 
+import itertools
 import json
 import math
+import re
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -9,11 +11,14 @@ from typing import Any, Self
 
 from tilescout.errors import LogError
 from tilescout.space import Candidate, Knobs
-from tilescout.targets import KINDS, Target
+from tilescout.tables import MOST_DEPTH, levels
+from tilescout.targets import Target
 from tilescout.version import VERSION, tvm_version
 
 FORMAT_VERSION = 1
 _NUMBER = (int, float)
+# A later release may add kinds of target. Each is part of a file's name.
+_KIND = re.compile(r"\w[\w.:+-]{0,63}")
 _REQUIRED: dict[str, Any] = {"workload": str, "target": dict, "family": str, "knobs": dict, "outcome": str}
 # These may be null or left out.
 _OPTIONAL: dict[str, Any] = {
@@ -102,8 +107,11 @@ class Record:
         for name, kind in (*_REQUIRED.items(), *_OPTIONAL.items()):
             if (name in fields or name in _REQUIRED) and not isinstance(fields.get(name), kind):
                 raise ValueError(f"its {name} is missing or of the wrong type")
-        if data["target"].get("kind") not in KINDS or not data["workload"].partition(":")[0].isidentifier():
-            raise ValueError("its operator or its kind of target is unknown")
+        kind, op = data["target"].get("kind"), data["workload"].partition(":")[0]
+        if not (isinstance(kind, str) and _KIND.fullmatch(kind) and op.isidentifier()):
+            raise ValueError("its operator or its kind of target is not a name")
+        if line.count(b"[") + line.count(b"{") > MOST_DEPTH and sum(1 for _ in levels(data)) > MOST_DEPTH:
+            raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
         if data["outcome"] == "ok" and not 0 < fields.get("seconds", 0) < 1e300:
             raise ValueError("it has no time")
         if not all(isinstance(value, (str, *_NUMBER)) for value in data["knobs"].values()):
@@ -164,3 +172,13 @@ def replaced(records: Iterable[Record]) -> Callable[[Record], bool]:
         return any(old.knobs.items() <= new.knobs.items() and (old.time or 0) < (new.time or 0) for new in again)
 
     return test
+
+
+def may_replace(line: bytes) -> bool:
+    """Only the records of such lines matter to `replaced`."""
+    return b'"replaces"' in line
+
+
+def without_replaced(records: Iterable[Record]) -> list[Record]:
+    listed = list(records)
+    return list(itertools.filterfalse(replaced(listed), listed))

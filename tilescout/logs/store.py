@@ -10,7 +10,7 @@ from pathlib import Path
 import tilescout.tuning_logs
 from tilescout.errors import LogError
 from tilescout.logs import files
-from tilescout.logs.record import Record
+from tilescout.logs.record import Record, may_replace
 
 Folder = str | os.PathLike[str] | None
 SHIPPED = Path(tilescout.tuning_logs.__file__).parent
@@ -31,7 +31,10 @@ class Store:
     def paths(self) -> list[Path]:
         """Not hidden files, such as the `._` ones that macOS leaves in archives."""
         try:
-            return sorted(path for path in self.folder.glob("*.jsonl") if not path.name.startswith("."))
+            # Not glob, which takes a folder that it may not read for an empty one.
+            return sorted(path for path in self.folder.iterdir() if path.suffix == ".jsonl" and path.name[0] != ".")
+        except (FileNotFoundError, NotADirectoryError):
+            return []
         except OSError as error:
             raise LogError(f"Cannot read the logs in {self.folder}: {error.strerror}.") from None
 
@@ -65,6 +68,11 @@ class Store:
         needle = f'"{workload}"'.encode()
         found = self._read(lambda line: needle in line and not _WORKS.search(line))
         return (record for record in found if record.workload == workload and not record.ok)
+
+    def replacements(self) -> Iterator[Record]:
+        """The records that timed an earlier one's knobs again."""
+        for path in self.paths():
+            yield from (record for record, _ in files.read_lines(path, may_replace, quiet=True))
 
     def fastest(self, workload: str, accept: Callable[[Record], bool]) -> Record | None:
         """The fastest accepted record of a workload. Only lines that might beat the best so far are parsed."""
@@ -121,10 +129,10 @@ class Journal:
     def append(self, record: Record, still_wanted: Callable[[list[Record]], bool]) -> bool:
         """Write a record if `still_wanted`, which is shown the workload's records that others have added meanwhile."""
         with files.locked(self.path) as file:
-            inode, size = files.extent(self.path)
+            inode, size = files.extent(file)
             start = self._seen[1] if self._seen[0] == inode and self._seen[1] <= size else 0
-            added = files.read_lines(self.path, lambda line: self._needle in line, start, quiet=True)
+            added = files.read_lines(file, lambda line: self._needle in line, start, quiet=True)
             if wanted := still_wanted([each for each, _ in added if each.workload == record.workload]):
                 files.append(file, record.to_line())
-            self._seen = files.extent(self.path)
+            self._seen = files.extent(file)
         return wanted

@@ -1,19 +1,25 @@
 """List, merge and prune logs. Each is safe while a job is writing, and can be killed at any moment."""
 
 import hashlib
-import heapq
+import itertools
+import math
 import os
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from tilescout.errors import LogError
 from tilescout.logs import files
-from tilescout.logs.record import Record, fastest
+from tilescout.logs.record import Record, fastest, may_replace, replaced
 from tilescout.logs.store import Store
+from tilescout.targets import KINDS
 
 _LINES_A_WRITE = 2000
+# A built-in family's knobs are legal or not. A user's family may have been edited since any of its records.
+Standing = Literal["legal", "illegal", "editable"]
 
 
 @dataclass
@@ -39,7 +45,7 @@ class Summary:
 
 def summarise(store: Store) -> list[Summary]:
     summaries: dict[object, Summary] = {}
-    for record in store.records():
+    for record in itertools.filterfalse(replaced(store.replacements()), store.records()):
         summary = summaries.setdefault(record.group, Summary(record))
         summary.trials += 1
         summary.failures += not record.ok
@@ -52,6 +58,11 @@ def merge(sources: Sequence[Path], store: Store) -> dict[str, int]:
     for source in sources:
         if not source.exists():
             raise LogError(f"There is no log {source}. Name folders of .jsonl files, or the files.")
+    reasons = list(filter(None, map(_unreadable, sources)))
+    if len(reasons) == len(sources):
+        raise LogError(" ".join(["There is nothing to merge.", *reasons]))
+    for reason in reasons:
+        warnings.warn(reason, files.LogWarning, stacklevel=2)
     held = set(map(_fingerprint, store.records()))
     counts = {"added": 0, "duplicates": 0}
     pending: dict[Path, list[bytes]] = {}
@@ -61,7 +72,7 @@ def merge(sources: Sequence[Path], store: Store) -> dict[str, int]:
             files.append(file, b"".join(pending.pop(path)))
 
     for source in sources:
-        for path in [source] if source.is_file() else Store(source).paths():
+        for path in _paths(source):
             for record, line in files.read_lines(path):
                 counts["duplicates" if (fingerprint := _fingerprint(record)) in held else "added"] += 1
                 if fingerprint not in held:
@@ -77,14 +88,17 @@ def merge(sources: Sequence[Path], store: Store) -> dict[str, int]:
     return counts
 
 
-def prune(store: Store, keep: int, dry_run: bool = False) -> dict[str, int]:
-    """Keep the `keep` fastest records of each family, workload and target. Failures and damaged lines go."""
+def prune(
+    store: Store, keep: int, dry_run: bool = False, judge: Callable[[Record], Standing] = lambda record: "legal"
+) -> dict[str, int]:
+    """Keep the `keep` fastest records of each family, workload and target, and any other that `build` may need."""
     if keep < 1:
         raise LogError(f"--keep must be at least 1, not {keep}.")
     counts = {"kept": 0, "removed": 0}
     for path in store.paths():
-        with files.locked(path):
-            kept, total = list(_fastest_lines(path, keep)), sum(1 for _ in files.lines(path))
+        with files.locked(path) as file:
+            kept = [line.text for line in sorted(set(_worth_keeping(file, keep, judge)), key=lambda line: line.place)]
+            total = sum(1 for _ in files.lines(file))
             if len(kept) < total and not dry_run:
                 _replace(path, kept)
         counts["kept"] += len(kept)
@@ -92,17 +106,57 @@ def prune(store: Store, keep: int, dry_run: bool = False) -> dict[str, int]:
     return counts
 
 
-def _fastest_lines(path: Path, keep: int) -> Iterator[bytes]:
-    heaps: dict[object, list[tuple[float, int, bytes]]] = {}
-    for place, (record, line) in enumerate(files.read_lines(path)):
-        if record.ok:
-            heap = heaps.setdefault((record.group, record.family), [])
-            heapq.heappush(heap, (-record.score, -place, line))
-            if len(heap) > keep:
-                heapq.heappop(heap)
-    return (
-        line for _, _, line in sorted((each for heap in heaps.values() for each in heap), key=lambda each: -each[1])
-    )
+class _Line(NamedTuple):
+    """A working record, in less memory than a Record takes."""
+
+    score: float
+    place: int
+    time: float
+    text: bytes
+
+
+def _worth_keeping(file: FileIO, keep: int, judge: Callable[[Record], Standing]) -> Iterator[_Line]:
+    is_replaced = replaced(record for record, _ in files.read_lines(file, may_replace, quiet=True))
+    groups: dict[object, list[_Line]] = {}
+    for place, (record, text) in enumerate(files.read_lines(file)):
+        line = _Line(record.score, place, record.time or 0.0, text)
+        if record.target["kind"] not in KINDS:
+            # Only the release that wrote it can judge it.
+            yield line
+        elif record.ok and not is_replaced(record):
+            # Knobs that one release takes, another may not.
+            groups.setdefault((record.group, record.family, record.tilescout, *sorted(record.knobs)), []).append(line)
+    for group in map(sorted, groups.values()):
+        yield from group[:keep]
+        if len(group) > keep and judge(Record.from_line(group[0].text)) == "editable":
+            yield from _fastest_since_each_edit(group)
+        elif len(group) > keep:
+            yield from itertools.islice((line for line in group if judge(Record.from_line(line.text)) == "legal"), keep)
+
+
+def _fastest_since_each_edit(group: list[_Line]) -> Iterator[_Line]:
+    """An edit voids the records before it, and may have come at any time: so each that no later one has beaten."""
+    latest = -math.inf
+    for line in group:
+        if line.time > latest:
+            latest = line.time
+            yield line
+
+
+def _unreadable(source: Path) -> str | None:
+    """Why a folder or a file gives no record, if it gives none."""
+    if not (paths := _paths(source)):
+        deeper = next((path.parent for path in source.glob("*/*.jsonl")), None)
+        return f"{source} has no .jsonl files." + (f" Did you mean {deeper}?" if deeper else "")
+    if any(any(files.read_lines(path, quiet=True)) for path in paths):
+        return None
+    if any(any(files.lines(path)) for path in paths):
+        return f"No line of {source} is a tilescout record."
+    return f"{source} is an empty log."
+
+
+def _paths(source: Path) -> list[Path]:
+    return [source] if source.is_file() else Store(source).paths()
 
 
 def _replace(path: Path, lines: Sequence[bytes]) -> None:

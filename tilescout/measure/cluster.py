@@ -17,7 +17,7 @@ from tilescout.errors import Error, TargetError, TuningError
 from tilescout.measure.imports import skip_torch
 from tilescout.measure.lab import LocalLab
 from tilescout.measure.memory import require_memory
-from tilescout.measure.trial import Lab, Trial, reach
+from tilescout.measure.trial import Lab, OutOfTime, Trial, reach
 from tilescout.targets import Target
 from tilescout.version import VERSION, tvm_version
 
@@ -149,7 +149,7 @@ class ClusterLab(Lab):
         last_had_node = time.monotonic()
         while not done():
             if time.monotonic() >= self.deadline:
-                raise TimeoutError
+                raise OutOfTime
             self._recruit()
             self._dispatch()
             if any(node.target for node in self._nodes):

@@ -4,10 +4,15 @@ import errno
 import os
 import re
 import signal
+import tempfile
 
 from tilescout.errors import TargetError
 
+_NO_FOLDER = "The temporary folder cannot be used. Set TMPDIR to another."
 _SHORT_OF_MEMORY = "The machine is out of memory. Free some, or raise the limit."
+
+# More than the files of most kernels take.
+_PROBE_BYTES = 1 << 18
 
 
 def _errors(*codes: int) -> list[str]:
@@ -30,7 +35,7 @@ _SIGNS = {
     "Kernels are loaded from the temporary folder, which may be mounted noexec. Set TMPDIR to another.": [
         "failed to map segment"
     ],
-    "The temporary folder cannot be used. Set TMPDIR to another.": [
+    _NO_FOLDER: [
         *_errors(errno.EROFS, errno.EIO, errno.ESTALE),
         "No usable temporary directory",
         "Cannot create temporary file",
@@ -58,6 +63,8 @@ def machine_fault(error: Exception) -> str | None:
     """The cause and the remedy, if the exception is no fault of the candidate."""
     if isinstance(error, TargetError):
         return diagnose(str(error)) or str(error)
+    if isinstance(error, OSError) and str(error.filename).startswith(f"{tempfile.tempdir}/tilescout-"):
+        return diagnose(str(error)) or f"{error}. {_NO_FOLDER}"
     return diagnose(f"{type(error).__name__}: {error}")
 
 
@@ -65,6 +72,16 @@ def require_sound_machine(error: Exception) -> None:
     """Call this before blaming a schedule for an exception."""
     if cause := machine_fault(error):
         raise TargetError(cause) from error
+
+
+def probe_temporary_folder() -> str | None:
+    """LLVM ends the process when it cannot write, and its message is then lost for the same reason."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.write(bytes(_PROBE_BYTES))
+    except OSError as error:
+        return machine_fault(error) or f"The temporary folder cannot be written: {error.strerror}. Set TMPDIR."
+    return None
 
 
 def is_shortage(error: Exception) -> bool:

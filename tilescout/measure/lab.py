@@ -17,7 +17,7 @@ from tilescout.measure import jobs, user_code
 from tilescout.measure.jobs import Built
 from tilescout.measure.memory import available_memory
 from tilescout.measure.rig import Leader, Measurement, Rig
-from tilescout.measure.trial import Lab, Trial
+from tilescout.measure.trial import Lab, OutOfTime, Trial
 from tilescout.measure.worker import Worker, WorkerFailure
 from tilescout.ops import Workload
 from tilescout.space import Candidate
@@ -66,7 +66,7 @@ class LocalLab(Lab):
         # Each trial, and when it was submitted if the workers had started by then.
         self._in_flight: dict[Trial, float | None] = {}
         self._latencies: deque[float] = deque(maxlen=16)
-        self._warm = False
+        self._warm = self._machine_failed = False
         self._unbuilt: deque[Trial] = deque()
         self._built: list[tuple[Trial, Built]] = []
         # The logs' best schedules while they are being rebuilt, with their seconds.
@@ -84,9 +84,10 @@ class LocalLab(Lab):
 
     def __exit__(self, *exception: object) -> None:
         try:
-            # A board serves one client at a time, so its runner must let go.
+            # A board serves one client at a time, so its runner must let go. After a fault of the machine all do:
+            # they keep the environment and the limits that they started with, which the user may now mend.
             for worker in (*self._builders, self._runner):
-                if worker.busy or (self._make_rig and worker is self._runner):
+                if worker.busy or self._machine_failed or (self._make_rig and worker is self._runner):
                     worker.stop()
         finally:
             _crew.lock.release()
@@ -129,10 +130,11 @@ class LocalLab(Lab):
                     if (submitted := self._in_flight.pop(trial)) and (trial.findings or {}).get("outcome") == "ok":
                         self._latencies.append(time.monotonic() - submitted)
                     self._warm = True
+                    self._machine_failed |= trial.error is not None
                     trial.findings = trial.findings and trial.findings | {"machine": self._machine}
                     return trial
             if time.monotonic() >= self.deadline:
-                raise TimeoutError
+                raise OutOfTime
             self._dispatch()
             for worker in Worker.finished(list(self._handlers), self.deadline) if self._handlers else ():
                 try:

@@ -8,6 +8,7 @@ import tvm_ffi
 from tilescout.deploy.artifact import Artifact
 from tilescout.errors import ScheduleError
 from tilescout.measure import backend
+from tilescout.measure.faults import require_sound_machine
 from tilescout.ops import Workload
 from tilescout.schedules import stock_trace
 from tilescout.space import Family, Knobs, Program
@@ -42,5 +43,6 @@ def _replayable_trace(schedule: Any, work: Workload) -> Any:
     try:
         trace = stock_trace.to_json(schedule.trace)
         return trace if tvm_ffi.structural_equal(stock_trace.replay(trace, work).mod, schedule.mod) else None
-    except Exception:
+    except Exception as error:  # TVM cannot write every step as JSON, and a record is whole without its trace
+        require_sound_machine(error)
         return None

@@ -17,10 +17,6 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib"
 _WRAPPED = ("__func__", "__wrapped__", "fget", "func", "args", "keywords")
 
 
-def is_built_in(family: Any) -> bool:
-    return type(family).__module__.startswith("tilescout.schedules.")
-
-
 def revision(family: Any) -> str:
     """A hash of tilescout's source and of the user's code that the family reaches, wherever in its file that is."""
     parts = [part for part in _Walk(family).parts(family) if not isinstance(part, Path)]

@@ -4,6 +4,7 @@ import functools
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from tvm.tirx import compilation_pipeline
 
 from tilescout.deploy import glibc, host
 from tilescout.deploy.artifact import Operand, numpy_type
-from tilescout.errors import BuildError, TargetError
+from tilescout.errors import TargetError
 from tilescout.ops import Workload
 from tilescout.schedules.writer import FLAT
 
@@ -64,9 +65,15 @@ def _thread_pool(architecture: str) -> bytes:
 
 def _run_compiler(architecture: str, *arguments: str | Path) -> None:
     command = [*c_compiler(architecture), "-fPIC", "-O2", "-pthread", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    # No schedule can cause a failure here, since a kernel's own symbols are resolved only when it is loaded.
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        raise TargetError(f"The C compiler {command[0]} cannot be run: {error.strerror}. Mend it, or set CC.") from None
     if done.returncode:
-        raise BuildError(f"The C compiler {command[0]} could not link the kernel: {done.stderr.strip()[-500:]}")
+        ending = signal.strsignal(-done.returncode) if done.returncode < 0 else f"status {done.returncode}"
+        cause = done.stderr.strip()[-500:] or ending
+        raise TargetError(f"The C compiler {command[0]} cannot link a shared library: {cause}\nMend it, or set CC.")
 
 
 def c_compiler(architecture: str) -> list[str]:

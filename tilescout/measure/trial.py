@@ -19,6 +19,10 @@ from tilescout.targets import Target
 _CONNECT_SECONDS = 10
 
 
+class OutOfTime(Exception):
+    """The lab's deadline has passed. It is not TimeoutError, which a user's own code may raise."""
+
+
 @dataclass(eq=False)
 class Contest:
     """A workload's trials on one target. The lab keeps the kernel that they race up to date."""
@@ -87,7 +91,7 @@ class Lab(ABC):
 
     @abstractmethod
     def next_finished(self) -> Trial:
-        """Wait for one of the trials in flight. Raises TimeoutError at the deadline."""
+        """Wait for one of the trials in flight. Raises OutOfTime at the deadline."""
 
     def get_ready(self, work: Workload) -> None:  # noqa: B027
         """Start on what a workload's trials will need, and return at once."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tilescout.measure import revisions
+from tilescout.space import is_built_in
 
 _MISSING = re.compile(r"TensorIntrin '(.+?)' is not registered")
 # The intrinsics that a builder has lacked, and when each file of a family's code had last been changed.
@@ -44,7 +45,7 @@ def register(packed: dict[str, str]) -> None:
 
 def edited(family: Any) -> bool:
     """Whether a file of the family's code has changed since builders may have imported it."""
-    files = () if revisions.is_built_in(family) else revisions.source_files(family)
+    files = () if is_built_in(family) else revisions.source_files(family)
     times = {file: file.stat().st_mtime_ns for file in files}
     changed = any(_modified.get(file, time) != time for file, time in times.items())
     _modified.update(times)

@@ -1,7 +1,6 @@
 """A process that runs functions for its parent, so that a kernel which crashes or hangs costs only that process."""
 
 import contextlib
-import errno
 import os
 import pickle
 import signal
@@ -18,6 +17,7 @@ from typing import Any
 import cloudpickle
 
 from tilescout.errors import Error, TargetError
+from tilescout.measure import faults
 from tilescout.measure.imports import skip_torch
 
 # Not multiprocessing, which would run the user's script again and so need a `__main__` guard.
@@ -44,6 +44,8 @@ class Worker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._owner = 0
+        # Where the present job's part of the process's output starts.
+        self._job_output = 0
         self._limit = self._expiry = 0.0
         self.busy = False
         # Whatever the caller wants to remember about this process, such as what it has already loaded.
@@ -58,6 +60,7 @@ class Worker:
         if self.busy or not self.alive:
             self.stop()
             self._start()
+        self._job_output = os.fstat(self._output.fileno()).st_size
         self.busy, self._limit, self._expiry = True, limit, time.monotonic() + limit
         # If the worker has just died, `result` says so.
         with contextlib.suppress(ConnectionError):
@@ -71,7 +74,7 @@ class Worker:
                 raise WorkerFailure("timeout", f"it did not finish in {self._limit:.3g} s")
             failure, value = pickle.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
-            raise WorkerFailure("crash", self._last_words()) from None
+            raise self._death() from None
         self.busy = False
         if failure:
             raise WorkerFailure(failure, value)
@@ -101,38 +104,38 @@ class Worker:
         self._process, self.busy, self.state = None, False, None
 
     def _start(self) -> None:
-        ours, theirs = socket.socketpair()
         try:
-            self._output = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
+            with contextlib.ExitStack() as stack:
+                ours, theirs = map(stack.enter_context, socket.socketpair())
+                output = stack.enter_context(tempfile.TemporaryFile())
+                with theirs:
+                    self._process = subprocess.Popen(
+                        [sys.executable, "-c", _START, str(theirs.fileno()), *_search_path()],
+                        stdin=subprocess.PIPE,
+                        stdout=output,
+                        stderr=output,
+                        pass_fds=[theirs.fileno()],
+                        env=_ENVIRONMENT | dict(os.environ),
+                        # Ctrl-C is for the parent, which then stops its workers.
+                        start_new_session=True,
+                    )
+                stack.pop_all()
         except OSError as error:
-            raise TargetError(f"Workers need a temporary folder: {error}. Free some space, or set TMPDIR.") from None
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *_search_path()],
-                stdin=subprocess.PIPE,
-                stdout=self._output,
-                stderr=self._output,
-                pass_fds=[theirs.fileno()],
-                env=_ENVIRONMENT | dict(os.environ),
-                # Ctrl-C is for the parent, which then stops its workers.
-                start_new_session=True,
-            )
-        self._owner = os.getpid()
-        self._connection = Connection(ours.detach())
+            raise TargetError(f"Cannot start a worker process: {faults.machine_fault(error) or error}") from None
+        self._owner, self._output, self._connection = os.getpid(), output, Connection(ours.detach())
 
-    def _last_words(self) -> str:
+    def _death(self) -> WorkerFailure:
         assert self._process is not None
         status = self._process.wait()
-        cause = (
-            f"the worker was killed by {signal.Signals(-status).name}"
-            if status < 0
-            else f"the worker exited ({status})"
-        )
-        if status >= 0:
-            self._output.seek(0)
-            cause = ": ".join([cause, *self._output.read().decode(errors="replace").strip().splitlines()[-1:]])
+        self._output.seek(self._job_output)
+        words = self._output.read().decode(errors="replace").strip()
         self.stop()
-        return cause
+        if status < 0:
+            cause = f"the worker was killed by {signal.Signals(-status).name}"
+        else:
+            cause = ": ".join([f"the worker exited ({status})", *words.splitlines()[-1:]])
+        fault = faults.diagnose(f"{cause}\n{words}") or faults.probe_temporary_folder()
+        return WorkerFailure("machine", fault) if fault else WorkerFailure("crash", cause)
 
 
 def serve(descriptor: int) -> None:
@@ -148,7 +151,8 @@ def serve(descriptor: int) -> None:
             job, arguments = pickle.loads(message)
             reply = pickle.dumps((None, job(*arguments)))
         except Exception as error:
-            reply = pickle.dumps(("machine" if _fault_of_machine(error) else "raised", describe(error)))
+            fault = faults.machine_fault(error)
+            reply = pickle.dumps(("machine", fault) if fault else ("raised", describe(error)))
         connection.send_bytes(reply)
 
 
@@ -157,12 +161,6 @@ def describe(error: Exception) -> str:
     text = " ".join(str(error).split())
     text = text if len(text) <= 500 else f"{text[:200]} ... {text[-295:]}"
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
-
-
-def _fault_of_machine(error: Exception) -> bool:
-    """Compilers report a full disk only in their messages."""
-    full = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-    return isinstance(error, TargetError) or any(words in str(error) for words in full)
 
 
 def _search_path() -> list[str]:

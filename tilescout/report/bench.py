@@ -15,7 +15,7 @@ from tilescout.measure import backend, timing
 from tilescout.measure.rig import Rig
 from tilescout.ops import Workload
 from tilescout.peers import failure, prepare_peers
-from tilescout.search.build import choose
+from tilescout.search.build import Choice, choose
 from tilescout.targets import Target
 from tilescout.targets.cpu import Cpu
 
@@ -81,10 +81,16 @@ def bench(
     choice = choose(work, machine, Store(logs))
     rig: Rig = backend(machine).Rig(work, machine)
     with ExitStack() as stack:
-        calls, absent = checked_peers(stack, rig, peers)
-        calls = {OURS: rig.prepare_call(choice.kernel()), **calls}
-        probes = _probes(work, machine) if limits else {}
-        samples = time_in_turns(rig, calls | {name: call for name, (call, _) in probes.items()}, rounds)
+        return time_choice(choice, rig, *checked_peers(stack, rig, peers), rounds, limits)
+
+
+def time_choice(
+    choice: Choice, rig: Rig, others: dict[str, timing.Call], absent: dict[str, str], rounds: int, limits: bool
+) -> Benchmark:
+    work, machine = rig.work, rig.target
+    calls = {OURS: rig.prepare_call(choice.kernel()), **others}
+    probes = _probes(work, machine) if limits else {}
+    samples = time_in_turns(rig, calls | {name: call for name, (call, _) in probes.items()}, rounds)
 
     def summary(name: str) -> Timing:
         seconds = statistics.median(samples[name])

@@ -18,7 +18,7 @@ from tilescout.errors import Error
 _INSTALL = "Install the jupyter extra, or: pip install matplotlib pandas"
 # A notebook keeps its outputs, and a kernel's assembly can run to megabytes.
 _MOST_CODE_LINES = 120
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # Blue and orange, which every kind of colour vision tells apart, and which show on light and dark pages.
 _DIFF_COLOURS = {"+": "#0072b2", "-": "#d55e00"}
 

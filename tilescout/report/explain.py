@@ -13,6 +13,7 @@ import numpy as np
 
 from tilescout import targets
 from tilescout.errors import Error, TargetError
+from tilescout.logs.record import without_replaced
 from tilescout.logs.store import Folder, Store
 from tilescout.ops.function import as_workload
 from tilescout.report import explain_plots, units
@@ -163,7 +164,7 @@ def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Expla
         "steps": _steps(choice),
         "scratch_bytes": choice.artifact.details.get("scratch_bytes"),
     }
-    records = [each for each in store.with_shipped(work.key) if each.measured_on(target)]
+    records = without_replaced(each for each in store.with_shipped(work.key) if each.measured_on(target))
     extras: dict[str, list[Any]] = {"cpu": [records], "cuda": [profile]}
     found = details(choice, *extras.get(target.kind, []))
     facts |= {name: value for name, value in found.items() if value is not None or name not in facts}

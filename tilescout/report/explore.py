@@ -7,7 +7,7 @@ from typing import Any
 
 from tilescout import targets
 from tilescout.errors import ScheduleError, suggest
-from tilescout.logs.record import Record
+from tilescout.logs.record import Record, without_replaced
 from tilescout.logs.store import Folder, Store
 from tilescout.ops import Workload
 from tilescout.ops.function import as_workload
@@ -89,7 +89,7 @@ class Explorer(View):
     def history(self) -> History:
         """Every trial of this workload and target in the log, from searches and attempts alike."""
         records = [each for each in self._store.records(self.workload.key) if each.measured_on(self.target)]
-        return History(str(self.workload), records)
+        return History(str(self.workload), without_replaced(records))
 
     def _space(self) -> Space:
         """Made afresh, since a later cell may register a family."""

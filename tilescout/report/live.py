@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tilescout.report import units
-from tilescout.report.display import Block, View, in_notebook
+from tilescout.report.display import Block, View, in_notebook, printable
 from tilescout.report.history import History
 from tilescout.search import result
 from tilescout.search import tune as search
@@ -38,7 +38,7 @@ def status_line() -> Iterator[Callable[[str], None]]:
     def show(text: str) -> None:
         nonlocal drawn
         if time.monotonic() - drawn > _REDRAW_SECONDS:
-            handle.update({"text/plain": text}, raw=True)
+            handle.update({"text/plain": printable(text)}, raw=True)
             drawn = time.monotonic()
 
     farewell = ""

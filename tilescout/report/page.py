@@ -13,7 +13,7 @@ from typing import Any
 
 from tilescout import targets
 from tilescout.errors import Error, LogError
-from tilescout.logs.record import Record, fastest
+from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Store
 from tilescout.report import baseline, units
 from tilescout.report.bench import Benchmark, bench
@@ -65,7 +65,7 @@ class Entry:
 
 def read_entries(store: Store) -> list[Entry]:
     entries: dict[tuple[str, ...], Entry] = {}
-    for record in store.records():
+    for record in without_replaced(store.records()):
         entries.setdefault(record.group, Entry(History(record.workload, []), record.target)).history.records.append(
             record
         )

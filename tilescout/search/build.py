@@ -1,6 +1,7 @@
 """`tilescout.build`: the best kernel that the log knows, without searching."""
 
 import functools
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -118,6 +119,8 @@ def choose(
             artifact = compile_program(program, work, target)
             verdict = rig.check(artifact, scheduler.error_growth)
             if verdict.problem is None:
+                for problem in problems:
+                    warnings.warn(f"For {work}, {candidate.family} stands in for {problem}", stacklevel=2)
                 return Choice(space, candidate, origin, verdict.checked, program, artifact, None)
             problems.append(f"{candidate}: {verdict.problem}")
         except Exception as error:

@@ -3,6 +3,7 @@
 import base64
 import collections
 import tempfile
+import warnings
 import zlib
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from tvm.s_tir import meta_schedule
 
 from tilescout import ops
 from tilescout.errors import Error, LogError
+from tilescout.logs.files import LogWarning
 from tilescout.logs.record import Record
 from tilescout.logs.store import Store
 from tilescout.measure.program import program_hash
+from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 from tilescout.ops.function import Function, as_workload
 from tilescout.schedules import stock_trace
@@ -82,8 +85,13 @@ def _commit(database: Any, record: Record, work: Workload, target: Target) -> No
 
 def _function(record: Record) -> Workload | None:
     """A user's function, which is only ever rearranged and written out again: never compiled, never run."""
+    if "function" not in record.details:
+        return None
     try:
         source = zlib.decompressobj().decompress(base64.b64decode(record.details["function"]), 64 << 20)
         return as_workload(tvm.ir.load_json(source.decode()))
-    except Exception:
+    except Exception as error:  # TVM's errors share no narrower base
+        warnings.warn(
+            f"The log's copy of {record.workload} cannot be read: {describe(error)}", LogWarning, stacklevel=2
+        )
         return None

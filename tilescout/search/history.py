@@ -17,7 +17,7 @@ from tilescout.measure import revisions
 from tilescout.measure.faults import require_sound_machine
 from tilescout.measure.lab import trial_seconds
 from tilescout.measure.worker import describe
-from tilescout.space import STOCK, Candidate, Family, Program, Space
+from tilescout.space import STOCK, Candidate, Family, Program, Space, is_built_in
 
 Accept = Callable[[Record], bool]
 Rebuilt = tuple[Record, Family[Any, Any], Program]
@@ -47,7 +47,7 @@ class History:
             return not self._space.narrowed
         if not record.ok:
             return record.revision == self.revision(family, record.outcome)
-        return not revisions.is_built_in(family) or self.candidate(record) is not None
+        return not is_built_in(family) or self.candidate(record) is not None
 
     def candidate(self, record: Record) -> Candidate | None:
         """The record's point, if it is legal. A knob that the family has gained since takes its default."""
@@ -91,7 +91,7 @@ class History:
                 return None
             # The same steps give another program when a release has changed the definition that they start from.
             same_steps = record.trace is not None and record.trace == program.trace
-            if revisions.is_built_in(family) or same_steps or is_current(record, program):
+            if is_built_in(family) or same_steps or is_current(record, program):
                 return dataclasses.replace(record, knobs=candidate.knobs), family, program
         self.hint = self.hint or record
         self.changed[record.family] = record.time or 0.0

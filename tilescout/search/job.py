@@ -2,11 +2,13 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tilescout.errors import Error, LogError
 from tilescout.logs.record import Record, fastest
+from tilescout.measure.faults import is_shortage, require_sound_machine
 from tilescout.measure.trial import Lab, Trial
 from tilescout.ops import Workload
 from tilescout.search.session import Session
@@ -15,6 +17,8 @@ from tilescout.search.session import Session
 _TURN = 12
 # A search's recent gains are judged over this many trials.
 _WINDOW = 24
+# When more of a workload's candidates than this run out of memory, their scratch space is not the cause.
+_MOST_SHORTAGES = 3
 
 
 @dataclass(eq=False)
@@ -85,6 +89,9 @@ class Job:
             except Error as error:
                 entry.error = error
                 continue
+            except (OSError, MemoryError, ImportError) as error:
+                require_sound_machine(error)
+                raise
             if trials:
                 self._turn_left -= len(trials)
                 self.in_flight |= dict.fromkeys(trials, entry)
@@ -92,7 +99,7 @@ class Job:
         return []
 
     def collect(self) -> Trial:
-        """Wait for the next trial to finish, and log it. Raises TimeoutError at the deadline."""
+        """Wait for the next trial to finish, and log it. Raises OutOfTime at the deadline."""
         trial = self.lab.next_finished()
         entry, now = self.in_flight.pop(trial), time.monotonic()
         assert entry.session is not None
@@ -100,7 +107,10 @@ class Job:
         entry.seconds += now - self._result_times[-1] if self._result_times else 0.0
         self._result_times.append(now)
         entry.session.in_flight.remove(trial.candidate)
-        if trial.error:
+        if trial.error and is_shortage(trial.error) and len(entry.session.passed_over) < _MOST_SHORTAGES:
+            entry.session.passed_over[trial.candidate] = trial.error
+            warnings.warn(f"Going on without {trial.candidate}. {trial.error}", stacklevel=2)
+        elif trial.error:
             entry.error = entry.error or trial.error
         else:
             self._on_record(entry, entry.session.log(trial))

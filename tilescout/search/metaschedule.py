@@ -17,7 +17,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
 from tvm.s_tir.meta_schedule import _ffi_api
 
-from tilescout.measure.trial import Trial
+from tilescout.measure.trial import OutOfTime, Trial
 from tilescout.schedules.stock import tune_context
 from tilescout.search.job import Job
 from tilescout.search.session import Session
@@ -188,5 +188,5 @@ def search(job: Job) -> None:
     finally:
         # The scheduler holds the bridge through C++, where the collector cannot see the cycle.
         del bridge.scheduler
-    if bridge.interruption is not None and not isinstance(bridge.interruption, TimeoutError):
+    if bridge.interruption is not None and not isinstance(bridge.interruption, OutOfTime):
         raise bridge.interruption

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from tilescout.errors import Error
 from tilescout.logs.files import LogWarning
-from tilescout.logs.record import Record, fastest, ranked, replaced
+from tilescout.logs.record import Record, fastest, ranked, without_replaced
 from tilescout.logs.store import Journal, Store
 from tilescout.measure.trial import Contest, Trial
 from tilescout.ops.function import Function
@@ -33,6 +34,8 @@ class Session:
         self.contest = Contest(space.work, space.target)
         self.priors = [Store.priors()]
         self.in_flight: list[Candidate] = []
+        # Candidates that the machine had no memory for. They leave no record, so a later run tries them again.
+        self.passed_over: dict[Candidate, Error] = {}
         self._history = History(space)
         self.records: list[Record] = []
         # The records of earlier runs whose programs have not been compared with today's, by their ids.
@@ -83,7 +86,7 @@ class Session:
             return self.trials_of(waiting[:count], itertools.repeat(None))
         if not self._learnt:
             self.learn()
-        taken = {record.candidate for record in self.records} | set(self.in_flight)
+        taken = {record.candidate for record in self.records} | {*self.in_flight, *self.passed_over}
         spent = max(time_spent, len(taken) / self.trial_limit)
         candidates = self.strategy.propose(self.records, taken, int(min(count, self.room)), spent)
         if not candidates:
@@ -111,8 +114,7 @@ class Session:
         if self.journal.append(record, still_wanted):
             self.records.append(record)
         if old:
-            is_replaced = replaced(self.records)
-            self.records = [each for each in self.records if each is not old and not is_replaced(each)]
+            self.records = without_replaced(each for each in self.records if each is not old)
             self._verify_leaders()
         return record
 
@@ -166,7 +168,7 @@ class Session:
 
     def _resume(self, logged: list[Record]) -> None:
         """Take the records that count as this search's trials. New candidates will race the best of them."""
-        logged = list(itertools.filterfalse(replaced(logged), logged))
+        logged = without_replaced(logged)
         if found := self._history.best(lambda accept: fastest(filter(accept, logged))):
             record, family, _ = found
             self.contest.holder = family, record.knobs, record.score

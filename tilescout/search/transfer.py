@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilescout import ops
 from tilescout.errors import WorkloadError
-from tilescout.logs.record import Record, fastest
+from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
 from tilescout.space import Candidate, Space
@@ -77,7 +77,7 @@ def neighbours(space: Space, store: Store, *more: Store) -> list[Neighbour]:
                 own = one is store and record.workload == work.key and record.measured_on(space.target)
                 if not own and all(record.target.get(name) == ours[name] for name in ("kind", "features")):
                     groups.setdefault((one, record.group), []).append(record)
-        for records in filter(fastest, groups.values()):
+        for records in filter(fastest, map(without_replaced, groups.values())):
             key, elsewhere = records[0].workload, records[0].target != ours
             found.append(Neighbour(known[key], apart[key] + 0.5 * elsewhere, records))
     found.sort(key=lambda each: each.distance)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilescout import targets
 from tilescout.errors import Error, TargetError, TuningError, suggest
-from tilescout.logs.record import Record, fastest
+from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Folder, Store
 from tilescout.measure.lab import LocalLab
 from tilescout.measure.memory import require_memory
@@ -165,13 +165,14 @@ def _result(entry: Entry, target: Target, store: Store, seconds: float | None) -
     if entry.error:
         return entry.error
     # The time may have run out before a workload's turn, and earlier runs' records still count.
-    records = (
-        entry.session.records
-        if entry.session
-        else [each for each in store.records(work.key) if each.measured_on(target)]
-    )
+    if entry.session:
+        records = entry.session.records
+    else:
+        records = without_replaced(each for each in store.records(work.key) if each.measured_on(target))
     if best := fastest(records):
         return Result(work, target, best, records, log)
+    if entry.session and entry.session.passed_over:
+        return next(iter(entry.session.passed_over.values()))
     if not records and seconds:
         return TuningError(f"No trial of {work} finished in {seconds:g} s. Allow more seconds.")
     if not records:

@@ -1,0 +1,47 @@
+"""What can be told of a record without rebuilding it, so that pruning keeps the ones that `build` can use."""
+
+import contextlib
+import functools
+
+from tilescout import ops, targets
+from tilescout.errors import Error
+from tilescout.logs.record import Record
+from tilescout.logs.upkeep import Standing
+from tilescout.search.history import History
+from tilescout.space import STOCK, Space, built_in_names
+from tilescout.targets import Target
+
+
+class Judge:
+    def __init__(self) -> None:
+        self._spaces: dict[object, Space | None] = {}
+        self._built_in = functools.cache(built_in_names)
+
+    def __call__(self, record: Record) -> Standing:
+        if record.family not in (STOCK, *self._built_in(record.target["kind"])):
+            return "editable"
+        if record.group not in self._spaces:
+            self._spaces[record.group] = _space_of(record)
+        space = self._spaces[record.group]
+        return "illegal" if space and not History(space).candidate(record) else "legal"
+
+
+def _space_of(record: Record) -> Space | None:
+    """None for another machine, or for a user's function, whose knobs' ranges cannot be known here."""
+    for target in _targets(
+        record.target["kind"], threads if type(threads := record.target.get("threads")) is int else 1
+    ):
+        if record.measured_on(target):
+            with contextlib.suppress(Error):
+                return Space(ops.parse(record.workload), target)
+    return None
+
+
+@functools.cache
+def _targets(kind: str, threads: int) -> list[Target]:
+    found = []
+    for name in (each for each in targets.names() if each.partition(":")[0] == kind):
+        # Such as `cuda`, on a machine that has no GPU.
+        with contextlib.suppress(Error):
+            found.append(targets.resolve(name, threads))
+    return found
