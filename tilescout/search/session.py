@@ -75,7 +75,7 @@ class Session:
         return GuidedSearch(self.space, seed, near, [hint] if hint else [])
 
     def learn(self) -> None:
-        if not self._outdated and self.room and self._learnt < len(self.records):
+        if not self._to_time_again() and self.room and self._learnt < len(self.records):
             self.strategy.learn(self.records)
             self._learnt = len(self.records)
 
@@ -140,7 +140,7 @@ class Session:
             self._outdated[found[0].candidate] = record
 
     def _to_time_again(self) -> list[Candidate]:
-        return [candidate for candidate in self._outdated if candidate not in self.in_flight]
+        return [each for each in self._outdated if each not in self.in_flight and each not in self.passed_over]
 
     def _record(self, trial: Trial, old: Record | None) -> Record:
         work, target, findings = self.space.work, self.space.target, dict(trial.findings or {})
