@@ -14,13 +14,13 @@ from tilescout.deploy.kernel import Kernel
 
 SIZE = 8
 _SHARED_BYTES, _MAJOR, _MINOR = 97, 75, 76
-_CAPTURE_ISOLATION = 905
+_NO_BINARY_FOR_GPU, _CAPTURE_ISOLATION = 209, 905
 
 
-def adding_kernel(shared_bytes=0):
+def adding_kernel(shared_bytes=0, code=b"code"):
     launch = cuda_plan.Launch("add", (1, 1, 1), (32, 1, 1), ("a", "b", "out"), shared_bytes)
     a, b, out = (Operand(name, (SIZE,), "float32") for name in launch.arguments)
-    library = cuda_plan.pack(cuda_plan.Plan({"main": (launch,)}), b"code")
+    library = cuda_plan.pack(cuda_plan.Plan({"main": (launch,)}), code)
     return Kernel.create(Artifact(library, (a, b), out, (), "cuda", host.architecture(), (), 1), {})
 
 
@@ -78,6 +78,9 @@ class Driver:
 
     def cuDeviceGetUuid_v2(self, answer, device):
         answer._obj[: len(self.uuid)] = self.uuid
+
+    def cuModuleLoadData(self, answer, image):
+        return None if image == b"code" else _NO_BINARY_FOR_GPU
 
     def cuStreamCreate(self, answer, flags):
         answer._obj.value = next(self._handles)

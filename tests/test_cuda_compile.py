@@ -135,7 +135,7 @@ def test_asking_for_a_gpu_that_is_not_there(cli):
 
 @without_gpu
 def test_without_nvcc_the_source_is_still_explained(monkeypatch, tmp_path):
-    monkeypatch.setattr(cuda_toolchain, "find_tool", lambda name: None)
+    monkeypatch.setattr(cuda_toolchain, "find_compiler", lambda: None)
     for text in ("matmul:m=4000,n=4096,k=2048,dtype=float16", SAMPLES[1], str(BENCHMARK[-4])):
         facts = ts.explain(text, "cuda:sm_90").to_json()
         assert "wgmma.mma_async" in facts["source"]
@@ -192,6 +192,6 @@ def test_the_shipped_records_are_legal_and_the_best_builds(work, monkeypatch):
     records = [each for each in Store(SHIPPED).records(work.key) if each.ok and each.measured_on(HOPPER)]
     assert records and all(map(History(Space(work, HOPPER)).holds, records))
     # nvcc takes seconds for each, and other tests compile every family.
-    monkeypatch.setattr(cuda_toolchain, "find_tool", lambda name: None)
+    monkeypatch.setattr(cuda_toolchain, "find_compiler", lambda: None)
     choice, best = choose(work, HOPPER, Store(), require="tuned"), fastest(records)
     assert choice.candidate.family == best.family and choice.candidate.knobs.items() >= best.knobs.items()

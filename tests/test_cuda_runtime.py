@@ -14,6 +14,7 @@ import pytest
 from fake_driver import SIZE, Driver, Tensor, adding_kernel
 
 import tilescout as ts
+from tilescout.deploy.cuda_plan import IMAGE_SEPARATOR
 from tilescout.measure import cuda_lock
 
 STREAM = 7
@@ -99,6 +100,13 @@ def test_a_kernel_that_needs_more_shared_memory_than_the_gpu_has_says_so(driver)
     assert (adding_kernel(99 << 10)(ones, ones) == 2).all()
     with pytest.raises(ts.TargetError, match=r"sm_86.*needs 138,240 bytes of shared memory.*allows 101,376"):
         adding_kernel(135 << 10)(ones, ones)
+
+
+def test_ptx_serves_a_gpu_that_the_cubin_does_not(driver):
+    ones = np.ones(SIZE, "f")
+    assert (adding_kernel(code=b"cubin" + IMAGE_SEPARATOR + b"code")(ones, ones) == 2).all()
+    with pytest.raises(ts.TargetError, match=r"does not load.*sm_86.*209"):
+        adding_kernel(code=b"cubin")(ones, ones)
 
 
 @pytest.fixture

@@ -177,7 +177,7 @@ class CudaKernel(Kernel):
 
     def _require_code(self) -> None:
         if not cuda_plan.unpack(self._artifact.library)[1]:
-            raise TargetError("This kernel was generated but not compiled, since nvcc is missing. Install it.")
+            raise TargetError("This kernel was generated but not compiled. Install nvcc, or the extra cuda for NVRTC.")
 
 
 def _on_host(value: Any) -> np.ndarray:

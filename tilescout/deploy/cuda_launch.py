@@ -8,7 +8,7 @@ from typing import Any
 
 from tilescout.deploy import cuda_driver as driver
 from tilescout.deploy.arrays import aligned_empty
-from tilescout.deploy.cuda_plan import Launch, TensorMap, unpack
+from tilescout.deploy.cuda_plan import IMAGE_SEPARATOR, Launch, TensorMap, unpack
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import TargetError
 
@@ -50,10 +50,13 @@ class Launcher:
         }
         # The launches' arguments are written in place.
         self._lock = fork_safe_lock()
-        try:
-            self._load(image)
-        except driver.DriverError as error:
-            raise self._unfit(str(error)) from None
+        for each in image.split(IMAGE_SEPARATOR):
+            try:
+                self._load(each)
+                return
+            except driver.DriverError as error:
+                reason = str(error)
+        raise self._unfit(reason)
 
     def run(self, addresses: Mapping[str, int], stream: int = 0, stage: str = "main") -> None:
         """Queue a stage's launches. `addresses` has each operand's and "out", all aligned to 16 bytes."""

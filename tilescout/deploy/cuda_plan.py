@@ -5,6 +5,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+# nvcc gives one fat binary. NVRTC gives a cubin and then PTX, which are tried in turn.
+IMAGE_SEPARATOR = b"\0tilescout: next image\0"
+
 
 @dataclass(frozen=True)
 class TensorMap:
@@ -65,7 +68,7 @@ class Plan:
 
 
 def pack(plan: Plan, image: bytes) -> bytes:
-    """An artifact's library: the plan, then the fat binary, which is empty if there was no nvcc to make it."""
+    """An artifact's library: the plan, then the code, which is empty if there was no compiler to make it."""
     return plan.to_text().encode() + b"\n" + image
 
 

@@ -15,18 +15,19 @@ __all__ = ["Rig", "compile_program"]
 
 
 def compile_program(program: Program, work: Workload, target: Cuda) -> Artifact:
-    """Without nvcc, a target that cannot run here still gets its source generated, and an artifact with no code."""
+    """Without a compiler, a target that cannot run here still gets its source, and an artifact with no code."""
     # Imported here because the worker that times kernels needs this module, and should not load the compiler.
     from tilescout.measure import cuda_toolchain
 
     source, plan = cuda_toolchain.generate(program.module, work, target)
     image, details = b"", {}
-    if nvcc := cuda_toolchain.find_tool("nvcc"):
-        image, usage = cuda_toolchain.compile_source(nvcc, source, target)
+    if compiler := cuda_toolchain.find_compiler():
+        image, usage = cuda_toolchain.compile_source(compiler, source, target)
         details = _resources(plan, usage, target)
     elif target.runnable:
         raise TargetError(
-            "Building for a GPU needs nvcc. Install the CUDA toolkit, and put it on PATH or in CUDA_HOME."
+            'Building for a GPU needs NVRTC or nvcc. Run pip install "tilescout[cuda]", '
+            "or put the CUDA toolkit on PATH or in CUDA_HOME."
         )
     prepared = tuple(Operand(name, shape, dtype, True) for name, (shape, dtype) in plan.prepared.items())
     # Only some CPUs need narrow weights, and checking them would mean reading them back from the GPU.

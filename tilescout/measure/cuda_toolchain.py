@@ -1,4 +1,4 @@
-"""From TensorIR to a fat binary: TVM writes the CUDA, and nvcc compiles it."""
+"""From TensorIR to a GPU's code: TVM writes the CUDA, and nvcc or NVRTC compiles it."""
 
 import functools
 import os
@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ _FIGURES = {
     "spill_bytes": r"(\d+) bytes spill stores",
     "static": r"(\d+) bytes smem",
 }
+# Takes the source, the architecture and whether to keep the PTX. Gives the code and ptxas's report.
+Compiler = Callable[[str, str, bool], tuple[bytes, str]]
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 _environment_lock = threading.Lock()
 
@@ -68,11 +71,27 @@ def find_tool(name: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path=os.pathsep.join(f"{home}/bin" for home in homes))
 
 
-def compile_source(nvcc: str, source: str, target: Cuda) -> tuple[bytes, dict[str, dict[str, int]]]:
-    """The fat binary, and each kernel's registers, spilled bytes and static shared memory."""
-    virtual = target.architecture.replace("sm_", "compute_")
+def find_compiler() -> Compiler | None:
+    """nvcc, or else NVRTC."""
+    if nvcc := find_tool("nvcc"):
+        return functools.partial(_run_nvcc, nvcc)
+    try:
+        from tilescout.measure import cuda_nvrtc
+    except ImportError:
+        return None
+    return cuda_nvrtc.compile_source if cuda_nvrtc.available() else None
+
+
+def compile_source(compiler: Compiler, source: str, target: Cuda) -> tuple[bytes, dict[str, dict[str, int]]]:
+    """The code, and each kernel's registers, spilled bytes and static shared memory."""
     # With the PTX beside it, code that is not tied to one architecture also runs on later ones.
-    code = target.architecture if virtual.endswith("a") else f"[{target.architecture},{virtual}]"
+    image, report = compiler(source, target.architecture, not target.architecture.endswith("a"))
+    return image, _usage(report)
+
+
+def _run_nvcc(nvcc: str, source: str, architecture: str, with_ptx: bool) -> tuple[bytes, str]:
+    virtual = architecture.replace("sm_", "compute_")
+    code = f"[{architecture},{virtual}]" if with_ptx else architecture
     with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
         text, image = Path(folder, "kernel.cu"), Path(folder, "kernel.fatbin")
         text.write_text(source)
@@ -89,7 +108,7 @@ def compile_source(nvcc: str, source: str, target: Cuda) -> tuple[bytes, dict[st
         done = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | {"TMPDIR": folder})
         if done.returncode:
             raise BuildError(f"nvcc could not compile the kernel: {(done.stdout + done.stderr).strip()[:800]}")
-        return image.read_bytes(), _usage(done.stdout + done.stderr)
+        return image.read_bytes(), done.stdout + done.stderr
 
 
 def _usage(report: str) -> dict[str, dict[str, int]]:
