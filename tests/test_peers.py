@@ -44,6 +44,8 @@ def absent(text, peer):
     ],
 )
 def test_a_peer_computes_the_workload(text, peer):
+    if peer == "onnxruntime" and text.startswith("attention"):
+        pytest.importorskip(peer, minversion="1.23")
     assert absent(text, peer) is None
 
 
