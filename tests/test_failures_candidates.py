@@ -8,6 +8,7 @@ from families import SMALL, program, register_faulty
 
 import tilescout as ts
 from tilescout.logs.store import Store
+from tilescout.measure.revisions import revision
 from tilescout.search.trials import run_trials, try_function
 from tilescout.space import Candidate
 
@@ -154,6 +155,17 @@ def test_a_scripts_intrinsic_reaches_the_builders(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     runpy.run_path(str(script), run_name="__main__")
     assert [record.cause for record in ts.tune(SMALL, family="tensorized", **ONE).records] == [None, None]
+
+
+def test_a_scripts_revision_follows_its_intrinsic_and_not_its_layout(tmp_path):
+    def revision_of(text):
+        (script := tmp_path / f"script{len(text)}.py").write_text(text)
+        return revision(runpy.run_path(str(script), run_name="__main__")["Tensorized"]())
+
+    first = revision_of(SCRIPT)
+    assert revision_of(f"# Moved down.\n{SCRIPT}") == first
+    assert revision_of(SCRIPT.replace("+ a[0] * b[i]", "+ 2 * a[0] * b[i]")) != first
+    assert revision_of(SCRIPT.replace("[None, 4]", "[None, 16]")) != first
 
 
 def test_a_function_over_a_schedule_is_rebuilt_from_its_trace():

@@ -5,27 +5,36 @@ import functools
 import hashlib
 import importlib.util
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 _PACKAGES = ("tilescout", "tilescout.schedules", "tilescout.intrinsics")
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+# Libraries are known by where they are installed, except these, which may be checkouts.
+_LIBRARIES = {"tilescout", "tvm", "tvm_ffi", "numpy", *sys.stdlib_module_names}
+_INSTALLED = {"site-packages", "dist-packages"}
 # Where wrappers keep the functions that they call.
 _WRAPPED = ("__func__", "__wrapped__", "fget", "func", "args", "keywords")
 
 
 def revision(family: Any) -> str:
     """A hash of tilescout's source and of the user's code that the family reaches, wherever in its file that is."""
-    parts = [part for part in _Walk(family).parts(family) if not isinstance(part, Path)]
-    return hashlib.sha256(_own_source() + repr(parts).encode()).hexdigest()[:12]
+    import tvm
+    import tvm_ffi
+
+    parts = [part for part in _Walk(family).parts() if not isinstance(part, Path)]
+    # A family names its intrinsics only in text.
+    named = (
+        tvm.s_tir.TensorIntrin.get(part, allow_missing=True) for part in parts if type(part) is str and part.isascii()
+    )
+    intrinsics = [tvm_ffi.structural_hash([each.desc, each.impl]) for each in named if each is not None]
+    return hashlib.sha256(_own_source() + repr((parts, intrinsics)).encode()).hexdigest()[:12]
 
 
 def source_files(family: Any) -> set[Path]:
     """The user's files that hold the family's code."""
-    return {part for part in _Walk(family).parts(family) if isinstance(part, Path) and part.is_file()}
+    return {part for part in _Walk(family).parts() if isinstance(part, Path) and part.is_file()}
 
 
 @functools.cache
@@ -40,17 +49,21 @@ class _Walk:
 
     def __init__(self, family: Any) -> None:
         self._package = type(family).__module__.partition(".")[0]
-        # The values are kept so that no other takes their id.
-        self._seen: dict[object, object] = {}
+        # Each value, with the names that the code which led to it uses: all that it can take from a module.
+        self._pending: list[tuple[Any, tuple[str, ...]]] = [(family, ())]
 
-    def parts(self, value: Any, names: tuple[str, ...] = ()) -> Iterator[object]:
-        """`names` are those that the calling code uses, and so all that it can take from a module."""
-        if isinstance(value, str | bytes | int | float | range | None):
-            yield value
-        elif (key := (id(value), names if isinstance(value, types.ModuleType) else ())) not in self._seen:
-            self._seen[key] = value
-            for member in self._members(value, names):
-                yield from [member] if isinstance(member, Path) else self.parts(member, names)
+    def parts(self) -> Iterator[object]:
+        # The values are kept so that no other takes their id.
+        seen: dict[object, object] = {}
+        while self._pending:
+            value, names = self._pending.pop()
+            if isinstance(value, str | bytes | int | float | range | Path | None):
+                yield value
+            elif (key := (id(value), names if isinstance(value, types.ModuleType) else ())) not in seen:
+                seen[key] = value
+                if isinstance(value, types.FunctionType):
+                    names = tuple(_names(value.__code__))
+                self._pending += [(member, names) for member in self._members(value, names)]
 
     def _members(self, value: Any, names: tuple[str, ...]) -> Iterator[object]:
         if isinstance(value, list | tuple):
@@ -63,7 +76,7 @@ class _Walk:
             yield value.co_code, value.co_names, value.co_consts
             yield from self._imported(value)
         elif isinstance(value, types.FunctionType):
-            yield from self._function(value)
+            yield from self._function(value, names)
         elif isinstance(value, types.ModuleType):
             if self._is_users(value.__name__):
                 yield from self._file_of(value.__name__)
@@ -77,16 +90,13 @@ class _Walk:
         elif self._is_users(type(value).__module__) or type(value).__module__.startswith("tilescout."):
             yield type(value), getattr(value, "__dict__", None)
 
-    def _function(self, function: types.FunctionType) -> Iterator[object]:
+    def _function(self, function: types.FunctionType, names: tuple[str, ...]) -> Iterator[object]:
         yield getattr(function, "__wrapped__", None)
         if self._is_users(module := function.__globals__.get("__name__", "")):
             yield from self._file_of(module)
-            names = tuple(_names(function.__code__))
-            cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-            used = [function.__globals__.get(name) for name in names]
-            yield from self.parts(
-                [function.__code__, function.__defaults__, function.__kwdefaults__, cells, used], names
-            )
+            yield function.__code__, function.__defaults__, function.__kwdefaults__
+            yield [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+            yield [function.__globals__.get(name) for name in names]
 
     def _imported(self, code: types.CodeType) -> Iterator[object]:
         """A module that is imported inside a function may be loaded only in the builders, so its text stands for it."""
@@ -97,9 +107,9 @@ class _Walk:
 
     def _is_users(self, module: str) -> bool:
         top = module.partition(".")[0]
-        if top == "tilescout" or top in sys.stdlib_module_names:
+        if top in _LIBRARIES:
             return False
-        return top == self._package or not any(str(path).startswith(_INSTALLED) for path in self._file_of(module))
+        return top == self._package or not any(_INSTALLED.intersection(path.parts) for path in self._file_of(module))
 
     @staticmethod
     def _file_of(module: str) -> list[Path]:

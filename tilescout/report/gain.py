@@ -30,7 +30,7 @@ def logged_gain(result: Result) -> Gain:
     """From the search's own records."""
     default = next(iter(Space(result.workload, result.target).defaults()), None)
     record = fastest(each for each in result.records if each.candidate == default)
-    return Gain(default, record and record.score / result.best.score)
+    return Gain(default, record.score / result.best.score if record else None)
 
 
 def fresh_gain(result: Result) -> Gain:

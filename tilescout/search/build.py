@@ -109,7 +109,7 @@ def choose(
     allowed = (*_ORIGINS, "given") if require in (None, "default") else _ORIGINS[: _ORIGINS.index(require) + 1]
     hints = [history.hint for history in histories if history.hint]
     options = [(exact, "given")] if exact else () if require == "tuned" else _guesses(space, store, hints)
-    problems = []
+    problems: list[str] = []
     for candidate, origin in options:
         if origin not in allowed:
             continue
