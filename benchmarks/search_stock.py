@@ -44,7 +44,7 @@ def run_ours(work, target, options) -> dict:
     with tempfile.TemporaryDirectory() as empty:
         hide_shipped_records()
         records = ts.tune(work, target, seconds=options.seconds, logs=empty).records
-    trials = [[each.time, each.seconds, each.family, each.knobs] for each in records if each.ok]
+    trials = [[each.time, each.score, each.family, each.knobs] for each in records if each.ok]
     return {"end": records[-1].time, "points": trials, "count": len(records), "first": records[0].time}
 
 

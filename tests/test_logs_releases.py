@@ -99,6 +99,14 @@ def test_pruning_keeps_the_best_since_any_edit_of_a_users_family():
     assert [record.seconds for record in Store().records()] == [1, 3, 7, 8]
 
 
+def test_a_default_that_fails_is_a_warning_and_the_next_serves(monkeypatch):
+    work = ts.workload(SMALL)
+    first, second, *_ = Space(work, CPU).defaults()
+    monkeypatch.setitem(vars(families(work, CPU)[first.family]), "schedule", lambda *_: program(work, "raise"))
+    with pytest.warns(UserWarning, match=f"{second.family} stands in for {first.family} .* no such loop"):
+        assert ts.build(work, CPU).family == second.family
+
+
 def test_an_earlier_releases_failure_is_tried_again():
     [failed] = log(old_records(1, outcome="crash", seconds=None, revision="0123456789ab"))
     assert ts.build(WORK, CPU, family=failed.family).knobs == failed.knobs

@@ -118,16 +118,17 @@ def choose(
             program = write_program(scheduler, work, target, candidate.knobs)
             artifact = compile_program(program, work, target)
             verdict = rig.check(artifact, scheduler.error_growth)
-            if verdict.problem is None:
-                for problem in problems:
-                    warnings.warn(f"For {work}, {candidate.family} stands in for {problem}", stacklevel=2)
-                return Choice(space, candidate, origin, verdict.checked, program, artifact, None)
-            problems.append(f"{candidate}: {verdict.problem}")
-        except Exception as error:
+        except Exception as error:  # a family may raise anything
             require_sound_machine(error)
             if isinstance(error, Error) and (origin == "given" or not isinstance(error, BuildError | ScheduleError)):
                 raise
             problems.append(f"{candidate}: {describe(error)}")
+            continue
+        if verdict.problem is None:
+            for problem in problems:
+                warnings.warn(f"For {work}, {candidate.family} stands in for {problem}", stacklevel=2)
+            return Choice(space, candidate, origin, verdict.checked, program, artifact, None)
+        problems.append(f"{candidate}: {verdict.problem}")
     if problems:
         raise BuildError(f"No schedule for {work} on {target} works:" + "".join(f"\n  {each}" for each in problems))
     raise TuningError(
