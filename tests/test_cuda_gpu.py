@@ -108,6 +108,11 @@ def test_awkward_tensors_give_the_same_result(torch):
         kernel(a.float(), b)
 
 
+def test_an_empty_output_may_be_given(torch):
+    a, b, out = (torch.empty(shape, device="cuda") for shape in ((3, 4), (4, 0), (3, 0)))
+    assert ts.build("matmul:m=3,n=0,k=4", "cuda")(a, b, out=out) is out
+
+
 def test_other_libraries_stay_on_the_gpu():
     work, kernel, a, expected = layer()
     cuda_cases.assert_right(work, kernel(DeviceArray.from_numpy(a)).numpy(), expected)

@@ -90,7 +90,9 @@ def view(value: Any, operand: Operand) -> View | None:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise OperandError(f"Operand {operand.name} cannot be read as a dense tensor: {error}") from None
     arrays.require_match(operand, tuple(tensor.shape), str(tensor.dtype))
-    return View(tensor.data_ptr(), tensor.device.index, tensor.is_contiguous(), tensor, not (torch or cupy))
+    # Libraries disagree on the strides of an empty tensor.
+    contiguous = tensor.is_contiguous() or not operand.size
+    return View(tensor.data_ptr(), tensor.device.index, contiguous, tensor, not (torch or cupy))
 
 
 def current_stream(value: Any, ordinal: int) -> int:

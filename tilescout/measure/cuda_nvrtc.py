@@ -9,18 +9,19 @@ from cuda.pathfinder import find_nvidia_header_directory
 from tilescout.deploy import cuda_plan
 from tilescout.errors import BuildError, TargetError
 
+_OLDEST = 13
 _INSTALL = 'Install the extra: pip install "tilescout[cuda]".'
 # TVM's source includes these two for a few names. Declaring those in cuda_nvrtc.h saves installing libcu++.
 _HEADERS = {b"cuda/std/cstdint": Path(__file__).with_suffix(".h").read_bytes(), b"cuda/std/type_traits": b""}
 
 
 def available() -> bool:
-    """PyTorch installs the bindings too, so they do not show that the library and the headers are there."""
+    """PyTorch installs the bindings too, so they do not show that a recent library and the headers are there."""
     try:
-        nvrtc.nvrtcVersion()
+        _, major, _ = nvrtc.nvrtcVersion()
     except RuntimeError:
         return False
-    return find_nvidia_header_directory("cudart") is not None
+    return major >= _OLDEST and find_nvidia_header_directory("cudart") is not None
 
 
 def compile_source(source: str, architecture: str, with_ptx: bool) -> tuple[bytes, str]:
