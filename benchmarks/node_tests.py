@@ -9,7 +9,6 @@ import sys
 import warnings
 from collections import Counter, defaultdict
 
-import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
@@ -46,7 +45,7 @@ def outcome(case):
 
 
 def _array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
 def main():

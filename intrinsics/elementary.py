@@ -27,12 +27,16 @@ def exp2(let: Let, value: Expression) -> Expression:
 
 
 def gelu(let: Let, value: Expression) -> Expression:
-    """The erf form, to 5e-7, as relu(x) - |x| * tail(|x|): that is exact at 0 and far from it."""
+    """The erf form, as relu(x) - |x| * tail(|x|): that is exact at 0 and far from it.
+
+    The tail is the fourth power of a polynomial, which keeps it within 4e-5 of itself where it is small.
+    """
     value = let("x", value)
     size = let("size", tirx.min(tirx.abs(value), constant_like(_GELU_REACH, value)))
     centred = let("centred", multiply_add(size, constant_like(2 / _GELU_REACH, value), constant_like(-1.0, value)))
-    minus_tail = _polynomial(_fit(_minus_tail, 15, 1.0), centred)
-    return multiply_add(size, minus_tail, relu(value))
+    root = let("root", _polynomial(_fit(_tail_fourth_root, 11, 1.0), centred))
+    square = let("square", root * root)
+    return multiply_add(size * square, square * constant_like(-1.0, value), relu(value))
 
 
 def relu(value: Expression) -> Expression:
@@ -44,8 +48,8 @@ def _exp2_slope(x: float) -> float:
     return math.expm1(x * math.log(2)) / x if x else math.log(2)
 
 
-def _minus_tail(centred: float) -> float:
-    return -math.erfc((centred + 1) / 2 * _GELU_REACH / math.sqrt(2)) / 2
+def _tail_fourth_root(centred: float) -> float:
+    return (math.erfc((centred + 1) / 2 * _GELU_REACH / math.sqrt(2)) / 2) ** 0.25
 
 
 @functools.cache

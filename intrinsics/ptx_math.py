@@ -101,10 +101,19 @@ def as_float(word: Expression) -> Expression:
 def across_lanes(
     let: Let, number: Expression, combine: Callable[[Expression, Expression], Expression], lanes: int, first: int = 1
 ) -> Expression:
-    """Combine a float over the lanes that differ by `first` up to `lanes` / 2. The whole warp must take part."""
+    """Combine a number over the lanes that differ by `first` up to `lanes` / 2. The whole warp must take part."""
     number = let("partial", number)
     while first < lanes:
-        text = f"shfl.sync.bfly.b32 $result, $x, {first}, 31, -1;"
-        number = let("partial", combine(number, let("other", value(text, "float32", volatile=True, x=number))))
+        number = let("partial", combine(number, let("other", _exchanged(let, number, first))))
         first *= 2
     return number
+
+
+def _exchanged(let: Let, number: Expression, distance: int) -> Expression:
+    """The number in the lane whose index differs by these bits. A shuffle moves 32 bits."""
+    dtype = str(number.ty.dtype)
+    if number.ty.dtype.bits == 32:
+        return value(f"shfl.sync.bfly.b32 $result, $x, {distance}, 31, -1;", dtype, volatile=True, x=number)
+    bits, half = let("bits", tirx.reinterpret("uint64", number)), tirx.const(32, "uint64")
+    low, high = (let("word", _exchanged(let, tirx.Cast("uint32", word), distance)) for word in (bits, bits >> half))
+    return tirx.reinterpret(dtype, let("bits", tirx.Cast("uint64", low) | tirx.Cast("uint64", high) << half))

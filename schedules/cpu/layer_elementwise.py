@@ -1,4 +1,4 @@
-"""Layers that move or combine elements one by one: fused formulas, concatenation and gathering."""
+"""Layers that move or combine elements one by one: fused formulas, concatenation, gathering and scattering."""
 
 import math
 from collections.abc import Callable
@@ -8,10 +8,11 @@ from tvm import tirx
 
 from tilescout.intrinsics import elementary
 from tilescout.intrinsics.vector import Expression, Let, constant_like, convert, narrow, shuffle, splat, widen
-from tilescout.ops.layers import Concat, Elementwise, Gather
+from tilescout.ops.layers import Concat, Elementwise, Gather, Scatter
 from tilescout.schedules.cpu.matrix import along_row
 from tilescout.schedules.cpu.tasks import each_item
 from tilescout.schedules.formula import HALVES, clamped, expression, working_type
+from tilescout.schedules.reduction import COMBINE
 from tilescout.schedules.writer import Array, Index, Writer, ceil_div
 from tilescout.targets.cpu import Cpu
 
@@ -19,15 +20,13 @@ from tilescout.targets.cpu import Cpu
 _RUN = 4096
 # An element that passes through the caches costs as much as this many multiply-adds.
 ELEMENT_COST = 16
-# The C library has these for scalars only.
-_SCALAR_ONLY = {"erf", "power"}
 
 
 def write_elementwise(writer: Writer, layer: Elementwise, target: Cpu, *arrays: Array) -> None:
     *inputs, out = arrays
     *outer, width = layer.shape
     doubles = any(each.dtype == "float64" for each in layer.operands) or "float64" in repr(layer.formula)
-    lanes = 1 if doubles or _SCALAR_ONLY & {*layer.operations} else target.lanes
+    lanes = 1 if doubles else target.lanes
 
     def let(name: str, value: Expression) -> Expression:
         # Not `writer.let`: TVM analyses what that binds, and fails on vectors of booleans.
@@ -67,6 +66,18 @@ def write_gather(writer: Writer, layer: Gather, target: Cpu, x: Array, indices: 
         row = outer * layer.count + pick
         start = (outer * layer.extent + clamped(indices.load(pick), layer.extent)) * layer.inner
         _copy(writer, x, writer.let("start", start), out, row * layer.inner, layer.inner, target.lanes)
+
+
+def write_scatter(
+    writer: Writer, layer: Scatter, target: Cpu, x: Array, indices: Array, updates: Array, out: Array
+) -> None:
+    """On one thread, since indices may repeat."""
+    _copy(writer, x, 0, out, 0, layer.extent * layer.inner, target.lanes)
+    for pick in writer.loop("pick", layer.count):
+        start = writer.let("start", clamped(indices.load(pick), layer.extent) * layer.inner)
+        for column in writer.loop("column", layer.inner):
+            update = updates.load(pick * layer.inner + column)
+            out.store(start + column, COMBINE[layer.kind](out.load(start + column), update) if layer.kind else update)
 
 
 def _shifted(compute: partial[None], first: Index, column: Index, count: int) -> None:

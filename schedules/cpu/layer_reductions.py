@@ -1,6 +1,8 @@
 """Layers that combine many elements: LayerNorm, Softmax, reductions and pooling."""
 
+import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 from tvm import tirx
@@ -11,7 +13,8 @@ from tilescout.ops.layers import Extremes, Layer, LayerNorm, Pool, Reduce, Softm
 from tilescout.schedules.cpu.layer_elementwise import ELEMENT_COST
 from tilescout.schedules.cpu.matrix import along_row
 from tilescout.schedules.cpu.tasks import each_item
-from tilescout.schedules.formula import REDUCTIONS
+from tilescout.schedules.formula import maximum
+from tilescout.schedules.reduction import COMBINE, RUN, accumulator_type, identity, in_runs, result_of, taps, term_of
 from tilescout.schedules.writer import Array, Index, Writer, ceil_div, index
 from tilescout.targets.cpu import Cpu
 
@@ -51,7 +54,7 @@ def write_softmax(writer: Writer, layer: Softmax, target: Cpu, x: Array, out: Ar
     width, lanes = layer.width, target.lanes
 
     def normalise(start: Index) -> None:
-        peak = _fold(writer, "max", width, lanes, lambda column, count: x.load(start + column, count))
+        peak = _fold(writer, "max_number", width, lanes, lambda column, count: x.load(start + column, count))
         peak = writer.let("peak", tirx.max(peak, splat(float(np.finfo(np.float32).min), 1)))
 
         def weight(column: Index, count: int) -> Expression:
@@ -61,7 +64,7 @@ def write_softmax(writer: Writer, layer: Softmax, target: Cpu, x: Array, out: Ar
             return value
 
         # The peak's own weight is 1, so a smaller sum means a row of nothing but -inf.
-        factor = writer.let("factor", 1.0 / tirx.max(splat(1.0, 1), _fold(writer, "sum", width, lanes, weight)))
+        factor = writer.let("factor", 1.0 / maximum(_fold(writer, "sum", width, lanes, weight), splat(1.0, 1)))
         for column, count in writer.pieces("column", width, lanes):
             out.store(start + column, out.load(start + column, lanes, count) * splat(factor, lanes), count)
 
@@ -70,23 +73,27 @@ def write_softmax(writer: Writer, layer: Softmax, target: Cpu, x: Array, out: Ar
 
 
 def write_reduce(writer: Writer, layer: Reduce, target: Cpu, x: Array, out: Array) -> None:
-    extent, inner, lanes = layer.extent, layer.inner, target.lanes
-    combine, neutral = REDUCTIONS[layer.kind]
-    divisor = float(extent if layer.kind == "mean" else 1)
+    kind, extent, inner, lanes, dtype = layer.kind, layer.extent, layer.inner, target.lanes, accumulator_type(layer)
 
-    def along(row: Index) -> Expression:
-        return _fold(writer, layer.kind, extent, lanes, lambda column, count: x.load(row * extent + column, count))
+    def along(start: Index) -> Expression:
+        return _fold(writer, kind, extent, lanes, lambda at, count: term_of(layer, x.load(start + at, count)), dtype)
+
+    def down(start: Index, valid: int, first: Index, count: int) -> list[Expression]:
+        total = writer.register("total", identity(kind, dtype, lanes))
+        for step in writer.loop("step", count):
+            element = x.load(start + (first + step) * inner, lanes, valid)
+            total.set(COMBINE[kind](total.value, term_of(layer, element)))
+        return [total.value]
 
     if inner == 1:
         for (row,) in _each(writer, layer, target, row=layer.outer):
-            out.store(row, along(row) / divisor)
+            out.store(row, result_of(layer, along(row * extent)))
         return
     for outer, vector in _each(writer, layer, target, outer=layer.outer, vector=ceil_div(inner, lanes)):
         for valid in writer.lengths(vector, inner, lanes):
-            total = writer.register("total", splat(neutral, lanes))
-            for step in writer.loop("step", extent):
-                total.set(combine(total.value, x.load((outer * extent + step) * inner + vector * lanes, lanes, valid)))
-            out.store(outer * inner + vector * lanes, total.value / splat(divisor, lanes), valid)
+            fold = partial(down, outer * extent * inner + vector * lanes, valid)
+            (total,) = in_runs(writer, writer.register, kind, extent, fold, [identity(kind, dtype, lanes)])
+            out.store(outer * inner + vector * lanes, result_of(layer, total), valid)
 
 
 def write_extremes(writer: Writer, layer: Extremes, target: Cpu, x: Array, out: Array) -> None:
@@ -98,50 +105,62 @@ def write_extremes(writer: Writer, layer: Extremes, target: Cpu, x: Array, out: 
 
     for (run,) in _each(writer, layer, target, run=runs):
         for length in writer.lengths(run, layer.size, _EXTREMES_RUN):
-            for side, kind in enumerate(("min", "max")):
+            for side, kind in enumerate(("min_number", "max_number")):
                 found.store(side * runs + run, extreme(kind, x, run * _EXTREMES_RUN, length))
-    for side, kind in enumerate(("min", "max")):
-        out.store(side, REDUCTIONS[kind][0](extreme(kind, found, side * runs, runs), splat(0.0, 1)))
+    for side, kind in enumerate(("min_number", "max_number")):
+        out.store(side, COMBINE[kind](extreme(kind, found, side * runs, runs), splat(0.0, 1)))
 
 
 def write_pool(writer: Writer, layer: Pool, target: Cpu, x: Array, out: Array) -> None:
-    combine, neutral = REDUCTIONS[layer.kind]
     (height, width), (out_height, out_width), channels = layer.size, layer.out_size, layer.channels
-    lanes = target.lanes
+    lanes, start_value = target.lanes, identity(layer.kind, layer.dtype, target.lanes)
+
+    def window(pixel: list[Index], vectors: list[tuple[Index, int]], first: Index, count: int) -> list[Expression]:
+        image, row, column = pixel
+        totals = [writer.register("total", start_value) for _ in vectors]
+        for tap_row, tap_column in taps(writer, layer, first, count):
+            y, z = index(layer.source(0, row, tap_row)), index(layer.source(1, column, tap_column))
+            for _ in writer.when(tirx.all(y >= 0, y < height, z >= 0, z < width)):
+                place = writer.let("place", ((image * height + y) * width + z) * channels)
+                for total, (channel, valid) in zip(totals, vectors, strict=True):
+                    total.set(COMBINE[layer.kind](total.value, x.load(place + channel, lanes, valid)))
+        return [total.value for total in totals]
+
     for image, row, column in _each(writer, layer, target, image=layer.images, row=out_height, column=out_width):
         pixel = (image * out_height + row) * out_width + column
         for first, count in writer.pieces("channel", channels, _CHAINS * lanes):
             vectors = [(first + start, min(lanes, count - start)) for start in range(0, count, lanes)]
-            totals = [writer.register("total", splat(neutral, lanes)) for _ in vectors]
-            for tap_row in writer.loop("tap_row", layer.kernel[0]):
-                for tap_column in writer.loop("tap_column", layer.kernel[1]):
-                    y, z = index(layer.source(0, row, tap_row)), index(layer.source(1, column, tap_column))
-                    for _ in writer.when(tirx.all(y >= 0, y < height, z >= 0, z < width)):
-                        place = writer.let("place", ((image * height + y) * width + z) * channels)
-                        for total, (channel, valid) in zip(totals, vectors, strict=True):
-                            total.set(combine(total.value, x.load(place + channel, lanes, valid)))
+            fold, zeros = partial(window, [image, row, column], vectors), [start_value] * len(vectors)
+            totals = in_runs(writer, writer.register, layer.kind, math.prod(layer.kernel), fold, zeros)
             for total, (channel, valid) in zip(totals, vectors, strict=True):
-                out.store(pixel * channels + channel, total.value, valid)
+                out.store(pixel * channels + channel, total, valid)
 
 
 def _each(writer: Writer, layer: Layer, target: Cpu, **extents: int) -> Iterator[list[Index]]:
     return each_item(writer, target.threads, ELEMENT_COST * sum(each.size for each in layer.operands), **extents)
 
 
-def _fold(writer: Writer, kind: str, length: int, lanes: int, term: Callable[[Index, int], Expression]) -> Expression:
+def _fold(
+    writer: Writer, kind: str, length: int, lanes: int, term: Callable[[Index, int], Expression], dtype: str = "float32"
+) -> Expression:
     """Combine `term(column, count)` over a row, calling it exactly once for each column."""
-    combine, neutral = REDUCTIONS[kind]
-    chains = [writer.register("chain", splat(neutral, lanes)) for _ in range(min(_CHAINS, length // lanes))]
-    whole = length - length % lanes
-    for first, count in writer.pieces("column", whole, _CHAINS * lanes):
-        for chain, start in zip(chains, range(0, count, lanes), strict=False):
-            chain.set(combine(chain.value, term(first + start, lanes)))
-    total = writer.register("total", splat(neutral, 1))
-    if chains:
-        vector = chains[0].value
-        for chain in chains[1:]:
-            vector = combine(vector, chain.value)
-        total.set(reduce_lanes(writer.let, vector, combine))
-    for column in writer.loop("column", length, whole):
-        total.set(combine(total.value, term(column, 1)))
-    return writer.let(kind, total.value)
+    combine, start_value = COMBINE[kind], identity(kind, dtype)
+
+    def fold(offset: Index, size: int) -> list[Expression]:
+        chains = [writer.register("chain", splat(start_value, lanes)) for _ in range(min(_CHAINS, size // lanes))]
+        whole = size - size % lanes
+        for first, count in writer.pieces("column", whole, _CHAINS * lanes):
+            for chain, start in zip(chains, range(0, count, lanes), strict=False):
+                chain.set(combine(chain.value, term(offset + first + start, lanes)))
+        total = writer.register("total", start_value)
+        if chains:
+            vector = chains[0].value
+            for chain in chains[1:]:
+                vector = writer.let("chains", combine(vector, chain.value))
+            total.set(reduce_lanes(writer.let, vector, combine))
+        for column in writer.loop("column", size, whole):
+            total.set(combine(total.value, term(offset + column, 1)))
+        return [total.value]
+
+    (total,) = in_runs(writer, writer.register, kind, length, fold, [start_value], RUN * _CHAINS * lanes)
+    return writer.let(kind, total)

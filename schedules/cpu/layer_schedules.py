@@ -16,6 +16,7 @@ _WRITERS: dict[type, Callable[..., None]] = {
     layers.Elementwise: layer_elementwise.write_elementwise,
     layers.Concat: layer_elementwise.write_concat,
     layers.Gather: layer_elementwise.write_gather,
+    layers.Scatter: layer_elementwise.write_scatter,
     layers.LayerNorm: layer_reductions.write_layer_norm,
     layers.Softmax: layer_reductions.write_softmax,
     layers.Reduce: layer_reductions.write_reduce,

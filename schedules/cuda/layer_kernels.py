@@ -9,10 +9,11 @@ from tvm import tirx
 
 from tilescout.intrinsics import ptx_math
 from tilescout.intrinsics.ptx import Expression, constant
-from tilescout.intrinsics.vector import constant_like, convert
+from tilescout.intrinsics.vector import constant_like, convert, element_type
 from tilescout.ops import layers
 from tilescout.schedules.cuda.writer import Call, Global, KernelWriter
-from tilescout.schedules.formula import HALVES, REDUCTIONS, Functions, clamped, expression
+from tilescout.schedules.formula import HALVES, Functions, clamped, expression, maximum
+from tilescout.schedules.reduction import COMBINE, RUN, accumulator_type, identity, in_runs, result_of, taps, term_of
 from tilescout.schedules.writer import Index, ceil_div
 
 _THREADS = 256
@@ -31,7 +32,10 @@ def write_elementwise(call: Call, name: str, layer: layers.Elementwise) -> None:
             "gelu": partial(ptx_math.gelu, writer.let),
             "round_to": lambda x, half: ptx_math.widen(ptx_math.narrow(x, half), half),
         }
-        value, out = expression(layer.formula, loaded.__getitem__, writer.let, 1, faster), writer.array("out")
+        value, out = (
+            expression(layer.formula, loaded.__getitem__, partial(_opaque, writer), 1, faster),
+            writer.array("out"),
+        )
         out.store(place, ptx_math.narrow(value, out.dtype) if out.dtype in HALVES else convert(value, out.stored_as))
 
 
@@ -49,31 +53,51 @@ def write_gather(call: Call, name: str, layer: layers.Gather) -> None:
     shape = (layer.outer, layer.count, layer.inner)
     for writer, place in _each_element(call, name, math.prod(shape)):
         outer, pick, inner = _position(writer, place, shape)
-        row = convert(clamped(writer.let("given", writer.array("indices").load(pick)), layer.extent), "int32")
+        row = _picked(writer, pick, layer.extent)
         writer.array("out").store(place, writer.array("x").load((outer * layer.extent + row) * layer.inner + inner))
 
 
-def write_pool(call: Call, name: str, layer: layers.Pool) -> None:
-    combine, neutral = REDUCTIONS[layer.kind]
-    (height, width), shape = layer.size, (layer.images, *layer.out_size, layer.channels)
+def write_scatter(call: Call, name: str, layer: layers.Scatter) -> None:
+    for writer, place in _each_element(call, f"{name}_copy", layer.extent * layer.inner):
+        writer.array("out").store(place, writer.array("x").load(place))
+    # Updates that combine may share an index, so one thread takes them all, in order, for each column.
+    shape = (1 if layer.kind else layer.count, layer.inner)
     for writer, place in _each_element(call, name, math.prod(shape)):
-        image, row, column, channel = _position(writer, place, shape)
-        total = writer.variable("total", neutral)
-        for tap_row in writer.loop("tap_row", layer.kernel[0]):
-            for tap_column in writer.loop("tap_column", layer.kernel[1]):
-                y, z = constant(layer.source(0, row, tap_row)), constant(layer.source(1, column, tap_column))
-                for _ in writer.when(tirx.all(y >= 0, y < height, z >= 0, z < width)):
-                    pixel = (image * height + y) * width + z
-                    total.set(combine(total.value, writer.array("x").load(pixel * layer.channels + channel)))
-        writer.array("out").store(place, total.value)
+        (own, column), out = _position(writer, place, shape), writer.array("out")
+        for pick in writer.loop("pick", layer.count) if layer.kind else [own]:
+            target = writer.let("target", _picked(writer, pick, layer.extent) * layer.inner + column)
+            update = writer.array("updates").load(pick * layer.inner + column)
+            out.store(target, COMBINE[layer.kind](out.load(target), update) if layer.kind else update)
+
+
+def write_pool(call: Call, name: str, layer: layers.Pool) -> None:
+    (height, width), shape = layer.size, (layer.images, *layer.out_size, layer.channels)
+    start_value = identity(layer.kind, layer.dtype)
+
+    def window(writer: KernelWriter, position: list[Index], first: Index, count: int) -> list[Expression]:
+        image, row, column, channel = position
+        total = writer.variable("total", start_value)
+        for tap_row, tap_column in taps(writer, layer, first, count):
+            y, z = constant(layer.source(0, row, tap_row)), constant(layer.source(1, column, tap_column))
+            for _ in writer.when(tirx.all(y >= 0, y < height, z >= 0, z < width)):
+                element = writer.array("x").load(((image * height + y) * width + z) * layer.channels + channel)
+                total.set(COMBINE[layer.kind](total.value, writer.let("element", element)))
+        return [total.value]
+
+    for writer, place in _each_element(call, name, math.prod(shape)):
+        fold = partial(window, writer, _position(writer, place, shape))
+        (total,) = in_runs(writer, writer.variable, layer.kind, math.prod(layer.kernel), fold, [start_value])
+        writer.array("out").store(place, total)
 
 
 def write_reduce(call: Call, name: str, layer: layers.Reduce) -> None:
-    divisor = float(layer.extent if layer.kind == "mean" else 1)
+    def reduce(writer: KernelWriter, start: Index) -> Expression:
+        x = _run(writer.array("x"), start, layer.inner)
+        return _fold(writer, layer.kind, layer.extent, lambda at: term_of(layer, x(at)), accumulator_type(layer))
+
     for writer, place in _each_row(call, name, layer.outer * layer.inner):
         outer, inner = _position(writer, place, (layer.outer, layer.inner))
-        terms = _run(writer.array("x"), outer * (layer.extent * layer.inner) + inner, layer.inner)
-        writer.array("out").store(place, _fold(writer, layer.kind, layer.extent, terms) / divisor)
+        writer.array("out").store(place, result_of(layer, reduce(writer, outer * (layer.extent * layer.inner) + inner)))
 
 
 def write_extremes(call: Call, name: str, layer: layers.Extremes) -> None:
@@ -81,25 +105,25 @@ def write_extremes(call: Call, name: str, layer: layers.Extremes) -> None:
     found = call.workspace(f"{name}_found", 2 * runs)
     for writer, run in _each_row(call, f"{name}_runs", runs):
         length = tirx.min(layer.size - run * _EXTREMES_RUN, _EXTREMES_RUN)
-        for side, kind in enumerate(("min", "max")):
+        for side, kind in enumerate(("min_number", "max_number")):
             extreme = _fold(writer, kind, length, _run(writer.array("x"), run * _EXTREMES_RUN))
             writer.array(found).store(side * runs + run, extreme)
     for writer, _ in _each_row(call, name, 1):
-        for side, kind in enumerate(("min", "max")):
+        for side, kind in enumerate(("min_number", "max_number")):
             extreme = _fold(writer, kind, runs, _run(writer.array(found), side * runs))
-            writer.array("out").store(side, REDUCTIONS[kind][0](extreme, constant(0.0)))
+            writer.array("out").store(side, COMBINE[kind](extreme, constant(0.0)))
 
 
 def write_softmax(call: Call, name: str, layer: layers.Softmax) -> None:
     def normalise(writer: KernelWriter, start: Index) -> None:
         x = _run(writer.array("x"), start)
-        peak = tirx.max(_fold(writer, "max", layer.width, x), constant(float(np.finfo(np.float32).min)))
+        peak = tirx.max(_fold(writer, "max_number", layer.width, x), constant(float(np.finfo(np.float32).min)))
 
         def weight(column: Index) -> Expression:
             return tirx.exp(x(column) - peak)
 
         # The peak's own weight is 1, so a smaller sum means a row of nothing but -inf.
-        total = writer.let("total", tirx.max(_fold(writer, "sum", layer.width, weight), constant(1.0)))
+        total = writer.let("total", maximum(_fold(writer, "sum", layer.width, weight), constant(1.0)))
         for column in _columns(writer, layer.width):
             writer.array("out").store(start + column, weight(column) / total)
 
@@ -145,13 +169,28 @@ def _run(array: Global, start: Index, stride: int = 1) -> Callable[[Index], Expr
     return lambda column: array.load(start + column * stride)
 
 
-def _fold(writer: KernelWriter, kind: str, length: Index, term: Callable[[Index], Expression]) -> Expression:
+def _opaque(writer: KernelWriter, name: str, value: Expression) -> Expression:
+    """Not `writer.let`: TVM analyses what that binds, in exponential time, and aborts on a branch that it rules out."""
+    return writer.registers(name, 1, element_type(value), value).value
+
+
+def _picked(writer: KernelWriter, pick: Index, extent: int) -> Expression:
+    return convert(clamped(writer.let("given", writer.array("indices").load(pick)), extent), "int32")
+
+
+def _fold(
+    writer: KernelWriter, kind: str, length: Index, term: Callable[[Index], Expression], dtype: str = "float32"
+) -> Expression:
     """Combine a row's terms. Every thread of the warp gets the result."""
-    combine, neutral = REDUCTIONS[kind]
-    total = writer.variable("total", neutral)
-    for column in _columns(writer, length):
-        total.set(combine(total.value, term(column)))
-    return ptx_math.across_lanes(writer.let, total.value, combine, _WARP)
+
+    def fold(first: Index, count: Index) -> list[Expression]:
+        total = writer.variable("total", identity(kind, dtype))
+        for column in _columns(writer, count):
+            total.set(COMBINE[kind](total.value, writer.let("term", term(first + column))))
+        return [total.value]
+
+    (total,) = in_runs(writer, writer.variable, kind, length, fold, [identity(kind, dtype)], RUN * _WARP)
+    return ptx_math.across_lanes(partial(_opaque, writer), total, COMBINE[kind], _WARP)
 
 
 def _value(array: Global, place: Index) -> Expression:

@@ -16,6 +16,7 @@ _WRITERS: dict[type, Callable[..., None]] = {
     layers.Elementwise: layer_kernels.write_elementwise,
     layers.Concat: layer_kernels.write_concat,
     layers.Gather: layer_kernels.write_gather,
+    layers.Scatter: layer_kernels.write_scatter,
     layers.LayerNorm: layer_kernels.write_layer_norm,
     layers.Softmax: layer_kernels.write_softmax,
     layers.Reduce: layer_kernels.write_reduce,

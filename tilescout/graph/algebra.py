@@ -21,12 +21,24 @@ def _divide(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (first - np.fmod(first, second)) // second if first.dtype.kind in "iu" else first / second
 
 
+def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    if base.dtype.kind != "i":
+        return np.power(base, exponent)
+    # Only 1 and -1 have whole reciprocals.
+    return np.where(exponent < 0, np.power(base, exponent & 1) * (np.abs(base) == 1), np.power(base, exponent.clip(0)))
+
+
 def _quantise(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
     limits = np.iinfo(zero.dtype)
-    return np.clip(np.rint(x / scale) + zero, limits.min, limits.max)
+    return np.fmin(np.fmax(np.rint(x / scale).astype(np.float32) + zero, limits.min), limits.max)
 
 
-_erf = np.vectorize(math.erf, otypes=[np.float64])
+def _gelu(x: np.ndarray) -> np.ndarray:
+    wide = np.maximum(x.astype(np.float64), -40)
+    return wide / 2 * _erfc(wide / -math.sqrt(2))
+
+
+_erf, _erfc = (np.vectorize(each, otypes=[np.float64]) for each in (math.erf, math.erfc))
 # What each elementwise operation means. schedules/formula.py writes the same ones as code.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -35,21 +47,27 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "divide": _divide,
     "maximum": np.maximum,
     "minimum": np.minimum,
-    "power": np.power,
+    "mod": np.mod,
+    "fmod": np.fmod,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
+    "power": _power,
     "abs": np.abs,
     "sqrt": np.sqrt,
     "exp": np.exp,
     "log": np.log,
-    "sin": np.sin,
-    "cos": np.cos,
+    "expm1": np.expm1,
+    "log1p": np.log1p,
+    "softplus": lambda x: np.logaddexp(x, 0.0),
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
-    "tanh": np.tanh,
     "erf": _erf,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x.astype(np.float64))),
     "relu": lambda x: np.maximum(x, 0),
-    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "gelu": _gelu,
     "cast": lambda x: x,
     "where": np.where,
     "equal": np.equal,
@@ -60,6 +78,15 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "or": np.logical_or,
     "quantise": _quantise,
     "dequantise": lambda x, scale, zero: (x.astype(np.int64) - zero).astype(np.float32) * scale.astype(np.float32),
+}
+# What each reduction means, for the types that `reduce` takes. schedules/reduction.py writes the same ones as code.
+REDUCTIONS: dict[str, Callable[[np.ndarray, Shape], Any]] = {
+    "sum": lambda x, axes: _wide(x).sum(axes),
+    "mean": lambda x, axes: _divide(_wide(x).sum(axes), np.array(math.prod(x.shape[at] for at in axes), x.dtype)),
+    "norm": lambda x, axes: np.sqrt(np.square(_wide(x)).sum(axes)),
+    "prod": lambda x, axes: x.prod(axes),
+    "max": lambda x, axes: x.max(axes, initial=limits_of(x.dtype.name)[0]),
+    "min": lambda x, axes: x.min(axes, initial=limits_of(x.dtype.name)[1]),
 }
 # The input whose type the result has, where that is not the first.
 _TYPED_BY = {"where": 1, "quantise": 2, "dequantise": 1}
@@ -196,7 +223,11 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The float32 sum, mean, max or min over some axes, which stay with one element each."""
+    """One of `REDUCTIONS` over some axes, which stay with one element each. The type has 32 or 64 bits."""
+    if x.known:
+        with np.errstate(all="ignore"):
+            values = np.asarray(REDUCTIONS[kind](x.data, tuple(axes))).astype(x.dtype)
+        return constant(np.expand_dims(values, tuple(axes)))
     if order := layout_of(x):
         return in_layout(reduce(kind, x.inputs[0], [order[axis] for axis in axes]), order)
     remaining = sorted(axes)
@@ -208,6 +239,25 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
         shape = (*x.shape[:first], *[1] * (last + 1 - first), *x.shape[last + 1 :])
         x = Tensor("reduce", (x,), shape, x.dtype, {"kind": kind, "first": first, "last": last})
     return x
+
+
+def limits_of(dtype: str) -> tuple[Any, Any]:
+    """The least and the greatest value of a type."""
+    if "int" in dtype:
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype == "bool" else (-math.inf, math.inf)
+
+
+def widened(x: Tensor) -> Tensor:
+    """In a type that a reduction takes, and that holds every value."""
+    if "float" in x.dtype:
+        return cast(x, "float64" if x.dtype == "float64" else "float32")
+    return x if x.dtype.endswith(("32", "64")) else cast(x, "int32")
+
+
+def positions(shape: Shape, axis: int, dtype: str = "int64") -> Tensor:
+    """Each element's index along one axis, shaped to broadcast."""
+    return constant(np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis)), dtype)
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -248,3 +298,7 @@ def _stored(x: Tensor, order: Shape) -> Tensor:
     if layout_of(x) == order:
         return x.inputs[0]
     return transpose(with_rank(x, len(order)), [order.index(axis) for axis in range(len(order))])
+
+
+def _wide(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.float64) if x.dtype.kind == "f" else x

@@ -1,14 +1,13 @@
-"""Converters for elementwise operators, normalisations and reductions."""
+"""Converters for elementwise operators."""
 
 import functools
 import math
 
 from tilescout.graph import algebra
-from tilescout.graph.algebra import along, apply, cast, reshape
-from tilescout.graph.node import FLOATS, Node, axis_of, converts, require
+from tilescout.graph.algebra import along, apply, cast
+from tilescout.graph.node import FLOATS, Node, converts
 from tilescout.graph.reader import dtype_of
-from tilescout.graph.tensor import Tensor, constant
-from tilescout.ops import layers
+from tilescout.graph.tensor import Tensor
 
 _PLAIN = {
     "Sub": "subtract",
@@ -17,15 +16,12 @@ _PLAIN = {
     "Less": "less",
     "LessOrEqual": "less_equal",
     "Where": "where",
-    **{name: name.lower() for name in ("Abs", "Sqrt", "Exp", "Tanh", "Erf", "Sigmoid", "Relu", "Not", "And", "Or")},
-    **{name: name.lower() for name in ("Log", "Sin", "Cos", "Floor", "Ceil", "Round")},
+    **{name: name.lower() for name in ("Abs", "Sqrt", "Exp", "Erf", "Sigmoid", "Relu", "Not", "And", "Or")},
+    **{name: name.lower() for name in ("Log", "Log1p", "Expm1", "Softplus", "Floor", "Ceil", "Round")},
+    **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
+    **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
 }
 _REPEATED = {"Add": "add", "Sum": "add", "Mean": "add", "Mul": "multiply", "Max": "maximum", "Min": "minimum"}
-_REDUCTIONS = {
-    **{f"Reduce{kind.title()}": kind for kind in ("sum", "mean", "max", "min")},
-    "GlobalAveragePool": "mean",
-    "GlobalMaxPool": "max",
-}
 
 
 @converts(*_PLAIN)
@@ -35,10 +31,31 @@ def _plain(node: Node) -> Tensor:
 
 @converts(*_REPEATED)
 def _repeated(node: Node) -> Tensor:
-    # Before opset 7 an attribute could place the second operand anywhere.
-    require("axis" not in node.attributes)
-    result = functools.reduce(functools.partial(apply, _REPEATED[node.op]), node.inputs)
-    return apply("divide", result, len(node.inputs)) if node.op == "Mean" else result
+    inputs = map(algebra.widened, node.inputs) if node.op == "Mean" else node.inputs
+    result = functools.reduce(functools.partial(apply, _REPEATED[node.op]), inputs)
+    return cast(apply("divide", result, len(node.inputs)), node[0].dtype) if node.op == "Mean" else result
+
+
+@converts("Mod")
+def _mod(node: Node) -> Tensor:
+    return apply("fmod" if node.get("fmod") else "mod", *node.inputs)
+
+
+@converts("BitShift")
+def _shift(node: Node) -> Tensor:
+    return apply({"LEFT": "shift_left", "RIGHT": "shift_right"}[node.get("direction")], *node.inputs)
+
+
+@converts("Xor")
+def _xor(node: Node) -> Tensor:
+    return apply("not", apply("equal", *node.inputs))
+
+
+@converts("Sign")
+def _sign(node: Node) -> Tensor:
+    x = node[0]
+    rest = x if x.dtype.startswith("u") else apply("where", apply("less", x, 0), -1, x)
+    return apply("minimum", apply("ceil", rest) if "float" in x.dtype else rest, 1)
 
 
 @converts("Greater", "GreaterOrEqual")
@@ -48,7 +65,11 @@ def _greater(node: Node) -> Tensor:
 
 @converts("IsNaN")
 def _is_nan(node: Node) -> Tensor:
-    return apply("not", apply("equal", node[0], node[0]))
+    return is_nan(node[0])
+
+
+def is_nan(x: Tensor) -> Tensor:
+    return apply("not", apply("equal", x, x))
 
 
 @converts("IsInf")
@@ -78,7 +99,13 @@ def _power(node: Node) -> Tensor:
     x, exponent = node.inputs
     if exponent.scalar in (2, 3, 4) and exponent.rank <= x.rank:
         return functools.reduce(functools.partial(apply, "multiply"), [x] * int(exponent.scalar))
-    working = x.dtype if x.dtype in FLOATS else "float64"
+    whole = "int" in exponent.dtype or float(exponent.scalar or 0.5).is_integer()
+    if "int" in x.dtype and whole:
+        working = x.dtype if x.dtype == exponent.dtype else "int64"
+    else:
+        # float32 would round a large whole exponent, and with it the sign of a negative base's power.
+        narrow = "float" in exponent.dtype or abs(exponent.scalar or math.inf) <= 2**24
+        working = "float32" if narrow and x.dtype in FLOATS and exponent.dtype != "float64" else "float64"
     return cast(apply("power", cast(x, working), cast(exponent, working)), x.dtype)
 
 
@@ -92,8 +119,24 @@ def _clip(node: Node) -> Tensor:
 
 @converts("LeakyRelu", "PRelu")
 def _leaky_relu(node: Node) -> Tensor:
-    x = node[0]
-    return apply("where", apply("less", x, 0), apply("multiply", x, node[1] or node.get("alpha", 0.01)), x)
+    x, slope = node[0], node[1] or node.get("alpha", 0.01)
+    # Before opset 7 a vector of slopes ran along the channels.
+    if node.op == "PRelu" and node.opset < 7 and slope.shape == x.shape[1:2]:
+        slope = along(slope, 1, x.rank)
+    return apply("where", apply("less", x, 0), apply("multiply", x, slope), x)
+
+
+@converts("Elu", "Selu", "Celu")
+def _elu(node: Node) -> Tensor:
+    x, selu = node[0], node.op == "Selu"
+    alpha, gamma = node.get("alpha", 1.6732632423543772 if selu else 1), node.get("gamma", 1.0507009873554805)
+    curve = apply("multiply", apply("expm1", apply("divide", x, alpha) if node.op == "Celu" else x), alpha)
+    return apply("multiply", apply("where", apply("less", x, 0), curve, x), gamma if selu else 1)
+
+
+@converts("Mish")
+def _mish(node: Node) -> Tensor:
+    return apply("multiply", node[0], apply("tanh", apply("softplus", node[0])))
 
 
 @converts("HardSigmoid", "HardSwish")
@@ -112,74 +155,3 @@ def _gelu(node: Node) -> Tensor:
     cubic = apply("multiply", x, apply("add", apply("multiply", apply("multiply", x, x), 0.044715), 1))
     # (1 + tanh(y)) / 2 is sigmoid(2y).
     return apply("multiply", x, apply("sigmoid", apply("multiply", cubic, 2 * math.sqrt(2 / math.pi))))
-
-
-@converts("BatchNormalization")
-def _batch_norm(node: Node) -> Tensor:
-    if node.get("training_mode") or any(node.wanted[1:]):
-        raise ValueError("training mode is unsupported")
-    x = node[0]
-    scale, shift, mean, variance = (cast(along(each, 1, x.rank), "float64") for each in node.inputs[1:])
-    factor = apply("divide", scale, apply("sqrt", apply("add", variance, node.get("epsilon", 1e-5))))
-    offset = apply("subtract", shift, apply("multiply", mean, factor))
-    return apply("add", apply("multiply", x, cast(factor, x.dtype)), cast(offset, x.dtype))
-
-
-@converts("LayerNormalization")
-def _layer_normalization(node: Node) -> list[Tensor]:
-    require(node[0].dtype in FLOATS)
-    x, epsilon = cast(node[0], "float32"), node.get("epsilon", 1e-5)
-    axes = range(axis_of(node.get("axis", -1), x.rank), x.rank)
-    result = apply("multiply", layer_norm(x, axes[0], epsilon), cast(node[1], "float32"))
-    result = result if node[2] is None else apply("add", result, cast(node[2], "float32"))
-    mean = algebra.reduce("mean", x, axes)
-    centred = apply("subtract", x, mean)
-    variance = algebra.reduce("mean", apply("multiply", centred, centred), axes)
-    return [cast(result, node[0].dtype), mean, apply("divide", 1, apply("sqrt", apply("add", variance, epsilon)))]
-
-
-@converts("InstanceNormalization")
-def _instance_normalization(node: Node) -> Tensor:
-    require(node[0].dtype in FLOATS)
-    x = cast(node[0], "float32")
-    scale, shift = (cast(along(each, 1, x.rank), "float32") for each in node.inputs[1:])
-    normal = layer_norm(x, 2, node.get("epsilon", 1e-5))
-    return cast(apply("add", apply("multiply", normal, scale), shift), node[0].dtype)
-
-
-def layer_norm(x: Tensor, axis: int, epsilon: float) -> Tensor:
-    """With a scale of one and no shift. Those that follow are folded in later."""
-    layer = layers.LayerNorm(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]), epsilon)
-    scale, shift = (algebra.broadcast(constant(value, "float32"), x.shape[axis:]) for value in (1, 0))
-    return Tensor("layer", (x, scale, shift), x.shape, x.dtype, {"layer": layer})
-
-
-@converts("Softmax")
-def _softmax(node: Node) -> Tensor:
-    x = node[0]
-    require(x.dtype in FLOATS)
-    axis = axis_of(node.get("axis", -1 if node.opset >= 13 else 1), x.rank)
-    # Before opset 13 it ran over all the axes from `axis` on.
-    if node.opset < 13:
-        return reshape(softmax(reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))), x.shape)
-    order = [*range(axis), *range(axis + 1, x.rank), axis]
-    return algebra.transpose(softmax(algebra.transpose(x, order)), [order.index(each) for each in range(x.rank)])
-
-
-def softmax(x: Tensor) -> Tensor:
-    """Over the last axis."""
-    layer = layers.Softmax(math.prod(x.shape[:-1]), x.shape[-1])
-    return cast(Tensor("layer", (cast(x, "float32"),), x.shape, "float32", {"layer": layer}), x.dtype)
-
-
-@converts(*_REDUCTIONS)
-def _reduce(node: Node) -> Tensor:
-    x = node[0]
-    given = range(2, x.rank) if node.op.startswith("Global") else node.numbers(1, "axes")
-    if not given and node.get("noop_with_empty_axes"):
-        return x
-    require(x.dtype in FLOATS and x.size)
-    axes = {axis_of(axis, x.rank) for axis in given or range(x.rank)}
-    result = cast(algebra.reduce(_REDUCTIONS[node.op], cast(x, "float32"), list(axes)), x.dtype)
-    kept = [size for axis, size in enumerate(result.shape) if axis not in axes]
-    return result if node.get("keepdims", 1) else reshape(result, kept)

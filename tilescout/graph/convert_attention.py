@@ -6,7 +6,7 @@ import numpy as np
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, broadcast, cast, reshape, transpose
-from tilescout.graph.convert_arithmetic import softmax
+from tilescout.graph.convert_reductions import softmax
 from tilescout.graph.kernels import kernel, matmul
 from tilescout.graph.node import FLOATS, Node, converts
 from tilescout.graph.tensor import Tensor, constant, filled

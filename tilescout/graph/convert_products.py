@@ -1,4 +1,4 @@
-"""Converters for matmuls, convolutions and pooling. Images are channels-last inside them."""
+"""Converters for matmuls and convolutions. Images are channels-last inside them."""
 
 import functools
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tilescout.graph import algebra
-from tilescout.graph.algebra import apply, cast, channels_first, channels_last, reshape
+from tilescout.graph.algebra import apply, channels_first, channels_last
 from tilescout.graph.kernels import kernel, matmul, with_vectors
 from tilescout.graph.node import FLOATS, Node, converts, require
-from tilescout.graph.tensor import Shape, Tensor, constant, filled
-from tilescout.ops import Conv2d, Conv2dTranspose, layers
+from tilescout.graph.tensor import Shape, Tensor
+from tilescout.ops import Conv2d, Conv2dTranspose
 
 
 @converts("MatMul")
@@ -112,36 +112,3 @@ def _conv_transpose(node: Node) -> Tensor:
 
 def _biased(image: Tensor, bias: Tensor | None) -> Tensor:
     return channels_first(image if bias is None else apply("add", image, bias))
-
-
-@converts("MaxPool", "AveragePool")
-def _pool(node: Node) -> Tensor:
-    x = node[0]
-    require(x.dtype in (*FLOATS, "int8", "uint8") and x.rank in (3, 4) and not any(node.wanted[1:]))
-    window = Window.of(node, tuple(node.get("kernel_shape")))
-    size, stride = np.array(window.size), np.array(window.stride)
-    room = size + window.before + window.after - window.span
-    out_size = room // stride + 1
-    if node.get("ceil_mode"):
-        # A last window may hang over the end, but must start inside the image or the padding before it.
-        out_size += (room % stride > 0) & (out_size * stride < size + window.before)
-    if out_size.min() < 1:
-        raise ValueError(f"its window is larger than the padded image of shape {window.size}")
-    image, kind = cast(channels_last(x), "float32"), "max" if node.op == "MaxPool" else "sum"
-    sliding = (_plane(each, 1) for each in (size, out_size, window.kernel, stride, window.dilation))
-    layer = layers.Pool(kind, x.shape[0], x.shape[1], *sliding, _plane(window.before, 0))  # type: ignore[call-arg]
-    result = Tensor("layer", (image,), (x.shape[0], *out_size.tolist(), x.shape[1]), "float32", {"layer": layer})
-    if kind == "sum":
-        result = apply("divide", result, _taps_inside(window, out_size, node.get("count_include_pad")))
-    return channels_first(cast(result, x.dtype))
-
-
-def _taps_inside(window: Window, out_size: np.ndarray, padding_counts: bool) -> Tensor:
-    """The number of pixels that each window averages."""
-    counts = filled((), 1, "float32")
-    for axis, size in enumerate(window.size):
-        taps = np.arange(window.kernel[axis]) * window.dilation[axis] - window.before[axis]
-        places = np.arange(out_size[axis])[:, None] * window.stride[axis] + taps
-        inside = places < size + window.after[axis] if padding_counts else (places >= 0) & (places < size)
-        counts = constant(np.multiply.outer(counts.data, inside.sum(axis=1)), "float32")
-    return reshape(counts, (*counts.shape, 1))

@@ -1,5 +1,6 @@
 """Converters for quantised operators. Each is an exact integer product between scalings, which fuse into it later."""
 
+from tilescout.errors import WorkloadError
 from tilescout.graph import algebra
 from tilescout.graph.algebra import along, apply, cast, channels_first, channels_last, reshape
 from tilescout.graph.convert_products import convolution
@@ -26,6 +27,8 @@ def _scaling(node: Node) -> Tensor:
 @converts("DynamicQuantizeLinear")
 def _dynamic_quantise(node: Node) -> list[Tensor]:
     x = node[0]
+    if not x.size:
+        return [cast(x, "uint8"), constant(1, "float32"), constant(0, "uint8")]
     stored = x.inputs[0] if algebra.layout_of(x) else x
     extremes = Tensor("layer", (stored,), (2,), "float32", {"layer": layers.Extremes(x.size)})
     lowest, highest = (algebra.view(extremes, (), ((None, side, 0),)) for side in (0, 1))
@@ -44,9 +47,11 @@ def _qlinear_matmul(node: Node) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = node.inputs
 
     def product(a: Tensor, b: Tensor) -> Tensor:
-        return _requantised(
-            _matmul_sums(a, a_zero, b, b_zero), _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero)
-        )
+        try:
+            sums = _matmul_sums(a, a_zero, b, b_zero)
+        except WorkloadError:
+            sums = matmul(_centred(a, _by_row(a_zero)), _centred(b, b_zero))
+        return _requantised(sums, _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero))
 
     return with_vectors(product, a, b)
 
@@ -59,9 +64,18 @@ def _conv_integer(node: Node) -> Tensor:
 @converts("QLinearConv")
 def _qlinear_conv(node: Node) -> Tensor:
     _, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero = node.inputs[:8]
-    sums = _convolution_sums(node, x_zero, weight, weight_zero)
-    sums = sums if node[8] is None else apply("add", sums, node[8])
+    try:
+        sums = _convolution_sums(node, x_zero, weight, weight_zero)
+    except WorkloadError:
+        floats = _centred(channels_last(node[0]), x_zero), _centred(weight, along(weight_zero, 0, weight.rank))
+        sums = convolution(node, weight.shape)(*floats)
+    sums = sums if node[8] is None else apply("add", sums, cast(node[8], sums.dtype))
     return channels_first(_requantised(sums, x_scale, weight_scale, scale, zero))
+
+
+def _centred(x: Tensor, zero: Tensor) -> Tensor:
+    """As floats, for a sum so long that it could overflow an integer kernel."""
+    return apply("subtract", cast(x, "float32"), cast(zero, "float32"))
 
 
 def _by_row(x: Tensor) -> Tensor:

@@ -8,54 +8,63 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from tilescout.graph.algebra import cast, reshape
+from tilescout.graph.inference import Form, fits, inferred, model_of
 from tilescout.graph.node import Node
 from tilescout.graph.reader import onnx
-from tilescout.graph.tensor import Tensor, constant
+from tilescout.graph.tensor import Tensor, constant, filled
 
+_HALVES = ("float16", "bfloat16")
 # Their results have no fixed shape, are not tensors, or need a library beyond the runtime.
 _DYNAMIC = ("Sequence", "Optional", "NonZero", "Unique", "Compress", "NonMaxSuppression", "AllClassNMS", "TopK")
-# Relax converts these as Microsoft's operators, and the rest as ONNX's.
-_MICROSOFT = ("FastGelu", "BiasGelu", "Gelu", "SkipLayerNormalization", "MatMulInteger16", "Attention")
 # Relax accepts these forms, and gives other values than ONNX's own tests expect.
-_WRONG_WHEN: dict[str, Callable[[Node], Any]] = {
-    "AveragePool": lambda node: node.get("ceil_mode") and node.get("count_include_pad"),
-    "BitShift": lambda node: node[0].dtype.startswith("int"),
-    "Mod": lambda node: "float" in node[0].dtype and not node.get("fmod"),
-    "RoiAlign": lambda node: node.get("mode") == "max",
-}
-# Larger constants are passed to the importer as inputs, so that it does not copy them.
-_MOST_INLINE_ELEMENTS = 1024
+_WRONG_WHEN: dict[str, Callable[[Node], Any]] = {"RoiAlign": lambda node: node.get("mode") == "max"}
 
 
 @functools.cache
 def _operators() -> set[str]:
     from tvm.relax.frontend.onnx import onnx_frontend
 
-    return {name for name in onnx_frontend._get_convert_map() if not any(part in name for part in _DYNAMIC)}
+    names = filter(onnx.defs.has, onnx_frontend._get_convert_map())
+    return {name for name in names if not any(part in name for part in _DYNAMIC)}
 
 
 def relax_converts(domain: str, op: str) -> bool:
-    return op in _MICROSOFT if domain == "com.microsoft" else not domain and op in _operators()
+    """Only ONNX's own operators, since its inference is what their results are held against."""
+    return not domain and op in _operators()
 
 
-def through_relax(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
+def through_relax(proto: Any, node: Node, opsets: dict[str, int]) -> list[Any]:
     if node.op in _WRONG_WHEN and _WRONG_WHEN[node.op](node):
         raise ValueError("this combination of its attributes is unsupported")
+    forms = inferred(proto, node, opsets)
+    if any(wanted and number not in forms for number, wanted in enumerate(node.wanted)):
+        raise ValueError("ONNX cannot infer the types of its outputs")
+    dtype, sizes = forms[0]
+    if len(forms) == 1 and sizes and 0 in sizes and None not in sizes:
+        return [filled([size or 0 for size in sizes], 0, dtype)]
     # Relax would sum halves as halves.
-    half = next((each.dtype for each in filter(None, node.inputs) if each.dtype in ("float16", "bfloat16")), None)
-    widened = [cast(each, "float32") if each and each.dtype == half else each for each in node.inputs]
-    results = _lower(proto, dataclasses.replace(node, inputs=widened), opsets)
-    return [cast(each, half) if half and each.dtype == "float32" else each for each in results]
+    widened = [cast(each, "float32") if each and each.dtype in _HALVES else each for each in node.inputs]
+    results = dict(enumerate(_lower(proto, dataclasses.replace(node, inputs=widened), opsets)))
+    return [wanted and _held(results.get(number), number, forms[number]) for number, wanted in enumerate(node.wanted)]
+
+
+def _held(result: Tensor | None, number: int, form: Form) -> Tensor:
+    """A result of Relax's, if it has the type and the shape that ONNX infers."""
+    dtype, sizes = form
+    if result is None:
+        raise ValueError(f"its output {number} is unsupported")
+    if result.dtype != ("float32" if dtype in _HALVES else dtype) or not fits(result.shape, sizes):
+        found = f"{result.dtype} {result.shape}"
+        raise ValueError(f"Relax makes its output {number} {found}, where ONNX infers {dtype} {sizes}")
+    return cast(result, dtype)
 
 
 def _lower(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
     from tvm import relax, transform
     from tvm.relax.frontend.onnx import from_onnx
 
-    model, parameters = _model_of(proto, node, opsets)
+    model, parameters = model_of(proto, node, opsets)
     passes = relax.transform
     pipeline = [
         passes.DecomposeOpsForInference(),
@@ -69,34 +78,12 @@ def _lower(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         module = transform.Sequential(pipeline)(from_onnx(model, opset=node.opset))
     main = module["main"]
-    values: dict[Any, Any] = dict(zip(main.params, parameters, strict=True))
+    values: dict[Any, Any] = dict(zip(main.params, parameters.values(), strict=True))
     for block in main.body.blocks:
         for binding in block.bindings:
             values[binding.var] = _translate(binding.value, values, module)
     results = _translate(main.body.body, values, module)
     return results if isinstance(results, list) else [results]
-
-
-def _model_of(proto: Any, node: Node, opsets: dict[str, int]) -> tuple[Any, list[Tensor]]:
-    """A model of this one node, and the tensors that are its inputs."""
-    single = onnx.NodeProto()
-    single.CopyFrom(proto)
-    single.input[:] = ["" if tensor is None else f"x{number}" for number, tensor in enumerate(node.inputs)]
-    single.output[:] = [f"y{number}" for number in range(len(proto.output))]
-    declared, weights, parameters = [], [], []
-    for name, tensor in zip(single.input, node.inputs, strict=True):
-        if tensor is None:
-            continue
-        if tensor.known and tensor.size <= _MOST_INLINE_ELEMENTS:
-            weights.append(onnx.numpy_helper.from_array(np.array(tensor.data), name))
-        else:
-            element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
-            declared.append(onnx.helper.make_tensor_value_info(name, element, tensor.shape))
-            parameters.append(tensor)
-    outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in single.output]
-    graph = onnx.helper.make_graph([single], "node", declared, outputs, weights)
-    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
-    return onnx.helper.make_model(graph, opset_imports=imports), parameters
 
 
 def _translate(value: Any, values: dict[Any, Any], module: Any) -> Any:

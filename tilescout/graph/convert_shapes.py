@@ -1,16 +1,16 @@
-"""Converters for operators that rearrange or pick elements."""
+"""Converters for operators that rearrange elements."""
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape
-from tilescout.graph.node import FLOATS, Declined, Node, axis_of, converts
+from tilescout.graph.convert_indexing import gather
+from tilescout.graph.node import FLOATS, Node, axis_of, converts
+from tilescout.graph.reader import dtype_of
 from tilescout.graph.tensor import Tensor, constant, filled
-from tilescout.ops import layers
 
 
 @converts("Identity")
@@ -22,7 +22,7 @@ def _identity(node: Node) -> Tensor:
 def _dropout(node: Node) -> list[Tensor]:
     if node[2] is not None and (not node[2].known or node[2].scalar):
         raise ValueError("training mode is unsupported")
-    return [node[0], filled(node[0].shape, 1, "bool")]
+    return [node[0], filled(node[0].shape, 1, "bool" if node.opset >= 10 else node[0].dtype)]
 
 
 @converts("Shape")
@@ -143,6 +143,8 @@ def _pad(node: Node) -> Tensor:
 @converts("CumSum")
 def _cumulative_sum(node: Node) -> Tensor:
     x = cast(node[0], "float32" if node[0].dtype in FLOATS else node[0].dtype)
+    if not x.size:
+        return node[0]
     axis = axis_of(node.numbers(1)[0], x.rank)
     length, backward = x.shape[axis], node.get("reverse")
 
@@ -158,41 +160,15 @@ def _cumulative_sum(node: Node) -> Tensor:
     return cast(x, node[0].dtype)
 
 
-@converts("Gather")
-def _gather(node: Node) -> Tensor:
-    x, indices = node.inputs
-    axis = axis_of(node.get("axis", 0), x.rank)
-    node.guard(indices, x.shape[axis])
-    return gather(x, indices, axis)
+@converts("Trilu")
+def _triangle(node: Node) -> Tensor:
+    x = node[0]
+    diagonals = apply("subtract", *(algebra.positions(x.shape, x.rank - back) for back in (1, 2)))
+    edge = constant(0) if node[1] is None else reshape(node[1], ())
+    return apply("where", apply("less_equal", *(edge, diagonals)[:: 1 if node.get("upper", 1) else -1]), x, 0)
 
 
-def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    if indices.rank == 1 and (order := algebra.layout_of(x)):
-        return algebra.in_layout(gather(x.inputs[0], indices, order[axis]), order)
-    extent, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    if x.known and indices.known:
-        return constant(np.take(x.data, indices.data, axis))
-    if indices.scalar is not None:
-        return reshape(algebra.narrow(x, axis, range(indices.scalar % extent, indices.scalar % extent + 1)), shape)
-    if not extent and indices.size:
-        raise ValueError("it gathers from an empty axis")
-    layer = layers.Gather(math.prod(x.shape[:axis]), extent, math.prod(x.shape[axis + 1 :]), indices.size, x.dtype)
-    return Tensor("layer", (x, cast(indices, "int64")), shape, x.dtype, {"layer": layer})
-
-
-@converts("GatherElements", "ScatterElements", "Scatter", "GatherND", "ScatterND")
-def _indexed(node: Node) -> Any:
-    """Relax's code for these trusts its indices, so they are checked, and brought into range, on their way to it."""
-    x, indices = node[0], cast(node[1], "int64")
-    if node.op.endswith("ND"):
-        first = node.get("batch_dims", 0)
-        extents = x.shape[first : first + indices.shape[-1]]
-        for place, extent in enumerate(extents):
-            node.guard(algebra.narrow(indices, indices.rank - 1, range(place, place + 1)), extent)
-        limits = constant(extents, indices.dtype)
-    else:
-        limits = constant(x.shape[axis_of(node.get("axis", 0), x.rank)], indices.dtype)
-        node.guard(indices, limits.scalar)
-    forward = apply("where", apply("less", indices, 0), apply("add", indices, limits), indices)
-    node.inputs[1] = apply("minimum", apply("maximum", forward, 0), apply("subtract", limits, 1))
-    raise Declined
+@converts("EyeLike")
+def _eye_like(node: Node) -> Tensor:
+    dtype = dtype_of(node.get("dtype")) if node.get("dtype") else node[0].dtype
+    return cast(constant(np.eye(*node[0].shape, k=node.get("k", 0), dtype=bool)), dtype)

@@ -28,7 +28,8 @@ def _layer(tensor: Tensor, inline: set[Tensor]) -> Tensor | None:
         layer = layers.Concat(rows, tuple(each.size // rows for each in tensor.inputs), tensor.dtype)
     elif tensor.op == "reduce":
         shape, first, end = tensor.inputs[0].shape, tensor["first"], tensor["last"] + 1
-        layer = layers.Reduce(tensor["kind"], *map(math.prod, (shape[:first], shape[first:end], shape[end:])))
+        outer, extent, inner = map(math.prod, (shape[:first], shape[first:end], shape[end:]))
+        layer = layers.Reduce(tensor["kind"], outer, extent, inner, tensor.dtype)
     elif tensor.op == "view" or (tensor.op in ELEMENTWISE and tensor not in inline):
         return _fused(tensor, inline)
     else:

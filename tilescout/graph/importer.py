@@ -1,9 +1,9 @@
 """From an ONNX graph to tensors with fixed shapes."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,28 @@ from tilescout.errors import Error, ModelError
 from tilescout.graph import (  # noqa: F401  (they register their converters)
     convert_arithmetic,
     convert_attention,
+    convert_indexing,
     convert_microsoft,
+    convert_pools,
     convert_products,
     convert_quantised,
+    convert_reductions,
     convert_resize,
     convert_shapes,
 )
+from tilescout.graph.algebra import cast, reshape, widened
 from tilescout.graph.convert_relax import relax_converts, through_relax
 from tilescout.graph.definitions import definition_of, is_defined
-from tilescout.graph.node import CONVERTERS, FLOATS, Declined, Node
+from tilescout.graph.inference import fits, inferred, model_of
+from tilescout.graph.node import CONVERTERS, FLOATS, Declined, Node, axis_of
 from tilescout.graph.reader import OnnxFile, Shapes, dtype_of, onnx
 from tilescout.graph.tensor import Graph, Tensor, constant, filled
 from tilescout.ops.fields import MOST_ELEMENTS
 
 _TYPES = {*FLOATS, "float64", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 _NODES_LISTED = 5
+# Their definitions sum over a whole batch, which overflows in float16.
+_LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
 
 def import_graph(file: OnnxFile, shapes: Shapes | None) -> Graph:
@@ -90,7 +97,7 @@ class _Scope:
 
     file: OnnxFile
     graph: Graph
-    names: dict[str, Any]
+    names: MutableMapping[str, Any]
     opsets: dict[str, int]
     # In a definition, the model's node that it defines.
     owner: str = ""
@@ -113,17 +120,14 @@ class _Scope:
 
     def convert_node(self, proto: Any) -> None:
         label = self.owner or _name(proto)
-        inputs = [self._find(name, f"node {label}") if name else None for name in proto.input]
-        for each in filter(None, inputs):
-            _usable(each)
+        inputs = [_settled(self._find(name, f"node {label}")) if name else None for name in proto.input]
         attributes = {each.name: _attribute(self.file, each) for each in proto.attribute}
         wanted = [bool(name) for name in proto.output]
         node = Node(proto.op_type, label, inputs, attributes, wanted, self.opsets.get("", 1), self.graph)
-        results = self._results(proto, node)
+        results = self._results(proto, _with_modern_broadcasting(node))
         for number, name in enumerate(proto.output):
             if name:
-                result = _usable(results[number])
-                self.names[name] = result if result.size else filled(result.shape, 0, result.dtype)
+                self.names[name] = _settled(results[number])
                 self.names[name].credit(label)
 
     def _find(self, name: str, user: str) -> Tensor:
@@ -139,12 +143,17 @@ class _Scope:
         if node.op == "If":
             if not node[0].known:
                 raise ValueError("its condition depends on the values of the inputs")
-            return self.convert_graph(node.get("then_branch" if node[0].scalar else "else_branch"))
+            # What a branch names is its own, and may hide a name outside it.
+            branch = replace(self, names=ChainMap({}, self.names))
+            return branch.convert_graph(node.get("then_branch" if node[0].scalar else "else_branch"))
         if converter := CONVERTERS.get(_full_name(proto)):
             with suppress(Declined):
                 results = converter(node)
                 return results if isinstance(results, list) else [results]
         if not _domain(proto):
+            # A loss's definition is exact near zero, and ONNX's reference is not.
+            if node.op in _LOSSES:
+                return self._expand_widened(proto, node)
             if all(each.known for each in filter(None, node.inputs)):
                 return _evaluate(proto, node, self.opsets)
             if function := definition_of(proto, node):
@@ -161,15 +170,36 @@ class _Scope:
             scope.convert_node(proto)
         return [names.get(name) for name in function.output]
 
+    def _expand_widened(self, proto: Any, node: Node) -> list[Any]:
+        wide = replace(node, inputs=[widened(each) if each and each.dtype in FLOATS else each for each in node.inputs])
+        return [each and cast(each, node[0].dtype) for each in self._expand(definition_of(proto, wide), wide)]
 
-def _evaluate(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
-    """Fold a node of constants with ONNX's own reference."""
+
+def _with_modern_broadcasting(node: Node) -> Node:
+    """Before opset 7, `axis` said where the second operand's axes lie among the first's."""
+    if node.opset >= 7 or not node.get("broadcast") or "axis" not in node.attributes or node[1].size == 1:
+        return node
+    first, second = node.inputs
+    axis = axis_of(node.get("axis"), first.rank)
+    if axis + second.rank > first.rank:
+        raise ValueError(f"the shape {second.shape} does not fit in {first.shape} from axis {axis}")
+    return replace(node, inputs=[first, reshape(second, second.shape + (1,) * (first.rank - axis - second.rank))])
+
+
+def _evaluate(proto: Any, node: Node, opsets: dict[str, int]) -> list[Any]:
+    """Fold a node of constants with ONNX's own reference, which often gives a wider type than it should."""
     from onnx.reference import ReferenceEvaluator
 
-    feeds = {name: np.array(each.data) for name, each in zip(proto.input, node.inputs, strict=True) if name}
-    inputs, outputs = ([onnx.helper.make_empty_tensor_value_info(n) for n in names] for names in (feeds, proto.output))
-    body = onnx.helper.make_graph([proto], "node", inputs, outputs)
-    return list(map(constant, ReferenceEvaluator(body, opsets=opsets).run(None, feeds)))
+    forms, (model, parameters) = inferred(proto, node, opsets), model_of(proto, node, opsets)
+    with np.errstate(all="ignore"):
+        values = ReferenceEvaluator(model).run(None, {name: np.array(each.data) for name, each in parameters.items()})
+    results: list[Any] = [None] * len(node.wanted)
+    for number, value in zip(np.flatnonzero(node.wanted).tolist(), map(constant, values), strict=True):
+        dtype, sizes = forms.get(number, (value.dtype, None))
+        if not fits(value.shape, sizes):
+            raise ValueError(f"ONNX's reference gives the shape {value.shape}, and its inference {sizes}")
+        results[number] = cast(value, dtype)
+    return results
 
 
 def _attribute(file: OnnxFile, attribute: Any) -> Any:
@@ -177,6 +207,11 @@ def _attribute(file: OnnxFile, attribute: Any) -> Any:
     if isinstance(value, onnx.TensorProto):
         return file.array(value)
     return value.decode() if isinstance(value, bytes) else value
+
+
+def _settled(tensor: Tensor) -> Tensor:
+    """A tensor of no elements is a constant, so that no layer reads or writes one."""
+    return tensor if _usable(tensor).size else filled(tensor.shape, 0, tensor.dtype)
 
 
 def _usable(tensor: Tensor) -> Tensor:

@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilescout.errors import WorkloadError
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, broadcast, cast, reshape, with_rank
-from tilescout.graph.convert_arithmetic import layer_norm
 from tilescout.graph.convert_attention import SWAP_HEADS, attention
 from tilescout.graph.convert_products import convolve
+from tilescout.graph.convert_reductions import layer_norm
 from tilescout.graph.kernels import integer_product, matmul, revised
 from tilescout.graph.node import FLOATS
 from tilescout.graph.tensor import Tensor, constant
@@ -93,7 +94,10 @@ def quantised_product(tensor: Tensor) -> Tensor | None:
         return None
     fields = {name: value for name, value in work.fields.items() if name != "dtype"}
     product = matmul if isinstance(work, Matmul) else functools.partial(convolve, Conv2d, **fields)
-    sums = integer_product(product, x, reshape(x_zero, ()), weight, reshape(zero, (zero.size,)))
+    try:
+        sums = integer_product(product, x, reshape(x_zero, ()), weight, reshape(zero, (zero.size,)))
+    except WorkloadError:  # so long a sum could overflow int32
+        return None
     return apply("multiply", cast(sums, "float32"), apply("multiply", reshape(scale, (scale.size,)), x_scale))
 
 

@@ -67,6 +67,10 @@ class OnnxFile:
         weights = {each.name for each in self.proto.graph.initializer}
         return [each for each in self.proto.graph.input if each.name not in weights]
 
+    def require_tensors(self) -> None:
+        for each in self.inputs:
+            _dimensions(each)
+
     def array(self, tensor: Any) -> np.ndarray:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor = onnx.TensorProto(

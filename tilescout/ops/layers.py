@@ -112,17 +112,38 @@ class Gather(Layer):
 
 
 @dataclass(frozen=True)
+class Scatter(Layer):
+    """A copy of x, then out[indices[j], i] = updates[j, i] for each j, with indices read as Gather reads them.
+
+    A `kind` of sum, prod, max or min combines each update with what is there.
+    """
+
+    kind: str | None
+    extent: int
+    inner: int
+    count: int
+    dtype: str
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        size = self.extent * self.inner
+        x, updates, out = _flat(self.dtype, x=size, updates=self.count * self.inner, out=size)
+        return x, *_flat("int64", indices=self.count), updates, out
+
+
+@dataclass(frozen=True)
 class Reduce(Layer):
-    """The sum, mean, max or min over the middle axis of three."""
+    """The sum, mean, prod, max, min or Euclidean norm over the middle axis of three, in a type of 32 or 64 bits."""
 
     kind: str
     outer: int
     extent: int
     inner: int
+    dtype: str = "float32"
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return _flat(x=self.outer * self.extent * self.inner, out=self.outer * self.inner)
+        return _flat(self.dtype, x=self.outer * self.extent * self.inner, out=self.outer * self.inner)
 
     @property
     def label(self) -> str:
@@ -131,7 +152,7 @@ class Reduce(Layer):
 
 @dataclass(frozen=True)
 class Extremes(Layer):
-    """The least and the greatest of some values and zero, which is the range that dynamic quantisation covers."""
+    """The least and the greatest of some values and zero, passing over NaN: the range of dynamic quantisation."""
 
     size: int
 
@@ -181,11 +202,12 @@ class Pool(Layer):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     pad_before: tuple[int, ...]
+    dtype: str = "float32"
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         planes = self.images * self.channels
-        return _flat(x=planes * math.prod(self.size), out=planes * math.prod(self.out_size))
+        return _flat(self.dtype, x=planes * math.prod(self.size), out=planes * math.prod(self.out_size))
 
     @property
     def label(self) -> str:
