@@ -247,3 +247,12 @@ def test_a_quantised_sum_too_long_for_int32_is_in_floats(body):
     compiled = ts.compile(model("(uint8[1, 86528] x) => (uint8[1, 2] y)", body, w=w, scale=0.01, step=3e3, **zeros))
     assert [work.dtype for work in workloads(compiled)] == ["float32"]
     np.testing.assert_array_equal(compiled(x)["y"], np.rint(x.astype(float) @ w * 1e-4 / 3e3) + 128)
+
+
+@pytest.mark.parametrize("dtype", [f32, np.uint8])
+def test_a_resize_passes_the_check_of_the_whole_model(dtype):
+    image = random.integers(0, 256, (1, 2, 14, 14)).astype(dtype)
+    modes = ("nearest", "linear", "cubic")
+    nearest, *_ = run([Case("Resize", [image, None, None, [1, 2, 19, 19]], None, {"mode": mode}) for mode in modes])
+    # Pixel 9 lies exactly between 6 and 7.
+    assert nearest[0, 0, 9, 9] == image[0, 0, 6, 6]
