@@ -71,6 +71,8 @@ class Judge:
                 return "the sample inputs lead to an integer division by zero"
             if node.op_type.startswith("Cast") and not _fits(inputs[0], values[node.output[0]].dtype):
                 return "the sample inputs lead to a cast out of range"
+            if fault := _fault_of_references(node, inputs, self.reference.file.opsets.get("", 1)):
+                return fault
         return None
 
     @property
@@ -79,8 +81,12 @@ class Judge:
 
     def _only_ties(self, error: np.ndarray) -> bool:
         """A quantiser's results are one step apart wherever a value lies halfway."""
-        quantises = any(map(_quantises, self.segment.nodes)) and not is_float(self.segment.values[self.segment.name])
-        return bool(quantises and error.max() <= 1 and np.count_nonzero(error) <= error.size // 200)
+        if is_float(self.segment.values[self.segment.name]) or error.max() > 1:
+            return False
+        # ONNX Runtime truncates an interpolated integer, and ONNX's evaluator rounds it.
+        if any(node.op_type in ("Resize", "Upsample") for node in self.segment.nodes):
+            return True
+        return any(map(_quantises, self.segment.nodes)) and bool(np.count_nonzero(error) <= error.size // 200)
 
     def _beyond_spread(self, wrong: np.ndarray, error: np.ndarray, allowed: np.ndarray) -> np.ndarray:
         expected, spread = self.segment.values[self.segment.name], np.zeros(error.shape)
@@ -116,6 +122,21 @@ class Judge:
                 return {name: moved(x, node.op_type in _SATURATING) for name, x in results.items()}
 
         return run
+
+
+def _fault_of_references(node: Any, inputs: list[np.ndarray], opset: int) -> str | None:
+    """Where neither reference follows ONNX's specification."""
+    attributes = {each.name: each for each in node.attribute}
+    nearest = "mode" not in attributes or attributes["mode"].s == b"nearest"
+    if any(is_float(each) and (each != each).any() for each in inputs):
+        return "the references differ on a constant NaN"
+    if node.op_type == "Pow" and not is_float(inputs[0]):
+        return "the references round the powers of integers"
+    if node.op_type == "Resize" and nearest and any(node.input[3:]):
+        return "the references round the place of a nearest pixel"
+    if opset < 9 and ({"broadcast", "axis"} <= {*attributes} or "spatial" in attributes or node.op_type == "PRelu"):
+        return f"the references do not broadcast as opset {opset} does"
+    return None
 
 
 def _quantises(node: Any) -> bool:
