@@ -155,7 +155,7 @@ class _Part:
         heads, writer, lanes, state = self.heads, self.heads.writer, self.lanes, self.state
         for row in writer.loop("row", self.rows):
             query, scores = row % heads.work.q_len, self.scores.at(row, 0)
-            heads.add_mask(scores, self.sequence, query, start, keys, lanes)
+            heads.apply_mask(scores, self.sequence, query, start, keys, lanes)
             before = writer.let("before", state.floats(row, self.peak))
             visible = smaller(keys, heads.visible(self.length, query) - start)
             peak, total = weigh_row(writer, scores, keys, visible, before, lanes)

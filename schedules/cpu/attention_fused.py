@@ -187,7 +187,8 @@ class _Panel:
             multiply(writer, tile, [source.at(key, 0) for key in own], state.queries, work.dim, self.knobs)
             for row, vector in tile.places() if state.mask else ():
                 assert state.mask
-                tile[row, vector] += state.mask.floats(start + own[row], vector * lanes, lanes)
+                mask = state.mask.floats(start + own[row], vector * lanes, lanes)
+                tile[row, vector] = self.heads.masked(tile[row, vector], mask)
             seen_by_all = self.heads.visible(length, self.first) - start
             for _ in writer.when(work.causal and own[-1] >= seen_by_all):
                 for row, vector in tile.places():

@@ -88,7 +88,7 @@ class Plain(Family[Attention, Cpu]):
         multiply(first, knobs, lambda batch: heads.queries(batch // work.heads, batch % work.heads), "k", store_scores)
         for batch, query in each_item(writer, target.threads, work.flops // 4, batch=first.batches, query=work.q_len):
             row = scores.at(batch * work.q_len + query, 0)
-            heads.add_mask(row, batch // work.heads, query, 0, work.kv_len, lanes)
+            heads.apply_mask(row, batch // work.heads, query, 0, work.kv_len, lanes)
             _, total = weigh_row(writer, row, work.kv_len, heads.visible(work.kv_len, query), splat(NO_PEAK, 1), lanes)
             totals.store(batch * work.q_len + query, normaliser(total))
         own = second.default(copies_right=True) | {name: knobs[name] for name in ("m_block", "order", "unroll")}

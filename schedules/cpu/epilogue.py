@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 
-from tvm import tirx
-
 from tilescout.intrinsics import elementary
 from tilescout.intrinsics.requantise import requantise
-from tilescout.intrinsics.vector import Expression, constant_like, convert, lanes_of, narrow, splat, widen
+from tilescout.intrinsics.vector import Expression, Let, convert, lanes_of, narrow, splat, widen
+from tilescout.ops.activations import form_of
 from tilescout.ops.contraction import BYTE_TYPES, Contraction
 from tilescout.schedules.writer import Array, Index, Writer
+
+_ACTIVATIONS: dict[str, Callable[[Let, Expression], Expression]] = {
+    "none": lambda let, value: value,
+    "relu": lambda let, value: elementary.relu(value),
+    "gelu": elementary.gelu,
+}
 
 
 class Epilogue:
@@ -38,10 +43,7 @@ class Epilogue:
             value = value + (by_channel(bias) if bias.dtype == "int32" else widen(by_channel(bias), bias.dtype))
         if work.residual:
             value = value + widen(arrays["residual"].load(place, lanes_of(value), valid), work.out_dtype)
+        value = form_of(work.act, _ACTIVATIONS)(let, value)
         if to_bytes:
             value = requantise(let, value, by_channel(arrays["scale"]), work.out_zero_point, work.out_dtype)
-        if work.act == "relu":
-            value = tirx.max(constant_like(work.out_zero_point, value), value) if to_bytes else elementary.relu(value)
-        elif work.act == "gelu":
-            value = elementary.gelu(let, value)
         self.out.store(place, narrow(let, value, work.out_dtype), valid)

@@ -1,5 +1,7 @@
 """The frame of an attention program: its parameters, and where each head's rows lie."""
 
+import math
+
 from tilescout.intrinsics.vector import Expression, convert, splat, widen
 from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.matrix import Matrix, choose
@@ -43,20 +45,29 @@ class Heads:
         return length + (query + 1 - self.work.q_len) if self.work.causal else length
 
     def mask(self, sequence: Index, query: Index, key: Index, lanes: int) -> Expression:
-        """What the mask adds to the scores of neighbouring keys."""
+        """The mask of neighbouring keys, in the form that `masked` takes: a term to add, or a ceiling."""
         work = self.work
         loaded = self.arrays["mask"].load((sequence * work.q_len + query) * work.kv_len + key, lanes)
         if work.mask == "add":
             return widen(loaded, work.dtype)
-        return choose(loaded > splat(0, lanes, "uint8"), splat(0.0, lanes), splat(HIDDEN, lanes))
+        return choose(loaded > splat(0, lanes, "uint8"), splat(math.inf, lanes), splat(HIDDEN, lanes))
 
-    def add_mask(self, scores: Matrix, sequence: Index, query: Index, first: Index, keys: Index, lanes: int) -> None:
+    def masked(self, score: Expression, mask: Expression) -> Expression:
+        """Under a ceiling, a hidden NaN is gone. A visible one becomes infinity, whose weight is NaN again."""
+        if self.work.mask == "add":
+            return score + mask
+        score, ceiling = self.writer.let("score", score), self.writer.let("ceiling", mask)
+        # One instruction on x86, as the addition is.
+        return choose(score < ceiling, score, ceiling)
+
+    def apply_mask(self, scores: Matrix, sequence: Index, query: Index, first: Index, keys: Index, lanes: int) -> None:
         """To one query's row of scores, which starts at the key `first`."""
         whole = keys // lanes
         for count, stop, start in ((lanes, whole, 0), (1, keys, whole * lanes)) if self.work.mask else ():
             for step in self.writer.loop("key", stop, start):
                 key = step * count
-                scores.store(0, key, scores.floats(0, key, count) + self.mask(sequence, query, first + key, count))
+                mask = self.mask(sequence, query, first + key, count)
+                scores.store(0, key, self.masked(scores.floats(0, key, count), mask))
 
     def program(self) -> Program:
         return Program(module(main=self.writer), {"scratch_bytes": self.writer.scratch_bytes})

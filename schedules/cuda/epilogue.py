@@ -1,19 +1,32 @@
 """What happens to sums between the registers and the output, at once or after a split along the terms."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tvm import tirx
 
 from tilescout.intrinsics import ptx_math, ptx_memory
 from tilescout.intrinsics.ptx import Expression
 from tilescout.intrinsics.requantise import requantise
+from tilescout.intrinsics.vector import Let, element_type
+from tilescout.ops.activations import form_of
 from tilescout.ops.contraction import BYTE_TYPES, Contraction
 from tilescout.schedules.cuda.vectors import aligned_run, load_run, store_run
 from tilescout.schedules.cuda.writer import Call, KernelWriter, divide
 from tilescout.schedules.writer import Index, ceil_div
 
 _THREADS = 256
+
+
+def _relu(let: Let, total: Expression) -> Expression:
+    return tirx.max(total, 0) if element_type(total) == "int32" else ptx_math.relu(let("total", total))
+
+
+_ACTIVATIONS: dict[str, Callable[[Let, Expression], Expression]] = {
+    "none": lambda let, total: total,
+    "relu": _relu,
+    "gelu": ptx_math.gelu,
+}
 
 
 def finish(
@@ -32,12 +45,8 @@ def finish(
         total = total + bias
     if work.residual:
         total = total + residual
-    if to_bytes:
-        total = requantise(writer.let, total, scale, work.out_zero_point, work.out_dtype)
-    if work.act == "relu":
-        integer = to_bytes or work.out_dtype == "int32"
-        return tirx.max(total, work.out_zero_point) if integer else ptx_math.relu(writer.let("total", total))
-    return ptx_math.gelu(writer.let, total) if work.act == "gelu" else total
+    total = form_of(work.act, _ACTIVATIONS)(writer.let, total)
+    return requantise(writer.let, total, scale, work.out_zero_point, work.out_dtype) if to_bytes else total
 
 
 def store_results(

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tilescout.deploy.artifact import Bounds, Operand
+from tilescout.ops.activations import ACTIVATIONS
 from tilescout.ops.fields import choice, field, flag, whole
 from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload
 
@@ -26,7 +27,7 @@ class Contraction(Workload):
     dtype: str = field(choice(*FLOAT_TYPES, *BYTE_TYPES), "float32")
     out_dtype: str = field(choice(*FLOAT_TYPES, "int32", *BYTE_TYPES), None)
     bias: bool = field(flag, False)
-    act: str = field(choice("none", "relu", "gelu"), "none")
+    act: str = field(choice(*ACTIVATIONS), "none")
     residual: bool = field(flag, False)
     zero_point: int = field(whole(-128, 255), 0)
     out_zero_point: int = field(whole(-128, 255), 0)
@@ -92,16 +93,10 @@ class Contraction(Workload):
             total += by_channel("bias", np.float64)
         if self.residual:
             total += arrays["residual"].astype(np.float64)
+        total = ACTIVATIONS[self.act].reference(total)
         if self.out_dtype in BYTE_TYPES:
             # 64 bits of mantissa or more, where the platform has them, make the product exact.
             total = np.rint(total.astype(np.longdouble) * by_channel("scale", np.longdouble)).astype(np.float64)
-        if self.act == "relu":
-            np.maximum(total, 0, out=total)
-        elif self.act == "gelu":
-            from scipy.special import ndtr  # slow to import
-
-            total *= ndtr(total)
-        if self.out_dtype in BYTE_TYPES:
             limits = np.iinfo(self.out_dtype)
             total = np.clip(total + self.out_zero_point, limits.min, limits.max)
         return total
@@ -151,10 +146,7 @@ class Contraction(Workload):
                 value += tensors["bias"][channel].astype(working)
             if self.residual:
                 value += tensors["residual"][index].astype(working)
-            if self.act == "relu":
-                value = tirx.max(tirx.const(0, working), value)
-            elif self.act == "gelu":
-                value = value * 0.5 * (1 + tirx.erf(value * math.sqrt(0.5)))
+            value = ACTIVATIONS[self.act].definition(value)
             if self.out_dtype in BYTE_TYPES:
                 limits = np.iinfo(self.out_dtype)
                 value = tirx.nearbyint(value.astype("float64") * tensors["scale"][channel].astype("float64"))
@@ -170,7 +162,7 @@ class Contraction(Workload):
         floats_out = self.out_dtype in FLOAT_TYPES
         self._require(self.quantised or floats_out, f"out_dtype={self.out_dtype} needs dtype=int8 or uint8.")
         self._require(self.quantised or not self.narrow_weights, "narrow_weights=1 needs dtype=int8 or uint8.")
-        self._require(floats_out or self.act != "gelu", "act=gelu needs a float out_dtype.")
+        self._require(floats_out or self.act in ("none", "relu"), f"act={self.act} needs a float out_dtype.")
         self._require(floats_out or not self.residual, "residual=1 needs a float out_dtype.")
         for name, owner in (("zero_point", "dtype"), ("out_zero_point", "out_dtype")):
             value, dtype = getattr(self, name), getattr(self, owner)
