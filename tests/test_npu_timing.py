@@ -42,7 +42,7 @@ def test_the_worked_example():
     assert (single.peak_local_bytes, double.peak_local_bytes) == (8192, 12288)
     assert (double.cores, double.waves, double.k_blocks) == (64, 16, 32)
     assert double.unit_calls == 1024 * 32
-    assert double.checked == "all 1,048,576 elements against the NumPy reference"
+    assert double.checked.startswith("all 1,048,576 elements against the NumPy reference; guard bytes")
 
 
 @pytest.mark.parametrize("load", [8, 31, 32, 33, 80])

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+import wrong_families
 from families import SMALL, register_faulty
 
 import tilescout as ts
@@ -55,6 +56,13 @@ def test_the_server_outlives_kernels_that_crash_and_hang(board, monkeypatch):
     result = ts.tune(SMALL, threads=1, family="faulty", rpc=board)
     outcomes = {record.knobs["fault"]: record.outcome for record in result.records}
     assert outcomes == {"crash": "crash", "hang": "timeout", "wrong": "wrong", "none": "ok"}
+
+
+def test_guard_bytes_and_inputs_are_watched_on_a_board(board):
+    wrong_families.register("matmul", "none", "past the output", "changed input")
+    result = ts.tune("matmul:m=8,n=16,k=24", threads=1, family="wrong", rpc=board)
+    causes = {record.cause for record in result.records}
+    assert causes == {None, "it wrote 4 bytes past the end of out", "it changed its input a"}
 
 
 def test_what_a_board_cannot_do_is_refused(board):

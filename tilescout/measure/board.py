@@ -16,9 +16,9 @@ import numpy as np
 
 from tilescout import targets
 from tilescout.deploy import host
-from tilescout.deploy.artifact import Artifact, numpy_type
+from tilescout.deploy.artifact import Artifact, Operand, numpy_type
 from tilescout.errors import BuildError, TargetError
-from tilescout.measure import timing
+from tilescout.measure import guards, timing
 from tilescout.measure.lab import LocalLab
 from tilescout.measure.rig import Leader, Measurement, Rig
 from tilescout.measure.trial import Lab, reach
@@ -28,6 +28,8 @@ from tilescout.targets import Target, board
 from tilescout.targets.cpu import INSTRUCTION_SETS, Cpu
 
 Address = tuple[str, int]
+# A module on the board, and the operands that it lays out.
+_Program = tuple[Any, tuple[Operand, ...]]
 _ANSWER_SECONDS = 30.0
 _HOW_TO_START = "On the board, run: python -m tvm.exec.rpc_server --host ADDRESS --port PORT"
 
@@ -92,6 +94,10 @@ class _Session:
         except (RuntimeError, OSError) as error:
             raise TargetError(f"{where} is not a working RPC server ({describe(error)}). {_HOW_TO_START}") from None
 
+    def call(self, module: Any, name: str, *tensors: Any) -> None:
+        """Unlike a plain call, it takes views into the middle of other tensors."""
+        self._guard["call_on_views"](module, name, *tensors)
+
     def load(self, library: bytes) -> Any:
         self.remote.upload(bytearray(library), name := next(self._names))
         try:
@@ -151,15 +157,32 @@ class BoardRig(Rig):
 
     def _call(self, artifact: Artifact) -> timing.Call:
         if artifact.library not in self._loaded:
-            module, operands = self._session.load(artifact.library), dict(self._operands)
-            for form in artifact.prepared:
-                operands[form.name] = self._place(np.zeros(form.shape, numpy_type(form.dtype)))
-                module[f"prepare_{form.name}"](self._operands[form.name], operands[form.name])
             dtype = numpy_type(artifact.output.dtype)
             sentinel = np.iinfo(dtype).max - 5 if dtype.kind in "iu" else np.nan
             out = self._place(np.full(artifact.output.shape, sentinel, dtype))
-            self._loaded[artifact.library] = _RemoteCall(module, self._device, [*operands.values(), out])
+            module, _ = program = self._load(artifact)
+            arguments = [*self._laid_out(program, self._operands), out]
+            self._loaded[artifact.library] = _RemoteCall(module, self._device, arguments)
         return self._loaded[artifact.library]
+
+    def _load(self, artifact: Artifact) -> _Program:
+        return self._session.load(artifact.library), artifact.prepared
+
+    def _bind(self, program: _Program, operands: dict[str, Any], out: Any) -> timing.Call:
+        return functools.partial(self._session.call, program[0], "main", *self._laid_out(program, operands), out)
+
+    def _laid_out(self, program: _Program, operands: dict[str, Any]) -> list[Any]:
+        (module, prepared), arguments = program, dict(operands)
+        for form in prepared:
+            arguments[form.name] = self._place(np.zeros(form.shape, numpy_type(form.dtype)))
+            self._session.call(module, f"prepare_{form.name}", operands[form.name], arguments[form.name])
+        return list(arguments.values())
+
+    def _inside(self, operand: Operand, placed: Any) -> Any:
+        return placed._create_view(operand.shape, operand.dtype, guards.guard_bytes(operand))
+
+    def _fetch(self, placed: Any) -> np.ndarray:
+        return placed.numpy()
 
     def _place(self, array: np.ndarray) -> Any:
         import tvm

@@ -11,7 +11,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { MOST_SOCKETS = 16, MOST_DESCRIPTORS = 1024, FFI_RAW_STRING = 8 };
+enum { MOST_SOCKETS = 16, MOST_DESCRIPTORS = 1024 };
+enum { FFI_BOOL = 2, FFI_TENSOR_POINTER = 7, FFI_RAW_STRING = 8, FFI_TENSOR = 70, FFI_HEADER = 24 };
 
 static void leave(int signal) { _exit(0); }
 
@@ -58,4 +59,47 @@ int __tvm_ffi_cpuinfo(void *self, const void *arguments, int32_t count, struct {
   result->padding = 0;
   result->text = text;
   return 0;
+}
+
+struct value {
+  int32_t type, padding;
+  char *pointer;
+};
+
+struct tensor {
+  char *data;
+  int32_t device[2], rank, dtype;
+  int64_t *shape, *strides;
+  uint64_t offset;
+};
+
+struct text {
+  const char *start;
+  size_t length;
+};
+
+int TVMFFIFunctionGetGlobal(const struct text *name, void **function);
+int TVMFFIFunctionCall(void *function, const struct value *arguments, int32_t count, struct value *result);
+int TVMFFIObjectDecRef(void *object);
+
+/* Takes a module, the name of one of its functions, and tensors to call that on. Kernels refuse a tensor with an
+ * offset, so each gets its own start instead. */
+int __tvm_ffi_call_on_views(void *self, const struct value *arguments, int32_t count, struct value *result) {
+  static const char name[] = "ffi.ModuleGetFunction";
+  void *look_up;
+  struct value function = {0}, wanted[] = {arguments[0], arguments[1], {FFI_BOOL}}, moved[count];
+  if (TVMFFIFunctionGetGlobal(&(struct text){name, sizeof name - 1}, &look_up)) return -1;
+  int status = TVMFFIFunctionCall(look_up, wanted, 3, &function);
+  TVMFFIObjectDecRef(look_up);
+  if (status) return status;
+  struct tensor tensors[count];
+  for (int each = 2; each < count; each++) {
+    tensors[each] = *(struct tensor *)(arguments[each].pointer + (arguments[each].type == FFI_TENSOR) * FFI_HEADER);
+    tensors[each].data += tensors[each].offset;
+    tensors[each].offset = 0;
+    moved[each] = (struct value){FFI_TENSOR_POINTER, 0, (char *)&tensors[each]};
+  }
+  status = TVMFFIFunctionCall(function.pointer, moved + 2, count - 2, result);
+  TVMFFIObjectDecRef(function.pointer);
+  return status;
 }

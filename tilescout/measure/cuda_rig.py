@@ -1,5 +1,6 @@
 """Check and time kernels on a GPU, whose workloads are large enough that NumPy needs every core to keep up."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -13,13 +14,14 @@ from threadpoolctl import threadpool_limits
 
 from tilescout.deploy import cuda_arrays, cuda_plan, host
 from tilescout.deploy import cuda_driver as driver
-from tilescout.deploy.artifact import Artifact, numpy_type
+from tilescout.deploy.artifact import Artifact, Operand, numpy_type
 from tilescout.deploy.cuda_arrays import DeviceArray
 from tilescout.deploy.kernel import Kernel
-from tilescout.measure import cuda_clock, timing
+from tilescout.measure import cuda_clock, guards, timing
 from tilescout.measure.rig import Leader, Measurement, Rig, Verdict
 from tilescout.ops import Attention, Matmul, Workload
 from tilescout.ops.contraction import Contraction
+from tilescout.ops.corner import Share
 from tilescout.targets import Target
 
 # Elements to compare at a time: few enough that NumPy's temporaries stay in a core's cache.
@@ -28,8 +30,6 @@ _PIECE = 1 << 17
 _SMALL_FLOPS, _SMALL_BYTES = 1e10, 1e8
 # A kernel that takes this long, and longer than its work would at this rate, has deadlocked.
 _HANG_SECONDS, _SLOWEST_RATE = 2.0, 1e11
-# A smaller workload, and the part of each array that it has, where that is not all of it.
-_Share = tuple[Workload, dict[str, Any]]
 
 
 class CudaRig(Rig):
@@ -49,7 +49,7 @@ class CudaRig(Rig):
             return work.reference(self.inputs)
         result = np.empty(work.output.shape)
 
-        def compute(share: _Share) -> None:
+        def compute(share: Share) -> None:
             part, places = share
             inputs = {name: array[places.get(name, ...)] for name, array in self.inputs.items()}
             result[places["out"]] = part.reference(inputs)
@@ -58,10 +58,10 @@ class CudaRig(Rig):
             _in_threads(compute, _heads(work) if isinstance(work, Attention) else _leading_shares(work))
         return result
 
-    def check(self, artifact: Artifact, error_growth: float = 1.0) -> Verdict:
+    def check(self, artifact: Artifact, error_growth: float = 1.0, earlier: str | None = None) -> Verdict:
         if not cuda_plan.unpack(artifact.library)[1]:
-            return Verdict("generated only: there is no nvcc to compile it")
-        return super().check(artifact, error_growth)
+            return Verdict(earlier or "generated only: there is no nvcc to compile it")
+        return super().check(artifact, error_growth, earlier)
 
     def measure(self, artifact: Artifact, error_growth: float = 1.0, leader: Leader | None = None) -> Measurement:
         result = super().measure(artifact, error_growth, leader)
@@ -77,13 +77,9 @@ class CudaRig(Rig):
 
     def check_call(self, call: timing.Call, error_growth: float) -> Verdict:
         expected = self.expected
-        with cuda_clock.exclusive():
-            # Bytes of 0xFF are NaN in every float type.
-            self._output.memory.fill(0x7A if numpy_type(self._output.dtype).kind in "iu" else 0xFF, 0)
-            result = call()
-            cuda_clock.wait_at_most(_HANG_SECONDS + self.work.flops / _SLOWEST_RATE)
-        actual = self._to_host(result)
-        if self._passed and self._passed[1] <= error_growth and _same_bits(actual, self._passed[0]):
+        self._output.memory.fill(guards.LARGE if numpy_type(self._output.dtype).kind in "iu" else guards.NAN, 0)
+        actual = self._to_host(self._complete(call))
+        if self._passed and self._passed[1] <= error_growth and guards.same_bits(actual, self._passed[0]):
             return self._passed[2]
         verdict = self.compare(actual, expected, error_growth)
         if verdict.problem is None:
@@ -110,6 +106,30 @@ class CudaRig(Rig):
     def _output(self) -> DeviceArray:
         return DeviceArray.zeros(self.work.output.shape, self.work.output.dtype)
 
+    def _race(self, calls: dict[str, timing.Call]) -> tuple[list[float], float]:
+        # A first call loads the code and lays the weights out, which is no part of its time.
+        for call in calls.values():
+            self._complete(call)
+        return super()._race(calls)
+
+    def _complete(self, call: timing.Call) -> Any:
+        with cuda_clock.exclusive():
+            result = call()
+            cuda_clock.wait_at_most(_HANG_SECONDS + self.work.flops / _SLOWEST_RATE)
+        return result
+
+    def _place(self, array: np.ndarray) -> DeviceArray:
+        return DeviceArray.from_numpy(array)
+
+    def _inside(self, operand: Operand, placed: DeviceArray) -> DeviceArray:
+        # A copy frees nothing: `placed` owns the memory, and outlives it.
+        window = copy.copy(placed.memory)
+        window.address, window.size = window.address + guards.guard_bytes(operand), operand.bytes
+        return DeviceArray(window, operand.shape, operand.dtype)
+
+    def _fetch(self, placed: DeviceArray) -> np.ndarray:
+        return placed.numpy()
+
     def _to_device(self, name: str) -> DeviceArray:
         if name not in self._on_device:
             self._on_device[name] = DeviceArray.from_numpy(self.inputs[name])
@@ -119,7 +139,7 @@ class CudaRig(Rig):
         return super()._to_host(result.cpu().contiguous()) if cuda_arrays.is_torch(result) else result.numpy()
 
 
-def _leading_shares(work: Contraction) -> Iterator[_Share]:
+def _leading_shares(work: Contraction) -> Iterator[Share]:
     field = "n" if not isinstance(work, Matmul) else "m" if work.batch is None else "batch"
     names = (work.factors[0], "residual", "out", *["b"] * (field == "batch"))
     total = work.output.shape[0]
@@ -128,18 +148,13 @@ def _leading_shares(work: Contraction) -> Iterator[_Share]:
         yield work.replace(**{field: min(step, total - start)}), dict.fromkeys(names, slice(start, start + step))
 
 
-def _heads(work: Attention) -> Iterator[_Share]:
+def _heads(work: Attention) -> Iterator[Share]:
     part = work.replace(batch=1, heads=work.group, kv_heads=1, pages=work.pages)
     for sequence, head in itertools.product(range(work.batch), range(work.kv_heads)):
         one, whole = slice(sequence, sequence + 1), slice(None)
         queries = work.in_layout(one, slice(head * work.group, (head + 1) * work.group), whole, whole)
         keys = work.in_layout(whole if work.page else one, slice(head, head + 1), whole, whole)
         yield part, {"q": queries, "out": queries, "k": keys, "v": keys, "mask": one, "lengths": one, "table": one}
-
-
-def _same_bits(first: np.ndarray, second: np.ndarray) -> bool:
-    bits = f"u{first.itemsize}"
-    return np.array_equal(first.view(bits), second.view(bits))
 
 
 def _in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:

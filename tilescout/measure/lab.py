@@ -32,6 +32,8 @@ _BUILD_SECONDS = 120.0
 _RUN_SECONDS = 20.0
 # A kernel slower than this many operations a second, even unscheduled, is taken to hang.
 _SLOWEST_RATE = 1e9
+# The full check runs it about this many times.
+_CHECK_RUNS = 4
 
 
 class _Crew:
@@ -218,7 +220,7 @@ class LocalLab(Lab):
                 # A wrong kernel may have written anywhere, and a GPU that has faulted stays so for its process.
                 self._runner.stop()
 
-        limit = self._time_limit or _RUN_SECONDS + contest.work.flops / _SLOWEST_RATE
+        limit = self._time_limit or _RUN_SECONDS + _CHECK_RUNS * contest.work.flops / _SLOWEST_RATE
         self._send(
             self._runner, measured, limit, jobs.measure, built.artifact, trial.family.error_growth, contest.leader
         )

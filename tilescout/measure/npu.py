@@ -68,13 +68,13 @@ class Rig(rig.Rig):
         if _small(self.work):
             super().warm_up()
 
-    def check(self, artifact: Artifact, error_growth: float = 1.0) -> Verdict:
+    def check(self, artifact: Artifact, error_growth: float = 1.0, earlier: str | None = None) -> Verdict:
         """Run the program whole, or if it is large, the same knobs on a smaller workload."""
         assert isinstance(artifact, Modelled)
         self._loaded.clear()
         useful = 1 - artifact.details["padding_waste"]
         if _small(self.work) and self.work.flops / 2 <= _MOST_PRODUCTS * useful:
-            return super().check(artifact, error_growth)
+            return super().check(artifact, error_growth, earlier)
         if artifact.origin is None:
             return Verdict(f"not run, being too large for the host: {_READ}")
         family, knobs = cloudpickle.loads(artifact.origin[1])

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from tilescout.deploy.arrays import as_numpy
-from tilescout.deploy.artifact import Artifact, numpy_type
+from tilescout.deploy.artifact import Artifact, Operand, numpy_type
 from tilescout.deploy.kernel import Kernel
-from tilescout.measure import timing
+from tilescout.measure import guards, timing
 from tilescout.ops import Workload
+from tilescout.ops.corner import is_small
+from tilescout.ops.edge_cases import Case, edge_cases
 from tilescout.targets import Target
 
 _TURN_SECONDS = 0.002
@@ -20,6 +22,8 @@ _TURN_SECONDS = 0.002
 _DROP_AFTER = {1: 1.6, 3: 1.12, 7: 1.02, 15: 0.0}
 # Slow kernels stop sooner: their single calls already average out the noise.
 _MOST_SECONDS = 0.5
+# `checked` holds these words only after the full check.
+FULLY_CHECKED = "guard bytes and inputs intact"
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,8 @@ class Rig:
 
     @classmethod
     def memory_needed(cls, work: Workload) -> int:
-        """Bytes at the peak: the operands, two kernels' copies of them, and the reference's arrays of float64."""
-        return 3 * work.bytes + 8 * (2 * work.inputs[0].size + 4 * work.output.size)
+        """Bytes at the peak: the operands, their variations and copies, and the reference's arrays of float64."""
+        return 5 * work.bytes + 8 * (2 * work.inputs[0].size + 4 * work.output.size)
 
     @cached_property
     def inputs(self) -> dict[str, np.ndarray]:
@@ -71,21 +75,42 @@ class Rig:
     def expected(self) -> np.ndarray:
         return self.work.reference(self.inputs)
 
+    @cached_property
+    def edge_cases(self) -> list[Case]:
+        return list(edge_cases(self.work, self.inputs))
+
     def warm_up(self) -> None:
         """Do the slow work that is no candidate's fault, before any candidate's time limit starts."""
-        self.expected  # noqa: B018
+        self.expected, self.edge_cases  # noqa: B018
 
-    def check(self, artifact: Artifact, error_growth: float = 1.0) -> Verdict:
+    def check(self, artifact: Artifact, error_growth: float = 1.0, earlier: str | None = None) -> Verdict:
+        """The full check: the sample inputs and the edge cases, with every operand between guard bytes.
+
+        `earlier` says how the same kernel has passed on the sample inputs, whose reference is then not needed.
+        """
         if not self.target.runnable:
-            return Verdict(f"compiled only: this machine cannot run {self.target}")
-        return self.check_call(self._call(artifact), error_growth)
+            return Verdict(earlier or f"compiled only: this machine cannot run {self.target}")
+        program, placed = self._load(artifact), dict[int, Any]()
+        actual, problem = self._run_guarded(program, self.inputs, placed)
+        verdict = Verdict(earlier) if earlier else self.compare(actual, self.expected, error_growth)
+        problem = problem or verdict.problem or self._damage(self.inputs, placed)
+        for case in () if problem else self.edge_cases:
+            if problem := self._check_case(program, case, error_growth, dict(placed)):
+                problem = f"with {case.name}, {problem}"
+                break
+        if problem:
+            return Verdict(verdict.checked, verdict.error, problem)
+        names = ", ".join(dict.fromkeys(case.name for case in self.edge_cases))
+        where = " in a corner" if any(case.place is not ... for case in self.edge_cases) else ""
+        cases = f", and{where}: {names}" if names else ""
+        return Verdict(f"{verdict.checked}; {FULLY_CHECKED}{cases}", verdict.error)
 
     def measure(self, artifact: Artifact, error_growth: float = 1.0, leader: Leader | None = None) -> Measurement:
-        """Check a kernel and, if it is right, time it."""
+        """Check a kernel and, if it is right, time it. A large one gets the full check only if it takes the lead."""
         # Keep the leader loaded, and drop the last candidate unless it has become the leader.
         self._loaded = {key: call for key, call in self._loaded.items() if leader and key == leader.artifact.library}
-        calls = {"candidate": self._call(artifact)}
-        verdict = self.check_call(calls["candidate"], error_growth)
+        calls, at_once = {"candidate": self._call(artifact)}, leader is None or is_small(self.work)
+        verdict = self.check(artifact, error_growth) if at_once else self.check_call(calls["candidate"], error_growth)
         if verdict.problem:
             return Measurement(verdict)
         if leader:
@@ -94,6 +119,11 @@ class Rig:
         if ratio < 1:
             # The winner of a noisy race flatters itself, so only a second race counts.
             own, ratio = self._race(calls)
+        if ratio < 1 and not at_once:
+            full = self.check(artifact, error_growth, verdict.checked)
+            if full.problem:
+                return Measurement(full)
+            verdict = Verdict(full.checked, verdict.error)
         seconds = statistics.median(own)
         if leader:
             # A machine's speed drifts by more than good schedules differ, so the race decides the order.
@@ -109,22 +139,42 @@ class Rig:
         return functools.partial(bound, *(self._to_device(name) for name in bound.operands), out=self._place(out))
 
     def compare(self, actual: np.ndarray, expected: np.ndarray, error_growth: float = 1.0) -> Verdict:
-        difference = np.abs(actual.astype(np.float64) - expected)
-        # Written so that NaN, which is what an unwritten element holds, fails.
-        wrong = ~(difference <= error_growth * self.work.tolerance(expected))
-        checked = f"all {expected.size:,} elements against the NumPy reference"
-        error = float(difference.max(initial=0))
-        if not wrong.any():
-            return Verdict(checked, error)
-        place = np.unravel_index(np.argmax(wrong), wrong.shape)
-        problem = (
-            f"{np.count_nonzero(wrong):,} of {wrong.size:,} elements are wrong: "
-            f"{list(map(int, place))} is {float(actual[place]):.7g}, and should be {expected[place]:.7g}"
-        )
-        return Verdict(checked, error if np.isfinite(error) else None, problem)
+        return _judge(actual, expected, error_growth * self.work.tolerance(expected))
 
     def check_call(self, call: timing.Call, error_growth: float) -> Verdict:
         return self.compare(self._to_host(call()), self.expected, error_growth)
+
+    def _check_case(self, program: Any, case: Case, error_growth: float, placed: dict[int, Any]) -> str | None:
+        actual, problem = self._run_guarded(program, case.inputs, placed, again=True)
+        problem = problem or _judge(actual[case.place], case.expected, error_growth * case.tolerance).problem
+        # Reading large inputs back once, after the samples, is enough.
+        return problem or (self._damage(case.inputs, placed) if is_small(self.work) else None)
+
+    def _run_guarded(
+        self, program: Any, inputs: dict[str, np.ndarray], placed: dict[int, Any], again: bool = False
+    ) -> tuple[np.ndarray, str | None]:
+        """The output, and any damage around it. `placed` keeps each input's guarded copy, by the array's identity.
+
+        With `again` the output starts as a number, which a maximum does not pass over as it may a NaN. And a small
+        kernel runs twice, which shows what it has done to its workspace and its laid-out weights.
+        """
+        output, operands = self.work.output, {}
+        for each in self.work.inputs:
+            if (key := id(inputs[each.name])) not in placed:
+                placed[key] = self._place(guards.around_input(each, inputs[each.name]))
+            operands[each.name] = self._inside(each, placed[key])
+        numbers = again or numpy_type(output.dtype).kind in "iu"
+        raw = self._place(guards.around_output(output, guards.LARGE if numbers else guards.NAN))
+        call = self._bind(program, operands, self._inside(output, raw))
+        for _ in range(2 if again and is_small(self.work) else 1):
+            self._complete(call)
+        raw = self._fetch(raw)
+        return guards.contents(output, raw), guards.damage(output, raw)
+
+    def _damage(self, inputs: dict[str, np.ndarray], placed: dict[int, Any]) -> str | None:
+        given = ((each, inputs[each.name]) for each in self.work.inputs)
+        problems = (guards.damage(each, self._fetch(placed[id(array)]), array) for each, array in given)
+        return next(filter(None, problems), None)
 
     def _race(self, calls: dict[str, timing.Call]) -> tuple[list[float], float]:
         """The candidate's samples, and how many times longer than the leader it takes."""
@@ -137,17 +187,54 @@ class Rig:
 
     def _call(self, artifact: Artifact) -> timing.Call:
         if artifact.library not in self._loaded:
-            self._loaded[artifact.library] = self.prepare_call(Kernel.create(artifact, {}))
+            self._loaded[artifact.library] = self.prepare_call(self._load(artifact))
         return self._loaded[artifact.library]
+
+    def _load(self, artifact: Artifact) -> Any:
+        return Kernel.create(artifact, {})
+
+    def _bind(self, program: Any, operands: dict[str, Any], out: Any) -> timing.Call:
+        """A call on these very arrays. Only those that the kernel lays out are copied."""
+        laid_out = {each.name: operands[each.name] for each in program._artifact.prepared}
+        bound = program.bind(**laid_out)
+        return functools.partial(bound, *(operands[name] for name in bound.operands), out=out)
+
+    def _complete(self, call: timing.Call) -> Any:
+        """Make a call, and wait for its end."""
+        return call()
+
+    def _inside(self, operand: Operand, placed: Any) -> Any:
+        """The operand within its guarded bytes, without a copy."""
+        return guards.contents(operand, placed)
+
+    def _fetch(self, placed: Any) -> np.ndarray:
+        """What `_place` gave, as a NumPy array."""
+        return placed
 
     def _to_device(self, name: str) -> Any:
         """One of the sample inputs, where the kernel reads it."""
         return self.inputs[name]
 
     def _place(self, array: np.ndarray) -> Any:
-        """A new array, where the kernel writes it."""
+        """A new array, where the kernel can reach it."""
         return array
 
     def _to_host(self, result: Any) -> np.ndarray:
         """What a kernel or a library returned, as a NumPy array."""
         return as_numpy(result, self.work.output)
+
+
+def _judge(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | float) -> Verdict:
+    difference = np.abs(actual.astype(np.float64) - expected)
+    # Written so that NaN, which is what an unwritten element holds, fails.
+    wrong = actual != expected if expected.dtype.kind in "iu" else ~(difference <= tolerance)
+    checked = f"all {expected.size:,} elements against the NumPy reference"
+    error = float(difference.max(initial=0))
+    if not wrong.any():
+        return Verdict(checked, error)
+    place = np.unravel_index(np.argmax(wrong), wrong.shape)
+    problem = (
+        f"{np.count_nonzero(wrong):,} of {wrong.size:,} elements are wrong: "
+        f"{list(map(int, place))} is {float(actual[place]):.7g}, and should be {expected[place]:.7g}"
+    )
+    return Verdict(checked, error if np.isfinite(error) else None, problem)

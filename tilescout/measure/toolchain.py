@@ -20,6 +20,7 @@ from tvm.tirx import compilation_pipeline
 from tilescout.deploy import glibc, host
 from tilescout.deploy.artifact import Operand, numpy_type
 from tilescout.errors import TargetError
+from tilescout.measure import llvm_faults
 from tilescout.ops import Workload
 from tilescout.schedules.writer import FLAT
 
@@ -37,8 +38,9 @@ tirx.register_tir_pipeline(FLAT, _flat_pipeline)
 def build_for_cpu(module: Any, target: Any) -> Any:
     """Compile an IRModule with LLVM."""
     if all(FLAT in function.attrs for function in module.functions.values()):
-        return tirx.build(module, target, pipeline=FLAT)
-    return tirx.build(tvm.IRModule({name: _any_alignment(each) for name, each in module.functions.items()}), target)
+        return llvm_faults.build(module, target, FLAT)
+    relaxed = tvm.IRModule({name: _any_alignment(each) for name, each in module.functions.items()})
+    return llvm_faults.build(relaxed, target)
 
 
 def link(built: Any, architecture: str, extra: Sequence[Path] = ()) -> bytes:

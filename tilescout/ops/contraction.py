@@ -101,12 +101,13 @@ class Contraction(Workload):
             total = np.clip(total + self.out_zero_point, limits.min, limits.max)
         return total
 
-    def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
+    def tolerance(self, expected: np.ndarray, terms: int | None = None) -> np.ndarray | float:
+        """`terms` is for inputs that leave only so many products of a sum other than zero."""
         if self.out_dtype not in FLOAT_TYPES:
             return 0.0
         # Partial sums wander as sqrt(terms) and so do their rounding errors: the product is linear. A dropped
         # product is at least 1/4, so the cap keeps that visible at any length.
-        summation = 1e-4 if self.quantised else min(8 * EPSILON["float32"] * (self.terms + 4), 0.1)
+        summation = 1e-4 if self.quantised else min(8 * EPSILON["float32"] * ((terms or self.terms) + 4), 0.1)
         return summation + max(EPSILON[self.out_dtype], 4 * EPSILON["float32"]) * np.abs(expected)
 
     @abstractmethod

@@ -1,5 +1,7 @@
 """A user's own TE or TensorIR function as a workload. Its unscheduled form is its reference."""
 
+import functools
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -54,25 +56,48 @@ class Function(Workload):
         return tvm.ir.load_json(self.source)
 
     def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
-        import tvm
-
-        unscheduled = tvm.tirx.build(self.definition(), "llvm")["main"]
-        results = []
-        for start in (0, 1):
-            out = tvm.runtime.tensor(np.full(self.output.shape, start, numpy_type(self.out_dtype)))
-            unscheduled(*(tvm.runtime.tensor(arrays[each.name]) for each in self.inputs), out)
-            results.append(out.numpy().astype(np.float64))
-        if not np.array_equal(results[0], results[1], equal_nan=True):
+        dtype = numpy_type(self.out_dtype)
+        starts = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-3e4 * (dtype.kind != "b"), 2e4)
+        first, second = (self._run(arrays, start) for start in starts)
+        if first is None or second is None:
+            raise WorkloadError(f"These inputs give {self.name} an index, a divisor or a loop that is out of range.")
+        if not np.array_equal(first, second, equal_nan=True):
             raise WorkloadError(f"{self.name} must write all of its last parameter, whatever that held before.")
-        return results[0]
+        return first
 
     def sample_inputs(self, seed: int = 0) -> dict[str, np.ndarray]:
-        """Positive ones, for a function such as a logarithm that is not finite on others."""
-        signed = super().sample_inputs(seed)
-        for arrays in (signed, {name: np.abs(array) for name, array in signed.items()}):
-            if np.isfinite(self.reference(arrays)).all():
-                return arrays
-        raise WorkloadError(f"{self.name} is not finite on inputs between 1/2 and 1, so it cannot be checked.")
+        """Signed ones if they will do. A logarithm needs positive ones, and an index or a divisor a narrow range."""
+        signed, generator = super().sample_inputs(seed), np.random.default_rng(seed)
+        positive = {name: np.abs(array) for name, array in signed.items()}
+        highest = self._shortest_axis - 1
+        spans = [(0, min(highest, 127)), (1, min(highest, 127)), (0, 1), (1, 1), (0, 0)] if self._integers else []
+        narrow = ({each.name: _draw(generator, each, *span) for each in self._integers} for span in spans)
+        for integers in itertools.chain([{}], narrow):
+            for arrays in (signed | integers, positive | integers):
+                if self._is_finite(arrays):
+                    return arrays
+        raise WorkloadError(
+            f"{self.name} is not finite, or has an index or a divisor out of range, on floats between 1/2 and 1 and "
+            "on small integers. So it cannot be checked."
+        )
+
+    def widened(self, samples: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Each integer operand over the widest range that the function takes: its type's, or an axis's."""
+        from tilescout.ops.function_limits import is_opaque
+
+        generator, changes = np.random.default_rng(1), dict[str, np.ndarray]()
+        axes = sorted({size for each in self._operands for size in each.shape if size > 1}, reverse=True)
+        for operand in () if is_opaque(self.definition()) else self._integers:
+            limits = np.iinfo(operand.dtype)
+            spans = [(limits.min, limits.max), (0, limits.max), (-(2**15), 2**15 - 1), (-128, 127)]
+            spans += [(0, size - 1) for size in axes] + [(1, limits.max)]
+            for lowest, highest in sorted(spans, key=lambda span: span[0] - span[1]):
+                if limits.min <= lowest and highest <= limits.max:
+                    wider = changes | {operand.name: _draw(generator, operand, lowest, highest)}
+                    if self._is_finite(samples | wider, portable=True):
+                        changes = wider
+                        break
+        return changes
 
     def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
         """A schedule may reorder sums, whose rounding errors then differ as a random walk does."""
@@ -87,9 +112,37 @@ class Function(Workload):
         dtype = numpy_type(operand.dtype)
         if dtype.kind == "b" or (dtype.kind in "iu" and dtype.itemsize > 2):
             # Wide integers may be indices, so they stay inside every axis.
-            shortest = min((size for each in self.inputs for size in each.shape if size > 1), default=2)
-            return generator.integers(0, 2 if dtype.kind == "b" else shortest, operand.shape).astype(dtype)
+            return generator.integers(0, 2 if dtype.kind == "b" else self._shortest_axis, operand.shape).astype(dtype)
         return super()._sample(operand, generator)
+
+    def _is_finite(self, arrays: dict[str, np.ndarray], portable: bool = False) -> bool:
+        result = self._run(arrays, 0, portable)
+        return result is not None and bool(np.isfinite(result).all())
+
+    def _run(self, arrays: dict[str, np.ndarray], start: float, portable: bool = False) -> np.ndarray | None:
+        """The unscheduled function, on an output that holds `start`. None if the inputs are outside its limits."""
+        import tvm
+
+        most_steps = max(each.size for each in self._operands) if self._integers else None
+        tensors = {each.name: tvm.runtime.tensor(arrays[each.name]) for each in self.inputs}
+        out = tvm.runtime.tensor(np.full(self.output.shape, start, numpy_type(self.out_dtype)))
+        try:
+            _unscheduled(self.source, most_steps, portable)["main"](*tensors.values(), out)
+        except IndexError:
+            return None
+        for name, tensor in tensors.items():
+            if tensor.numpy().tobytes() != arrays[name].tobytes():
+                raise _second_output(name)
+        # float64 would lose the low bits of these.
+        return out.numpy() if self.out_dtype in ("int64", "uint64") else out.numpy().astype(np.float64)
+
+    @property
+    def _integers(self) -> list[Operand]:
+        return [each for each in self.inputs if numpy_type(each.dtype).kind in "iu"]
+
+    @property
+    def _shortest_axis(self) -> int:
+        return min((size for each in self.inputs for size in each.shape if size > 1), default=2)
 
     @cached_property
     def _operands(self) -> tuple[Operand, ...]:
@@ -113,12 +166,46 @@ def as_workload(value: Any) -> Workload:
     name = re.sub(r"\W", "_", str(function.attrs.get("global_symbol", "main")), flags=re.ASCII)
     function = function.with_attr({"global_symbol": "main", "tirx.noalias": True})
     operands = _operands(function)
+    _require_one_output(function)
     return Function(
         name=name,
         hash=f"{tvm_ffi.structural_hash(function) % 2**64:016x}",
         source=tvm.ir.save_json(function),
         dtype=operands[0].dtype,
         out_dtype=operands[-1].dtype,
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def _unscheduled(source: str, most_steps: int | None, portable: bool) -> Any:
+    import tvm
+
+    from tilescout.ops.function_limits import limited
+
+    function = tvm.ir.load_json(source)
+    return tvm.tirx.build(function if most_steps is None else limited(function, most_steps, portable), "llvm")
+
+
+def _draw(generator: np.random.Generator, operand: Operand, lowest: int, highest: int) -> np.ndarray:
+    return np.asarray(generator.integers(lowest, highest, operand.shape, numpy_type(operand.dtype), endpoint=True))
+
+
+def _require_one_output(function: Any) -> None:
+    """A store through another name for a parameter's memory shows only when the reference runs."""
+    from tvm import tirx
+
+    from tilescout.ops.function_limits import nodes_of
+
+    written = nodes_of(function.body, tirx.BufferStore, lambda store: store.buffer)
+    for parameter in function.params[:-1]:
+        if any(parameter.same_as(each) for each in written):
+            raise _second_output(parameter.name)
+
+
+def _second_output(name: str) -> WorkloadError:
+    return WorkloadError(
+        f"The function writes {name}, which is not its last parameter. A kernel has one output, which comes last, "
+        "and leaves its inputs as they are. Leave intermediates out, or build a kernel for each output."
     )
 
 

@@ -15,7 +15,7 @@ from tilescout.logs.store import Folder, Store
 from tilescout.measure import backend
 from tilescout.measure.faults import require_sound_machine
 from tilescout.measure.memory import require_memory
-from tilescout.measure.rig import Rig
+from tilescout.measure.rig import FULLY_CHECKED, Rig
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 from tilescout.ops.function import as_workload
@@ -130,6 +130,9 @@ def choose(
             return Choice(space, candidate, origin, verdict.checked, program, artifact, None)
         problems.append(f"{candidate}: {verdict.problem}")
     if problems:
+        if target.runnable:
+            # A user's function may itself be at fault, which its reference then says.
+            rig.warm_up()
         raise BuildError(f"No schedule for {work} on {target} works:" + "".join(f"\n  {each}" for each in problems))
     raise TuningError(
         f"{store.folder} has no {require or 'usable'} schedule for {work} on {target} with threads={target.threads}. "
@@ -142,9 +145,10 @@ def _tuned(space: Space, rig: Rig, found: Rebuilt) -> Choice:
 
     record, scheduler, program = found
     artifact, checked = compile_program(program, space.work, space.target), f"when tuned, {record.checked}"
-    # A search over a model runs only the candidates that take the lead, and this may be any of them.
-    if space.target.modelled or not is_current(record, program):
-        verdict = rig.check(artifact, scheduler.error_growth)
+    # A search fully checks only the candidates that take the lead, and this may be any of them.
+    same = is_current(record, program) and not space.target.modelled
+    if not same or FULLY_CHECKED not in checked:
+        verdict = rig.check(artifact, scheduler.error_growth, checked if same else None)
         if verdict.problem:
             raise BuildError(verdict.problem)
         checked = verdict.checked

@@ -1,0 +1,68 @@
+"""The check rejects families that are wrong on purpose, and passes the same programs without their faults."""
+
+import pytest
+import tvm
+import wrong_families
+from tvm import te
+from wrong_families import WRONG
+
+import tilescout as ts
+from tilescout.measure import lab
+from tilescout.measure.program import compile_program
+from tilescout.measure.rig import FULLY_CHECKED, Leader, Rig
+from tilescout.ops.function import as_workload
+from tilescout.space import Program
+
+CPU = ts.target("cpu", 1)
+WORKLOADS = list(dict.fromkeys(text for text, _ in WRONG.values()))
+
+
+def compiled(work, function):
+    module = function if isinstance(function, tvm.IRModule) else tvm.IRModule({"main": function})
+    return compile_program(Program(module), work, CPU)
+
+
+@pytest.mark.parametrize("fault", WRONG)
+def test_build_rejects(fault):
+    text, verdict = WRONG[fault]
+    wrong_families.register(ts.workload(text).op, fault)
+    with pytest.raises(ts.BuildError, match=verdict):
+        ts.build(text, CPU, family="wrong")
+
+
+@pytest.mark.parametrize("text", WORKLOADS)
+def test_tune_rejects_every_fault_and_keeps_the_right_program(text, monkeypatch):
+    # Starting a runner again after each wrong kernel would take most of the time, and these stay within the guards.
+    monkeypatch.setattr(lab._crew.runner, "stop", lambda: None)
+    faults = [fault for fault, (own, _) in WRONG.items() if own == text]
+    wrong_families.register(ts.workload(text).op, "none", *faults)
+    result = ts.tune(text, CPU, family="wrong", strategy="random")
+    outcomes = {record.knobs["fault"]: record.outcome for record in result.records}
+    assert outcomes == {"none": "ok"} | dict.fromkeys(faults, "wrong")
+    assert FULLY_CHECKED in result.best.checked
+
+
+@pytest.mark.parametrize(("leader_seconds", "leads"), [(1.0, True), (1e-9, False)])
+def test_a_large_kernel_gets_the_full_check_when_it_leads(leader_seconds, leads, monkeypatch):
+    work = ts.workload("matmul:m=600,n=900,k=4,act=relu")
+    right, wrong = (compiled(work, wrong_families.program(work, fault)) for fault in ("none", "relu6"))
+    monkeypatch.setattr(Rig, "_race", lambda self, calls: ([1e-3], 1e-3 / leader_seconds))
+    verdict = Rig(work, CPU).measure(wrong, leader=Leader(right, leader_seconds)).verdict
+    assert bool(verdict.problem) == leads
+    assert FULLY_CHECKED not in verdict.checked
+
+
+def test_build_completes_the_check_of_a_record_that_did_not_lead(logs):
+    work = "matmul:m=8,n=16,k=24"
+    best = ts.tune(work, CPU, trials=1).best
+    assert ts.build(work, CPU).checked == f"when tuned, {best.checked}"
+    [log] = logs.glob("*.jsonl")
+    log.write_text(log.read_text().replace(best.checked, "on samples"))
+    assert ts.build(work, CPU).checked.startswith(f"when tuned, on samples; {FULLY_CHECKED}")
+
+
+@pytest.mark.parametrize("nibbles", [1, 7, 8])
+def test_every_bit_of_a_users_integer_is_tried(nibbles):
+    work = as_workload(wrong_families.unpacking())
+    verdict = Rig(work, CPU).check(compiled(work, te.create_prim_func(wrong_families.unpacking(nibbles))))
+    assert (verdict.problem is None) == (nibbles == 8)

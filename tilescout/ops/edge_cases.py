@@ -1,0 +1,184 @@
+"""Inputs that reach what random samples do not: clipping, short lengths, large scores, and the edges of masks."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilescout.ops.attention import Attention
+from tilescout.ops.contraction import BYTE_TYPES, NARROW_WEIGHTS, Contraction
+from tilescout.ops.corner import corner_of, is_small
+from tilescout.ops.function import Function
+from tilescout.ops.workload import EPSILON, Workload
+
+Arrays = dict[str, np.ndarray]
+# What a case is called, the operands that it replaces, and the tolerance for an expected result.
+_Recipe = tuple[str, Arrays, Callable[[np.ndarray], Any]]
+
+# Powers of two give ties, and the large ones clip, even past the range of int16.
+_SCALES = (4.0, 0.5, -0.5, 0.25, 4096.0, -2.0)
+# With this many terms, a sum's rounding is far less than the gap between two forms of GELU.
+_FEW_TERMS = 64
+# The keys on each side of a sequence's end that get a value.
+_NEEDLES = 4
+# Poisoning a larger cache would cost more than the rest of the check.
+_MOST_POISONED_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    inputs: Arrays
+    # The part of the output that `expected` covers.
+    place: Any
+    expected: np.ndarray
+    tolerance: np.ndarray | float
+
+
+def edge_cases(work: Workload, samples: Arrays) -> Iterator[Case]:
+    """Variations on the sample inputs. The reference of a large workload covers only a corner of its output."""
+    part, places = corner_of(work)
+    for name, changes, tolerance in _recipes(work, samples, np.random.default_rng(1)):
+        inputs = samples | changes
+        expected = part.reference({key: array[places.get(key, ...)] for key, array in inputs.items()})
+        yield Case(name, inputs, places.get("out", ...), expected, tolerance(expected))
+
+
+def _recipes(work: Workload, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
+    if isinstance(work, Attention):
+        yield _large_scores(work, samples)
+        yield from _needles(work, samples, generator)
+        yield from _hidden_keys(work, samples)
+    elif isinstance(work, Function):
+        if changes := work.widened(samples):
+            yield "wide integers", changes, work.tolerance
+    elif isinstance(work, Contraction) and work.flops:
+        yield from (_integer_sums if work.quantised else _float_sums)(work, samples, generator)
+
+
+def _float_sums(work: Contraction, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
+    """Scaling by a power of two changes no rounding, so the tolerance scales with it."""
+    name, root = work.factors[0], math.sqrt(work.terms)
+    activations = samples[name]
+    if work.act != "none" or is_small(work):
+        large = _power_of_two(max(1, 400 / root)) if "float16" in (work.dtype, work.out_dtype) else 2.0**20
+        yield (
+            "large sums",
+            {name: _times(activations, large)},
+            lambda expected: large * work.tolerance(expected / large),
+        )
+    if work.act not in ("none", "relu"):
+        factor = _power_of_two(max(1, 5 / root))
+        few = np.zeros_like(activations)
+        kept = _some(generator, few.size, _FEW_TERMS / work.terms)
+        few.flat[kept] = _times(activations.flat[kept], factor)
+        terms = min(work.terms, 3 * _FEW_TERMS // 2)
+        yield "the activation's bend", {name: few}, lambda expected: factor * work.tolerance(expected / factor, terms)
+
+
+def _integer_sums(work: Contraction, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
+    name, weight_name = work.factors
+    limits, channels = np.iinfo(work.dtype), work.output.shape[work.channel_axis]
+    farthest = max(limits.min, limits.max, key=lambda value: abs(value - work.zero_point))
+    lowest = NARROW_WEIGHTS.lowest if work.narrow_weights else -128
+    most = abs((farthest - work.zero_point) * lowest) * work.terms
+    # Each value keeps its last bit, so that the sums differ and are often odd.
+    extremes = {
+        name: (samples[name] & 1) ^ np.array(farthest, work.dtype),
+        weight_name: (samples[weight_name] & 1) + np.int8(lowest),
+    }
+    if work.bias and samples["bias"].dtype == np.int32:
+        extremes["bias"] = generator.integers(most + 1 - 2**31, 2**31 - most, channels).astype(np.int32)
+        most = 2**31
+    if work.scaled:
+        extremes["scale"] = (generator.uniform(50, 100, channels) / most).astype(np.float32)
+    yield "the largest sums", extremes, work.tolerance
+    if work.out_dtype in BYTE_TYPES:
+        few = np.full_like(samples[name], work.zero_point)
+        few.flat[_some(generator, few.size, 4 / work.terms)] = work.zero_point + np.sign(farthest - work.zero_point)
+        bias = {"bias": samples["bias"] % 64 - 32} if work.bias else {}
+        for scale in _covering(_SCALES, channels, np.float32):
+            yield "clipping and ties", {name: few, "scale": scale} | bias, work.tolerance
+
+
+def _large_scores(work: Attention, samples: Arrays) -> _Recipe:
+    """Scores in the hundreds, whose exponentials overflow unless the row's maximum is subtracted."""
+    deviation = abs(work.scale) * math.sqrt(work.dim)
+    factor = _power_of_two(np.clip(200 / max(deviation, 1e-9), 1, 2**13))
+    # A score's rounding grows with it, and a kernel may round q * scale to the operands' type.
+    rounding = 32 * EPSILON[work.dtype] + 16 * EPSILON["float32"] * factor * abs(work.scale) * work.dim
+    return "large scores", {"q": _times(samples["q"], factor)}, lambda expected: 0.02 + rounding
+
+
+def _needles(work: Attention, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
+    """Equal scores, and values that are zero but for a few keys. One key too many or too few then stands out."""
+    changes = {name: np.zeros(samples[name].shape, samples[name].dtype) for name in "qv"}
+    lengths = np.full(work.batch, work.kv_len)
+    if work.lengths:
+        lengths = changes["lengths"] = np.maximum(work.kv_len - 1 - np.arange(work.batch) * 37, 1).astype(np.int32)
+    if work.page:
+        changes["table"] = work.pages - 1 - samples["table"]
+    if work.mask == "add":
+        changes["mask"] = samples["mask"].copy()
+        changes["mask"][..., 2::3] = -np.inf
+    values = changes["v"].transpose(work.in_layout(0, 1, 2, 3))
+    for sequence, length in enumerate(lengths):
+        near_end = range(length - _NEEDLES, length + _NEEDLES)
+        keys = np.clip([0, *near_end, *generator.integers(0, length, _NEEDLES)], 0, work.kv_len - 1)
+        blocks, slots = _stored_at(work, changes.get("table"), sequence, keys)
+        values[blocks, :, slots, np.arange(len(keys)) % work.v_dim] = 256
+    # Nothing cancels, so each element has a tolerance of its own.
+    relative = 1e-3 + 2 * EPSILON[work.dtype] + EPSILON[work.out_dtype]
+    yield "needles at the last keys", changes, lambda expected: relative * expected + 1e-6
+
+
+def _hidden_keys(work: Attention, samples: Arrays) -> Iterator[_Recipe]:
+    """Short sequences, with NaN in every key that no query sees, and in every value past a sequence's end."""
+    if not (work.lengths or work.mask is True):
+        return
+    short = dict.fromkeys(min(length, work.kv_len) for length in (work.q_len + 2, 0, 1))
+    for lengths in _covering(list(short) if work.lengths else [work.kv_len], work.batch, np.int32):
+        changes = {"lengths": lengths} if work.lengths else {}
+        exists = seen = np.arange(work.kv_len) < lengths[:, None]
+        if work.mask is True:
+            shown = np.arange(work.kv_len) % 3 != 1
+            changes["mask"], seen = samples["mask"] & shown, exists & shown
+        if samples["k"].nbytes <= _MOST_POISONED_BYTES:
+            changes |= {name: _poisoned(work, samples, name, kept) for name, kept in (("k", seen), ("v", exists))}
+        # The usual tolerance has a floor that suits the average of many values.
+        floor = 2 * EPSILON[work.dtype] + 16 * EPSILON["float32"] * (4 + abs(work.scale) * work.dim)
+        name = "short lengths" if work.lengths else "hidden keys"
+        yield name, changes, lambda expected, floor=floor: work.tolerance(expected) + floor  # type: ignore[misc]
+
+
+def _poisoned(work: Attention, samples: Arrays, name: str, kept: np.ndarray) -> np.ndarray:
+    """The cache with NaN everywhere but at the tokens that `kept` marks for each sequence."""
+    result = np.full_like(samples[name], np.nan)
+    blocks, slots = _stored_at(work, samples.get("table"), *np.nonzero(kept))
+    place = work.in_layout(blocks, slice(None), slots, slice(None))
+    result[place] = samples[name][place]
+    return result
+
+
+def _stored_at(work: Attention, table: Any, sequences: Any, keys: np.ndarray) -> tuple[Any, np.ndarray]:
+    return (table[sequences, keys // work.page], keys % work.page) if work.page else (sequences, keys)
+
+
+def _covering(values: Sequence[float], size: int, dtype: type) -> Iterator[np.ndarray]:
+    """As few arrays of this size as hold every value between them."""
+    for start in range(0, len(values), size):
+        yield np.resize(np.roll(values, -start), size).astype(dtype)
+
+
+def _some(generator: np.random.Generator, size: int, share: float) -> Any:
+    return generator.integers(0, size, math.ceil(size * share)) if share < 1 else slice(None)
+
+
+def _times(array: np.ndarray, factor: float) -> np.ndarray:
+    return array * array.dtype.type(factor)
+
+
+def _power_of_two(at_most: float) -> float:
+    return 2.0 ** math.floor(math.log2(at_most))

@@ -1,0 +1,102 @@
+"""Make a user's function stop where its operands' values would crash it, so that any integers can be tried on it.
+
+That tells an index from a packed word without asking: each operand gets the widest range that the function survives.
+"""
+
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+_STOP = "tilescout.outside_limits"
+# These amplify an argument's rounding, so two right schedules disagree on a large one.
+_SENSITIVE = ("exp", "exp2", "exp10", "sin", "cos", "tan", "sinh", "cosh")
+_MOST_ARGUMENT = 16
+
+
+@tvm_ffi.register_global_func(_STOP, override=True)
+def _stop() -> int:
+    raise IndexError("An index, a divisor, a shift or a loop's length is out of its range.")
+
+
+def limited(function: Any, most_steps: int, portable: bool) -> Any:
+    """A function that raises IndexError instead. With `portable` it also does where the result would depend on how it was compiled."""
+    # Indices that follow from the loops alone are the function's own affair.
+    named = set(nodes_of(function.body, tirx.Bind, lambda binding: binding.var))
+
+    def from_data(value: Any) -> bool:
+        return bool(nodes_of(value, tvm.ir.TensorLoad) or named & {*nodes_of(value, tirx.Var)})
+
+    def require(value: Any, holds: Any) -> Any:
+        if not from_data(value) or value.ty.dtype.lanes > 1:
+            return value
+        return tirx.if_then_else(holds(value), value, tirx.Cast(str(value.ty.dtype), tirx.call_packed(_STOP)))
+
+    def within(value: Any, lowest: Any, highest: Any) -> Any:
+        def holds(number: Any) -> Any:
+            wide = tirx.Cast("float64", number)
+            return tirx.all(wide >= tirx.const(lowest, "float64"), wide <= tirx.const(highest, "float64"))
+
+        return require(value, holds)
+
+    def inside(buffer: Any, indices: Any) -> list[Any]:
+        sizes = (int(size) if isinstance(size, tirx.IntImm) else most_steps for size in buffer.ty.shape)
+        return [within(index, 0, size - 1) for index, size in zip(indices, sizes, strict=True)]
+
+    def divide(node: Any) -> Any:
+        if not _is_integer(node):
+            return node
+        # The lowest integer over -1 traps, as anything over 0 does.
+        lowest = tirx.min_value(str(node.ty.dtype))
+        return type(node)(node.a, require(node.b, lambda b: tirx.all(b != 0, tirx.any(b > 0, node.a != lowest))))
+
+    def loop(node: Any) -> Any:
+        if not from_data(node.extent):
+            return node
+        extent = within(node.extent, -most_steps, most_steps)
+        return tirx.For(
+            node.loop_var, node.min, extent, node.kind, node.body, node.thread_binding, node.annotations, node.step
+        )
+
+    def cast(node: Any) -> Any:
+        if not _is_integer(node) or "float" not in str(node.value.ty.dtype):
+            return node
+        limits = np.iinfo(str(node.ty.dtype).partition("x")[0])
+        return tirx.Cast(str(node.ty.dtype), within(node.value, float(limits.min), float(limits.max)))
+
+    def call(node: Any) -> Any:
+        name = getattr(node.op, "name", "").rpartition(".")[2]
+        if name not in _SENSITIVE:
+            return node
+        return getattr(tirx, name)(within(node.args[0], -_MOST_ARGUMENT, _MOST_ARGUMENT))
+
+    rewrites = [
+        (tvm.ir.TensorLoad, lambda node: tirx.BufferLoad(node.source, inside(node.source, node.indices))),
+        (tirx.BufferStore, lambda node: tirx.BufferStore(node.buffer, node.value, inside(node.buffer, node.indices))),
+        ((tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod), divide),
+        (tirx.For, loop),
+    ]
+    if portable:
+        shifts = (tirx.LShift, tirx.RShift), lambda node: type(node)(node.a, within(node.b, 0, node.ty.dtype.bits - 1))
+        rewrites += [shifts, (tirx.Cast, cast), (tvm.ir.Call, call)]
+    return function.with_body(tvm_ffi.structural_map(function.body, rewrites))
+
+
+def is_opaque(function: Any) -> bool:
+    """Whether it has a while loop, or takes an address, so that no limit can be put on what its operands make it do."""
+    names = nodes_of(function.body, tvm.ir.Call, lambda call: getattr(call.op, "name", ""))
+    return bool(nodes_of(function.body, tirx.While)) or any(
+        word in name for name in names for word in ("call_", "address_of", "access_ptr")
+    )
+
+
+def nodes_of(root: Any, kind: type, read: Any = lambda node: node) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kind, lambda node: found.append(read(node))))
+    return found
+
+
+def _is_integer(node: Any) -> bool:
+    return "int" in str(node.ty.dtype)
