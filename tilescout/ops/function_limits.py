@@ -22,7 +22,7 @@ def _stop() -> int:
 
 
 def limited(function: Any, most_steps: int, portable: bool) -> Any:
-    """A function that raises IndexError instead. With `portable` it also does where the result would depend on how it was compiled."""
+    """A copy that raises IndexError. With `portable`, also where the result would depend on the compiler."""
     # Indices that follow from the loops alone are the function's own affair.
     named = set(nodes_of(function.body, tirx.Bind, lambda binding: binding.var))
 
