@@ -90,27 +90,16 @@ class Rig:
         """
         if not self.target.runnable:
             return Verdict(earlier or f"compiled only: this machine cannot run {self.target}")
-        program, placed = self._load(artifact), dict[int, Any]()
-        actual, problem = self._run_guarded(program, self.inputs, placed)
-        verdict = Verdict(earlier) if earlier else self.compare(actual, self.expected, error_growth)
-        problem = problem or verdict.problem or self._damage(self.inputs, placed)
-        for case in () if problem else self.edge_cases:
-            if problem := self._check_case(program, case, error_growth, dict(placed)):
-                problem = f"with {case.name}, {problem}"
-                break
-        if problem:
-            return Verdict(verdict.checked, verdict.error, problem)
-        names = ", ".join(dict.fromkeys(case.name for case in self.edge_cases))
-        where = " in a corner" if any(case.place is not ... for case in self.edge_cases) else ""
-        cases = f", and{where}: {names}" if names else ""
-        return Verdict(f"{verdict.checked}; {FULLY_CHECKED}{cases}", verdict.error)
+        return self._check_fully(artifact, error_growth, earlier)
 
     def measure(self, artifact: Artifact, error_growth: float = 1.0, leader: Leader | None = None) -> Measurement:
         """Check a kernel and, if it is right, time it. A large one gets the full check only if it takes the lead."""
         # Keep the leader loaded, and drop the last candidate unless it has become the leader.
         self._loaded = {key: call for key, call in self._loaded.items() if leader and key == leader.artifact.library}
         calls, at_once = {"candidate": self._call(artifact)}, leader is None or is_small(self.work)
-        verdict = self.check(artifact, error_growth) if at_once else self.check_call(calls["candidate"], error_growth)
+        verdict = (
+            self._check_fully(artifact, error_growth) if at_once else self.check_call(calls["candidate"], error_growth)
+        )
         if verdict.problem:
             return Measurement(verdict)
         if leader:
@@ -120,7 +109,7 @@ class Rig:
             # The winner of a noisy race flatters itself, so only a second race counts.
             own, ratio = self._race(calls)
         if ratio < 1 and not at_once:
-            full = self.check(artifact, error_growth, verdict.checked)
+            full = self._check_fully(artifact, error_growth, verdict.checked)
             if full.problem:
                 return Measurement(full)
             verdict = Verdict(full.checked, verdict.error)
@@ -143,6 +132,22 @@ class Rig:
 
     def check_call(self, call: timing.Call, error_growth: float) -> Verdict:
         return self.compare(self._to_host(call()), self.expected, error_growth)
+
+    def _check_fully(self, artifact: Artifact, error_growth: float, earlier: str | None = None) -> Verdict:
+        program, placed = self._load(artifact), dict[int, Any]()
+        actual, problem = self._run_guarded(program, self.inputs, placed)
+        verdict = Verdict(earlier) if earlier else self.compare(actual, self.expected, error_growth)
+        problem = problem or verdict.problem or self._damage(self.inputs, placed)
+        for case in () if problem else self.edge_cases:
+            if problem := self._check_case(program, case, error_growth, dict(placed)):
+                problem = f"with {case.name}, {problem}"
+                break
+        if problem:
+            return Verdict(verdict.checked, verdict.error, problem)
+        names = ", ".join(dict.fromkeys(case.name for case in self.edge_cases))
+        where = " in a corner" if any(case.place is not ... for case in self.edge_cases) else ""
+        cases = f", and{where}: {names}" if names else ""
+        return Verdict(f"{verdict.checked}; {FULLY_CHECKED}{cases}", verdict.error)
 
     def _check_case(self, program: Any, case: Case, error_growth: float, placed: dict[int, Any]) -> str | None:
         actual, problem = self._run_guarded(program, case.inputs, placed, again=True)
