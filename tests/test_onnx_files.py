@@ -1,7 +1,9 @@
 """Reading models, their shapes and their weights; exporting, checking and explaining them."""
 
+import multiprocessing
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -151,6 +153,30 @@ def test_results_belong_to_the_caller_even_across_threads(lookup):
         results = [each["y"] for each in pool.map(lookup, ids)]
     for given, result in zip(ids, results, strict=True):
         np.testing.assert_array_equal(result, lookup(given)["y"])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_another_threads_call_can_call(lookup, monkeypatch):
+    ids, inside, forked, run = np.arange(3), threading.Event(), threading.Event(), lookup._run
+    expected = lookup(ids)["y"]
+
+    def pause_once():
+        if not inside.is_set():
+            inside.set()
+            forked.wait(60)
+        run()
+
+    monkeypatch.setattr(lookup, "_run", pause_once)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.testing.assert_array_equal(lookup(ids)["y"], expected), daemon=True
+    )
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lookup, ids)
+        inside.wait(60)
+        child.start()
+        forked.set()
+    child.join(30)
+    assert child.exitcode == 0
 
 
 def test_an_exported_model_runs_without_the_compiler(cli, tmp_path):

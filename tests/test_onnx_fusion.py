@@ -167,3 +167,45 @@ def test_the_extremes_of_bytes_are_exact():
     weights = {"w": np.full((300, 5), 127, np.int8), "zero": np.uint8(0)}
     proto = model("(uint8[3, 300] x) => (int32[3, 5] y)", "y = MatMulInteger(x, w, zero)", **weights)
     assert (ts.compile(proto)(np.full((3, 300), 255, np.uint8))["y"] == 300 * 255 * 127).all()
+
+
+@pytest.mark.parametrize("producer", ["MatMul(x, w)", "LayerNormalization(x, ones)"])
+def test_an_infinite_factor_is_not_distributed_over_a_sum(producer):
+    weights = {"w": normal(3, 3), "ones": np.ones(3, np.float32), "factor": np.float32([1, np.inf, 2])}
+    proto = model("(float[4, 3] x) => (float[4, 3] y)", f"p = {producer} y = Mul(p, factor)", **weights)
+    agrees(proto, {"x": normal(4, 3)})
+
+
+def test_a_bias_between_two_steps_of_the_sum_is_not_rounded():
+    body = "s = MatMulInteger(x, w) f = Cast<to=1>(s) b = Add(f, bias) y = QuantizeLinear(b, step)"
+    proto = model("(uint8[1, 1] x) => (uint8[1, 1] y)", body, w=np.int8([[1]]), bias=0.04, step=0.01)
+    assert ts.compile(proto)(np.uint8([[1]]))["y"] == 104
+
+
+def test_the_log_is_read_once_for_equal_layers(monkeypatch):
+    reads, right = [], Store.paths
+    monkeypatch.setattr(Store, "paths", lambda store: reads.append(store) or right(store))
+    counts = []
+    for depth in (1, 40):
+        body = " ".join(f"p{n} = MatMul(x{n}, w) x{n + 1} = Relu(p{n})" for n in range(depth))
+        ts.compile(model(f"(float[4, 8] x0) => (float[4, 8] x{depth})", body, w=normal(8, 8, scale=0.4)))
+        counts.append(len(reads))
+        reads.clear()
+    assert 0 < counts[1] <= counts[0]
+
+
+def test_a_layer_that_no_family_takes_cannot_be_tuned(monkeypatch):
+    monkeypatch.setattr("tilescout.graph.code.has_family", lambda work, target: False)
+    proto = model("(float[4, 4] x) => (float[4, 4] y)", "[square] y = MatMul(x, x)")
+    assert agrees(proto, {"x": normal(4, 4)}).layers[0]["schedule"] == "plain loops"
+    with pytest.raises(ts.TuningError, match="square cannot be tuned: no schedule family takes matmul"):
+        ts.compile(proto, require="tuned")
+
+
+def test_without_winograd_an_infinity_spoils_only_its_window():
+    signature = "(float[1, 64, 28, 28] x) => (float[1, 64, 28, 28] y)"
+    proto = model(signature, "y = Conv<pads=[1, 1, 1, 1]>(x, w)", w=normal(64, 64, 3, 3))
+    x = normal(1, 64, 28, 28)
+    x[0, 0, 9, 9] = np.inf
+    spoilt = [np.count_nonzero(~np.isfinite(ts.compile(proto, winograd=each)(x)["y"][0, 0])) for each in (True, False)]
+    assert spoilt[0] > spoilt[1] == 9
