@@ -66,6 +66,10 @@ def hard_inputs():
     yield f"{head},causal=1", far, means
     mask = np.tri(4, dtype=bool)[None, None] & np.array([1, 1, 0, 1], bool)[:, None]
     yield f"{head},mask=1", far | {"mask": mask}, means * np.array([1, 1, 0, 1])[:, None]
+    # The last key is NaN, and every query hides it.
+    poisoned = {"k": np.where(np.arange(4)[:, None] < 3, far["k"], np.float16("nan"))}
+    terms = np.where(np.tri(4, dtype=bool) & (np.arange(4) < 3), 2, -np.inf).astype(np.float16)[None, None]
+    yield f"{head},mask=fill", far | poisoned | {"mask": terms}, np.minimum(means, 2)
     # What lies past a sequence's end may be anything.
     stale = {name: np.where(np.arange(4)[:, None] < 2, far[name], np.float16("nan")) for name in "kv"}
     yield f"{head},lengths=1", far | stale | {"lengths": np.array([2], np.int32)}, np.ones(values.shape)

@@ -101,8 +101,10 @@ def attention(work, inputs):
         mask = inputs["mask"][sequence, 0, query] if work.mask else None
         keys = keys[mask[keys]] if work.mask is True else keys
         if len(keys):
+            terms = wide(mask[keys]) if work.mask in ("add", "fill") else 0
             place = (sequence, head // (work.heads // work.kv_heads), keys)
-            scores = k[place] @ q[sequence, head, query] * work.scale + (wide(mask[keys]) if work.mask == "add" else 0)
+            scores = k[place] @ q[sequence, head, query] * work.scale + terms
+            scores = np.where(terms <= -1e30, terms, scores) if work.mask == "fill" else scores
             weights = np.exp(scores - scores.max())
             result[sequence, head, query] = weights @ v[place] / weights.sum()
     return result.swapaxes(1, 2) if work.layout == "blhd" else result

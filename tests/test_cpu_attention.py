@@ -52,6 +52,18 @@ def test_a_row_with_nothing_to_attend_to_gives_zeros(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_a_fill_replaces_a_score_that_is_nan(family):
+    work = ts.workload("attention:batch=1,heads=2,q_len=5,kv_len=70,dim=8,mask=fill")
+    inputs = work.sample_inputs()
+    inputs["k"][:, :, [3, 69]] = np.nan
+    inputs["mask"][..., 3], inputs["mask"][..., 69], inputs["mask"][0, 0, 1] = -np.inf, -1e31, np.finfo("f").min
+    result = ts.build(work, family=family)(**inputs)
+    np.testing.assert_allclose(result[0, :, 1], inputs["v"][0].mean(axis=1), atol=1e-6)
+    inputs["k"][:, :, [3, 69]] = 0
+    np.testing.assert_allclose(result, attention(work, inputs), atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_added_masks_at_the_ends_of_the_range(family):
     work = ts.workload("attention:batch=1,heads=1,q_len=3,kv_len=70,dim=8,mask=add")
     inputs = work.sample_inputs()

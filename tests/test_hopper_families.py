@@ -131,6 +131,14 @@ def test_softmax_follows_scores_that_drift_far_from_zero(slope, lazy):
     assert_right(work, lambda inputs: emulate(work, knobs, inputs), inputs)
 
 
+def test_a_fill_replaces_a_score_that_is_nan():
+    work, knobs = read_case("attention:batch=1,heads=1,q_len=70,kv_len=130,dim=16,mask=fill keys=64")
+    inputs = work.sample_inputs()
+    inputs["mask"][..., ::7] = -np.inf
+    keys = np.where(np.arange(130)[:, None] % 7, inputs["k"], np.float16("nan"))
+    assert_right(work, lambda inputs: emulate(work, knobs, inputs | {"k": keys}), inputs)
+
+
 def test_keys_past_a_sequences_length_are_never_read():
     work, knobs = read_case("attention:batch=3,heads=1,q_len=4,kv_len=100,dim=16,lengths=1 keys=64")
     inputs = work.sample_inputs() | {"lengths": np.array([0, 37, 100], np.int32)}

@@ -88,6 +88,16 @@ def test_attention(data, target, family):
 
 
 @pytest.mark.parametrize("family", ["fused", "split"])
+def test_a_fill_replaces_a_score_that_is_nan(family):
+    work = ts.workload("attention:batch=1,heads=1,q_len=9,kv_len=40,dim=8,mask=fill,dtype=float16")
+    inputs = work.sample_inputs()
+    inputs["mask"][..., 5] = -np.inf
+    expected = kernels.attention(work, inputs)
+    inputs["k"][:, :, 5] = np.nan
+    np.testing.assert_allclose(ts.build(work, "npu", family=family)(**inputs), expected, atol=2e-3, equal_nan=False)
+
+
+@pytest.mark.parametrize("family", ["fused", "split"])
 def test_softmax_far_from_zero(family):
     work = ts.workload("attention:batch=1,heads=1,q_len=40,kv_len=40,dim=2,v_dim=8,scale=1,causal=1,dtype=float16")
     inputs = work.sample_inputs()

@@ -251,7 +251,7 @@ class _Panel:
     @property
     def _in_bits(self) -> bool:
         """Whether scores are scaled for powers of two at the start. An added mask could overflow in those units."""
-        return self.heads.work.mask != "add"
+        return not self.heads.work.adds_mask
 
     @property
     def _columns(self) -> range:

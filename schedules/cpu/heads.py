@@ -2,8 +2,8 @@
 
 import math
 
-from tilescout.intrinsics.vector import Expression, convert, splat, widen
-from tilescout.ops.attention import Attention
+from tilescout.intrinsics.vector import Expression, constant_like, convert, splat, widen
+from tilescout.ops.attention import FILL, Attention
 from tilescout.schedules.cpu.matrix import Matrix, choose
 from tilescout.schedules.writer import Index, Writer, module
 from tilescout.space import Program
@@ -48,7 +48,7 @@ class Heads:
         """The mask of neighbouring keys, in the form that `masked` takes: a term to add, or a ceiling."""
         work = self.work
         loaded = self.arrays["mask"].load((sequence * work.q_len + query) * work.kv_len + key, lanes)
-        if work.mask == "add":
+        if work.adds_mask:
             return widen(loaded, work.dtype)
         return choose(loaded > splat(0, lanes, "uint8"), splat(math.inf, lanes), splat(HIDDEN, lanes))
 
@@ -56,6 +56,9 @@ class Heads:
         """Under a ceiling, a hidden NaN is gone. A visible one becomes infinity, whose weight is NaN again."""
         if self.work.mask == "add":
             return score + mask
+        if self.work.mask == "fill":
+            term = self.writer.let("term", mask)
+            return choose(term <= constant_like(FILL, term), term, score + term)
         score, ceiling = self.writer.let("score", score), self.writer.let("ceiling", mask)
         # One instruction on x86, as the addition is.
         return choose(score < ceiling, score, ceiling)

@@ -15,7 +15,7 @@ from tvm import tirx
 
 from tilescout.intrinsics.ptx import Expression, constant
 from tilescout.intrinsics.ptx_math import LOG2_E, across_lanes, exp2, maximum, widen
-from tilescout.ops import Attention
+from tilescout.ops.attention import FILL, Attention
 from tilescout.schedules.cuda.epilogue import each_item
 from tilescout.schedules.cuda.vectors import aligned_run, load_run, store_run
 from tilescout.schedules.cuda.writer import Call, KernelWriter, both, coordinates, divide, larger, select, smaller
@@ -34,9 +34,14 @@ def parts_of(knobs: Knobs) -> int:
     return knobs["split"] * knobs.get("key_warps", 1)
 
 
+def with_term(work: Attention, score: Expression, term: Expression) -> Expression:
+    """A score and its entry in a mask of floats."""
+    return select(term <= FILL, term, score + term) if work.mask == "fill" else score + term
+
+
 def _weight(work: Attention, difference: Expression) -> Expression:
     """Scores are in powers of two, unless a mask is added: the lowest float there would overflow on conversion."""
-    return exp2(difference * LOG2_E if work.mask == "add" else difference)
+    return exp2(difference * LOG2_E if work.adds_mask else difference)
 
 
 class Block:
@@ -127,14 +132,14 @@ class Block:
 
     def _score(self, whole: bool, raw: Expression, row: Index, key: Index) -> Expression:
         work, writer = self.work, self.writer
-        score = raw * (work.scale if work.mask == "add" else work.scale * LOG2_E)
+        score = raw * (work.scale if work.adds_mask else work.scale * LOG2_E)
         query = divide(self._clamped(row), work.q_len)[1]
         visible = whole or key < (self._horizon(query) if work.causal else self._length)
         if work.mask:
             place = (self._sequence * work.q_len + query) * work.kv_len + key
             entry = writer.let("entry", writer.array("mask").load(place, visible))
-            if work.mask == "add":
-                score = score + widen(entry, work.dtype)
+            if work.adds_mask:
+                score = with_term(work, score, widen(entry, work.dtype))
             else:
                 visible = both(visible, tirx.Cast("int32", entry) > 0)
         return select(visible, score, -math.inf)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tilescout.intrinsics import wgmma
 from tilescout.intrinsics.ptx_math import unpack
+from tilescout.schedules.cuda.attention_block import with_term
 from tilescout.schedules.cuda.hopper_attention_blocking import AttentionBlocking
 from tilescout.schedules.cuda.hopper_pairs import flags, load_pair
 from tilescout.schedules.cuda.hopper_pipeline import Cursor, Matrices, Ring, Team, Tiles
@@ -47,7 +48,7 @@ class AttentionKernel:
             for name, tiles in self.tiles.items()
         }
         # A mask's terms, or a scale that would turn the order of the scores around, are applied before the peak.
-        self.folded = work.mask != "add" and work.scale > 1e-30
+        self.folded = not work.adds_mask and work.scale > 1e-30
 
     def write(self) -> None:
         self.team.run(self._produce, self._consume)
@@ -151,11 +152,10 @@ class AttentionKernel:
             for row, start in enumerate(starts):
                 pair = load_pair(writer.array("mask"), start, group * 8, valid, self._starts_align(2))
                 pair = writer.let("mask_pair", pair)
-                for each, term in enumerate(unpack(pair, work.dtype) if work.mask == "add" else flags(pair)):
+                for each, term in enumerate(unpack(pair, work.dtype) if work.adds_mask else flags(pair)):
                     place = group * 4 + (row * 2 + each)
-                    scores[place] = (
-                        scores[place] + term if work.mask == "add" else select(term, scores[place], -math.inf)
-                    )
+                    score = scores[place]
+                    scores[place] = with_term(work, score, term) if work.adds_mask else select(term, score, -math.inf)
 
 
 class _Consumer:

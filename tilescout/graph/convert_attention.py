@@ -16,8 +16,13 @@ from tilescout.ops import Attention
 SWAP_HEADS = (0, 2, 1, 3)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
-    """Of operands that are [batch, heads, length, dim], and a mask that broadcasts to the scores."""
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool = False, fills: bool = False
+) -> Tensor:
+    """Of operands that are [batch, heads, length, dim], and a mask that broadcasts to the scores.
+
+    `fills` says that a mask of floats hides keys by replacing their scores, which may be NaN.
+    """
     (batch, heads, q_len, dim), (_, kv_heads, kv_len, v_dim) = q.shape, v.shape
     shape, operands = (batch, heads, q_len, v_dim), {"q": q, "k": k, "v": v}
     fields = {"q_len": q_len, "kv_len": kv_len, "dim": dim, "v_dim": v_dim, "dtype": q.dtype, "causal": causal}
@@ -25,7 +30,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
     if not math.isclose(scale, dim**-0.5, rel_tol=5e-7):
         fields["scale"] = scale
     if mask is not None:
-        fields["mask"] = True if mask.dtype == "bool" else "add"
+        fields["mask"] = True if mask.dtype == "bool" else "fill" if fills else "add"
         mask = algebra.with_rank(mask, 4)
         operands["mask"] = broadcast(mask, (batch, mask.shape[1], q_len, kv_len))
         if mask.shape[1] > 1:

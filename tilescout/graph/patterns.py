@@ -15,10 +15,9 @@ from tilescout.graph.kernels import integer_product, matmul, revised
 from tilescout.graph.node import FLOATS
 from tilescout.graph.tensor import Tensor, constant
 from tilescout.ops import Attention, Conv2d, Matmul, layers
+from tilescout.ops.attention import FILL
 from tilescout.ops.contraction import Contraction
 
-# Adding this to a float32 score gives the same as replacing the score with it.
-_ABSORBING = -1e30
 _MOST_MASKS = 3
 
 
@@ -75,7 +74,8 @@ def spelt_attention(tensor: Tensor) -> Tensor | None:
     product, scale, maskings = found
     (q, q_scale), (k, k_scale) = map(_scaled, product.inputs)
     q, k, v = (with_rank(broadcast(x, tensor.shape[:-2] + x.shape[-2:]), 4) for x in (q, algebra.swap_last(k), v))
-    result = attention(q, k, v, _one_mask(maskings, tensor.dtype), scale * q_scale * k_scale)
+    fills = any(each.visible is not None for each in maskings)
+    result = attention(q, k, v, _one_mask(maskings, tensor.dtype), scale * q_scale * k_scale, fills=fills)
     result.credit(weights.source)
     return result
 
@@ -162,7 +162,7 @@ def _maskings(scores: Tensor) -> Iterator[tuple[Tensor, _Masking]]:
     if scores.op == "where":
         condition, first, second = scores.inputs
         for kept, fill, visible in ((first, second, condition), (second, first, apply("not", condition))):
-            if fill.scalar is not None and fill.scalar <= _ABSORBING:
+            if fill.scalar is not None and fill.scalar <= FILL:
                 yield kept, _Masking(fill, visible)
 
 

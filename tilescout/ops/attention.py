@@ -13,15 +13,18 @@ from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload
 
 # The reference holds this many scores at a time, so that its memory too is linear in the length.
 _REFERENCE_SCORES = 1 << 21
+# Adding this, or less, to an ordinary float32 score gives the same as replacing the score with it.
+FILL = -1e30
+_ADDED_MASKS = ("add", "fill")
 
 
 def _read_mask(value: Any) -> bool | str:
-    if str(value).strip().lower() == "add":
-        return "add"
+    if (word := str(value).strip().lower()) in _ADDED_MASKS:
+        return word
     try:
         return flag(value)
     except ValueError:
-        raise ValueError("must be 0, 1 (boolean, true to attend) or add.") from None
+        raise ValueError("must be 0, 1 (boolean, true to attend), add or fill.") from None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -37,7 +40,7 @@ class Attention(Workload):
     v_dim: int = field(whole(1), None)
     scale: float = field(real, None)
     causal: bool = field(flag, False)
-    # False, True for a boolean mask, or "add".
+    # False, True for a boolean mask, "add", or "fill": added too, but an entry of FILL or less replaces its score.
     mask: bool | str = field(_read_mask, False)
     dtype: str = field(choice(*FLOAT_TYPES), "float32")
     out_dtype: str = field(choice(*FLOAT_TYPES), None)
@@ -55,6 +58,10 @@ class Attention(Workload):
         return self.heads // self.kv_heads
 
     @property
+    def adds_mask(self) -> bool:
+        return self.mask in _ADDED_MASKS
+
+    @property
     def table_width(self) -> int:
         return -(-self.kv_len // self.page) if self.page else 0
 
@@ -70,7 +77,7 @@ class Attention(Workload):
             Operand("v", self.in_layout(*cache, self.v_dim), self.dtype),
         ]
         if self.mask:
-            dtype = self.dtype if self.mask == "add" else "bool"
+            dtype = self.dtype if self.adds_mask else "bool"
             operands.append(Operand("mask", (self.batch, 1, self.q_len, self.kv_len), dtype))
         if self.lengths:
             operands.append(Operand("lengths", (self.batch,), "int32", bounds=Bounds(0, self.kv_len)))
@@ -108,7 +115,7 @@ class Attention(Workload):
                 scores = arrays["q"][rows].astype(np.float64) @ keys.T * self.scale
                 if self.mask:
                     mask = arrays["mask"][sequence, 0, rows[2], :length]
-                    scores = scores + mask.astype(np.float64) if self.mask == "add" else np.where(mask, scores, -np.inf)
+                    scores = self._masked(scores, mask)
                 if self.causal:
                     scores[tokens > np.arange(self.q_len)[rows[2], None] + length - self.q_len] = -np.inf
                 peak = scores.max(axis=1, keepdims=True, initial=np.finfo(np.float64).min)
@@ -123,8 +130,14 @@ class Attention(Workload):
         scores = 16 * EPSILON["float32"] * (4 + abs(self.scale) * self.dim)
         return (2 * EPSILON[self.dtype] + scores) * size + EPSILON[self.out_dtype] * np.abs(expected) + 1e-6
 
+    def _masked(self, scores: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        if not self.adds_mask:
+            return np.where(mask, scores, -np.inf)
+        terms = mask.astype(np.float64)
+        return (np.where(terms <= np.float32(FILL), 0, scores) if self.mask == "fill" else scores) + terms
+
     def _sample(self, operand: Operand, generator: np.random.Generator) -> np.ndarray:
-        if operand.name == "mask" and self.mask != "add":
+        if operand.name == "mask" and not self.adds_mask:
             mask = generator.random(operand.shape, np.float32) < 0.8
             if self.q_len > 2:
                 mask[0, 0, 1] = False
@@ -173,8 +186,9 @@ class Attention(Workload):
         def hide(sequence: Any, head: Any, query: Any, key: Any) -> Any:
             score = scores[sequence, head, query, key] * self.scale
             visible = [key < length(sequence)]
-            if self.mask == "add":
-                score += tensors["mask"][sequence, 0, query, key].astype("float32")
+            if self.adds_mask:
+                term = tensors["mask"][sequence, 0, query, key].astype("float32")
+                score = tirx.Select(term <= FILL, term, score + term) if self.mask == "fill" else score + term
             elif self.mask:
                 visible.append(tensors["mask"][sequence, 0, query, key])
             if self.causal:
