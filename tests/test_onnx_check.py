@@ -154,6 +154,12 @@ def test_rounding_raises_no_alarm(kind):
     assert ts.compile(proto, threads=1).checked.startswith("every layer")
 
 
+def test_values_too_small_for_an_npus_halves_raise_no_alarm():
+    body = "small = Mul(x, tiny) p = MatMul(small, w) y = MatMul(p, w)"
+    proto = model("(float[32, 32] x) => (float[32, 32] y)", body, tiny=3e-7, w=normal(32, 32))
+    assert ts.compile(proto, "npu").checked.startswith("every layer")
+
+
 def test_a_fault_is_found_among_values_that_round_either_way(monkeypatch):
     spoil(monkeypatch, "Floor", lambda y: dataclasses.replace(y, op="round"))
     with pytest.raises(ts.BuildError):

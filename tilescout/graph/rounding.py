@@ -9,15 +9,37 @@ import contextlib
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilescout.graph.reference import Arrays, Reference, Unanswered, is_float
 from tilescout.graph.segments import Run, Segment
 
-# By the narrowest type in a segment: the share of its size that a value may be off by, and how far operands are moved.
-_PRECISIONS = {"bfloat16": (2.0**-5, 2.0**-7), "float16": (2.0**-7, 2.0**-9), "float32": (2.0**-13, 2.0**-18)}
+
+class _Precision(NamedTuple):
+    # The share of its size that a value may be off by.
+    tolerance: float
+    # The share of its size by which an operand is moved.
+    jitter: float
+    # Below this size the type loses digits, or a kernel flushes to zero.
+    smallest: float
+
+    def allowed(self, expected: np.ndarray) -> np.ndarray:
+        """A typical size is added to each element's, since a sum rounds by the size of its terms."""
+        if not is_float(expected):
+            return np.zeros(())
+        sizes = np.nan_to_num(np.abs(expected.astype(np.float64)), posinf=0)
+        ordinary = sizes[(sizes > 0) & (sizes < _FILL)]
+        return self.tolerance * (sizes + (ordinary.mean() if ordinary.size else 0) + self.smallest)
+
+
+# A segment has the first of these that occurs in it.
+_PRECISIONS = {
+    "bfloat16": _Precision(2.0**-5, 2.0**-7, 2.0**-120),
+    "float16": _Precision(2.0**-7, 2.0**-9, 2.0**-14),
+    "float32": _Precision(2.0**-13, 2.0**-18, 2.0**-112),
+}
 _TRIALS = 4
 # A few trials see only part of what rounding can do.
 _MARGIN = 8
@@ -44,9 +66,7 @@ class Judge:
         expected = self.segment.values[self.segment.name]
         if np.array_equal(actual, expected):
             return np.zeros((), bool)
-        tolerance, _ = self._precision
-        allowed = tolerance * _sizes(expected) if is_float(expected) else np.zeros(())
-        error = _distance(actual, expected)
+        error, allowed = _distance(actual, expected), self._precision.allowed(expected)
         wrong = (error > allowed) & (expected == expected)
         if not wrong.any() or self._only_ties(error):
             return np.zeros((), bool)
@@ -55,7 +75,7 @@ class Judge:
         # ONNX Runtime has faults and long float32 sums of its own.
         with contextlib.suppress(Unanswered):
             if wrong.any() and (second := self.segment.rerun(self.reference.run_precisely)).shape == actual.shape:
-                wrong = wrong & (_distance(actual, second) > (tolerance * _sizes(second) if is_float(second) else 0))
+                wrong = wrong & (_distance(actual, second) > self._precision.allowed(second))
         return wrong
 
     def undefined(self) -> str | None:
@@ -76,7 +96,7 @@ class Judge:
         return None
 
     @property
-    def _precision(self) -> tuple[float, float]:
+    def _precision(self) -> _Precision:
         return next(each for name, each in _PRECISIONS.items() if name in self.dtypes or name == "float32")
 
     def _only_ties(self, error: np.ndarray) -> bool:
@@ -103,7 +123,7 @@ class Judge:
         return np.zeros((), bool) if few else wrong
 
     def _jittered(self, seed: int, sign: int) -> Run:
-        generator, share = np.random.default_rng(seed), sign * self._precision[1]
+        generator, share = np.random.default_rng(seed), sign * self._precision.jitter
 
         def moved(array: np.ndarray, absolute: bool = False) -> np.ndarray:
             if not is_float(array):
@@ -111,7 +131,11 @@ class Judge:
             wide = array.astype(np.float64)
             # Small whole numbers are exact, as in a mask, and a large fill absorbs whatever is added to it.
             exact = (wide == np.rint(wide)) & (np.abs(wide) <= 256) & (not absolute) | (np.abs(wide) >= 1e8)
-            noise = share * generator.uniform(-1, 1, wide.shape) * (1 if absolute else wide)
+            noise = (
+                share
+                * generator.uniform(-1, 1, wide.shape)
+                * (1 if absolute else np.abs(wide) + self._precision.smallest)
+            )
             return np.where(exact, wide, wide + noise).astype(array.dtype)
 
         def run(node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
@@ -141,13 +165,6 @@ def _fault_of_references(node: Any, inputs: list[np.ndarray], opset: int) -> str
 
 def _quantises(node: Any) -> bool:
     return node.op_type.startswith(("QLinear", "QGemm", "QuantizeLinear", "DynamicQuantizeLinear"))
-
-
-def _sizes(array: np.ndarray) -> np.ndarray:
-    """Each element's magnitude plus a typical one, since a sum rounds by the size of its terms."""
-    sizes = np.nan_to_num(np.abs(array.astype(np.float64)), posinf=0)
-    ordinary = sizes[(sizes > 0) & (sizes < _FILL)]
-    return sizes + (ordinary.mean() if ordinary.size else 0)
 
 
 def _distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
