@@ -73,6 +73,12 @@ def test_a_quantiser_that_is_one_step_off(monkeypatch):
         ts.compile(model("(float[999] x) => (uint8[999] y)", "y = QuantizeLinear(x, step)", step=0.02))
 
 
+def test_a_wrong_scalar(monkeypatch):
+    spoil(monkeypatch, "Tanh", lambda y: apply("add", y, 0.01))
+    with pytest.raises(ts.BuildError, match="wrong in 1 of 1 values"):
+        ts.compile(model("(float x) => (float y)", "y = Tanh(x)"))
+
+
 def test_a_constant_that_was_folded_wrongly(monkeypatch):
     spoil(monkeypatch, "Sqrt", lambda y: apply("add", y, 0.1))
     with pytest.raises(ts.BuildError, match="first layer that differs is root"):

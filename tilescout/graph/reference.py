@@ -81,7 +81,7 @@ class Reference:
             schema = onnx.defs.get_schema(node.op_type, self.file.opsets.get(domain, 1), domain)
             types = {name: _type(each.shape, each.dtype) for name, each in inputs.items()}
             values = {name: onnx.numpy_helper.from_array(each) for name, each in data.items()}
-            found = onnx.shape_inference.infer_node_outputs(schema, node, types, values, self._imports)
+            found = onnx.shape_inference.infer_node_outputs(schema, node, types, values, opset_imports=self._imports)
         except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
             return {}
         return {name: _form(each.tensor_type) for name, each in found.items() if each.tensor_type.elem_type}

@@ -40,6 +40,7 @@ _PRECISIONS = {
     "float16": _Precision(2.0**-7, 2.0**-9, 2.0**-14),
     "float32": _Precision(2.0**-13, 2.0**-18, 2.0**-112),
 }
+_PIECE = 1 << 20
 _TRIALS = 4
 # A few trials see only part of what rounding can do.
 _MARGIN = 8
@@ -64,7 +65,7 @@ class Judge:
     def wrong(self, actual: np.ndarray) -> np.ndarray:
         """The elements that rounding does not explain. Where the reference has NaN, anything goes."""
         expected = self.segment.values[self.segment.name]
-        if np.array_equal(actual, expected):
+        if self._close(actual.reshape(-1), expected.reshape(-1)):
             return np.zeros((), bool)
         error, allowed = _distance(actual, expected), self._precision.allowed(expected)
         wrong = (error > allowed) & (expected == expected)
@@ -98,6 +99,11 @@ class Judge:
     @property
     def _precision(self) -> _Precision:
         return next(each for name, each in _PRECISIONS.items() if name in self.dtypes or name == "float32")
+
+    def _close(self, actual: np.ndarray, expected: np.ndarray) -> bool:
+        """The usual case, a piece at a time, so that it takes little memory."""
+        pieces = ((actual[at : at + _PIECE], expected[at : at + _PIECE]) for at in range(0, actual.size, _PIECE))
+        return all(np.array_equal(x, y) or (_distance(x, y) <= self._precision.allowed(y)).all() for x, y in pieces)
 
     def _only_ties(self, error: np.ndarray) -> bool:
         """A quantiser's results are one step apart wherever a value lies halfway."""
