@@ -182,6 +182,13 @@ def test_a_bias_between_two_steps_of_the_sum_is_not_rounded():
     assert ts.compile(proto)(np.uint8([[1]]))["y"] == 104
 
 
+def test_a_sum_that_overflows_only_around_the_weights_zero_point_stays_in_floats():
+    body = "a = DequantizeLinear(x, one) b = DequantizeLinear(w, one, zero) y = MatMul(a, b)"
+    weights = {"w": np.full((40000, 1), 127, np.int8), "zero": np.int8(-128), "one": 1.0}
+    compiled = ts.compile(model("(uint8[1, 40000] x) => (float[1, 1] y)", body, **weights))
+    assert compiled(np.full((1, 40000), 255, np.uint8))["y"] == pytest.approx(40000 * 255 * 255, rel=1e-3)
+
+
 def test_the_log_is_read_once_for_equal_layers(monkeypatch):
     reads, right = [], Store.paths
     monkeypatch.setattr(Store, "paths", lambda store: reads.append(store) or right(store))

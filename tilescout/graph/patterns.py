@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from tilescout.errors import WorkloadError
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, broadcast, cast, reshape, with_rank
@@ -92,6 +94,8 @@ def quantised_product(tensor: Tensor) -> Tensor | None:
     channels = -1 if isinstance(work, Matmul) else 0
     if any(each.size != with_rank(each, weight.rank).shape[channels] for each in (scale, zero)):
         return None
+    if work.terms * _reach(x, x_zero) * _reach(weight, zero) > np.iinfo(np.int32).max:
+        return None
     fields = {name: value for name, value in work.fields.items() if name != "dtype"}
     product = matmul if isinstance(work, Matmul) else functools.partial(convolve, Conv2d, **fields)
     try:
@@ -143,6 +147,14 @@ def _dequantised(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
         moved = reshape(x, shape) if tensor.op == "reshape" else algebra.view(x, shape, tensor["picks"])
         return moved, reshape(found[1], ()), reshape(found[2], ())
     return None
+
+
+def _reach(x: Tensor, zero: Tensor) -> int:
+    """How far a byte can be from its zero point."""
+    limits = np.iinfo(x.dtype)
+    if not zero.known:
+        return limits.max - limits.min
+    return max(limits.max - int(zero.data.min()), int(zero.data.max()) - limits.min)
 
 
 def _masked_product(scores: Tensor, most: int) -> tuple[Tensor, float, list[_Masking]] | None:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.graph.reader import OnnxFile, dtype_of, onnx
-from tilescout.graph.tensor import Shape
+from tilescout.graph.inference import Form, inferred
+from tilescout.graph.node import Node
+from tilescout.graph.reader import OnnxFile, onnx
+from tilescout.graph.tensor import Graph, Shape, Tensor
 
 Arrays = dict[str, np.ndarray]
 RUNTIME, EVALUATOR = "ONNX Runtime", "onnx.reference"
@@ -60,10 +62,10 @@ class Reference:
         if half is None or node.op_type == "If":
             return self._first_answer(node, given)
         widened = {name: x.astype(np.float32) if x.dtype.name in HALVES else x for name, x in given.items()}
-        forms = self.inferred(node, given, {})
+        forms = self.inferred(node, {name: Tensor("input", (), x.shape, x.dtype.name) for name, x in given.items()})
         with np.errstate(all="ignore"):
             return {
-                name: x.astype(forms[name][1] if name in forms else half) if x.dtype == np.float32 else x
+                name: x.astype(forms[name][0] if name in forms else half) if x.dtype == np.float32 else x
                 for name, x in self._first_answer(node, widened).items()
             }
 
@@ -74,17 +76,14 @@ class Reference:
         except Exception:  # it raises whatever NumPy does
             return self.run(node, given)
 
-    def inferred(self, node: Any, inputs: Mapping[str, Any], data: Arrays) -> dict[str, tuple[Any, str]]:
-        """The shape and the type of each output, as far as ONNX infers them. An unknown size or shape is None."""
-        domain = "" if node.domain == "ai.onnx" else node.domain
+    def inferred(self, node: Any, inputs: Mapping[str, Tensor]) -> dict[str, Form]:
+        """The type and the shape of each output, as far as ONNX infers them from the node alone."""
+        tensors, wanted = [inputs.get(name) for name in node.input], list(map(bool, node.output))
         try:
-            schema = onnx.defs.get_schema(node.op_type, self.file.opsets.get(domain, 1), domain)
-            types = {name: _type(each.shape, each.dtype) for name, each in inputs.items()}
-            values = {name: onnx.numpy_helper.from_array(each) for name, each in data.items()}
-            found = onnx.shape_inference.infer_node_outputs(schema, node, types, values, opset_imports=self._imports)
-        except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+            forms = inferred(node, Node(node.op_type, node.name, tensors, {}, wanted, 0, Graph()), self.file.opsets)
+        except ValueError:
             return {}
-        return {name: _form(each.tensor_type) for name, each in found.items() if each.tensor_type.elem_type}
+        return {node.output[number]: form for number, form in forms.items()}
 
     def _first_answer(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
         ways: dict[str, Callable[..., Arrays]] = {RUNTIME: self._by_runtime, EVALUATOR: self._by_evaluator}
@@ -172,8 +171,3 @@ def _by_name(node: Any, results: list[Any]) -> Arrays:
 
 def _type(shape: Shape, dtype: Any) -> Any:
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
-
-
-def _form(tensor_type: Any) -> tuple[Any, str]:
-    sizes = tuple(each.dim_value if each.HasField("dim_value") else None for each in tensor_type.shape.dim)
-    return sizes if tensor_type.HasField("shape") else None, dtype_of(tensor_type.elem_type)

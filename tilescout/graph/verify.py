@@ -11,6 +11,7 @@ import numpy as np
 
 from tilescout.deploy.model import Model
 from tilescout.errors import BuildError
+from tilescout.graph.inference import Form, fits
 from tilescout.graph.probe import Probe, holders
 from tilescout.graph.reader import OnnxFile
 from tilescout.graph.reference import Reference, is_float, reads
@@ -18,9 +19,6 @@ from tilescout.graph.rounding import Judge
 from tilescout.graph.samples import sample_inputs
 from tilescout.graph.segments import Segment, segments
 from tilescout.graph.tensor import Graph, Tensor
-
-# Constants that decide a shape are no longer than this.
-_MOST_SHAPE_ELEMENTS = 64
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,7 @@ class _Check:
     def _judge_form(self, segment: Segment, actual: np.ndarray) -> str:
         """Where ONNX's inference sides with the model against the reference, there is nothing to compare."""
         expected = segment.values[segment.name]
-        if self._inferred(segment.nodes[-1]).get(segment.name) == (actual.shape, actual.dtype.name):
+        if self._inferred(segment.nodes[-1]).get(segment.name) == (actual.dtype.name, actual.shape):
             return "the reference gives another shape or type than ONNX infers"
         forms = (_spell(each.shape, each.dtype.name) for each in (actual, expected))
         self._fail(segment.name, "is {}, and should be {}".format(*forms))
@@ -103,20 +101,16 @@ class _Check:
     def _require_inferred_forms(self, segment: Segment) -> None:
         wanted = {segment.name, *_read_by(segment)}
         for node in segment.nodes:
-            for name, (shape, dtype) in self._inferred(node).items():
+            for name, (dtype, shape) in self._inferred(node).items():
                 ours, theirs = self._graph.named.get(name), segment.values.get(name)
-                if ours is None or name not in wanted or (ours.dtype == dtype and _fits(ours.shape, shape)):
+                if ours is None or name not in wanted or (ours.dtype == dtype and fits(ours.shape, shape)):
                     continue
                 # Inference has faults too, which running the node shows.
                 if theirs is None or (theirs.shape, theirs.dtype.name) != (ours.shape, ours.dtype):
                     self._fail(name, f"is {_spell(ours.shape, ours.dtype)}, and ONNX infers {_spell(shape, dtype)}")
 
-    def _inferred(self, node: Any) -> dict[str, tuple[Any, str]]:
-        if node.op_type == "Constant":
-            return {}
-        inputs = {name: self._graph.named[name] for name in reads(node)}
-        data = {name: x.data for name, x in inputs.items() if x.known and x.size <= _MOST_SHAPE_ELEMENTS}
-        return self.reference.inferred(node, inputs, data)
+    def _inferred(self, node: Any) -> dict[str, Form]:
+        return {} if node.op_type in ("Constant", "If") else self.reference.inferred(node, self._graph.named)
 
     def _fail(self, name: str, problem: str) -> NoReturn:
         node = next(each for each in self._file.proto.graph.node if name in each.output)
@@ -131,12 +125,6 @@ class _Check:
 
 def _read_by(segment: Segment) -> Iterator[str]:
     return (name for node in segment.nodes for name in reads(node))
-
-
-def _fits(shape: tuple[int, ...], inferred: Any) -> bool:
-    if inferred is None:
-        return True
-    return len(shape) == len(inferred) and all(each in (None, size) for size, each in zip(shape, inferred, strict=True))
 
 
 def _spell(shape: Any, dtype: str) -> str:

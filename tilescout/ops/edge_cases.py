@@ -120,7 +120,7 @@ def _needles(work: Attention, samples: Arrays, generator: np.random.Generator) -
         lengths = changes["lengths"] = np.maximum(work.kv_len - 1 - np.arange(work.batch) * 37, 1).astype(np.int32)
     if work.page:
         changes["table"] = work.pages - 1 - samples["table"]
-    if work.mask == "add":
+    if work.adds_mask:
         changes["mask"] = samples["mask"].copy()
         changes["mask"][..., 2::3] = -np.inf
     values = changes["v"].transpose(work.in_layout(0, 1, 2, 3))
@@ -136,15 +136,16 @@ def _needles(work: Attention, samples: Arrays, generator: np.random.Generator) -
 
 def _hidden_keys(work: Attention, samples: Arrays) -> Iterator[_Recipe]:
     """Short sequences, with NaN in every key that no query sees, and in every value past a sequence's end."""
-    if not (work.lengths or work.mask is True):
+    if not (work.lengths or work.mask in (True, "fill")):
         return
     short = dict.fromkeys(min(length, work.kv_len) for length in (work.q_len + 2, 0, 1))
     for lengths in _covering(list(short) if work.lengths else [work.kv_len], work.batch, np.int32):
         changes = {"lengths": lengths} if work.lengths else {}
         exists = seen = np.arange(work.kv_len) < lengths[:, None]
-        if work.mask is True:
-            shown = np.arange(work.kv_len) % 3 != 1
-            changes["mask"], seen = samples["mask"] & shown, exists & shown
+        if work.mask in (True, "fill"):
+            shown, hidden = np.arange(work.kv_len) % 3 != 1, -np.inf if work.adds_mask else False
+            changes["mask"] = np.where(shown, samples["mask"], np.array(hidden, samples["mask"].dtype))
+            seen = exists & shown
         if samples["k"].nbytes <= _MOST_POISONED_BYTES:
             changes |= {name: _poisoned(work, samples, name, kept) for name, kept in (("k", seen), ("v", exists))}
         # The usual tolerance has a floor that suits the average of many values.
