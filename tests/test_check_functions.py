@@ -47,6 +47,13 @@ def test_an_index_is_followed_through_an_intermediate():
     np.testing.assert_array_equal(kernel(values, wanted), 49 - wanted)
 
 
+def test_scalar_boolean_and_64_bit_operands_are_checked():
+    step, flags = te.placeholder((), "int64", "step"), te.placeholder((6,), "bool", "flags")
+    kernel = ts.build([step, flags, te.compute((6,), lambda i: step() ^ flags[i].astype("int64"))], threads=1)
+    assert kernel(np.array(2**60), np.arange(6) % 2 == 1).tolist() == [2**60, 2**60 + 1] * 3
+    assert "wide integers" in kernel.checked
+
+
 def test_a_function_that_no_integer_suits_is_refused():
     with pytest.raises(ts.WorkloadError, match="out of range"):
         ts.build(of_table(lambda table, n, j: table[n + 1000]), threads=1)

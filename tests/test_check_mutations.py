@@ -52,6 +52,16 @@ def test_a_large_kernel_gets_the_full_check_when_it_leads(leader_seconds, leads,
     assert FULLY_CHECKED not in verdict.checked
 
 
+def test_a_large_kernel_that_changes_its_input_is_the_one_blamed(monkeypatch):
+    monkeypatch.setattr("tilescout.ops.corner._SMALL_BYTES", 0)
+    work = ts.workload(WRONG["changed input"][0])
+    right, wrong = (compiled(work, wrong_families.program(work, fault)) for fault in ("none", "changed input"))
+    rig = Rig(work, CPU)
+    assert rig.measure(wrong, leader=Leader(right, 1e-9)).verdict.problem == "it changed its input a"
+    assert rig.check(wrong, earlier="on samples").problem == "it changed its input a"
+    assert rig.check(right).problem is None
+
+
 def test_build_completes_the_check_of_a_record_that_did_not_lead(logs):
     work = "matmul:m=8,n=16,k=24"
     best = ts.tune(work, CPU, trials=1).best

@@ -143,14 +143,14 @@ class BoardRig(Rig):
         self._session = self._open()
         self._session.remote.get_function("runtime.config_threadpool")(1, target.threads)
         self._device = self._session.remote.cpu()
-        self._operands = {name: self._place(array) for name, array in self.inputs.items()}
+        self._on_device = {name: self._place(array) for name, array in self.inputs.items()}
 
     def measure(self, artifact: Artifact, error_growth: float = 1.0, leader: Leader | None = None) -> Measurement:
         try:
             return super().measure(artifact, error_growth, leader)
         except RuntimeError as error:
             # A board that is gone is no fault of the kernel, and raises here. The old session has to end first.
-            self._loaded, self._operands, self._session, self._device = {}, {}, None, None  # type: ignore[assignment]
+            self._loaded, self._on_device, self._session, self._device = {}, {}, None, None  # type: ignore[assignment]
             cause = describe(error)
         self._open()
         raise BuildError(f"its session on the board ended: {cause}")
@@ -161,7 +161,7 @@ class BoardRig(Rig):
             sentinel = np.iinfo(dtype).max - 5 if dtype.kind in "iu" else np.nan
             out = self._place(np.full(artifact.output.shape, sentinel, dtype))
             module, _ = program = self._load(artifact)
-            arguments = [*self._laid_out(program, self._operands), out]
+            arguments = [*self._laid_out(program, self._on_device), out]
             self._loaded[artifact.library] = _RemoteCall(module, self._device, arguments)
         return self._loaded[artifact.library]
 

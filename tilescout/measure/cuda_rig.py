@@ -37,7 +37,6 @@ class CudaRig(Rig):
 
     def __init__(self, work: Workload, target: Target) -> None:
         super().__init__(work, target)
-        self._on_device: dict[str, DeviceArray] = {}
         # Schedules that add in the same order give the same bits, which need no second comparison.
         self._passed: tuple[np.ndarray, float, Verdict] | None = None
 
@@ -129,11 +128,6 @@ class CudaRig(Rig):
 
     def _fetch(self, placed: DeviceArray) -> np.ndarray:
         return placed.numpy()
-
-    def _to_device(self, name: str) -> DeviceArray:
-        if name not in self._on_device:
-            self._on_device[name] = DeviceArray.from_numpy(self.inputs[name])
-        return self._on_device[name]
 
     def _to_host(self, result: Any) -> np.ndarray:
         return super()._to_host(result.cpu().contiguous()) if cuda_arrays.is_torch(result) else result.numpy()

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from tilescout.deploy.arrays import aligned_empty
 from tilescout.deploy.artifact import Operand, numpy_type
 
 # Bytes of 0xFF are NaN in every float type. Those of 0x7A are a large number in every type.
@@ -58,6 +57,6 @@ def _input_guard(operand: Operand) -> int:
 
 def _guarded(operand: Operand, byte: int) -> np.ndarray:
     guard = guard_bytes(operand)
-    raw = aligned_empty((operand.bytes + 2 * guard,), "uint8")
+    raw = np.empty(operand.bytes + 2 * guard, np.uint8)
     raw[:guard] = raw[-guard:] = byte
     return raw

@@ -22,6 +22,8 @@ _TURN_SECONDS = 0.002
 _DROP_AFTER = {1: 1.6, 3: 1.12, 7: 1.02, 15: 0.0}
 # Slow kernels stop sooner: their single calls already average out the noise.
 _MOST_SECONDS = 0.5
+# An input up to this size is read back after every candidate, in a few milliseconds.
+_WATCHED_BYTES = 16 << 20
 # `checked` holds these words only after the full check.
 FULLY_CHECKED = "guard bytes and inputs intact"
 
@@ -61,6 +63,7 @@ class Rig:
     def __init__(self, work: Workload, target: Target) -> None:
         self.work, self.target = work, target
         self._loaded: dict[bytes, timing.Call] = {}
+        self._on_device: dict[str, Any] = {}
 
     @classmethod
     def memory_needed(cls, work: Workload) -> int:
@@ -97,9 +100,10 @@ class Rig:
         # Keep the leader loaded, and drop the last candidate unless it has become the leader.
         self._loaded = {key: call for key, call in self._loaded.items() if leader and key == leader.artifact.library}
         calls, at_once = {"candidate": self._call(artifact)}, leader is None or is_small(self.work)
-        verdict = (
-            self._check_fully(artifact, error_growth) if at_once else self.check_call(calls["candidate"], error_growth)
-        )
+        if at_once:
+            verdict = self._check_fully(artifact, error_growth)
+        else:
+            verdict = self._check_quickly(calls["candidate"], error_growth)
         if verdict.problem:
             return Measurement(verdict)
         if leader:
@@ -132,6 +136,14 @@ class Rig:
 
     def check_call(self, call: timing.Call, error_growth: float) -> Verdict:
         return self.compare(self._to_host(call()), self.expected, error_growth)
+
+    def _check_quickly(self, call: timing.Call, error_growth: float) -> Verdict:
+        """Later candidates share these inputs, and would take the blame for a change."""
+        verdict = self.check_call(call, error_growth)
+        for name in (each.name for each in self.work.inputs if not each.constant and each.bytes <= _WATCHED_BYTES):
+            if not guards.same_bits(self._fetch(self._to_device(name)), self.inputs[name]):
+                return Verdict(verdict.checked, verdict.error, f"it changed its input {name}")
+        return verdict
 
     def _check_fully(self, artifact: Artifact, error_growth: float, earlier: str | None = None) -> Verdict:
         program, placed = self._load(artifact), dict[int, Any]()
@@ -217,12 +229,14 @@ class Rig:
         return placed
 
     def _to_device(self, name: str) -> Any:
-        """One of the sample inputs, where the kernel reads it."""
-        return self.inputs[name]
+        """One of the sample inputs, where timed kernels read it. It is a copy, since a wrong one may write there."""
+        if name not in self._on_device:
+            self._on_device[name] = self._place(self.inputs[name])
+        return self._on_device[name]
 
     def _place(self, array: np.ndarray) -> Any:
-        """A new array, where the kernel can reach it."""
-        return array
+        """A copy of an array, where the kernel can reach it."""
+        return array.copy()
 
     def _to_host(self, result: Any) -> np.ndarray:
         """What a kernel or a library returned, as a NumPy array."""

@@ -23,11 +23,13 @@ def is_small(work: Workload) -> bool:
 
 def corner_of(work: Workload) -> Share:
     """A small workload is its own corner, and so is a user's function."""
-    if not is_small(work) and work.flops:
-        for kind, corner in ((Matmul, _matmul), (Convolution, _convolution), (Attention, _attention)):
-            if isinstance(work, kind):
-                return corner(work)  # type: ignore[operator]
-    return work, {}
+    if is_small(work) or not work.flops:
+        return work, {}
+    if isinstance(work, Matmul):
+        return _matmul(work)
+    if isinstance(work, Convolution):
+        return _convolution(work)
+    return _attention(work) if isinstance(work, Attention) else (work, {})
 
 
 def _matmul(work: Matmul) -> Share:
