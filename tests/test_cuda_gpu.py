@@ -273,3 +273,17 @@ def test_explain_profiles_tensor_cores():
     assert facts["verdict"]["limit"] == "compute"
     assert facts["profile"]["tensor_core_percent"] > 5
     assert {"bank_conflicts", "store_coalescing_percent"} <= facts["profile"].keys()
+
+
+@pytest.mark.parametrize("hiding", ["mask=1", "causal=1"])
+def test_only_a_visible_keys_nan_reaches_the_result(hiding):
+    work = ts.workload(f"attention:batch=1,heads=1,q_len=2,kv_len=40,dim=16,dtype=float16,{hiding}")
+    inputs = work.sample_inputs()
+    if work.mask:
+        inputs["mask"][..., 39] = [False, True]
+    expected = cuda_cases.reference(work, inputs)
+    inputs["k"][..., 39, 0] = expected[..., 1, :] = np.nan
+    for family in Space(work, TARGET).families:
+        kernel = ts.build(work, TARGET, family=family)
+        assert "guard bytes and inputs intact" in kernel.checked
+        np.testing.assert_allclose(kernel(**inputs), expected, atol=2e-3, err_msg=family)
