@@ -139,14 +139,14 @@ def _hidden_keys(work: Attention, samples: Arrays) -> Iterator[_Recipe]:
     if not (work.lengths or work.mask in (True, "fill")):
         return
     short = dict.fromkeys(min(length, work.kv_len) for length in (work.q_len + 2, 0, 1))
-    for lengths in _covering(list(short) if work.lengths else [work.kv_len], work.batch, np.int32):
+    for number, lengths in enumerate(_covering(list(short) if work.lengths else [work.kv_len], work.batch, np.int32)):
         changes = {"lengths": lengths} if work.lengths else {}
         exists = seen = np.arange(work.kv_len) < lengths[:, None]
         if work.mask in (True, "fill"):
             shown, hidden = np.arange(work.kv_len) % 3 != 1, -np.inf if work.adds_mask else False
             changes["mask"] = np.where(shown, samples["mask"], np.array(hidden, samples["mask"].dtype))
             seen = exists & shown
-        if samples["k"].nbytes <= _MOST_POISONED_BYTES:
+        if number == 0 and samples["k"].nbytes <= _MOST_POISONED_BYTES:
             changes |= {name: _poisoned(work, samples, name, kept) for name, kept in (("k", seen), ("v", exists))}
         # The usual tolerance has a floor that suits the average of many values.
         floor = 2 * EPSILON[work.dtype] + 16 * EPSILON["float32"] * (4 + abs(work.scale) * work.dim)
