@@ -1,7 +1,6 @@
 """An elementwise formula as a TensorIR expression, on scalars or on vectors."""
 
 import math
-import operator
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -151,9 +150,10 @@ def _gelu(x: Expression) -> Expression:
 
 maximum, minimum = partial(_extreme, tirx.GT), partial(_extreme, tirx.LT)
 _FUNCTIONS: Functions = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
+    # The nodes themselves: Python's operators would fold x * 0 to 0, even where x is NaN.
+    "add": tirx.Add,
+    "subtract": tirx.Sub,
+    "multiply": tirx.Mul,
     "divide": _divide,
     "fmod": _fmod,
     "shift_left": partial(_shift, True),

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from onnx import helper
 from scipy import special
 from single_nodes import PLACES, Case, assert_cases, model_of, type_of
 
@@ -86,6 +87,7 @@ def float_cases(name):
         *cases,
         Case("Clip", [x, list(-two), list(two)], rounded(np.clip(x.astype(float), -2, 2), x)),
         Case("Div", [x, list(zero)], rounded(x.astype(float) / 0, x)),
+        Case("Mul", [x, list(zero)], rounded(x.astype(float) * 0, x)),
         Case("Cast", [x], x.astype(float) != 0, {"to": 9}),
     ]
 
@@ -228,6 +230,50 @@ def test_max_pool_keeps_a_nan(shape, place):
     expected = windows.max(tuple(range(-len(shape), 0)))
     cases = [Case("MaxPool", [x], expected, {"kernel_shape": [2] * len(shape)})]
     assert_cases([*cases, Case("GlobalMaxPool", [x], x.max(axes, keepdims=True))], place)
+
+
+@settings(few, max_examples=settings.default.max_examples // 2)
+@given(
+    st.sampled_from([*FLOATS, *INTEGERS, "bool"]),
+    st.tuples(st.sampled_from([2, 0, 1]), st.sampled_from([19, 0, 1])),
+    st.sampled_from(["cpu", "emulated"]),
+)
+def test_rearranging_keeps_every_value(name, shape, place):
+    x, (rows, columns) = np.random.default_rng(0).choice(edges(name), shape), shape
+    picks, zero = np.arange(-columns, columns)[::-1].copy(), np.zeros((), x.dtype)
+    cases = [
+        Case("Transpose", [x], x.T),
+        Case("Flatten", [x], x.reshape(1, x.size), {"axis": 0}),
+        Case("Concat", [x, x], np.hstack([x, x]), {"axis": 1}),
+        Case("Tile", [x, [2, 3]], np.tile(x, (2, 3))),
+        Case("Expand", [x, [2, 1, 1]], np.stack([x, x])),
+        Case("Slice", [x, [2**63 - 1], [-(2**63)], [1], [-2]], x[:, ::-2]),
+        Case("Pad", [x, [1, 0, 0, 2]], np.pad(x, ((1, 0), (0, 2)))),
+        Case("Trilu", [x], np.where(np.tri(rows, columns, -1), zero, x)),
+        Case("Gather", [x, picks], x[:, picks], {"axis": 1}),
+        Case("GatherElements", [x, np.tile(picks, (rows, 1))], x[:, picks], {"axis": 1}),
+        Case("ScatterND", [x, np.arange(rows)[::-1, None].copy(), x], x[::-1]),
+        Case("Where", [x.astype(float) > 0, x, zero], np.where(x.astype(float) > 0, x, zero)),
+    ]
+    assert_cases(cases, place)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_casts_and_quantising(place):
+    cases = []
+    for source, to in itertools.product(["float32", "bfloat16", "int8", "uint64"], ["float16", "float64", "int32"]):
+        x = edges(source)
+        # ONNX leaves a float that the integer cannot hold undefined.
+        x = x[np.abs(x.astype(float)) < 2**31] if source in FLOATS and to in INTEGERS else x
+        cases.append(Case("Cast", [x], x.astype(to), {"to": helper.np_dtype_to_tensor_dtype(np.dtype(to))}))
+    x, step = edges("float32")[:-1], np.float32([0.2])
+    for name in ("int8", "uint8", "int16"):
+        zero, whole = np.full(1, 3, name), edges(name)
+        cases += [
+            Case("QuantizeLinear", [x, step, zero], np.clip(np.rint(x / step) + 3, whole[0], whole[-1]).astype(name)),
+            Case("DequantizeLinear", [whole, step, zero], (whole - np.float32(3)) * step),
+        ]
+    assert_cases(cases, place)
 
 
 @pytest.mark.skipif(find_tool("nvcc") is None, reason="needs nvcc")

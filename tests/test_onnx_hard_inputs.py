@@ -46,6 +46,8 @@ def test_formulas_that_overflow_or_cancel(place):
         Case("ArgMax", [f32([-np.inf] * 4)], np.int64([0])),
         Case("ReduceMax", [f32([42, np.nan, 1, 2])], f32([np.nan])),
         Case("ReduceSum", [f32([])], f32([0])),
+        Case("Shrink", [np.int8([-5, 1, 5])], np.int8([-3, 0, 3]), {"lambd": 1.5, "bias": 1.5}),
+        Case("Erf", [np.int32([-9, 0, 9])], np.int32([-1, 0, 1])),
         Case("Div", [np.int8([100]), np.int8([-128])], np.int8([0])),
         Case("Pow", [np.int64([3]), f32([39]).tolist()], np.int64([3**39])),
         Case("Pow", [f16([-1]), np.int64([2**24 + 1])], f16([-1])),
@@ -100,6 +102,8 @@ def test_long_sums(place):
         Case("Softmax", [row], special.softmax(row.astype(float)).astype(f32)),
         Case("LayerNormalization", [row + 10.1, np.ones_like(row)], standardised(row, 0).astype(f32), {}, 1e-4),
     ]
+    if place == "cpu":
+        cases.append(Case("Einsum", [image], f32([[10.1 * side**2]]), {"equation": "...ij->..."}))
     assert_cases(cases, place)
 
 
@@ -256,3 +260,9 @@ def test_a_resize_passes_the_check_of_the_whole_model(dtype):
     nearest, *_ = run([Case("Resize", [image, None, None, [1, 2, 19, 19]], None, {"mode": mode}) for mode in modes])
     # Pixel 9 lies exactly between 6 and 7.
     assert nearest[0, 0, 9, 9] == image[0, 0, 6, 6]
+
+
+def test_a_range_of_vectors_folds_and_a_random_draw_does_not():
+    assert_cases([Case("Range", [np.int64([each]) for each in (1, 6, 2)], np.int64([1, 3, 5]))], "folded")
+    with pytest.raises(ts.ModelError, match="Bernoulli"):
+        run([Case("Bernoulli", [f32([0.5] * 9)])], "folded")

@@ -16,17 +16,34 @@ _PLAIN = {
     "Less": "less",
     "LessOrEqual": "less_equal",
     "Where": "where",
-    **{name: name.lower() for name in ("Abs", "Sqrt", "Exp", "Erf", "Sigmoid", "Relu", "Not", "And", "Or")},
-    **{name: name.lower() for name in ("Log", "Log1p", "Expm1", "Softplus", "Floor", "Ceil", "Round")},
-    **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
-    **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
+    **{name: name.lower() for name in ("Abs", "Relu", "Not", "And", "Or")},
 }
+_OF_FLOATS = (
+    *("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "Sigmoid", "Softplus", "Floor", "Ceil", "Round"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+)
 _REPEATED = {"Add": "add", "Sum": "add", "Mean": "add", "Mul": "multiply", "Max": "maximum", "Min": "minimum"}
 
 
 @converts(*_PLAIN)
 def _plain(node: Node) -> Tensor:
     return apply(_PLAIN[node.op], *node.inputs)
+
+
+@converts(*_OF_FLOATS)
+def _of_floats(node: Node) -> Tensor:
+    return cast(apply(node.op.lower(), _as_float(node[0])), node[0].dtype)
+
+
+@converts("Shrink")
+def _shrink(node: Node) -> Tensor:
+    x, bias, edge = _as_float(node[0]), node.get("bias", 0), node.get("lambd", 0.5)
+    above = apply("where", apply("less", edge, x), apply("subtract", x, bias), 0)
+    return cast(apply("where", apply("less", x, -edge), apply("add", x, bias), above), node[0].dtype)
+
+
+def _as_float(x: Tensor) -> Tensor:
+    return x if "float" in x.dtype else cast(x, "float64")
 
 
 @converts(*_REPEATED)

@@ -172,9 +172,11 @@ def _group_normalization(node: Node) -> Tensor:
     (images, channels, *_), groups = x.shape, node.get("num_groups", x.shape[1])
     grouped = reshape(x, (images, groups, channels // groups, math.prod(x.shape[2:])))
     # Before opset 21 the scale and the shift had a value for each group, and not for each channel.
-    scale, shift = (reshape(each, (groups, each.size // groups, 1)) for each in node.inputs[1:])
-    result = _affine(layer_norm(grouped, 2, node.get("epsilon", 1e-5)), scale, shift)
-    return cast(reshape(result, x.shape), node[0].dtype)
+    count = node[1].size
+    spread = (algebra.broadcast(reshape(each, (count, 1)), (count, channels // count)) for each in node.inputs[1:])
+    scale, shift = (along(each, 1, x.rank) for each in spread)
+    normal = reshape(layer_norm(grouped, 2, node.get("epsilon", 1e-5)), x.shape)
+    return cast(_affine(normal, scale, shift), node[0].dtype)
 
 
 @converts("MeanVarianceNormalization")

@@ -4,17 +4,19 @@ import contextlib
 import dataclasses
 import functools
 import io
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from tilescout.graph.algebra import cast, reshape
 from tilescout.graph.inference import Form, fits, inferred, model_of
-from tilescout.graph.node import Node
+from tilescout.graph.node import FLOATS, Node
 from tilescout.graph.reader import onnx
 from tilescout.graph.tensor import Tensor, constant, filled
 
-_HALVES = ("float16", "bfloat16")
+# One float32 accumulator stays within about 2e-5 of a sum this long.
+_LONGEST_FLOAT32_SUM = 2048
 # Their results have no fixed shape, are not tensors, or need a library beyond the runtime.
 _DYNAMIC = ("Sequence", "Optional", "NonZero", "Unique", "Compress", "NonMaxSuppression", "AllClassNMS", "TopK")
 # Relax accepts these forms, and gives other values than ONNX's own tests expect.
@@ -43,18 +45,32 @@ def through_relax(proto: Any, node: Node, opsets: dict[str, int]) -> list[Any]:
     dtype, sizes = forms[0]
     if len(forms) == 1 and sizes and 0 in sizes and None not in sizes:
         return [filled([size or 0 for size in sizes], 0, dtype)]
-    # Relax would sum halves as halves.
-    widened = [cast(each, "float32") if each and each.dtype in _HALVES else each for each in node.inputs]
+    # Relax sums in one accumulator of its operands' type.
+    working = "float64" if node.op == "Einsum" and _einsum_terms(node) > _LONGEST_FLOAT32_SUM else "float32"
+    widened = [cast(each, working) if each and each.dtype in FLOATS else each for each in node.inputs]
     results = dict(enumerate(_lower(proto, dataclasses.replace(node, inputs=widened), opsets)))
-    return [wanted and _held(results.get(number), number, forms[number]) for number, wanted in enumerate(node.wanted)]
+    return [
+        _held(results.get(number), number, forms[number], working) if wanted else None
+        for number, wanted in enumerate(node.wanted)
+    ]
 
 
-def _held(result: Tensor | None, number: int, form: Form) -> Tensor:
+def _einsum_terms(node: Node) -> int:
+    """The number of products in each sum."""
+    given, arrow, kept = node.get("equation").replace(" ", "").partition("->")
+    sizes: dict[str, int] = {}
+    for labels, x in zip(given.split(","), node.inputs, strict=True):
+        front, _, back = labels.partition("...")
+        sizes |= dict(zip(front + back, x.shape[: len(front)] + x.shape[x.rank - len(back) :], strict=True))
+    return math.prod(size for label, size in sizes.items() if (label not in kept if arrow else given.count(label) > 1))
+
+
+def _held(result: Tensor | None, number: int, form: Form, working: str) -> Tensor:
     """A result of Relax's, if it has the type and the shape that ONNX infers."""
     dtype, sizes = form
     if result is None:
         raise ValueError(f"its output {number} is unsupported")
-    if result.dtype != ("float32" if dtype in _HALVES else dtype) or not fits(result.shape, sizes):
+    if result.dtype != (working if dtype in FLOATS else dtype) or not fits(result.shape, sizes):
         found = f"{result.dtype} {result.shape}"
         raise ValueError(f"Relax makes its output {number} {found}, where ONNX infers {dtype} {sizes}")
     return cast(result, dtype)

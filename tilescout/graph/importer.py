@@ -32,6 +32,8 @@ from tilescout.ops.fields import MOST_ELEMENTS
 
 _TYPES = {*FLOATS, "float64", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 _NODES_LISTED = 5
+# Folding one would give every call the same draw.
+_RANDOM = ("Random", "Bernoulli")
 # Their definitions sum over a whole batch, which overflows in float16.
 _LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
@@ -154,7 +156,7 @@ class _Scope:
             # A loss's definition is exact near zero, and ONNX's reference is not.
             if node.op in _LOSSES:
                 return self._expand_widened(proto, node)
-            if all(each.known for each in filter(None, node.inputs)):
+            if all(each.known for each in filter(None, node.inputs)) and not node.op.startswith(_RANDOM):
                 return _evaluate(proto, node, self.opsets)
             if function := definition_of(proto, node):
                 return self._expand(function, node)
@@ -190,7 +192,8 @@ def _evaluate(proto: Any, node: Node, opsets: dict[str, int]) -> list[Any]:
     """Fold a node of constants with ONNX's own reference, which often gives a wider type than it should."""
     from onnx.reference import ReferenceEvaluator
 
-    forms, (model, parameters) = inferred(proto, node, opsets), model_of(proto, node, opsets)
+    # The reference takes more than inference does, such as a Range of vectors with one element.
+    forms, (model, parameters) = inferred(proto, node, opsets, strict=False), model_of(proto, node, opsets)
     with np.errstate(all="ignore"):
         values = ReferenceEvaluator(model).run(None, {name: np.array(each.data) for name, each in parameters.items()})
     results: list[Any] = [None] * len(node.wanted)

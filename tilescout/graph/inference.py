@@ -40,10 +40,10 @@ def model_of(proto: Any, node: Node, opsets: dict[str, int]) -> tuple[Any, dict[
     return onnx.helper.make_model(graph, opset_imports=imports), parameters
 
 
-def inferred(proto: Any, node: Node, opsets: dict[str, int]) -> dict[int, Form]:
+def inferred(proto: Any, node: Node, opsets: dict[str, int], strict: bool = True) -> dict[int, Form]:
     """By the number of the output. Those that ONNX knows nothing of are left out."""
     try:
-        model = onnx.shape_inference.infer_shapes(model_of(proto, node, opsets)[0], strict_mode=True)
+        model = onnx.shape_inference.infer_shapes(model_of(proto, node, opsets)[0], strict_mode=strict)
     except onnx.shape_inference.InferenceError as error:
         raise ValueError(f"ONNX finds it invalid: {str(error).strip().rpartition('Error] ')[2]}") from None
     forms: dict[int, Form] = {}
