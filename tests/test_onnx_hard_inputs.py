@@ -158,7 +158,7 @@ def test_indexing_and_pooling_agree_with_onnx_runtime(place):
 
 
 def test_operators_through_relax_agree_with_onnx_runtime():
-    image, regions = normal(2, 6, 9, 8), f32([[1, 2, 9, 12], [0, 3, 14, 8]])
+    image, regions = normal(2, 6, 9, 8), f32([[1, 2, 9, 12], [4, 3, 4, 8]])
     cases = [
         Case("RoiAlign", [image, regions, np.int64([1, 0])], None, {"spatial_scale": 0.5, "output_width": 2}),
         Case("MaxRoiPool", [image, np.c_[f32([1, 0]), regions]], None, {"spatial_scale": 0.5, "pooled_shape": [2, 2]}),

@@ -32,18 +32,18 @@ def _plain(node: Node) -> Tensor:
 
 @converts(*_OF_FLOATS)
 def _of_floats(node: Node) -> Tensor:
-    return cast(apply(node.op.lower(), _as_float(node[0])), node[0].dtype)
+    return cast(apply(node.op.lower(), _as_float(node[0], "float32")), node[0].dtype)
 
 
 @converts("Shrink")
 def _shrink(node: Node) -> Tensor:
-    x, bias, edge = _as_float(node[0]), node.get("bias", 0), node.get("lambd", 0.5)
+    x, bias, edge = _as_float(node[0], "float64"), node.get("bias", 0), node.get("lambd", 0.5)
     above = apply("where", apply("less", edge, x), apply("subtract", x, bias), 0)
     return cast(apply("where", apply("less", x, -edge), apply("add", x, bias), above), node[0].dtype)
 
 
-def _as_float(x: Tensor) -> Tensor:
-    return x if "float" in x.dtype else cast(x, "float64")
+def _as_float(x: Tensor, dtype: str) -> Tensor:
+    return x if "float" in x.dtype else cast(x, dtype)
 
 
 @converts(*_REPEATED)

@@ -9,7 +9,9 @@ import numpy as np
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, narrow, positions, reshape
 from tilescout.graph.convert_arithmetic import is_nan
+from tilescout.graph.convert_relax import through_relax
 from tilescout.graph.node import Declined, Node, axis_of, converts
+from tilescout.graph.reader import onnx
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
 from tilescout.ops import layers
 
@@ -123,14 +125,20 @@ def _one_hot(node: Node) -> Tensor:
 
 
 @converts("RoiAlign")
-def _roi_align(node: Node) -> Any:
+def _roi_align(node: Node) -> Tensor:
     """Relax's code for this and the next two trusts its operands, so they are brought into range on their way to it."""
     corners = _corners(node, node[1])
-    if node.get("coordinate_transformation_mode", "half_pixel" if node.opset >= 16 else "") == "half_pixel":
+    centred = node.get("coordinate_transformation_mode", "half_pixel" if node.opset >= 16 else "") == "half_pixel"
+    if centred:
         # Relax takes the half pixel off before it scales the corners, and ONNX after.
         corners = apply("add", corners, 0.5 - 0.5 / node.get("spatial_scale", 1.0))
     node.inputs[1:] = corners, _images(node, node[2])
-    raise Declined
+    (result,) = through_relax(onnx.helper.make_node(node.op, [], [], **node.attributes), node, {"": node.opset})
+    if not centred or node.get("sampling_ratio"):
+        return result
+    # A region with no width or no height has no samples, and Relax divides by their number.
+    empty = (apply("less_equal", *(narrow(corners, 1, range(at, at + 1)) for at in ends)) for ends in ((2, 0), (3, 1)))
+    return apply("where", reshape(apply("or", *empty), (corners.shape[0], 1, 1, 1)), 0, result)
 
 
 @converts("MaxRoiPool")

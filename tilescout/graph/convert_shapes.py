@@ -171,4 +171,5 @@ def _triangle(node: Node) -> Tensor:
 @converts("EyeLike")
 def _eye_like(node: Node) -> Tensor:
     dtype = dtype_of(node.get("dtype")) if node.get("dtype") else node[0].dtype
-    return cast(constant(np.eye(*node[0].shape, k=node.get("k", 0), dtype=bool)), dtype)
+    rows, columns = node[0].shape
+    return cast(constant(np.eye(rows, columns, node.get("k", 0), bool)), dtype)
