@@ -170,10 +170,15 @@ class LocalLab(Lab):
                 self._build(builder, self._unbuilt.popleft())
         if self._quiet and (self._unbuilt or any(builder.busy for builder in self._builders)):
             return
-        if self._built and not self._runner.busy:
-            trial, built = self._built[0]
+        ready = self._built
+        if self._target.modelled:
+            # Of equal times the first is both the best and the one that is checked, so the order must be the log's.
+            first = next((trial for trial in self._in_flight if not trial.findings and not trial.error), None)
+            ready = [each for each in ready if each[0] is first]
+        if ready and not self._runner.busy:
+            trial, built = ready[0]
             if not any(holder.contest is trial.contest for holder in self._holders):
-                del self._built[0]
+                self._built = [each for each in self._built if each[0] is not trial]
                 self._measure(trial, built)
 
     def _start(self, worker: Worker, state: object, job: Callable[..., None], *arguments: Any) -> None:
