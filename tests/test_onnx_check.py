@@ -166,6 +166,11 @@ def test_values_too_small_for_an_npus_halves_raise_no_alarm():
     assert ts.compile(proto, "npu").checked.startswith("every layer")
 
 
+def test_a_pixel_within_a_rounding_of_an_edge_raises_no_alarm():
+    proto = model("(float[1, 1, 1, 14] x) => (float[] y)", "y = Resize(x, , s)", s=np.float32([1, 1, 1, 19 / 14]))
+    assert ts.compile(proto)(np.arange(14, dtype=np.float32).reshape(1, 1, 1, 14))["y"][0, 0, 0, 9] == 7
+
+
 def test_a_fault_is_found_among_values_that_round_either_way(monkeypatch):
     spoil(monkeypatch, "Floor", lambda y: dataclasses.replace(y, op="round"))
     with pytest.raises(ts.BuildError):

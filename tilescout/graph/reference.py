@@ -1,5 +1,6 @@
 """What one ONNX node gives, by ONNX Runtime or ONNX's own evaluator. No converter or rewrite has a part in it."""
 
+import textwrap
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -92,7 +93,7 @@ class Reference:
             try:
                 results = ways[name](node, given)
             except Exception as error:  # their errors share no narrower base
-                problems.append(" ".join(str(error).split())[-160:])
+                problems.append(textwrap.shorten(str(error), 200, placeholder=" ..."))
             else:
                 self._used.add(name)
                 return results

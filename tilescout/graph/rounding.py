@@ -162,7 +162,8 @@ def _fault_of_references(node: Any, inputs: list[np.ndarray], opset: int) -> str
         return "the references differ on a constant NaN"
     if node.op_type == "Pow" and not is_float(inputs[0]):
         return "the references round the powers of integers"
-    if node.op_type == "Resize" and nearest and any(node.input[3:]):
+    # Scales in sixteenths are exact. Other ratios can put a pixel within a rounding of the edge between two.
+    if node.op_type in ("Resize", "Upsample") and nearest and (any(node.input[3:]) or (inputs[-1] * 16 % 1).any()):
         return "the references round the place of a nearest pixel"
     if opset < 9 and ({"broadcast", "axis"} <= {*attributes} or "spatial" in attributes or node.op_type == "PRelu"):
         return f"the references do not broadcast as opset {opset} does"
