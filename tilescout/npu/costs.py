@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tilescout.npu.tasks import Calls, Pass, Task, Transfer, Vector
+from tilescout.npu.tasks import GridPass, Task, Transfer, UnitCalls, VectorWork
 from tilescout.targets.npu import Npu
 
 
@@ -23,21 +23,21 @@ class Cost:
 def cost(task: Task, runs: int, target: Npu) -> Cost:
     if isinstance(task, Transfer):
         return _transfer(task, runs, target)
-    if isinstance(task, Calls):
+    if isinstance(task, UnitCalls):
         return _calls(task, target)
-    assert isinstance(task, Vector)
+    assert isinstance(task, VectorWork)
     arithmetic = (task.operations + task.functions * target.function_cycles) / target.vector_lanes
-    if isinstance(task, Pass):
+    if isinstance(task, GridPass):
         return _pass(task, arithmetic / task.cores, target)
     return Cost("compute", arithmetic, "vector", {"vector": arithmetic}, {"vector": arithmetic})
 
 
 def moved_bytes(task: Task) -> dict[str, float]:
     """The traffic at each level, for all runs on all cores."""
-    if isinstance(task, Pass):
+    if isinstance(task, GridPass):
         moved = sum(task.read.values()) + sum(task.written.values())
         return {"dram": task.read["dram"] + task.written["dram"], "noc": moved, "l1": moved}
-    if isinstance(task, Calls):
+    if isinstance(task, UnitCalls):
         drained = task.total * task.drained_bytes
         return {"l1": task.total * task.operand_bytes + drained, "accumulator": drained}
     if not isinstance(task, Transfer):
@@ -49,7 +49,7 @@ def moved_bytes(task: Task) -> dict[str, float]:
     return {"dram": fetched, "noc": fetched * (1 + (task.multicast and task.sharers > 1)), level: task.total_bytes}
 
 
-def _calls(task: Calls, target: Npu) -> Cost:
+def _calls(task: UnitCalls, target: Npu) -> Cost:
     multiply = task.count * task.streamed * task.unit.call_cycles / target.unit_efficiency
     fill = task.folds * task.unit.fill_cycles
     feed = task.count * task.operand_bytes / target.l1_bytes_per_cycle
@@ -88,7 +88,7 @@ def _transfer(task: Transfer, runs: int, target: Npu) -> Cost:
     return Cost(task.engine, cycles, cause if task.writes else "writer", busy, after=after)
 
 
-def _pass(task: Pass, arithmetic: float, target: Npu) -> Cost:
+def _pass(task: GridPass, arithmetic: float, target: Npu) -> Cost:
     dram = task.read["dram"] / target.read_efficiency + task.written["dram"] / target.write_efficiency
     dram /= target.dram_bytes_per_cycle
     largest = max(sum(task.read.values()), sum(task.written.values()))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilescout.errors import ScheduleError
 from tilescout.npu.costs import cost
-from tilescout.npu.tasks import Pass
+from tilescout.npu.tasks import GridPass
 from tilescout.npu.timing import time_program
 from tilescout.ops import Workload
 from tilescout.schedules.npu.family import NpuFamily
@@ -44,7 +44,7 @@ def move_seconds(
     """One pass of `size` bytes through the grid, between "dram" and "l1", with so many vector operations in all."""
     empty = {"dram": 0.0, "l1": 0.0}
     read, written = empty | {source: size}, empty | {destination: size}
-    move = Pass(name="move", cores=target.cores, operations=operations, functions=0, read=read, written=written)
+    move = GridPass(name="move", cores=target.cores, operations=operations, functions=0, read=read, written=written)
     return target.seconds(cost(move, 1, target).cycles)
 
 

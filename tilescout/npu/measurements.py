@@ -9,7 +9,7 @@ from typing import Any
 from tilescout import tables
 from tilescout.errors import Error, suggest
 from tilescout.npu.reader import read
-from tilescout.npu.tasks import Job
+from tilescout.npu.tasks import CoreProgram
 from tilescout.npu.timing import figures
 from tilescout.ops import Matmul
 from tilescout.schedules.npu.matmul import Blocked
@@ -31,7 +31,7 @@ _COLUMNS = ("m", "n", "k", "time_ns", "dtype", "math_fidelity", "grid", *_STORAG
 class Measured:
     line: int
     work: Matmul
-    job: Job
+    job: CoreProgram
     # How the machine was set up for this row, as changes to its description.
     setup: dict[str, Any]
     # Nanoseconds, or for a row of a systolic array's cycles, those. None if the row only asks for a prediction.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilescout.npu.costs import Cost, cost
-from tilescout.npu.tasks import Buffer, Job, Loop, Task
+from tilescout.npu.tasks import CircularBuffer, CoreProgram, Task, TaskLoop
 from tilescout.targets.npu import Npu
 
 _SHARED = ("dram", "noc")
@@ -28,14 +28,14 @@ class Event:
 class Pipeline:
     """Simulates a job as it is made. A loop whose tasks run at most `in_full` times is not extrapolated."""
 
-    def __init__(self, job: Job, target: Npu, *, in_full: float = 0, record: bool = False) -> None:
+    def __init__(self, job: CoreProgram, target: Npu, *, in_full: float = 0, record: bool = False) -> None:
         self.costs: dict[Task, Cost] = {task: cost(task, runs, target) for task, runs in job.tasks()}
         self.events: list[Event] | None = [] if record else None
         self._in_full = in_full
         # Every clock and counter, so that they can be extrapolated together.
         self._state: defaultdict[Any, float] = defaultdict(float)
         self._engines = list(dict.fromkeys(["compute", *(each.engine for each in self.costs.values())]))
-        self._filled_by: dict[Buffer, str] = {}
+        self._filled_by: dict[CircularBuffer, str] = {}
         self.cycles = self._state["spent", "launch"] = target.launch_cycles
         self._note("compute", "launch", 0.0, self.cycles)
         for phase in job.phases:
@@ -49,10 +49,10 @@ class Pipeline:
         """The compute engine's cycles by use. They add up to `cycles`."""
         return {key[1]: value for key, value in self._state.items() if isinstance(key, tuple) and key[0] == "spent"}
 
-    def _loop(self, loop: Loop, runs: int) -> None:
+    def _loop(self, loop: TaskLoop, runs: int) -> None:
         # A loop that only wraps another is one longer loop.
         count = loop.count
-        while not loop.owns and len(loop.body) == 1 and isinstance(loop.body[0], Loop):
+        while not loop.owns and len(loop.body) == 1 and isinstance(loop.body[0], TaskLoop):
             loop = loop.body[0]
             count *= loop.count
         margin = _SETTLE + loop.turns_to_cycle
@@ -71,14 +71,14 @@ class Pipeline:
         # These turns make an engine that had been coasting on a full buffer wait for the slowest again.
         self._turns(loop, margin, runs)
 
-    def _size(self, loop: Loop) -> int:
+    def _size(self, loop: TaskLoop) -> int:
         return sum(runs for _, runs in loop.tasks()) // loop.count if self._in_full else 1
 
-    def _turns(self, loop: Loop, count: int, runs: int) -> None:
+    def _turns(self, loop: TaskLoop, count: int, runs: int) -> None:
         state = self._state
         for _ in range(count):
             for node in loop.body:
-                if isinstance(node, Loop):
+                if isinstance(node, TaskLoop):
                     self._loop(node, runs)
                 else:
                     self._run(node)

@@ -8,8 +8,18 @@ from typing import Any
 from tilescout.deploy.artifact import numpy_type
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics import npu
-from tilescout.npu.statements import Access, For, Statement, extent, statements
-from tilescout.npu.tasks import Buffer, Calls, Job, Loop, Pass, Task, Transfer, Vector
+from tilescout.ir.loops import BufferAccess, Loop
+from tilescout.npu.statements import NpuStatement, extent, statements
+from tilescout.npu.tasks import (
+    CircularBuffer,
+    CoreProgram,
+    GridPass,
+    Task,
+    TaskLoop,
+    Transfer,
+    UnitCalls,
+    VectorWork,
+)
 from tilescout.ops import Workload
 from tilescout.targets.npu import Npu
 from tilescout.targets.npu_keys import ELEMENT_BYTES, STREAMED
@@ -17,7 +27,7 @@ from tilescout.targets.npu_keys import ELEMENT_BYTES, STREAMED
 _MEMORIES = {npu.L1: "l1", npu.ACCUMULATOR: "accumulator"}
 
 
-def read(function: Any, work: Workload, target: Npu) -> Job:
+def read(function: Any, work: Workload, target: Npu) -> CoreProgram:
     return _Reader(function, work, target).job()
 
 
@@ -29,7 +39,7 @@ class _Reader:
         self._statements = _after_preparation(
             statements(function), {buffer for buffer, operand in operands if operand.constant}, function.params[-1]
         )
-        self._accesses: dict[Any, list[Statement]] = {}
+        self._accesses: dict[Any, list[NpuStatement]] = {}
         for statement in self._statements:
             for access in (*statement.reads, statement.write):
                 self._accesses.setdefault(access.buffer, []).append(statement)
@@ -37,25 +47,25 @@ class _Reader:
         resident = set(map(str, function.attrs.get(npu.RESIDENT, ())))
         self._resident = {each: name for each in self._accesses if (name := names.get(each, each.name)) in resident}
         self._sums = {statement.write.buffer for statement in self._statements if statement.instruction}
-        self._local: dict[Any, Buffer] = {}
-        self._owners: dict[For | None, list[Buffer]] = {}
+        self._local: dict[Any, CircularBuffer] = {}
+        self._owners: dict[Loop | None, list[CircularBuffer]] = {}
         for buffer, users in self._accesses.items():
             if memory := _MEMORIES.get(buffer.ty.storage_scope):
                 self._allocate(buffer, memory, users)
         # Two readers, as on a chip with two NoCs, take the loaded buffers in turn.
         self._readers = itertools.cycle(("reader 0", "reader 1"))
 
-    def job(self) -> Job:
-        phases: dict[object, Loop] = {}
-        loops: dict[For, Loop] = {}
+    def job(self) -> CoreProgram:
+        phases: dict[object, TaskLoop] = {}
+        loops: dict[Loop, TaskLoop] = {}
         for statement in self._statements:
             # Cores beyond the grid take turns.
-            wanted = extent(loop for loop in statement.loops if loop.on_cores)
-            shared = statement.loops[: statement.own_from]
-            parent = phases.setdefault(shared[0] if shared else id(statement), Loop(-(-wanted // self._target.cores)))
-            for loop in shared:
+            wanted, outer = extent(statement.core_loops), statement.outer_loops
+            parent = phases.setdefault(outer[0] if outer else statement, TaskLoop(-(-wanted // self._target.cores)))
+            for loop in outer:
                 if loop not in loops:
-                    loops[loop] = Loop(1 if loop.on_cores else loop.extent, owns=self._owners.get(loop, []))
+                    count = 1 if loop in statement.core_loops else loop.max_extent
+                    loops[loop] = TaskLoop(count, owns=self._owners.get(loop, []))
                     parent.body.append(loops[loop])
                 parent = loops[loop]
             parent.body += self._tasks(statement, min(wanted, self._target.cores))
@@ -63,26 +73,20 @@ class _Reader:
             name: math.ceil(math.prod(map(int, buffer.ty.shape)) * self._width(buffer) / self._target.cores)
             for buffer, name in self._resident.items()
         }
-        return Job(list(phases.values()), shards)
+        return CoreProgram(list(phases.values()), shards)
 
-    def _allocate(self, buffer: Any, memory: str, users: list[Statement]) -> None:
+    def _allocate(self, buffer: Any, memory: str, users: list[NpuStatement]) -> None:
         """A buffer belongs to the innermost loop around all its uses, and a slot holds what one turn writes."""
         common = [loops[0] for loops in zip(*(user.loops for user in users), strict=False) if len(set(loops)) == 1]
-        elements = max(
-            (
-                user.write.elements * extent(loop for loop in user.write.loops - {*common} if not loop.on_cores)
-                for user in users
-                if user.write.buffer.same_as(buffer)
-            ),
-            default=0,
-        )
+        writes = [(user.write, {*common, *user.core_loops}) for user in users if user.write.buffer.same_as(buffer)]
+        elements = max((write.elements * extent(write.loops - outside) for write, outside in writes), default=0)
         # A block's depth is that of the buffer which it fills, or else of the one which it empties.
         copies = [user for user in users if npu.DEPTH in user.annotations]
         depths = [int(user.annotations[npu.DEPTH]) for user in copies if _buffered(user).same_as(buffer)]
         if not 1 <= (depth := max(depths, default=1)) <= 64:
             raise ScheduleError(f"{npu.DEPTH} must be from 1 to 64, and is {depth} for {buffer.name}.")
         name = buffer.name.replace("_global.l1", "").replace("_global.acc", "")
-        self._local[buffer] = Buffer(name, memory, math.ceil(elements * self._width(buffer)), depth)
+        self._local[buffer] = CircularBuffer(name, memory, math.ceil(elements * self._width(buffer)), depth)
         self._owners.setdefault(common[-1] if common else None, []).append(self._local[buffer])
 
     def _width(self, buffer: Any) -> float:
@@ -95,85 +99,80 @@ class _Reader:
                 return ELEMENT_BYTES[str(user.annotations[npu.FORMAT])]
         return numpy_type(str(buffer.ty.dtype.dtype)).itemsize
 
-    def _tasks(self, statement: Statement, cores: int) -> Iterator[Task]:
-        serial = [loop for loop in statement.loops if not loop.on_cores]
-        own = [loop for loop in statement.loops[statement.own_from :] if not loop.on_cores]
+    def _tasks(self, statement: NpuStatement, cores: int) -> Iterator[Task]:
         name, destination = statement.name.replace("_global.l1", ""), self._local.get(statement.write.buffer)
         near = tuple(self._local[each.buffer] for each in statement.reads if each.buffer in self._local)
         far = [each for each in statement.reads if each.buffer not in self._local]
         if statement.instruction:
-            yield self._calls(statement, own, serial, near, destination, cores)
+            yield self._calls(statement, near, destination, cores)
             return
-        if not near and destination is None and statement.own_from == 0:
-            yield self._pass(statement, cores if any(loop.on_cores for loop in statement.loops) else self._target.cores)
+        if not near and destination is None and not statement.outer_loops:
+            yield self._pass(statement, cores if statement.core_loops else self._target.cores)
             return
         # What a store reads on its way, such as a bias, passes through the writer's own staging space.
-        staging = destination or Buffer(f"{name} operands", "staging")
+        staging = destination or CircularBuffer(f"{name} operands", "staging")
         for access in far:
             engine = next(self._readers) if destination else "writer"
-            yield self._transfer(statement, access, own, serial, cores, writes=staging, engine=engine)
+            yield self._transfer(statement, access, cores, writes=staging, engine=engine)
         near += (staging,) if far else ()
         # A constant in a local buffer is the zero that sums start from, which the unit's first call supplies.
         if statement.operations or statement.functions or (destination and statement.reads and not far):
-            count = statement.points(own, serial)
-            operations, functions = count * max(statement.operations, 1), count * statement.functions
-            yield Vector(name=name, reads=near, writes=staging, cores=cores, operations=operations, functions=functions)
+            count = statement.iterations(statement.inner_loops, statement.serial_loops)
+            work = {"operations": count * max(statement.operations, 1), "functions": count * statement.functions}
+            yield VectorWork(name=name, reads=near, writes=staging, cores=cores, **work)
             near += (staging,)
         if destination is None:
-            yield self._transfer(statement, statement.write, own, serial, cores, reads=near, engine="writer")
+            yield self._transfer(statement, statement.write, cores, reads=near, engine="writer")
 
-    def _transfer(
-        self, statement: Statement, access: Access, own: list[For], serial: list[For], cores: int, **ends: Any
-    ) -> Transfer:
-        repeated = set(own) - access.loops
-        elements = statement.points(set(own) - repeated, set(serial) - repeated)
+    def _transfer(self, statement: NpuStatement, access: BufferAccess, cores: int, **ends: Any) -> Transfer:
+        repeated = set(statement.inner_loops) - access.loops
+        elements = statement.iterations(set(statement.inner_loops) - repeated, set(statement.serial_loops) - repeated)
         width = self._width(access.buffer)
-        sharers = extent(loop for loop in statement.loops if loop.on_cores and loop not in access.loops)
+        sharers = extent(set(statement.core_loops) - access.loops)
         return Transfer(
             name=f"{'load' if 'writes' in ends else 'store'} {self._resident.get(access.buffer, access.buffer.name)}",
             cores=cores,
             home=self._home(access),
             bytes=elements * width,
             tiles=math.ceil(elements / (self._unit.m * self._unit.k)),
-            total_bytes=statement.points(set(statement.loops) - repeated) * width,
+            total_bytes=statement.iterations(set(statement.loops) - repeated) * width,
             sharers=min(sharers, cores),
             multicast=bool(statement.annotations.get(npu.MULTICAST, 0)),
             **ends,
         )
 
-    def _calls(
-        self, statement: Statement, own: list[For], serial: list[For], near: Any, sums: Buffer | None, cores: int
-    ) -> Calls:
+    def _calls(self, statement: NpuStatement, near: Any, sums: CircularBuffer | None, cores: int) -> UnitCalls:
         instruction, (a, b), c = statement.instruction, statement.reads, statement.write
         assert instruction is not None
+        inner, serial = statement.inner_loops, statement.serial_loops
         unit = self._target.unit(instruction.dtype)
         if (instruction.m, instruction.n, instruction.k) != (unit.m, unit.n, unit.k):
             raise ScheduleError(f"The program calls {instruction.name}, which is not the unit of {self._target}.")
         along = {"m": a.loops - b.loops, "n": b.loops - a.loops, "k": a.loops - c.loops}
         # The accumulator holds the tiles that the innermost loop along k comes back to.
-        last = max((place for place, loop in enumerate(own) if loop in along["k"]), default=len(own))
-        height, width = (extent(along[side].intersection(own[last:])) for side in "mn")
-        terms = extent(itertools.takewhile(along["k"].__contains__, reversed(own[: last + 1])))
+        last = max((place for place, loop in enumerate(inner) if loop in along["k"]), default=len(inner))
+        height, width = (extent(along[side].intersection(inner[last:])) for side in "mn")
+        terms = extent(itertools.takewhile(along["k"].__contains__, reversed(inner[: last + 1])))
         in_l1 = sums is None or sums.memory == "l1"
         # The unit keeps one operand while it goes along the longer side.
         kept, fresh = (a, b) if width >= height else (b, a)
-        count, folds, streamed = statement.points(own, serial), 0.0, 1.0
+        count, folds, streamed = statement.iterations(inner, serial), 0.0, 1.0
         if side := STREAMED.get(unit.dataflow):
-            run = set(itertools.takewhile(lambda loop: loop in along[side] or loop.extent == 1, reversed(own)))
-            folds = count / statement.points(run & along[side], along[side] & set(serial))
+            run = set(itertools.takewhile(lambda loop: loop in along[side] or loop.max_extent == 1, reversed(inner)))
+            folds = count / statement.iterations(run & along[side], along[side] & set(serial))
             if npu.MASKED in statement.annotations:
                 real = int(statement.annotations[npu.MASKED]["mnk".index(side)])
-                streamed = min(1.0, real / getattr(unit, side) / statement.points(along[side] & set(serial)))
-        shared = set(serial) - set(own)
-        turns = -(-extent(loop for loop in statement.loops if loop.on_cores) // cores)
-        return Calls(
+                streamed = min(1.0, real / getattr(unit, side) / statement.iterations(along[side] & set(serial)))
+        shared = set(serial) - set(inner)
+        turns = -(-extent(statement.core_loops) // cores)
+        return UnitCalls(
             name=statement.name.removesuffix("_update").removesuffix("_o"),
             reads=near,
             writes=sums,
             cores=cores,
             unit=unit,
             count=count,
-            total=round(statement.points(statement.loops)),
+            total=round(statement.iterations(statement.loops)),
             streamed=streamed,
             folds=folds,
             operand_bytes=(fresh.elements + kept.elements / max(height, width)) * ELEMENT_BYTES[unit.dtype],
@@ -183,16 +182,16 @@ class _Reader:
             k_blocks=extent(shared & along["k"]),
         )
 
-    def _pass(self, statement: Statement, cores: int) -> Pass:
-        def by_home(accesses: Collection[Access], masked: bool) -> dict[str, float]:
+    def _pass(self, statement: NpuStatement, cores: int) -> GridPass:
+        def by_home(accesses: Collection[BufferAccess], masked: bool) -> dict[str, float]:
             sizes = {"dram": 0.0, "l1": 0.0}
             for access in accesses:
-                elements = statement.points(access.loops) if masked else extent(access.loops)
+                elements = statement.iterations(access.loops) if masked else extent(access.loops)
                 sizes[self._home(access)] += elements * self._width(access.buffer)
             return sizes
 
         count = extent(statement.loops)
-        return Pass(
+        return GridPass(
             name=statement.name,
             cores=cores,
             operations=count * statement.operations,
@@ -201,22 +200,22 @@ class _Reader:
             written=by_home([statement.write], False),
         )
 
-    def _home(self, access: Access) -> str:
+    def _home(self, access: BufferAccess) -> str:
         return "l1" if access.buffer in self._resident else "dram"
 
 
-def _buffered(copy: Statement) -> Any:
+def _buffered(copy: NpuStatement) -> Any:
     """The local buffer that a copy fills, or else the first that it reads."""
     accesses = (copy.write, *copy.reads)
     return next((each for each in accesses if each.buffer.ty.storage_scope in _MEMORIES), copy.write).buffer
 
 
-def _after_preparation(found: list[Statement], constants: set[Any], output: Any) -> list[Statement]:
+def _after_preparation(found: list[NpuStatement], constants: set[Any], output: Any) -> list[NpuStatement]:
     """Without the passes that lay out constant operands, which run once and ahead of time."""
     timed = []
     for statement in found:
         target = statement.write.buffer
-        stands_alone = statement.own_from == 0 and target.ty.storage_scope not in _MEMORIES
+        stands_alone = not statement.outer_loops and target.ty.storage_scope not in _MEMORIES
         constant = statement.reads and all(each.buffer in constants for each in statement.reads)
         if stands_alone and constant and not target.same_as(output):
             constants.add(target)

@@ -8,7 +8,7 @@ from tilescout.targets.npu_keys import Unit
 
 
 @dataclass(eq=False)
-class Buffer:
+class CircularBuffer:
     """A circular buffer in a core. Each turn of the loop that owns it takes the next of `depth` slots."""
 
     name: str
@@ -27,8 +27,8 @@ class Task:
     """Sizes are for one run on the busiest core. Totals are for all runs on all cores, less what masks skip."""
 
     name: str
-    reads: tuple[Buffer, ...] = ()
-    writes: Buffer | None = None
+    reads: tuple[CircularBuffer, ...] = ()
+    writes: CircularBuffer | None = None
     cores: int = 1
 
 
@@ -48,7 +48,7 @@ class Transfer(Task):
 
 
 @dataclass(eq=False, kw_only=True)
-class Calls(Task):
+class UnitCalls(Task):
     unit: Unit
     count: float
     total: int
@@ -66,14 +66,14 @@ class Calls(Task):
 
 
 @dataclass(eq=False, kw_only=True)
-class Vector(Task):
+class VectorWork(Task):
     operations: float
     # Exponentials and the like.
     functions: float
 
 
 @dataclass(eq=False, kw_only=True)
-class Pass(Vector):
+class GridPass(VectorWork):
     """A loop nest with no local buffers, streamed through the vector units. Its sizes are for the whole grid."""
 
     # Bytes by home.
@@ -82,31 +82,31 @@ class Pass(Vector):
 
 
 @dataclass(eq=False)
-class Loop:
+class TaskLoop:
     count: int
-    body: list["Loop | Task"] = field(default_factory=list)
-    owns: list[Buffer] = field(default_factory=list)
+    body: list["TaskLoop | Task"] = field(default_factory=list)
+    owns: list[CircularBuffer] = field(default_factory=list)
 
     @cached_property
     def turns_to_cycle(self) -> int:
         """The turns in which each buffer inside it goes through all its slots."""
-        inner = (-(-node.turns_to_cycle // node.count) for node in self.body if isinstance(node, Loop))
+        inner = (-(-node.turns_to_cycle // node.count) for node in self.body if isinstance(node, TaskLoop))
         return max([1, *inner, *(buffer.depth for buffer in self.owns)])
 
     def tasks(self, runs: int = 1) -> Iterator[tuple[Task, int]]:
         """Each task, with the number of times that it runs."""
         for node in self.body:
-            if isinstance(node, Loop):
+            if isinstance(node, TaskLoop):
                 yield from node.tasks(runs * self.count)
             else:
                 yield node, runs * self.count
 
 
 @dataclass(frozen=True)
-class Job:
+class CoreProgram:
     """A program. Each phase starts when the last has finished on every core."""
 
-    phases: list[Loop]
+    phases: list[TaskLoop]
     # One core's share of the operands that live in L1.
     shards: dict[str, int]
 
@@ -114,7 +114,7 @@ class Job:
         for phase in self.phases:
             yield from phase.tasks()
 
-    def buffers(self) -> list[dict[Buffer, None]]:
+    def buffers(self) -> list[dict[CircularBuffer, None]]:
         """Those that each phase uses, in order."""
         return [
             dict.fromkeys(each for task, _ in phase.tasks() for each in (*task.reads, task.writes) if each)
@@ -126,5 +126,5 @@ class Job:
         phases = self.buffers()
         l1 = max((sum(each.bytes for each in phase if each.memory == "l1") for phase in phases), default=0)
         sums = [each.bytes for phase in phases for each in phase if each.memory == "accumulator"]
-        held = [task.held_bytes for task, _ in self.tasks() if isinstance(task, Calls)]
+        held = [task.held_bytes for task, _ in self.tasks() if isinstance(task, UnitCalls)]
         return {"l1": l1 + sum(self.shards.values()), "accumulator": max([0, *sums, *held])}

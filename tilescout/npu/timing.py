@@ -7,7 +7,7 @@ from typing import Any
 from tilescout.npu.costs import moved_bytes
 from tilescout.npu.pipeline import Pipeline
 from tilescout.npu.reader import read
-from tilescout.npu.tasks import Calls, Job
+from tilescout.npu.tasks import CoreProgram, UnitCalls
 from tilescout.ops import Workload
 from tilescout.targets.npu import Npu
 
@@ -25,11 +25,11 @@ def time_program(module: Any, work: Workload, target: Npu) -> dict[str, Any]:
     return figures(job, work, target)
 
 
-def figures(job: Job, work: Workload, target: Npu) -> dict[str, Any]:
+def figures(job: CoreProgram, work: Workload, target: Npu) -> dict[str, Any]:
     """JSON. docs/npu.md describes each key."""
     pipeline, memory = Pipeline(job, target), job.memory()
     spent, cycles = pipeline.spent, max(1, math.ceil(round(pipeline.cycles, 3)))
-    calls = [task for task, _ in job.tasks() if isinstance(task, Calls)]
+    calls = [task for task, _ in job.tasks() if isinstance(task, UnitCalls)]
     issued = sum(2 * task.total * task.unit.m * task.unit.n * task.unit.k for task in calls)
     useful = min(1.0, work.flops / issued) if issued else 0.0
     # SCALE-Sim reports the number of a systolic array's last cycle, counting from 0.
@@ -65,7 +65,7 @@ def figures(job: Job, work: Workload, target: Npu) -> dict[str, Any]:
     }
 
 
-def timeline(job: Job, target: Npu) -> dict[str, Any]:
+def timeline(job: CoreProgram, target: Npu) -> dict[str, Any]:
     """The busiest core in Chrome's trace format, which Perfetto opens. Times are in microseconds."""
     events = Pipeline(job, target, in_full=_SLICES, record=True).events or []
     tracks = {name: place for place, name in enumerate(("reader 0", "reader 1", "compute", "writer"), 1)}

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from tilescout.deploy.artifact import Artifact, Operand
 from tilescout.deploy.kernel import Kernel
+from tilescout.ir.loops import Loop, LoopNest
 from tilescout.measure import toolchain
-from tilescout.report.loops import Nest
 from tilescout.schedules.writer import FLAT, ceil_div, index, round_up
 from tilescout.targets.cpu import Cpu
 
@@ -34,14 +35,14 @@ def lower(module: Any, target: Cpu) -> tuple[Any, str]:
     return lowered[0], built.inspect_source("asm")
 
 
-def count_runs(lowered: Any, artifact: Artifact, target: Cpu, inputs: dict[str, np.ndarray]) -> Nest:
+def count_runs(lowered: Any, artifact: Artifact, target: Cpu, inputs: dict[str, np.ndarray]) -> LoopNest:
     """The loops of `main`, with `runs_by_thread` filled in."""
-    nest = Nest(lowered["main"])
+    nest = LoopNest(lowered["main"])
     loops = list(nest.root.walk())
     # Each thread has its own cache lines.
     operand = Operand(_COUNTS, (target.threads + 1, round_up(len(loops), 16)), "int64")
     functions = {name.name_hint: function for name, function in lowered.functions.items()}
-    functions["main"] = _Counters(operand, target.threads).add_to(nest.function)
+    functions["main"] = _with_counters(nest, operand, target.threads)
     module = tvm.IRModule({name: function.with_attr(FLAT, True) for name, function in functions.items()})
     library = toolchain.link(toolchain.build_for_cpu(module, target.tvm_target()), artifact.architecture)
 
@@ -53,52 +54,47 @@ def count_runs(lowered: Any, artifact: Artifact, target: Cpu, inputs: dict[str, 
     return nest
 
 
-class _Counters:
-    """Numbers the loops in the order in which `Loop.walk` gives them."""
+def _with_counters(nest: LoopNest, operand: Operand, threads: int) -> Any:
+    """The function with a first parameter of counts: a row for each thread, and a column for each loop."""
+    parameter = tirx.decl_buffer([index(size) for size in operand.shape], "int64", _COUNTS, **_PLAIN)
+    flat = tirx.decl_buffer([index(operand.size)], "int64", f"{_COUNTS}_flat", **_PLAIN)
+    columns = {loop: column for column, loop in enumerate(nest.root.walk())}
+    visits = _in_post_order(nest.root)
 
-    def __init__(self, operand: Operand, threads: int) -> None:
-        self._threads, self._width = threads, operand.shape[1]
-        self._parameter = tirx.decl_buffer([index(size) for size in operand.shape], "int64", _COUNTS, **_PLAIN)
-        self._flat = tirx.decl_buffer([index(operand.size)], "int64", f"{_COUNTS}_flat", **_PLAIN)
-        self._numbers: Iterator[int] = iter(range(self._width))
+    def counted(loop: Loop, statement: Any, amount: Any = 1) -> Any:
+        offset = index(columns[loop]) + _row(loop, threads) * operand.shape[1]
+        return tirx.SeqStmt([tirx.BufferStore(flat, tirx.BufferLoad(flat, [offset]) + amount, [offset]), statement])
 
-    def add_to(self, function: Any) -> Any:
-        body = tirx.SeqStmt([tirx.DeclBuffer(self._flat, data=self._parameter.data), self._body(function.body, None)])
-        return tirx.PrimFunc([self._parameter, *function.params], body, function.ret_type, attrs=function.attrs)
-
-    def _increase(self, thread: Any, amount: Any) -> Any:
-        place = index(next(self._numbers)) + (0 if thread is None else (thread + 1) * self._width)
-        return tirx.BufferStore(self._flat, tirx.BufferLoad(self._flat, [place]) + amount, [place])
-
-    def _body(self, body: Any, thread: Any) -> Any:
-        return tirx.SeqStmt([self._increase(thread, 1), self._rewrite(body, thread)])
-
-    def _rewrite(self, statement: Any, thread: Any) -> Any:
-        if isinstance(statement, tirx.SeqStmt):
-            return tirx.SeqStmt([self._rewrite(each, thread) for each in statement.seq])
-        if isinstance(statement, tirx.For):
-            return self._loop(statement, thread)
-        if isinstance(statement, tirx.While):
-            return tirx.While(statement.condition, self._body(statement.body, thread))
-        if isinstance(statement, tirx.IfThenElse):
-            then, otherwise = self._body(statement.then_case, thread), statement.else_case
-            return tirx.IfThenElse(
-                statement.condition, then, None if otherwise is None else self._body(otherwise, thread)
-            )
-        if isinstance(statement, tirx.AttrStmt):
-            body = self._rewrite(statement.body, thread)
-            return tirx.AttrStmt(statement.node, statement.attr_key, statement.value, body)
-        return statement
-
-    def _loop(self, loop: Any, thread: Any) -> Any:
-        def with_body(body: Any) -> Any:
-            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, None, loop.annotations, loop.step)
-
-        extent = loop.extent.astype("int64")
-        if loop.kind == tirx.ForKind.PARALLEL and thread is None:
-            # TVM gives each thread one run of iterations.
-            owner = (loop.loop_var - loop.min).astype("int64") // ceil_div(extent, self._threads)
-            return with_body(self._body(loop.body, owner))
+    def rewrite(node: Any) -> Any:
+        loop, *otherwise = next(visits)
+        if loop.kind == "while":
+            return tirx.While(node.condition, counted(loop, node.body))
+        if loop.kind == "if":
+            else_case = counted(otherwise[0], node.else_case) if otherwise else None
+            return tirx.IfThenElse(node.condition, counted(loop, node.then_case), else_case)
+        if loop.kind == "parallel":
+            body = counted(loop, node.body)
+            return tirx.For(node.loop_var, node.min, node.extent, node.kind, body, None, node.annotations, node.step)
         # Counting ahead of the loop leaves the innermost ones as fast as they were.
-        count = self._increase(thread, tirx.max(extent, index(0)))
-        return tirx.SeqStmt([count, with_body(self._rewrite(loop.body, thread))])
+        return counted(loop, node, tirx.max(node.extent.astype("int64"), index(0)))
+
+    function = nest.function
+    body = tvm_ffi.structural_map(function.body, ((tirx.For, tirx.While, tirx.IfThenElse), rewrite), order="post")
+    body = tirx.SeqStmt([tirx.DeclBuffer(flat, data=parameter.data), counted(nest.root, body)])
+    return tirx.PrimFunc([parameter, *function.params], body, function.ret_type, attrs=function.attrs)
+
+
+def _in_post_order(loop: Loop) -> Iterator[list[Loop]]:
+    """What each node became: one loop, or the arms of a branch."""
+    for before, child, after in zip([None, *loop.children], loop.children, [*loop.children[1:], None], strict=False):
+        yield from _in_post_order(child)
+        if not (after and after.kind == "else"):
+            yield [before, child] if before and child.kind == "else" else [child]
+
+
+def _row(loop: Loop, threads: int) -> Any:
+    """0 outside any parallel loop. Inside, TVM gives each thread one run of iterations."""
+    launch = next((each.node for each in loop.loops if each.kind == "parallel"), None)
+    if launch is None:
+        return 0
+    return 1 + (launch.loop_var - launch.min).astype("int64") // ceil_div(launch.extent.astype("int64"), threads)

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from tilescout.ir.loops import Loop, LoopNest, identity
 from tilescout.report.footprint import Footprints, Walk, WorkingSet, traffic
-from tilescout.report.loops import Loop, Nest
+from tilescout.report.instruction_mix import InstructionMix
 from tilescout.schedules.cpu.tile import SUMS_IN_FLIGHT
 from tilescout.targets.cpu import Cpu
 
@@ -57,17 +58,18 @@ class Demand:
     busy_share: float
 
 
-def demand_of(nest: Nest, target: Cpu) -> Demand:
+def demand_of(nest: LoopNest, target: Cpu) -> Demand:
     loops = [loop for loop in nest.root.walk() if loop.runs]
-    rough = {loop: loop.runs * (len(loop.accesses) + len(loop.multiplies)) for loop in loops}
+    mixes = {loop: InstructionMix(loop) for loop in loops}
+    multiplies = {loop: loop.runs * len(mixes[loop].multiplies) for loop in loops}
+    rough = {loop: loop.runs * len(loop.accesses) + multiplies[loop] for loop in loops}
     threshold = _WORTH_ANALYSING * sum(rough.values())
     footprints = {loop: Footprints(nest, loop) for loop in loops if rough[loop] >= threshold}
-    bodies = {loop: _body(loop, footprints.get(loop), target) for loop in loops}
-    hot = max(footprints or loops, key=lambda loop: (loop.runs * len(loop.multiplies), rough[loop]))
+    bodies = {loop: _body(loop, mixes[loop], footprints.get(loop), target) for loop in loops}
+    hot = max(footprints or loops, key=lambda loop: (multiplies[loop], rough[loop]))
     sets = Footprints(nest, hot).working_sets()
     # The loops for ragged edges, and any other products, are taken to behave like the busiest.
-    multiplies = sum(loop.runs * len(loop.multiplies) for loop in loops)
-    runs = multiplies / len(hot.multiplies) if hot.multiplies else hot.runs
+    runs = sum(multiplies.values()) / len(mixes[hot].multiplies) if multiplies[hot] else hot.runs
 
     copying = [loop for loop in loops if bodies[loop].copies]
     strided = [
@@ -81,10 +83,10 @@ def demand_of(nest: Nest, target: Cpu) -> Demand:
     return Demand(
         bodies[hot],
         sets,
-        sum(loop.runs * sum(loop.multiplies) for loop in loops),
+        sum(loop.runs * sum(mixes[loop].multiplies) for loop in loops),
         sum(loop.runs * work[loop] for loop in loops if loop not in copying),
         sum(loop.runs * work[loop] for loop in copying),
-        sum(loop.runs * each.lanes * each.element_bytes for loop in copying for each in loop.accesses if each.store),
+        sum(loop.runs * each.elements * each.element_bytes for loop in copying for each in loop.accesses if each.store),
         sum(amount for amount, _ in strided),
         max(strided, key=lambda pair: pair[0], default=(0, None))[1],
         traffic(sets, runs, target.l1_bytes),
@@ -94,11 +96,12 @@ def demand_of(nest: Nest, target: Cpu) -> Demand:
     )
 
 
-def _body(loop: Loop, footprints: Footprints | None, target: Cpu) -> Body:
+def _body(loop: Loop, mix: InstructionMix, footprints: Footprints | None, target: Cpu) -> Body:
     innermost = footprints is not None and loop.repeats and not any(each.repeats for each in list(loop.walk())[1:])
     walks = footprints.walks() if footprints and innermost else []
-    sums = len(loop.registers_set) + footprints.carried_sums() if footprints and innermost else 0
-    lanes = max([*loop.multiplies] or [each.width for each in loop.accesses] or [1])
+    in_memory = footprints.carried_sums() if footprints and innermost else 0
+    sums = in_memory + _registers_written(loop) if innermost else 0
+    lanes = max([*mix.multiplies] or [each.lanes for each in loop.accesses] or [1])
     # LLVM vectorises a scalar loop by itself, if it runs along memory and has no sum to keep in order.
     sizes = {each.name: each.element_bytes for each in loop.accesses}
     along = bool(walks) and all(walk.stride_bytes in (0, sizes[walk.array]) for walk in walks)
@@ -108,17 +111,24 @@ def _body(loop: Loop, footprints: Footprints | None, target: Cpu) -> Body:
         return sum(math.ceil(width / target.lanes) for width in widths) / widened
 
     def memory(store: bool) -> float:
-        return instructions([-(-each.lanes * each.element_bytes // 4) for each in loop.accesses if each.store == store])
+        accesses = (each for each in loop.accesses if each.store == store)
+        return instructions([math.ceil(each.elements * each.element_bytes / 4) for each in accesses])
 
-    multiplies = instructions(loop.multiplies)
-    arithmetic = multiplies + instructions(loop.other_arithmetic)
+    multiplies = instructions(mix.multiplies)
+    arithmetic = multiplies + instructions(mix.other_arithmetic)
     # A sum that stays at one address stays in a register.
-    kept = (sums - len(loop.registers_set)) * math.ceil(lanes / target.lanes) if sums else 0
+    kept = in_memory * math.ceil(lanes / target.lanes)
     sums *= math.ceil(lanes / target.lanes)
     loads, stores = max(0, memory(False) - kept), max(0, memory(True) - kept)
     return Body(
-        multiplies, arithmetic, loads, stores, loop.shuffles, sums, min(lanes * widened, target.lanes), (*walks,)
+        multiplies, arithmetic, loads, stores, mix.shuffles, sums, min(lanes * widened, target.lanes), (*walks,)
     )
+
+
+def _registers_written(loop: Loop) -> int:
+    """Without the 64-bit ones, which hold indices."""
+    written = (each.buffer for line in loop.statements for each in line.accesses if each.store and each.in_register)
+    return len({identity(each) for each in written if not str(each.ty.dtype.dtype).startswith("int64")})
 
 
 def _busy_share(work: dict[Loop, float], launches: list[Loop], threads: int) -> float:

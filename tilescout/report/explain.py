@@ -175,12 +175,12 @@ def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Expla
 
 
 def loops_of(choice: Choice) -> str:
-    from tilescout.report.loops import Nest
+    from tilescout.ir.loops import LoopNest
     from tilescout.report.outline import outline
 
     functions = {name.name_hint: function for name, function in choice.program.module.functions.items()}
     kept = {name: each for name, each in sorted(functions.items()) if not name.startswith("prepare_")}
-    return "\n".join(filter(None, (outline(Nest(function)) for function in kept.values())))
+    return "\n".join(filter(None, (outline(LoopNest(function)) for function in kept.values())))
 
 
 def write_timeline(explanation: Explanation, path: Path) -> None:

@@ -6,13 +6,13 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from tilescout.ir.loops import LoopNest
 from tilescout.logs.record import Record
 from tilescout.measure import limits, timing
 from tilescout.measure.rig import Rig
 from tilescout.report import units
 from tilescout.report.counting import count_runs, lower
 from tilescout.report.demand import Demand, demand_of
-from tilescout.report.loops import Nest
 from tilescout.report.outline import outline
 from tilescout.report.verdict import Limits, judge
 from tilescout.search.build import Choice
@@ -29,7 +29,7 @@ def details(choice: Choice, records: Sequence[Record]) -> dict[str, Any]:
     lowered, assembly = lower(choice.program.module, target)
     code = {"source": _without_directives(assembly), "language": "assembly"}
     if not target.runnable:
-        return code | {"loops": outline(Nest(lowered["main"]))}
+        return code | {"loops": outline(LoopNest(lowered["main"]))}
     rig = Rig(work, target)
     nest = count_runs(lowered, choice.artifact, target, rig.inputs)
     demand = demand_of(nest, target)

@@ -7,7 +7,7 @@ from tilescout.intrinsics.npu import unit_type
 from tilescout.npu import timing
 from tilescout.npu.reader import read
 from tilescout.npu.statements import unit_source
-from tilescout.npu.tasks import Job
+from tilescout.npu.tasks import CoreProgram
 from tilescout.report import units
 from tilescout.schedules.npu.family import NpuProgram
 from tilescout.search.build import Choice
@@ -52,13 +52,13 @@ def details(choice: Choice) -> dict[str, Any]:
     }
 
 
-def _buffers(job: Job, memory: str | None = None) -> dict[str, int]:
+def _buffers(job: CoreProgram, memory: str | None = None) -> dict[str, int]:
     buffers = (each for phase in job.buffers() for each in phase if each.bytes and memory in (None, each.memory))
     shards = {} if memory == "accumulator" else {f"shard of {name}": size for name, size in job.shards.items()}
     return {each.name: each.bytes for each in buffers} | shards
 
 
-def _holding(job: Job, memory: str, sizes: dict[str, int]) -> dict[str, Any]:
+def _holding(job: CoreProgram, memory: str, sizes: dict[str, int]) -> dict[str, Any]:
     holds = ", ".join(f"{name} {units.size(size)}" for name, size in _buffers(job, memory).items())
     return {
         "memory": memory.replace("l1", "L1"),

@@ -1,33 +1,18 @@
 """The memory that each loop around a statement touches, worked out from its indices."""
 
 import math
-import operator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import tvm
 from tvm import tirx
 
-from tilescout.report.loops import Access, Loop, Nest, identity
+from tilescout.ir.loops import BufferAccess, Loop, LoopNest, identity
 
 LINE_BYTES = 64
 # Past this many separate runs of bytes, a loop's iterations are assumed not to overlap.
 _MOST_RUNS = 1 << 18
 # Addresses this far apart share a set of L1.
 _L1_WAY_BYTES = 4096
-_OPERATIONS: dict[type, Any] = {
-    tirx.Add: operator.add,
-    tirx.Sub: operator.sub,
-    tirx.Mul: operator.mul,
-    tirx.Min: np.minimum,
-    tirx.Max: np.maximum,
-    tirx.LShift: operator.lshift,
-    tirx.RShift: operator.rshift,
-    tirx.BitwiseAnd: operator.and_,
-    **dict.fromkeys((tirx.FloorDiv, tirx.Div), lambda top, bottom: top // np.maximum(bottom, 1)),
-    **dict.fromkeys((tirx.FloorMod, tirx.Mod), lambda top, bottom: top % np.maximum(bottom, 1)),
-}
 
 
 @dataclass(frozen=True)
@@ -61,9 +46,9 @@ class Walk:
 class Footprints:
     """For the statements directly inside one loop."""
 
-    def __init__(self, nest: Nest, loop: Loop) -> None:
-        self._bindings, self._levels = nest.bindings, _levels(loop)
-        self._groups: dict[int, list[Access]] = {}
+    def __init__(self, nest: LoopNest, loop: Loop) -> None:
+        self._evaluate, self._levels = nest.evaluate, _levels(loop)
+        self._groups: dict[int, list[BufferAccess]] = {}
         for access in loop.accesses:
             self._groups.setdefault(identity(access.buffer), []).append(access)
 
@@ -80,7 +65,7 @@ class Footprints:
         for group in self._groups.values() if self._levels else ():
             first, trips = group[0], self._levels[0][1]
             moves = self._moves(first, *self._levels[0])
-            used = min(trips, len(moves)) * len(self._starts(group)) * first.lanes * first.element_bytes
+            used = min(trips, len(moves)) * len(self._starts(group)) * first.elements * first.element_bytes
             stride = int(moves[1] - moves[0]) if len(moves) > 1 else 0
             walks.append(Walk(first.name, stride, used, self._sizes(group, self._levels[:1])[0]))
         return walks
@@ -92,21 +77,21 @@ class Footprints:
             len(self._starts(each)) for each in stores if each and len(self._moves(each[0], *self._levels[0])) == 1
         )
 
-    def _starts(self, group: list[Access]) -> np.ndarray:
-        return np.unique([self._evaluate(access.index, {}) * access.element_bytes for access in group])
+    def _starts(self, group: list[BufferAccess]) -> np.ndarray:
+        return np.unique([self._evaluate(access.indices[-1], {}) * access.element_bytes for access in group])
 
-    def _moves(self, access: Access, loop: Loop, trips: int) -> np.ndarray:
+    def _moves(self, access: BufferAccess, loop: Loop, trips: int) -> np.ndarray:
         """The distinct offsets in bytes that a loop adds to an access."""
         values = {} if loop.variable is None else {identity(loop.variable): np.arange(min(trips, _MOST_RUNS))}
-        places = np.unique(self._evaluate(access.index, values)) * access.element_bytes
+        places = np.unique(self._evaluate(access.indices[-1], values)) * access.element_bytes
         return places - places[0]
 
-    def _sizes(self, group: list[Access], levels: list[tuple[Loop, int]]) -> list[int]:
-        first = group[0]
-        starts, length = self._starts(group), first.lanes * first.element_bytes
-        if isinstance(first.index, tirx.Ramp) and (stride := self._evaluate(first.index.stride, {})) != 1:
+    def _sizes(self, group: list[BufferAccess], levels: list[tuple[Loop, int]]) -> list[int]:
+        first, index = group[0], group[0].indices[-1]
+        starts, length = self._starts(group), first.elements * first.element_bytes
+        if isinstance(index, tirx.Ramp) and (stride := self._evaluate(index.stride, {})) != 1:
             length = first.element_bytes
-            starts = np.unique(starts[:, None] + np.arange(first.lanes) * stride * length)
+            starts = np.unique(starts[:, None] + np.arange(first.elements) * stride * length)
         starts, ends = _merged(starts, starts + length)
         whole = math.prod(self._evaluate(size, {}) for size in first.buffer.ty.shape) * first.element_bytes
         sizes, copies = [], 1
@@ -119,23 +104,6 @@ class Footprints:
             first_lines, last_lines = _merged(starts // LINE_BYTES, -(-ends // LINE_BYTES))
             sizes.append(int(min(copies * LINE_BYTES * (last_lines - first_lines).sum(), max(whole, LINE_BYTES))))
         return sizes
-
-    def _evaluate(self, expression: Any, values: dict[int, Any]) -> Any:
-        """Variables without a value count as zero, and so does anything read from memory."""
-        if isinstance(expression, tirx.IntImm):
-            return expression.value
-        if operation := _OPERATIONS.get(type(expression)):
-            return operation(self._evaluate(expression.a, values), self._evaluate(expression.b, values))
-        if isinstance(expression, tirx.Ramp):
-            return self._evaluate(expression.base, values)
-        if isinstance(expression, tirx.Cast | tirx.Broadcast):
-            return self._evaluate(expression.value, values)
-        if isinstance(expression, tvm.ir.TensorLoad):
-            return values.get(identity(expression.source), 0)
-        key = identity(expression)
-        if key not in values and key in self._bindings:
-            values[key] = self._evaluate(self._bindings[key], values)
-        return values.get(key, 0)
 
 
 def traffic(sets: list[WorkingSet], runs: float, capacity: int) -> float:
@@ -153,7 +121,7 @@ def traffic(sets: list[WorkingSet], runs: float, capacity: int) -> float:
 def _levels(innermost: Loop) -> list[tuple[Loop, int]]:
     """The loops around a statement with their trip counts. A queue of tasks is one loop over them all."""
     levels = []
-    loops = (loop for loop in innermost.outwards() if loop.repeats)
+    loops = reversed(innermost.loops)
     for loop in loops:
         trips = loop.trips
         launch = next((each for each in loop.outwards() if each.kind == "parallel"), None)

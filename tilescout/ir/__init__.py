@@ -1,0 +1,1 @@
+"""Reading and writing TensorIR, for every kind of target."""
