@@ -142,7 +142,7 @@ def test_following_the_advice_for_a_small_tile_lowers_its_cost():
     work, knobs = "matmul:m=128,n=128,k=32,const_b=1", {"rows": 2, "vectors": 1}
     before = verdict_of(work, "packed", **knobs)
     assert (before.limit, before.knobs) == ("compute", {"vectors": 2})
-    assert "8 independent sums and get 2" in before.sentence
+    assert "8 independent accumulators and get 2" in before.sentence
     assert verdict_of(work, "packed", **knobs | before.knobs).seconds["compute"] < 0.6 * before.seconds["compute"]
 
 

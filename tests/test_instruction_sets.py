@@ -56,7 +56,7 @@ def tensorized(target, unit, right_shape, element):
     generator = np.random.default_rng(0)
     left = generator.integers(0, 128, shapes["left"]).astype(unit.left_dtype)
     right = generator.integers(-128, 128, shapes["right"]).astype(unit.right_dtype)
-    out = np.empty((4, target.lanes), unit.sum_dtype)
+    out = np.empty((4, target.lanes), unit.accumulator_dtype)
     toolchain.build_for_cpu(schedule.mod, target.tvm_target())["main"](left, right, out)
     return left.astype(float), right, out
 

@@ -88,7 +88,9 @@ class Decode(Family[Attention, Cpu]):
         extents = {"sequence": work.batch, "kv_head": work.kv_heads, "row": rows}
         for sequence, kv_head, row in each_item(writer, threads, 4 * splits * work.output.size, **extents):
             parts = Matrix(
-                states.array, states.place((sequence * work.kv_heads + kv_head) * splits * rows + row, 0), rows * stride
+                states.array,
+                states.offset((sequence * work.kv_heads + kv_head) * splits * rows + row, 0),
+                rows * stride,
             )
             out = heads.results(sequence, kv_head * work.group + row // work.q_len).at(row % work.q_len, 0)
             _merge(heads, parts, splits, out, lanes)
@@ -124,7 +126,7 @@ class _Part:
             for feature, valid in writer.pieces("feature", work.dim, lanes):
                 value = source.floats(row % work.q_len, feature, lanes, valid)
                 self.queries.store(row, feature, value * splat(work.scale, lanes))
-            fill_with(writer, self.state.array, self.state.place(row, 0), self.peak + 2, splat(0.0, 1), lanes)
+            fill_with(writer, self.state.array, self.state.offset(row, 0), self.peak + 2, splat(0.0, 1), lanes)
             self.state.store(row, self.peak, splat(NO_PEAK, 1))
 
     def score(self, start: Index, keys: Index) -> None:
@@ -177,7 +179,7 @@ class _Part:
                         lambda row: self.scores.floats(top + row, key),  # noqa: B023
                         lambda vector: values.floats(0, vector * lanes, lanes, tile.widths[vector]),  # noqa: B023
                     )
-                for row, vector in tile.places():
+                for row, vector in tile.indices():
                     place = (top + row, feature + vector * lanes)
                     self.state.store(*place, self.state.floats(*place, lanes) + tile[row, vector])
 
@@ -189,7 +191,7 @@ class _Part:
         if self.knobs["prefetch"]:
             row = self._cached(name, smaller(key + self.knobs["prefetch"], self.length - 1))
             for feature in range(0, features, 16 if row.array.dtype == "float32" else 32):
-                self.heads.writer.evaluate(prefetch(row.array.address(row.place(0, first + feature))))
+                self.heads.writer.evaluate(prefetch(row.array.address(row.offset(0, first + feature))))
 
 
 def _merge(heads: Heads, parts: Matrix, splits: int, out: Matrix, lanes: int) -> None:
@@ -208,4 +210,4 @@ def _merge(heads: Heads, parts: Matrix, splits: int, out: Matrix, lanes: int) ->
             factor = splat(parts.floats(part, peak), lanes)
             result.set(multiply_add(factor, parts.floats(part, feature, lanes), result.value))
         value = result.value * splat(normaliser(total.value), lanes)
-        out.array.store(out.place(0, feature), narrow(writer.let, value, out.array.dtype), valid)
+        out.array.store(out.offset(0, feature), narrow(writer.let, value, out.array.dtype), valid)

@@ -12,8 +12,8 @@ from tilescout.intrinsics.vector import Expression, narrow, splat, transpose
 from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.blocking import sizes_up_to
 from tilescout.schedules.cpu.heads import HIDDEN, Heads
-from tilescout.schedules.cpu.matrix import Matrix, copy_rows, fill_with, transposed_rows
-from tilescout.schedules.cpu.multiply import multiply
+from tilescout.schedules.cpu.matrix import Matrix, copy_rows, fill_with, pack_transposed
+from tilescout.schedules.cpu.micro_kernel import micro_kernel
 from tilescout.schedules.cpu.softmax import NO_PEAK, normaliser, weight
 from tilescout.schedules.cpu.tasks import each_task_with, unflatten, useful_threads
 from tilescout.schedules.cpu.tile import RegisterTile, TileSpace
@@ -148,7 +148,7 @@ class _Panel:
         def scaled(query: Index, feature: Index, count: int) -> Expression:
             return source.floats(query, feature, count) * splat(work.scale * (LOG2_E if self._in_bits else 1), count)
 
-        transposed_rows(writer, scaled, state.queries, work.dim, self.queries, self.lanes)
+        pack_transposed(writer, scaled, state.queries, work.dim, self.queries, self.lanes)
         if state.mask:
             start = index(self.sequence * work.q_len + self.first)
             for _ in writer.when(tirx.NE(state.mask_start.value, start)):
@@ -157,7 +157,7 @@ class _Panel:
                 def mask(query: Index, key: Index, count: int) -> Expression:
                     return heads.mask(self.sequence, self.first + query, key, count)
 
-                transposed_rows(writer, mask, state.mask, work.kv_len, self.queries, self.lanes)
+                pack_transposed(writer, mask, state.mask, work.kv_len, self.queries, self.lanes)
         fill_with(writer, state.results.array, 0, work.v_dim * state.results.row_stride, splat(0.0, 1), self.lanes)
         for column in self._columns:
             for row, value in ((_PEAK, NO_PEAK), (_TOTAL, 0.0), (_NEXT_PEAK, NO_PEAK)):
@@ -184,14 +184,14 @@ class _Panel:
             # A strip that passes the last key repeats it, which changes no peak.
             own = [writer.let("key", smaller(strip * rows + row, keys - 1)) for row in range(rows)]
             tile = RegisterTile(writer, lanes, rows, self.queries)
-            multiply(writer, tile, [source.at(key, 0) for key in own], state.queries, work.dim, self.knobs)
-            for row, vector in tile.places() if state.mask else ():
+            micro_kernel(writer, tile, [source.at(key, 0) for key in own], state.queries, work.dim, self.knobs)
+            for row, vector in tile.indices() if state.mask else ():
                 assert state.mask
                 mask = state.mask.floats(start + own[row], vector * lanes, lanes)
                 tile[row, vector] = self.heads.masked(tile[row, vector], mask)
             seen_by_all = self.heads.visible(length, self.first) - start
             for _ in writer.when(work.causal and own[-1] >= seen_by_all):
-                for row, vector in tile.places():
+                for row, vector in tile.indices():
                     last_blind = index(own[row] - seen_by_all - vector * lanes).astype("int32")
                     sees = tirx.Ramp(0, 1, lanes) > splat(last_blind, lanes)
                     tile[row, vector] = tirx.Select(sees, tile[row, vector], splat(HIDDEN, lanes))
@@ -223,11 +223,13 @@ class _Panel:
         state, writer, lanes = self.state, self.heads.writer, self.lanes
         for feature, rows in writer.pieces("feature", self.heads.work.v_dim, self.knobs["rows"]):
             tile = RegisterTile(writer, lanes, rows, self.queries)
-            for row, vector in tile.places():
+            for row, vector in tile.indices():
                 factor = state.softmax.floats(_FACTOR, vector * lanes, lanes)
                 tile[row, vector] = state.results.floats(feature + row, vector * lanes, lanes) * factor
-            multiply(writer, tile, values.transposed.at(feature, 0).rows(writer, rows), state.scores, keys, self.knobs)
-            for row, vector in tile.places():
+            micro_kernel(
+                writer, tile, values.transposed.at(feature, 0).rows(writer, rows), state.scores, keys, self.knobs
+            )
+            for row, vector in tile.indices():
                 state.results.store(feature + row, vector * lanes, tile[row, vector])
 
     def _finish(self) -> None:
@@ -241,7 +243,7 @@ class _Panel:
                     transpose(writer.let, square + square[:1] * (lanes - features))[:queries]
                 ):
                     out.array.store(
-                        out.place(column + lane, feature), narrow(writer.let, result, out.array.dtype), features
+                        out.offset(column + lane, feature), narrow(writer.let, result, out.array.dtype), features
                     )
 
     def _weight(self, score: Expression, peak: Expression) -> Expression:

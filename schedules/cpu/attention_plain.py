@@ -5,10 +5,10 @@ from collections.abc import Callable
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics.vector import narrow, splat
 from tilescout.ops.attention import Attention
-from tilescout.schedules.cpu.blocking import Product
+from tilescout.schedules.cpu.blocking import CpuGemm
+from tilescout.schedules.cpu.gemm import InPlaceOperand, MicroPanel, PackedOperand, TileStore, write_gemm
 from tilescout.schedules.cpu.heads import Heads
-from tilescout.schedules.cpu.matrix import Matrix, fill_panel, padded_stride
-from tilescout.schedules.cpu.product import Copied, InPlace, Piece, Sink, write_product
+from tilescout.schedules.cpu.matrix import Matrix, pack_panel, padded_stride
 from tilescout.schedules.cpu.softmax import NO_PEAK, normaliser, weigh_row
 from tilescout.schedules.cpu.tasks import each_item
 from tilescout.schedules.cpu.tile import RegisterTile
@@ -20,9 +20,9 @@ from tilescout.targets.cpu import Cpu
 _MOST_SCORE_BYTES = 256 << 20
 
 
-def _products(work: Attention, target: Cpu) -> tuple[Product, Product]:
+def _products(work: Attention, target: Cpu) -> tuple[CpuGemm, CpuGemm]:
     batches = work.batch * work.heads
-    return Product(target, batches, work.q_len, work.kv_len, work.dim), Product(
+    return CpuGemm(target, batches, work.q_len, work.kv_len, work.dim), CpuGemm(
         target, batches, work.q_len, work.v_dim, work.kv_len
     )
 
@@ -43,7 +43,7 @@ class Plain(Family[Attention, Cpu]):
         return _products(work, target)[0].ranges()
 
     def default(self, work: Attention, target: Cpu) -> Knobs:
-        return _products(work, target)[0].default(copies_right=True)
+        return _products(work, target)[0].default(packs_b=True)
 
     def check(self, work: Attention, target: Cpu, knobs: Knobs) -> None:
         _products(work, target)[0].check(knobs)
@@ -60,29 +60,31 @@ class Plain(Family[Attention, Cpu]):
         scores = Matrix(writer.scratch("scores", first.batches * work.q_len * stride), 0, stride)
         totals = writer.scratch("totals", first.batches * work.q_len)
 
-        def multiply(product: Product, knobs: Knobs, left: Callable[[Index], Matrix], name: str, sink: Sink) -> None:
+        def multiply(
+            product: CpuGemm, knobs: Knobs, left: Callable[[Index], Matrix], name: str, sink: TileStore
+        ) -> None:
             width = knobs["vectors"] * lanes
 
-            def copy_panel(piece: Piece, copy: Matrix) -> None:
+            def copy_panel(piece: MicroPanel, copy: Matrix) -> None:
                 source = heads.cached(name, piece.batch // work.heads, piece.batch % work.heads // work.group, 0)
-                source = (source.transposed if name == "k" else source).at(piece.first_step, piece.number * width)
+                source = (source.transposed if name == "k" else source).at(piece.k_start, piece.number * width)
                 for columns in writer.lengths(piece.number, product.n, width):
-                    fill_panel(writer, source, copy, piece.steps, columns, lanes)
+                    pack_panel(writer, source, copy, piece.k_steps, columns, lanes)
 
-            strips = InPlace(lambda piece: left(piece.batch).at(piece.number * knobs["rows"], piece.first_step))
-            write_product(writer, product, knobs, strips, Copied(copy_panel), sink)
+            strips = InPlaceOperand(lambda piece: left(piece.batch).at(piece.number * knobs["rows"], piece.k_start))
+            write_gemm(writer, product, knobs, strips, PackedOperand(copy_panel), sink)
 
         def store_scores(tile: RegisterTile, batch: Index, query: Index, key: Index) -> None:
-            for row, vector in tile.places():
+            for row, vector in tile.indices():
                 scaled = tile[row, vector] * splat(work.scale, lanes)
                 scores.store(batch * work.q_len + query + row, key + vector * lanes, scaled)
 
         def store_results(tile: RegisterTile, batch: Index, query: Index, feature: Index) -> None:
             out = heads.results(batch // work.heads, batch % work.heads).at(query, feature)
-            for row, vector in tile.places():
+            for row, vector in tile.indices():
                 result = tile[row, vector] * splat(totals.load(batch * work.q_len + query + row), lanes)
                 out.array.store(
-                    out.place(row, vector * lanes), narrow(writer.let, result, work.out_dtype), tile.widths[vector]
+                    out.offset(row, vector * lanes), narrow(writer.let, result, work.out_dtype), tile.widths[vector]
                 )
 
         multiply(first, knobs, lambda batch: heads.queries(batch // work.heads, batch % work.heads), "k", store_scores)
@@ -91,6 +93,6 @@ class Plain(Family[Attention, Cpu]):
             heads.apply_mask(row, batch // work.heads, query, 0, work.kv_len, lanes)
             _, total = weigh_row(writer, row, work.kv_len, heads.visible(work.kv_len, query), splat(NO_PEAK, 1), lanes)
             totals.store(batch * work.q_len + query, normaliser(total))
-        own = second.default(copies_right=True) | {name: knobs[name] for name in ("m_block", "order", "unroll")}
+        own = second.default(packs_b=True) | {name: knobs[name] for name in ("m_block", "order", "unroll")}
         multiply(second, own, lambda batch: scores.at(batch * work.q_len, 0), "v", store_results)
         return heads.program()

@@ -1,10 +1,10 @@
-"""Images with each pixel's channels side by side, as families with vectors along the channels read and write them."""
+"""Channels-last (NHWC) input and output, for the families whose vectors run along the channels."""
 
 from dataclasses import dataclass
 
 from tvm import tirx
 
-from tilescout.intrinsics.multiply_add import Unit
+from tilescout.intrinsics.multiply_add import MultiplyAdd
 from tilescout.intrinsics.vector import Expression, convert, splat, transpose, widen
 from tilescout.ops.conv2d import Convolution
 from tilescout.schedules.cpu.contraction import Frame
@@ -20,7 +20,7 @@ _MOVE_COST = 16
 
 
 @dataclass(frozen=True)
-class Image:
+class ChannelsLastImage:
     """[image, row, column, group, channel]."""
 
     array: Array
@@ -33,39 +33,39 @@ class Image:
     def pixel_stride(self) -> int:
         return self.groups * self.group_stride
 
-    def place(self, image: Index, row: Index, column: Index, group: Index = 0) -> Index:
+    def offset(self, image: Index, row: Index, column: Index, group: Index = 0) -> Index:
         return ((image * self.height + row) * self.width + column) * self.pixel_stride + group * self.group_stride
 
 
 def read_image(
-    frame: Frame, work: Convolution, target: Cpu, unit: Unit | None = None, pad: tuple[int, ...] = _NO_PAD
-) -> Image:
-    """The input where it lies if that will do, and else a copy.
+    frame: Frame, work: Convolution, target: Cpu, unit: MultiplyAdd | None = None, pad: tuple[int, ...] = _NO_PAD
+) -> ChannelsLastImage:
+    """The input itself if its layout and type suit, and else a padded channels-last copy.
 
     With a `unit`, it has the type that the unit multiplies, and each group's channels fill whole words.
     """
     writer, source, lanes = frame.writer, frame.activations, target.lanes
     group_stride = round_up(work.group_ic, unit.depth if unit else 1)
-    offset = activation_offset(work, unit) if unit and work.quantised else 0
-    readable = unit is None or (work.dtype == unit.left_dtype and group_stride == work.group_ic and not offset)
+    shift = activation_offset(work, unit) if unit and work.quantised else 0
+    readable = unit is None or (work.dtype == unit.left_dtype and group_stride == work.group_ic and not shift)
     if work.layout == "nhwc" and readable and not any(pad):
-        return Image(source, work.h, work.w, work.groups, group_stride)
+        return ChannelsLastImage(source, work.h, work.w, work.groups, group_stride)
 
     dtype = unit.left_dtype if unit else work.dtype if work.quantised else "float32"
     height, width = work.h + pad[0] + pad[2], work.w + pad[1] + pad[3]
     size = work.n * height * width * work.groups * group_stride
-    copy = Image(writer.scratch("image", size, dtype), height, width, work.groups, group_stride)
+    copy = ChannelsLastImage(writer.scratch("image", size, dtype), height, width, work.groups, group_stride)
     # Groups with no gaps between them move as one.
     runs, run = (1, work.ic) if group_stride == work.group_ic else (work.groups, work.group_ic)
 
-    def load(place: Index, count: int, valid: int | None = None) -> Expression:
+    def load(offset: Index, count: int, valid: int | None = None) -> Expression:
         """In 32-bit lanes."""
-        loaded = source.load(place, count, valid)
-        return convert(loaded, "int32") + splat(offset, count, "int32") if work.quantised else widen(loaded, work.dtype)
+        loaded = source.load(offset, count, valid)
+        return convert(loaded, "int32") + splat(shift, count, "int32") if work.quantised else widen(loaded, work.dtype)
 
-    def blank(place: Index, pixels: int) -> None:
+    def fill_padding(offset: Index, pixels: int) -> None:
         fill_with(
-            writer, copy.array, place, pixels * copy.pixel_stride, tirx.const(work.zero_point + offset, dtype), lanes
+            writer, copy.array, offset, pixels * copy.pixel_stride, tirx.const(work.zero_point + shift, dtype), lanes
         )
 
     def copy_row(image: Index, row: Index, to: Index) -> None:
@@ -73,8 +73,8 @@ def read_image(
         for piece in writer.loop("piece", pieces):
             start, end = (image * work.h + row) * work.w * work.ic + piece * length, to + piece * group_stride
 
-            def move(place: Index, count: int, start: Index = start, end: Index = end) -> None:
-                copy.array.store(end + place, convert(load(start + place, count), dtype))
+            def move(offset: Index, count: int, start: Index = start, end: Index = end) -> None:
+                copy.array.store(end + offset, convert(load(start + offset, count), dtype))
 
             along_row(writer, length, lanes, move)
 
@@ -87,52 +87,54 @@ def read_image(
                     square = [load(start + lane * plane + column, lanes, columns) for lane in range(channels)]
                     pixels = transpose(writer.let, square + square[:1] * (lanes - channels))
                     for lane in range(columns):
-                        place = to + (column + lane) * copy.pixel_stride + group * group_stride + channel
-                        copy.array.store(place, convert(pixels[lane], dtype), channels)
+                        offset = to + (column + lane) * copy.pixel_stride + group * group_stride + channel
+                        copy.array.store(offset, convert(pixels[lane], dtype), channels)
 
     for image, row in each_item(writer, target.threads, _MOVE_COST * size, image=work.n, row=height):
-        start = writer.let("row_start", copy.place(image, row, 0))
+        start = writer.let("row_start", copy.offset(image, row, 0))
         for inside in writer.cases(both(row >= pad[0], row < pad[0] + work.h) if pad[0] or pad[2] else True):
             if not inside:
-                blank(start, width)
+                fill_padding(start, width)
                 continue
-            blank(start, pad[1])
-            blank(start + (pad[1] + work.w) * copy.pixel_stride, pad[3])
+            fill_padding(start, pad[1])
+            fill_padding(start + (pad[1] + work.w) * copy.pixel_stride, pad[3])
             (copy_row if work.layout == "nhwc" else transpose_row)(
                 image, row - pad[0], start + pad[1] * copy.pixel_stride
             )
     return copy
 
 
-class Outlet:
-    """Takes vectors of sums along the channels. For NCHW it holds them, and `finish` transposes them to the output."""
+class ChannelsLastOutput:
+    """Stores accumulators that run along the channels. For NCHW it buffers them, and `finish` transposes them."""
 
     def __init__(self, frame: Frame, work: Convolution, target: Cpu) -> None:
         self._frame, self._work, self._target = frame, work, target
         self._pixels, self._stride = work.out_h * work.out_w, padded_stride(work.oc)
-        held = work.layout == "nchw" and self._pixels > 1
-        self._sums = (
-            frame.writer.scratch("sums", work.n * self._pixels * self._stride, work.sum_dtype) if held else None
+        buffered = work.layout == "nchw" and self._pixels > 1
+        self._buffer = (
+            frame.writer.scratch("sums", work.n * self._pixels * self._stride, work.sum_dtype) if buffered else None
         )
 
-    def store(self, sums: Expression, pixel: Index, channel: Index, valid: int) -> None:
+    def store(self, accumulator: Expression, pixel: Index, channel: Index, valid: int) -> None:
         """`pixel` counts through all the images."""
-        if self._sums is None:
-            self._frame.epilogue.store_channels(sums, pixel * self._work.oc + channel, channel, valid)
+        if self._buffer is None:
+            self._frame.epilogue.store_channels(accumulator, pixel * self._work.oc + channel, channel, valid)
         else:
-            self._sums.store(pixel * self._stride + channel, sums, valid)
+            self._buffer.store(pixel * self._stride + channel, accumulator, valid)
 
     def finish(self) -> None:
-        if self._sums is None:
+        if self._buffer is None:
             return
         writer, work, lanes = self._frame.writer, self._work, self._target.lanes
         blocks = {"image": work.n, "channels": ceil_div(work.oc, lanes), "pixels": ceil_div(self._pixels, lanes)}
         for image, down, across in each_item(writer, self._target.threads, _MOVE_COST * work.output.size, **blocks):
             start = writer.let("start", (image * self._pixels + across * lanes) * self._stride + down * lanes)
             for pixels in writer.lengths(across, self._pixels, lanes):
-                square = [self._sums.load(start + min(lane, pixels - 1) * self._stride, lanes) for lane in range(lanes)]
-                for lane, sums in enumerate(transpose(writer.let, square)[: work.oc]):
+                square = [
+                    self._buffer.load(start + min(lane, pixels - 1) * self._stride, lanes) for lane in range(lanes)
+                ]
+                for lane, accumulator in enumerate(transpose(writer.let, square)[: work.oc]):
                     channel = down * lanes + lane
                     for _ in writer.when(lane < (work.oc % lanes or lanes) or channel < work.oc):
-                        place = (image * work.oc + channel) * self._pixels + across * lanes
-                        self._frame.epilogue.store_pixels(sums, place, channel, pixels)
+                        offset = (image * work.oc + channel) * self._pixels + across * lanes
+                        self._frame.epilogue.store_pixels(accumulator, offset, channel, pixels)

@@ -6,9 +6,9 @@ from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics.vector import Expression, convert, multiply_add, splat, widen
 from tilescout.ops.conv2d import Conv2d
-from tilescout.schedules.cpu.channels_last import Outlet, read_image
+from tilescout.schedules.cpu.channels_last import ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.contraction import Frame
-from tilescout.schedules.cpu.matrix import choose
+from tilescout.schedules.cpu.matrix import select
 from tilescout.schedules.cpu.tasks import each_item
 from tilescout.schedules.writer import Array, Index, Writer, ceil_div, larger, round_up, smaller
 from tilescout.space import Family, Knobs, Program, Ranges, register
@@ -16,7 +16,7 @@ from tilescout.targets.cpu import Cpu
 
 
 @register
-class Depthwise(Family[Conv2d, Cpu]):
+class CpuDepthwise(Family[Conv2d, Cpu]):
     name = "depthwise"
     op = "conv2d"
     target = "cpu"
@@ -37,39 +37,41 @@ class Depthwise(Family[Conv2d, Cpu]):
         lanes, taps = target.lanes, work.kernel[0] * work.kernel[1]
         layout = Operand("weight_taps", (taps, round_up(work.oc, lanes)), work.sum_dtype, constant=True)
 
-        def number(loaded: Expression, dtype: str) -> Expression:
+        def widened(loaded: Expression, dtype: str) -> Expression:
             return convert(loaded, "int32") if work.quantised else widen(loaded, dtype)
 
-        def lay_out(writer: Writer, weight: Array, laid_out: Array) -> None:
+        def pack(writer: Writer, weight: Array, packed: Array) -> None:
             for tap in writer.loop("tap", taps):
-                laid_out.store((tap + 1) * layout.shape[1] - lanes, laid_out.zeros(lanes))
+                packed.store((tap + 1) * layout.shape[1] - lanes, packed.zeros(lanes))
                 for channel in writer.loop("channel", work.oc):
-                    laid_out.store(
-                        tap * layout.shape[1] + channel, number(weight.load(channel * taps + tap), weight.dtype)
+                    packed.store(
+                        tap * layout.shape[1] + channel, widened(weight.load(channel * taps + tap), weight.dtype)
                     )
 
-        frame = Frame(work, layout, lay_out)
-        writer, source, outlet = frame.writer, read_image(frame, work, target), Outlet(frame, work, target)
+        frame = Frame(work, layout, pack)
+        writer, source, output = frame.writer, read_image(frame, work, target), ChannelsLastOutput(frame, work, target)
 
         def convolve(
             image: Index, row: Index, column: Index, pixels: int, edge: bool, channel: Index, valid: int
         ) -> None:
-            sums = [writer.register("sum", splat(0, lanes, work.sum_dtype)) for _ in range(pixels)]
+            accumulators = [writer.register("accumulator", splat(0, lanes, work.sum_dtype)) for _ in range(pixels)]
             top, left = row * work.stride[0] - work.pad[0], column * work.stride[1] - work.pad[1]
             for tap_row in writer.loop("tap_row", *_taps_inside(work, 0, top)):
-                start = writer.let("start", source.place(image, top + tap_row * work.dilation[0], left) + channel)
+                start = writer.let("start", source.offset(image, top + tap_row * work.dilation[0], left) + channel)
                 for tap in writer.loop("tap", *_taps_inside(work, 1, left)) if edge else range(work.kernel[1]):
-                    place = (tap_row * work.kernel[1] + tap) * layout.shape[1] + channel
-                    weight = writer.let("weight", frame.weights.load(place, lanes))
-                    for pixel, total in enumerate(sums):
-                        place = start + (pixel * work.stride[1] + tap * work.dilation[1]) * work.ic
-                        value = number(source.array.load(place, lanes, valid), source.array.dtype)
+                    offset = (tap_row * work.kernel[1] + tap) * layout.shape[1] + channel
+                    weight = writer.let("weight", frame.weights.load(offset, lanes))
+                    for pixel, accumulator in enumerate(accumulators):
+                        offset = start + (pixel * work.stride[1] + tap * work.dilation[1]) * work.ic
+                        value = widened(source.array.load(offset, lanes, valid), source.array.dtype)
                         if work.quantised:
-                            total.set(total.value + (value - splat(work.zero_point, lanes, "int32")) * weight)
+                            value -= splat(work.zero_point, lanes, "int32")
+                            accumulator.set(accumulator.value + value * weight)
                         else:
-                            total.set(multiply_add(value, weight, total.value))
-            for pixel, total in enumerate(sums):
-                outlet.store(total.value, (image * work.out_h + row) * work.out_w + column + pixel, channel, valid)
+                            accumulator.set(multiply_add(value, weight, accumulator.value))
+            first_pixel = (image * work.out_h + row) * work.out_w + column
+            for pixel, accumulator in enumerate(accumulators):
+                output.store(accumulator.value, first_pixel + pixel, channel, valid)
 
         # The windows of the columns from `first` up to `last` lie wholly inside the image.
         first = min(work.out_w, ceil_div(work.pad[1], work.stride[1]))
@@ -79,7 +81,7 @@ class Depthwise(Family[Conv2d, Cpu]):
             for column, pixels in writer.pieces("column", last - first, knobs["pixels"]):
                 yield first + column, pixels, False
             for column in writer.loop("edge", first + work.out_w - last):
-                yield choose(column < first, column, column + (last - first)), 1, True
+                yield select(column < first, column, column + (last - first)), 1, True
 
         for image, row in each_item(writer, target.threads, 4 * work.flops, image=work.n, row=work.out_h):
             if knobs["order"] == "pixels":
@@ -90,11 +92,11 @@ class Depthwise(Family[Conv2d, Cpu]):
                 for channels in writer.pieces("channel", work.oc, lanes):
                     for columns in each_column():
                         convolve(image, row, *columns, *channels)
-        outlet.finish()
+        output.finish()
         return frame.program()
 
 
-def _taps_inside(work: Conv2d, axis: int, corner: Index) -> tuple[Index, Index]:
+def _taps_inside(work: Conv2d, axis: int, origin: Index) -> tuple[Index, Index]:
     """The end and the start of the taps along one axis that fall in the image."""
     size, dilation = (work.h, work.w)[axis], work.dilation[axis]
-    return smaller(work.kernel[axis], ceil_div(size - corner, dilation)), larger(0, ceil_div(-corner, dilation))
+    return smaller(work.kernel[axis], ceil_div(size - origin, dilation)), larger(0, ceil_div(-origin, dilation))

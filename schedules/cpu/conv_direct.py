@@ -1,32 +1,33 @@
-"""Direct convolution: output channels blocked to the vector width, and windows read from the image where they lie."""
+"""Direct convolution as an implicit GEMM: the micro-kernel reads windows straight from a channels-last image."""
 
 from tilescout.ops.conv2d import Conv2d
+from tilescout.schedules.cpu.gemm import GatheredOperand, MicroPanel
 from tilescout.schedules.cpu.matrix import Matrix
-from tilescout.schedules.cpu.multiply import multiply
-from tilescout.schedules.cpu.product import Gathered, Piece
+from tilescout.schedules.cpu.micro_kernel import micro_kernel
 from tilescout.schedules.cpu.tile import RegisterTile
-from tilescout.schedules.cpu.windows import WindowFamily, Windows
+from tilescout.schedules.cpu.windows import ConvGemmFamily, CpuConvGemm
 from tilescout.space import Knobs, register
 from tilescout.targets.cpu import Cpu
 
 
 @register
-class Direct(WindowFamily):
+class CpuDirectConv(ConvGemmFamily):
     name = "direct"
     algo = "direct"
 
     def priority(self, work: Conv2d, target: Cpu) -> float:
         return 2
 
-    def left(self, windows: Windows, knobs: Knobs) -> Gathered:
-        writer, run_steps = windows.writer, windows.run_steps
+    def operand_a(self, conv: CpuConvGemm, knobs: Knobs) -> GatheredOperand:
+        writer, run_steps = conv.writer, conv.run_steps
 
-        def accumulate(tile: RegisterTile, strip: Piece, panel: Matrix, fetch: Matrix | None) -> None:
-            corners = [windows.corner(strip.batch, strip.number * knobs["rows"] + row) for row in range(tile.rows)]
-            for run in writer.loop("run", strip.steps // run_steps):
-                start = windows.run_start(strip.first_step // run_steps + run)
-                rows = [Matrix(windows.image.array, corner + start, 0) for corner in corners]
+        def accumulate(tile: RegisterTile, strip: MicroPanel, panel: Matrix, upcoming: Matrix | None) -> None:
+            origins = [conv.origin(strip.batch, strip.number * knobs["rows"] + row) for row in range(tile.rows)]
+            for run in writer.loop("run", strip.k_steps // run_steps):
+                start = conv.run_start(strip.k_start // run_steps + run)
+                rows = [Matrix(conv.image.array, origin + start, 0) for origin in origins]
                 step = run * run_steps
-                multiply(writer, tile, rows, panel.at(step, 0), run_steps, knobs, fetch=fetch and fetch.at(step, 0))
+                ahead = upcoming and upcoming.at(step, 0)
+                micro_kernel(writer, tile, rows, panel.at(step, 0), run_steps, knobs, upcoming=ahead)
 
-        return Gathered(accumulate)
+        return GatheredOperand(accumulate)

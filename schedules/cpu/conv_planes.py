@@ -1,7 +1,7 @@
 """Direct convolution for NCHW, with vectors along the pixels: nothing is transposed, and few channels cost nothing.
 
 A task copies a band of rows into planes with one pitch, a plane for each phase of the stride. Every tap is then a fixed
-distance from the output pixel, so a vector may run on from one row into the next.
+offset from the output pixel, so a vector may run on from one row into the next.
 """
 
 from functools import cached_property
@@ -12,7 +12,7 @@ from tilescout.intrinsics.vector import shuffle, splat, widen
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.blocking import sizes_up_to
 from tilescout.schedules.cpu.contraction import Frame
-from tilescout.schedules.cpu.matrix import Matrix, along_row, fetch_block, fill_with, padded_stride
+from tilescout.schedules.cpu.matrix import Matrix, along_row, fill_with, padded_stride, prefetch_block
 from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten, useful_threads
 from tilescout.schedules.cpu.tile import RegisterTile, TileSpace
 from tilescout.schedules.writer import Array, Index, Writer, both, ceil_div, smaller
@@ -43,7 +43,7 @@ class Band:
         self.size = work.group_ic * self.channel_stride + 16
 
     def tap(self, row: Index, column: Index) -> Index:
-        """The distance from an output pixel to its input."""
+        """The offset from an output pixel to its input."""
         (down, across), stride = (row * self.work.dilation[0], column * self.work.dilation[1]), self.work.stride
         phase = down % stride[0] * stride[1] + across % stride[1]
         return phase * self.plane + down // stride[0] * self.pitch + across // stride[1]
@@ -66,7 +66,7 @@ class Band:
 
     @cached_property
     def _phases(self) -> list[tuple[int, int, int]]:
-        """For each column phase: its first place that is no padding, the image's column there, and how many follow."""
+        """For each column phase: its first offset past the padding, the image's column there, and how many follow."""
         work, stride = self.work, self.work.stride[1]
         firsts = [max(0, ceil_div(work.pad[1] - phase, stride)) for phase in range(stride)]
         columns = [first * stride + phase - work.pad[1] for phase, first in enumerate(firsts)]
@@ -79,16 +79,16 @@ class Band:
 def _copy_strided(
     writer: Writer, source: Array, start: Index, stride: int, copy: Array, to: Index, length: int, lanes: int
 ) -> None:
-    def move(place: Index, count: int) -> None:
-        first = start + place * stride
+    def move(offset: Index, count: int) -> None:
+        first = start + offset * stride
         if stride == 1 or count == 1:
-            copy.store(to + place, widen(source.load(first, count), source.dtype))
+            copy.store(to + offset, widen(source.load(first, count), source.dtype))
             return
         # The last load ends at the last element wanted, so that it cannot pass the end of the array.
-        offsets = [*range(0, (stride - 1) * count, count), (count - 1) * stride + 1 - count]
+        loads = [*range(0, (stride - 1) * count, count), (count - 1) * stride + 1 - count]
         picks = [lane * stride + (stride - 1) * (lane * stride >= (stride - 1) * count) for lane in range(count)]
         copy.store(
-            to + place, shuffle([widen(source.load(first + each, count), source.dtype) for each in offsets], picks)
+            to + offset, shuffle([widen(source.load(first + each, count), source.dtype) for each in loads], picks)
         )
 
     if length:
@@ -100,7 +100,7 @@ def _tiles(work: Conv2d, target: Cpu) -> TileSpace:
 
 
 @register
-class Planes(Family[Conv2d, Cpu]):
+class PlanesConv(Family[Conv2d, Cpu]):
     name = "planes"
     op = "conv2d"
     target = "cpu"
@@ -148,25 +148,25 @@ class Planes(Family[Conv2d, Cpu]):
         strips, parts = ceil_div(work.group_oc, rows), self._parts(work, target, knobs)
         layout = Operand("weight_strips", (work.groups, strips, work.terms, rows), "float32", constant=True)
 
-        def lay_out(writer: Writer, weight: Array, laid_out: Array) -> None:
+        def pack(writer: Writer, weight: Array, packed: Array) -> None:
             for strip in writer.loop("strip", work.groups * strips):
                 for row in writer.loop("row", rows):
                     channel = strip // strips * work.group_oc + smaller(strip % strips * rows + row, work.group_oc - 1)
-                    for term in writer.loop("term", work.terms):
-                        value = widen(weight.load(channel * work.terms + term), weight.dtype)
-                        laid_out.store((strip * work.terms + term) * rows + row, value)
+                    for k_index in writer.loop("term", work.terms):
+                        value = widen(weight.load(channel * work.terms + k_index), weight.dtype)
+                        packed.store((strip * work.terms + k_index) * rows + row, value)
 
-        frame = Frame(work, layout, lay_out)
-        writer, sums_stride = frame.writer, padded_stride(band.pixels + lanes)
+        frame = Frame(work, layout, pack)
+        writer, result_stride = frame.writer, padded_stride(band.pixels + lanes)
 
         def allocate() -> tuple[Array, Array]:
             copy = writer.scratch("band", band.size)
             fill_with(writer, copy, 0, band.size, splat(0.0, 1), lanes)
-            return copy, writer.scratch("sums", rows * sums_stride)
+            return copy, writer.scratch("sums", rows * result_stride)
 
         extents = {"image": work.n, "group": work.groups, "band": band.count, "part": parts}
         tasks, threads = work.n * work.groups * band.count * parts, useful_threads(target.threads, work.flops)
-        for task, (copy, sums) in each_task_with(writer, tasks, threads, allocate):
+        for task, (copy, results) in each_task_with(writer, tasks, threads, allocate):
             image, group, number, part = unflatten(writer, task, **extents)
             top = writer.let("top", number * band.rows)
             band.fill(
@@ -180,23 +180,23 @@ class Planes(Family[Conv2d, Cpu]):
             first, last = share(strips, parts, part)
             for strip in writer.loop("strip", last, first):
                 weights = writer.let("weights", (group * strips + strip) * work.terms * rows)
-                corner = (image * work.oc + group * work.group_oc + strip * rows) * work.out_h + top
-                out = Matrix(frame.epilogue.out, writer.let("corner", corner * work.out_w), work.out_h * work.out_w)
+                origin = (image * work.oc + group * work.group_oc + strip * rows) * work.out_h + top
+                out = Matrix(frame.epilogue.out, writer.let("corner", origin * work.out_w), work.out_h * work.out_w)
                 for channels in writer.lengths(strip, work.group_oc, rows):
                     for pixel, pixels in writer.pieces("pixel", band.pixels, knobs["vectors"] * lanes):
                         tile = RegisterTile(writer, lanes, channels, pixels)
-                        # The output's lines arrive during the sums, and not one by one when they are stored.
-                        fetch_block(writer, out.at(0, pixel), channels, pixels)
+                        # Prefetched during the multiply-adds, so that the stores do not each miss the cache.
+                        prefetch_block(writer, out.at(0, pixel), channels, pixels)
                         _convolve(writer, tile, band, copy, pixel, frame.weights, weights, rows)
-                        for row, vector in tile.places():
-                            sums.store(row * sums_stride + pixel + vector * lanes, tile[row, vector])
+                        for row, vector in tile.indices():
+                            results.store(row * result_stride + pixel + vector * lanes, tile[row, vector])
                 for row in writer.loop("row", smaller(rows, work.group_oc - strip * rows)):
                     channel = writer.let("channel", group * work.group_oc + strip * rows + row)
                     for line in writer.loop("line", smaller(band.rows, work.out_h - top)):
-                        start = writer.let("start", out.place(row, line * work.out_w))
+                        start = writer.let("start", out.offset(row, line * work.out_w))
 
                         def finish(column: Index, count: int) -> None:
-                            value = sums.load(row * sums_stride + line * band.pitch + column, count)  # noqa: B023
+                            value = results.load(row * result_stride + line * band.pitch + column, count)  # noqa: B023
                             frame.epilogue.store_pixels(value, start + column, channel)  # noqa: B023
 
                         along_row(writer, work.out_w, min(lanes, 1 << work.out_w.bit_length() - 1), finish)
@@ -218,8 +218,8 @@ def _convolve(
         for tap_row in range(height) if height * width <= _MOST_UNROLLED_TAPS else writer.loop("tap_row", height):
             line = writer.let("line", channel * band.channel_stride + pixel + band.tap(tap_row, 0))
             for tap in range(width):
-                left, right = start + ((channel * height + tap_row) * width + tap) * rows, line + band.tap(0, tap)
+                a, b = start + ((channel * height + tap_row) * width + tap) * rows, line + band.tap(0, tap)
                 tile.accumulate(
-                    lambda row: weights.load(left + row),  # noqa: B023
-                    lambda vector: copy.load(right + vector * tile.lanes, tile.lanes),  # noqa: B023
+                    lambda row: weights.load(a + row),  # noqa: B023
+                    lambda vector: copy.load(b + vector * tile.lanes, tile.lanes),  # noqa: B023
                 )

@@ -4,9 +4,9 @@ from tilescout.errors import ScheduleError
 from tilescout.ops import Matmul
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.contraction import Frame
-from tilescout.schedules.cpu.matmul_packed import Packed, product_of, write_matmul
-from tilescout.schedules.cpu.matrix import Matrix, fill_panel
-from tilescout.schedules.cpu.product import Copied, InPlace, Piece, write_product
+from tilescout.schedules.cpu.gemm import InPlaceOperand, MicroPanel, PackedOperand, write_gemm
+from tilescout.schedules.cpu.matmul_packed import PackedMatmul, gemm_of, write_matmul
+from tilescout.schedules.cpu.matrix import Matrix, pack_panel
 from tilescout.schedules.cpu.tile import RegisterTile
 from tilescout.schedules.writer import Index
 from tilescout.space import Family, Knobs, Program, Ranges, register
@@ -16,13 +16,13 @@ _EPILOGUE = ("dtype", "out_dtype", "bias", "act", "residual", "zero_point", "out
 
 
 def _as_matmul(work: Conv2d) -> Matmul:
-    if _weights_on_left(work):
+    if _weights_are_a(work):
         return Matmul(batch=work.n, m=work.oc, n=work.h * work.w, k=work.ic)
     shared = {name: getattr(work, name) for name in _EPILOGUE}
     return Matmul(m=work.n * work.h * work.w, n=work.oc, k=work.ic, trans_b=True, const_b=True, **shared)
 
 
-def _weights_on_left(work: Conv2d) -> bool:
+def _weights_are_a(work: Conv2d) -> bool:
     return work.layout == "nchw" and work.h * work.w > 1
 
 
@@ -35,48 +35,48 @@ class Pointwise(Family[Conv2d, Cpu]):
     def knobs(self, work: Conv2d, target: Cpu) -> Ranges:
         if (work.kernel, work.stride, work.groups) != ((1, 1), (1, 1), 1) or any(work.pad):
             raise ScheduleError("it is for a 1x1 kernel with no stride, padding or groups.")
-        if _weights_on_left(work) and work.dtype != "float32":
+        if _weights_are_a(work) and work.dtype != "float32":
             raise ScheduleError("in NCHW it is for float32.")
-        ranges = Packed().knobs(_as_matmul(work), target)
-        return ranges | {"pack_a": [0]} if _weights_on_left(work) else ranges
+        ranges = PackedMatmul().knobs(_as_matmul(work), target)
+        return ranges | {"pack_a": [0]} if _weights_are_a(work) else ranges
 
     def default(self, work: Conv2d, target: Cpu) -> Knobs:
-        return Packed().default(_as_matmul(work), target)
+        return PackedMatmul().default(_as_matmul(work), target)
 
     def check(self, work: Conv2d, target: Cpu, knobs: Knobs) -> None:
-        Packed().check(_as_matmul(work), target, knobs)
+        PackedMatmul().check(_as_matmul(work), target, knobs)
 
     def features(self, work: Conv2d, target: Cpu, knobs: Knobs) -> dict[str, float]:
-        return Packed().features(_as_matmul(work), target, knobs)
+        return PackedMatmul().features(_as_matmul(work), target, knobs)
 
     def priority(self, work: Conv2d, target: Cpu) -> float:
         return 5
 
     def schedule(self, work: Conv2d, target: Cpu, knobs: Knobs) -> Program:
         matmul = _as_matmul(work)
-        if not _weights_on_left(work):
+        if not _weights_are_a(work):
             return write_matmul(matmul, target, knobs, serves=work)
         frame, pixels, lanes = Frame(work), matmul.n, target.lanes
         writer, width = frame.writer, knobs["vectors"] * lanes
 
-        def strip(piece: Piece) -> Matrix:
-            return Matrix(frame.weights, 0, work.ic).at(piece.number * knobs["rows"], piece.first_step)
+        def strip(micro: MicroPanel) -> Matrix:
+            return Matrix(frame.weights, 0, work.ic).at(micro.number * knobs["rows"], micro.k_start)
 
-        def panel(piece: Piece) -> Matrix:
-            planes = Matrix(frame.activations, piece.batch * (work.ic * pixels), pixels)
-            return planes.at(piece.first_step, piece.number * width)
+        def panel(micro: MicroPanel) -> Matrix:
+            planes = Matrix(frame.activations, micro.batch * (work.ic * pixels), pixels)
+            return planes.at(micro.k_start, micro.number * width)
 
-        def copy_panel(piece: Piece, copy: Matrix) -> None:
-            for columns in writer.lengths(piece.number, pixels, width):
-                fill_panel(writer, panel(piece), copy, piece.steps, columns, lanes)
+        def pack_b(micro: MicroPanel, copy: Matrix) -> None:
+            for columns in writer.lengths(micro.number, pixels, width):
+                pack_panel(writer, panel(micro), copy, micro.k_steps, columns, lanes)
 
         def store(tile: RegisterTile, image: Index, channel: Index, pixel: Index) -> None:
-            corner = writer.let("corner", (image * work.oc + channel) * pixels + pixel)
-            for row, vector in tile.places():
-                place = corner + (row * pixels + vector * lanes)
-                frame.epilogue.store_pixels(tile[row, vector], place, channel + row, tile.widths[vector])
+            origin = writer.let("corner", (image * work.oc + channel) * pixels + pixel)
+            for row, vector in tile.indices():
+                offset = origin + (row * pixels + vector * lanes)
+                frame.epilogue.store_pixels(tile[row, vector], offset, channel + row, tile.widths[vector])
 
-        right = Copied(copy_panel) if knobs["pack_b"] else InPlace(panel, ragged=True)
-        product, out = product_of(matmul, target), Matrix(frame.epilogue.out, 0, pixels)
-        write_product(writer, product, knobs, InPlace(strip), right, store, lambda image: out.at(image * work.oc, 0))
+        b = PackedOperand(pack_b) if knobs["pack_b"] else InPlaceOperand(panel, ragged=True)
+        gemm, out = gemm_of(matmul, target), Matrix(frame.epilogue.out, 0, pixels)
+        write_gemm(writer, gemm, knobs, InPlaceOperand(strip), b, store, lambda image: out.at(image * work.oc, 0))
         return frame.program()

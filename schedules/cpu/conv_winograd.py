@@ -1,7 +1,7 @@
-"""3x3 convolution by Winograd's method: 2.25 or 4 times fewer multiplications, for more rounding.
+"""3x3 convolution by Winograd's F(2x2, 3x3) or F(4x4, 3x3): 2.25 or 4 times fewer multiplications, for more rounding.
 
-A task transforms a block of patches, multiplies each position of the patch by that position's weights, and transforms
-back, all within its cache. A dilated convolution is an ordinary one on each phase of the dilation.
+A task transforms a block of patches (Winograd's tiles), runs a GEMM for each position in a patch, and transforms back,
+all within its cache. A dilated convolution is an ordinary one on each phase of the dilation.
 """
 
 import itertools
@@ -12,10 +12,10 @@ from tilescout.errors import ScheduleError
 from tilescout.intrinsics.vector import Expression, splat, widen
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.blocking import sizes_up_to
-from tilescout.schedules.cpu.channels_last import Image, Outlet, read_image
+from tilescout.schedules.cpu.channels_last import ChannelsLastImage, ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.contraction import Frame
-from tilescout.schedules.cpu.matrix import Matrix, choose, padded_stride
-from tilescout.schedules.cpu.multiply import multiply, share_to_fetch
+from tilescout.schedules.cpu.matrix import Matrix, padded_stride, select
+from tilescout.schedules.cpu.micro_kernel import micro_kernel, prefetch_slice
 from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten, useful_threads
 from tilescout.schedules.cpu.tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.winograd_transforms import SIZES, Transforms
@@ -23,7 +23,7 @@ from tilescout.schedules.writer import Array, Index, Writer, both, ceil_div, lar
 from tilescout.space import Family, Knobs, Program, Ranges, register
 from tilescout.targets.cpu import Cpu
 
-# With fewer channels the transforms outweigh the products; with more, the check could miss a dropped term.
+# With fewer channels the transforms outweigh the GEMMs; with more, the check could miss a dropped term.
 _CHANNELS = range(8, 4097)
 _MOST_BLOCK_BYTES = 32 << 20
 # A core gets about this many bytes from beyond L2 in the time of one vector multiply-add.
@@ -46,20 +46,20 @@ class Patches:
         self.block = ceil_div(self.strips, self.blocks) * self.rows
         self.input_stride = padded_stride(work.ic)
         # Odd numbers of cache lines, as a transform touches every position at once.
-        self.inputs_apart = padded_stride(self.block * self.input_stride)
-        self.sums_apart = padded_stride(self.block * self.width)
-        self.block_bytes = 4 * self.positions * (self.inputs_apart + self.sums_apart)
+        self.position_stride = padded_stride(self.block * self.input_stride)
+        self.product_stride = padded_stride(self.block * self.width)
+        self.block_bytes = 4 * self.positions * (self.position_stride + self.product_stride)
 
     def pixels(self, writer: Writer, patch: Index, extra: int = 0) -> tuple[Index, list[Index], list[Index]]:
         """A patch's image, rows and columns in the output, with `extra` more of each."""
-        image, *places = unflatten(writer, patch, **self._extents)
+        image, *indices = unflatten(writer, patch, **self._extents)
 
         def along(phase: Index, step: Index, dilation: int) -> list[Index]:
             # Through a register, which TVM's simplifier does not look behind: it would take seconds over the divisions.
             first = writer.let("first", writer.register("first", phase + step * self.size * dilation).value)
             return [first + each * dilation for each in range(self.size + extra)]
 
-        rows, columns = map(along, places[:2], places[2:], self.work.dilation)
+        rows, columns = map(along, indices[:2], indices[2:], self.work.dilation)
         return image, rows, columns
 
 
@@ -79,7 +79,7 @@ def _tiles(work: Conv2d, target: Cpu, size: int) -> TileSpace:
 
 
 def _cost(work: Conv2d, target: Cpu, size: int) -> float:
-    """A rough time, as a share of the direct method's: the products, the transforms, and fetching the weights."""
+    """A rough time, as a share of the direct method's: the GEMMs, the transforms, and fetching the weights."""
     patches, fetch = _tiles(work, target, size).m, 4 * target.lanes / _BYTES_PER_MULTIPLY
     per_patch = 1 + 24 * (1 / work.ic + 1 / work.oc)
     return (size + 2) ** 2 * (patches * per_patch + fetch) / (9 * (work.n * work.out_h * work.out_w + fetch / 4))
@@ -138,62 +138,65 @@ class Winograd(Family[Conv2d, Cpu]):
         patches, lanes = Patches(work, target, knobs), target.lanes
         positions, width = patches.positions, patches.width
         layout = Operand("weight_panels", (patches.panels, positions, work.ic, width), "float32", constant=True)
-        frame = Frame(work, layout, lambda writer, weight, laid_out: _lay_out(writer, patches, weight, laid_out, lanes))
-        writer, image, outlet = frame.writer, read_image(frame, work, target), Outlet(frame, work, target)
+        frame = Frame(work, layout, lambda writer, weight, packed: _pack(writer, patches, weight, packed, lanes))
+        writer, image, output = frame.writer, read_image(frame, work, target), ChannelsLastOutput(frame, work, target)
 
         def allocate() -> tuple[Array, Array]:
-            inputs = writer.scratch("inputs", positions * patches.inputs_apart)
-            return inputs, writer.scratch("products", positions * patches.sums_apart)
+            inputs = writer.scratch("inputs", positions * patches.position_stride)
+            return inputs, writer.scratch("products", positions * patches.product_stride)
 
-        for task, (inputs, sums) in each_task_with(writer, patches.blocks * patches.parts, patches.threads, allocate):
+        tasks = patches.blocks * patches.parts
+        for task, (inputs, products) in each_task_with(writer, tasks, patches.threads, allocate):
             block, part = unflatten(writer, task, block=patches.blocks, part=patches.parts)
             first, last = (writer.let("strip", each) for each in share(patches.strips, patches.blocks, block))
             count = writer.let("count", smaller(last * patches.rows, patches.count) - first * patches.rows)
             for slot in writer.loop("slot", count):
-                into = Matrix(inputs, slot * patches.input_stride, patches.inputs_apart)
+                into = Matrix(inputs, slot * patches.input_stride, patches.position_stride)
                 _transform_input(writer, patches, image, first * patches.rows + slot, into, lanes)
             for panel in writer.loop("panel", *reversed(share(patches.panels, patches.parts, part))):
                 for position in writer.loop("position", positions):
                     weights = Matrix(frame.weights, (panel * positions + position) * (work.ic * width), width)
-                    left = Matrix(inputs, position * patches.inputs_apart, patches.input_stride)
-                    result = Matrix(sums, position * patches.sums_apart, width)
+                    a = Matrix(inputs, position * patches.position_stride, patches.input_stride)
+                    result = Matrix(products, position * patches.product_stride, width)
                     for strip in writer.loop("strip", last - first):
-                        fetch = share_to_fetch(weights.at(work.ic, 0), work.ic, patches.block // patches.rows, strip)
+                        upcoming = prefetch_slice(weights.at(work.ic, 0), work.ic, patches.block // patches.rows, strip)
                         for rows in writer.lengths(first + strip, patches.count, patches.rows):
                             for columns in writer.lengths(panel, work.oc, width):
                                 tile, top = RegisterTile(writer, lanes, rows, columns), strip * patches.rows
-                                own = left.at(top, 0).rows(writer, rows)
-                                multiply(writer, tile, own, weights, work.ic, knobs, fetch=fetch)
-                                for row, vector in tile.places():
-                                    sums.store(result.place(top + row, vector * lanes), tile[row, vector])
+                                a_rows = a.at(top, 0).rows(writer, rows)
+                                micro_kernel(writer, tile, a_rows, weights, work.ic, knobs, upcoming=upcoming)
+                                for row, vector in tile.indices():
+                                    products.store(result.offset(top + row, vector * lanes), tile[row, vector])
                 for slot in writer.loop("slot", count):
                     pixels = patches.pixels(writer, first * patches.rows + slot)
                     for vector in writer.loop("vector", ceil_div(smaller(width, work.oc - panel * width), lanes)):
-                        products = Matrix(sums, slot * width + vector * lanes, patches.sums_apart)
+                        patch = Matrix(products, slot * width + vector * lanes, patches.product_stride)
                         channel = writer.let("channel", panel * width + vector * lanes)
-                        _transform_output(writer, patches, products, outlet, pixels, channel, lanes)
-        outlet.finish()
+                        _transform_output(writer, patches, patch, output, pixels, channel, lanes)
+        output.finish()
         return frame.program()
 
 
-def _lay_out(writer: Writer, patches: Patches, weight: Array, laid_out: Array, lanes: int) -> None:
+def _pack(writer: Writer, patches: Patches, weight: Array, packed: Array, lanes: int) -> None:
     work, width = patches.work, patches.width
     for panel, taps in each_task_with(
         writer, patches.panels, patches.threads, lambda: writer.scratch("taps", 9 * width)
     ):
-        for term in writer.loop("term", work.ic):
+        for channel in writer.loop("term", work.ic):
             for column in writer.loop("column", width):
-                kernel = smaller(panel * width + column, work.oc - 1) * work.ic + term
+                kernel = smaller(panel * width + column, work.oc - 1) * work.ic + channel
                 for tap in range(9):
                     taps.store(tap * width + column, widen(weight.load(kernel * 9 + tap), weight.dtype))
             for column, _ in writer.pieces("column", width, lanes):
                 square = [[taps.load((3 * row + tap) * width + column, lanes) for tap in range(3)] for row in range(3)]
                 values = itertools.chain(*Transforms(writer.let, patches.size).weights(square))
                 for position, value in enumerate(values):
-                    laid_out.store(((panel * patches.positions + position) * work.ic + term) * width + column, value)
+                    packed.store(((panel * patches.positions + position) * work.ic + channel) * width + column, value)
 
 
-def _transform_input(writer: Writer, patches: Patches, image: Image, patch: Index, into: Matrix, lanes: int) -> None:
+def _transform_input(
+    writer: Writer, patches: Patches, image: ChannelsLastImage, patch: Index, into: Matrix, lanes: int
+) -> None:
     work = patches.work
     number, rows, columns = patches.pixels(writer, patch, extra=2)
     rows, columns = [row - work.pad[0] for row in rows], [column - work.pad[1] for column in columns]
@@ -203,22 +206,22 @@ def _transform_input(writer: Writer, patches: Patches, image: Image, patch: Inde
         nearest = (
             (row, column) if whole else (smaller(larger(row, 0), work.h - 1), smaller(larger(column, 0), work.w - 1))
         )
-        value = widen(image.array.load(image.place(number, *nearest) + channel, lanes, valid), image.array.dtype)
+        value = widen(image.array.load(image.offset(number, *nearest) + channel, lanes, valid), image.array.dtype)
         inside = whole or both(row >= 0, row < work.h, column >= 0, column < work.w)
-        return writer.let("input", choose(inside, writer.let("loaded", value), splat(0.0, lanes)))
+        return writer.let("input", select(inside, writer.let("loaded", value), splat(0.0, lanes)))
 
     for whole in writer.cases(both(rows[0] >= 0, rows[-1] < work.h, columns[0] >= 0, columns[-1] < work.w)):
         for channel, valid in writer.pieces("channel", work.ic, lanes):
             square = [[load(row, column, channel, valid, whole) for column in columns] for row in rows]
             for position, value in enumerate(itertools.chain(*Transforms(writer.let, patches.size).inputs(square))):
-                into.array.store(into.place(position, channel), value)
+                into.array.store(into.offset(position, channel), value)
 
 
 def _transform_output(
     writer: Writer,
     patches: Patches,
     products: Matrix,
-    outlet: Outlet,
+    output: ChannelsLastOutput,
     pixels: tuple[Index, list[Index], list[Index]],
     channel: Index,
     lanes: int,
@@ -230,4 +233,4 @@ def _transform_output(
         for row, line in zip(rows, outputs, strict=True):
             for column, value in zip(columns, line, strict=True):
                 for _ in writer.when(both(row < work.out_h, column < work.out_w)):
-                    outlet.store(value, (image * work.out_h + row) * work.out_w + column, channel, valid)
+                    output.store(value, (image * work.out_h + row) * work.out_w + column, channel, valid)

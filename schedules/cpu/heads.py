@@ -4,7 +4,7 @@ import math
 
 from tilescout.intrinsics.vector import Expression, constant_like, convert, splat, widen
 from tilescout.ops.attention import FILL, Attention
-from tilescout.schedules.cpu.matrix import Matrix, choose
+from tilescout.schedules.cpu.matrix import Matrix, select
 from tilescout.schedules.writer import Index, Writer, module
 from tilescout.space import Program
 
@@ -50,7 +50,7 @@ class Heads:
         loaded = self.arrays["mask"].load((sequence * work.q_len + query) * work.kv_len + key, lanes)
         if work.adds_mask:
             return widen(loaded, work.dtype)
-        return choose(loaded > splat(0, lanes, "uint8"), splat(math.inf, lanes), splat(HIDDEN, lanes))
+        return select(loaded > splat(0, lanes, "uint8"), splat(math.inf, lanes), splat(HIDDEN, lanes))
 
     def masked(self, score: Expression, mask: Expression) -> Expression:
         """Under a ceiling, a hidden NaN is gone. A visible one becomes infinity, whose weight is NaN again."""
@@ -58,10 +58,10 @@ class Heads:
             return score + mask
         if self.work.mask == "fill":
             term = self.writer.let("term", mask)
-            return choose(term <= constant_like(FILL, term), term, score + term)
+            return select(term <= constant_like(FILL, term), term, score + term)
         score, ceiling = self.writer.let("score", score), self.writer.let("ceiling", mask)
         # One instruction on x86, as the addition is.
-        return choose(score < ceiling, score, ceiling)
+        return select(score < ceiling, score, ceiling)
 
     def apply_mask(self, scores: Matrix, sequence: Index, query: Index, first: Index, keys: Index, lanes: int) -> None:
         """To one query's row of scores, which starts at the key `first`."""

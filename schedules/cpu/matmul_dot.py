@@ -1,4 +1,4 @@
-"""Matmul as dot products, with vectors along k: for a thin result whose two sides both run along k in memory."""
+"""Matmul as dot products, with vectors along k: for a thin result whose two operands both run along k in memory."""
 
 import operator
 
@@ -6,7 +6,7 @@ from tilescout.errors import ScheduleError
 from tilescout.intrinsics.vector import multiply_add, reduce_lanes, splat
 from tilescout.ops import Matmul
 from tilescout.schedules.cpu.contraction import Frame
-from tilescout.schedules.cpu.matmul_packed import matrix_a, matrix_b, product_of
+from tilescout.schedules.cpu.matmul_packed import gemm_of, matrix_a, matrix_b
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.tasks import each_task, share, unflatten
 from tilescout.schedules.writer import Index, ceil_div
@@ -19,7 +19,7 @@ _FEW_COLUMNS = 4
 
 
 @register
-class Dot(Family[Matmul, Cpu]):
+class DotMatmul(Family[Matmul, Cpu]):
     name = "dot"
     op = "matmul"
     target = "cpu"
@@ -44,7 +44,7 @@ class Dot(Family[Matmul, Cpu]):
         return {"rows": rows, "columns": columns, "tasks_per_thread": 4}
 
     def check(self, work: Matmul, target: Cpu, knobs: Knobs) -> None:
-        product_of(work, target).tiles.check({"rows": knobs["rows"], "vectors": knobs["columns"]})
+        gemm_of(work, target).tiles.check({"rows": knobs["rows"], "vectors": knobs["columns"]})
 
     def priority(self, work: Matmul, target: Cpu) -> float:
         wins = work.n <= _FEW_COLUMNS or (work.m <= 8 and not work.const_b)
@@ -57,16 +57,15 @@ class Dot(Family[Matmul, Cpu]):
             b = writer.scratch("b_transposed", work.batches * work.n * work.k, work.dtype)
             for batch in writer.loop("batch", work.batches):
                 source = matrix_b(work, frame.weights, batch)
-                for term in writer.loop("term", work.k):
+                for k_index in writer.loop("term", work.k):
                     for column in range(work.n):
-                        b.store(
-                            (batch * work.n + column) * work.k + term, source.array.load(source.place(term, column))
-                        )
+                        value = source.array.load(source.offset(k_index, column))
+                        b.store((batch * work.n + column) * work.k + k_index, value)
 
         counts = [ceil_div(work.m, knobs["rows"]), ceil_div(work.n, knobs["columns"])]
         # The long side is the outer loop, so that it is read once.
         long = int(work.n >= work.m)
-        threads = product_of(work, target).threads
+        threads = gemm_of(work, target).threads
         parts = max(1, min(counts[long], ceil_div(threads * knobs["tasks_per_thread"], max(work.batches, 1))))
         for task in each_task(writer, work.batches * parts, threads):
             batch, part = unflatten(writer, task, batch=work.batches, part=parts)
@@ -75,25 +74,26 @@ class Dot(Family[Matmul, Cpu]):
                 for inner in writer.loop("inner", counts[1 - long]):
                     down, across = (inner, outer) if long else (outer, inner)
                     row, column = down * knobs["rows"], across * knobs["columns"]
-                    left = matrix_a(work, frame.activations, batch).at(row, 0)
-                    right = Matrix(b, (batch * work.n + column) * work.k, work.k)
+                    a_rows = matrix_a(work, frame.activations, batch).at(row, 0)
+                    b_rows = Matrix(b, (batch * work.n + column) * work.k, work.k)
                     for rows in writer.lengths(down, work.m, knobs["rows"]):
                         for columns in writer.lengths(across, work.n, knobs["columns"]):
-                            sums = self._dots(frame, left, right, rows, columns, target.lanes)
-                            for (i, j), total in sums.items():
-                                place = (batch * work.m + row + i) * work.n + column + j
-                                frame.epilogue.store_channels(total, place, column + j)
+                            dots = self._dots(frame, a_rows, b_rows, rows, columns, target.lanes)
+                            for (i, j), total in dots.items():
+                                offset = (batch * work.m + row + i) * work.n + column + j
+                                frame.epilogue.store_channels(total, offset, column + j)
         return frame.program()
 
     @staticmethod
     def _dots(
-        frame: Frame, left: Matrix, right: Matrix, rows: int, columns: int, lanes: int
+        frame: Frame, a_rows: Matrix, b_rows: Matrix, rows: int, columns: int, lanes: int
     ) -> dict[tuple[int, int], Index]:
         writer = frame.writer
-        sums = {(i, j): writer.register("sum", splat(0.0, lanes)) for i in range(rows) for j in range(columns)}
-        for term, valid in writer.pieces("term", frame.work.terms, lanes):
+        zero = splat(0.0, lanes)
+        accumulators = {(i, j): writer.register("accumulator", zero) for i in range(rows) for j in range(columns)}
+        for k_index, valid in writer.pieces("term", frame.work.terms, lanes):
             # LLVM merges the repeated loads, and keeps each where it is first needed.
-            for i, j in sorted(sums, key=lambda place: place if rows >= columns else place[::-1]):
-                factors = left.floats(i, term, lanes, valid), right.floats(j, term, lanes, valid)
-                sums[i, j].set(multiply_add(*factors, sums[i, j].value))
-        return {place: reduce_lanes(writer.let, total.value, operator.add) for place, total in sums.items()}
+            for i, j in sorted(accumulators, key=lambda pair: pair if rows >= columns else pair[::-1]):
+                factors = a_rows.floats(i, k_index, lanes, valid), b_rows.floats(j, k_index, lanes, valid)
+                accumulators[i, j].set(multiply_add(*factors, accumulators[i, j].value))
+        return {pair: reduce_lanes(writer.let, each.value, operator.add) for pair, each in accumulators.items()}

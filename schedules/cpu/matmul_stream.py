@@ -1,9 +1,9 @@
-"""Matmul with 1 to 8 rows, where memory is the limit: b is read once, in order, and never copied."""
+"""Matmul with 1 to 8 rows, where memory is the limit: b is read once, in order, and never packed."""
 
 from tilescout.errors import ScheduleError
 from tilescout.ops import Matmul
 from tilescout.schedules.cpu.blocking import sizes_up_to
-from tilescout.schedules.cpu.matmul_packed import product_of, write_matmul
+from tilescout.schedules.cpu.matmul_packed import gemm_of, write_matmul
 from tilescout.space import Family, Knobs, Program, Ranges, register
 from tilescout.targets.cpu import Cpu
 
@@ -11,7 +11,7 @@ MOST_ROWS = 8
 
 
 @register
-class Stream(Family[Matmul, Cpu]):
+class StreamMatmul(Family[Matmul, Cpu]):
     name = "stream"
     op = "matmul"
     target = "cpu"
@@ -23,26 +23,26 @@ class Stream(Family[Matmul, Cpu]):
             raise ScheduleError("it is for floats.")
         if work.trans_b and not work.const_b:
             raise ScheduleError("b changes and runs along k, which suits the family dot.")
-        return product_of(work, target).tiles.ranges() | {
+        return gemm_of(work, target).tiles.ranges() | {
             "n_block": sizes_up_to(work.n, 64, 8192),
-            # A b in rows is read k_block rows abreast, and hardware prefetchers follow about sixteen streams.
+            # A b in rows is read k_block rows at once, and hardware prefetchers follow about sixteen streams.
             "k_block": sizes_up_to(work.k, 32, 8192) if work.const_b else sizes_up_to(work.k, 4, 64),
             "unroll": [1, 2, 4],
             "prefetch": [0, 8, 16, 32, 64, 128] if work.const_b else [0],
         }
 
     def default(self, work: Matmul, target: Cpu) -> Knobs:
-        tile = product_of(work, target).tiles.default()
+        tile = gemm_of(work, target).tiles.default()
         if work.const_b:
             return tile | {"n_block": 256, "k_block": work.k, "unroll": 1, "prefetch": 32}
         # The partial sums of a block stay in L1.
         return tile | {"n_block": target.l1_bytes // 8 // max(work.m, 1), "k_block": 8, "unroll": 1}
 
     def check(self, work: Matmul, target: Cpu, knobs: Knobs) -> None:
-        product_of(work, target).tiles.check(knobs)
+        gemm_of(work, target).tiles.check(knobs)
 
     def features(self, work: Matmul, target: Cpu, knobs: Knobs) -> dict[str, float]:
-        return product_of(work, target).features(self._as_packed(work, knobs))
+        return gemm_of(work, target).features(self._as_packed(work, knobs))
 
     def priority(self, work: Matmul, target: Cpu) -> float:
         return 2

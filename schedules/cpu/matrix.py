@@ -1,4 +1,4 @@
-"""A strided view of an array, and the copies that bring it into the order that a register tile reads."""
+"""A strided view of an array, and the packing routines that put it in the order that the micro-kernel reads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,12 +19,12 @@ class Matrix:
     row_stride: Index
     column_stride: Index = 1
 
-    def place(self, row: Index, column: Index) -> Index:
+    def offset(self, row: Index, column: Index) -> Index:
         return self.start + row * self.row_stride + column * self.column_stride
 
     def at(self, row: Index, column: Index) -> "Matrix":
         """The part from this element on."""
-        return replace(self, start=self.place(row, column))
+        return replace(self, start=self.offset(row, column))
 
     def rows(self, writer: Writer, count: int) -> list["Matrix"]:
         """The first rows, each on its own."""
@@ -40,11 +40,11 @@ class Matrix:
         return isinstance(self.column_stride, int) and self.column_stride == 1
 
     def floats(self, row: Index, column: Index, lanes: int = 1, valid: int | None = None) -> Expression:
-        """Neighbours in memory, as float32."""
-        return widen(self.array.load(self.place(row, column), lanes, valid), self.array.dtype)
+        """Contiguous elements, as float32."""
+        return widen(self.array.load(self.offset(row, column), lanes, valid), self.array.dtype)
 
     def store(self, row: Index, column: Index, value: Expression) -> None:
-        self.array.store(self.place(row, column), value)
+        self.array.store(self.offset(row, column), value)
 
 
 def copy_rows(writer: Writer, source: Matrix, target: Matrix, rows: Index, columns: Index, lanes: int) -> None:
@@ -75,20 +75,20 @@ def along_row(writer: Writer, length: Index, lanes: int, move: Callable[..., Non
 
 
 def store_floats(writer: Writer, target: Matrix, row: Index, column: Index, value: Expression) -> None:
-    target.array.store(target.place(row, column), narrow(writer.let, value, target.array.dtype))
+    target.array.store(target.offset(row, column), narrow(writer.let, value, target.array.dtype))
 
 
-def fill_panel(writer: Writer, source: Matrix, panel: Matrix, rows: Index, columns: int, lanes: int) -> None:
-    """Copy `rows` by `columns` of any matrix into dense rows, padded with zeros to whole vectors."""
+def pack_panel(writer: Writer, source: Matrix, panel: Matrix, rows: Index, columns: int, lanes: int) -> None:
+    """Pack `rows` by `columns` of any matrix into dense rows, padded with zeros to whole vectors."""
     if not source.rows_are_dense:
-        transposed_rows(writer, source.transposed.floats, panel, rows, columns, lanes)
+        pack_transposed(writer, source.transposed.floats, panel, rows, columns, lanes)
         return
     for row in writer.loop("row", rows):
         for start in range(0, columns, lanes):
             store_floats(writer, panel, row, start, source.floats(row, start, lanes, columns - start))
 
 
-def transposed_rows(
+def pack_transposed(
     writer: Writer,
     load: Callable[[Index, Index, int], Expression],
     panel: Matrix,
@@ -96,7 +96,7 @@ def transposed_rows(
     columns: int,
     lanes: int,
 ) -> None:
-    """Like `fill_panel`, from a source where `load(column, row, count)` gives neighbours down a column."""
+    """Like `pack_panel`, from a source where `load(column, row, count)` gives contiguous elements of a column."""
 
     def move(row: Index, count: int) -> None:
         for start, width in writer.pieces("start", columns, lanes):
@@ -113,17 +113,17 @@ def transposed_rows(
 
 
 def fill_with(writer: Writer, array: Array, start: Index, length: Index, value: Expression, lanes: int) -> None:
-    along_row(writer, length, lanes, lambda place, count: array.store(start + place, splat(value, count)))
+    along_row(writer, length, lanes, lambda offset, count: array.store(start + offset, splat(value, count)))
 
 
-def fetch_block(writer: Writer, corner: Matrix, rows: int, columns: int) -> None:
-    """Start bringing a block of 32-bit values into L2."""
+def prefetch_block(writer: Writer, origin: Matrix, rows: int, columns: int) -> None:
+    """Prefetch a block of 32-bit values into L2."""
     for row in range(rows):
         for column in range(0, columns, _LINE_WORDS):
-            writer.evaluate(prefetch(corner.array.address(corner.place(row, column)), level=2))
+            writer.evaluate(prefetch(origin.array.address(origin.offset(row, column)), level=2))
 
 
-def choose(condition: Expression, then: Index, otherwise: Index) -> Index:
+def select(condition: Expression, then: Index, otherwise: Index) -> Index:
     if isinstance(condition, bool):
         return then if condition else otherwise
     return tirx.Select(condition, index(then), index(otherwise))

@@ -1,4 +1,4 @@
-"""Share independent tasks among threads."""
+"""Share independent tasks among threads, by work stealing."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -28,12 +28,12 @@ def share(total: int, parts: int, part: Index) -> tuple[Index, Index]:
 
 
 def unflatten(writer: Writer, number: Index, **extents: int) -> list[Index]:
-    """A task's number as its place on each axis, the last changing fastest."""
-    places = []
+    """A task's number as its index on each axis, the last changing fastest."""
+    indices = []
     for axis, (name, extent) in reversed(list(enumerate(extents.items()))):
-        places.append(0 if extent == 1 else writer.let(name, number % extent if axis else number))
+        indices.append(0 if extent == 1 else writer.let(name, number % extent if axis else number))
         number = number // extent
-    return places[::-1]
+    return indices[::-1]
 
 
 def each_task(writer: Writer, tasks: int, threads: int) -> Iterator[Index]:
@@ -42,7 +42,7 @@ def each_task(writer: Writer, tasks: int, threads: int) -> Iterator[Index]:
 
 
 def each_item(writer: Writer, threads: int, work: int, **extents: int) -> Iterator[list[Index]]:
-    """Each place in a grid of small items that take `work` operations in all, with neighbours on one thread."""
+    """The indices of each item in a grid that takes `work` operations in all. Neighbours share a thread."""
     items, threads = math.prod(extents.values()), useful_threads(threads, work)
     tasks = min(items, _TASKS_FOR_A_THREAD * threads if threads > 1 else 1)
     for task in each_task(writer, tasks, threads):
@@ -56,7 +56,7 @@ def each_task_with(
 ) -> Iterator[tuple[Index, State]]:
     """Each task's number, and what `setup` made for the thread that runs it.
 
-    A thread starts on its own run of tasks, whose data its cache may still hold from the last call. It then takes
+    A thread starts on its own run of tasks, whose data its cache may still hold from the last call. It then steals
     what is left of the others' runs, so a core that is slow or late does not hold up the rest.
     """
     threads = min(threads, tasks)
@@ -73,8 +73,8 @@ def each_task_with(
     for _ in writer.annotated("pragma_import_llvm", FETCH_INCREMENT):
         for thread in writer.parallel("thread", threads):
             state = setup()
-            for turn in writer.loop("turn", threads):
-                owner = writer.let("owner", (thread + turn) % threads)
+            for attempt in writer.loop("turn", threads):
+                owner = writer.let("owner", (thread + attempt) % threads)
                 claim = counters.address(owner * _COUNTER_STRIDE)
                 claimed = writer.register("claimed", fetch_increment(claim))
                 for _ in writer.repeat_while(claimed.value < share(tasks, threads, owner)[1]):

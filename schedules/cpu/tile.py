@@ -1,81 +1,81 @@
-"""The register tile: the block of sums that every CPU family keeps in vector registers."""
+"""The register tile: the block of accumulators that every CPU family keeps in vector registers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilescout.errors import ScheduleError
-from tilescout.intrinsics.multiply_add import FMA, Unit
+from tilescout.intrinsics.multiply_add import FMA, MultiplyAdd
 from tilescout.intrinsics.vector import Expression, splat
 from tilescout.schedules.writer import Writer, ceil_div
 from tilescout.space import Knobs, Ranges
 from tilescout.targets.cpu import Cpu
 
-# Two multiply-adds start in a cycle and take four to finish, so fewer sums than this leave a unit idle.
-SUMS_IN_FLIGHT = 8
+# Two multiply-adds start in a cycle and take four to finish, so fewer accumulators than this leave a unit idle.
+MIN_ACCUMULATORS = 8
 # Each row that is read in place needs an address register, and x86 has sixteen.
 _MOST_ROWS = 14
 
 
 class RegisterTile:
-    """`rows` by `columns` sums, which start at zero."""
+    """`rows` by `columns` accumulators, which start at zero."""
 
-    def __init__(self, writer: Writer, lanes: int, rows: int, columns: int, unit: Unit = FMA) -> None:
+    def __init__(self, writer: Writer, lanes: int, rows: int, columns: int, unit: MultiplyAdd = FMA) -> None:
         self._writer, self.lanes, self.unit = writer, lanes, unit
         self.rows = rows
         # The number of columns in each vector: all its lanes, except perhaps in the last.
         self.widths = [min(lanes, columns - start) for start in range(0, columns, lanes)]
-        zero = splat(0, lanes, unit.sum_dtype)
-        self._sums = [[writer.register("sum", zero) for _ in self.widths] for _ in range(rows)]
+        zero = splat(0, lanes, unit.accumulator_dtype)
+        self._accumulators = [[writer.register("accumulator", zero) for _ in self.widths] for _ in range(rows)]
 
-    def __getitem__(self, place: tuple[int, int]) -> Expression:
-        return self._sums[place[0]][place[1]].value
+    def __getitem__(self, index: tuple[int, int]) -> Expression:
+        return self._accumulators[index[0]][index[1]].value
 
-    def __setitem__(self, place: tuple[int, int], value: Expression) -> None:
-        self._sums[place[0]][place[1]].set(value)
+    def __setitem__(self, index: tuple[int, int], value: Expression) -> None:
+        self._accumulators[index[0]][index[1]].set(value)
 
-    def places(self) -> list[tuple[int, int]]:
+    def indices(self) -> list[tuple[int, int]]:
         return [(row, vector) for row in range(self.rows) for vector in range(len(self.widths))]
 
-    def accumulate(self, left: Callable[[int], Expression], right: Callable[[int], Expression]) -> None:
-        """Add one outer product: `left(row)` is a scalar, and `right(vector)` a vector."""
+    def accumulate(self, a: Callable[[int], Expression], b: Callable[[int], Expression]) -> None:
+        """A rank-1 update: `a(row)` is a scalar, and `b(vector)` a vector."""
         let, apply = self._writer.let, self.unit.apply
         rows, vectors = range(self.rows), range(len(self.widths))
-        # The shorter side stays in registers while the longer one passes through a single register.
+        # The shorter operand stays in registers while the longer one streams through a single register.
         if len(vectors) <= len(rows):
-            held = [let("right", right(vector)) for vector in vectors]
+            resident = [let("b", b(vector)) for vector in vectors]
             for row in rows:
-                passing = let("left", splat(left(row), self.lanes))
+                streamed = let("a", splat(a(row), self.lanes))
                 for vector in vectors:
-                    self[row, vector] = apply(self[row, vector], passing, held[vector])
+                    self[row, vector] = apply(self[row, vector], streamed, resident[vector])
         else:
-            held = [let("left", splat(left(row), self.lanes)) for row in rows]
+            resident = [let("a", splat(a(row), self.lanes)) for row in rows]
             for vector in vectors:
-                passing = let("right", right(vector))
+                streamed = let("b", b(vector))
                 for row in rows:
-                    self[row, vector] = apply(self[row, vector], held[row], passing)
+                    self[row, vector] = apply(self[row, vector], resident[row], streamed)
 
 
 @dataclass(frozen=True)
 class TileSpace:
-    """The register tiles that suit a target and a product of `m` rows by `n` columns."""
+    """The register tiles that suit a target and a GEMM of `m` rows by `n` columns."""
 
     target: Cpu
     m: int
     n: int
-    unit: Unit = FMA
+    unit: MultiplyAdd = FMA
 
     def registers(self, rows: int, vectors: int) -> int:
         return rows * vectors + min(rows, vectors) + 1 + self.unit.temporaries
 
     def cycles(self, rows: int, vectors: int) -> float:
-        """For one step of the whole product, on a core that starts two multiply-adds and two loads in a cycle."""
+        """For one k step of the whole GEMM, on a core that starts two multiply-adds and two loads in a cycle."""
 
         def pieces(total: int, size: int) -> list[tuple[int, int]]:
             return [(total // size, size), (int(total % size > 0), total % size)]
 
         return sum(
             # Loads cost a little even when hidden: of two tiles that fill the units, the one with fewer is faster.
-            down * across * (max(height * width, height + width, SUMS_IN_FLIGHT + 1) + (height + width) / 6) / 2
+            down * across * (max(height * width, height + width, MIN_ACCUMULATORS + 1) + (height + width) / 6) / 2
             for down, height in pieces(max(self.m, 1), rows)
             for across, width in pieces(self._vectors, vectors)
         )
@@ -85,7 +85,7 @@ class TileSpace:
         fitting = [
             (rows, vectors)
             for rows in range(1, min(max(self.m, 1), _MOST_ROWS) + 1)
-            for vectors in range(1, min(self._vectors, SUMS_IN_FLIGHT) + 1)
+            for vectors in range(1, min(self._vectors, MIN_ACCUMULATORS) + 1)
             if self.registers(rows, vectors) <= self.target.registers
         ]
         return sorted(fitting, key=lambda shape: self.cycles(*shape) * (1.1 if self.may_spill(*shape) else 1))

@@ -1,7 +1,7 @@
 """Winograd's F(size, 3): `size` outputs of a 3-tap filter from `size + 2` products.
 
-Both factors are evaluated as polynomials at 0, at pairs of opposite points, and at infinity. A pair shares its even and
-odd parts, which halves the additions.
+This is Toom-Cook: both factors are evaluated as polynomials at 0, at pairs of opposite points, and at infinity. A pair
+shares its even and odd parts, which halves the additions.
 """
 
 from collections.abc import Callable, Sequence

@@ -10,7 +10,7 @@ import numpy as np
 from tilescout.deploy import arrays, runtime
 from tilescout.deploy.artifact import Artifact, Operand
 from tilescout.deploy.kernel import Kernel
-from tilescout.intrinsics.multiply_add import FMA, Unit
+from tilescout.intrinsics.multiply_add import FMA, MultiplyAdd
 from tilescout.intrinsics.vector import prefetch, splat
 from tilescout.measure import toolchain
 from tilescout.measure.timing import Call
@@ -38,14 +38,14 @@ class Probe:
     amount: int
 
 
-def unit_of(work: Workload, target: Cpu) -> Unit:
+def unit_of(work: Workload, target: Cpu) -> MultiplyAdd:
     return unit_for(work, target) if isinstance(work, Contraction) else FMA
 
 
 @functools.cache
-def arithmetic_probe(target: Cpu, unit: Unit = FMA) -> Probe:
+def arithmetic_probe(target: Cpu, unit: MultiplyAdd = FMA) -> Probe:
     lanes, chains, tasks = target.lanes, target.registers * 3 // 4, target.threads * _TASKS_PER_THREAD
-    operand = Operand("values", (tasks, chains + 1, lanes), unit.sum_dtype)
+    operand = Operand("values", (tasks, chains + 1, lanes), unit.accumulator_dtype)
     writer = Writer()
     values = writer.parameter(operand)
     for task in each_task(writer, tasks, target.threads):

@@ -26,8 +26,8 @@ _REMEDIES = {
     "scalar": _Remedy({"vectors": 1}, "to fill the vector lanes", "vectorize on an inner loop that runs along memory"),
     "tile": _Remedy(
         _TILE,
-        "for more sums in registers",
-        "a register tile: split the rows and columns, and unroll both inside the sum",
+        "for more accumulators",
+        "a register tile: split the rows and columns, and unroll both inside the reduction",
     ),
     "padding": _Remedy({"vectors": -1, "rows": -1}, "to pad less", "split by factors that divide the sizes"),
     "overhead": _Remedy({"k_block": 1, "unroll": 1, "prefetch": 1, "block": 1}, "for longer inner loops", _BLOCK),
@@ -36,7 +36,7 @@ _REMEDIES = {
     "small blocks": _Remedy({"m_block": 1, "block": 1}, "to use each block more often", _BLOCK),
     "streaming": _Remedy({"prefetch": 1, "block": 1}, "to keep memory busy", "a narrower dtype, to move fewer bytes"),
     "copies": _Remedy(
-        {"pack_a": -1, "pack_b": -1, "m_block": 1, "block": 1}, "to copy less", "compute_inline on the copy"
+        {"pack_a": -1, "pack_b": -1, "m_block": 1, "block": 1}, "to pack less", "compute_inline on the copy"
     ),
     "strided": _Remedy(
         {"pack_b": 1, "pack_a": 1}, "to read in order", "reorder, so that the inner loop runs along memory"

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from tilescout.ir.loops import Loop, LoopNest, identity
-from tilescout.report.footprint import Footprints, Walk, WorkingSet, traffic
+from tilescout.report.footprint import AccessPattern, Footprints, WorkingSet, traffic
 from tilescout.report.instruction_mix import InstructionMix
-from tilescout.schedules.cpu.tile import SUMS_IN_FLIGHT
+from tilescout.schedules.cpu.tile import MIN_ACCUMULATORS
 from tilescout.targets.cpu import Cpu
 
 # Indices are analysed only in loops with at least this share of the instructions.
@@ -14,18 +14,18 @@ _WORTH_ANALYSING = 0.01
 
 
 @dataclass(frozen=True)
-class Body:
-    """One pass over a loop's own statements, in instructions."""
+class IterationCost:
+    """One iteration of a loop's own statements, in instructions."""
 
     multiplies: float
     arithmetic: float
     loads: float
     stores: float
     shuffles: float
-    # The independent sums that pass from one iteration to the next.
-    sums: int
+    # The independent accumulators that are carried from one iteration to the next.
+    accumulators: int
     lanes: int
-    walks: tuple[Walk, ...]
+    patterns: tuple[AccessPattern, ...]
 
     @property
     def copies(self) -> bool:
@@ -33,23 +33,23 @@ class Body:
 
     @property
     def slots(self) -> float:
-        """The multiply-adds that could have run instead. A core starts as many loads, and half as many stores."""
-        waiting = SUMS_IN_FLIGHT * self.multiplies / self.sums if self.sums else 0
-        return max(self.arithmetic + self.shuffles, self.loads, 2 * self.stores, waiting)
+        """Issue slots, in multiply-adds. In a cycle a core issues as many loads as those, and half as many stores."""
+        latency = MIN_ACCUMULATORS * self.multiplies / self.accumulators if self.accumulators else 0
+        return max(self.arithmetic + self.shuffles, self.loads, 2 * self.stores, latency)
 
 
 @dataclass(frozen=True)
 class Demand:
-    # The busiest loop, and what it and the loops around it touch.
-    hot: Body
+    # The hot loop, and what it and the loops around it touch.
+    hot: IterationCost
     working_sets: list[WorkingSet]
     multiplied_lanes: int
     arithmetic_slots: float
     copy_slots: float
     copied_bytes: float
-    # Cache lines that are fetched for a small part of their bytes, and the worst such walk.
+    # Cache lines that are fetched for a small part of their bytes, and the worst such pattern.
     strided_bytes: float
-    strided: Walk | None
+    strided: AccessPattern | None
     # What the arithmetic's loops bring into each cache.
     l1_traffic: float
     l2_traffic: float
@@ -68,15 +68,17 @@ def demand_of(nest: LoopNest, target: Cpu) -> Demand:
     bodies = {loop: _body(loop, mixes[loop], footprints.get(loop), target) for loop in loops}
     hot = max(footprints or loops, key=lambda loop: (multiplies[loop], rough[loop]))
     sets = Footprints(nest, hot).working_sets()
-    # The loops for ragged edges, and any other products, are taken to behave like the busiest.
+    # The loops for ragged edges, and any other GEMMs, are taken to behave like the hot one.
     runs = sum(multiplies.values()) / len(mixes[hot].multiplies) if multiplies[hot] else hot.runs
 
     copying = [loop for loop in loops if bodies[loop].copies]
     strided = [
-        (walk.line_bytes * loop.runs / max(loop.trips, 1), walk)
+        (pattern.line_bytes * loop.runs / max(loop.trips, 1), pattern)
         for loop in footprints
-        for walk in bodies[loop].walks
-        if 4 * walk.used_bytes <= walk.line_bytes and walk.stride_bytes and not walk.stays_in(target.l1_bytes)
+        for pattern in bodies[loop].patterns
+        if 4 * pattern.used_bytes <= pattern.line_bytes
+        and pattern.stride_bytes
+        and not pattern.stays_in(target.l1_bytes)
     ]
     work = {loop: body.slots for loop, body in bodies.items()}
     launches = [loop for loop in loops if loop.kind == "parallel"]
@@ -96,16 +98,16 @@ def demand_of(nest: LoopNest, target: Cpu) -> Demand:
     )
 
 
-def _body(loop: Loop, mix: InstructionMix, footprints: Footprints | None, target: Cpu) -> Body:
+def _body(loop: Loop, mix: InstructionMix, footprints: Footprints | None, target: Cpu) -> IterationCost:
     innermost = footprints is not None and loop.repeats and not any(each.repeats for each in list(loop.walk())[1:])
-    walks = footprints.walks() if footprints and innermost else []
-    in_memory = footprints.carried_sums() if footprints and innermost else 0
-    sums = in_memory + _registers_written(loop) if innermost else 0
+    patterns = footprints.patterns() if footprints and innermost else []
+    in_memory = footprints.carried_accumulators() if footprints and innermost else 0
+    accumulators = in_memory + _registers_written(loop) if innermost else 0
     lanes = max([*mix.multiplies] or [each.lanes for each in loop.accesses] or [1])
-    # LLVM vectorises a scalar loop by itself, if it runs along memory and has no sum to keep in order.
+    # LLVM vectorises a scalar loop by itself, if it has unit strides and no reduction to keep in order.
     sizes = {each.name: each.element_bytes for each in loop.accesses}
-    along = bool(walks) and all(walk.stride_bytes in (0, sizes[walk.array]) for walk in walks)
-    widened = target.lanes if lanes == 1 and along and not sums and loop.trips >= target.lanes else 1
+    contiguous = bool(patterns) and all(pattern.stride_bytes in (0, sizes[pattern.array]) for pattern in patterns)
+    widened = target.lanes if lanes == 1 and contiguous and not accumulators and loop.trips >= target.lanes else 1
 
     def instructions(widths: list[int]) -> float:
         return sum(math.ceil(width / target.lanes) for width in widths) / widened
@@ -116,12 +118,19 @@ def _body(loop: Loop, mix: InstructionMix, footprints: Footprints | None, target
 
     multiplies = instructions(mix.multiplies)
     arithmetic = multiplies + instructions(mix.other_arithmetic)
-    # A sum that stays at one address stays in a register.
+    # An accumulator that stays at one address stays in a register.
     kept = in_memory * math.ceil(lanes / target.lanes)
-    sums *= math.ceil(lanes / target.lanes)
+    accumulators *= math.ceil(lanes / target.lanes)
     loads, stores = max(0, memory(False) - kept), max(0, memory(True) - kept)
-    return Body(
-        multiplies, arithmetic, loads, stores, mix.shuffles, sums, min(lanes * widened, target.lanes), (*walks,)
+    return IterationCost(
+        multiplies,
+        arithmetic,
+        loads,
+        stores,
+        mix.shuffles,
+        accumulators,
+        min(lanes * widened, target.lanes),
+        (*patterns,),
     )
 
 
@@ -139,7 +148,7 @@ def _busy_share(work: dict[Loop, float], launches: list[Loop], threads: int) -> 
         by_thread = [sum(loop.runs_by_thread[1 + each] * work[loop] for loop in inside) for each in range(threads)]
         queued = sum(loop.runs for loop in inside if loop.kind == "while" and loop.children)
         if queued and launch.parent:
-            # Who took which task depended on timing, so share them out evenly.
+            # Work stealing depends on timing, so the tasks are taken to be shared evenly.
             tasks = queued / launch.parent.runs
             longest += sum(by_thread) * math.ceil(tasks / min(threads, launch.trips)) / tasks
         else:

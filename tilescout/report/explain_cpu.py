@@ -54,7 +54,7 @@ def details(choice: Choice, records: Sequence[Record]) -> dict[str, Any]:
 
 
 def _measure(call: timing.Call, choice: Choice, target: Cpu) -> tuple[list[float], Limits]:
-    """The kernel's times, in turns with the probes so that the machine's drift touches both."""
+    """The kernel's times, interleaved with the probes so that the machine's drift affects both."""
     work = choice.space.work
     unit = limits.unit_of(work, target)
     # A smaller probe would time the call and not the cache; a larger one would only be slower to make.
@@ -81,9 +81,9 @@ def _measure(call: timing.Call, choice: Choice, target: Cpu) -> tuple[list[float
 def _tiling(demand: Demand, target: Cpu) -> list[dict[str, Any]]:
     """For each memory, the outermost loop whose working set fits it."""
     vector = 4 * target.lanes
-    sums = f"{demand.hot.sums} sums of {demand.hot.lanes} lanes" if demand.hot.sums else "no sums between iterations"
-    held = demand.hot.sums * 4 * demand.hot.lanes
-    rows = [{"memory": "registers", "holds": sums, "bytes": held, "capacity": target.registers * vector}]
+    count, lanes = demand.hot.accumulators, demand.hot.lanes
+    holds, held = f"{count} accumulators of {lanes} lanes" if count else "no accumulators", count * 4 * lanes
+    rows = [{"memory": "registers", "holds": holds, "bytes": held, "capacity": target.registers * vector}]
     for memory, capacity in (("L1", target.l1_bytes), ("L2", target.l2_bytes), ("L3", target.l3_bytes)):
         if fitting := [each for each in demand.working_sets if each.bytes <= capacity]:
             arrays = ", ".join(f"{units.size(size)} of {name}" for name, size in fitting[-1].arrays.items())

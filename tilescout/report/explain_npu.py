@@ -24,7 +24,12 @@ _LIMITS = {
     "layout": ("layout", "passes that only lay data out", "Try edges=mask, or the other convolution family."),
     "launch": ("dispatch", "the launch", "The workload is too small for this machine: batch it."),
 }
-_WAITS = {"writer": "out_depth=2", "dram": "depth=2 or a larger k_block", "noc": "depth=2", "fill": "larger blocks"}
+_STALL_ADVICE = {
+    "writer": "out_depth=2",
+    "dram": "depth=2 or a larger k_block",
+    "noc": "depth=2",
+    "fill": "larger blocks",
+}
 
 
 def details(choice: Choice) -> dict[str, Any]:
@@ -62,7 +67,7 @@ def _holding(job: CoreProgram, memory: str, sizes: dict[str, int]) -> dict[str, 
     holds = ", ".join(f"{name} {units.size(size)}" for name, size in _buffers(job, memory).items())
     return {
         "memory": memory.replace("l1", "L1"),
-        "holds": holds or ("part of a block of sums" if sizes["needed"] else "nothing"),
+        "holds": holds or ("a sub-block of partial sums" if sizes["needed"] else "nothing"),
         "bytes": sizes["needed"],
         "capacity": sizes["available"],
     }
@@ -71,13 +76,13 @@ def _holding(job: CoreProgram, memory: str, sizes: dict[str, int]) -> dict[str, 
 def _verdict(figures: dict[str, Any], target: Npu) -> dict[str, Any]:
     bottleneck, cycles, stalls = figures["bottleneck"], figures["cycles"], figures["stalls"]
     limit, name, advice = _LIMITS[bottleneck]
-    wait = max(_WAITS, key=stalls.__getitem__)
+    wait = max(_STALL_ADVICE, key=stalls.__getitem__)
     if bottleneck == "compute" and 2 * figures["cores"] <= target.cores:
         limit, advice = "idle cores", "Try smaller blocks, or another sharding."
     elif bottleneck == "compute" and figures["padding_waste"] > 0.25:
         advice = "Much of the unit's work is padding. Try edges=mask, or a shape that fills its tiles."
     elif bottleneck == "compute" and stalls[wait] > cycles / 10:
-        advice = f"The unit also waits {stalls[wait] / cycles:.0%} of the time ({wait}). Try {_WAITS[wait]}."
+        advice = f"The unit also waits {stalls[wait] / cycles:.0%} of the time ({wait}). Try {_STALL_ADVICE[wait]}."
     sentence = (
         f"Limited by {name}, which takes {figures['busy'][bottleneck] / cycles:.0%} of {cycles:,} modelled cycles. "
         f"{figures['cores']} of {target.cores} cores work, at {figures['utilisation']:.0%} of the grid's peak, "

@@ -29,8 +29,8 @@ class WorkingSet:
 
 
 @dataclass(frozen=True)
-class Walk:
-    """How the innermost loop moves through one array."""
+class AccessPattern:
+    """How the innermost loop strides through one array."""
 
     array: str
     stride_bytes: int
@@ -39,8 +39,8 @@ class Walk:
 
     def stays_in(self, l1_bytes: int) -> bool:
         """A stride that is a multiple of a power of two uses only some of the cache's sets."""
-        crowding = max(1, math.gcd(self.stride_bytes, _L1_WAY_BYTES) // LINE_BYTES)
-        return self.line_bytes * crowding <= l1_bytes
+        aliasing = max(1, math.gcd(self.stride_bytes, _L1_WAY_BYTES) // LINE_BYTES)
+        return self.line_bytes * aliasing <= l1_bytes
 
 
 class Footprints:
@@ -60,31 +60,31 @@ class Footprints:
             for depth, (loop, trips) in enumerate(self._levels)
         ]
 
-    def walks(self) -> list[Walk]:
-        walks = []
+    def patterns(self) -> list[AccessPattern]:
+        patterns = []
         for group in self._groups.values() if self._levels else ():
             first, trips = group[0], self._levels[0][1]
-            moves = self._moves(first, *self._levels[0])
-            used = min(trips, len(moves)) * len(self._starts(group)) * first.elements * first.element_bytes
-            stride = int(moves[1] - moves[0]) if len(moves) > 1 else 0
-            walks.append(Walk(first.name, stride, used, self._sizes(group, self._levels[:1])[0]))
-        return walks
+            offsets = self._offsets(first, *self._levels[0])
+            used = min(trips, len(offsets)) * len(self._starts(group)) * first.elements * first.element_bytes
+            stride = int(offsets[1] - offsets[0]) if len(offsets) > 1 else 0
+            patterns.append(AccessPattern(first.name, stride, used, self._sizes(group, self._levels[:1])[0]))
+        return patterns
 
-    def carried_sums(self) -> int:
-        """The elements in memory that every iteration updates, so that each waits for the last."""
+    def carried_accumulators(self) -> int:
+        """The elements in memory that every iteration updates: loop-carried dependencies."""
         stores = [[each for each in group if each.store] for group in self._groups.values() if self._levels]
         return sum(
-            len(self._starts(each)) for each in stores if each and len(self._moves(each[0], *self._levels[0])) == 1
+            len(self._starts(each)) for each in stores if each and len(self._offsets(each[0], *self._levels[0])) == 1
         )
 
     def _starts(self, group: list[BufferAccess]) -> np.ndarray:
         return np.unique([self._evaluate(access.indices[-1], {}) * access.element_bytes for access in group])
 
-    def _moves(self, access: BufferAccess, loop: Loop, trips: int) -> np.ndarray:
+    def _offsets(self, access: BufferAccess, loop: Loop, trips: int) -> np.ndarray:
         """The distinct offsets in bytes that a loop adds to an access."""
         values = {} if loop.variable is None else {identity(loop.variable): np.arange(min(trips, _MOST_RUNS))}
-        places = np.unique(self._evaluate(access.indices[-1], values)) * access.element_bytes
-        return places - places[0]
+        offsets = np.unique(self._evaluate(access.indices[-1], values)) * access.element_bytes
+        return offsets - offsets[0]
 
     def _sizes(self, group: list[BufferAccess], levels: list[tuple[Loop, int]]) -> list[int]:
         first, index = group[0], group[0].indices[-1]
@@ -96,11 +96,11 @@ class Footprints:
         whole = math.prod(self._evaluate(size, {}) for size in first.buffer.ty.shape) * first.element_bytes
         sizes, copies = [], 1
         for loop, trips in levels:
-            moves = self._moves(first, loop, trips)
-            if len(starts) * len(moves) > _MOST_RUNS:
-                copies *= len(moves)
+            offsets = self._offsets(first, loop, trips)
+            if len(starts) * len(offsets) > _MOST_RUNS:
+                copies *= len(offsets)
             else:
-                starts, ends = _merged((starts[:, None] + moves).ravel(), (ends[:, None] + moves).ravel())
+                starts, ends = _merged((starts[:, None] + offsets).ravel(), (ends[:, None] + offsets).ravel())
             first_lines, last_lines = _merged(starts // LINE_BYTES, -(-ends // LINE_BYTES))
             sizes.append(int(min(copies * LINE_BYTES * (last_lines - first_lines).sum(), max(whole, LINE_BYTES))))
         return sizes

@@ -1,4 +1,4 @@
-"""Price a CPU kernel's demands at the machine's measured limits, and name the dearest."""
+"""Find a CPU kernel's bottleneck: the measured limit of the machine at which its demands take longest."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from tilescout.logs.record import Record
 from tilescout.report import units
 from tilescout.report.advice import advise
 from tilescout.report.demand import Demand
-from tilescout.schedules.cpu.tile import SUMS_IN_FLIGHT
+from tilescout.schedules.cpu.tile import MIN_ACCUMULATORS
 from tilescout.space import Candidate, Space
 from tilescout.targets.cpu import Cpu
 
@@ -33,7 +33,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CpuVerdict:
     # "compute", "bandwidth", "dispatch", "layout", "synchronisation" or "idle cores".
     limit: str
     sentence: str
@@ -46,17 +46,17 @@ class Verdict:
 
 def judge(
     space: Space, candidate: Candidate, demand: Demand, limits: Limits, seconds: float, records: Sequence[Record] = ()
-) -> Verdict:
+) -> CpuVerdict:
     """The measured time is quoted, and does not decide the limit."""
     costs = _costs(space, demand, limits)
-    # One thread of two wastes as long as it works. That is a fault, where arithmetic is not.
+    # With one thread of two, idle time equals working time. The tie goes to the one that a schedule can mend.
     limit = max(costs, key=lambda name: costs[name] * (1.1 if name == "idle cores" else 1))
     least = space.work.bytes / limits.bytes_per_second
     if limit == "bandwidth" and costs["compute"] > max(least, costs["bandwidth"] / _TRAFFIC_DOUBT):
         limit = "compute"
     figures, fault = _figures(limit, space, demand, limits, seconds)
     advice, knobs = advise(space, candidate, fault, records)
-    return Verdict(limit, f"Limited by {limit}: {figures}.", advice, knobs, costs)
+    return CpuVerdict(limit, f"Limited by {limit}: {figures}.", advice, knobs, costs)
 
 
 def _costs(space: Space, demand: Demand, limits: Limits) -> dict[str, float]:
@@ -94,9 +94,12 @@ def _figures(limit: str, space: Space, demand: Demand, limits: Limits, seconds: 
         return f"threads are woken and awaited {demand.launches:,} times, at {each} each, in {total}", "launches"
     if limit == "idle cores":
         return f"on average {demand.busy_share * target.threads:.1f} of {target.threads} threads have work", "idle"
-    if limit == "layout" and (walk := demand.strided) and demand.strided_bytes > demand.copied_bytes:
-        used = f"uses {walk.used_bytes / walk.line_bytes:.0%} of each cache line"
-        return f"the inner loop crosses {walk.array} in steps of {units.size(walk.stride_bytes)}, and {used}", "strided"
+    if limit == "layout" and (pattern := demand.strided) and demand.strided_bytes > demand.copied_bytes:
+        used = f"uses {pattern.used_bytes / pattern.line_bytes:.0%} of each cache line"
+        return (
+            f"the inner loop crosses {pattern.array} in steps of {units.size(pattern.stride_bytes)}, and {used}",
+            "strided",
+        )
     if limit == "layout":
         copied = f"{demand.copied_bytes / max(work.bytes, 1):.1f} times the operands"
         return f"it copies {units.size(demand.copied_bytes)}, {copied}, to rearrange them", "copies"
@@ -119,7 +122,7 @@ def _figures(limit: str, space: Space, demand: Demand, limits: Limits, seconds: 
     peak = units.rate(int(limits.flops_per_second), 1)
     reached = f"{units.rate(work.flops, seconds)} is {share:.0%} of the measured peak of {peak}"
     if done < _NEAR_LIMIT * work.flops:
-        # Winograd's method, for one.
+        # As in Winograd's algorithm.
         share *= done / work.flops
         fewer = f"it needs only {done / work.flops:.0%} of the usual multiplications"
         reached = f"{fewer}, and does them at {share:.0%} of the measured peak of {peak}"
@@ -129,8 +132,9 @@ def _figures(limit: str, space: Space, demand: Demand, limits: Limits, seconds: 
         return f"{reached}, since {1 - work.flops / done:.0%} of its arithmetic is on padding", "padding"
     if hot.lanes < target.lanes:
         return f"{reached}, since the inner loop uses {hot.lanes} of {target.lanes} lanes", "scalar"
-    if 0 < hot.sums < SUMS_IN_FLIGHT:
-        return f"{reached}, since the units need {SUMS_IN_FLIGHT} independent sums and get {hot.sums}", "tile"
+    if 0 < hot.accumulators < MIN_ACCUMULATORS:
+        needed = f"the units need {MIN_ACCUMULATORS} independent accumulators and get {hot.accumulators}"
+        return f"{reached}, since {needed}", "tile"
     if hot.loads + hot.stores > hot.multiplies > 0:
         accesses = (hot.loads + hot.stores) / hot.multiplies
         return f"{reached}, since each multiply-add comes with {accesses:.2g} loads and stores", "tile"
