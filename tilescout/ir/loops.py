@@ -36,7 +36,7 @@ class BufferAccess:
         dtype = buffer.ty.dtype.dtype
         self.name: str = buffer.name.removesuffix("_flat")
         self.elements, self.element_bytes = max(1, lanes // dtype.lanes), max(1, dtype.bits * dtype.lanes // 8)
-        self.lanes = self.elements * dtype.lanes
+        self.lanes, self.bytes = self.elements * dtype.lanes, self.elements * self.element_bytes
 
     @cached_property
     def loops(self) -> frozenset["Loop"]:

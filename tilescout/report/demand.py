@@ -88,7 +88,7 @@ def demand_of(nest: LoopNest, target: Cpu) -> Demand:
         sum(loop.runs * sum(mixes[loop].multiplies) for loop in loops),
         sum(loop.runs * work[loop] for loop in loops if loop not in copying),
         sum(loop.runs * work[loop] for loop in copying),
-        sum(loop.runs * each.elements * each.element_bytes for loop in copying for each in loop.accesses if each.store),
+        sum(loop.runs * each.bytes for loop in copying for each in loop.accesses if each.store),
         sum(amount for amount, _ in strided),
         max(strided, key=lambda pair: pair[0], default=(0, None))[1],
         traffic(sets, runs, target.l1_bytes),
@@ -113,8 +113,7 @@ def _body(loop: Loop, mix: InstructionMix, footprints: Footprints | None, target
         return sum(math.ceil(width / target.lanes) for width in widths) / widened
 
     def memory(store: bool) -> float:
-        accesses = (each for each in loop.accesses if each.store == store)
-        return instructions([math.ceil(each.elements * each.element_bytes / 4) for each in accesses])
+        return instructions([math.ceil(each.bytes / 4) for each in loop.accesses if each.store == store])
 
     multiplies = instructions(mix.multiplies)
     arithmetic = multiplies + instructions(mix.other_arithmetic)

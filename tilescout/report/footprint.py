@@ -65,7 +65,7 @@ class Footprints:
         for group in self._groups.values() if self._levels else ():
             first, trips = group[0], self._levels[0][1]
             offsets = self._offsets(first, *self._levels[0])
-            used = min(trips, len(offsets)) * len(self._starts(group)) * first.elements * first.element_bytes
+            used = min(trips, len(offsets)) * len(self._starts(group)) * first.bytes
             stride = int(offsets[1] - offsets[0]) if len(offsets) > 1 else 0
             patterns.append(AccessPattern(first.name, stride, used, self._sizes(group, self._levels[:1])[0]))
         return patterns
@@ -88,7 +88,7 @@ class Footprints:
 
     def _sizes(self, group: list[BufferAccess], levels: list[tuple[Loop, int]]) -> list[int]:
         first, index = group[0], group[0].indices[-1]
-        starts, length = self._starts(group), first.elements * first.element_bytes
+        starts, length = self._starts(group), first.bytes
         if isinstance(index, tirx.Ramp) and (stride := self._evaluate(index.stride, {})) != 1:
             length = first.element_bytes
             starts = np.unique(starts[:, None] + np.arange(first.elements) * stride * length)
