@@ -1,4 +1,4 @@
-"""An NPU's unit as a TensorIntrin, made from its description, and the C model that runs it on the host."""
+"""An NPU's matmul unit as a TensorIntrin, made from its description, and the C model that runs it on the host."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _C_TYPES = {"int8": "int8_t", "uint8": "uint8_t", "float16": "uint16_t", "bfloat
 
 
 @dataclass(frozen=True)
-class Instruction:
+class NpuInstruction:
     """The unit for one type of operand. Its name holds all of it, so a program says what it needs to run."""
 
     dtype: str
@@ -53,7 +53,7 @@ class Instruction:
 
     @property
     def types(self) -> tuple[str, str, str]:
-        """Of a, b and the sums."""
+        """Of a, b and the accumulator."""
         return (self.stored, "int8", "int32") if "int8" in self.stored else (self.stored, self.stored, "float32")
 
 
@@ -62,15 +62,15 @@ def unit_type(work: Workload) -> str:
     return work.dtype if block_float == "none" else block_float
 
 
-def instruction_for(work: Workload, target: Npu) -> Instruction:
+def instruction_for(work: Workload, target: Npu) -> NpuInstruction:
     unit = target.unit(unit_type(work))
-    return Instruction(unit.dtype, work.dtype, unit.m, unit.n, unit.k, getattr(work, "zero_point", 0))
+    return NpuInstruction(unit.dtype, work.dtype, unit.m, unit.n, unit.k, getattr(work, "zero_point", 0))
 
 
 def intrinsic(work: Workload, target: Npu, sums: str = ACCUMULATOR) -> str:
     """Register the unit for this workload's type, and return the name to `tensorize` with.
 
-    It takes both operands in the scope `L1`, and the sums in the scope `sums`.
+    It takes both operands in the scope `L1`, and its accumulator in the scope `sums`.
     """
     instruction = instruction_for(work, target)
     name = f"{instruction.name}.{sums}"
@@ -79,11 +79,11 @@ def intrinsic(work: Workload, target: Npu, sums: str = ACCUMULATOR) -> str:
     return name
 
 
-def host_model(instructions: Iterable[Instruction]) -> str:
+def host_model(instructions: Iterable[NpuInstruction]) -> str:
     """C source that defines each instruction's function."""
     template, parts = Path(__file__).with_name("npu_unit.c").read_text(), []
     for instruction in instructions:
-        a, b, sums = instruction.types
+        a, b, accumulator = instruction.types
         macros = {
             "NAME": instruction.name,
             "M": instruction.m,
@@ -91,8 +91,8 @@ def host_model(instructions: Iterable[Instruction]) -> str:
             "K": instruction.k,
             "A": _C_TYPES[a],
             "B": _C_TYPES[b],
-            "WIDE": "int16_t" if sums == "int32" else "float",
-            "SUM": "int32_t" if sums == "int32" else "float",
+            "WIDE": "int16_t" if accumulator == "int32" else "float",
+            "ACCUMULATOR": "int32_t" if accumulator == "int32" else "float",
             "WIDEN": f"from_{a}" if a in ("float16", "bfloat16") else "",
             "ZERO_POINT": f"({instruction.zero_point})",
             "MANTISSA_BITS": MANTISSA_BITS.get(instruction.dtype, 0),
@@ -101,12 +101,12 @@ def host_model(instructions: Iterable[Instruction]) -> str:
     return "\n".join(parts)
 
 
-def _meaning_and_call(instruction: Instruction, scope: str) -> tuple[Any, Any]:
+def _meaning_and_call(instruction: NpuInstruction, scope: str) -> tuple[Any, Any]:
     m, n, k, name = instruction.m, instruction.n, instruction.k, instruction.name
-    a_type, b_type, sum_type = instruction.types
+    a_type, b_type, c_type = instruction.types
 
     def product(a: Any, b: Any) -> Any:
-        return (a.astype(sum_type) - instruction.zero_point) * b.astype(sum_type)
+        return (a.astype(c_type) - instruction.zero_point) * b.astype(c_type)
 
     def address(tile: Any, access: int) -> Any:
         """`access_ptr`, but for bfloat16, whose pointer TVM would widen to float32 while the buffer stays 16 bits."""
@@ -117,13 +117,13 @@ def _meaning_and_call(instruction: Instruction, scope: str) -> tuple[Any, Any]:
     def meaning(a: T.handle, b: T.handle, c: T.handle) -> None:
         A = T.match_buffer(a, (m, k), a_type, offset_factor=1, scope=L1)
         B = T.match_buffer(b, (k, n), b_type, offset_factor=1, scope=L1)
-        C = T.match_buffer(c, (m, n), sum_type, offset_factor=1, scope=scope)
+        C = T.match_buffer(c, (m, n), c_type, offset_factor=1, scope=scope)
         with T.sblock("root"):
             T.reads(C[0:m, 0:n], A[0:m, 0:k], B[0:k, 0:n])
             T.writes(C[0:m, 0:n])
-            for row, column, term in T.grid(m, n, k):
+            for row, column, k_index in T.grid(m, n, k):
                 with T.sblock("update"):
-                    i, j, r = T.axis.remap("SSR", [row, column, term])
+                    i, j, r = T.axis.remap("SSR", [row, column, k_index])
                     C[i, j] = C[i, j] + product(A[i, r], B[r, j])
 
     @T.prim_func(s_tir=True)
@@ -131,7 +131,7 @@ def _meaning_and_call(instruction: Instruction, scope: str) -> tuple[Any, Any]:
         lda, ldb, ldc = T.int32(), T.int32(), T.int32()
         A = T.match_buffer(a, (m, k), a_type, offset_factor=1, scope=L1, strides=[lda, 1])
         B = T.match_buffer(b, (k, n), b_type, offset_factor=1, scope=L1, strides=[ldb, 1])
-        C = T.match_buffer(c, (m, n), sum_type, offset_factor=1, scope=scope, strides=[ldc, 1])
+        C = T.match_buffer(c, (m, n), c_type, offset_factor=1, scope=scope, strides=[ldc, 1])
         with T.sblock("root"):
             T.reads(C[0:m, 0:n], A[0:m, 0:k], B[0:k, 0:n])
             T.writes(C[0:m, 0:n])

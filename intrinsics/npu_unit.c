@@ -1,5 +1,5 @@
 /* The host's bit-accurate model of one call of an NPU's unit: c += a b. npu.py includes it once for each unit,
-   having defined NAME, M, N, K, the types A, B, WIDE and SUM, WIDEN, ZERO_POINT and MANTISSA_BITS. */
+   having defined NAME, M, N, K, the types A, B, WIDE and ACCUMULATOR, WIDEN, ZERO_POINT and MANTISSA_BITS. */
 
 #ifndef NPU_UNIT_SHARED
 #define NPU_UNIT_SHARED
@@ -33,7 +33,7 @@ static inline void share_exponent(float* group, int bits) {
 }
 #endif
 
-int NAME(const A* a, int a_stride, const B* b, int b_stride, SUM* c, int c_stride) {
+int NAME(const A* a, int a_stride, const B* b, int b_stride, ACCUMULATOR* c, int c_stride) {
   WIDE left[M][K], right[K][N];
   for (int i = 0; i < M; i++)
     for (int k = 0; k < K; k++) left[i][k] = WIDEN(a[(int64_t)i * a_stride + k]) - ZERO_POINT;
@@ -46,13 +46,13 @@ int NAME(const A* a, int a_stride, const B* b, int b_stride, SUM* c, int c_strid
     for (int j = 0; j < N; j += 16) share_exponent(&right[k][j], MANTISSA_BITS);
 #endif
   for (int i = 0; i < M; i++) {
-    SUM sums[N];
-    memcpy(sums, c + (int64_t)i * c_stride, sizeof sums);
-    /* Terms are added in the order of k, each rounded once, so every blocking of k gives the same bits. */
+    ACCUMULATOR row[N];
+    memcpy(row, c + (int64_t)i * c_stride, sizeof row);
+    /* Products are added in the order of k, each rounded once, so every blocking of k gives the same bits. */
     for (int k = 0; k < K; k++)
 #pragma GCC unroll 8
-      for (int j = 0; j < N; j++) sums[j] += (SUM)left[i][k] * (SUM)right[k][j];
-    memcpy(c + (int64_t)i * c_stride, sums, sizeof sums);
+      for (int j = 0; j < N; j++) row[j] += (ACCUMULATOR)left[i][k] * (ACCUMULATOR)right[k][j];
+    memcpy(c + (int64_t)i * c_stride, row, sizeof row);
   }
   return 0;
 }

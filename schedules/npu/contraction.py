@@ -1,4 +1,4 @@
-"""One sum of products and its epilogue: what matmul and convolution have in common."""
+"""One GEMM and its epilogue: what matmul and convolution have in common."""
 
 from abc import abstractmethod
 from typing import Any, Generic, TypeVar
@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar
 from tilescout.intrinsics import npu
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.npu.family import NpuFamily
-from tilescout.schedules.npu.plan import Plan
-from tilescout.schedules.npu.stages import Shape, Stages, View
-from tilescout.schedules.npu.tiling import deal, tile
+from tilescout.schedules.npu.plan import NpuBlocking
+from tilescout.schedules.npu.stages import GemmShape, GemmView, Stages
+from tilescout.schedules.npu.tiling import map_to_cores, tile
 from tilescout.space import Knobs, Ranges
 from tilescout.targets.npu import Npu
 from tilescout.targets.npu_keys import BLOCK_FLOATS, ELEMENT_BYTES
@@ -18,12 +18,12 @@ ContractionT = TypeVar("ContractionT", bound=Contraction)
 
 class ContractionFamily(NpuFamily[ContractionT], Generic[ContractionT]):
     @abstractmethod
-    def view(self, work: ContractionT, target: Npu) -> View: ...
+    def view(self, work: ContractionT, target: Npu) -> GemmView: ...
 
     def stages(self, work: ContractionT, target: Npu) -> Stages:
         return Stages(work)
 
-    def shapes(self, work: ContractionT, target: Npu) -> list[Shape]:
+    def shapes(self, work: ContractionT, target: Npu) -> list[GemmShape]:
         return [self.view(work, target).shape]
 
     def knobs(self, work: ContractionT, target: Npu) -> Ranges:
@@ -45,15 +45,15 @@ class ContractionFamily(NpuFamily[ContractionT], Generic[ContractionT]):
         return self.write_plan(work, plan, list(self.resident(work, target, knobs)), knobs["epilogue"] == "fused")
 
     def write_plan(
-        self, work: ContractionT, plan: Plan, resident: list[str], fused: bool = True, block_float_out: bool = False
+        self, work: ContractionT, plan: NpuBlocking, resident: list[str], fused: bool = True, bfp_out: bool = False
     ) -> Any:
         stages, types = self.stages(work, plan.target), npu.instruction_for(work, plan.target).types
-        stages.as_matmul(work.op, self.view(work, plan.target), plan.padded, types, work.zero_point)
+        stages.as_gemm(work.op, self.view(work, plan.target), plan.padded, types, work.zero_point)
         if fused and "epilogue" in stages:
-            stages.absorb(f"{work.op}_out", "epilogue")
+            stages.fuse_consumer(f"{work.op}_out", "epilogue")
         schedule = stages.schedule(**{npu.RESIDENT: resident})
         tiled = tile(schedule, work.op, plan, work)
-        deal(schedule, tiled.outer[:3])
-        if block_float_out and plan.unit.dtype in BLOCK_FLOATS:
+        map_to_cores(schedule, tiled.outer[:3])
+        if bfp_out and plan.unit.dtype in BLOCK_FLOATS:
             schedule.annotate(tiled.store, npu.FORMAT, plan.unit.dtype)
         return schedule

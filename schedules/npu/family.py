@@ -1,4 +1,4 @@
-"""What the NPU's families share: the knobs of a blocked matmul, their limits, and defaults from rough arithmetic."""
+"""What the NPU's families share: the knobs of a blocked GEMM, their limits, and defaults from an analytic estimate."""
 
 import functools
 import itertools
@@ -10,23 +10,24 @@ from typing import Any, Generic
 
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics.npu import unit_type
-from tilescout.schedules.npu.plan import Plan, tiles_of, up
-from tilescout.schedules.npu.stages import Shape
+from tilescout.schedules.npu.plan import NpuBlocking, tiles_of
+from tilescout.schedules.npu.stages import GemmShape
+from tilescout.schedules.writer import ceil_div
 from tilescout.space import Family, Knobs, Program, Ranges, WorkloadT
 from tilescout.targets.npu import Npu
 from tilescout.targets.npu_keys import ELEMENT_BYTES
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-# A default descends from a short and from a long block of k. Blocks and sharding pull on each other, so move together.
+# A default is a coordinate descent, from a short and a long block of k. Knobs that interact move as a group.
 _FIRST_K_BLOCKS = (1, 8)
 _BLOCKS = ("m_block", "n_block", "sharding", "sums")
 _DESCENT = (("depth",), _BLOCKS, ("k_block",), ("order", "out_depth"), _BLOCKS, ("k_block",))
-_PLACES = ["dram", "l1"]
+_MEMORIES = ["dram", "l1"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class NpuProgram(Program):
-    """One that knows where it came from, so that the same knobs can be checked on a smaller workload."""
+    """Keeps its family and knobs, so that they can be checked on a smaller workload."""
 
     schedule: Any
     family: "NpuFamily[Any]"
@@ -39,8 +40,8 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
     layout = "tiles"
 
     @abstractmethod
-    def shapes(self, work: WorkloadT, target: Npu) -> list[Shape]:
-        """The batched matmuls that the workload comes down to."""
+    def shapes(self, work: WorkloadT, target: Npu) -> list[GemmShape]:
+        """The batched GEMMs that the workload is lowered to."""
 
     @abstractmethod
     def write(self, work: WorkloadT, target: Npu, knobs: Knobs) -> Any:
@@ -54,13 +55,12 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
     def resident(self, work: WorkloadT, target: Npu, knobs: Knobs) -> dict[str, float]:
         """The buffers that the knobs shard over L1, with their bytes."""
 
-    def plans(self, work: WorkloadT, target: Npu, knobs: Knobs) -> list[Plan]:
+    def plans(self, work: WorkloadT, target: Npu, knobs: Knobs) -> list[NpuBlocking]:
         unit = target.unit(unit_type(work))
-        return [
-            Plan.of(target, unit, shape, _clipped(knobs, tiles_of(shape, unit))) for shape in self.shapes(work, target)
-        ]
+        shapes = self.shapes(work, target)
+        return [NpuBlocking.of(target, unit, shape, _clipped(knobs, tiles_of(shape, unit))) for shape in shapes]
 
-    def l1_bytes(self, work: WorkloadT, plans: list[Plan]) -> int:
+    def l1_bytes(self, work: WorkloadT, plans: list[NpuBlocking]) -> int:
         return max(plan.l1_bytes for plan in plans)
 
     def knobs(self, work: WorkloadT, target: Npu) -> Ranges:
@@ -78,9 +78,9 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
             "sums": ["accumulator", "l1"],
             "sharding": ["block", "height", "width"] if target.cores > 1 else ["block"],
             "multicast": [1, 0] if target.cores > 1 else [1],
-            "input_in": _PLACES,
-            "weight_in": _PLACES,
-            "out_in": _PLACES,
+            "input_in": _MEMORIES,
+            "weight_in": _MEMORIES,
+            "out_in": _MEMORIES,
             "edges": ["mask", "pad"],
         }
 
@@ -99,7 +99,7 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  (families live as long as the process)
     def guess(self, work: WorkloadT, target: Npu, held: tuple[tuple[str, Any], ...] = ()) -> Knobs:
-        """The knobs that rough arithmetic favours, with `held` ones fixed. If nothing fits, the smallest."""
+        """The knobs that the estimate favours, with `held` ones fixed. If nothing fits, the smallest."""
         ranges = self.knobs(work, target) | {name: [value] for name, value in held}
         rough: Callable[[Any], Any] = functools.cache(
             lambda values: self._rough(work, target, dict(zip(ranges, values, strict=True)))
@@ -134,7 +134,7 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
         schedule = self.write(work, target, knobs)
         return NpuProgram(schedule.mod, schedule=schedule, family=self, knobs=knobs)
 
-    def _busy(self, plan: Plan, knobs: Knobs) -> dict[str, float]:
+    def _busy(self, plan: NpuBlocking, knobs: Knobs) -> dict[str, float]:
         return plan.rough_cycles(knobs["input_in"] == "dram", knobs["weight_in"] == "dram")
 
     def _rough(self, work: WorkloadT, target: Npu, knobs: Knobs) -> tuple[float, float]:
@@ -158,15 +158,15 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
 
 
 def beyond_one_block(size: int, block: int) -> int:
-    """One block and part of a second."""
+    """A size of one block and a ragged second one, unless `size` is smaller."""
     return min(size, block + 1 + min(block // 2, 40))
 
 
 def _sizes(tiles: int, shares: tuple[int, ...]) -> list[int]:
-    """Round sizes, and those that deal the tiles evenly."""
-    even = {up(tiles, cores * waves) for cores in (1, *shares) for waves in (1, 2)}
+    """Round sizes, and those that divide the tiles evenly among the cores."""
+    even = {ceil_div(tiles, cores * waves) for cores in (1, *shares) for waves in (1, 2)}
     return sorted(size for size in {*_SIZES, *even} if size <= min(tiles, _SIZES[-1]))
 
 
-def _clipped(knobs: Knobs, tiles: Shape) -> Knobs:
+def _clipped(knobs: Knobs, tiles: GemmShape) -> Knobs:
     return knobs | {f"{side}_block": min(knobs[f"{side}_block"], getattr(tiles, side)) for side in "mnk"}

@@ -9,7 +9,7 @@ from tilescout.intrinsics.npu import unit_type
 from tilescout.ops import Matmul
 from tilescout.schedules.npu.contraction import ContractionFamily
 from tilescout.schedules.npu.family import beyond_one_block
-from tilescout.schedules.npu.stages import Shape, View
+from tilescout.schedules.npu.stages import GemmShape, GemmView
 from tilescout.space import Family, Knobs, Ranges, register
 from tilescout.targets.npu import Npu
 
@@ -19,9 +19,9 @@ class Blocked(ContractionFamily[Matmul]):
     name = "blocked"
     op = "matmul"
 
-    def view(self, work: Matmul, target: Npu) -> View:
-        shape = Shape(work.batches, work.m, work.n, work.k)
-        return View(shape, lambda *place: place[work.batch is None :])
+    def view(self, work: Matmul, target: Npu) -> GemmView:
+        shape = GemmShape(work.batches, work.m, work.n, work.k)
+        return GemmView(shape, lambda *indices: indices[work.batch is None :])
 
     def sample(self, work: Matmul, target: Npu, knobs: Knobs) -> Matmul:
         unit = target.unit(unit_type(work))
@@ -48,6 +48,6 @@ class Empty(Family[Matmul, Npu]):
     def schedule(self, work: Matmul, target: Npu, knobs: Knobs) -> Any:
         schedule = Schedule(work.definition())
         block = schedule.get_sblock("matmul")
-        # Otherwise the sums start at zero only inside the loop over k, which never runs.
+        # Otherwise the accumulators are zeroed only inside the loop over k, which never runs.
         schedule.decompose_reduction(block, schedule.get_loops(block)[-1])
         return schedule

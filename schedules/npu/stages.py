@@ -1,4 +1,4 @@
-"""A workload's definition as a list of stages, with each sum of products put in the one form that the unit takes."""
+"""A workload's definition as a list of stages, with each contraction put in the one form that the unit takes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from tilescout.ops import Workload
 
 
 @dataclass(frozen=True)
-class Shape:
-    """`batches` products of an m by k matrix and a k by n one."""
+class GemmShape:
+    """`batches` GEMMs of an m by k matrix and a k by n one."""
 
     batches: int
     m: int
@@ -22,14 +22,14 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class View:
-    """A stage of the definition, seen as batched matmuls."""
+class GemmView:
+    """A stage of the definition, seen as a batched GEMM."""
 
-    shape: Shape
-    # From (batch, row, column, term) to the values of the stage's own axes.
-    place: Callable[[Any, Any, Any, Any], Sequence[Any]]
-    # Which terms are real, where some exist only to fill a block of channels.
-    real_term: Callable[[Any], Any] | None = None
+    shape: GemmShape
+    # From (batch, row, column, k) to the values of the stage's own axes.
+    indices: Callable[[Any, Any, Any, Any], Sequence[Any]]
+    # Whether an index along k is real, where some only pad a block of channels.
+    real_k: Callable[[Any], Any] | None = None
 
 
 @dataclass
@@ -61,57 +61,59 @@ class Stages(dict[str, Stage]):
             initial = None if block.init is None else block.init.value
             self[block.name_hint] = Stage(list(block.iter_vars), store.buffer, [*store.indices], store.value, initial)
 
-    def as_matmul(self, name: str, view: View, padded: Shape, types: Sequence[str], zero_point: int = 0) -> None:
+    def as_gemm(self, name: str, view: GemmView, padded: GemmShape, types: Sequence[str], zero_point: int = 0) -> None:
         """Replace a stage by four: NAME_a and NAME_b gather padded operands, NAME multiplies, and NAME_out crops."""
         old, real = self[name], view.shape
         activation, weight = old.value.b.a, old.value.b.b
 
-        def operand(factor: Any, dtype: str, place: Sequence[Any], *inside: Any) -> Any:
-            value = old.at(view.place(*place), factor.value if isinstance(factor, tirx.Cast) else factor).astype(dtype)
+        def operand(factor: Any, dtype: str, indices: Sequence[Any], *inside: Any) -> Any:
+            factor = factor.value if isinstance(factor, tirx.Cast) else factor
+            value = old.at(view.indices(*indices), factor).astype(dtype)
             inside = tuple(each for each in inside if each is not None)
             return tirx.if_then_else(tirx.all(*inside), value, tirx.const(0, dtype)) if inside else value
 
         def within(side: str, index: Any) -> Any:
             return index < getattr(real, side) if getattr(real, side) < getattr(padded, side) else None
 
-        def term_within(term: Any) -> tuple[Any, Any]:
-            return within("k", term), view.real_term(term) if view.real_term else None
+        def k_within(k: Any) -> tuple[Any, Any]:
+            return within("k", k), view.real_k(k) if view.real_k else None
 
         activation = activation.a if zero_point else activation
         a = compute(
             f"{name}_a",
             (real.batches, padded.m, padded.k),
-            lambda z, i, r: operand(activation, types[0], (z, i, 0, r), within("m", i), *term_within(r)),
+            lambda z, i, r: operand(activation, types[0], (z, i, 0, r), within("m", i), *k_within(r)),
         )
         b = compute(
             f"{name}_b",
             (real.batches, padded.k, padded.n),
-            lambda z, r, j: operand(weight, types[1], (z, 0, j, r), within("n", j), *term_within(r)),
+            lambda z, r, j: operand(weight, types[1], (z, 0, j, r), within("n", j), *k_within(r)),
         )
         axes = [*spatial_axes((real.batches, padded.m, padded.n)), _axis(padded.k, "r", tirx.IterVar.CommReduce)]
         z, i, j, r = (axis.var for axis in axes)
-        sums = tirx.decl_buffer((real.batches, padded.m, padded.n), types[2], f"{name}_sums")
+        accumulator = tirx.decl_buffer((real.batches, padded.m, padded.n), types[2], f"{name}_sums")
         product = (a.buffer[z, i, r].astype(types[2]) - zero_point) * b.buffer[z, r, j].astype(types[2])
-        multiply = Stage(axes, sums, [z, i, j], sums[z, i, j] + product, old.initial)
+        multiply = Stage(axes, accumulator, [z, i, j], accumulator[z, i, j] + product, old.initial)
 
         axes = spatial_axes((real.batches, real.m, real.n))
         z, i, j = (axis.var for axis in axes)
-        out = Stage(axes, old.buffer, [old.at(view.place(z, i, j, 0), each) for each in old.indices], sums[z, i, j])
+        indices = [old.at(view.indices(z, i, j, 0), each) for each in old.indices]
+        out = Stage(axes, old.buffer, indices, accumulator[z, i, j])
         self.replace(name, {f"{name}_a": a, f"{name}_b": b, name: multiply, f"{name}_out": out})
 
-    def absorb(self, producer: str, consumer: str, layout: Callable[..., Sequence[Any]] = lambda *place: place) -> None:
-        """Fold an elementwise consumer into its producer, which keeps its own axes and takes the consumer's place.
+    def fuse_consumer(self, producer: str, consumer: str, layout: Callable[..., Any] = lambda *same: same) -> None:
+        """Fuse an elementwise consumer into its producer, which keeps its own axes and takes the consumer's position.
 
         `layout` gives the consumer's indices from the producer's.
         """
         first, second = self.pop(producer), self[consumer]
-        place = list(layout(*first.indices))
-        value = replace_loads(second.at(place, second.value), first.buffer, lambda _: first.value)
-        self.replace(consumer, {producer: Stage(first.axes, second.buffer, place, value)})
+        indices = list(layout(*first.indices))
+        value = replace_loads(second.at(indices, second.value), first.buffer, lambda _: first.value)
+        self.replace(consumer, {producer: Stage(first.axes, second.buffer, indices, value)})
 
     def inline(self, producer: str, consumer: str) -> None:
         first, second = self[producer], self[consumer]
-        second.value = replace_loads(second.value, first.buffer, lambda place: first.at(place, first.value))
+        second.value = replace_loads(second.value, first.buffer, lambda indices: first.at(indices, first.value))
         del self[producer]
 
     def replace(self, name: str, stages: dict[str, Stage]) -> None:
@@ -137,7 +139,7 @@ def compute(name: str, extents: Sequence[int], value: Callable[..., Any]) -> Sta
 
 
 def spatial_axes(extents: Sequence[int]) -> list[Any]:
-    return [_axis(extent, f"v{place}", tirx.IterVar.DataPar) for place, extent in enumerate(extents)]
+    return [_axis(extent, f"v{number}", tirx.IterVar.DataPar) for number, extent in enumerate(extents)]
 
 
 def replace_loads(expression: Any, buffer: Any, value: Callable[[list[Any]], Any]) -> Any:

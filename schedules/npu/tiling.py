@@ -1,4 +1,4 @@
-"""The schedule that every family shares: one batched matmul through L1, the unit and the accumulator."""
+"""The schedule that every family shares: one batched GEMM through L1, the unit and the accumulator."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from typing import Any
 
 from tilescout.intrinsics import npu
 from tilescout.ops import Workload
-from tilescout.schedules.npu.plan import Plan
+from tilescout.schedules.npu.plan import NpuBlocking
 from tilescout.targets.npu_keys import BLOCK_FLOATS
 
 
 @dataclass(frozen=True)
-class Tiled:
+class TiledGemm:
     """The handles that a family may need afterwards."""
 
     # The loops over cores and then waves, outermost first.
@@ -19,8 +19,8 @@ class Tiled:
     store: Any
 
 
-def tile(schedule: Any, name: str, plan: Plan, work: Workload, *, a_from: str | None = None) -> Tiled:
-    """Schedule the four stages that `Stages.as_matmul` made.
+def tile(schedule: Any, name: str, plan: NpuBlocking, work: Workload, *, a_from: str | None = None) -> TiledGemm:
+    """Schedule the four stages that `Stages.as_gemm` made.
 
     `a_from` says that NAME_a is a stage in its own right, which leaves its result in "dram" or in the core's "l1".
     """
@@ -42,32 +42,32 @@ def tile(schedule: Any, name: str, plan: Plan, work: Workload, *, a_from: str | 
         store = schedule.get_sblock(f"{name}_out")
 
     batch, *matrix = schedule.get_loops(block)
-    (m, row), (n, column), (k, term) = (
+    (m, row), (n, column), (k, k_index) = (
         schedule.split(loop, [None, size]) for loop, size in zip(matrix, (unit.m, unit.n, unit.k), strict=True)
     )
-    schedule.reorder(m, n, k, row, column, term)
+    schedule.reorder(m, n, k, row, column, k_index)
     block = schedule.blockize(row)
 
-    height, width = plan.part
-    outer, (part_m, m), (part_n, n) = _cut(
+    height, width = plan.sub_block
+    outer, (sub_m, m), (sub_n, n) = _split_over_cores(
         schedule, plan, (batch, m, n), [plan.m_block // height, height], [plan.n_block // width, width]
     )
     step, k = schedule.split(k, [None, plan.k_block])
     # What streams through a systolic array goes innermost, so that one fold serves many tiles.
     inner = {"ws": [k, n, m], "os": [m, n, k]}.get(unit.dataflow, [k, m, n])
-    schedule.reorder(*outer, step, part_m, part_n, *inner)
+    schedule.reorder(*outer, step, sub_m, sub_n, *inner)
 
     # `reverse_compute_at` refuses a store that also reads an earlier stage, so it gets the same loops and joins them.
     sizes = [plan.m_block * unit.m], [plan.n_block * unit.n]
-    twin, rows, columns = _cut(schedule, plan, schedule.get_loops(store), *sizes)
-    schedule.reorder(*twin, *rows, *columns)
-    schedule.merge(outer[-1], twin[-1])
+    store_outer, rows, columns = _split_over_cores(schedule, plan, schedule.get_loops(store), *sizes)
+    schedule.reorder(*store_outer, *rows, *columns)
+    schedule.merge(outer[-1], store_outer[-1])
     *outer, step = schedule.get_loops(block)[:7]
 
     for operand in sorted(loads):
-        stays = plan.order == {"a": "input", "b": "weight"}[operand]
-        schedule.compute_at(loads[operand], outer[4] if stays else step)
-        schedule.annotate(loads[operand], npu.DEPTH, 1 if stays else plan.depth)
+        stationary = plan.order == {"a": "input", "b": "weight"}[operand]
+        schedule.compute_at(loads[operand], outer[4] if stationary else step)
+        schedule.annotate(loads[operand], npu.DEPTH, 1 if stationary else plan.depth)
         schedule.annotate(loads[operand], npu.MULTICAST, plan.multicast)
         if unit.dtype in BLOCK_FLOATS:
             schedule.annotate(loads[operand], npu.FORMAT, unit.dtype)
@@ -78,17 +78,17 @@ def tile(schedule: Any, name: str, plan: Plan, work: Workload, *, a_from: str | 
     schedule.annotate(block, npu.DEPTH, plan.out_depth)
     if plan.edges == "mask":
         schedule.annotate(block, npu.MASKED, [shape.m, shape.n, shape.k])
-    return Tiled(outer, store)
+    return TiledGemm(outer, store)
 
 
-def deal(schedule: Any, loops: Sequence[Any]) -> None:
+def map_to_cores(schedule: Any, loops: Sequence[Any]) -> None:
     """Run these loops' iterations on different cores."""
     for loop in loops:
         schedule.annotate(loop, npu.CORES, 1)
 
 
-def _cut(
-    schedule: Any, plan: Plan, loops: Sequence[Any], m_block: list[int], n_block: list[int]
+def _split_over_cores(
+    schedule: Any, plan: NpuBlocking, loops: Sequence[Any], m_block: list[int], n_block: list[int]
 ) -> tuple[list[Any], list[Any], list[Any]]:
     """Split the batch, m and n into the loops over cores and waves, and those within a block along m and along n."""
     (core_b, wave_b), (core_m, wave_m, *rows), (core_n, wave_n, *columns) = (

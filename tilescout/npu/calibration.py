@@ -85,7 +85,7 @@ def rewritten(target: Npu, constants: dict[str, float]) -> str:
 
 
 def _ratio(row: Measured, target: Npu) -> float:
-    return 1e9 * target.seconds(Pipeline(row.job, row.machine(target)).cycles) / (row.value or math.nan)
+    return 1e9 * target.seconds(Pipeline(row.program, row.machine(target)).cycles) / (row.value or math.nan)
 
 
 def _start(target: Npu, key: str) -> float:

@@ -7,7 +7,7 @@ from tilescout.targets.npu import Npu
 
 
 @dataclass(frozen=True)
-class Cost:
+class TaskCost:
     engine: str
     cycles: float
     # What the unit is waiting for, if it waits for this task.
@@ -20,7 +20,7 @@ class Cost:
     after: float = 0.0
 
 
-def cost(task: Task, runs: int, target: Npu) -> Cost:
+def cost(task: Task, runs: int, target: Npu) -> TaskCost:
     if isinstance(task, Transfer):
         return _transfer(task, runs, target)
     if isinstance(task, UnitCalls):
@@ -29,7 +29,7 @@ def cost(task: Task, runs: int, target: Npu) -> Cost:
     arithmetic = (task.operations + task.functions * target.function_cycles) / target.vector_lanes
     if isinstance(task, GridPass):
         return _pass(task, arithmetic / task.cores, target)
-    return Cost("compute", arithmetic, "vector", {"vector": arithmetic}, {"vector": arithmetic})
+    return TaskCost("compute", arithmetic, "vector", {"vector": arithmetic}, {"vector": arithmetic})
 
 
 def moved_bytes(task: Task) -> dict[str, float]:
@@ -49,7 +49,7 @@ def moved_bytes(task: Task) -> dict[str, float]:
     return {"dram": fetched, "noc": fetched * (1 + (task.multicast and task.sharers > 1)), level: task.total_bytes}
 
 
-def _calls(task: UnitCalls, target: Npu) -> Cost:
+def _calls(task: UnitCalls, target: Npu) -> TaskCost:
     multiply = task.count * task.streamed * task.unit.call_cycles / target.unit_efficiency
     fill = task.folds * task.unit.fill_cycles
     feed = task.count * task.operand_bytes / target.l1_bytes_per_cycle
@@ -59,12 +59,12 @@ def _calls(task: UnitCalls, target: Npu) -> Cost:
     cycles = max(unit, traffic) + target.l1_contention * min(unit, traffic)
     exposed = (cycles - unit) / traffic if traffic else 0.0
     spent = {"compute": multiply, "fill": fill, "l1": exposed * feed, "accumulator": exposed * drain}
-    return Cost(
+    return TaskCost(
         "compute", cycles, "compute", {"compute": unit, "l1" if feed >= drain else "accumulator": traffic}, spent
     )
 
 
-def _transfer(task: Transfer, runs: int, target: Npu) -> Cost:
+def _transfer(task: Transfer, runs: int, target: Npu) -> TaskCost:
     # At each run all cores make the same transfer, so the shared resources carry all of them.
     moved = {level: size / runs for level, size in moved_bytes(task).items()}
     link = task.bytes / target.noc_bytes_per_cycle
@@ -85,10 +85,10 @@ def _transfer(task: Transfer, runs: int, target: Npu) -> Cost:
     cycles = waiting + max(own, *busy.values()) + after
     cause = "dram" if waiting + busy.get("dram", 0.0) >= max(own + after, busy["noc"]) else "noc"
     busy[f"{task.engine}: {cause}"] = cycles
-    return Cost(task.engine, cycles, cause if task.writes else "writer", busy, after=after)
+    return TaskCost(task.engine, cycles, cause if task.writes else "writer", busy, after=after)
 
 
-def _pass(task: GridPass, arithmetic: float, target: Npu) -> Cost:
+def _pass(task: GridPass, arithmetic: float, target: Npu) -> TaskCost:
     dram = task.read["dram"] / target.read_efficiency + task.written["dram"] / target.write_efficiency
     dram /= target.dram_bytes_per_cycle
     largest = max(sum(task.read.values()), sum(task.written.values()))
@@ -96,7 +96,7 @@ def _pass(task: GridPass, arithmetic: float, target: Npu) -> Cost:
     times = {"dram": dram, "noc": noc, "vector": arithmetic}
     cycles = max(times.values()) + (2 * target.dram_latency_cycles if dram else target.hop_cycles)
     cause = max(times, key=times.__getitem__) if arithmetic else "layout"
-    return Cost("compute", cycles, cause, {cause: cycles}, {cause: cycles})
+    return TaskCost("compute", cycles, cause, {cause: cycles}, {cause: cycles})
 
 
 def _drains(task: Transfer) -> bool:

@@ -13,8 +13,9 @@ from tilescout.npu.tasks import CoreProgram
 from tilescout.npu.timing import figures
 from tilescout.ops import Matmul
 from tilescout.schedules.npu.matmul import Blocked
-from tilescout.schedules.npu.plan import Plan, tiles_of, up
-from tilescout.schedules.npu.stages import Shape
+from tilescout.schedules.npu.plan import NpuBlocking, tiles_of
+from tilescout.schedules.npu.stages import GemmShape
+from tilescout.schedules.writer import ceil_div
 from tilescout.targets.npu import Npu
 from tilescout.targets.npu_keys import BLOCK_FLOATS, LONGEST_SIDE, SHORTEST_SIDE, STREAMED, Unit
 
@@ -31,7 +32,7 @@ _COLUMNS = ("m", "n", "k", "time_ns", "dtype", "math_fidelity", "grid", *_STORAG
 class Measured:
     line: int
     work: Matmul
-    job: CoreProgram
+    program: CoreProgram
     # How the machine was set up for this row, as changes to its description.
     setup: dict[str, Any]
     # Nanoseconds, or for a row of a systolic array's cycles, those. None if the row only asks for a prediction.
@@ -42,7 +43,7 @@ class Measured:
         return dataclasses.replace(target, **self.setup)
 
     def predict(self, target: Npu) -> dict[str, Any]:
-        return figures(self.job, self.work, self.machine(target))
+        return figures(self.program, self.work, self.machine(target))
 
 
 def read_measurements(path: tables.File, target: Npu) -> list[Measured]:
@@ -88,26 +89,28 @@ def _timed(row: tables.Row, target: Npu) -> Measured:
         held = tuple((knob, places[column]) for column, (_, knob) in _STORAGE.items())
         [plan] = Blocked().plans(work, machine, Blocked().guess(work, machine, held))
     resident = [operand for column, (operand, _) in _STORAGE.items() if places[column] == "l1"]
-    schedule = Blocked().write_plan(work, plan, resident, block_float_out=unit.dtype in BLOCK_FLOATS)
+    schedule = Blocked().write_plan(work, plan, resident, bfp_out=unit.dtype in BLOCK_FLOATS)
     return Measured(row.line, work, read(schedule.mod["main"], work, machine), setup, _value(cells, "time_ns"), False)
 
 
-def _given_plan(cells: dict[str, str], machine: Npu, unit: Unit, shape: Shape) -> Plan:
+def _given_plan(cells: dict[str, str], machine: Npu, unit: Unit, shape: GemmShape) -> NpuBlocking:
     tiles = tiles_of(shape, unit)
-    blocks, parts, waves = [], [], []
+    blocks, sub_blocks, waves = [], [], []
     for side, letter, cores in (("m", "h", machine.rows), ("n", "w", machine.columns)):
         columns = f"per_core_{side}", f"out_block_{letter}", f"out_subblock_{letter}"
-        share = _whole(cells, columns[0], up(getattr(tiles, side), cores))
+        share = _whole(cells, columns[0], ceil_div(getattr(tiles, side), cores))
         block = _whole(cells, columns[1], share)
-        part = _whole(cells, columns[2], 1)
+        sub_block = _whole(cells, columns[2], 1)
         if share * cores < getattr(tiles, side):
             raise ValueError(f"{columns[0]}={share} on {cores} cores does not cover {getattr(tiles, side)} tiles.")
-        if share % block or block % part:
-            raise ValueError(f"{columns[2]}={part} must divide {columns[1]}={block}, and that {columns[0]}={share}.")
+        if share % block or block % sub_block:
+            raise ValueError(
+                f"{columns[2]}={sub_block} must divide {columns[1]}={block}, and that {columns[0]}={share}."
+            )
         blocks.append(block)
-        parts.append(part)
-        waves.append(min(share // block, up(getattr(tiles, side), block)))
-    return Plan(
+        sub_blocks.append(sub_block)
+        waves.append(min(share // block, ceil_div(getattr(tiles, side), block)))
+    return NpuBlocking(
         target=machine,
         unit=unit,
         shape=shape,
@@ -115,13 +118,13 @@ def _given_plan(cells: dict[str, str], machine: Npu, unit: Unit, shape: Shape) -
         n_block=blocks[1],
         k_block=min(_whole(cells, "in0_block_w", 1), tiles.k),
         sums="l1",
-        given_part=(parts[0], parts[1]),
+        given_sub_block=(sub_blocks[0], sub_blocks[1]),
         given_waves=(waves[0], waves[1]),
     )
 
 
 def _systolic(row: tables.Row, target: Npu) -> Measured:
-    """SCALE-Sim's GEMM mode: one array that never waits, so the whole product is one block."""
+    """SCALE-Sim's GEMM mode: one array that never waits, so the whole GEMM is one block."""
     cells = row.cells
     dataflow = _choice(cells, "dataflow", list(STREAMED))
     rows, columns = (_whole(cells, column, highest=LONGEST_SIDE) for column in ("array_rows", "array_cols"))
@@ -134,13 +137,15 @@ def _systolic(row: tables.Row, target: Npu) -> Measured:
     setup |= {"l1_bytes": 2**62, "accumulator_bytes": 2**62}
     machine, tiles = dataclasses.replace(target, **setup), tiles_of(shape, unit)
     work = Matmul.create({"m": shape.m, "n": shape.n, "k": shape.k, "dtype": unit.dtype})
-    plan = Plan(target=machine, unit=unit, shape=shape, m_block=tiles.m, n_block=tiles.n, k_block=tiles.k, depth=1)
-    job = read(Blocked().write_plan(work, plan, []).mod["main"], work, machine)
-    return Measured(row.line, work, job, setup, _value(cells, "compute_cycles"), True)
+    plan = NpuBlocking(
+        target=machine, unit=unit, shape=shape, m_block=tiles.m, n_block=tiles.n, k_block=tiles.k, depth=1
+    )
+    program = read(Blocked().write_plan(work, plan, []).mod["main"], work, machine)
+    return Measured(row.line, work, program, setup, _value(cells, "compute_cycles"), True)
 
 
-def _shape(cells: dict[str, str]) -> Shape:
-    return Shape(1, *(_whole(cells, side) for side in "mnk"))
+def _shape(cells: dict[str, str]) -> GemmShape:
+    return GemmShape(1, *(_whole(cells, side) for side in "mnk"))
 
 
 def _grid(cells: dict[str, str], target: Npu) -> dict[str, int]:

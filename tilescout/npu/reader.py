@@ -28,7 +28,7 @@ _MEMORIES = {npu.L1: "l1", npu.ACCUMULATOR: "accumulator"}
 
 
 def read(function: Any, work: Workload, target: Npu) -> CoreProgram:
-    return _Reader(function, work, target).job()
+    return _Reader(function, work, target).program()
 
 
 class _Reader:
@@ -46,20 +46,20 @@ class _Reader:
         names = {buffer: operand.name for buffer, operand in operands}
         resident = set(map(str, function.attrs.get(npu.RESIDENT, ())))
         self._resident = {each: name for each in self._accesses if (name := names.get(each, each.name)) in resident}
-        self._sums = {statement.write.buffer for statement in self._statements if statement.instruction}
+        self._accumulators = {statement.write.buffer for statement in self._statements if statement.instruction}
         self._local: dict[Any, CircularBuffer] = {}
         self._owners: dict[Loop | None, list[CircularBuffer]] = {}
         for buffer, users in self._accesses.items():
             if memory := _MEMORIES.get(buffer.ty.storage_scope):
                 self._allocate(buffer, memory, users)
-        # Two readers, as on a chip with two NoCs, take the loaded buffers in turn.
+        # Two readers, as on a chip with two NoCs, take the loaded buffers round-robin.
         self._readers = itertools.cycle(("reader 0", "reader 1"))
 
-    def job(self) -> CoreProgram:
+    def program(self) -> CoreProgram:
         phases: dict[object, TaskLoop] = {}
         loops: dict[Loop, TaskLoop] = {}
         for statement in self._statements:
-            # Cores beyond the grid take turns.
+            # More iterations than the grid has cores run in waves.
             wanted, outer = extent(statement.core_loops), statement.outer_loops
             parent = phases.setdefault(outer[0] if outer else statement, TaskLoop(-(-wanted // self._target.cores)))
             for loop in outer:
@@ -70,13 +70,13 @@ class _Reader:
                 parent = loops[loop]
             parent.body += self._tasks(statement, min(wanted, self._target.cores))
         shards = {
-            name: math.ceil(math.prod(map(int, buffer.ty.shape)) * self._width(buffer) / self._target.cores)
+            name: math.ceil(math.prod(map(int, buffer.ty.shape)) * self._element_bytes(buffer) / self._target.cores)
             for buffer, name in self._resident.items()
         }
         return CoreProgram(list(phases.values()), shards)
 
     def _allocate(self, buffer: Any, memory: str, users: list[NpuStatement]) -> None:
-        """A buffer belongs to the innermost loop around all its uses, and a slot holds what one turn writes."""
+        """A buffer belongs to the innermost loop around all its uses, and a slot holds what one iteration writes."""
         common = [loops[0] for loops in zip(*(user.loops for user in users), strict=False) if len(set(loops)) == 1]
         writes = [(user.write, {*common, *user.core_loops}) for user in users if user.write.buffer.same_as(buffer)]
         elements = max((write.elements * extent(write.loops - outside) for write, outside in writes), default=0)
@@ -86,14 +86,14 @@ class _Reader:
         if not 1 <= (depth := max(depths, default=1)) <= 64:
             raise ScheduleError(f"{npu.DEPTH} must be from 1 to 64, and is {depth} for {buffer.name}.")
         name = buffer.name.replace("_global.l1", "").replace("_global.acc", "")
-        self._local[buffer] = CircularBuffer(name, memory, math.ceil(elements * self._width(buffer)), depth)
+        self._local[buffer] = CircularBuffer(name, memory, math.ceil(elements * self._element_bytes(buffer)), depth)
         self._owners.setdefault(common[-1] if common else None, []).append(self._local[buffer])
 
-    def _width(self, buffer: Any) -> float:
-        if buffer in self._sums:
+    def _element_bytes(self, buffer: Any) -> float:
+        if buffer in self._accumulators:
             return self._target.sum_bytes
         for user in self._accesses[buffer]:
-            # Not the bias or the scale that a store reads on its way.
+            # The format does not apply to a bias or a scale that a store reads.
             moved = user.write.buffer.same_as(buffer) or user.write.buffer.ty.storage_scope in _MEMORIES
             if npu.FORMAT in user.annotations and moved:
                 return ELEMENT_BYTES[str(user.annotations[npu.FORMAT])]
@@ -101,33 +101,33 @@ class _Reader:
 
     def _tasks(self, statement: NpuStatement, cores: int) -> Iterator[Task]:
         name, destination = statement.name.replace("_global.l1", ""), self._local.get(statement.write.buffer)
-        near = tuple(self._local[each.buffer] for each in statement.reads if each.buffer in self._local)
-        far = [each for each in statement.reads if each.buffer not in self._local]
+        local = tuple(self._local[each.buffer] for each in statement.reads if each.buffer in self._local)
+        remote = [each for each in statement.reads if each.buffer not in self._local]
         if statement.instruction:
-            yield self._calls(statement, near, destination, cores)
+            yield self._calls(statement, local, destination, cores)
             return
-        if not near and destination is None and not statement.outer_loops:
+        if not local and destination is None and not statement.outer_loops:
             yield self._pass(statement, cores if statement.core_loops else self._target.cores)
             return
-        # What a store reads on its way, such as a bias, passes through the writer's own staging space.
+        # What a store's epilogue reads, such as a bias, passes through the writer's own staging space.
         staging = destination or CircularBuffer(f"{name} operands", "staging")
-        for access in far:
+        for access in remote:
             engine = next(self._readers) if destination else "writer"
             yield self._transfer(statement, access, cores, writes=staging, engine=engine)
-        near += (staging,) if far else ()
-        # A constant in a local buffer is the zero that sums start from, which the unit's first call supplies.
-        if statement.operations or statement.functions or (destination and statement.reads and not far):
+        local += (staging,) if remote else ()
+        # A constant in a local buffer is the accumulator's initial zero, which the unit's first call supplies.
+        if statement.operations or statement.functions or (destination and statement.reads and not remote):
             count = statement.iterations(statement.inner_loops, statement.serial_loops)
             work = {"operations": count * max(statement.operations, 1), "functions": count * statement.functions}
-            yield VectorWork(name=name, reads=near, writes=staging, cores=cores, **work)
-            near += (staging,)
+            yield VectorWork(name=name, reads=local, writes=staging, cores=cores, **work)
+            local += (staging,)
         if destination is None:
-            yield self._transfer(statement, statement.write, cores, reads=near, engine="writer")
+            yield self._transfer(statement, statement.write, cores, reads=local, engine="writer")
 
     def _transfer(self, statement: NpuStatement, access: BufferAccess, cores: int, **ends: Any) -> Transfer:
         repeated = set(statement.inner_loops) - access.loops
         elements = statement.iterations(set(statement.inner_loops) - repeated, set(statement.serial_loops) - repeated)
-        width = self._width(access.buffer)
+        width = self._element_bytes(access.buffer)
         sharers = extent(set(statement.core_loops) - access.loops)
         return Transfer(
             name=f"{'load' if 'writes' in ends else 'store'} {self._resident.get(access.buffer, access.buffer.name)}",
@@ -141,7 +141,7 @@ class _Reader:
             **ends,
         )
 
-    def _calls(self, statement: NpuStatement, near: Any, sums: CircularBuffer | None, cores: int) -> UnitCalls:
+    def _calls(self, statement: NpuStatement, local: Any, accumulator: CircularBuffer | None, cores: int) -> UnitCalls:
         instruction, (a, b), c = statement.instruction, statement.reads, statement.write
         assert instruction is not None
         inner, serial = statement.inner_loops, statement.serial_loops
@@ -150,12 +150,12 @@ class _Reader:
             raise ScheduleError(f"The program calls {instruction.name}, which is not the unit of {self._target}.")
         along = {"m": a.loops - b.loops, "n": b.loops - a.loops, "k": a.loops - c.loops}
         # The accumulator holds the tiles that the innermost loop along k comes back to.
-        last = max((place for place, loop in enumerate(inner) if loop in along["k"]), default=len(inner))
+        last = max((position for position, loop in enumerate(inner) if loop in along["k"]), default=len(inner))
         height, width = (extent(along[side].intersection(inner[last:])) for side in "mn")
-        terms = extent(itertools.takewhile(along["k"].__contains__, reversed(inner[: last + 1])))
-        in_l1 = sums is None or sums.memory == "l1"
-        # The unit keeps one operand while it goes along the longer side.
-        kept, fresh = (a, b) if width >= height else (b, a)
+        k_calls = extent(itertools.takewhile(along["k"].__contains__, reversed(inner[: last + 1])))
+        in_l1 = accumulator is None or accumulator.memory == "l1"
+        # One operand is stationary in the unit while the other moves along the longer side.
+        stationary, moving = (a, b) if width >= height else (b, a)
         count, folds, streamed = statement.iterations(inner, serial), 0.0, 1.0
         if side := STREAMED.get(unit.dataflow):
             run = set(itertools.takewhile(lambda loop: loop in along[side] or loop.max_extent == 1, reversed(inner)))
@@ -164,21 +164,21 @@ class _Reader:
                 real = int(statement.annotations[npu.MASKED]["mnk".index(side)])
                 streamed = min(1.0, real / getattr(unit, side) / statement.iterations(along[side] & set(serial)))
         shared = set(serial) - set(inner)
-        turns = -(-extent(statement.core_loops) // cores)
+        core_waves = -(-extent(statement.core_loops) // cores)
         return UnitCalls(
             name=statement.name.removesuffix("_update").removesuffix("_o"),
-            reads=near,
-            writes=sums,
+            reads=local,
+            writes=accumulator,
             cores=cores,
             unit=unit,
             count=count,
             total=round(statement.iterations(statement.loops)),
             streamed=streamed,
             folds=folds,
-            operand_bytes=(fresh.elements + kept.elements / max(height, width)) * ELEMENT_BYTES[unit.dtype],
-            drained_bytes=in_l1 * c.elements * self._target.sum_bytes / terms,
+            operand_bytes=(moving.elements + stationary.elements / max(height, width)) * ELEMENT_BYTES[unit.dtype],
+            drained_bytes=in_l1 * c.elements * self._target.sum_bytes / k_calls,
             held_bytes=in_l1 * height * width * c.elements * self._target.sum_bytes,
-            waves=turns * extent(shared - along["k"]),
+            waves=core_waves * extent(shared - along["k"]),
             k_blocks=extent(shared & along["k"]),
         )
 
@@ -187,7 +187,7 @@ class _Reader:
             sizes = {"dram": 0.0, "l1": 0.0}
             for access in accesses:
                 elements = statement.iterations(access.loops) if masked else extent(access.loops)
-                sizes[self._home(access)] += elements * self._width(access.buffer)
+                sizes[self._home(access)] += elements * self._element_bytes(access.buffer)
             return sizes
 
         count = extent(statement.loops)

@@ -78,9 +78,9 @@ def _untimed(node: Any) -> ScheduleError:
     )
 
 
-def _instruction(statement: Statement) -> npu.Instruction | None:
+def _instruction(statement: Statement) -> npu.NpuInstruction | None:
     called = isinstance(statement.node, tirx.Evaluate) and statement.blocks and statement.blocks[-1].block.match_buffers
-    return npu.Instruction.named(callee(statement.node.value)) if called else None
+    return npu.NpuInstruction.named(callee(statement.node.value)) if called else None
 
 
 def _tiles(call: Statement) -> list[BufferAccess]:

@@ -9,7 +9,7 @@ from tilescout.targets.npu_keys import Unit
 
 @dataclass(eq=False)
 class CircularBuffer:
-    """A circular buffer in a core. Each turn of the loop that owns it takes the next of `depth` slots."""
+    """A circular buffer in a core. Each iteration of the loop that owns it takes the next of `depth` slots."""
 
     name: str
     # "l1" or "accumulator".
@@ -34,7 +34,7 @@ class Task:
 
 @dataclass(eq=False, kw_only=True)
 class Transfer(Task):
-    """Between a core and the operand's home. It loads if it writes a buffer, and stores if not."""
+    """A DMA between a core and the memory where an operand lives. It loads if it writes a buffer, and stores if not."""
 
     # "dram", or "l1" for an operand that is sharded over the grid.
     home: str
@@ -60,7 +60,7 @@ class UnitCalls(Task):
     drained_bytes: float
     # The accumulator that it uses beside `writes`.
     held_bytes: int
-    # The turns of the enclosing loops that are not along k, and of those that are.
+    # The iterations of the enclosing loops that are not along k, and of those that are.
     waves: int
     k_blocks: int
 
@@ -88,9 +88,9 @@ class TaskLoop:
     owns: list[CircularBuffer] = field(default_factory=list)
 
     @cached_property
-    def turns_to_cycle(self) -> int:
-        """The turns in which each buffer inside it goes through all its slots."""
-        inner = (-(-node.turns_to_cycle // node.count) for node in self.body if isinstance(node, TaskLoop))
+    def period(self) -> int:
+        """The iterations in which each buffer inside it goes through all its slots."""
+        inner = (-(-node.period // node.count) for node in self.body if isinstance(node, TaskLoop))
         return max([1, *inner, *(buffer.depth for buffer in self.owns)])
 
     def tasks(self, runs: int = 1) -> Iterator[tuple[Task, int]]:
@@ -122,9 +122,9 @@ class CoreProgram:
         ]
 
     def memory(self) -> dict[str, int]:
-        """The most that one core needs. Buffers in L1 last a whole phase, and sums take turns in the accumulator."""
+        """The most that one core needs. Buffers in L1 last a whole phase, and the accumulator holds one at a time."""
         phases = self.buffers()
         l1 = max((sum(each.bytes for each in phase if each.memory == "l1") for phase in phases), default=0)
-        sums = [each.bytes for phase in phases for each in phase if each.memory == "accumulator"]
+        partials = [each.bytes for phase in phases for each in phase if each.memory == "accumulator"]
         held = [task.held_bytes for task, _ in self.tasks() if isinstance(task, UnitCalls)]
-        return {"l1": l1 + sum(self.shards.values()), "accumulator": max([0, *sums, *held])}
+        return {"l1": l1 + sum(self.shards.values()), "accumulator": max([0, *partials, *held])}

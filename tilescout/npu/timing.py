@@ -19,17 +19,17 @@ _SLICES = 4000
 
 def time_program(module: Any, work: Workload, target: Npu) -> dict[str, Any]:
     """Raises ScheduleError if the program overflows a memory."""
-    job = read(module["main"], work, target)
-    for memory, needed in job.memory().items():
+    program = read(module["main"], work, target)
+    for memory, needed in program.memory().items():
         target.require_room(memory, needed)
-    return figures(job, work, target)
+    return figures(program, work, target)
 
 
-def figures(job: CoreProgram, work: Workload, target: Npu) -> dict[str, Any]:
+def figures(program: CoreProgram, work: Workload, target: Npu) -> dict[str, Any]:
     """JSON. docs/npu.md describes each key."""
-    pipeline, memory = Pipeline(job, target), job.memory()
+    pipeline, memory = Pipeline(program, target), program.memory()
     spent, cycles = pipeline.spent, max(1, math.ceil(round(pipeline.cycles, 3)))
-    calls = [task for task, _ in job.tasks() if isinstance(task, UnitCalls)]
+    calls = [task for task, _ in program.tasks() if isinstance(task, UnitCalls)]
     issued = sum(2 * task.total * task.unit.m * task.unit.n * task.unit.k for task in calls)
     useful = min(1.0, work.flops / issued) if issued else 0.0
     # SCALE-Sim reports the number of a systolic array's last cycle, counting from 0.
@@ -37,7 +37,7 @@ def figures(job: CoreProgram, work: Workload, target: Npu) -> dict[str, Any]:
 
     moved: dict[str, float] = defaultdict(float)
     busy: dict[str, float] = defaultdict(float, launch=target.launch_cycles)
-    for task, runs in job.tasks():
+    for task, runs in program.tasks():
         for level, size in moved_bytes(task).items():
             moved[level] += size
         for resource, each in pipeline.costs[task].busy.items():
@@ -65,12 +65,12 @@ def figures(job: CoreProgram, work: Workload, target: Npu) -> dict[str, Any]:
     }
 
 
-def timeline(job: CoreProgram, target: Npu) -> dict[str, Any]:
+def timeline(program: CoreProgram, target: Npu) -> dict[str, Any]:
     """The busiest core in Chrome's trace format, which Perfetto opens. Times are in microseconds."""
-    events = Pipeline(job, target, in_full=_SLICES, record=True).events or []
-    tracks = {name: place for place, name in enumerate(("reader 0", "reader 1", "compute", "writer"), 1)}
+    events = Pipeline(program, target, in_full=_SLICES, record=True).events or []
+    tracks = {name: position for position, name in enumerate(("reader 0", "reader 1", "compute", "writer"), 1)}
     labels = [{"name": "process_name", "tid": 0, "args": {"name": f"{target.device}, busiest core (modelled)"}}]
-    labels += [{"name": "thread_name", "tid": place, "args": {"name": name}} for name, place in tracks.items()]
+    labels += [{"name": "thread_name", "tid": position, "args": {"name": name}} for name, position in tracks.items()]
 
     def nanoseconds(cycles: float) -> int:
         """Whole, or Perfetto's own rounding makes neighbours overlap."""

@@ -33,38 +33,38 @@ _STALL_ADVICE = {
 
 
 def details(choice: Choice) -> dict[str, Any]:
-    work, target, program = choice.space.work, choice.space.target, choice.program
+    work, target, scheduled = choice.space.work, choice.space.target, choice.program
     assert isinstance(target, Npu)
-    job = read(program.module["main"], work, target)
-    figures, unit = timing.figures(job, work, target), target.unit(unit_type(work))
+    program = read(scheduled.module["main"], work, target)
+    figures, unit = timing.figures(program, work, target), target.unit(unit_type(work))
     peak = target.cores * 2 * unit.m * unit.n * unit.k / target.seconds(unit.call_cycles)
-    steps = program.schedule.trace.as_python() if isinstance(program, NpuProgram) else None
+    steps = scheduled.schedule.trace.as_python() if isinstance(scheduled, NpuProgram) else None
     return figures | {
         "modelled": True,
-        "buffers": _buffers(job),
+        "buffers": _buffers(program),
         "verdict": _verdict(figures, target),
         "roof": {
             "flops_per_second": peak,
             "bytes_per_second": target.dram_gb_per_s * 1e9,
             "method": "from the description",
         },
-        "tiling": [_holding(job, memory, figures["memory"][memory]) for memory in ("accumulator", "l1")],
+        "tiling": [_holding(program, memory, figures["memory"][memory]) for memory in ("accumulator", "l1")],
         "steps": steps
         and [re.sub(r", (preserve_unit_iters|disable_predication)=\w+", "", str(each)) for each in steps],
-        "source": unit_source(program.module["main"]),
+        "source": unit_source(scheduled.module["main"]),
         "language": "c",
-        "timeline": timing.timeline(job, target),
+        "timeline": timing.timeline(program, target),
     }
 
 
-def _buffers(job: CoreProgram, memory: str | None = None) -> dict[str, int]:
-    buffers = (each for phase in job.buffers() for each in phase if each.bytes and memory in (None, each.memory))
-    shards = {} if memory == "accumulator" else {f"shard of {name}": size for name, size in job.shards.items()}
+def _buffers(program: CoreProgram, memory: str | None = None) -> dict[str, int]:
+    buffers = (each for phase in program.buffers() for each in phase if each.bytes and memory in (None, each.memory))
+    shards = {} if memory == "accumulator" else {f"shard of {name}": size for name, size in program.shards.items()}
     return {each.name: each.bytes for each in buffers} | shards
 
 
-def _holding(job: CoreProgram, memory: str, sizes: dict[str, int]) -> dict[str, Any]:
-    holds = ", ".join(f"{name} {units.size(size)}" for name, size in _buffers(job, memory).items())
+def _holding(program: CoreProgram, memory: str, sizes: dict[str, int]) -> dict[str, Any]:
+    holds = ", ".join(f"{name} {units.size(size)}" for name, size in _buffers(program, memory).items())
     return {
         "memory": memory.replace("l1", "L1"),
         "holds": holds or ("a sub-block of partial sums" if sizes["needed"] else "nothing"),
