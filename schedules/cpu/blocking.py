@@ -1,6 +1,7 @@
 """Goto/BLIS cache blocking of a GEMM: the knobs, and the grid of tasks that they give."""
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from tilescout.intrinsics.multiply_add import FMA, MultiplyAdd
 from tilescout.schedules.cpu.tasks import useful_threads
 from tilescout.schedules.cpu.tile import TileSpace
 from tilescout.schedules.writer import ceil_div, round_up
-from tilescout.space import Knobs, Ranges
+from tilescout.space import Family, Knobs, Ranges, WorkloadT
 from tilescout.targets.cpu import Cpu
 
 # A thread's packing buffers and partial sums stay under this, whatever the knobs.
@@ -115,3 +116,27 @@ class GemmGrid:
         self.down, self.across = min(finer, key=makespan)
         self.block_strips, self.block_panels = ceil_div(self.strips, self.down), ceil_div(self.panels, self.across)
         self.tasks = gemm.batches * self.down * self.across
+
+
+class GemmFamily(Family[WorkloadT, Cpu]):
+    """A family whose knobs are those of one GEMM. The default suits a B that is packed ahead of time."""
+
+    target = "cpu"
+
+    @abstractmethod
+    def gemm(self, work: WorkloadT, target: Cpu) -> CpuGemm: ...
+
+    def knobs(self, work: WorkloadT, target: Cpu) -> Ranges:
+        return self.gemm(work, target).ranges()
+
+    def default(self, work: WorkloadT, target: Cpu) -> Knobs:
+        return self.gemm(work, target).default(packs_b=False)
+
+    def check(self, work: WorkloadT, target: Cpu, knobs: Knobs) -> None:
+        self.gemm(work, target).check(knobs)
+
+    def features(self, work: WorkloadT, target: Cpu, knobs: Knobs) -> dict[str, float]:
+        return self.gemm(work, target).features(knobs)
+
+    def priority(self, work: WorkloadT, target: Cpu) -> float:
+        return 1

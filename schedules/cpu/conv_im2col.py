@@ -22,9 +22,6 @@ class CpuIm2col(ConvGemmFamily):
         fits = 4 * gemm.batches * gemm.m * padded_stride(gemm.k_steps) <= _MOST_COLUMN_BYTES
         return super().knobs(work, target) | {"columns": ["panel", "whole"] if fits else ["panel"]}
 
-    def priority(self, work: Conv2d, target: Cpu) -> float:
-        return 1
-
     def operand_a(self, conv: CpuConvGemm, knobs: Knobs) -> InPlaceOperand | PackedOperand:
         writer, gemm, rows = conv.writer, conv.gemm, knobs["rows"]
         depth, image = gemm.unit.depth, conv.image.array

@@ -3,13 +3,14 @@
 from tilescout.errors import ScheduleError
 from tilescout.ops import Matmul
 from tilescout.ops.conv2d import Conv2d
+from tilescout.schedules.cpu.blocking import CpuGemm, GemmFamily
 from tilescout.schedules.cpu.contraction import Frame
 from tilescout.schedules.cpu.gemm import InPlaceOperand, MicroPanel, PackedOperand, write_gemm
 from tilescout.schedules.cpu.matmul_packed import PackedMatmul, gemm_of, write_matmul
 from tilescout.schedules.cpu.matrix import Matrix, pack_panel
 from tilescout.schedules.cpu.tile import RegisterTile
 from tilescout.schedules.writer import Index
-from tilescout.space import Family, Knobs, Program, Ranges, register
+from tilescout.space import Knobs, Program, Ranges, register
 from tilescout.targets.cpu import Cpu
 
 _EPILOGUE = ("dtype", "out_dtype", "bias", "act", "residual", "zero_point", "out_zero_point", "narrow_weights")
@@ -27,10 +28,12 @@ def _weights_are_a(work: Conv2d) -> bool:
 
 
 @register
-class Pointwise(Family[Conv2d, Cpu]):
+class Pointwise(GemmFamily[Conv2d]):
     name = "pointwise"
     op = "conv2d"
-    target = "cpu"
+
+    def gemm(self, work: Conv2d, target: Cpu) -> CpuGemm:
+        return gemm_of(_as_matmul(work), target)
 
     def knobs(self, work: Conv2d, target: Cpu) -> Ranges:
         if (work.kernel, work.stride, work.groups) != ((1, 1), (1, 1), 1) or any(work.pad):
@@ -42,12 +45,6 @@ class Pointwise(Family[Conv2d, Cpu]):
 
     def default(self, work: Conv2d, target: Cpu) -> Knobs:
         return PackedMatmul().default(_as_matmul(work), target)
-
-    def check(self, work: Conv2d, target: Cpu, knobs: Knobs) -> None:
-        PackedMatmul().check(_as_matmul(work), target, knobs)
-
-    def features(self, work: Conv2d, target: Cpu, knobs: Knobs) -> dict[str, float]:
-        return PackedMatmul().features(_as_matmul(work), target, knobs)
 
     def priority(self, work: Conv2d, target: Cpu) -> float:
         return 5

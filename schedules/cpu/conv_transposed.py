@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tilescout.intrinsics.vector import Expression, splat
 from tilescout.ops.conv2d_transpose import Conv2dTranspose
-from tilescout.schedules.cpu.blocking import CpuGemm
+from tilescout.schedules.cpu.blocking import CpuGemm, GemmFamily
 from tilescout.schedules.cpu.channels_last import ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.contraction import Frame
 from tilescout.schedules.cpu.gemm import InPlaceOperand, MicroPanel, write_gemm
@@ -16,38 +16,21 @@ from tilescout.schedules.cpu.panels import PackedWeights, unit_for
 from tilescout.schedules.cpu.tasks import each_item
 from tilescout.schedules.cpu.tile import RegisterTile
 from tilescout.schedules.writer import Array, Index, Writer, both, ceil_div, equal
-from tilescout.space import Family, Knobs, Program, Ranges, register
+from tilescout.space import Knobs, Program, register
 from tilescout.targets.cpu import Cpu
 
 
-def _gemm(work: Conv2dTranspose, target: Cpu) -> CpuGemm:
-    unit, columns = unit_for(work, target), work.kernel[0] * work.kernel[1] * work.group_oc
-    return CpuGemm(target, work.groups, work.n * work.h * work.w, columns, ceil_div(work.group_ic, unit.depth), unit)
-
-
 @register
-class Col2im(Family[Conv2dTranspose, Cpu]):
+class Col2im(GemmFamily[Conv2dTranspose]):
     name = "shares"
     op = "conv2d_transpose"
-    target = "cpu"
 
-    def knobs(self, work: Conv2dTranspose, target: Cpu) -> Ranges:
-        return _gemm(work, target).ranges()
-
-    def default(self, work: Conv2dTranspose, target: Cpu) -> Knobs:
-        return _gemm(work, target).default(packs_b=False)
-
-    def check(self, work: Conv2dTranspose, target: Cpu, knobs: Knobs) -> None:
-        _gemm(work, target).check(knobs)
-
-    def features(self, work: Conv2dTranspose, target: Cpu, knobs: Knobs) -> dict[str, float]:
-        return _gemm(work, target).features(knobs)
-
-    def priority(self, work: Conv2dTranspose, target: Cpu) -> float:
-        return 1
+    def gemm(self, work: Conv2dTranspose, target: Cpu) -> CpuGemm:
+        unit, n = unit_for(work, target), work.kernel[0] * work.kernel[1] * work.group_oc
+        return CpuGemm(target, work.groups, work.n * work.h * work.w, n, ceil_div(work.group_ic, unit.depth), unit)
 
     def schedule(self, work: Conv2dTranspose, target: Cpu, knobs: Knobs) -> Program:
-        gemm, lanes, taps = _gemm(work, target), target.lanes, work.kernel[0] * work.kernel[1]
+        gemm, lanes, taps = self.gemm(work, target), target.lanes, work.kernel[0] * work.kernel[1]
         panels = PackedWeights(work, target, work.groups, work.group_ic, gemm.n, knobs["vectors"] * lanes)
 
         def pack(writer: Writer, weight: Array, packed: Array) -> None:

@@ -2,14 +2,14 @@
 
 from tilescout.ops import Matmul
 from tilescout.ops.contraction import Contraction
-from tilescout.schedules.cpu.blocking import CpuGemm
+from tilescout.schedules.cpu.blocking import CpuGemm, GemmFamily
 from tilescout.schedules.cpu.contraction import Frame
 from tilescout.schedules.cpu.gemm import InPlaceOperand, MicroPanel, PackedOperand, write_gemm
 from tilescout.schedules.cpu.matrix import Matrix, along_row, pack_panel
 from tilescout.schedules.cpu.panels import PackedWeights, activation_offset, unit_for
 from tilescout.schedules.cpu.tile import RegisterTile
 from tilescout.schedules.writer import Array, Index, ceil_div, smaller
-from tilescout.space import Family, Knobs, Program, Ranges, register
+from tilescout.space import Knobs, Program, Ranges, register
 from tilescout.targets.cpu import Cpu
 
 
@@ -29,10 +29,10 @@ def matrix_b(work: Matmul, array: Array, batch: Index) -> Matrix:
 
 
 @register
-class PackedMatmul(Family[Matmul, Cpu]):
+class PackedMatmul(GemmFamily[Matmul]):
     name = "packed"
     op = "matmul"
-    target = "cpu"
+    gemm = staticmethod(gemm_of)
 
     def knobs(self, work: Matmul, target: Cpu) -> Ranges:
         gemm = gemm_of(work, target)
@@ -50,15 +50,6 @@ class PackedMatmul(Family[Matmul, Cpu]):
         small_b = 4 * work.k * work.n <= target.l1_bytes
         packing = {"pack_a": 0, "pack_b": int(not small_b), "prefetch": 0}
         return gemm_of(work, target).default(packs_b=not work.const_b) | packing
-
-    def check(self, work: Matmul, target: Cpu, knobs: Knobs) -> None:
-        gemm_of(work, target).check(knobs)
-
-    def features(self, work: Matmul, target: Cpu, knobs: Knobs) -> dict[str, float]:
-        return gemm_of(work, target).features(knobs)
-
-    def priority(self, work: Matmul, target: Cpu) -> float:
-        return 1
 
     def schedule(self, work: Matmul, target: Cpu, knobs: Knobs) -> Program:
         return write_matmul(work, target, knobs)

@@ -4,7 +4,7 @@ from abc import abstractmethod
 
 from tilescout.intrinsics.vector import Expression
 from tilescout.ops.conv2d import Conv2d
-from tilescout.schedules.cpu.blocking import CpuGemm
+from tilescout.schedules.cpu.blocking import CpuGemm, GemmFamily
 from tilescout.schedules.cpu.channels_last import ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.contraction import Frame
 from tilescout.schedules.cpu.gemm import OperandA, write_gemm
@@ -13,7 +13,7 @@ from tilescout.schedules.cpu.panels import PackedWeights, unit_for
 from tilescout.schedules.cpu.tasks import unflatten
 from tilescout.schedules.cpu.tile import RegisterTile
 from tilescout.schedules.writer import Array, Index, Writer, ceil_div, smaller
-from tilescout.space import Family, Knobs, Program, Ranges
+from tilescout.space import Knobs, Program, Ranges
 from tilescout.targets.cpu import Cpu
 
 # A run of this many k steps hides its loop's overhead. Joining longer ones would only make the cache blocks coarse.
@@ -69,26 +69,17 @@ class CpuConvGemm:
         self.panels.pack_by_element(writer, packed, element)
 
 
-class ConvGemmFamily(Family[Conv2d, Cpu]):
+class ConvGemmFamily(GemmFamily[Conv2d]):
     """A family that multiplies windows by packed weights. Subclasses say how the windows reach the micro-kernel."""
 
     op = "conv2d"
-    target = "cpu"
+    gemm = staticmethod(gemm_of)
 
     @abstractmethod
     def operand_a(self, conv: CpuConvGemm, knobs: Knobs) -> OperandA: ...
 
     def knobs(self, work: Conv2d, target: Cpu) -> Ranges:
         return gemm_of(work, target).ranges() | {"prefetch": [0, 8, 32]}
-
-    def default(self, work: Conv2d, target: Cpu) -> Knobs:
-        return gemm_of(work, target).default(packs_b=False)
-
-    def check(self, work: Conv2d, target: Cpu, knobs: Knobs) -> None:
-        gemm_of(work, target).check(knobs)
-
-    def features(self, work: Conv2d, target: Cpu, knobs: Knobs) -> dict[str, float]:
-        return gemm_of(work, target).features(knobs)
 
     def schedule(self, work: Conv2d, target: Cpu, knobs: Knobs) -> Program:
         conv = CpuConvGemm(work, target, knobs)
