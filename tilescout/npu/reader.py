@@ -28,10 +28,10 @@ _MEMORIES = {npu.L1: "l1", npu.ACCUMULATOR: "accumulator"}
 
 
 def read(function: Any, work: Workload, target: Npu) -> CoreProgram:
-    return _Reader(function, work, target).program()
+    return _TaskReader(function, work, target).program()
 
 
-class _Reader:
+class _TaskReader:
     def __init__(self, function: Any, work: Workload, target: Npu) -> None:
         self._target = target
         self._unit = target.unit(npu.unit_type(work))
