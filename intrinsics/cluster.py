@@ -6,13 +6,13 @@ from tilescout.intrinsics.ptx import Expression, instruction, value
 
 
 def address_in(rank: Any, address: Expression) -> Expression:
-    """The same place in the shared memory of the cluster's block number `rank`."""
+    """The same offset in block `rank` of the cluster: distributed shared memory."""
     return value("mapa.shared::cluster.u32 $result, $address, $rank;", "int32", address=address, rank=rank)
 
 
-def arrive(publishing: bool) -> Expression:
-    """With `publishing`, what this thread has written is visible to those that then wait. That costs a memory fence."""
-    return instruction(f"barrier.cluster.arrive.{'release' if publishing else 'relaxed'};")
+def arrive(release: bool) -> Expression:
+    """With `release`, what this thread has written is visible to those that then wait. That costs a memory fence."""
+    return instruction(f"barrier.cluster.arrive.{'release' if release else 'relaxed'};")
 
 
 def wait() -> Expression:

@@ -1,4 +1,4 @@
-"""Hopper's barriers in shared memory, and the numbered barriers that warpgroups take turns with.
+"""Hopper's barriers in shared memory, and the named barriers that order warpgroups.
 
 An mbarrier's phase ends when the expected threads have arrived and the expected bytes have landed. It then starts over.
 """
@@ -14,8 +14,8 @@ def initialise(barrier: Expression, arrivals: int) -> Expression:
     return instruction("mbarrier.init.shared::cta.b64 [$barrier], $arrivals;", barrier=barrier, arrivals=arrivals)
 
 
-def publish() -> Expression:
-    """Make this thread's new barriers visible to the copy engine and the cluster, once it has synchronised."""
+def fence_initialisation() -> Expression:
+    """Make this thread's new barriers visible to TMA and the cluster, once it has synchronised."""
     return instruction("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
 
 
@@ -41,11 +41,11 @@ def wait(barrier: Expression, parity: Any) -> Expression:
     return instruction(text, barrier=barrier, parity=parity)
 
 
-def meet(number: Any, threads: int) -> Expression:
-    """Wait at a numbered barrier, from 1 to 15, until `threads` have met or passed it."""
+def sync_named(number: Any, threads: int) -> Expression:
+    """Wait at a named barrier, from 1 to 15, until `threads` have arrived."""
     return instruction(f"bar.sync $number, {threads};", number=number)
 
 
-def pass_by(number: Any, threads: int) -> Expression:
-    """Count towards a numbered barrier without waiting."""
+def arrive_named(number: Any, threads: int) -> Expression:
+    """Arrive at a named barrier without waiting."""
     return instruction(f"bar.arrive $number, {threads};", number=number)

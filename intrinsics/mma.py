@@ -1,7 +1,7 @@
 """The warp-wide tensor core instructions of sm_80 and later.
 
-One mma adds the product of 16 rows and 8 columns, over 32 bytes of terms. With `lane = 4 * g + q`, a thread holds
-the sums at rows g and g + 8 and columns 2q and 2q + 1, and word q of each 16 bytes of row or column g.
+One mma accumulates 16 rows by 8 columns, over 32 bytes of k. With `lane = 4 * g + q`, a thread holds the accumulators
+at rows g and g + 8 and columns 2q and 2q + 1, and word q of each 16 bytes of A's row g or B's column g.
 """
 
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ TYPES = ("float16", "bfloat16", "int8", "uint8")
 Fragment = Sequence[Expression]
 
 
-def multiply(sums: Fragment, left: Fragment, right: Fragment, dtype: str) -> Expression:
-    """sums[4] += left[4] x right[2]. `dtype` is the left's; a right of bytes is signed."""
+def multiply(accumulators: Fragment, a: Fragment, b: Fragment, dtype: str) -> Expression:
+    """accumulators[4] += a[4] @ b[2]. `dtype` is A's; a B of bytes is signed."""
     name = PTX_TYPES[dtype]
     form = (
         f"m16n8k32.row.col.s32.{name}.s8.s32" if dtype.endswith("int8") else f"m16n8k16.row.col.f32.{name}.{name}.f32"
     )
     text = f"mma.sync.aligned.{form} $sums, $left, $right, $sums;"
-    return instruction(text, memory=False, sums=Updated(sums), left=left, right=right)
+    return instruction(text, memory=False, sums=Updated(accumulators), left=a, right=b)
 
 
 def load_matrices(words: Fragment, address: Expression, transposed: bool = False) -> Expression:

@@ -1,4 +1,4 @@
-"""The tensor memory accelerator: one thread asks, and it copies a box between global and shared memory.
+"""The tensor memory accelerator (TMA): one thread asks, and it copies a box between global and shared memory.
 
 Coordinates are innermost first. What lies outside the tensor, before it or after, loads as zero and is not stored.
 """
@@ -53,8 +53,8 @@ def load(
     return instruction(text, destination=destination, map=tensor_map, corner=list(corner), barrier=barrier, **operands)
 
 
-def publish_stores() -> Expression:
-    """Let the accelerator see what this thread has written to shared memory."""
+def fence_stores() -> Expression:
+    """Let TMA see what this thread has written to shared memory."""
     return instruction("fence.proxy.async.shared::cta;")
 
 

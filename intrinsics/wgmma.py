@@ -1,7 +1,7 @@
-"""Hopper's warpgroup matrix instruction: sums[64, n] += left[64, 16] @ right[16, n], in the background.
+"""Hopper's warpgroup matrix instruction: accumulators[64, n] += A[64, 16] @ B[16, n], asynchronously.
 
-Four warps issue it together. Warp w holds rows 16w to 16w + 15 of the sums, as `position` says. An operand in shared
-memory has rows of 128 bytes, swizzled as TMA writes them, and is named by a descriptor.
+Four warps issue it together. Warp w holds rows 16w to 16w + 15 of the accumulators, as `position` says. An operand in
+shared memory has rows of 128 bytes, swizzled as TMA writes them, and is named by a descriptor.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _LAYOUT = (8 * ROW_BYTES >> 4) | 1 << 30
 
 
 class Descriptor(NamedTuple):
-    """An operand in shared memory. Its rows run along the sum, or across it if it is `transposed`."""
+    """An operand in shared memory. It is k-major, or m- or n-major if it is `transposed`."""
 
     # The lower word, which is all that varies.
     word: Any
@@ -38,28 +38,28 @@ def describe(address: Expression, transposed: bool, panel_bytes: int) -> Descrip
 
 
 def position(lane: Any, register: Any) -> tuple[Any, Any]:
-    """The row, among its warp's 16, and the column of one of a lane's sums."""
+    """The row, among its warp's 16, and the column of one of a lane's accumulators."""
     return (lane >> 2) + register // 2 % 2 * 8, (lane & 3) * 2 + (register // 4 * 8 + register % 2)
 
 
 def multiply(
-    sums: Sequence[Expression], left: Descriptor | list[Expression], right: Descriptor, dtype: str, add: Any
+    accumulators: Sequence[Expression], a: Descriptor | list[Expression], b: Descriptor, dtype: str, add: Any
 ) -> Expression:
-    """`left` may be four words that hold 16 columns of sums as `dtype`. If `add` is 0, the old sums are ignored."""
-    shared = isinstance(left, Descriptor)
+    """`a` may be four words that hold 16 columns of accumulators as `dtype`. If `add` is 0, it overwrites."""
+    shared = isinstance(a, Descriptor)
     name = PTX_TYPES[dtype]
     text = f"""{{ .reg .pred adding; .reg .b64 a, b; setp.ne.b32 adding, $add, 0;
         {f"mov.b64 a, {{$left, {_LAYOUT}}};" * shared} mov.b64 b, {{$right, {_LAYOUT}}};
-        wgmma.mma_async.sync.aligned.m{ROWS}n{2 * len(sums)}k{DEPTH}.f32.{name}.{name}
-        $sums, {"a" if shared else "$left"}, b, adding, 1, 1, {"0, " * shared}{int(right.transposed)}; }}"""
-    first = left.word if isinstance(left, Descriptor) else left
-    # Sums that are certain to be ignored need not be kept alive until here.
+        wgmma.mma_async.sync.aligned.m{ROWS}n{2 * len(accumulators)}k{DEPTH}.f32.{name}.{name}
+        $sums, {"a" if shared else "$left"}, b, adding, 1, 1, {"0, " * shared}{int(b.transposed)}; }}"""
+    first = a.word if isinstance(a, Descriptor) else a
+    # Accumulators that are certain to be overwritten need not be kept alive until here.
     use = Written if isinstance(add, int) and not add else Updated
-    return instruction(text, sums=use(list(sums)), left=first, right=right.word, add=add)
+    return instruction(text, sums=use(list(accumulators)), left=first, right=b.word, add=add)
 
 
-def begin(registers: Sequence[Expression] = ()) -> Expression:
-    """Before a group of products. Ordinary writes to `registers` are kept ahead of it."""
+def fence(registers: Sequence[Expression] = ()) -> Expression:
+    """Before a group of wgmmas. Ordinary writes to `registers` are kept ahead of it."""
     return instruction("wgmma.fence.sync.aligned;", registers=Updated(list(registers)))
 
 
@@ -73,7 +73,7 @@ def wait(pending: int, registers: Sequence[Expression] = ()) -> Expression:
 
 
 def store_matrices(address: Expression, words: Sequence[Expression]) -> Expression:
-    """Write a warp's 16 by 16 sums, packed in pairs. Lane i gives the address of row i % 16, column i // 16 * 8."""
+    """Write a warp's 16 by 16 accumulators, packed in pairs. Lane i addresses row i % 16, column i // 16 * 8."""
     return instruction("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$address], $words;", address=address, words=words)
 
 

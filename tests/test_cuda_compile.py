@@ -89,7 +89,7 @@ def test_defaults_fit_the_later_gpus_that_run_their_ptx(architecture):
             assert space.contains(own), "records may use all that the GPU has"
             family = space.families[portable.family]
             if hasattr(family, "footprint"):
-                subject = family.product(work) if hasattr(family, "product") else work
+                subject = family.gemm(work) if hasattr(family, "gemm") else work
                 assert family.footprint(subject, portable.knobs).shared_bytes <= later, (work, portable)
             if portable != own and (changed := changed + 1) <= 2:
                 assert shared_bytes(space, portable) <= later < shared_bytes(local, own)

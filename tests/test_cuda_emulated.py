@@ -47,6 +47,13 @@ def test_hard_inputs_are_exact(text, inputs, expected):
         np.testing.assert_array_equal(emulate(space, candidate, inputs), expected, str(candidate))
 
 
+@pytest.mark.parametrize("fields", ["dtype=float16", "dtype=bfloat16", "dtype=uint8,zero_point=200"])
+def test_rows_shorter_than_a_chunk_are_padded(fields):
+    space = Space(ts.workload(f"matmul:m=1,n=5,k=3,{fields}"), TARGET)
+    for candidate in space.defaults():
+        assert_emulates(space, candidate)
+
+
 def test_tiles_in_groups_cover_a_ragged_grid():
     space = Space(ts.workload("matmul:m=1030,n=1032,k=8,dtype=float16"), TARGET)
     assert_emulates(space, space.nearest("simt", {"rows": 128, "columns": 128, "group": 4}))

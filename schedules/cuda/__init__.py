@@ -4,7 +4,7 @@ from tilescout.schedules.cuda import (  # noqa: F401
     attention_mma,
     attention_simt,
     depthwise,
+    gemm_mma,
+    gemm_simt,
     hopper_families,
-    product_mma,
-    product_simt,
 )

@@ -9,10 +9,10 @@ from tilescout.intrinsics.ptx_math import pack
 from tilescout.ops import Attention
 from tilescout.schedules.cuda.attention import Fused
 from tilescout.schedules.cuda.attention_block import Block, rows_of
-from tilescout.schedules.cuda.product_mma import require_mma
+from tilescout.schedules.cuda.gemm_mma import require_mma
 from tilescout.schedules.cuda.resources import Footprint
 from tilescout.schedules.cuda.shared_tile import SharedTile, pitch
-from tilescout.schedules.cuda.tiling import sizes_for
+from tilescout.schedules.cuda.tile_scheduler import sizes_for
 from tilescout.schedules.cuda.writer import KernelWriter, both, coordinates, divide
 from tilescout.schedules.writer import Index, ceil_div
 from tilescout.space import Knobs, Ranges, register
@@ -142,9 +142,9 @@ class _Warp:
 
         for piece in writer.unrolled("piece", self._pieces):
             for down in range(self._down):
-                self._q.load_left(left.run(4 * down, 4), 0, self._row + mma.ROWS * down, 2 * piece)
+                self._q.load_a(left.run(4 * down, 4), 0, self._row + mma.ROWS * down, 2 * piece)
             for pair in writer.unrolled("pair", pairs):
-                self._k.load_right(right[:], stage, self._key + _PIECE * pair, 2 * piece)
+                self._k.load_b(right[:], stage, self._key + _PIECE * pair, 2 * piece)
                 multiply(scores, pair)
         for score in self.block.hiding(tile):
             for own_row in writer.unrolled("own_row", 2 * self._down):
@@ -161,7 +161,7 @@ class _Warp:
             for word in range(4 * self._down):
                 left[word] = pack(scores.run(8 * (word // 4 * pairs + pair) + word % 4 * 2, 2), self._work.dtype)
             for piece in writer.unrolled("piece", self._value_pieces):
-                self._v.load_right(right[:], stage, self._key + _PIECE * pair, 2 * piece, transposed=True)
+                self._v.load_b(right[:], stage, self._key + _PIECE * pair, 2 * piece, transposed=True)
                 multiply(self._sums, piece)
 
     def store(self) -> None:

@@ -10,7 +10,7 @@ from tilescout.schedules.cuda.attention import Fused
 from tilescout.schedules.cuda.attention_block import Block, rows_of
 from tilescout.schedules.cuda.resources import Footprint
 from tilescout.schedules.cuda.shared_tile import pitch
-from tilescout.schedules.cuda.tiling import sizes_for
+from tilescout.schedules.cuda.tile_scheduler import sizes_for
 from tilescout.schedules.cuda.vectors import aligned_run, load_run
 from tilescout.schedules.cuda.writer import KernelWriter, Registers, both, coordinates, smaller
 from tilescout.schedules.writer import Index, ceil_div

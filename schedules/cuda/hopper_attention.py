@@ -13,9 +13,9 @@ from tilescout.intrinsics.ptx_math import unpack
 from tilescout.schedules.cuda.attention_block import with_term
 from tilescout.schedules.cuda.hopper_attention_blocking import AttentionBlocking
 from tilescout.schedules.cuda.hopper_pairs import flags, load_pair
-from tilescout.schedules.cuda.hopper_pipeline import Cursor, Matrices, Ring, Team, Tiles
+from tilescout.schedules.cuda.hopper_pipeline import Matrices, PipelineState, TmaPipeline, TmaTiles, Warpgroups
 from tilescout.schedules.cuda.hopper_softmax import Softmax
-from tilescout.schedules.cuda.hopper_store import Store
+from tilescout.schedules.cuda.hopper_store import TileStore
 from tilescout.schedules.cuda.writer import Call, Registers, both, larger, select, smaller
 from tilescout.schedules.writer import Index, ceil_div
 
@@ -35,16 +35,18 @@ class AttentionKernel:
         self.blocking, self.work = blocking, blocking.work
         work, result = blocking.work, blocking.result
         self.writer = call.kernel("wgmma_attention", blocking.blocks, blocking.threads)
-        self.team = team = Team(self.writer, blocking.consumers)
+        self.team = team = Warpgroups(self.writer, blocking.consumers)
         queries = Matrices("q", work.dtype, result.batches, result.rows, work.dim, result.interleaved)
-        self.tiles = {"q": Tiles(team, queries, blocking.query_stages, blocking.queries, work.dim)}
+        self.tiles = {"q": TmaTiles(team, queries, blocking.query_stages, blocking.queries, work.dim)}
         for name, width in (("k", work.dim), ("v", work.v_dim)):
             interleaved = work.kv_heads if work.layout == "blhd" else 1
             cache = Matrices(name, work.dtype, work.batch * work.kv_heads, work.kv_len, width, interleaved)
-            self.tiles[name] = Tiles(team, cache, blocking.stages, blocking.keys, width)
-        self.store = Store(team, result, blocking.columns, blocking.buffers)
+            self.tiles[name] = TmaTiles(team, cache, blocking.stages, blocking.keys, width)
+        self.store = TileStore(team, result, blocking.columns, blocking.buffers)
         self.rings = {
-            name: Ring(team, blocking.query_stages if name == "q" else blocking.stages, tiles.bytes, blocking.consumers)
+            name: TmaPipeline(
+                team, blocking.query_stages if name == "q" else blocking.stages, tiles.bytes, blocking.consumers
+            )
             for name, tiles in self.tiles.items()
         }
         # A mask's terms, or a scale that would turn the order of the scores around, are applied before the peak.
@@ -77,11 +79,11 @@ class AttentionKernel:
         return tile.seen - (step + 1) * self.blocking.keys
 
     def _produce(self) -> None:
-        cursors = {name: Cursor(ring) for name, ring in self.rings.items()}
+        cursors = {name: PipelineState(ring) for name, ring in self.rings.items()}
 
         def fetch(name: str, head: Index, row: Index) -> None:
-            for stage in cursors[name].filling():
-                self.tiles[name].fetch(stage, head, row, 0)
+            for stage in cursors[name].acquire():
+                self.tiles[name].load(stage, head, row, 0)
 
         for tile in self._each_tile():
             sharing = self.blocking.result.batches // (self.work.batch * self.work.kv_heads)
@@ -97,7 +99,7 @@ class AttentionKernel:
     def _consume(self) -> None:
         team, blocking = self.team, self.blocking
         for _ in self.writer.when(both(bool(blocking.turns), team.group == blocking.consumers - 1)):
-            team.pass_turn()
+            team.ping_pong_arrive()
         consumer = _Consumer(self)
         for tile in self._each_tile():
             consumer.attend(tile)
@@ -105,7 +107,7 @@ class AttentionKernel:
             consumer.finish()
         # The last turn that was passed on has no taker.
         for _ in self.writer.when(both(bool(blocking.turns), team.group == 0)):
-            team.await_turn()
+            team.ping_pong_wait()
         self.store.drain()
 
     def hide(self, scores: Registers, tile: Tile, step: Index) -> None:
@@ -161,7 +163,7 @@ class AttentionKernel:
 class _Consumer:
     def __init__(self, kernel: AttentionKernel) -> None:
         self.kernel, self.writer, self.blocking, self.work = kernel, kernel.writer, kernel.blocking, kernel.work
-        self.cursors = {name: Cursor(ring) for name, ring in kernel.rings.items()}
+        self.cursors = {name: PipelineState(ring) for name, ring in kernel.rings.items()}
         self.scores = self.writer.registers("scores", self.blocking.keys // 2)
         self.weights = self.writer.registers("weights", self.blocking.keys // 4, "uint32")
         self.mixed = self.writer.registers("mixed", self.blocking.columns // 2)
@@ -173,7 +175,7 @@ class _Consumer:
     def attend(self, tile: Tile) -> None:
         """With overlap=tiles, its last weights are left for the first step of the next tile, or for `finish`."""
         writer, chained = self.writer, self.blocking.overlap == "tiles"
-        self.query_stage.set(self.cursors["q"].take())
+        self.query_stage.set(self.cursors["q"].wait_and_advance())
         for unfinished in writer.cases(both(chained, self.head.value >= 0)):
             factors = self.softmax.factors() if unfinished else None
             self.softmax.restart()
@@ -219,16 +221,16 @@ class _Consumer:
 
     def _turn(self, wanted: bool) -> Iterator[None]:
         if wanted and self.blocking.turns:
-            self.kernel.team.await_turn()
+            self.kernel.team.ping_pong_wait()
         yield
         if wanted and self.blocking.turns:
-            self.kernel.team.pass_turn()
+            self.kernel.team.ping_pong_arrive()
 
     def _score(self) -> Index:
         """Start the product of the queries and the next keys, and give their stage."""
-        stage, tiles = self.cursors["k"].take(), self.kernel.tiles
-        queries, keys = tiles["q"].operand(self.query_stage.value), tiles["k"].operand(stage)
-        self.writer.evaluate(wgmma.begin())
+        stage, tiles = self.cursors["k"].wait_and_advance(), self.kernel.tiles
+        queries, keys = tiles["q"].descriptors(self.query_stage.value), tiles["k"].descriptors(stage)
+        self.writer.evaluate(wgmma.fence())
         for feature in range(0, self.work.dim, wgmma.DEPTH):
             left, right = queries(self.kernel.team.group * wgmma.ROWS, feature), keys(0, feature)
             self.writer.evaluate(wgmma.multiply(self.scores[:], left, right, self.work.dtype, int(feature > 0)))
@@ -237,8 +239,8 @@ class _Consumer:
 
     def _mix(self) -> None:
         """Start the product of the weights and the next values."""
-        values = self.kernel.tiles["v"].operand(self.cursors["v"].peek(), transposed=True)
-        self.writer.evaluate(wgmma.begin([*self.mixed, *self.weights]))
+        values = self.kernel.tiles["v"].descriptors(self.cursors["v"].wait(), transposed=True)
+        self.writer.evaluate(wgmma.fence([*self.mixed, *self.weights]))
         for key in range(0, self.blocking.keys, wgmma.DEPTH):
             weights = self.weights.run(key // 4, 4)
             self.writer.evaluate(wgmma.multiply(self.mixed[:], weights, values(key, 0), self.work.dtype, 1))
@@ -247,6 +249,6 @@ class _Consumer:
     def _await_mix(self) -> None:
         # This second look at the barrier never waits. But it is a branch, and without one ptxas moves the wait below
         # ahead of the softmax that it is meant to follow.
-        stage = self.cursors["v"].take()
+        stage = self.cursors["v"].wait_and_advance()
         self.writer.evaluate(wgmma.wait(0, self.mixed[:]))
         self.kernel.rings["v"].release(stage)

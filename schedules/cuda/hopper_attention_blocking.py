@@ -10,10 +10,10 @@ from tilescout.schedules.cuda.hopper_pipeline import (
     MOST_COLUMNS_FOR_THREE,
     MULTIPLY_ADDS,
     REGISTERS,
-    Team,
+    Warpgroups,
     tile_bytes,
 )
-from tilescout.schedules.cuda.hopper_store import Result, staging_buffers, staging_bytes
+from tilescout.schedules.cuda.hopper_store import OutputMatrices, staging_buffers, staging_bytes
 from tilescout.schedules.writer import ceil_div, round_up
 from tilescout.targets.cuda import Cuda
 
@@ -29,10 +29,11 @@ def query_rows(work: Attention) -> int:
     return work.q_len if apart else work.group * work.q_len
 
 
-def output_of(work: Attention) -> Result:
+def output_of(work: Attention) -> OutputMatrices:
     rows = query_rows(work)
     interleaved = work.heads if work.layout == "blhd" and work.q_len > 1 else 1
-    return Result("out", work.out_dtype, work.batch * work.heads * work.q_len // rows, rows, work.v_dim, interleaved)
+    batches = work.batch * work.heads * work.q_len // rows
+    return OutputMatrices("out", work.out_dtype, batches, rows, work.v_dim, interleaved)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class AttentionBlocking:
     store: str
 
     @cached_property
-    def result(self) -> Result:
+    def result(self) -> OutputMatrices:
         return output_of(self.work)
 
     @cached_property
@@ -87,7 +88,7 @@ class AttentionBlocking:
 
     @cached_property
     def threads(self) -> int:
-        return Team.threads(self.consumers, lending=True)
+        return Warpgroups.threads(self.consumers, lending=True)
 
     @cached_property
     def ring_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Load what goes with wgmma's sums, which a lane holds in pairs of neighbours: a bias, a residual or a mask."""
+"""Load a bias, a residual or a mask in the layout of wgmma's accumulators: each lane holds pairs of neighbours."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from tilescout.schedules.writer import Index
 def load_pair(array: Global, start: Index, offset: Index, valid: Sequence[Any], aligned: bool) -> Expression:
     """Two bytes or two halves in one word, zero where they are not valid.
 
-    An `aligned` pair starts at an even place and is valid as a whole. Without a branch, many such loads overlap.
+    An `aligned` pair starts at an even offset and is valid as a whole. Without a branch, many such loads overlap.
     """
     if not aligned:
         stored = [array.load(start + offset + each, valid[each]) for each in (0, 1)]
@@ -27,9 +27,9 @@ def load_pair(array: Global, start: Index, offset: Index, valid: Sequence[Any], 
     return ptx.value(text, "uint32", volatile=True, valid=select(valid[0], 1, 0), address=address)
 
 
-def prefetch(array: Global, place: Index) -> Expression:
+def prefetch(array: Global, offset: Index) -> Expression:
     """Bring an element's cache line into L2."""
-    return ptx.instruction("prefetch.global.L2 [$address];", address=array.address(place))
+    return ptx.instruction("prefetch.global.L2 [$address];", address=array.address(offset))
 
 
 def flags(pair: Expression) -> list[Expression]:

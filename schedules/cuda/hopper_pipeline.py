@@ -1,4 +1,4 @@
-"""What the wgmma families share: a producer that copies tiles into rings of stages, and consumers that empty them."""
+"""Warp specialisation for the wgmma families: a producer fills pipeline stages by TMA, and consumers run wgmma."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -40,10 +40,10 @@ def require_hopper(work: Workload, target: Cuda) -> None:
         raise ScheduleError("TMA cannot describe an empty array.")
 
 
-class Source(Protocol):
+class TmaSource(Protocol):
     """A stack of matrices that TMA can read."""
 
-    def view(self, rows: int) -> TensorMap:
+    def tensor_map(self, rows: int) -> TensorMap:
         """The map whose box is a panel of this many rows."""
 
     def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
@@ -61,7 +61,7 @@ class Matrices:
     columns: int
     interleaved: int = 1
 
-    def view(self, rows: int, columns: int = PANEL) -> TensorMap:
+    def tensor_map(self, rows: int, columns: int = PANEL) -> TensorMap:
         shape = self._axes(self.columns, self.interleaved, self.rows, self.batches // self.interleaved)
         strides = tuple(math.prod(shape[:axis]) * HALF_BYTES for axis in range(1, len(shape)))
         return TensorMap(self.memory, self.dtype, shape, strides, self._axes(columns, 1, rows, 1), columns * HALF_BYTES)
@@ -70,7 +70,7 @@ class Matrices:
         run, member = divide(batch, self.interleaved)
         return self._axes(column, member, row, run), ()
 
-    def place(self, batch: Index, row: Index, column: Index) -> Index:
+    def offset(self, batch: Index, row: Index, column: Index) -> Index:
         run, member = divide(batch, self.interleaved)
         return ((run * self.rows + row) * self.interleaved + member) * self.columns + column
 
@@ -82,7 +82,7 @@ def tile_bytes(rows: int, columns: int) -> int:
     return rows * ceil_div(columns, PANEL) * wgmma.ROW_BYTES
 
 
-class Team:
+class Warpgroups:
     """A block's warpgroups: the consumers first, then the producer, which is one warp unless it lends its registers."""
 
     def __init__(self, writer: KernelWriter, consumers: int, cluster_size: int = 1) -> None:
@@ -93,7 +93,7 @@ class Team:
         self.warp = writer.let("warp", ptx.value(text, "int32", volatile=True, x=writer.thread >> 5))
         self.group = writer.let("group", self.warp >> 2)
         self.rank = writer.let("rank", writer.block[0] % cluster_size) if cluster_size > 1 else 0
-        self.rings: list[Ring] = []
+        self.pipelines: list[TmaPipeline] = []
         self.maps: list[Any] = []
 
     @staticmethod
@@ -106,12 +106,12 @@ class Team:
         for _ in self._producer():
             for tensor_map in self.maps:
                 writer.evaluate(tma.prefetch_map(tensor_map))
-            for ring in self.rings:
-                ring.initialise()
-            writer.evaluate(mbarrier.publish())
+            for pipeline in self.pipelines:
+                pipeline.initialise()
+            writer.evaluate(mbarrier.fence_initialisation())
         writer.synchronise()
-        if any(ring.blocks > 1 for ring in self.rings):
-            self.meet_cluster()
+        if any(pipeline.blocks > 1 for pipeline in self.pipelines):
+            self.sync_cluster()
         for consuming in writer.cases(self.group < self.consumers):
             if lending:
                 writer.evaluate(wgmma.resize_registers(REGISTERS[self.consumers][consuming], grow=consuming))
@@ -121,116 +121,118 @@ class Team:
             for _ in self._producer():
                 produce()
             for _ in range(cluster_waits):
-                self.meet_warp()
-                self.meet_cluster()
+                self.sync_warp()
+                self.sync_cluster()
 
     def _producer(self) -> Iterator[None]:
         for _ in self.writer.when(self.warp == self.consumers * WARPS):
             yield from self.writer.when(tma.elected())
 
-    def meet_warp(self) -> None:
+    def sync_warp(self) -> None:
         self.writer.evaluate(ptx_memory.synchronise_warp())
 
-    def meet_cluster(self, publishing: bool = False) -> None:
-        self.writer.evaluate(cluster.arrive(publishing))
+    def sync_cluster(self, release: bool = False) -> None:
+        self.writer.evaluate(cluster.arrive(release))
         self.writer.evaluate(cluster.wait())
 
-    def meet_consumers(self) -> None:
-        self.writer.evaluate(mbarrier.meet(1 + self.consumers, self.consumers * wgmma.THREADS))
+    def sync_consumers(self) -> None:
+        self.writer.evaluate(mbarrier.sync_named(1 + self.consumers, self.consumers * wgmma.THREADS))
 
-    def await_turn(self) -> None:
-        """Consumers take turns on the tensor cores, so that one's other work hides behind the next one's products."""
-        self.writer.evaluate(mbarrier.meet(1 + self.group, 2 * wgmma.THREADS))
+    def ping_pong_wait(self) -> None:
+        """Ping-pong: one consumer has the tensor cores at a time, which hides the others' epilogue or softmax."""
+        self.writer.evaluate(mbarrier.sync_named(1 + self.group, 2 * wgmma.THREADS))
 
-    def pass_turn(self) -> None:
+    def ping_pong_arrive(self) -> None:
         following = select(self.group == self.consumers - 1, 1, self.group + 2)
-        self.writer.evaluate(mbarrier.pass_by(following, 2 * wgmma.THREADS))
+        self.writer.evaluate(mbarrier.arrive_named(following, 2 * wgmma.THREADS))
 
 
-class Tiles:
-    """One operand's tile in each stage of a ring. Each of `sharers` blocks fetches a part of it for all of them."""
+class TmaTiles:
+    """One operand's tile in each stage of a pipeline. Each of `sharers` blocks loads a part and multicasts it."""
 
-    def __init__(self, team: Team, source: Source, stages: int, rows: int, columns: int, sharers: int = 1) -> None:
-        self._team, self._source, self._rows, self._columns, self._sharers = team, source, rows, columns, sharers
+    def __init__(
+        self, warpgroups: Warpgroups, source: TmaSource, stages: int, rows: int, columns: int, sharers: int = 1
+    ) -> None:
+        self._writer, self._source, self._rows, self._columns = warpgroups.writer, source, rows, columns
+        self._sharers, self._rank = sharers, warpgroups.rank
         self.bytes = tile_bytes(rows, columns)
-        self.address = team.writer.shared(stages * self.bytes, SWIZZLE_BYTES)
-        self._map = team.writer.tensor_map(source.view(rows // sharers))
-        team.maps.append(self._map)
+        self.address = warpgroups.writer.shared(stages * self.bytes, SWIZZLE_BYTES)
+        self._map = warpgroups.writer.tensor_map(source.tensor_map(rows // sharers))
+        warpgroups.maps.append(self._map)
 
-    def fetch(self, cursor: "Cursor", batch: Index, row: Index, column: Index) -> None:
-        own = self._team.rank * (self._rows // self._sharers) if self._sharers > 1 else 0
+    def load(self, state: "PipelineState", batch: Index, row: Index, column: Index) -> None:
+        own = self._rank * (self._rows // self._sharers) if self._sharers > 1 else 0
         for panel in range(0, self._columns, PANEL):
             corner, tap = self._source.locate(batch, row + own, column + panel)
-            destination = self.address + cursor.stage * self.bytes + self._offset(own, panel)
-            self._team.writer.evaluate(tma.load(destination, self._map, corner, cursor.full, self._sharers, tap))
+            destination = self.address + state.stage * self.bytes + self._offset(own, panel)
+            self._writer.evaluate(tma.load(destination, self._map, corner, state.full, self._sharers, tap))
 
-    def operand(self, stage: Index, transposed: bool = False) -> Callable[[Index, int], wgmma.Descriptor]:
+    def descriptors(self, stage: Index, transposed: bool = False) -> Callable[[Index, int], wgmma.Descriptor]:
         """A function from a row and a column of this stage's tile to the descriptor that starts there."""
         first = wgmma.describe(self.address, transposed, self._rows * wgmma.ROW_BYTES)
-        first = first._replace(word=self._team.writer.let("descriptor", first.word + stage * (self.bytes // 16)))
+        first = first._replace(word=self._writer.let("descriptor", first.word + stage * (self.bytes // 16)))
         return lambda row, column: first.moved(self._offset(row, column))
 
     def _offset(self, row: Index, column: int) -> Index:
         return (row + column // PANEL * self._rows) * wgmma.ROW_BYTES + column % PANEL * HALF_BYTES
 
 
-class Ring:
-    """Two barriers a stage: full once its bytes have landed, and empty once every warp that reads them is done."""
+class TmaPipeline:
+    """A ring of stages with two mbarriers each: full once its bytes have landed, empty once its readers are done."""
 
-    def __init__(self, team: Team, stages: int, size: int, readers: int, blocks: int = 1) -> None:
+    def __init__(self, warpgroups: Warpgroups, stages: int, size: int, readers: int, blocks: int = 1) -> None:
         """`readers` warpgroups in each of `blocks` blocks read a stage of `size` bytes."""
-        self.team, self.stages, self.size, self.blocks = team, stages, size, blocks
+        self.warpgroups, self.stages, self.size, self.blocks = warpgroups, stages, size, blocks
         self._arrivals = readers * WARPS * blocks
-        self.full, self.empty = (team.writer.shared(stages * mbarrier.BYTES, mbarrier.BYTES) for _ in range(2))
-        team.rings.append(self)
+        self.full, self.empty = (warpgroups.writer.shared(stages * mbarrier.BYTES, mbarrier.BYTES) for _ in range(2))
+        warpgroups.pipelines.append(self)
 
     def initialise(self) -> None:
-        writer = self.team.writer
+        writer = self.warpgroups.writer
         for stage in writer.unrolled("stage", self.stages):
             writer.evaluate(mbarrier.initialise(self.full + stage * mbarrier.BYTES, 1))
             writer.evaluate(mbarrier.initialise(self.empty + stage * mbarrier.BYTES, self._arrivals))
 
     def release(self, stage: Index, when: Any = True) -> None:
         """Every warp that read the stage calls this. Lane i tells block i."""
-        writer, lane = self.team.writer, self.team.lane
+        writer, lane = self.warpgroups.writer, self.warpgroups.lane
         barrier = self.empty + stage * mbarrier.BYTES
         for _ in writer.when(both(lane < self.blocks, when)):
             remote = self.blocks > 1
-            writer.evaluate(
-                mbarrier.arrive_in_cluster(cluster.address_in(lane, barrier)) if remote else mbarrier.arrive(barrier)
-            )
+            arrive = mbarrier.arrive_in_cluster if remote else mbarrier.arrive
+            writer.evaluate(arrive(cluster.address_in(lane, barrier) if remote else barrier))
 
 
-class Cursor:
-    """One thread's place in a ring: the stage, and the parity of its lap."""
+class PipelineState:
+    """One thread's position in a pipeline: the stage, and the phase, which flips each time that it wraps around."""
 
-    def __init__(self, ring: Ring) -> None:
-        self._ring, self._writer = ring, ring.team.writer
-        self._stage, self._lap = self._writer.variable("stage", 0), self._writer.variable("lap", 0)
+    def __init__(self, pipeline: TmaPipeline) -> None:
+        self._pipeline, self._writer = pipeline, pipeline.warpgroups.writer
+        self._stage, self._phase = self._writer.variable("stage", 0), self._writer.variable("phase", 0)
         self.stage = self._stage.value
-        self.full = ring.full + self.stage * mbarrier.BYTES
+        self.full = pipeline.full + self.stage * mbarrier.BYTES
 
-    def filling(self) -> Iterator["Cursor"]:
-        """For the producer: the body starts the copies that fill the next stage."""
-        self._writer.evaluate(mbarrier.wait(self._ring.empty + self.stage * mbarrier.BYTES, self._lap.value ^ 1))
-        self._writer.evaluate(mbarrier.expect(self.full, self._ring.size))
+    def acquire(self) -> Iterator["PipelineState"]:
+        """For the producer: wait until the next stage is empty. The body starts the copies that fill it."""
+        self._writer.evaluate(mbarrier.wait(self._pipeline.empty + self.stage * mbarrier.BYTES, self._phase.value ^ 1))
+        self._writer.evaluate(mbarrier.expect(self.full, self._pipeline.size))
         yield self
-        self.skip(1)
+        self.advance(1)
 
-    def peek(self) -> Index:
+    def wait(self) -> Index:
         """For a consumer: wait until the next stage is full, and give its number."""
-        self._writer.evaluate(mbarrier.wait(self.full, self._lap.value))
+        self._writer.evaluate(mbarrier.wait(self.full, self._phase.value))
         return self._writer.let("filled", self.stage)
 
-    def take(self) -> Index:
-        """Peek and move on. The stage is to be released later."""
-        stage = self.peek()
-        self.skip(1)
+    def wait_and_advance(self) -> Index:
+        """The stage is to be released later."""
+        stage = self.wait()
+        self.advance(1)
         return stage
 
-    def skip(self, count: int) -> None:
-        laps, rest = divmod(count, self._ring.stages)
+    def advance(self, count: int) -> None:
+        laps, rest = divmod(count, self._pipeline.stages)
         ahead = self._writer.let("ahead", self.stage + rest)
-        wraps = ahead >= self._ring.stages
-        self._lap.set(self._lap.value ^ select(wraps, 1 - laps % 2, laps % 2))
-        self._stage.set(select(wraps, ahead - self._ring.stages, ahead))
+        wraps = ahead >= self._pipeline.stages
+        self._phase.set(self._phase.value ^ select(wraps, 1 - laps % 2, laps % 2))
+        self._stage.set(select(wraps, ahead - self._pipeline.stages, ahead))

@@ -1,54 +1,43 @@
-"""Matmul on Hopper: TMA feeds wgmma through a ring of stages."""
+"""Matmul on Hopper: TMA reads A and B as they lie, unless their rows are not aligned."""
 
 import math
 
 from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
 from tilescout.ops import Matmul
-from tilescout.schedules.cuda.hopper_blocking import Blocking, Product
-from tilescout.schedules.cuda.hopper_estimate import ProductFamily
-from tilescout.schedules.cuda.hopper_pipeline import ROW_MULTIPLE, Matrices, require_hopper
-from tilescout.schedules.cuda.hopper_product import ProductKernel
-from tilescout.schedules.cuda.hopper_relayout import padded, relayout
-from tilescout.schedules.cuda.hopper_store import Result
+from tilescout.schedules.cuda.hopper_gemm_config import TmaGemm, padded
+from tilescout.schedules.cuda.hopper_gemm_family import TmaGemmFamily
+from tilescout.schedules.cuda.hopper_pipeline import ROW_MULTIPLE, Matrices
+from tilescout.schedules.cuda.relayout import dense, relayout
 from tilescout.schedules.cuda.writer import Call
-from tilescout.space import Knobs, Program, register
+from tilescout.space import register
 from tilescout.targets.cuda import Cuda
 
 
-@register
-class MatmulWgmma(ProductFamily[Matmul]):
-    name = "wgmma"
-    op = "matmul"
-
-    def product(self, work: Matmul, target: Cuda) -> Product:
-        require_hopper(work, target)
+class _MatmulGemm(TmaGemm):
+    def __init__(self, work: Matmul, target: Cuda) -> None:
+        super().__init__(work, target)
         if work.block_float != "none":
             raise ScheduleError("block floating point is for NPUs.")
-        pitch = math.gcd(*(_pitch(work, operand) for operand in work.inputs[:2]))
-        return Product(
-            work, target, work.batches, work.m, work.n, work.k, not work.trans_b, _result(work).stageable, pitch
-        )
+        self.k, self.n_major_b = work.k, not work.trans_b
+        self.pitch = math.gcd(*map(self._pitch, work.inputs[:2]))
 
-    def schedule(self, work: Matmul, target: Cuda, knobs: Knobs) -> Program:
-        call = Call(work)
-        left, right = (_readable(call, work, operand) for operand in work.inputs[:2])
-        ProductKernel(call, Blocking(self.product(work, target), **knobs), left, right, _result(work)).write()
-        return call.program()
+    def operands(self, call: Call) -> list[Matrices]:
+        return [self._readable(call, operand) for operand in self.work.inputs[:2]]
 
+    def _pitch(self, operand: Operand) -> int:
+        """The length of its rows as TMA reads them: longer than they are, if they need copying to be aligned."""
+        *_, rows, columns = operand.shape
+        return padded(self.batches * rows, columns) if columns % ROW_MULTIPLE else columns
 
-def _result(work: Matmul) -> Result:
-    return Result("out", work.out_dtype, work.batches, work.m, work.n)
-
-
-def _pitch(work: Matmul, operand: Operand) -> int:
-    """The length of its rows as TMA reads them: longer than they are, if they need copying to be aligned."""
-    *_, rows, columns = operand.shape
-    return padded(work.batches * rows, columns) if columns % ROW_MULTIPLE else columns
+    def _readable(self, call: Call, operand: Operand) -> Matrices:
+        memory, (*_, rows, columns), pitch = operand.name, operand.shape, self._pitch(operand)
+        if pitch > columns:
+            memory = relayout(call, dense(memory, rows, columns), (1, self.batches * rows, columns), pitch).memory
+        return Matrices(memory, operand.dtype, self.batches, rows, pitch)
 
 
-def _readable(call: Call, work: Matmul, operand: Operand) -> Matrices:
-    memory, (*_, rows, columns), pitch = operand.name, operand.shape, _pitch(work, operand)
-    if pitch > columns:
-        memory = relayout(call, memory, work.batches * rows, columns, pitch, lambda row, at: (row * columns + at, True))
-    return Matrices(memory, work.dtype, work.batches, rows, pitch)
+@register
+class MatmulWgmma(TmaGemmFamily):
+    op = "matmul"
+    gemm = _MatmulGemm

@@ -21,7 +21,7 @@ def pitch(chunks: int) -> int:
 
 
 class SharedTile:
-    """`stages` copies of `rows` rows of `chunks` chunks. The same chunk of any 8 rows in a row covers all the banks."""
+    """`stages` copies of `rows` rows of `chunks` chunks. The same chunk of 8 successive rows covers all the banks."""
 
     def __init__(self, writer: KernelWriter, stages: int, rows: int, chunks: int) -> None:
         self._writer, self._rows, self._chunks = writer, rows, chunks
@@ -31,29 +31,29 @@ class SharedTile:
     def fill(self, stage: Index, source: Callable[[Index, Index], tuple[Expression, Any]], absent: int = 0) -> None:
         """Start the copies. `source(row, chunk)` gives an address, and whether to read it or write `absent`."""
         writer, total = self._writer, self._rows * self._chunks
-        for turn in writer.unrolled("turn", ceil_div(total, writer.threads)):
+        for each in writer.unrolled("each", ceil_div(total, writer.threads)):
             if writer.threads % self._chunks == 0:
                 # Written so that nvcc sees that a thread keeps to one column.
                 row, chunk = coordinates(writer, writer.thread, writer.threads, self._chunks)
-                row = writer.let("row", row + turn * (writer.threads // self._chunks))
+                row = writer.let("row", row + each * (writer.threads // self._chunks))
             else:
-                row, chunk = coordinates(writer, turn * writer.threads + writer.thread, total, self._chunks)
+                row, chunk = coordinates(writer, each * writer.threads + writer.thread, total, self._chunks)
             for _ in writer.when(both(total % writer.threads == 0 or row < self._rows)):
-                (address, valid), place = source(row, chunk), writer.let("place", self._address(stage, row, chunk))
+                (address, valid), shared = source(row, chunk), writer.let("to", self._address(stage, row, chunk))
                 if valid is not True and not absent:
-                    writer.evaluate(ptx_memory.copy_async(place, address, select(valid, CHUNK, 0)))
+                    writer.evaluate(ptx_memory.copy_async(shared, address, select(valid, CHUNK, 0)))
                     continue
                 for present in writer.cases(valid):
-                    copy = ptx_memory.copy_async(place, address)
-                    writer.evaluate(copy if present else ptx_memory.store("shared", place, [repeated(absent)] * 4))
+                    copy = ptx_memory.copy_async(shared, address)
+                    writer.evaluate(copy if present else ptx_memory.store("shared", shared, [repeated(absent)] * 4))
 
-    def load_left(self, words: mma.Fragment, stage: Index, row: Index, chunk: Index) -> None:
-        """One mma's left factor, from 16 rows and two chunks."""
+    def load_a(self, words: mma.Fragment, stage: Index, row: Index, chunk: Index) -> None:
+        """One mma's A fragment, from 16 rows and two chunks."""
         lane = self._lane
         self._writer.evaluate(mma.load_matrices(words, self._address(stage, row + lane % 16, chunk + lane // 16)))
 
-    def load_right(self, words: mma.Fragment, stage: Index, row: Index, chunk: Index, transposed: bool = False) -> None:
-        """Two mmas' right factors. The tile's rows are their columns, or if `transposed` their terms."""
+    def load_b(self, words: mma.Fragment, stage: Index, row: Index, chunk: Index, transposed: bool = False) -> None:
+        """Two mmas' B fragments. The tile's rows lie along n, or if `transposed` along k."""
         lane = self._lane
         down, across = (lane % 16, lane // 16) if transposed else (lane // 16 * 8 + lane % 8, lane // 8 % 2)
         self._writer.evaluate(mma.load_matrices(words, self._address(stage, row + down, chunk + across), transposed))
