@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 
 import tilescout as ts
+from tilescout.backends.cuda import toolchain
 from tilescout.deploy import load
-from tilescout.measure import cuda_toolchain
 
 MATMUL = "matmul:m=16,n=48,k=32,const_b=1,bias=1,act=gelu"
 CONV = "conv2d:n=1,ic=8,h=8,w=8,oc=8,kernel=3"
@@ -42,5 +42,5 @@ ts.compile("model.onnx").export("model.tsk")
 np.testing.assert_allclose(load("model.tsk")(np.ones((4, 4), "f"))["y"], 0.25)
 assert ts.build("matmul:m=8,n=8,k=8,dtype=bfloat16").checked
 
-cuda_toolchain.find_tool = lambda name: None  # as on a machine without nvcc
+toolchain.find_tool = lambda name: None  # as on a machine without nvcc
 ts.build("matmul:m=64,n=64,k=64,dtype=float16", "cuda:sm_80").export("cuda.tsk")

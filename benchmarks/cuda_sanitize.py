@@ -10,8 +10,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import tilescout as ts
+from tilescout.backends.cuda import tools
 from tilescout.logs.store import Store
-from tilescout.measure import cuda_tools
 from tilescout.measure.program import compile_program, write_program
 from tilescout.search.job_files import read_workloads
 from tilescout.space import Candidate, Space
@@ -63,7 +63,7 @@ def main() -> None:
             )
         with ThreadPoolExecutor() as pool:
             runs = list(pool.map(lambda pair: (pair[0], compile_program(pair[1], pair[0], target)), programs))
-        complaint = cuda_tools.sanitize(runs, tool)
+        complaint = tools.sanitize(runs, tool)
         print(complaint or f"{tool}: all {len(runs)} kernels pass", flush=True)
         return complaint
 

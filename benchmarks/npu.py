@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 
 import tilescout as ts
+from tilescout.backends.npu.model import calibration
+from tilescout.backends.npu.model.measurements import Measured, read_measurements
+from tilescout.backends.npu.model.timing import time_program
+from tilescout.exploration.validate import validate
 from tilescout.measure.program import write_program
-from tilescout.npu import calibration
-from tilescout.npu.measurements import Measured, read_measurements
-from tilescout.npu.timing import time_program
 from tilescout.report import units
-from tilescout.report.validate import validate
 from tilescout.space import Space
 
 # Where each fit starts, so that no fold inherits anything from the shipped constants: documented ceilings, or round.

@@ -8,9 +8,9 @@ from typing import Any, Self
 from tvm.s_tir import TensorIntrin
 from tvm.script import tirx as T
 
+from tilescout.backends.npu.target import Npu
 from tilescout.ops import Workload
 from tilescout.ops.block_float import MANTISSA_BITS
-from tilescout.targets.npu import Npu
 
 # Memory scopes. Anything else is DRAM.
 L1 = "global.l1"

@@ -14,10 +14,10 @@ import tvm
 from tvm.s_tir import meta_schedule
 from tvm.s_tir.meta_schedule import _ffi_api
 
+from tilescout.backends import Target
 from tilescout.errors import ScheduleError
 from tilescout.ops import Workload
 from tilescout.space import STOCK, Family, Knobs, Ranges
-from tilescout.targets import Target
 
 _STEMS = {"SamplePerfectTile": "tile", "SampleCategorical": "unroll", "SampleComputeLocation": "location"}
 # Inlined, at the root, or under one of the consumer's first loops. MetaSchedule moves it to the nearest legal place.

@@ -9,10 +9,10 @@ from typing import Any
 
 import tvm
 
+from tilescout.backends import Target
 from tilescout.errors import ScheduleError
 from tilescout.ops import Workload
 from tilescout.space import Family, Knobs, Ranges
-from tilescout.targets import Target
 
 _ANNOTATION = re.compile(r"meta_schedule\.\w+|pragma_(auto_unroll_max_step|unroll_explicit)|software_pipeline_\w+")
 # Names of variables, blocks, scopes and intrinsics. Serialised expressions never match.

@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from folders import ROOT
 
 from tilescout.logs.store import Store
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -3,11 +3,11 @@
 import dataclasses
 import json
 import shutil
-from pathlib import Path
 
 import cuda_cases
 import numpy as np
 import pytest
+from folders import FIXTURES
 from tvm import te
 
 import tilescout as ts
@@ -16,7 +16,6 @@ from tilescout.deploy.archive import Archive
 from tilescout.logs.store import Store
 from tilescout.space import Space
 
-FIXTURES = Path(__file__).parent / "fixtures"
 # Three trials of every family on every kind of target, from a Xeon held to AVX2, an H100 and the Wormhole model.
 LOG = FIXTURES / "log_format_1_families.jsonl"
 LINES = [json.loads(line) for line in LOG.read_text().splitlines()]

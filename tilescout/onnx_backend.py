@@ -10,8 +10,8 @@ from onnx.backend import base
 from tilescout.deploy.model import Model
 from tilescout.errors import ModelError, OperandError, TargetError
 from tilescout.graph.compile import compile as compile_model
-from tilescout.graph.importer import require_supported
-from tilescout.graph.reader import OnnxFile
+from tilescout.graph.onnx.importer import require_supported
+from tilescout.graph.onnx.reader import OnnxFile
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

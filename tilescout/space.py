@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
+from tilescout.backends import Target
 from tilescout.errors import Error, ScheduleError, suggest
 from tilescout.ops import Workload
-from tilescout.targets import Target
 
 # A knob's value is an int or a str.
 Knobs = dict[str, Any]

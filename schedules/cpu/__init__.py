@@ -1,17 +1,5 @@
 """Schedule families for CPUs. Importing one registers it."""
 
-from tilescout.schedules.cpu import (  # noqa: F401
-    attention_decode,
-    attention_fused,
-    attention_plain,
-    conv_depthwise,
-    conv_direct,
-    conv_im2col,
-    conv_planes,
-    conv_pointwise,
-    conv_transposed,
-    conv_winograd,
-    matmul_dot,
-    matmul_packed,
-    matmul_stream,
-)
+from tilescout.schedules.cpu.attention import decode, fused, plain  # noqa: F401
+from tilescout.schedules.cpu.conv import depthwise, direct, im2col, planes, pointwise, transposed, winograd  # noqa: F401
+from tilescout.schedules.cpu.gemm import dot, packed, stream  # noqa: F401

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tilescout.intrinsics.atomic import FETCH_INCREMENT, fetch_increment
+from tilescout.intrinsics.cpu.atomic import FETCH_INCREMENT, fetch_increment
 from tilescout.schedules.writer import Index, Writer, larger
 
 State = TypeVar("State")

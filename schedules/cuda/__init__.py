@@ -1,10 +1,10 @@
 """Schedule families for CUDA GPUs. Importing one registers it."""
 
-from tilescout.schedules.cuda import (  # noqa: F401
-    attention_mma,
-    attention_simt,
-    depthwise,
-    gemm_mma,
-    gemm_simt,
-    hopper_families,
-)
+import tilescout.schedules.cuda.simt.attention
+import tilescout.schedules.cuda.simt.depthwise
+import tilescout.schedules.cuda.simt.gemm
+import tilescout.schedules.cuda.sm80.attention
+import tilescout.schedules.cuda.sm80.gemm
+import tilescout.schedules.cuda.sm90.attention.family
+import tilescout.schedules.cuda.sm90.gemm.conv
+import tilescout.schedules.cuda.sm90.gemm.matmul  # noqa: F401

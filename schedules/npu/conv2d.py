@@ -5,6 +5,8 @@ from typing import Any, Generic, TypeVar
 
 from tvm import tirx
 
+from tilescout.backends.npu.keys import ELEMENT_BYTES
+from tilescout.backends.npu.target import Npu
 from tilescout.intrinsics.npu import unit_type
 from tilescout.ops import Conv2d
 from tilescout.ops.conv2d import Convolution
@@ -13,8 +15,6 @@ from tilescout.schedules.npu.family import beyond_one_block
 from tilescout.schedules.npu.stages import GemmShape, GemmView, Stages, compute, replace_loads
 from tilescout.schedules.writer import ceil_div
 from tilescout.space import Knobs, register
-from tilescout.targets.npu import Npu
-from tilescout.targets.npu_keys import ELEMENT_BYTES
 
 ConvolutionT = TypeVar("ConvolutionT", bound=Convolution)
 

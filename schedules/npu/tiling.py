@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilescout.backends.npu.keys import BLOCK_FLOATS
 from tilescout.intrinsics import npu
 from tilescout.ops import Workload
-from tilescout.schedules.npu.plan import NpuBlocking
-from tilescout.targets.npu_keys import BLOCK_FLOATS
+from tilescout.schedules.npu.blocking import NpuBlocking
 
 
 @dataclass(frozen=True)

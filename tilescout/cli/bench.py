@@ -13,7 +13,7 @@ from tilescout.cli.output import note, say, say_json, say_table
 from tilescout.report import units
 
 if TYPE_CHECKING:
-    from tilescout.report.bench import Benchmark
+    from tilescout.exploration.bench import Benchmark
 
 
 def bench(
@@ -36,7 +36,7 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time the kernels that the log gives against the libraries that are installed."""
-    from tilescout.report.baseline import Baseline
+    from tilescout.exploration.baseline import Baseline
     from tilescout.search.job_files import read_workloads
 
     works, machine = read_workloads(workloads), tilescout.target(target, threads)

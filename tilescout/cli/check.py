@@ -31,8 +31,8 @@ def check(
 ) -> None:
     """Compare a compiled model with ONNX Runtime, layer by layer. The exit status is 1 if a layer diverges."""
     options.skip_torch()
-    from tilescout.graph.reader import parse_shape_options
-    from tilescout.report.check import check_model
+    from tilescout.exploration.models.check import check_model
+    from tilescout.graph.onnx.reader import parse_shape_options
 
     options.load_plugins(plugins)
     result = check_model(

@@ -33,7 +33,7 @@ def explain(
 ) -> None:
     """Show the schedule that build picks, its generated code, and what limits it."""
     options.skip_torch()
-    from tilescout.report.explain import Explanation, write_timeline
+    from tilescout.exploration.explain import Explanation, write_timeline
 
     options.load_plugins(plugins)
     given: dict[str, Any] = {"family": family, "knobs": _knobs(knobs), "shapes": shapes, "profile": profile}

@@ -68,7 +68,7 @@ def _export_kernel(
 def _export_model(
     path: str, shapes: list[str] | None, output: Path, settings: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
-    from tilescout.graph.reader import parse_shape_options
+    from tilescout.graph.onnx.reader import parse_shape_options
 
     if output.resolve() == Path(path).resolve():
         raise ArchiveError(f"Writing {output} would replace the model. Choose another name.")

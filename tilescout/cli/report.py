@@ -28,8 +28,9 @@ def report(
     if output.suffix.lower() not in (".html", ".htm"):
         # Which also keeps a slip of the hand from replacing a log.
         raise Error(f"The report is a web page, so its name must end in .html, and {output} does not.")
+    from tilescout.exploration import baseline
     from tilescout.logs.store import Store
-    from tilescout.report import baseline, page
+    from tilescout.report import page
 
     store = Store(logs)
     entries, saved = page.read_entries(store), baseline.read_results(results) if results else []

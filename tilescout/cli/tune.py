@@ -12,8 +12,8 @@ from tilescout.measure.imports import hide_from_tvm
 from tilescout.report import units
 
 if TYPE_CHECKING:
+    from tilescout.exploration.gain import Gain
     from tilescout.ops import Workload
-    from tilescout.report.gain import Gain
     from tilescout.search.job_files import Plan
     from tilescout.search.result import Result
 
@@ -93,7 +93,7 @@ def _add_models(plan: "Plan", models: list[str], shapes: list[str], settings: di
 def _report_one(result: "Result | Error", measured_here: bool, as_json: bool) -> None:
     if isinstance(result, Error):
         raise result
-    from tilescout.report.gain import fresh_gain, logged_gain
+    from tilescout.exploration.gain import fresh_gain, logged_gain
 
     gain = fresh_gain(result) if measured_here and result.target.kind == "cpu" else logged_gain(result)
     if as_json:
@@ -109,7 +109,7 @@ def _as_json(result: "Result", gain: "Gain") -> dict[str, Any]:
 
 
 def _report_job(outcomes: "dict[Workload, Result | Error]", as_json: bool) -> None:
-    from tilescout.report.gain import logged_gain
+    from tilescout.exploration.gain import logged_gain
 
     results = {work: each for work, each in outcomes.items() if not isinstance(each, Error)}
     failures = {work: str(each) for work, each in outcomes.items() if work not in results}

@@ -25,7 +25,7 @@ def validate(
     if output and output.suffix.lower() != ".toml":
         raise Error(f"--output must end in .toml, so that npu:{output} is a target.")
     options.skip_torch()
-    from tilescout.report.validate import validate as compare
+    from tilescout.exploration.validate import validate as compare
 
     result = compare(file, target, fit)
     if output:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilescout.deploy.artifact import Operand, numpy_type
-from tilescout.deploy.runtime import ffi, runtime_function
+from tilescout.deploy.cpu.runtime import ffi, runtime_function
 from tilescout.errors import OperandError
 
 CACHE_LINE = 64

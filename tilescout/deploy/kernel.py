@@ -7,9 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilescout.deploy import arrays, host, runtime
+from tilescout.deploy import arrays, host
 from tilescout.deploy.archive import Archive
 from tilescout.deploy.artifact import Artifact, Operand, numpy_type
+from tilescout.deploy.cpu import runtime
 from tilescout.errors import ArchiveError, OperandError, TargetError, suggest
 
 
@@ -31,7 +32,7 @@ class Kernel:
     def create(artifact: Artifact, about: dict[str, Any], threads: int | None = None) -> "Kernel":
         """A kernel of the class that suits the artifact's device."""
         if artifact.device == "cuda":
-            return importlib.import_module("tilescout.deploy.cuda").CudaKernel(artifact, about, threads)
+            return importlib.import_module("tilescout.deploy.cuda.kernel").CudaKernel(artifact, about, threads)
         return Kernel(artifact, about, threads)
 
     @staticmethod

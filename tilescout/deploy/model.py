@@ -28,7 +28,7 @@ class Model:
             self.threads = plan.threads if threads is None else host.thread_count(threads)
             self._inputs = {place.name: (place, numpy_type(place.dtype)) for place in plan.inputs}
             if runnable:
-                module = importlib.import_module(f"tilescout.deploy.model_{'cuda' if plan.device == 'cuda' else 'cpu'}")
+                module = importlib.import_module(f"tilescout.deploy.{'cuda' if plan.device == 'cuda' else 'cpu'}.model")
                 self._executor = module.Executor(plan, archive, self.threads)
                 self._run = self._executor.sequence(plan.steps)
         except TargetError:

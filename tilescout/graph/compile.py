@@ -1,17 +1,17 @@
 """`tilescout.compile`: an ONNX model as one callable, from the best kernels that the log knows."""
 
-from tilescout import targets
+from tilescout import backends
+from tilescout.backends import Target
 from tilescout.deploy.model import Model
-from tilescout.graph.assemble import assemble
-from tilescout.graph.code import code_for
-from tilescout.graph.optimise import optimised_graph
-from tilescout.graph.probe import step_tensors
-from tilescout.graph.reader import OnnxFile, Shapes, Source
+from tilescout.graph.check.probe import step_tensors
+from tilescout.graph.check.verify import verify
+from tilescout.graph.lower.assemble import assemble
+from tilescout.graph.lower.code import code_for
+from tilescout.graph.onnx.reader import OnnxFile, Shapes, Source
+from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.graph.tensor import Graph
-from tilescout.graph.verify import verify
 from tilescout.logs.store import Folder, Store
 from tilescout.ops import Conv2d
-from tilescout.targets import Target
 
 # The host simulates this much of an NPU's arithmetic in about five seconds.
 _MOST_SIMULATED_FLOPS = 2e10
@@ -34,7 +34,7 @@ def compile(
     The model is run once against the graph as it is written, unless `check` is false. `winograd=False` keeps its
     convolutions to plain sums.
     """
-    machine, store, file = targets.resolve(target, threads), Store(logs), OnnxFile.read(model)
+    machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(model)
     graph = optimised_graph(file, shapes, machine, store)
     if not winograd:
         rule_out_winograd(graph)
@@ -58,7 +58,7 @@ def rule_out_winograd(graph: Graph) -> None:
 def _check(model: Model, file: OnnxFile, graph: Graph, target: Target, store: Store) -> None:
     """Where the model itself cannot run, its graph still can: built for this CPU, it shows a wrong rewrite."""
     obstacle = _obstacle(graph, target)
-    runs = compile_graph(graph, file.name, targets.resolve("cpu", None), store) if obstacle else model
+    runs = compile_graph(graph, file.name, backends.resolve("cpu", None), store) if obstacle else model
     findings = verify(file, graph, runs)
     how = f"against {findings.against}, on sample inputs"
     if obstacle:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from tilescout.backends import Target
 from tilescout.errors import LogError
 from tilescout.space import Candidate, Knobs
 from tilescout.tables import MOST_DEPTH, levels
-from tilescout.targets import Target
 from tilescout.version import VERSION, tvm_version
 
 FORMAT_VERSION = 1

@@ -11,11 +11,11 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from tilescout.backends import KINDS
 from tilescout.errors import LogError
 from tilescout.logs import files
 from tilescout.logs.record import Record, fastest, may_replace, replaced
 from tilescout.logs.store import Store
-from tilescout.targets import KINDS
 
 _LINES_A_WRITE = 2000
 # A built-in family's knobs are legal or not. A user's family may have been edited since any of its records.

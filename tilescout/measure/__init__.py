@@ -3,9 +3,9 @@
 import importlib
 from types import ModuleType
 
-from tilescout.targets import Target
+from tilescout.backends import Target
 
 
 def backend(target: Target) -> ModuleType:
     """The module for a kind of target. It has `compile_program(program, work, target)` and a class `Rig`."""
-    return importlib.import_module(f"tilescout.measure.{target.kind}")
+    return importlib.import_module(f"tilescout.backends.{target.kind}.compiler")

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tilescout.backends import Target
 from tilescout.deploy.artifact import Artifact
 from tilescout.measure import backend, user_code
 from tilescout.measure.imports import hide_from_tvm
 from tilescout.measure.rig import Leader, Measurement, Rig
 from tilescout.ops import Workload
 from tilescout.space import Family, Knobs
-from tilescout.targets import Target
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def load_compiler(target: Target, overlapping: bool) -> None:
         os.nice(5)
     # It takes up to a second, and TVM wants it only for arrays, which a builder never has.
     hide_from_tvm("ml_dtypes")
-    for module in ("measure.program", "measure.toolchain", f"schedules.{target.kind}"):
+    for module in ("measure.program", "backends.cpu.toolchain", f"schedules.{target.kind}"):
         importlib.import_module(f"tilescout.{module}")
 
 

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
 
+from tilescout.backends import Target
 from tilescout.deploy import host
 from tilescout.errors import TuningError
 from tilescout.measure import jobs, user_code
@@ -21,7 +22,6 @@ from tilescout.measure.trial import Lab, OutOfTime, Trial
 from tilescout.measure.worker import Worker, WorkerFailure
 from tilescout.ops import Workload
 from tilescout.space import Candidate
-from tilescout.targets import Target
 
 # A CPU kernel builds about as fast as it is timed, so more builders would idle. A GPU kernel takes a hundred times
 # longer to build than to time.

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import psutil
 
+from tilescout.backends import Target
 from tilescout.errors import WorkloadError
 from tilescout.measure import backend
 from tilescout.ops import Workload
-from tilescout.targets import Target
 
 
 def require_memory(work: Workload, target: Target) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from tilescout.backends import Target
 from tilescout.deploy.artifact import Artifact
 from tilescout.errors import ScheduleError
 from tilescout.measure import backend
@@ -12,7 +13,6 @@ from tilescout.measure.faults import require_sound_machine
 from tilescout.ops import Workload
 from tilescout.schedules import stock_trace
 from tilescout.space import Family, Knobs, Program
-from tilescout.targets import Target
 
 
 def write_program(family: Family[Any, Any], work: Workload, target: Target, knobs: Knobs) -> Program:

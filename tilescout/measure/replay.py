@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tilescout.backends import Target
 from tilescout.measure.trial import Lab, Trial
 from tilescout.ops import Workload
 from tilescout.space import Candidate, Space
-from tilescout.targets import Target
 
 # Each recorded point's seconds, or None where it failed.
 Timings = Mapping[Candidate, float | None]

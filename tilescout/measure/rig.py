@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilescout.backends import Target
 from tilescout.deploy.arrays import as_numpy
 from tilescout.deploy.artifact import Artifact, Operand, numpy_type
 from tilescout.deploy.kernel import Kernel
@@ -15,7 +16,6 @@ from tilescout.measure import guards, timing
 from tilescout.ops import Workload
 from tilescout.ops.corner import is_small
 from tilescout.ops.edge_cases import Case, edge_cases
-from tilescout.targets import Target
 
 _TURN_SECONDS = 0.002
 # After this many rounds, a candidate this many times slower than the leader is dropped. The last entry ends any race.

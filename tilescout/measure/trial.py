@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tilescout.backends import Target
 from tilescout.errors import Error, TargetError, TuningError
 from tilescout.measure.jobs import Built
 from tilescout.measure.rig import Leader, Measurement
@@ -14,7 +15,6 @@ from tilescout.measure.timing import bounded_score
 from tilescout.measure.worker import WorkerFailure
 from tilescout.ops import Workload
 from tilescout.space import Candidate, Family, Knobs
-from tilescout.targets import Target
 
 _CONNECT_SECONDS = 10
 

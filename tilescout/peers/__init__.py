@@ -11,10 +11,10 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from tilescout.backends import Target
 from tilescout.errors import Error, suggest
 from tilescout.measure.timing import Call
 from tilescout.ops import Workload
-from tilescout.targets import Target
 
 # For each kind of target: a peer's name, its module here or `module:function`, and the packages that it needs.
 PEERS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {

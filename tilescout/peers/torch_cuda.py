@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tilescout.measure.cuda_lock import exclusive
+from tilescout.backends.cuda.lock import exclusive
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Conv2d, Matmul, Workload
 from tilescout.peers import Unsupported

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilescout.measure.cuda_clock import cold_clock
+from tilescout.backends.cuda.clock import cold_clock
 from tilescout.measure.timing import Call
 from tilescout.ops import Matmul, Workload
 from tilescout.peers import Unsupported

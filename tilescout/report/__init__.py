@@ -1,1 +1,1 @@
-"""Comparisons and explanations, as data and for display."""
+"""Plots, tables and the HTML page."""

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilescout import targets
+from tilescout import backends
 from tilescout.errors import Error, LogError
+from tilescout.exploration import baseline
+from tilescout.exploration.bench import Benchmark, bench
 from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Store
-from tilescout.report import baseline, units
-from tilescout.report.bench import Benchmark, bench
+from tilescout.report import units
 from tilescout.report.display import Picture, Table, Text, as_html, escape
 from tilescout.report.frames import flops_of
 from tilescout.report.history import FAILURE_HEADINGS, History, failures
@@ -89,7 +90,7 @@ def add_libraries(
             continue
         try:
             kind, threads = str(entry.target.get("kind")), entry.target.get("threads")
-            machine = targets.resolve(kind, threads if kind == "cpu" else None)
+            machine = backends.resolve(kind, threads if kind == "cpu" else None)
             if machine.identity != entry.target:
                 entry.untimed = "another machine's"
             elif time.monotonic() < deadline:

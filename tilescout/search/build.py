@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tilescout import targets
+from tilescout import backends
+from tilescout.backends import Target
 from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.kernel import Kernel
 from tilescout.errors import BuildError, Error, ScheduleError, TuningError, suggest
@@ -24,7 +25,6 @@ from tilescout.search.model import CostModel
 from tilescout.search.strategies import guesses
 from tilescout.search.transfer import best_knobs, neighbours
 from tilescout.space import Candidate, Program, Space
-from tilescout.targets import Target
 
 # From the most trusted down. `require` names the least that will do.
 _ORIGINS = ("tuned", "transferred", "default")
@@ -71,7 +71,7 @@ def build(
 
     `require="tuned"` raises instead of guessing. `family` alone narrows the choice; with `knobs` it is exact.
     """
-    work, machine = as_workload(workload), targets.resolve(target, threads)
+    work, machine = as_workload(workload), backends.resolve(target, threads)
     return choose(work, machine, Store(logs), require, family, knobs).kernel()
 
 

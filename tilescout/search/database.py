@@ -12,6 +12,7 @@ import tvm
 from tvm.s_tir import meta_schedule
 
 from tilescout import ops
+from tilescout.backends import Target
 from tilescout.errors import Error, LogError
 from tilescout.logs.files import LogWarning
 from tilescout.logs.record import Record
@@ -22,7 +23,6 @@ from tilescout.ops import Workload
 from tilescout.ops.function import Function, as_workload
 from tilescout.schedules import stock_trace
 from tilescout.space import Program
-from tilescout.targets import Target
 
 _FILES = ("database_workload.json", "database_tuning_record.json")
 

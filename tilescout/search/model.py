@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from tilescout.backends import Target
 from tilescout.errors import Error
 from tilescout.logs.record import Record, fastest
 from tilescout.search.features import Features, Row, columns_of, matrix
 from tilescout.search.transfer import Neighbour
 from tilescout.space import Candidate, Space, families
-from tilescout.targets import Target
 
 # With fewer trials than this, trees only repeat the mean.
 _FEWEST_RECORDS = 4

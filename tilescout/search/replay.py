@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from tilescout.backends import Target
 from tilescout.logs.record import Record
 from tilescout.logs.store import Store
 from tilescout.measure.replay import RecordedSpace, ReplayLab, Timings
@@ -9,7 +10,6 @@ from tilescout.ops import Workload
 from tilescout.search import metaschedule
 from tilescout.search.job import Job
 from tilescout.search.session import Session
-from tilescout.targets import Target
 
 
 def replay(

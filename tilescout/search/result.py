@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tilescout.backends import Target
 from tilescout.logs.record import Record, ranked
 from tilescout.ops import Workload
-from tilescout.targets import Target
 
 
 @dataclass(frozen=True)

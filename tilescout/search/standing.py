@@ -3,13 +3,13 @@
 import contextlib
 import functools
 
-from tilescout import ops, targets
+from tilescout import backends, ops
+from tilescout.backends import Target
 from tilescout.errors import Error
 from tilescout.logs.record import Record
 from tilescout.logs.upkeep import Standing
 from tilescout.search.history import History
 from tilescout.space import STOCK, Space, built_in_names
-from tilescout.targets import Target
 
 
 class Judge:
@@ -40,8 +40,8 @@ def _space_of(record: Record) -> Space | None:
 @functools.cache
 def _targets(kind: str, threads: int) -> list[Target]:
     found = []
-    for name in (each for each in targets.names() if each.partition(":")[0] == kind):
+    for name in (each for each in backends.names() if each.partition(":")[0] == kind):
         # Such as `cuda`, on a machine that has no GPU.
         with contextlib.suppress(Error):
-            found.append(targets.resolve(name, threads))
+            found.append(backends.resolve(name, threads))
     return found

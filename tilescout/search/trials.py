@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from tilescout.backends import Target
 from tilescout.errors import ScheduleError
 from tilescout.logs.record import Record
 from tilescout.logs.store import Store
@@ -15,7 +16,6 @@ from tilescout.ops import Workload
 from tilescout.search.session import Session
 from tilescout.search.tune import require_runnable
 from tilescout.space import Candidate, Family, Knobs, Ranges, Space
-from tilescout.targets import Target
 
 
 def run_trials(

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tilescout import targets
+from tilescout import backends
+from tilescout.backends import Target
 from tilescout.errors import Error, TargetError, TuningError, suggest
 from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Folder, Store
@@ -21,7 +22,6 @@ from tilescout.search.job import Entry, Job
 from tilescout.search.result import Progress, Result
 from tilescout.search.session import Session
 from tilescout.space import Space
-from tilescout.targets import Target
 
 DEFAULT_TRIALS = 64
 
@@ -115,14 +115,14 @@ def _lab(target: str | Target, threads: int | None, ray: str | None, rpc: str | 
     if ray is not None and rpc is not None:
         raise TuningError("Measure either on a Ray cluster or on a board: give ray or rpc, not both.")
     if ray is not None:
-        from tilescout.measure.cluster import connect
+        from tilescout.measure.remote.cluster import connect
 
         return connect(ray, target, threads)
     if rpc is not None:
-        from tilescout.measure.board import connect
+        from tilescout.measure.remote.board import connect
 
         return connect(rpc, target, threads)
-    machine = targets.resolve(target, threads)
+    machine = backends.resolve(target, threads)
     require_runnable(machine)
     return LocalLab(machine), machine
 

@@ -1,0 +1,30 @@
+"""The warp-wide tensor core instructions of sm_80 and later.
+
+One mma accumulates 16 rows by 8 columns, over 32 bytes of k. With `lane = 4 * g + q`, a thread holds the accumulators
+at rows g and g + 8 and columns 2q and 2q + 1, and word q of each 16 bytes of A's row g or B's column g.
+"""
+
+from collections.abc import Sequence
+
+from tilescout.intrinsics.ptx import Expression, Updated, Written, instruction
+from tilescout.intrinsics.ptx.arithmetic import PTX_TYPES
+
+ROWS, COLUMNS, DEPTH_BYTES = 16, 8, 32
+TYPES = ("float16", "bfloat16", "int8", "uint8")
+Fragment = Sequence[Expression]
+
+
+def multiply(accumulators: Fragment, a: Fragment, b: Fragment, dtype: str) -> Expression:
+    """accumulators[4] += a[4] @ b[2]. `dtype` is A's; a B of bytes is signed."""
+    name = PTX_TYPES[dtype]
+    form = (
+        f"m16n8k32.row.col.s32.{name}.s8.s32" if dtype.endswith("int8") else f"m16n8k16.row.col.f32.{name}.{name}.f32"
+    )
+    text = f"mma.sync.aligned.{form} $sums, $left, $right, $sums;"
+    return instruction(text, memory=False, sums=Updated(accumulators), left=a, right=b)
+
+
+def load_matrices(words: Fragment, address: Expression, transposed: bool = False) -> Expression:
+    """Four 8x8 matrices of 16-bit values from shared memory. Lane 8i + r gives the address of row r of matrix i."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 $words, [$address];"
+    return instruction(text, words=Written(words), address=address)

@@ -1,0 +1,260 @@
+"""Attention with an online softmax, which holds the scores of one block of keys at a time.
+
+Vectors run along the queries, so the softmax needs no sum across lanes, and keys and values are read where they lie.
+"""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tilescout.backends.cpu.target import Cpu
+from tilescout.intrinsics.cpu.elementary import LOG2_E, exp2
+from tilescout.intrinsics.vector import Expression, narrow, splat, transpose
+from tilescout.ops.attention import Attention
+from tilescout.schedules.cpu.attention.heads import HIDDEN, Heads
+from tilescout.schedules.cpu.attention.softmax import NO_PEAK, normaliser, weight
+from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
+from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel
+from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
+from tilescout.schedules.cpu.matrix import Matrix, copy_rows, fill_with, pack_transposed
+from tilescout.schedules.cpu.tasks import each_task_with, unflatten, useful_threads
+from tilescout.schedules.writer import Index, Register, ceil_div, index, larger, smaller
+from tilescout.space import Family, Knobs, Program, Ranges, register
+
+
+def _tiles(work: Attention, target: Cpu) -> TileSpace:
+    return TileSpace(target, work.v_dim, work.q_len)
+
+
+@register
+class Fused(Family[Attention, Cpu]):
+    name = "fused"
+    op = "attention"
+    target = "cpu"
+
+    def knobs(self, work: Attention, target: Cpu) -> Ranges:
+        return _tiles(work, target).ranges() | {"key_block": sizes_up_to(work.kv_len, 32, 512), "unroll": [1, 2, 4]}
+
+    def default(self, work: Attention, target: Cpu) -> Knobs:
+        """The scores take about half of L1. A narrow panel hides less behind the causal diagonal."""
+        tiles = _tiles(work, target)
+        rows, vectors = next(shape for shape in tiles.shapes() if shape[1] <= 4)
+        return {
+            "rows": rows,
+            "vectors": vectors,
+            "key_block": target.l1_bytes // 8 // (vectors * target.lanes),
+            "unroll": 2,
+        }
+
+    def check(self, work: Attention, target: Cpu, knobs: Knobs) -> None:
+        _tiles(work, target).check(knobs)
+
+    def features(self, work: Attention, target: Cpu, knobs: Knobs) -> dict[str, float]:
+        width = knobs["vectors"] * target.lanes
+        return _tiles(work, target).features(knobs) | {
+            "l1_share": 4 * (knobs["key_block"] + work.dim) * width / target.l1_bytes,
+            "padding_waste": work.causal * width / work.kv_len
+            + -knobs["key_block"] % knobs["rows"] / knobs["key_block"],
+            "tasks_per_thread": work.batch * work.heads * ceil_div(work.q_len, width) / target.threads,
+        }
+
+    def priority(self, work: Attention, target: Cpu) -> float:
+        return 2
+
+    def schedule(self, work: Attention, target: Cpu, knobs: Knobs) -> Program:
+        heads, width = Heads(work), knobs["vectors"] * target.lanes
+        writer, panels = heads.writer, ceil_div(work.q_len, width)
+        tasks, threads = work.batch * work.heads * panels, useful_threads(target.threads, work.flops)
+        for task, state in each_task_with(writer, tasks, threads, lambda: _State.allocate(heads, knobs, width)):
+            # Neighbouring tasks share their transposed mask if there is one, and else their keys.
+            if work.mask:
+                sequence, panel, head = unflatten(writer, task, sequence=work.batch, panel=panels, head=work.heads)
+            else:
+                sequence, head, panel = unflatten(writer, task, sequence=work.batch, head=work.heads, panel=panels)
+            for queries in writer.lengths(panel, work.q_len, width):
+                _Panel(heads, state, knobs, target.lanes, sequence, head, panel * width, queries).attend()
+        return heads.program()
+
+
+@dataclass(frozen=True)
+class _State:
+    """A thread's memory. Each matrix has a column for each query."""
+
+    queries: Matrix
+    scores: Matrix
+    results: Matrix
+    # Its rows are the peak, the sum of weights, the peak with this block, and the factor from the old to the new.
+    softmax: Matrix
+    mask: Matrix | None
+    mask_start: Register
+    # A block of keys or values as dense float32, where they are stored otherwise.
+    block: Matrix | None
+
+    @staticmethod
+    def allocate(heads: Heads, knobs: Knobs, width: int) -> "_State":
+        work, writer = heads.work, heads.writer
+
+        def matrix(name: str, rows: int, columns: int = width) -> Matrix:
+            return Matrix(writer.scratch(name, rows * columns), 0, columns)
+
+        copied = work.page or work.dtype != "float32"
+        return _State(
+            matrix("queries", work.dim),
+            matrix("scores", knobs["key_block"] + knobs["rows"]),
+            matrix("results", work.v_dim),
+            matrix("softmax", 4),
+            matrix("mask", work.kv_len) if work.mask else None,
+            writer.register("mask_start", -1),
+            matrix("block", knobs["key_block"], max(work.dim, work.v_dim)) if copied else None,
+        )
+
+
+_PEAK, _TOTAL, _NEXT_PEAK, _FACTOR = range(4)
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """One task: some queries of one head against all their keys."""
+
+    heads: Heads
+    state: _State
+    knobs: Knobs
+    lanes: int
+    sequence: Index
+    head: Index
+    first: Index
+    queries: int
+
+    def attend(self) -> None:
+        writer, block = self.heads.writer, self.knobs["key_block"]
+        self._start()
+        length = self.heads.length(self.sequence)
+        # Blocks that no query of the panel sees are never visited.
+        end = writer.let("end", larger(self.heads.visible(length, self.first + (self.queries - 1)), 0))
+        for number in writer.loop("block", ceil_div(end, block)):
+            start = writer.let("start", number * block)
+            keys = (
+                block if isinstance(end, int) and end % block == 0 else writer.let("keys", smaller(block, end - start))
+            )
+            self._score(self._cached("k", start, keys), start, keys, length)
+            self._weigh(keys)
+            self._mix(self._cached("v", start, keys), keys)
+        self._finish()
+
+    def _start(self) -> None:
+        heads, state, writer, work = self.heads, self.state, self.heads.writer, self.heads.work
+        source = heads.queries(self.sequence, self.head).at(self.first, 0)
+
+        def scaled(query: Index, feature: Index, count: int) -> Expression:
+            return source.floats(query, feature, count) * splat(work.scale * (LOG2_E if self._in_bits else 1), count)
+
+        pack_transposed(writer, scaled, state.queries, work.dim, self.queries, self.lanes)
+        if state.mask:
+            start = index(self.sequence * work.q_len + self.first)
+            for _ in writer.when(tirx.NE(state.mask_start.value, start)):
+                state.mask_start.set(start)
+
+                def mask(query: Index, key: Index, count: int) -> Expression:
+                    return heads.mask(self.sequence, self.first + query, key, count)
+
+                pack_transposed(writer, mask, state.mask, work.kv_len, self.queries, self.lanes)
+        fill_with(writer, state.results.array, 0, work.v_dim * state.results.row_stride, splat(0.0, 1), self.lanes)
+        for column in self._columns:
+            for row, value in ((_PEAK, NO_PEAK), (_TOTAL, 0.0), (_NEXT_PEAK, NO_PEAK)):
+                state.softmax.store(row, column, splat(value, self.lanes))
+
+    def _cached(self, name: str, start: Index, keys: Index) -> Matrix:
+        work, writer, block = self.heads.work, self.heads.writer, self.state.block
+        if block is None:
+            return self.heads.cached(name, self.sequence, self.head // work.group, start)
+        for key in writer.loop("key", keys):
+            source = self.heads.cached(name, self.sequence, self.head // work.group, start + key)
+            copy_rows(writer, source, block.at(key, 0), 1, work.dim if name == "k" else work.v_dim, self.lanes)
+        return block
+
+    def _score(self, source: Matrix, start: Index, keys: Index, length: Index) -> None:
+        state, writer, work, lanes, rows = (
+            self.state,
+            self.heads.writer,
+            self.heads.work,
+            self.lanes,
+            self.knobs["rows"],
+        )
+        for strip in writer.loop("strip", ceil_div(keys, rows)):
+            # A strip that passes the last key repeats it, which changes no peak.
+            own = [writer.let("key", smaller(strip * rows + row, keys - 1)) for row in range(rows)]
+            tile = RegisterTile(writer, lanes, rows, self.queries)
+            micro_kernel(writer, tile, [source.at(key, 0) for key in own], state.queries, work.dim, self.knobs)
+            for row, vector in tile.indices() if state.mask else ():
+                assert state.mask
+                mask = state.mask.floats(start + own[row], vector * lanes, lanes)
+                tile[row, vector] = self.heads.masked(tile[row, vector], mask)
+            seen_by_all = self.heads.visible(length, self.first) - start
+            for _ in writer.when(work.causal and own[-1] >= seen_by_all):
+                for row, vector in tile.indices():
+                    last_blind = index(own[row] - seen_by_all - vector * lanes).astype("int32")
+                    sees = tirx.Ramp(0, 1, lanes) > splat(last_blind, lanes)
+                    tile[row, vector] = tirx.Select(sees, tile[row, vector], splat(HIDDEN, lanes))
+            for vector, column in enumerate(self._columns):
+                peak = state.softmax.floats(_NEXT_PEAK, column, lanes)
+                for row in range(rows):
+                    state.scores.store(strip * rows + row, column, tile[row, vector])
+                    peak = writer.let("peak", tirx.max(tile[row, vector], peak))
+                state.softmax.store(_NEXT_PEAK, column, peak)
+
+    def _weigh(self, keys: Index) -> None:
+        writer, softmax, scores, lanes = self.heads.writer, self.state.softmax, self.state.scores, self.lanes
+        peaks = [writer.let("peak", softmax.floats(_NEXT_PEAK, column, lanes)) for column in self._columns]
+        totals = []
+        for column, peak in zip(self._columns, peaks, strict=True):
+            factor = self._weight(softmax.floats(_PEAK, column, lanes), peak)
+            softmax.store(_FACTOR, column, factor)
+            softmax.store(_PEAK, column, peak)
+            totals.append(writer.register("total", softmax.floats(_TOTAL, column, lanes) * factor))
+        for key in writer.loop("key", keys):
+            for column, peak, total in zip(self._columns, peaks, totals, strict=True):
+                weights = self._weight(scores.floats(key, column, lanes), peak)
+                scores.store(key, column, weights)
+                total.set(total.value + weights)
+        for column, total in zip(self._columns, totals, strict=True):
+            softmax.store(_TOTAL, column, total.value)
+
+    def _mix(self, values: Matrix, keys: Index) -> None:
+        state, writer, lanes = self.state, self.heads.writer, self.lanes
+        for feature, rows in writer.pieces("feature", self.heads.work.v_dim, self.knobs["rows"]):
+            tile = RegisterTile(writer, lanes, rows, self.queries)
+            for row, vector in tile.indices():
+                factor = state.softmax.floats(_FACTOR, vector * lanes, lanes)
+                tile[row, vector] = state.results.floats(feature + row, vector * lanes, lanes) * factor
+            micro_kernel(
+                writer, tile, values.transposed.at(feature, 0).rows(writer, rows), state.scores, keys, self.knobs
+            )
+            for row, vector in tile.indices():
+                state.results.store(feature + row, vector * lanes, tile[row, vector])
+
+    def _finish(self) -> None:
+        state, writer, lanes = self.state, self.heads.writer, self.lanes
+        out = self.heads.results(self.sequence, self.head).at(self.first, 0)
+        for column, queries in writer.pieces("column", self.queries, lanes):
+            factor = writer.let("factor", normaliser(state.softmax.floats(_TOTAL, column, lanes)))
+            for feature, features in writer.pieces("feature", self.heads.work.v_dim, lanes):
+                square = [state.results.floats(feature + lane, column, lanes) * factor for lane in range(features)]
+                for lane, result in enumerate(
+                    transpose(writer.let, square + square[:1] * (lanes - features))[:queries]
+                ):
+                    out.array.store(
+                        out.offset(column + lane, feature), narrow(writer.let, result, out.array.dtype), features
+                    )
+
+    def _weight(self, score: Expression, peak: Expression) -> Expression:
+        let = self.heads.writer.let
+        return let("weight", exp2(let, score - peak) if self._in_bits else weight(let, score, peak))
+
+    @property
+    def _in_bits(self) -> bool:
+        """Whether scores are scaled for powers of two at the start. An added mask could overflow in those units."""
+        return not self.heads.work.adds_mask
+
+    @property
+    def _columns(self) -> range:
+        return range(0, self.queries, self.lanes)

@@ -1,0 +1,102 @@
+"""Depthwise convolution with vectors along the channels. Taps that fall in the padding are skipped."""
+
+from collections.abc import Iterator
+
+from tilescout.backends.cpu.target import Cpu
+from tilescout.deploy.artifact import Operand
+from tilescout.errors import ScheduleError
+from tilescout.intrinsics.vector import Expression, convert, multiply_add, splat, widen
+from tilescout.ops.conv2d import Conv2d
+from tilescout.schedules.cpu.conv.channels_last import ChannelsLastOutput, read_image
+from tilescout.schedules.cpu.gemm.contraction import Frame
+from tilescout.schedules.cpu.matrix import select
+from tilescout.schedules.cpu.tasks import each_item
+from tilescout.schedules.writer import Array, Index, Writer, ceil_div, larger, round_up, smaller
+from tilescout.space import Family, Knobs, Program, Ranges, register
+
+
+@register
+class CpuDepthwise(Family[Conv2d, Cpu]):
+    name = "depthwise"
+    op = "conv2d"
+    target = "cpu"
+    algo = "direct"
+
+    def knobs(self, work: Conv2d, target: Cpu) -> Ranges:
+        if not work.groups == work.ic == work.oc:
+            raise ScheduleError("it is for groups equal to ic and oc.")
+        return {"pixels": range(1, min(work.out_w, target.registers // 2) + 1), "order": ["pixels", "channels"]}
+
+    def default(self, work: Conv2d, target: Cpu) -> Knobs:
+        return {"pixels": 6}
+
+    def priority(self, work: Conv2d, target: Cpu) -> float:
+        return 3.5
+
+    def schedule(self, work: Conv2d, target: Cpu, knobs: Knobs) -> Program:
+        lanes, taps = target.lanes, work.kernel[0] * work.kernel[1]
+        layout = Operand("weight_taps", (taps, round_up(work.oc, lanes)), work.sum_dtype, constant=True)
+
+        def widened(loaded: Expression, dtype: str) -> Expression:
+            return convert(loaded, "int32") if work.quantised else widen(loaded, dtype)
+
+        def pack(writer: Writer, weight: Array, packed: Array) -> None:
+            for tap in writer.loop("tap", taps):
+                packed.store((tap + 1) * layout.shape[1] - lanes, packed.zeros(lanes))
+                for channel in writer.loop("channel", work.oc):
+                    packed.store(
+                        tap * layout.shape[1] + channel, widened(weight.load(channel * taps + tap), weight.dtype)
+                    )
+
+        frame = Frame(work, layout, pack)
+        writer, source, output = frame.writer, read_image(frame, work, target), ChannelsLastOutput(frame, work, target)
+
+        def convolve(
+            image: Index, row: Index, column: Index, pixels: int, edge: bool, channel: Index, valid: int
+        ) -> None:
+            accumulators = [writer.register("accumulator", splat(0, lanes, work.sum_dtype)) for _ in range(pixels)]
+            top, left = row * work.stride[0] - work.pad[0], column * work.stride[1] - work.pad[1]
+            for tap_row in writer.loop("tap_row", *_taps_inside(work, 0, top)):
+                start = writer.let("start", source.offset(image, top + tap_row * work.dilation[0], left) + channel)
+                for tap in writer.loop("tap", *_taps_inside(work, 1, left)) if edge else range(work.kernel[1]):
+                    offset = (tap_row * work.kernel[1] + tap) * layout.shape[1] + channel
+                    weight = writer.let("weight", frame.weights.load(offset, lanes))
+                    for pixel, accumulator in enumerate(accumulators):
+                        offset = start + (pixel * work.stride[1] + tap * work.dilation[1]) * work.ic
+                        value = widened(source.array.load(offset, lanes, valid), source.array.dtype)
+                        if work.quantised:
+                            value -= splat(work.zero_point, lanes, "int32")
+                            accumulator.set(accumulator.value + value * weight)
+                        else:
+                            accumulator.set(multiply_add(value, weight, accumulator.value))
+            first_pixel = (image * work.out_h + row) * work.out_w + column
+            for pixel, accumulator in enumerate(accumulators):
+                output.store(accumulator.value, first_pixel + pixel, channel, valid)
+
+        # The windows of the columns from `first` up to `last` lie wholly inside the image.
+        first = min(work.out_w, ceil_div(work.pad[1], work.stride[1]))
+        last = max(first, min(work.out_w, (work.w + work.pad[1] - work.span[1]) // work.stride[1] + 1))
+
+        def each_column() -> Iterator[tuple[Index, int, bool]]:
+            for column, pixels in writer.pieces("column", last - first, knobs["pixels"]):
+                yield first + column, pixels, False
+            for column in writer.loop("edge", first + work.out_w - last):
+                yield select(column < first, column, column + (last - first)), 1, True
+
+        for image, row in each_item(writer, target.threads, 4 * work.flops, image=work.n, row=work.out_h):
+            if knobs["order"] == "pixels":
+                for columns in each_column():
+                    for channels in writer.pieces("channel", work.oc, lanes):
+                        convolve(image, row, *columns, *channels)
+            else:
+                for channels in writer.pieces("channel", work.oc, lanes):
+                    for columns in each_column():
+                        convolve(image, row, *columns, *channels)
+        output.finish()
+        return frame.program()
+
+
+def _taps_inside(work: Conv2d, axis: int, origin: Index) -> tuple[Index, Index]:
+    """The end and the start of the taps along one axis that fall in the image."""
+    size, dilation = (work.h, work.w)[axis], work.dilation[axis]
+    return smaller(work.kernel[axis], ceil_div(size - origin, dilation)), larger(0, ceil_div(-origin, dilation))

@@ -1,0 +1,48 @@
+"""What every matmul and convolution program has: parameters, an epilogue, and the packing of its weights."""
+
+from collections.abc import Callable
+
+from tilescout.deploy.artifact import Operand
+from tilescout.intrinsics.cpu.multiply_add import MultiplyAdd
+from tilescout.intrinsics.vector import Expression, constant_like, convert, widen
+from tilescout.ops.contraction import Contraction
+from tilescout.schedules.cpu.gemm.epilogue import Epilogue
+from tilescout.schedules.cpu.gemm.packed_weights import activation_offset
+from tilescout.schedules.writer import Array, Writer, module
+from tilescout.space import Program
+
+# Writes the statements that pack the caller's weights (the first array) into their layout (the second).
+Pack = Callable[[Writer, Array, Array], None]
+
+
+class Frame:
+    """Starts `main`. Weights are packed into `layout`: ahead of time if they are constant, and else on each call."""
+
+    def __init__(self, work: Contraction, layout: Operand | None = None, pack: Pack | None = None) -> None:
+        self.work = work
+        self.writer = Writer()
+        self._others: dict[str, Writer] = {}
+        operands = [*work.inputs, work.output]
+        given = operands[1]
+        if layout and pack and given.constant:
+            prepare = self._others[f"prepare_{given.name}"] = Writer()
+            pack(prepare, prepare.parameter(given), prepare.parameter(layout))
+            operands[1] = layout
+        parameters = [self.writer.parameter(operand) for operand in operands]
+        self.activations, self.weights = parameters[:2]
+        if layout and pack and not given.constant:
+            self.weights = self.writer.scratch(layout.name, layout.size, layout.dtype)
+            pack(self.writer, parameters[1], self.weights)
+        self.epilogue = Epilogue(
+            self.writer, work, {each.name: array for each, array in zip(operands, parameters, strict=True)}
+        )
+
+    def for_unit(self, loaded: Expression, unit: MultiplyAdd) -> Expression:
+        """Loaded activations in the type that the unit multiplies."""
+        if not self.work.quantised:
+            return widen(loaded, self.work.dtype)
+        wide = convert(loaded, "int16")
+        return convert(wide + constant_like(activation_offset(self.work, unit), wide), unit.left_dtype)
+
+    def program(self) -> Program:
+        return Program(module(main=self.writer, **self._others), {"scratch_bytes": self.writer.scratch_bytes})

@@ -1,0 +1,99 @@
+"""Matmul as dot products, with vectors along k: for a thin result whose two operands both run along k in memory."""
+
+import operator
+
+from tilescout.backends.cpu.target import Cpu
+from tilescout.errors import ScheduleError
+from tilescout.intrinsics.vector import multiply_add, reduce_lanes, splat
+from tilescout.ops import Matmul
+from tilescout.schedules.cpu.gemm.contraction import Frame
+from tilescout.schedules.cpu.gemm.packed import gemm_of, matrix_a, matrix_b
+from tilescout.schedules.cpu.matrix import Matrix
+from tilescout.schedules.cpu.tasks import each_task, share, unflatten
+from tilescout.schedules.writer import Index, ceil_div
+from tilescout.space import Family, Knobs, Program, Ranges, register
+
+_THIN = 16
+# A b this narrow is worth transposing first.
+_FEW_COLUMNS = 4
+
+
+@register
+class DotMatmul(Family[Matmul, Cpu]):
+    name = "dot"
+    op = "matmul"
+    target = "cpu"
+
+    def knobs(self, work: Matmul, target: Cpu) -> Ranges:
+        if work.quantised:
+            raise ScheduleError("it is for floats.")
+        if min(work.m, work.n) > _THIN:
+            raise ScheduleError(f"it is for m or n up to {_THIN}.")
+        if not (work.trans_b or work.n <= _FEW_COLUMNS):
+            raise ScheduleError(f"it needs trans_b=1, or n up to {_FEW_COLUMNS}.")
+        return {
+            "rows": range(1, min(max(work.m, 1), 8) + 1),
+            "columns": range(1, min(max(work.n, 1), 8) + 1),
+            "tasks_per_thread": [1, 4, 16],
+        }
+
+    def default(self, work: Matmul, target: Cpu) -> Knobs:
+        thin = max(1, min(work.m, work.n, 3 if target.registers < 32 else 4))
+        other = 4 if thin > 1 else 8
+        rows, columns = (thin, other) if work.m <= work.n else (other, thin)
+        return {"rows": rows, "columns": columns, "tasks_per_thread": 4}
+
+    def check(self, work: Matmul, target: Cpu, knobs: Knobs) -> None:
+        gemm_of(work, target).tiles.check({"rows": knobs["rows"], "vectors": knobs["columns"]})
+
+    def priority(self, work: Matmul, target: Cpu) -> float:
+        wins = work.n <= _FEW_COLUMNS or (work.m <= 8 and not work.const_b)
+        return 3 if wins and work.k >= 2 * target.lanes else 0.5
+
+    def schedule(self, work: Matmul, target: Cpu, knobs: Knobs) -> Program:
+        frame = Frame(work)
+        writer, b = frame.writer, frame.weights
+        if not work.trans_b and work.n > 1:
+            b = writer.scratch("b_transposed", work.batches * work.n * work.k, work.dtype)
+            for batch in writer.loop("batch", work.batches):
+                source = matrix_b(work, frame.weights, batch)
+                for k_index in writer.loop("term", work.k):
+                    for column in range(work.n):
+                        value = source.array.load(source.offset(k_index, column))
+                        b.store((batch * work.n + column) * work.k + k_index, value)
+
+        counts = [ceil_div(work.m, knobs["rows"]), ceil_div(work.n, knobs["columns"])]
+        # The long side is the outer loop, so that it is read once.
+        long = int(work.n >= work.m)
+        threads = gemm_of(work, target).threads
+        parts = max(1, min(counts[long], ceil_div(threads * knobs["tasks_per_thread"], max(work.batches, 1))))
+        for task in each_task(writer, work.batches * parts, threads):
+            batch, part = unflatten(writer, task, batch=work.batches, part=parts)
+            start, stop = share(counts[long], parts, part)
+            for outer in writer.loop("outer", stop, start):
+                for inner in writer.loop("inner", counts[1 - long]):
+                    down, across = (inner, outer) if long else (outer, inner)
+                    row, column = down * knobs["rows"], across * knobs["columns"]
+                    a_rows = matrix_a(work, frame.activations, batch).at(row, 0)
+                    b_rows = Matrix(b, (batch * work.n + column) * work.k, work.k)
+                    for rows in writer.lengths(down, work.m, knobs["rows"]):
+                        for columns in writer.lengths(across, work.n, knobs["columns"]):
+                            dots = self._dots(frame, a_rows, b_rows, rows, columns, target.lanes)
+                            for (i, j), total in dots.items():
+                                offset = (batch * work.m + row + i) * work.n + column + j
+                                frame.epilogue.store_channels(total, offset, column + j)
+        return frame.program()
+
+    @staticmethod
+    def _dots(
+        frame: Frame, a_rows: Matrix, b_rows: Matrix, rows: int, columns: int, lanes: int
+    ) -> dict[tuple[int, int], Index]:
+        writer = frame.writer
+        zero = splat(0.0, lanes)
+        accumulators = {(i, j): writer.register("accumulator", zero) for i in range(rows) for j in range(columns)}
+        for k_index, valid in writer.pieces("term", frame.work.terms, lanes):
+            # LLVM merges the repeated loads, and keeps each where it is first needed.
+            for i, j in sorted(accumulators, key=lambda pair: pair if rows >= columns else pair[::-1]):
+                factors = a_rows.floats(i, k_index, lanes, valid), b_rows.floats(j, k_index, lanes, valid)
+                accumulators[i, j].set(multiply_add(*factors, accumulators[i, j].value))
+        return {pair: reduce_lanes(writer.let, each.value, operator.add) for pair, each in accumulators.items()}

@@ -1,0 +1,49 @@
+"""What happens to a vector of sums between the registers and the output."""
+
+from collections.abc import Callable
+
+from tilescout.intrinsics.cpu import elementary
+from tilescout.intrinsics.requantise import requantise
+from tilescout.intrinsics.vector import Expression, Let, convert, lanes_of, narrow, splat, widen
+from tilescout.ops.activations import form_of
+from tilescout.ops.contraction import BYTE_TYPES, Contraction
+from tilescout.schedules.writer import Array, Index, Writer
+
+_ACTIVATIONS: dict[str, Callable[[Let, Expression], Expression]] = {
+    "none": lambda let, value: value,
+    "relu": lambda let, value: elementary.relu(value),
+    "gelu": elementary.gelu,
+}
+
+
+class Epilogue:
+    """Applies scale, bias, residual and activation, and stores. `arrays` has the workload's operands by name."""
+
+    def __init__(self, writer: Writer, work: Contraction, arrays: dict[str, Array]) -> None:
+        self._writer, self._work, self._arrays = writer, work, arrays
+        self.out = arrays["out"]
+
+    def store_channels(self, sums: Expression, place: Index, channel: Index, valid: int | None = None) -> None:
+        """For a vector that runs along the output channels."""
+        self._store(sums, place, valid, lambda array: array.load(channel, lanes_of(sums), valid))
+
+    def store_pixels(self, sums: Expression, place: Index, channel: Index, valid: int | None = None) -> None:
+        """For a vector within one output channel."""
+        self._store(sums, place, valid, lambda array: splat(array.load(channel), lanes_of(sums)))
+
+    def _store(
+        self, value: Expression, place: Index, valid: int | None, by_channel: Callable[[Array], Expression]
+    ) -> None:
+        work, arrays, let = self._work, self._arrays, self._writer.let
+        to_bytes = work.out_dtype in BYTE_TYPES
+        if work.scaled and not to_bytes:
+            value = convert(value, "float32") * by_channel(arrays["scale"])
+        if work.bias:
+            bias = arrays["bias"]
+            value = value + (by_channel(bias) if bias.dtype == "int32" else widen(by_channel(bias), bias.dtype))
+        if work.residual:
+            value = value + widen(arrays["residual"].load(place, lanes_of(value), valid), work.out_dtype)
+        value = form_of(work.act, _ACTIVATIONS)(let, value)
+        if to_bytes:
+            value = requantise(let, value, by_channel(arrays["scale"]), work.out_zero_point, work.out_dtype)
+        self.out.store(place, narrow(let, value, work.out_dtype), valid)

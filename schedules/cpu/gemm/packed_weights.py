@@ -1,0 +1,140 @@
+"""Weights packed whole into panels of columns, so that the micro-kernel reads them in order."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tilescout.backends.cpu.target import Cpu
+from tilescout.deploy.artifact import Operand
+from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd, integer_unit
+from tilescout.intrinsics.vector import Expression, bits_as, convert, splat
+from tilescout.ops.contraction import Contraction
+from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand
+from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
+from tilescout.schedules.cpu.matrix import Matrix, pack_panel
+from tilescout.schedules.cpu.tasks import each_task, unflatten, useful_threads
+from tilescout.schedules.writer import Array, Index, Writer, ceil_div
+
+
+def unit_for(work: Contraction, target: Cpu) -> MultiplyAdd:
+    return integer_unit(target, work.narrow_weights) if work.quantised else FMA
+
+
+def activation_offset(work: Contraction, unit: MultiplyAdd) -> int:
+    """What is added to an integer activation to bring it into the type that the unit multiplies."""
+    if unit.left_dtype == "int16":
+        return -work.zero_point
+    return {("int8", "uint8"): 128, ("uint8", "int8"): -128}.get((work.dtype, unit.left_dtype), 0)
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """`batches` matrices of `k` rows by `n` columns, as [batch, panel, k step, column, k within the step]."""
+
+    work: Contraction
+    target: Cpu
+    batches: int
+    k: int
+    n: int
+    width: int
+
+    @property
+    def unit(self) -> MultiplyAdd:
+        return unit_for(self.work, self.target)
+
+    @property
+    def k_steps(self) -> int:
+        return ceil_div(self.k, self.unit.depth)
+
+    @property
+    def zero_point(self) -> int:
+        """The zero point of the activations as the instruction sees them.
+
+        It adds that much times each column's sum to the result, so a panel ends with a row that compensates for it.
+        """
+        return self.work.zero_point + activation_offset(self.work, self.unit) if self.work.quantised else 0
+
+    def operand(self, name: str) -> Operand:
+        # 16-bit floats stay so: widening them on each load costs less than the memory traffic that it saves.
+        dtype = self.unit.right_dtype if self.work.quantised else self.work.dtype
+        shape = (
+            self.batches,
+            ceil_div(self.n, self.width),
+            self.k_steps + bool(self.zero_point),
+            self.width * self.unit.depth,
+        )
+        return Operand(name, shape, dtype, constant=True)
+
+    def panel(self, array: Array, batch: Index, number: Index) -> Matrix:
+        _, panels, k_steps, stride = self.operand("").shape
+        return Matrix(array, (batch * panels + number) * (k_steps * stride), stride)
+
+    def as_operand(self, array: Array) -> InPlaceOperand:
+        return InPlaceOperand(
+            lambda micro: self.panel(array, micro.batch, micro.number).at(micro.k_start, 0), prepacked=True
+        )
+
+    def compensate(self, tile: RegisterTile, array: Array, batch: Index, column: Index) -> None:
+        """Apply the zero point's compensation to a finished tile."""
+        if self.zero_point:
+            panel = self.panel(array, batch, column // self.width)
+            for row, vector in tile.indices():
+                start = panel.offset(self.k_steps, vector * tile.lanes * 4)
+                tile[row, vector] += bits_as(array.load(start, tile.lanes * 4), "int32")
+
+    def pack(self, writer: Writer, array: Array, matrix: Callable[[Index], Matrix]) -> None:
+        """Pack each batch's k by n matrix."""
+        if self.work.quantised:
+            self.pack_by_element(
+                writer, array, lambda batch, row, column: matrix(batch).array.load(matrix(batch).offset(row, column))
+            )
+            return
+        for batch, number in self._each_panel(writer):
+            for columns in writer.lengths(number, self.n, self.width):
+                source, panel = matrix(batch).at(0, number * self.width), self.panel(array, batch, number)
+                if columns < self.width:
+                    self._clear(writer, panel)
+                pack_panel(writer, source, panel, self.k, columns, self.target.lanes)
+
+    def pack_by_element(
+        self, writer: Writer, array: Array, element: Callable[[Index, Index, Index], Expression]
+    ) -> None:
+        """Pack the stored values `element(batch, k_index, column)`, which may come from anywhere."""
+        depth = self.unit.depth
+        for batch, number in self._each_panel(writer):
+            panel = self.panel(array, batch, number)
+            self._clear(writer, panel)
+            for columns in writer.lengths(number, self.n, self.width):
+                for first, count in writer.pieces("term", self.k, depth):
+                    for column in writer.loop("column", columns):
+                        for within in range(count):
+                            value = element(batch, first + within, number * self.width + column)
+                            value = convert(value, array.dtype) if self.work.quantised else value
+                            array.store(panel.offset(first // depth, column * depth + within), value)
+            if self.zero_point:
+                self._append_compensation(writer, panel)
+
+    def _append_compensation(self, writer: Writer, panel: Matrix) -> None:
+        lanes = self.target.lanes
+        column_sums = RegisterTile(writer, lanes, 1, self.width, self.unit)
+        for step in writer.loop("step", self.k_steps):
+            row = panel.at(step, 0)
+            column_sums.accumulate(
+                lambda _: tirx.const(0x01010101, "int32"),
+                lambda vector: self.unit.words(panel.array.load(row.offset(0, vector * lanes * 4), lanes * 4)),  # noqa: B023
+            )
+        for _, vector in column_sums.indices():
+            compensation = column_sums[0, vector] * splat(-self.zero_point, lanes, "int32")
+            panel.array.store(panel.offset(self.k_steps, vector * lanes * 4), bits_as(compensation, "int8"))
+
+    def _clear(self, writer: Writer, panel: Matrix) -> None:
+        lanes = self.target.lanes
+        for start, _ in writer.pieces("start", self.k_steps * panel.row_stride, lanes):
+            panel.array.store(panel.start + start, panel.array.zeros(lanes))
+
+    def _each_panel(self, writer: Writer) -> Iterator[list[Index]]:
+        panels = ceil_div(self.n, self.width)
+        threads = useful_threads(self.target.threads, 8 * self.batches * self.k * self.n)
+        for task in each_task(writer, self.batches * panels, threads):
+            yield unflatten(writer, task, batch=self.batches, panel=panels)

@@ -1,0 +1,1 @@
+"""Norms, softmax, reductions and elementwise work on a CPU."""

@@ -1,0 +1,129 @@
+"""Layers that move or combine elements one by one: fused formulas, concatenation, gathering and scattering."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from tvm import tirx
+
+from tilescout.backends.cpu.target import Cpu
+from tilescout.intrinsics.cpu import elementary
+from tilescout.intrinsics.vector import Expression, Let, constant_like, convert, narrow, shuffle, splat, widen
+from tilescout.ops.layers import Concat, Elementwise, Gather, Scatter
+from tilescout.schedules.cpu.matrix import along_row
+from tilescout.schedules.cpu.tasks import each_item
+from tilescout.schedules.formula import HALVES, clamped, expression, working_type
+from tilescout.schedules.reduction import COMBINE
+from tilescout.schedules.writer import Array, Index, Writer, ceil_div
+
+# A long row is cut into runs of this many elements, so that threads can share it.
+_RUN = 4096
+# An element that passes through the caches costs as much as this many multiply-adds.
+ELEMENT_COST = 16
+
+
+def write_elementwise(writer: Writer, layer: Elementwise, target: Cpu, *arrays: Array) -> None:
+    *inputs, out = arrays
+    *outer, width = layer.shape
+    doubles = any(each.dtype == "float64" for each in layer.operands) or "float64" in repr(layer.formula)
+    lanes = 1 if doubles else target.lanes
+
+    def let(name: str, value: Expression) -> Expression:
+        # Not `writer.let`: TVM analyses what that binds, and fails on vectors of booleans.
+        return writer.register(name, value).value
+
+    faster = {name: partial(function, let) for name, function in _VECTOR_FUNCTIONS.items()}
+
+    def compute(row: Index, starts: list[Index], column: Index, count: int) -> None:
+        def load(number: int) -> Expression:
+            stride = layer.accesses[number].strides[-1]
+            return _load(inputs[number], starts[number] + column * stride, stride, count)
+
+        value = expression(layer.formula, load, let, count, faster)
+        if out.dtype == "bool":
+            value = tirx.Select(value, splat(1, count, "uint8"), splat(0, count, "uint8"))
+        out.store(row * width + column, narrow(let, value, out.dtype) if out.dtype in HALVES else value)
+
+    axes, cost = {f"axis{axis}": size for axis, size in enumerate(outer)}, ELEMENT_COST * math.prod(layer.shape)
+    for *position, run in each_item(writer, target.threads, cost, **axes, run=ceil_div(width, _RUN)):
+        row = writer.let("row", sum(each * math.prod(outer[axis + 1 :]) for axis, each in enumerate(position)))
+        starts = [writer.let("start", access.place(position)) for access in layer.accesses]
+        for length in writer.lengths(run, width, _RUN):
+            along_row(writer, length, lanes, partial(_shifted, partial(compute, row, starts), run * _RUN))
+
+
+def write_concat(writer: Writer, layer: Concat, target: Cpu, *arrays: Array) -> None:
+    *inputs, out = arrays
+    total = sum(layer.widths)
+    for (row,) in each_item(writer, target.threads, ELEMENT_COST * layer.rows * total, row=layer.rows):
+        for number, (source, width) in enumerate(zip(inputs, layer.widths, strict=True)):
+            _copy(writer, source, row * width, out, row * total + sum(layer.widths[:number]), width, target.lanes)
+
+
+def write_gather(writer: Writer, layer: Gather, target: Cpu, x: Array, indices: Array, out: Array) -> None:
+    cost = ELEMENT_COST * layer.operands[-1].size
+    for outer, pick in each_item(writer, target.threads, cost, outer=layer.outer, pick=layer.count):
+        row = outer * layer.count + pick
+        start = (outer * layer.extent + clamped(indices.load(pick), layer.extent)) * layer.inner
+        _copy(writer, x, writer.let("start", start), out, row * layer.inner, layer.inner, target.lanes)
+
+
+def write_scatter(
+    writer: Writer, layer: Scatter, target: Cpu, x: Array, indices: Array, updates: Array, out: Array
+) -> None:
+    """On one thread, since indices may repeat."""
+    _copy(writer, x, 0, out, 0, layer.extent * layer.inner, target.lanes)
+    for pick in writer.loop("pick", layer.count):
+        start = writer.let("start", clamped(indices.load(pick), layer.extent) * layer.inner)
+        for column in writer.loop("column", layer.inner):
+            update = updates.load(pick * layer.inner + column)
+            out.store(start + column, COMBINE[layer.kind](out.load(start + column), update) if layer.kind else update)
+
+
+def _shifted(compute: partial[None], first: Index, column: Index, count: int) -> None:
+    compute(first + column, count)
+
+
+def _copy(writer: Writer, source: Array, start: Index, out: Array, place: Index, length: int, lanes: int) -> None:
+    along_row(writer, length, lanes, lambda step, count: out.store(place + step, source.load(start + step, count)))
+
+
+def _load(array: Array, place: Index, stride: int, lanes: int) -> Expression:
+    if stride == 1 or lanes == 1:
+        value = array.load(place, lanes)
+    elif stride == 0:
+        value = splat(array.load(place), lanes)
+    else:
+        value = shuffle([array.load(place + lane * stride) for lane in range(lanes)], range(lanes))
+    if array.dtype == "bool":
+        return tirx.NE(value, constant_like(0, value))
+    return widen(value, array.dtype) if array.dtype in HALVES else convert(value, working_type(array.dtype))
+
+
+def _decay(let: Let, x: Expression, rate: float) -> Expression:
+    """exp(-rate * |x|), which cannot overflow."""
+    return let("decay", elementary.exp2(let, tirx.abs(x) * constant_like(-rate * elementary.LOG2_E, x)))
+
+
+def _sigmoid(let: Let, x: Expression) -> Expression:
+    decay, one = _decay(let, x, 1), constant_like(1, x)
+    return tirx.Select(x < constant_like(0, x), decay, one) / (one + decay)
+
+
+def _tanh(let: Let, x: Expression) -> Expression:
+    decay, one, square = _decay(let, x, 2), constant_like(1, x), let("square", x * x)
+    size = let("size", (one - decay) / (one + decay))
+    # Near zero the difference cancels, and the series is exact to float32.
+    series = one + square * (
+        constant_like(-1 / 3, x) + square * (constant_like(2 / 15, x) + square * constant_like(-17 / 315, x))
+    )
+    signed = tirx.Select(x < constant_like(0, x), constant_like(0, x) - size, size)
+    return tirx.Select(square < constant_like(0.04, x), x * series, signed)
+
+
+_VECTOR_FUNCTIONS: dict[str, Callable[..., Expression]] = {
+    "gelu": elementary.gelu,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "round_to": lambda let, x, half: widen(narrow(let, x, half), half),
+}

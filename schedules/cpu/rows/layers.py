@@ -1,0 +1,57 @@
+"""The CPU's function for each light layer of a model, and a plain schedule for any other TensorIR."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from tvm import s_tir, tirx
+
+from tilescout.backends.cpu.target import Cpu
+from tilescout.ops import layers
+from tilescout.schedules.cpu.rows import elementwise, reductions
+from tilescout.schedules.writer import Writer, module
+from tilescout.space import Program
+
+_WRITERS: dict[type, Callable[..., None]] = {
+    layers.Elementwise: elementwise.write_elementwise,
+    layers.Concat: elementwise.write_concat,
+    layers.Gather: elementwise.write_gather,
+    layers.Scatter: elementwise.write_scatter,
+    layers.LayerNorm: reductions.write_layer_norm,
+    layers.Softmax: reductions.write_softmax,
+    layers.Reduce: reductions.write_reduce,
+    layers.Extremes: reductions.write_extremes,
+    layers.Pool: reductions.write_pool,
+}
+# Fewer iterations than this do not repay waking the other threads.
+_PARALLEL_ITERATIONS = 8192
+
+
+def layer_program(named: dict[str, layers.Layer], target: Cpu) -> Program:
+    """A function of each name."""
+    writers = {name: Writer() for name in named}
+    for writer, layer in zip(writers.values(), named.values(), strict=True):
+        _WRITERS[type(layer)](writer, layer, target, *map(writer.parameter, layer.operands))
+    return Program(module(**writers))
+
+
+def schedule_function(function: Any, target: Cpu) -> Any:
+    """Share each block's outer loops among threads. LLVM vectorises the inner one."""
+    schedule = s_tir.Schedule(function)
+    try:
+        blocks = schedule.get_child_blocks(schedule.get_sblock("root"))
+    except s_tir.ScheduleError:  # one opaque piece of code
+        return function
+    for block in blocks if target.threads > 1 else ():
+        loops, axes = schedule.get_loops(block), schedule.get(block).iter_vars
+        iterations = 1
+        outer: list[Any] = []
+        for number, (loop, axis) in enumerate(zip(loops, axes, strict=False)):
+            extent = schedule.get(loop).extent
+            iterations *= extent.value if isinstance(extent, tirx.IntImm) else 1
+            if axis.iter_type == tirx.IterVar.DataPar and len(outer) == number < max(1, len(loops) - 1):
+                outer.append(loop)
+        if outer and iterations >= _PARALLEL_ITERATIONS:
+            with suppress(s_tir.ScheduleError):  # then it stays on one thread
+                schedule.parallel(schedule.fuse(*outer))
+    return schedule.mod["main"]

@@ -1,0 +1,1 @@
+"""What the CUDA families of every architecture share."""

@@ -1,0 +1,66 @@
+"""A matmul or a convolution seen as a GEMM: its sizes, and where each element lies in memory.
+
+A convolution is an implicit GEMM with a batch for each group. Its rows are output pixels, its columns are output
+channels, and k runs over the filter's taps and, within each, the input channels.
+"""
+
+from functools import cached_property
+from typing import Any
+
+from tilescout.ops import Conv2dTranspose
+from tilescout.ops.conv2d import Convolution
+from tilescout.schedules.cuda.common.writer import divide
+from tilescout.schedules.writer import Index
+
+
+class Gemm:
+    """`batches` of D[m, n] = epilogue(A[m, k] @ B[k, n]). A subclass pads k and lays A and B out for its mainloop."""
+
+    k: int
+
+    def __init__(self, work: Any) -> None:
+        self.work, self.implicit = work, isinstance(work, Convolution)
+        self.batches: int = work.groups if self.implicit else work.batches
+        self.m: int = work.n * work.out_h * work.out_w if self.implicit else work.m
+        self.n: int = work.group_oc if self.implicit else work.n
+        # Whether neighbouring columns are neighbours in the output.
+        self.row_major = not self.implicit or work.layout == "nhwc"
+
+    @cached_property
+    def epilogue_operands(self) -> dict[str, list[str]]:
+        """The names of those that have a value for each "column", and of those that have one for each "element"."""
+        found: dict[str, list[str]] = {"column": [], "element": []}
+        for operand in self.work.inputs[2:]:
+            found["element" if operand.shape == self.work.output.shape else "column"].append(operand.name)
+        return found
+
+    def channel(self, batch: Index, column: Index) -> Index:
+        """The offset in an epilogue operand that has a value for each column."""
+        return batch * self.n + column if self.implicit else column
+
+    def output_offset(self, batch: Index, row: Index, column: Index) -> Index:
+        if not self.implicit:
+            return (batch * self.m + row) * self.n + column
+        return self._image_offset(self.work.oc, self.work.out_h * self.work.out_w, row, self.channel(batch, column))
+
+    def input_offset(self, group: Index, pixel: Index, channel: Index) -> Index:
+        """In a convolution's x. Pixels are counted through all the images, and channels within the group."""
+        return self._image_offset(self.work.ic, self.work.h * self.work.w, pixel, group * self.work.group_ic + channel)
+
+    def filter_offset(self, group: Index, column: Index, channel: Index, tap: Index) -> Index:
+        """In a convolution's weight."""
+        if isinstance(self.work, Conv2dTranspose):
+            pair = (group * self.work.group_ic + channel) * self.n + column
+        else:
+            pair = (group * self.n + column) * self.work.group_ic + channel
+        return pair * taps(self.work) + tap
+
+    def _image_offset(self, channels: int, pixels: int, pixel: Index, channel: Index) -> Index:
+        if self.row_major:
+            return pixel * channels + channel
+        image, within = divide(pixel, pixels)
+        return (image * channels + channel) * pixels + within
+
+
+def taps(work: Convolution) -> int:
+    return work.kernel[0] * work.kernel[1]

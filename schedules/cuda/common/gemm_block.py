@@ -1,0 +1,70 @@
+"""One thread block of a `simt` or `mma` GEMM: its tile, the chunks that it loads, and the way to its epilogue."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilescout.intrinsics.ptx import Expression
+from tilescout.schedules.cuda.common.epilogue import store_results
+from tilescout.schedules.cuda.common.gemm_chunked import ChunkedGemm
+from tilescout.schedules.cuda.common.relayout import GemmOperand
+from tilescout.schedules.cuda.common.tile_scheduler import TileScheduler
+from tilescout.schedules.cuda.common.vectors import aligned_run, store_run
+from tilescout.schedules.cuda.common.writer import KernelWriter, both, coordinates, smaller
+from tilescout.schedules.writer import Index
+from tilescout.space import Knobs
+
+
+def scheduler_for(gemm: ChunkedGemm, knobs: Knobs) -> TileScheduler:
+    return TileScheduler(gemm, knobs["rows"], knobs["columns"], knobs["depth"], knobs["split"], knobs["group"])
+
+
+class ThreadBlock:
+    """With split-K, its accumulators go to the workspace `partial`, and a later launch runs the epilogue."""
+
+    def __init__(
+        self,
+        writer: KernelWriter,
+        gemm: ChunkedGemm,
+        knobs: Knobs,
+        operands: Sequence[GemmOperand],
+        partial: str | None,
+    ) -> None:
+        self.writer, self.gemm, self.knobs, self.operands, self._partial = writer, gemm, knobs, operands, partial
+        self._scheduler = scheduler = scheduler_for(gemm, knobs)
+        self.k_tiles = scheduler.k_tiles_per_split
+        sizes = gemm.batches, knobs["split"], scheduler.down * scheduler.across
+        if gemm.implicit:
+            # A convolution's groups share cache lines, so they run side by side.
+            tile, self._split, self._batch = coordinates(writer, writer.block[0], *sizes[::-1])
+        else:
+            self._batch, self._split, tile = coordinates(writer, writer.block[0], *sizes)
+        row, column = scheduler.rasterise(writer, tile)
+        self._origin = writer.let("tile_row", row * knobs["rows"]), writer.let("tile_column", column * knobs["columns"])
+
+    def chunk(self, number: int, row: Index, k_tile: Index, k: Index) -> tuple[Expression, Any]:
+        """The address of a chunk of A (0) or B (1), and whether it exists. `row` and `k` count within the k tile."""
+        writer, gemm, knobs, operand = self.writer, self.gemm, self.knobs, self.operands[number]
+        rows, row = (gemm.m, gemm.n)[number], self._origin[number] + row
+        if rows % knobs[("rows", "columns")[number]]:
+            # Rows past the end repeat the last: their accumulators are never stored.
+            row = smaller(row, rows - (1 if operand.row_major else gemm.chunk))
+        k = writer.let("k", (self._scheduler.first_k_tile(self._split, equal=True) + k_tile) * knobs["depth"] + k)
+        offset, valid = operand.locate(writer, self._batch, writer.let("row", row), k)
+        whole = self.k_tiles * knobs["depth"] * knobs["split"] == gemm.k
+        return writer.array(operand.memory).address(offset), writer.let("valid", both(valid, whole or k < gemm.k))
+
+    def store(self, row: Index, column: Index, accumulators: Sequence[Expression]) -> None:
+        """Neighbours in a row of the tile. `column` is a multiple of their count."""
+        writer, gemm, knobs = self.writer, self.gemm, self.knobs
+        count = aligned_run(len(accumulators), gemm.n) if gemm.row_major else 1
+        row = writer.let("row", self._origin[0] + row)
+        for first in range(0, len(accumulators), count):
+            run, start = accumulators[first : first + count], writer.let("column", self._origin[1] + column + first)
+            inside = both(gemm.m % knobs["rows"] == 0 or row < gemm.m, gemm.n % knobs["columns"] == 0 or start < gemm.n)
+            for _ in writer.when(inside):
+                offset = writer.let("offset", gemm.output_offset(self._batch, row, start))
+                channel = writer.let("channel", gemm.channel(self._batch, start))
+                if self._partial:
+                    store_run(writer, writer.array(self._partial), self._split * gemm.work.output.size + offset, run)
+                else:
+                    store_results(writer, gemm.work, run, offset, channel)

@@ -1,0 +1,80 @@
+"""Copy an operand that a mainloop cannot read as it lies into rows of whole, aligned 16-byte chunks.
+
+A constant operand is copied once, ahead of time. Any other takes a launch of its own in each call.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from tilescout.intrinsics.ptx import transfers
+from tilescout.intrinsics.ptx.arithmetic import join, widen
+from tilescout.schedules.cuda.common.epilogue import each_item
+from tilescout.schedules.cuda.common.vectors import per_chunk
+from tilescout.schedules.cuda.common.writer import Call, KernelWriter, both, coordinates
+from tilescout.schedules.writer import Index
+
+_COPY = "_copy"
+
+
+@dataclass(frozen=True)
+class GemmOperand:
+    """Matrices in a named memory, in any layout."""
+
+    memory: str
+    # From a batch, a row and a column to the element's offset, and whether it exists: image padding does not.
+    locate: Callable[[KernelWriter, Index, Index, Index], tuple[Index, Any]]
+    # Whether neighbours in memory lie along a row, or else down a column.
+    row_major: bool = True
+
+
+def dense(memory: str, rows: int, pitch: int) -> GemmOperand:
+    return GemmOperand(memory, lambda _, batch, row, column: ((batch * rows + row) * pitch + column, True))
+
+
+def has_copy_launch(call: Call) -> bool:
+    return any(name.endswith(_COPY) for name in call.memories)
+
+
+def relayout(
+    call: Call,
+    operand: GemmOperand,
+    shape: tuple[int, int, int],
+    pitch: int,
+    *,
+    dtype: str | None = None,
+    zero_point: int = 0,
+    gathered_chunks: int = 1,
+) -> GemmOperand:
+    """A row-major copy of `shape`, with its rows padded to `pitch`. What does not exist is filled with the zero point.
+
+    `dtype` may widen it to 32 bits, which takes the zero point off. If the operand is not row-major, neighbouring
+    threads write `gathered_chunks` chunks of one row before they go down to the next.
+    """
+    name, (batches, rows, columns) = operand.memory, shape
+    dtype, ahead = dtype or call.memories[name].dtype, name if call.memories[name].constant else None
+    size, chunk = batches * rows * pitch, per_chunk(dtype)
+    copy = call.prepared(name, (batches * rows, pitch), dtype) if ahead else call.workspace(name + _COPY, size, dtype)
+    # Neighbouring threads read neighbouring elements.
+    width = pitch if operand.row_major else gathered_chunks * chunk
+    for writer, item in each_item(call, f"relayout_{name}", size // chunk, prepares=ahead):
+        batch, strip, row, piece = _unravel(writer, item, batches, pitch // width, rows, width // chunk)
+        first, source, values = writer.let("column", strip * width + piece * chunk), writer.array(name), []
+        for column in (first + each for each in range(chunk)):
+            offset, exists = operand.locate(writer, batch, row, column)
+            value = source.load(offset, both(exists, columns == pitch or column < columns), zero_point)
+            if dtype != source.dtype:
+                value = tirx.Cast(dtype, value) - zero_point if dtype == "int32" else widen(value, source.dtype)
+            values.append(value)
+        words = [writer.let("word", join(values[each : each + chunk // 4])) for each in range(0, chunk, chunk // 4)]
+        address = writer.array(copy).address((batch * rows + row) * pitch + first)
+        writer.evaluate(transfers.store("global", address, words))
+    return dense(copy, rows, pitch)
+
+
+def _unravel(writer: KernelWriter, number: Index, *sizes: int) -> list[Index]:
+    """As `coordinates`, with no arithmetic for the axes of size 1."""
+    found = iter(coordinates(writer, number, *([size for size in sizes if size > 1] or [1])))
+    return [next(found) if size > 1 else 0 for size in sizes]

@@ -1,0 +1,49 @@
+"""Runs of neighbouring elements, moved with the widest accesses that they allow."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+
+from tilescout.deploy.artifact import numpy_type
+from tilescout.intrinsics.ptx import Expression, transfers
+from tilescout.intrinsics.ptx.arithmetic import narrow, pack, unpack, widen
+from tilescout.intrinsics.ptx.transfers import CHUNK
+from tilescout.schedules.cuda.common.writer import Global, KernelWriter
+from tilescout.schedules.writer import Index
+
+
+def per_chunk(dtype: str) -> int:
+    return CHUNK // numpy_type(dtype).itemsize
+
+
+def aligned_run(most: int, *lengths: int) -> int:
+    """The longest run, up to the power of two `most`, that never straddles rows of these lengths."""
+    return math.gcd(most, *lengths)
+
+
+def load_run(writer: KernelWriter, array: Global, place: Index, count: int, valid: Any = True) -> list[Expression]:
+    """Floats as float32 and integers as int32, or zeros unless `valid`. `place` is a multiple of `count`."""
+    size = count * array.itemsize
+    if size < 4:
+        stored = [writer.let("stored", array.load(place + each, valid)) for each in range(count)]
+        return [tirx.Cast("int32", each) if array.itemsize == 1 else widen(each, array.dtype) for each in stored]
+    words = writer.registers("words", size // 4, "uint32", fill=None if valid is True else 0)
+    for _ in writer.when(valid):
+        for first in range(0, len(words), 4):
+            address = array.address(place + first * 4 // array.itemsize)
+            writer.evaluate(transfers.load("global", words[first : first + 4], address))
+    return [number for word in words for number in unpack(word, array.dtype)]
+
+
+def store_run(writer: KernelWriter, array: Global, place: Index, numbers: Sequence[Expression]) -> None:
+    """float32 or int32 values, as the array's type. `place` is a multiple of their count."""
+    per_word = 4 // array.itemsize
+    if len(numbers) < per_word:
+        for offset, number in enumerate(numbers):
+            array.store(place + offset, narrow(number, array.dtype))
+        return
+    words = [pack(numbers[first : first + per_word], array.dtype) for first in range(0, len(numbers), per_word)]
+    for first in range(0, len(words), 4):
+        writer.evaluate(transfers.store("global", array.address(place + first * per_word), words[first : first + 4]))

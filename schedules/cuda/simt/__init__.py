@@ -1,0 +1,1 @@
+"""Families for the ordinary cores of any GPU."""

@@ -1,0 +1,1 @@
+"""Families on mma, for sm_80 and later."""

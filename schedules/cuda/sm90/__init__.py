@@ -1,0 +1,1 @@
+"""Families on wgmma and TMA, for sm_90a."""

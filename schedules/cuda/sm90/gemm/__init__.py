@@ -1,0 +1,1 @@
+"""Matmul and convolution on wgmma."""

@@ -1,0 +1,157 @@
+"""A wgmma GEMM and its knobs: their ranges, what they imply, and their limits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilescout.backends.cuda.target import Cuda
+from tilescout.errors import ScheduleError
+from tilescout.intrinsics.ptx import wgmma
+from tilescout.ops.contraction import Contraction
+from tilescout.ops.fields import MOST_ELEMENTS
+from tilescout.schedules.cuda.common.gemm import Gemm
+from tilescout.schedules.cuda.common.tile_scheduler import TileScheduler
+from tilescout.schedules.cuda.common.writer import Call
+from tilescout.schedules.cuda.sm90.pipeline import (
+    BARRIER_BYTES,
+    MOST_COLUMNS_FOR_THREE,
+    PANEL,
+    REGISTERS,
+    ROW_MULTIPLE,
+    TmaSource,
+    Warpgroups,
+    require_hopper,
+    tile_bytes,
+)
+from tilescout.schedules.cuda.sm90.store import OutputMatrices, staging_buffers, staging_bytes
+from tilescout.schedules.writer import ceil_div, round_up
+from tilescout.space import Ranges
+
+# A consumer's registers for addresses and counters.
+_SPARE_REGISTERS = 32
+
+
+def padded(rows: int, columns: int) -> int:
+    """The length of the rows of an operand's copy, in whole 32-byte sectors."""
+    pitch = round_up(columns, 2 * ROW_MULTIPLE)
+    if rows * pitch > MOST_ELEMENTS:
+        raise ScheduleError("an operand, padded for TMA, would be too large for 32-bit indices.")
+    return pitch
+
+
+class TmaGemm(Gemm, ABC):
+    """A GEMM whose operands TMA loads. Making one raises ScheduleError to decline."""
+
+    # Whether B is stored as k by n, which wgmma calls transposed.
+    n_major_b = False
+    # The length of the operands' rows in memory, or a divisor of both.
+    pitch: int
+
+    def __init__(self, work: Contraction, target: Cuda) -> None:
+        require_hopper(work, target)
+        super().__init__(work)
+        self.target = target
+        scattered = None if self.row_major else self.output_offset
+        self.output = OutputMatrices("out", work.out_dtype, self.batches, self.m, self.n, scattered=scattered)
+
+    @abstractmethod
+    def operands(self, call: Call) -> Sequence[TmaSource]:
+        """A and B, after the launches that copy them, if any are needed."""
+
+    def ranges(self) -> Ranges:
+        widths = range(PANEL, wgmma.MOST_COLUMNS + 1, PANEL) if self.n_major_b else range(32, 257, 16)
+        panels = ceil_div(self.k, PANEL)
+        # Split-K pays only while large tiles leave multiprocessors idle.
+        few_tiles = self.batches * ceil_div(self.m, 128) * ceil_div(self.n, 256) < self.target.multiprocessors
+        return {
+            "rows": [rows for rows in (64, 128, 256) if rows < self.m + wgmma.ROWS],
+            "columns": [width for width in widths if width == widths[0] or width < self.n + widths.step],
+            "depth": [PANEL * count for count in (1, 2, 3, 4) if panels % count == 0],
+            "consumers": [1, 2, 3] if self.m > wgmma.ROWS else [1, 2],
+            "stages": [2, 3, 4, 5, 6, 8, 12, 16],
+            "schedule": ["once", "persistent", "turns"],
+            "multicast": ["none", "a", "b"],
+            "band": [band for band in (1, 2, 4, 8, 16) if band == 1 or band * 128 <= self.m],
+            "splits": [count for count in (1, 2, 3, 4, 6, 8) if count == 1 or (few_tiles and 2 * count <= panels)],
+            "store": ["tma", "direct"] if self.output.stageable else ["direct"],
+        }
+
+
+@dataclass
+class GemmConfig:
+    gemm: TmaGemm
+    # Each consumer's accumulators, and the depth of a k tile.
+    rows: int
+    columns: int
+    depth: int
+    consumers: int
+    stages: int
+    # "once": a block for each tile. "persistent": blocks stay and take tile after tile. "turns": ping-pong, in
+    # which each consumer has whole tiles of its own, so that its epilogue hides behind the next one's mainloop.
+    schedule: str
+    # The operand that a cluster of two blocks loads once for both.
+    multicast: str
+    # The rows of tiles in a band of the tile scheduler.
+    band: int
+    # Split-K: the blocks of a cluster that share one tile's k.
+    splits: int
+    store: str
+
+    def __post_init__(self) -> None:
+        self._derive_tiles()
+        self._derive_resources()
+
+    def _derive_tiles(self) -> None:
+        self.ping_pong = self.schedule == "turns"
+        # The consumers that work on one tile.
+        self.readers = 1 if self.ping_pong else self.consumers
+        self.block_rows = self.rows * self.readers
+        # With few rows, wgmma reads on into whatever follows them, for accumulators that are never stored.
+        short = self.gemm.m < self.block_rows == wgmma.ROWS and self.multicast != "a"
+        self.loaded_rows = round_up(self.gemm.m, 8) if short else self.block_rows
+        self.cluster_shape = down, across = 1 + (self.multicast == "b"), 1 + (self.multicast == "a")
+        self.cluster = down * across * self.splits
+        # The scheduler's tiles are what a whole cluster computes at a time.
+        rows, columns = self.block_rows * down, self.columns * across
+        self.scheduler = TileScheduler(self.gemm, rows, columns, self.depth, self.splits, self.band)
+
+    def _derive_resources(self) -> None:
+        target, operands, staged = self.gemm.target, self.gemm.epilogue_operands, self.store == "tma"
+        self.stage_bytes = tile_bytes(self.loaded_rows + self.columns, self.depth)
+        pipeline, buffer = self.stages * self.stage_bytes + BARRIER_BYTES, staging_bytes(self.consumers, self.columns)
+        room = target.shared_bytes - pipeline
+        self.buffers = staged * staging_buffers(room, self.consumers, self.columns, self.rows // wgmma.ROWS)
+        self.least_shared_bytes, self.shared_bytes = pipeline + staged * buffer, pipeline + self.buffers * buffer
+        # Global addresses and what is loaded from them take more registers.
+        extra = len(operands["column"]) * self.columns // 8 + 16 * bool(operands["element"] or not staged)
+        self.registers = self.rows * self.columns // wgmma.THREADS + extra + _SPARE_REGISTERS
+        # With a producer of one warp, even three consumers have 128 registers each.
+        self.threads = Warpgroups.threads(self.consumers, lending=self.registers > 112)
+        fitting = target.resident_blocks(self.threads, self.registers + 8, self.shared_bytes)
+        self.resident = 2 if fitting > 1 and self.threads % wgmma.THREADS else 1
+        wave = max(1, target.multiprocessors * self.resident // self.cluster)
+        self.clusters = self.scheduler.tiles if self.schedule == "once" else min(self.scheduler.tiles, wave)
+
+    def problem(self) -> str | None:
+        """Why these knobs cannot work together."""
+        if self.registers > REGISTERS[self.consumers][1]:
+            return f"{self.rows} by {self.columns} accumulators need {self.registers} registers a thread: too many."
+        if self.consumers == 3 and self.columns > MOST_COLUMNS_FOR_THREE:
+            return f"with three consumers, one wgmma has registers for {MOST_COLUMNS_FOR_THREE} columns at most."
+        if self.shared_bytes > self.gemm.target.shared_bytes:
+            return f"{self.stages} stages need {self.shared_bytes:,} bytes of shared memory, which is too much."
+        if self.ping_pong and (self.consumers == 1 or self.scheduler.tiles == self.clusters):
+            return "schedule=turns (ping-pong) needs several consumers, and several tiles for each block."
+        if self.block_rows > 256 * self.cluster_shape[1]:
+            return f"a tile of {self.block_rows} rows is more than TMA copies at once, 256."
+        if self.block_rows - self.rows >= self.gemm.m:
+            return "a consumer would have no rows."
+        if {"a": self.columns >= self.gemm.n, "b": self.block_rows >= self.gemm.m}.get(self.multicast):
+            return f"multicast={self.multicast} needs two tiles that share that operand."
+        if self.splits > 1 and (self.schedule != "once" or self.multicast != "none"):
+            return "splits needs schedule=once and multicast=none."
+        if self.splits > self.scheduler.k_tiles:
+            return f"splits={self.splits} needs a k tile for each split."
+        if self.splits > 1 and 4 * round_up(self.loaded_rows, 16) * self.columns > self.stages * self.stage_bytes:
+            return "split-K exchanges its partial results through the stages, which are too small for them."
+        return None

@@ -1,0 +1,75 @@
+"""The epilogue of a wgmma GEMM: its operands are loaded in the accumulators' layout, and applied in registers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilescout.intrinsics.ptx import Expression, wgmma
+from tilescout.intrinsics.ptx.arithmetic import unpack, widen
+from tilescout.schedules.cuda.common.epilogue import finish
+from tilescout.schedules.cuda.common.writer import Global, Registers
+from tilescout.schedules.cuda.sm90.gemm.config import TmaGemm
+from tilescout.schedules.cuda.sm90.pairs import load_pair, prefetch
+from tilescout.schedules.cuda.sm90.pipeline import Warpgroups
+from tilescout.schedules.writer import Index
+
+
+class Origin(NamedTuple):
+    """The first element of a tile, or of a warp's 16 rows of it."""
+
+    batch: Index
+    row: Index
+    column: Index
+
+
+class WarpEpilogue:
+    """For one warp's part of one tile. It is made before the mainloop, so that its operands arrive in time."""
+
+    def __init__(self, warpgroups: Warpgroups, gemm: TmaGemm, columns: int, origins: Sequence[Origin]) -> None:
+        self._writer, self._lane, self._gemm, self._columns = warpgroups.writer, warpgroups.lane, gemm, columns
+        array, operands = self._writer.array, gemm.epilogue_operands
+        self._by_column = {name: self._load_columns(array(name), origins[0].column) for name in operands["column"]}
+        self._by_element = operands["element"]
+        for name in self._by_element if gemm.row_major else ():
+            for origin in origins:
+                self._prefetch(array(name), origin)
+
+    def apply(self, accumulators: Registers, origin: Origin) -> None:
+        writer, work = self._writer, self._gemm.work
+        if not (self._by_column or self._by_element or work.act != "none"):
+            return
+        for pair in writer.unrolled("pair", len(accumulators) // 2):
+            pairs = {name: unpack(row[pair // 2], writer.array(name).dtype) for name, row in self._by_column.items()}
+            pairs |= {name: self._load_elements(writer.array(name), origin, pair) for name in self._by_element}
+            for each in (0, 1):
+                values = {name: loaded[each] for name, loaded in pairs.items()}
+                accumulators[pair * 2 + each] = finish(writer, work, accumulators[pair * 2 + each], **values)
+
+    def _load_columns(self, array: Global, column: Index) -> Registers:
+        """This lane's pairs of an operand of halves that has a value for each column."""
+        writer, n = self._writer, self._gemm.n
+        pairs = writer.registers("column_pairs", self._columns // 8, "uint32")
+        start = writer.let("start", column + wgmma.position(self._lane, 0)[1])
+        for pair in writer.unrolled("pair", len(pairs)):
+            valid = [start + pair * 8 + each < n for each in (0, 1)]
+            pairs[pair] = load_pair(array, start, pair * 8, valid, n % 2 == 0)
+        return pairs
+
+    def _prefetch(self, array: Global, origin: Origin) -> None:
+        """Two lanes share each of the warp's rows."""
+        output, line = self._gemm.output, wgmma.ROW_BYTES // array.itemsize
+        for across in range(0, self._columns, 2 * line):
+            row, column = origin.row + (self._lane & 15), origin.column + across + (self._lane >> 4) * line
+            for _ in self._writer.when(output.contains(row, column)):
+                self._writer.evaluate(prefetch(array, output.offset(origin.batch, row, column)))
+
+    def _load_elements(self, array: Global, origin: Origin, pair: Index) -> list[Expression]:
+        """One of this lane's pairs of an operand that is laid out like the output."""
+        output, (down, across) = self._gemm.output, wgmma.position(self._lane, pair * 2)
+        row, column = origin.row + down, origin.column + across
+        valid = [output.contains(row, column + each) for each in (0, 1)]
+        if output.scattered or array.dtype == "float32":
+            stored = [array.load(output.offset(origin.batch, row, column + each), valid[each]) for each in (0, 1)]
+            return [widen(each, array.dtype) for each in stored]
+        start = output.offset(origin.batch, row, origin.column + wgmma.position(self._lane, 0)[1])
+        word = self._writer.let("word", load_pair(array, start, pair // 2 * 8, valid, output.columns % 2 == 0))
+        return unpack(word, array.dtype)

@@ -1,0 +1,113 @@
+import csv
+import dataclasses
+import itertools
+import math
+import statistics
+
+import pytest
+
+import tilescout as ts
+from tilescout.backends.npu.model import calibration
+from tilescout.backends.npu.model.measurements import read_measurements
+from tilescout.exploration.validate import validate
+
+HEADER = "m,k,n,dtype,math_fidelity,in0_storage,out_storage,in0_block_w,out_subblock_w,out_block_h,time_ns"
+
+
+def table(tmp_path, *lines, header=HEADER):
+    (tmp_path / "rows.csv").write_text("\n".join([header, *lines]))
+    return tmp_path / "rows.csv"
+
+
+def test_wormhole_predicts_shapes_that_it_was_not_fitted_to(shared):
+    target = ts.target("npu:wormhole")
+    rows = read_measurements(shared / "npu" / "wormhole_gemm.csv", target)
+    # Each fit starts from round figures, since the shipped constants have seen every row.
+    start = calibration.calibrated(target, dict(zip(target.fitted, (1000, 1, 80, 0.1, 64, 1, 1, 10), strict=True)))
+    shapes = sorted({(row.work.flops, row.work.m) for row in rows})
+    errors = calibration.cross_validate(
+        rows, start, target.fitted, lambda row: shapes.index((row.work.flops, row.work.m)) % 4
+    )
+    assert len(errors) == 44
+    assert statistics.fmean(map(abs, errors)) < 0.05 and max(map(abs, errors)) < 0.15
+
+
+def test_wormholes_shipped_constants_are_a_fit_to_its_measurements(shared):
+    result = validate(shared / "npu" / "wormhole_gemm.csv", "npu:wormhole")
+    assert len(result["rows"]) == 44
+    assert result["mean_error"] < 0.03
+    assert result["worst_error"] < 0.1
+    assert not any(row["overflow"] for row in result["rows"])
+
+
+def test_systolic_cycles_are_scalesims(shared):
+    path = shared / "npu" / "scalesim_cycles.csv"
+    expected = [int(row["compute_cycles"]) for row in csv.DictReader(path.read_text().splitlines())]
+    assert [row["predicted_cycles"] for row in validate(path, "npu:gemmini")["rows"]] == expected
+    assert len(expected) == 144
+
+
+def test_systolic_arrays_that_are_not_square(tmp_path):
+    rows, columns, m, n, k = 8, 20, 37, 45, 19
+    lines = [f"{rows},{columns},{dataflow},{m},{n},{k}" for dataflow in ("ws", "os", "is")]
+    result = validate(table(tmp_path, *lines, header="array_rows,array_cols,dataflow,M,N,K"), "npu")
+    assert [row["predicted_cycles"] + 1 for row in result["rows"]] == [
+        math.ceil(k / rows) * math.ceil(n / columns) * (2 * rows + columns + m - 2),
+        math.ceil(m / rows) * math.ceil(n / columns) * (rows + columns + k - 2),
+        math.ceil(k / rows) * math.ceil(m / columns) * (2 * rows + columns + n - 2),
+    ]
+
+
+def test_an_empty_time_is_only_predicted(tmp_path):
+    row = "1024,1024,1024,BFLOAT16,HiFi2,L1,L1,4,4,4,"
+    [asked] = (result := validate(table(tmp_path, row), "npu:wormhole"))["rows"]
+    assert (asked["error"], result["mean_error"]) == (None, None)
+    result = validate(table(tmp_path, row, f"{row}{asked['predicted_ns'] * 2}", "100,200,300"), "npu:wormhole")
+    assert [each["predicted_ns"] for each in result["rows"][:2]] == [asked["predicted_ns"]] * 2
+    assert result["mean_error"] == 0.5
+
+
+def test_a_misspelt_column_is_not_ignored_silently(tmp_path):
+    with pytest.warns(UserWarning, match="time_us are ignored. Did you mean time_ns"):
+        validate(table(tmp_path, "64,64,64,13", header="m,n,k,time_us"), "npu")
+
+
+def test_every_bad_row_is_named(tmp_path):
+    path = table(
+        tmp_path,
+        "512,512,512,FLOAT64",
+        "512,512,512,BFLOAT16,HiFi9",
+        "512,512,512,BFLOAT16,LoFi,L2",
+        "512,512,512,BFLOAT16,LoFi,L1,L1,2,2,2,13000",
+        "512,512,512,BFLOAT16,LoFi,L1,L1,2,3,2",
+        "512,-1,512",
+        "512,512,512,,,,,,,,soon",
+    )
+    with pytest.raises(ts.Error) as refusal:
+        validate(path, "npu:wormhole")
+    problems = [line.split(", line ")[1] for line in str(refusal.value).splitlines()]
+    starts = ["2: dtype=", "3: math_fidelity=", "4: in0_storage=", "6: out_subblock_w=", "7: k=", "8: time_ns="]
+    assert all(problem.startswith(start) for problem, start in zip(problems, starts, strict=True))
+    with pytest.raises(ts.Error, match="cpu is not one"):
+        validate(path, "cpu")
+
+
+def test_fit_recovers_a_slower_machine(tmp_path, cli):
+    lines = [
+        f"{size},{size},{size},{mode},{place},{place},4,2,2,"
+        for size, mode, place in itertools.product(
+            (512, 1024, 2048), ("BFLOAT16,HiFi4", "BFLOAT4_B,LoFi"), ("L1", "DRAM")
+        )
+    ]
+    target = ts.target("npu:wormhole")
+    slower = dataclasses.replace(target, launch_cycles=20_000, read_efficiency=0.3)
+    times = [row.predict(slower)["cycles"] for row in read_measurements(table(tmp_path, *lines), target)]
+    path = table(tmp_path, *(f"{line}{time}" for line, time in zip(lines, times, strict=True)))
+
+    fit = cli("validate", path, "--target", "npu:wormhole", "--fit", "--output", "mine.toml", "--json").json["fit"]
+    assert fit["before"]["mean_error"] > 0.2
+    assert fit["cross_validated"]["mean_error"] < 0.03
+    mine = ts.target(f"npu:{tmp_path}/mine.toml")
+    assert (mine.launch_cycles, mine.read_efficiency) == pytest.approx((20_000, 0.3), rel=0.05)
+    assert validate(path, mine.name)["mean_error"] < 0.01
+    assert "# Tenstorrent Wormhole" in mine.source

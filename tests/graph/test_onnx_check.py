@@ -1,0 +1,179 @@
+"""A compiled model is checked whole: planted faults are caught and named, and rounding raises no alarm."""
+
+import dataclasses
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models import classifier, dynamically_quantised, encoder, long_tail, model, normal, random
+from onnx_models import setup_function as setup_function
+
+import tilescout as ts
+from tilescout.deploy import load
+from tilescout.graph.algebra import apply, cast, reshape
+from tilescout.graph.check import reference
+from tilescout.graph.lower import assemble
+from tilescout.graph.onnx.node import CONVERTERS
+from tilescout.graph.passes import epilogues, patterns
+
+
+def compiled(example, target="cpu", **options):
+    proto, inputs = example
+    return ts.compile(proto, target, shapes={name: x.shape for name, x in inputs.items()}, threads=1, **options)
+
+
+def spoil(monkeypatch, op, change):
+    right = CONVERTERS[op]
+    monkeypatch.setitem(CONVERTERS, op, lambda node: change(right(node)))
+
+
+def test_every_layer_says_that_it_was_checked_and_the_file_keeps_that(tmp_path):
+    compiled(long_tail()).export(tmp_path / "model.tsk")
+    loaded = load(tmp_path / "model.tsk")
+    assert loaded.checked == "every layer, against ONNX Runtime, on sample inputs"
+    assert "from Relax" in {layer["schedule"] for layer in loaded.layers}
+    assert all(layer["checked"].startswith("in the model, against") for layer in loaded.layers)
+
+
+def test_export_says_what_was_checked(cli, tmp_path):
+    onnx.save(model("(float[3] x) => (float[3] y)", "y = Tanh(x)"), tmp_path / "small.onnx")
+    assert "Checked: every layer, against ONNX Runtime" in cli("export", "small.onnx").stdout
+    assert cli("export", "small.onnx", "--no-check", "--no-winograd", "--json").json["checked"] is None
+
+
+@pytest.mark.parametrize("target", ["cpu", "npu", "cpu:neon" if ts.target("cpu:sse2").runnable else "cpu:sse2"])
+def test_a_rewrite_that_drops_the_mask(target, monkeypatch):
+    monkeypatch.setattr(patterns, "_one_mask", lambda *arguments: None)
+    with pytest.raises(ts.BuildError, match="first layer that differs is p: the result c1 of the Transpose"):
+        compiled(encoder(), target)
+
+
+def test_the_check_can_be_skipped(monkeypatch):
+    spoil(monkeypatch, "Tanh", lambda y: apply("multiply", y, 2))
+    unchecked = ts.compile(model("(float[3] x) => (float[3] y)", "y = Tanh(x)"), check=False)
+    assert (unchecked.checked, unchecked.layers[0]["checked"]) == (None, None)
+
+
+@pytest.mark.parametrize(("example", "layer"), [(classifier, "c0"), (dynamically_quantised, "sums")])
+def test_an_epilogue_that_is_one_percent_off(example, layer, monkeypatch):
+    right = epilogues._biased
+    monkeypatch.setattr(epilogues, "_biased", lambda x, op, bias: right(x, op, apply("multiply", bias, 1.01)))
+    with pytest.raises(ts.BuildError, match=f"first layer that differs is {layer}:"):
+        compiled(example())
+
+
+def test_a_layer_in_the_middle_is_named(monkeypatch):
+    spoil(monkeypatch, "MaxPool", lambda y: apply("minimum", y, 3))
+    with pytest.raises(ts.BuildError, match=r"first layer that differs is pooled: .* it is 3.0, and should be"):
+        compiled(classifier())
+
+
+def test_a_quantiser_that_is_one_step_off(monkeypatch):
+    spoil(monkeypatch, "QuantizeLinear", lambda y: apply("maximum", y, 1))
+    with pytest.raises(ts.BuildError, match="it is 1, and should be 0"):
+        ts.compile(model("(float[999] x) => (uint8[999] y)", "y = QuantizeLinear(x, step)", step=0.02))
+
+
+def test_a_wrong_scalar(monkeypatch):
+    spoil(monkeypatch, "Tanh", lambda y: apply("add", y, 0.01))
+    with pytest.raises(ts.BuildError, match="wrong in 1 of 1 values"):
+        ts.compile(model("(float x) => (float y)", "y = Tanh(x)"))
+
+
+def test_a_constant_that_was_folded_wrongly(monkeypatch):
+    spoil(monkeypatch, "Sqrt", lambda y: apply("add", y, 0.1))
+    with pytest.raises(ts.BuildError, match="first layer that differs is root"):
+        ts.compile(model("(float[3] x) => (float[3] y)", "root = Sqrt(two) y = Mul(x, root)", two=2.0))
+
+
+@pytest.mark.parametrize(
+    ("change", "form"),
+    [(lambda y: cast(y, "float64"), r"float64\[2, 3\]"), (lambda y: reshape(y, (3, 2)), r"float32\[3, 2\]")],
+)
+def test_a_type_or_shape_that_onnx_does_not_infer(change, form, monkeypatch):
+    spoil(monkeypatch, "Tanh", change)
+    with pytest.raises(ts.Error, match=rf"is {form}, and ONNX infers float32\[2, 3\]"):
+        ts.compile(model("(float[2, 3] x) => (float[2, 3] y)", "y = Tanh(x)"))
+
+
+def test_an_output_whose_buffer_is_reused(monkeypatch):
+    right = assemble.assign_buffers
+    monkeypatch.setattr(assemble, "assign_buffers", lambda inputs, steps, kept: right(inputs, steps, []))
+    with pytest.raises(ts.BuildError, match=r"the result a .* is overwritten"):
+        ts.compile(model("(float[9] x) => (float[9] a, float[9] c)", "a = Softmax(x) b = Softmax(a) c = Softmax(b)"))
+
+
+def test_a_model_for_another_machine_says_what_could_not_be_run():
+    target = "cpu:neon" if ts.target("cpu:sse2").runnable else "cpu:sse2"
+    checked = ts.compile(model("(float[3] x) => (float[3] y)", "y = Tanh(x)"), target).checked
+    assert f"only as built for this CPU, since this machine cannot run {target}" in checked
+
+
+def test_onnx_alone_is_enough(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert compiled(dynamically_quantised()).checked.startswith("every layer, against onnx.reference")
+
+
+def test_a_layer_that_no_reference_runs_is_owned_up_to(monkeypatch):
+    right = reference._anonymous
+
+    def unknown_softmax(node, given):
+        single, feeds = right(node, given)
+        single.op_type = single.op_type.replace("Softmax", "Unheard")
+        return single, feeds
+
+    monkeypatch.setattr(reference, "_anonymous", unknown_softmax)
+    result = ts.compile(model("(float[9] x) => (float[9] y)", "p = Softmax(x) y = Tanh(p)"))
+    assert result.checked.startswith("1 of 2 layers")
+    assert "no reference can run the Softmax node p" in result.checked
+    assert [layer["checked"].startswith("not checked") for layer in result.layers] == [True, False]
+
+
+def test_a_fault_behind_nan_is_found_on_milder_inputs(monkeypatch):
+    spoil(monkeypatch, "Softmax", lambda y: apply("multiply", y, 2))
+    with pytest.raises(ts.BuildError, match="first layer that differs is y"):
+        ts.compile(model("(float[40] x) => (float[40] y)", "root = Sqrt(x) y = Softmax(root)"))
+
+
+QUANTISED = "q, step, zero = DynamicQuantizeLinear(X) s = MatMulInteger(q, bytes, zero) f = Cast<to=1>(s) "
+ROUNDING = {
+    "a chaotic chain": "p = MatMul(X, w) g = Mul(p, thousand) Y = Sin(g)",
+    "dynamic quantisation": QUANTISED + "g = Mul(f, step) Y = LayerNormalization(g, ones)",
+    "steps": "t = Tanh(X) g = Mul(t, million) r = Floor(g) h = Sub(g, r) Y = Add(h, X)",
+    "a sum that cancels": "p = MatMul(X, w) g = Add(p, million) Y = Sub(g, million)",
+    "halves": "h = Cast<to=10>(X) t = Transpose(h) p = MatMul(h, t) s = Softmax(p) c = MatMul(s, h) Y = Cast<to=1>(c)",
+    "bfloat16": "h = Cast<to=16>(X) p = MatMul(h, h) s = Softmax(p) c = MatMul(s, h) Y = Cast<to=1>(c)",
+    "a sharp softmax": "a = Add(X, thousand) t = Transpose(X) p = MatMul(a, t) s = Softmax(p) Y = MatMul(s, X)",
+}
+
+
+@pytest.mark.parametrize("kind", ROUNDING)
+def test_rounding_raises_no_alarm(kind):
+    weights = {"w": normal(64, 64), "bytes": random.integers(-128, 128, (64, 64), np.int8), "ones": normal(64)}
+    layer = model("(float[64, 64] X) => (float[64, 64] Y)", ROUNDING[kind]).graph.node
+    proto = model("(float[64, 64] X0) => (float[64, 64] X4)", "", thousand=1e3, million=1e6, **weights)
+    own = {name for node in layer for name in node.output} | {"X"}
+    for number in range(4):
+        for node in layer:
+            proto.graph.node.append(node)
+            for names in (proto.graph.node[-1].input, proto.graph.node[-1].output):
+                names[:] = [f"X{number + 1}" if x == "Y" else f"{x}{number}" if x in own else x for x in names]
+    assert ts.compile(proto, threads=1).checked.startswith("every layer")
+
+
+def test_values_too_small_for_an_npus_halves_raise_no_alarm():
+    body = "small = Mul(x, tiny) p = MatMul(small, w) y = MatMul(p, w)"
+    proto = model("(float[32, 32] x) => (float[32, 32] y)", body, tiny=3e-7, w=normal(32, 32))
+    assert ts.compile(proto, "npu").checked.startswith("every layer")
+
+
+def test_a_pixel_within_a_rounding_of_an_edge_raises_no_alarm():
+    proto = model("(float[1, 1, 1, 14] x) => (float[] y)", "y = Resize(x, , s)", s=np.float32([1, 1, 1, 19 / 14]))
+    assert ts.compile(proto)(np.arange(14, dtype=np.float32).reshape(1, 1, 1, 14))["y"][0, 0, 0, 9] == 7
+
+
+def test_a_fault_is_found_among_values_that_round_either_way(monkeypatch):
+    spoil(monkeypatch, "Floor", lambda y: dataclasses.replace(y, op="round"))
+    with pytest.raises(ts.BuildError):
+        ts.compile(model("(float[9999] x) => (float[9999] y)", "t = Tanh(x) g = Mul(t, many) y = Floor(g)", many=1e3))

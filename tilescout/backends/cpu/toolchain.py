@@ -1,0 +1,115 @@
+"""From TensorIR to a shared library: TVM's lowering, then the system's C compiler as the linker."""
+
+import functools
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.tirx import compilation_pipeline
+
+from tilescout.backends.cpu import llvm_faults
+from tilescout.deploy import host
+from tilescout.deploy.artifact import Operand, numpy_type
+from tilescout.deploy.cpu import glibc
+from tilescout.errors import TargetError
+from tilescout.ops import Workload
+from tilescout.schedules.writer import FLAT
+
+
+def _flat_pipeline() -> tuple[Any, Any, Any]:
+    """Only the calling convention: a Writer's function is already flat and vectorised."""
+    passes = [tirx.transform.MakePackedAPI(), tirx.transform.BF16StorageLegalize()]
+    finish = compilation_pipeline.finalize_host_passes, compilation_pipeline.finalize_device_passes
+    return tvm.transform.Sequential(passes), *finish
+
+
+tirx.register_tir_pipeline(FLAT, _flat_pipeline)
+
+
+def build_for_cpu(module: Any, target: Any) -> Any:
+    """Compile an IRModule with LLVM."""
+    if all(FLAT in function.attrs for function in module.functions.values()):
+        return llvm_faults.build(module, target, FLAT)
+    relaxed = tvm.IRModule({name: _any_alignment(each) for name, each in module.functions.items()})
+    return llvm_faults.build(relaxed, target)
+
+
+def link(built: Any, architecture: str, extra: Sequence[Path] = ()) -> bytes:
+    """A compiled module, with any extra sources or objects, as the bytes of a shared library."""
+    with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
+        code, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
+        built.write_to_file(str(code))
+        if b"__TVMBackendParallelLaunch" in code.read_bytes():
+            extra = [*extra, pool := Path(folder, "thread_pool.o")]
+            pool.write_bytes(_thread_pool(architecture))
+        # The runtime's symbols are found when the library is loaded.
+        undefined = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+        _run_compiler(architecture, "-shared", *undefined, "-o", library, code, *extra, "-lm")
+        return glibc.portable(library.read_bytes())
+
+
+@functools.cache
+def _thread_pool(architecture: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
+        code = Path(folder, "thread_pool.o")
+        _run_compiler(architecture, "-c", "-o", code, Path(__file__).with_name("thread_pool.c"))
+        return code.read_bytes()
+
+
+def _run_compiler(architecture: str, *arguments: str | Path) -> None:
+    command = [*c_compiler(architecture), "-fPIC", "-O2", "-pthread", *arguments]
+    # No schedule can cause a failure here, since a kernel's own symbols are resolved only when it is loaded.
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        raise TargetError(f"The C compiler {command[0]} cannot be run: {error.strerror}. Mend it, or set CC.") from None
+    if done.returncode:
+        ending = signal.strsignal(-done.returncode) if done.returncode < 0 else f"status {done.returncode}"
+        cause = done.stderr.strip()[-500:] or ending
+        raise TargetError(f"The C compiler {command[0]} cannot link a shared library: {cause}\nMend it, or set CC.")
+
+
+def c_compiler(architecture: str) -> list[str]:
+    if architecture != host.architecture():
+        name = f"{architecture}-linux-gnu-gcc"
+        if shutil.which(name) is None:
+            raise TargetError(f"Linking for {architecture} needs the cross compiler {name}. Install it.")
+        return [name]
+    for command in filter(None, (shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"])):
+        if shutil.which(command[0]):
+            return command
+    raise TargetError("No C compiler was found to link kernels with. Install gcc or clang, or set CC.")
+
+
+def prepared_operands(module: Any, work: Workload) -> tuple[Operand, ...]:
+    """The forms that the module's `prepare_` functions write."""
+    functions = {name.name_hint: function for name, function in module.functions.items()}
+    forms = {
+        each.name: functions[name].params[1].ty for each in work.inputs if (name := f"prepare_{each.name}") in functions
+    }
+    return tuple(
+        Operand(name, tuple(map(int, form.shape)), str(form.dtype.dtype), True) for name, form in forms.items()
+    )
+
+
+def _any_alignment(function: Any) -> Any:
+    """TVM assumes that parameters start on 64 bytes, and crashes on the many NumPy arrays that do not."""
+    relaxed = {}
+    for parameter in filter(tirx.is_buffer_var, function.params):
+        form = parameter.ty
+        dtype = str(form.dtype.dtype)
+        alignment = numpy_type(dtype).itemsize
+        relaxed[parameter] = tirx.decl_buffer(
+            form.shape, dtype, parameter.name, data_alignment=alignment, layout=form.layout
+        )
+    return tvm_ffi.structural_map(function, [(tvm.ir.Var, lambda variable: relaxed.get(variable, variable))])

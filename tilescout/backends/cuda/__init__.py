@@ -1,0 +1,1 @@
+"""A GPU's target, compiler, runner and explanation."""

@@ -1,0 +1,158 @@
+"""Check and time kernels on a GPU, whose workloads are large enough that NumPy needs every core to keep up."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from tilescout.backends import Target
+from tilescout.backends.cuda import clock as cuda_clock
+from tilescout.deploy import host
+from tilescout.deploy.artifact import Artifact, Operand, numpy_type
+from tilescout.deploy.cuda import device_arrays, launch_plan
+from tilescout.deploy.cuda import driver as driver
+from tilescout.deploy.cuda.device_arrays import DeviceArray
+from tilescout.deploy.kernel import Kernel
+from tilescout.measure import guards, timing
+from tilescout.measure.rig import Leader, Measurement, Rig, Verdict
+from tilescout.ops import Attention, Matmul, Workload
+from tilescout.ops.contraction import Contraction
+from tilescout.ops.corner import Share
+
+# Elements to compare at a time: few enough that NumPy's temporaries stay in a core's cache.
+_PIECE = 1 << 17
+# Below this many operations, or bytes, one thread computes the reference in about a second.
+_SMALL_FLOPS, _SMALL_BYTES = 1e10, 1e8
+# A kernel that takes this long, and longer than its work would at this rate, has deadlocked.
+_HANG_SECONDS, _SLOWEST_RATE = 2.0, 1e11
+
+
+class CudaRig(Rig):
+    clock = staticmethod(cuda_clock.cold_clock)
+
+    def __init__(self, work: Workload, target: Target) -> None:
+        super().__init__(work, target)
+        # Schedules that add in the same order give the same bits, which need no second comparison.
+        self._passed: tuple[np.ndarray, float, Verdict] | None = None
+
+    @cached_property
+    def expected(self) -> np.ndarray:
+        """The workload's own reference, on a share of the output in each thread."""
+        work = self.work
+        if not isinstance(work, Contraction | Attention) or (work.flops < _SMALL_FLOPS and work.bytes < _SMALL_BYTES):
+            return work.reference(self.inputs)
+        result = np.empty(work.output.shape)
+
+        def compute(share: Share) -> None:
+            part, places = share
+            inputs = {name: array[places.get(name, ...)] for name, array in self.inputs.items()}
+            result[places["out"]] = part.reference(inputs)
+
+        with threadpool_limits(1):
+            _in_threads(compute, _heads(work) if isinstance(work, Attention) else _leading_shares(work))
+        return result
+
+    def check(self, artifact: Artifact, error_growth: float = 1.0, earlier: str | None = None) -> Verdict:
+        if not launch_plan.unpack(artifact.library)[1]:
+            return Verdict(earlier or "generated only: there is no nvcc to compile it")
+        return super().check(artifact, error_growth, earlier)
+
+    def measure(self, artifact: Artifact, error_growth: float = 1.0, leader: Leader | None = None) -> Measurement:
+        result = super().measure(artifact, error_growth, leader)
+        if result.seconds and (leader is None or result.seconds < leader.seconds):
+            # A race, or a workspace that is left dirty, may show only after many calls.
+            again = self.check_call(self._call(artifact), error_growth)
+            result = Measurement(again) if again.problem else result
+        return dataclasses.replace(result, details=result.details | {"card": driver.device(0).name})
+
+    def prepare_call(self, kernel: Kernel) -> timing.Call:
+        bound = kernel.bind(**{each.name: self._to_device(each.name) for each in self.work.inputs if each.constant})
+        return functools.partial(bound, *map(self._to_device, bound.operands), out=self._output)
+
+    def check_call(self, call: timing.Call, error_growth: float) -> Verdict:
+        expected = self.expected
+        self._output.memory.fill(guards.LARGE if numpy_type(self._output.dtype).kind in "iu" else guards.NAN, 0)
+        actual = self._to_host(self._complete(call))
+        if self._passed and self._passed[1] <= error_growth and guards.same_bits(actual, self._passed[0]):
+            return self._passed[2]
+        verdict = self.compare(actual, expected, error_growth)
+        if verdict.problem is None:
+            self._passed = actual, error_growth, verdict
+        return verdict
+
+    def compare(self, actual: np.ndarray, expected: np.ndarray, error_growth: float = 1.0) -> Verdict:
+        whole = super().compare
+        if expected.size <= _PIECE:
+            return whole(actual, expected, error_growth)
+        rows = [each.reshape(-1, expected.shape[-1]) for each in (actual, expected)]
+        step = max(1, _PIECE // expected.shape[-1])
+        verdicts = _in_threads(
+            lambda start: whole(rows[0][start : start + step], rows[1][start : start + step], error_growth),
+            range(0, len(rows[0]), step),
+        )
+        if any(each.problem for each in verdicts):
+            return whole(actual, expected, error_growth)
+        return Verdict(
+            f"all {expected.size:,} elements against the NumPy reference", max(each.error for each in verdicts)
+        )
+
+    @cached_property
+    def _output(self) -> DeviceArray:
+        return DeviceArray.zeros(self.work.output.shape, self.work.output.dtype)
+
+    def _race(self, calls: dict[str, timing.Call]) -> tuple[list[float], float]:
+        # A first call loads the code and lays the weights out, which is no part of its time.
+        for call in calls.values():
+            self._complete(call)
+        return super()._race(calls)
+
+    def _complete(self, call: timing.Call) -> Any:
+        with cuda_clock.exclusive():
+            result = call()
+            cuda_clock.wait_at_most(_HANG_SECONDS + self.work.flops / _SLOWEST_RATE)
+        return result
+
+    def _place(self, array: np.ndarray) -> DeviceArray:
+        return DeviceArray.from_numpy(array)
+
+    def _inside(self, operand: Operand, placed: DeviceArray) -> DeviceArray:
+        # A copy frees nothing: `placed` owns the memory, and outlives it.
+        window = copy.copy(placed.memory)
+        window.address, window.size = window.address + guards.guard_bytes(operand), operand.bytes
+        return DeviceArray(window, operand.shape, operand.dtype)
+
+    def _fetch(self, placed: DeviceArray) -> np.ndarray:
+        return placed.numpy()
+
+    def _to_host(self, result: Any) -> np.ndarray:
+        return super()._to_host(result.cpu().contiguous()) if device_arrays.is_torch(result) else result.numpy()
+
+
+def _leading_shares(work: Contraction) -> Iterator[Share]:
+    field = "n" if not isinstance(work, Matmul) else "m" if work.batch is None else "batch"
+    names = (work.factors[0], "residual", "out", *["b"] * (field == "batch"))
+    total = work.output.shape[0]
+    step = max(1, -(-total // host.usable_cpus()))
+    for start in range(0, total, step):
+        yield work.replace(**{field: min(step, total - start)}), dict.fromkeys(names, slice(start, start + step))
+
+
+def _heads(work: Attention) -> Iterator[Share]:
+    part = work.replace(batch=1, heads=work.group, kv_heads=1, pages=work.pages)
+    for sequence, head in itertools.product(range(work.batch), range(work.kv_heads)):
+        one, whole = slice(sequence, sequence + 1), slice(None)
+        queries = work.in_layout(one, slice(head * work.group, (head + 1) * work.group), whole, whole)
+        keys = work.in_layout(whole if work.page else one, slice(head, head + 1), whole, whole)
+        yield part, {"q": queries, "out": queries, "k": keys, "v": keys, "mask": one, "lengths": one, "table": one}
+
+
+def _in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    with ThreadPoolExecutor(host.usable_cpus()) as pool:
+        return list(pool.map(function, items))

@@ -1,0 +1,1 @@
+"""An NPU's description, compiler, timing model and explanation."""

@@ -1,0 +1,91 @@
+"""What limits a kernel on a modelled NPU."""
+
+import re
+from typing import Any
+
+from tilescout.backends.npu.model import timing
+from tilescout.backends.npu.model.reader import read
+from tilescout.backends.npu.model.statements import unit_source
+from tilescout.backends.npu.model.tasks import CoreProgram
+from tilescout.backends.npu.target import Npu
+from tilescout.intrinsics.npu import unit_type
+from tilescout.report import units
+from tilescout.schedules.npu.family import NpuProgram
+from tilescout.search.build import Choice
+
+# For each bottleneck: the kind of limit, its name in a sentence, and what to try.
+_LIMITS = {
+    "compute": ("compute", "the matmul unit", "Only a faster unit, a narrower type or more cores would help much."),
+    "dram": ("bandwidth", "DRAM", "Try larger blocks, multicast=1, a stationary operand, or operands in L1."),
+    "noc": ("bandwidth", "the NoC", "Try sharding=block with multicast=1, or larger blocks."),
+    "l1": ("bandwidth", "L1's feed to the unit", "Try larger blocks, which use each tile for more calls."),
+    "accumulator": ("bandwidth", "partial sums going to L1", "Try a larger k_block, or sums=accumulator."),
+    "vector": ("compute", "the vector unit", "More vector lanes would help, and a faster matmul unit would not."),
+    "layout": ("layout", "passes that only lay data out", "Try edges=mask, or the other convolution family."),
+    "launch": ("dispatch", "the launch", "The workload is too small for this machine: batch it."),
+}
+_STALL_ADVICE = {
+    "writer": "out_depth=2",
+    "dram": "depth=2 or a larger k_block",
+    "noc": "depth=2",
+    "fill": "larger blocks",
+}
+
+
+def details(choice: Choice) -> dict[str, Any]:
+    work, target, scheduled = choice.space.work, choice.space.target, choice.program
+    assert isinstance(target, Npu)
+    program = read(scheduled.module["main"], work, target)
+    figures, unit = timing.figures(program, work, target), target.unit(unit_type(work))
+    peak = target.cores * 2 * unit.m * unit.n * unit.k / target.seconds(unit.call_cycles)
+    steps = scheduled.schedule.trace.as_python() if isinstance(scheduled, NpuProgram) else None
+    return figures | {
+        "modelled": True,
+        "buffers": _buffers(program),
+        "verdict": _verdict(figures, target),
+        "roof": {
+            "flops_per_second": peak,
+            "bytes_per_second": target.dram_gb_per_s * 1e9,
+            "method": "from the description",
+        },
+        "tiling": [_holding(program, memory, figures["memory"][memory]) for memory in ("accumulator", "l1")],
+        "steps": steps
+        and [re.sub(r", (preserve_unit_iters|disable_predication)=\w+", "", str(each)) for each in steps],
+        "source": unit_source(scheduled.module["main"]),
+        "language": "c",
+        "timeline": timing.timeline(program, target),
+    }
+
+
+def _buffers(program: CoreProgram, memory: str | None = None) -> dict[str, int]:
+    buffers = (each for phase in program.buffers() for each in phase if each.bytes and memory in (None, each.memory))
+    shards = {} if memory == "accumulator" else {f"shard of {name}": size for name, size in program.shards.items()}
+    return {each.name: each.bytes for each in buffers} | shards
+
+
+def _holding(program: CoreProgram, memory: str, sizes: dict[str, int]) -> dict[str, Any]:
+    holds = ", ".join(f"{name} {units.size(size)}" for name, size in _buffers(program, memory).items())
+    return {
+        "memory": memory.replace("l1", "L1"),
+        "holds": holds or ("a sub-block of partial sums" if sizes["needed"] else "nothing"),
+        "bytes": sizes["needed"],
+        "capacity": sizes["available"],
+    }
+
+
+def _verdict(figures: dict[str, Any], target: Npu) -> dict[str, Any]:
+    bottleneck, cycles, stalls = figures["bottleneck"], figures["cycles"], figures["stalls"]
+    limit, name, advice = _LIMITS[bottleneck]
+    wait = max(_STALL_ADVICE, key=stalls.__getitem__)
+    if bottleneck == "compute" and 2 * figures["cores"] <= target.cores:
+        limit, advice = "idle cores", "Try smaller blocks, or another sharding."
+    elif bottleneck == "compute" and figures["padding_waste"] > 0.25:
+        advice = "Much of the unit's work is padding. Try edges=mask, or a shape that fills its tiles."
+    elif bottleneck == "compute" and stalls[wait] > cycles / 10:
+        advice = f"The unit also waits {stalls[wait] / cycles:.0%} of the time ({wait}). Try {_STALL_ADVICE[wait]}."
+    sentence = (
+        f"Limited by {name}, which takes {figures['busy'][bottleneck] / cycles:.0%} of {cycles:,} modelled cycles. "
+        f"{figures['cores']} of {target.cores} cores work, at {figures['utilisation']:.0%} of the grid's peak, "
+        f"and {figures['padding_waste']:.0%} of the unit's work is padding."
+    )
+    return {"limit": limit, "sentence": sentence, "advice": advice}

@@ -1,0 +1,184 @@
+"""Rows of a CSV file of measurements, each with the schedule that was measured."""
+
+import dataclasses
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from tilescout import tables
+from tilescout.backends.npu.keys import BLOCK_FLOATS, LONGEST_SIDE, SHORTEST_SIDE, STREAMED, Unit
+from tilescout.backends.npu.model.reader import read
+from tilescout.backends.npu.model.tasks import CoreProgram
+from tilescout.backends.npu.model.timing import figures
+from tilescout.backends.npu.target import Npu
+from tilescout.errors import Error, suggest
+from tilescout.ops import Matmul
+from tilescout.schedules.npu.blocking import NpuBlocking, tiles_of
+from tilescout.schedules.npu.matmul import Blocked
+from tilescout.schedules.npu.stages import GemmShape
+from tilescout.schedules.writer import ceil_div
+
+# Each row takes about 20 ms to schedule.
+MOST_ROWS = 5000
+_TYPE_NAMES = {"bfloat8_b": "bfp8", "bfloat4_b": "bfp4", "bf16": "bfloat16", "fp16": "float16"}
+_BLOCKS = ("in0_block_w", "out_subblock_h", "out_subblock_w", "out_block_h", "out_block_w", "per_core_m", "per_core_n")
+_STORAGE = {"in0_storage": ("a", "input_in"), "in1_storage": ("b", "weight_in"), "out_storage": ("out", "out_in")}
+_SYSTOLIC = ("array_rows", "array_cols", "dataflow", "compute_cycles", "stall_cycles")
+_COLUMNS = ("m", "n", "k", "time_ns", "dtype", "math_fidelity", "grid", *_STORAGE, *_BLOCKS, *_SYSTOLIC)
+
+
+@dataclass(frozen=True)
+class Measured:
+    line: int
+    work: Matmul
+    program: CoreProgram
+    # How the machine was set up for this row, as changes to its description.
+    setup: dict[str, Any]
+    # Nanoseconds, or for a row of a systolic array's cycles, those. None if the row only asks for a prediction.
+    value: float | None
+    counts_cycles: bool
+
+    def machine(self, target: Npu) -> Npu:
+        return dataclasses.replace(target, **self.setup)
+
+    def predict(self, target: Npu) -> dict[str, Any]:
+        return figures(self.program, self.work, self.machine(target))
+
+
+def read_measurements(path: tables.File, target: Npu) -> list[Measured]:
+    """Every bad row is reported at once."""
+    rows = tables.read_table(path, ["m", "n", "k"])
+    if not 1 <= len(rows) <= MOST_ROWS:
+        raise Error(f"{path} has {len(rows):,} rows under its header. It needs from 1 to {MOST_ROWS:,}.")
+    if unused := sorted({column for row in rows for column in row.cells} - {*_COLUMNS}):
+        warnings.warn(
+            f"{path}: the columns {', '.join(unused)} are ignored. {suggest(unused[0], _COLUMNS)}", stacklevel=2
+        )
+    found, problems = [], []
+    for row in rows:
+        try:
+            if row.problem:
+                raise ValueError(row.problem)
+            found.append((_systolic if "dataflow" in row.cells else _timed)(row, target))
+        except (ValueError, Error) as problem:
+            problems.append((row.line, problem))
+    tables.raise_problems(path, problems)
+    return found
+
+
+def _timed(row: tables.Row, target: Npu) -> Measured:
+    """A 2D multicast matmul with its partial sums in L1, in tt-metal's terms."""
+    cells = row.cells
+    dtype = _choice(cells, "dtype", [*target.types, *_TYPE_NAMES], target.types[0])
+    unit = target.unit(_TYPE_NAMES.get(dtype, dtype))
+    if "math_fidelity" in cells:
+        modes = {name.lower(): cycles for name, cycles in target.modes}
+        if not modes:
+            raise ValueError(f"math_fidelity names a mode, and {target} has no [unit.modes]. Add them, or drop it.")
+        unit = dataclasses.replace(unit, cycles=modes[_choice(cells, "math_fidelity", list(modes))])
+    setup: dict[str, Any] = {"units": (unit,), "sum_bytes": target.measured_sum_bytes, **_grid(cells, target)}
+    machine = dataclasses.replace(target, **setup)
+    shape = _shape(cells)
+    work = Matmul.create({"m": shape.m, "n": shape.n, "k": shape.k, "dtype": unit.dtype})
+    places = {column: _choice(cells, column, ["dram", "l1"], "dram") for column in _STORAGE}
+
+    if any(column in cells for column in _BLOCKS):
+        plan = _given_plan(cells, machine, unit, shape)
+    else:
+        held = tuple((knob, places[column]) for column, (_, knob) in _STORAGE.items())
+        [plan] = Blocked().plans(work, machine, Blocked().guess(work, machine, held))
+    resident = [operand for column, (operand, _) in _STORAGE.items() if places[column] == "l1"]
+    schedule = Blocked().write_plan(work, plan, resident, bfp_out=unit.dtype in BLOCK_FLOATS)
+    return Measured(row.line, work, read(schedule.mod["main"], work, machine), setup, _value(cells, "time_ns"), False)
+
+
+def _given_plan(cells: dict[str, str], machine: Npu, unit: Unit, shape: GemmShape) -> NpuBlocking:
+    tiles = tiles_of(shape, unit)
+    blocks, sub_blocks, waves = [], [], []
+    for side, letter, cores in (("m", "h", machine.rows), ("n", "w", machine.columns)):
+        columns = f"per_core_{side}", f"out_block_{letter}", f"out_subblock_{letter}"
+        share = _whole(cells, columns[0], ceil_div(getattr(tiles, side), cores))
+        block = _whole(cells, columns[1], share)
+        sub_block = _whole(cells, columns[2], 1)
+        if share * cores < getattr(tiles, side):
+            raise ValueError(f"{columns[0]}={share} on {cores} cores does not cover {getattr(tiles, side)} tiles.")
+        if share % block or block % sub_block:
+            raise ValueError(
+                f"{columns[2]}={sub_block} must divide {columns[1]}={block}, and that {columns[0]}={share}."
+            )
+        blocks.append(block)
+        sub_blocks.append(sub_block)
+        waves.append(min(share // block, ceil_div(getattr(tiles, side), block)))
+    return NpuBlocking(
+        target=machine,
+        unit=unit,
+        shape=shape,
+        m_block=blocks[0],
+        n_block=blocks[1],
+        k_block=min(_whole(cells, "in0_block_w", 1), tiles.k),
+        sums="l1",
+        given_sub_block=(sub_blocks[0], sub_blocks[1]),
+        given_waves=(waves[0], waves[1]),
+    )
+
+
+def _systolic(row: tables.Row, target: Npu) -> Measured:
+    """SCALE-Sim's GEMM mode: one array that never waits, so the whole GEMM is one block."""
+    cells = row.cells
+    dataflow = _choice(cells, "dataflow", list(STREAMED))
+    rows, columns = (_whole(cells, column, highest=LONGEST_SIDE) for column in ("array_rows", "array_cols"))
+    if min(rows, columns) < SHORTEST_SIDE:
+        raise ValueError(f"array_rows and array_cols must be at least {SHORTEST_SIDE}.")
+    # The array's rows and columns hold the two axes that stay. The third's tile may have any length.
+    m, n, k = (columns, rows, rows) if dataflow == "is" else (rows, columns, rows)
+    unit, shape = Unit("float16", m, n, k, dataflow), _shape(cells)
+    setup: dict[str, Any] = {"units": (unit,), "unit_efficiency": 1.0, "rows": 1, "columns": 1}
+    setup |= {"l1_bytes": 2**62, "accumulator_bytes": 2**62}
+    machine, tiles = dataclasses.replace(target, **setup), tiles_of(shape, unit)
+    work = Matmul.create({"m": shape.m, "n": shape.n, "k": shape.k, "dtype": unit.dtype})
+    plan = NpuBlocking(
+        target=machine, unit=unit, shape=shape, m_block=tiles.m, n_block=tiles.n, k_block=tiles.k, depth=1
+    )
+    program = read(Blocked().write_plan(work, plan, []).mod["main"], work, machine)
+    return Measured(row.line, work, program, setup, _value(cells, "compute_cycles"), True)
+
+
+def _shape(cells: dict[str, str]) -> GemmShape:
+    return GemmShape(1, *(_whole(cells, side) for side in "mnk"))
+
+
+def _grid(cells: dict[str, str], target: Npu) -> dict[str, int]:
+    text = cells.get("grid", f"{target.rows}x{target.columns}")
+    sides = [side.strip() for side in text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x")]
+    if len(sides) != 2 or not all(side.isdecimal() and 1 <= int(side) <= 1024 for side in sides):
+        raise ValueError(f"grid={text[:40]} must be ROWSxCOLUMNS, as in 8x8.")
+    return {"rows": int(sides[0]), "columns": int(sides[1])}
+
+
+def _choice(cells: dict[str, str], column: str, names: list[str], default: str = "") -> str:
+    word = cells.get(column, default).lower().rpartition(".")[2]
+    if word not in names:
+        raise ValueError(f"{column}={cells.get(column, '')[:40]} is unknown. {suggest(word, names)}")
+    return word
+
+
+def _whole(cells: dict[str, str], column: str, default: int | None = None, highest: int = 2**24) -> int:
+    number = _value(cells, column) or default
+    if number is None:
+        raise ValueError(f"{column} is empty.")
+    if number != int(number) or number > highest:
+        raise ValueError(f"{column}={cells[column][:40]} must be a whole number up to {highest}.")
+    return int(number)
+
+
+def _value(cells: dict[str, str], column: str) -> float | None:
+    if column not in cells:
+        return None
+    try:
+        number = float(cells[column])
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise ValueError(f"{column}={cells[column][:40]} must be a number above 0.")
+    return number

@@ -1,0 +1,91 @@
+"""A program's modelled time, and the figures that explain it."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from tilescout.backends.npu.model.costs import moved_bytes
+from tilescout.backends.npu.model.pipeline import Pipeline
+from tilescout.backends.npu.model.reader import read
+from tilescout.backends.npu.model.tasks import CoreProgram, UnitCalls
+from tilescout.backends.npu.target import Npu
+from tilescout.ops import Workload
+
+_LEVELS = ("dram", "noc", "l1", "accumulator")
+_CAUSES = ("launch", "dram", "noc", "writer", "l1", "accumulator", "fill", "vector", "layout")
+# A timeline has about this many slices before the middles of loops are summarised.
+_SLICES = 4000
+
+
+def time_program(module: Any, work: Workload, target: Npu) -> dict[str, Any]:
+    """Raises ScheduleError if the program overflows a memory."""
+    program = read(module["main"], work, target)
+    for memory, needed in program.memory().items():
+        target.require_room(memory, needed)
+    return figures(program, work, target)
+
+
+def figures(program: CoreProgram, work: Workload, target: Npu) -> dict[str, Any]:
+    """JSON. docs/npu.md describes each key."""
+    pipeline, memory = Pipeline(program, target), program.memory()
+    spent, cycles = pipeline.spent, max(1, math.ceil(round(pipeline.cycles, 3)))
+    calls = [task for task, _ in program.tasks() if isinstance(task, UnitCalls)]
+    issued = sum(2 * task.total * task.unit.m * task.unit.n * task.unit.k for task in calls)
+    useful = min(1.0, work.flops / issued) if issued else 0.0
+    # SCALE-Sim reports the number of a systolic array's last cycle, counting from 0.
+    unit_cycles = round(spent.get("compute", 0) + spent.get("fill", 0)) - any(task.folds for task in calls)
+
+    moved: dict[str, float] = defaultdict(float)
+    busy: dict[str, float] = defaultdict(float, launch=target.launch_cycles)
+    for task, runs in program.tasks():
+        for level, size in moved_bytes(task).items():
+            moved[level] += size
+        for resource, each in pipeline.costs[task].busy.items():
+            busy[resource] += runs * each
+    # An engine that is always transferring is limited by whatever its transfers mostly wait for.
+    busiest = {name.rpartition(": ")[2]: round(each) for name, each in sorted(busy.items(), key=lambda item: item[1])}
+    return {
+        "cycles": cycles,
+        "seconds": target.seconds(cycles),
+        "unit_calls": sum(task.total for task in calls),
+        "unit_cycles": unit_cycles,
+        "utilisation": useful * sum(task.total * task.unit.call_cycles for task in calls) / (cycles * target.cores),
+        "padding_waste": 1 - useful if issued else 0.0,
+        "cores": max((task.cores for task in calls), default=0),
+        "waves": max((task.waves for task in calls), default=0),
+        "k_blocks": max((task.k_blocks for task in calls), default=0),
+        "bytes_moved": {level: round(moved[level]) for level in _LEVELS},
+        "peak_local_bytes": sum(memory.values()),
+        "memory": {
+            name: {"needed": size, "available": getattr(target, f"{name}_bytes")} for name, size in memory.items()
+        },
+        "stalls": {cause: round(spent.get(cause, 0)) for cause in _CAUSES},
+        "busy": busiest,
+        "bottleneck": max(busiest, key=lambda name: (busiest[name], name == "compute")),
+    }
+
+
+def timeline(program: CoreProgram, target: Npu) -> dict[str, Any]:
+    """The busiest core in Chrome's trace format, which Perfetto opens. Times are in microseconds."""
+    events = Pipeline(program, target, in_full=_SLICES, record=True).events or []
+    tracks = {name: position for position, name in enumerate(("reader 0", "reader 1", "compute", "writer"), 1)}
+    labels = [{"name": "process_name", "tid": 0, "args": {"name": f"{target.device}, busiest core (modelled)"}}]
+    labels += [{"name": "thread_name", "tid": position, "args": {"name": name}} for name, position in tracks.items()]
+
+    def nanoseconds(cycles: float) -> int:
+        """Whole, or Perfetto's own rounding makes neighbours overlap."""
+        return round(target.seconds(cycles) * 1e9)
+
+    slices = [
+        {
+            "name": event.name,
+            "ph": "X",
+            "pid": 1,
+            "tid": tracks[event.engine],
+            "ts": nanoseconds(event.start) / 1000,
+            "dur": (nanoseconds(event.start + event.cycles) - nanoseconds(event.start)) / 1000,
+            "args": {"cycles": round(event.cycles)},
+        }
+        for event in events
+    ]
+    return {"traceEvents": [*(label | {"ph": "M", "pid": 1} for label in labels), *slices], "displayTimeUnit": "ns"}

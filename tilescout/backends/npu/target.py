@@ -1,0 +1,139 @@
+"""An NPU as data: a grid of cores, each with a matmul unit, an L1 and an accumulator, that share DRAM and a NoC."""
+
+import dataclasses
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tilescout.backends.cpu import target
+from tilescout.backends.npu import keys
+from tilescout.backends.npu.keys import Unit, key
+from tilescout.backends.target import Target
+from tilescout.deploy import host
+from tilescout.errors import ScheduleError, TargetError, suggest
+from tilescout.tables import read_text
+
+_SHIPPED = {"": "generic", "wormhole": "wormhole", "ascend910": "ascend910", "gemmini": "gemmini"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Npu(Target):
+    """Each field is a key of the TOML description. docs/npu.md says what they mean."""
+
+    kind = "npu"
+    modelled = True
+
+    name: str
+    # The host runs the model on one thread, and modelled times do not depend on it.
+    threads: int = 1
+    source: str = dataclasses.field(default="", repr=False, compare=False)
+    device: str = "NPU"
+    assumed: tuple[str, ...] = ()
+    fitted: tuple[str, ...] = ()
+    # The unit's shape and speed for each type that it takes.
+    units: tuple[Unit, ...]
+    # Cycles a call in the reduced-precision modes that measurements name.
+    modes: tuple[tuple[str, float], ...] = ()
+
+    clock_mhz: float = key("clock_mhz")
+    launch_cycles: float = key("launch_cycles", 0.0, lowest=0)
+    rows: int = key("grid.rows", highest=1024)
+    columns: int = key("grid.columns", highest=1024)
+    unit_efficiency: float = key("unit.efficiency", 1.0, highest=1)
+    l1_bytes: int = key("l1.bytes")
+    l1_bytes_per_cycle: float = key("l1.bytes_per_cycle", float("inf"))
+    l1_contention: float = key("l1.contention", 0.0, lowest=0, highest=1)
+    accumulator_bytes: int = key("accumulator.bytes")
+    accumulator_bytes_per_cycle: float = key("accumulator.bytes_per_cycle", float("inf"))
+    measured_sum_bytes: int = key("accumulator.measured_sum_bytes", 4, highest=4)
+    vector_lanes: int = key("vector.lanes", 32)
+    function_cycles: float = key("vector.function_cycles", 4.0)
+    dram_gb_per_s: float = key("dram.gb_per_s")
+    read_efficiency: float = key("dram.read_efficiency", 1.0, highest=1)
+    write_efficiency: float = key("dram.write_efficiency", 1.0, highest=1)
+    dram_latency_cycles: float = key("dram.latency_cycles", 0.0, lowest=0)
+    noc_bytes_per_cycle: float = key("noc.bytes_per_cycle")
+    hop_cycles: float = key("noc.hop_cycles", 0.0, lowest=0)
+    request_cycles: float = key("noc.request_cycles", 0.0, lowest=0)
+    # Programs sum in 32 bits. `validate` times kernels that were measured with narrower sums.
+    sum_bytes: int = 4
+
+    @property
+    def cores(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def types(self) -> tuple[str, ...]:
+        return tuple(unit.dtype for unit in self.units)
+
+    @property
+    def dram_bytes_per_cycle(self) -> float:
+        return 1000 * self.dram_gb_per_s / self.clock_mhz
+
+    def seconds(self, cycles: float) -> float:
+        return cycles / (self.clock_mhz * 1e6)
+
+    def unit(self, dtype: str) -> Unit:
+        if dtype not in self.types:
+            raise ScheduleError(f"the unit of {self.name} lacks {dtype}. Set dtype to one of: {', '.join(self.types)}.")
+        return self.units[self.types.index(dtype)]
+
+    def require_room(self, memory: str, needed: int) -> None:
+        """`memory` is "l1" or "accumulator"."""
+        available = getattr(self, f"{memory}_bytes")
+        if needed > available:
+            raise ScheduleError(
+                f"The schedule overflows {'L1' if memory == 'l1' else 'the accumulator'}: it needs {needed} bytes "
+                f"on each core, and {available} are available. Use smaller blocks, fewer buffers or operands in DRAM."
+            )
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        # Any edit to a figure makes a new machine, whose records are its own.
+        figures = [getattr(self, field.name) for field in keys.keyed(Npu).values()]
+        digest = hashlib.sha256(repr((self.units, figures)).encode()).hexdigest()[:16]
+        return {"kind": self.kind, "device": self.device, "features": [digest], "threads": self.threads}
+
+    @property
+    def runnable(self) -> bool:
+        return True
+
+    def tvm_target(self) -> Any:
+        return target.resolve("", 1).tvm_target()
+
+    def describe(self) -> dict[str, Any]:
+        first = self.units[0]
+        return {
+            "device": self.device,
+            "grid": f"{self.rows}x{self.columns}",
+            "unit": f"{first.m}x{first.n}x{first.k}",
+            "dataflow": first.dataflow,
+            "types": list(self.types),
+            "l1_bytes": self.l1_bytes,
+            "accumulator_bytes": self.accumulator_bytes,
+            "dram_gb_per_s": self.dram_gb_per_s,
+            "clock_mhz": self.clock_mhz,
+            "assumed": list(self.assumed),
+            "fitted": list(self.fitted),
+        }
+
+
+def names() -> list[str]:
+    return [f"npu:{variant}".rstrip(":") for variant in _SHIPPED]
+
+
+def resolve(variant: str, threads: int | None) -> Npu:
+    host.thread_count(threads)
+    if variant.lower() in _SHIPPED:
+        variant = variant.lower()
+        path = Path(__file__).with_name("descriptions") / f"{_SHIPPED[variant]}.toml"
+    elif variant.lower().endswith(".toml"):
+        path = Path(variant).expanduser()
+    else:
+        raise TargetError(
+            f"There is no target npu:{variant[:80]}. {suggest(f'npu:{variant}', [*names(), 'npu:FILE.toml'])}"
+        )
+    source = read_text(path, TargetError)
+    return Npu(name=f"npu:{variant}".rstrip(":"), source=source, **keys.read(source, path, Npu))

@@ -1,0 +1,1 @@
+"""Run kernels and models on a GPU, with NVIDIA's driver alone."""

@@ -1,0 +1,142 @@
+"""Load a kernel's code on a GPU, and launch its plan on a stream."""
+
+import ctypes
+import weakref
+from collections.abc import Mapping, Sequence
+from ctypes import POINTER, byref, c_uint, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from tilescout.deploy.arrays import aligned_empty
+from tilescout.deploy.cuda import driver as driver
+from tilescout.deploy.cuda.launch_plan import IMAGE_SEPARATOR, Launch, TensorMap, unpack
+from tilescout.deploy.locks import fork_safe_lock
+from tilescout.errors import TargetError
+
+# The driver's numbers for these.
+_MAP_TYPES = {"uint8": 0, "int8": 0, "bool": 0, "uint16": 1, "uint32": 2, "int32": 3}
+_MAP_TYPES |= {"float16": 6, "float32": 7, "bfloat16": 9}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
+_MOST_DYNAMIC_SHARED = 8
+_CLUSTER, _OVERLAPS = 4, 6
+_MAP_BYTES = 128
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("kind", c_uint), ("padding", c_uint), ("value", c_uint * 16))
+
+
+class _Configuration(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(_Attribute)),
+        ("count", c_uint),
+    )
+
+
+class Launcher:
+    """A library on one GPU. Each stream has its own workspaces, so calls on different streams may overlap."""
+
+    def __init__(self, library: bytes, device: driver.Device) -> None:
+        self.plan, image = unpack(library)
+        self.device = device
+        self._workspaces: dict[tuple[str, int], driver.Memory] = {}
+        self._needs = {
+            name: {_memory(each) for launch in stage for each in launch.arguments} & self.plan.workspaces.keys()
+            for name, stage in self.plan.stages.items()
+        }
+        # The launches' arguments are written in place.
+        self._lock = fork_safe_lock()
+        for each in image.split(IMAGE_SEPARATOR):
+            try:
+                self._load(each)
+                return
+            except driver.DriverError as error:
+                reason = str(error)
+        raise self._unfit(reason)
+
+    def run(self, addresses: Mapping[str, int], stream: int = 0, stage: str = "main") -> None:
+        """Queue a stage's launches. `addresses` has each operand's and "out", all aligned to 16 bytes."""
+        with self._lock, self.device:
+            if self._needs[stage]:
+                addresses = {**addresses, **{name: self._workspace(name, stream) for name in self._needs[stage]}}
+            for launch in self._stages[stage]:
+                launch.start(addresses, stream)
+
+    def _load(self, image: bytes) -> None:
+        device = self.device
+        needed = max((launch.shared_bytes for stage in self.plan.stages.values() for launch in stage), default=0)
+        if needed > (allowed := device.facts["shared_bytes"]):
+            raise self._unfit(
+                f"It needs {needed:,} bytes of shared memory for a block, and the GPU allows {allowed:,}."
+            )
+        with device.outside_capture():
+            module = driver.result("cuModuleLoadData", image)
+            weakref.finalize(self, device.release, "cuModuleUnload", module).atexit = False
+            self._stages = {name: [_Ready(module, each) for each in stage] for name, stage in self.plan.stages.items()}
+
+    def _unfit(self, reason: str) -> TargetError:
+        name, architecture = self.device.name, f"sm_{self.device.capability}"
+        return TargetError(f"This kernel does not load on the {name} ({architecture}). {reason} Build it for that GPU.")
+
+    def _workspace(self, name: str, stream: int) -> int:
+        if (name, stream) not in self._workspaces:
+            self._workspaces[name, stream] = driver.Memory(self.device, self.plan.workspaces[name])
+        return self._workspaces[name, stream].address
+
+
+class _Ready:
+    """A launch in the driver's own structures, of which a call rewrites only what has changed."""
+
+    def __init__(self, module: c_void_p, launch: Launch) -> None:
+        self._function = driver.result("cuModuleGetFunction", module, launch.kernel.encode())
+        if launch.shared_bytes:
+            driver.call("cuFuncSetAttribute", self._function, _MOST_DYNAMIC_SHARED, launch.shared_bytes)
+        wanted = [(_CLUSTER, launch.cluster)] * (max(launch.cluster) > 1) + [(_OVERLAPS, (1,))] * launch.overlaps
+        self._attributes = (_Attribute * 2)(*(_Attribute(kind, 0, value) for kind, value in wanted))
+        self._configuration = _Configuration(
+            launch.grid, launch.block, launch.shared_bytes, None, self._attributes, len(wanted)
+        )
+        self._storage = aligned_empty((len(launch.arguments), _MAP_BYTES), "uint8")
+        places = [row.ctypes.data for row in self._storage]
+        self._pointers = (c_void_p * len(places))(*places)
+        self._slots = [
+            (_memory(each), each, c_uint64.from_address(place))
+            for each, place in zip(launch.arguments, places, strict=True)
+        ]
+        self._last = [-1] * len(places)
+
+    def start(self, addresses: Mapping[str, int], stream: int) -> None:
+        for number, (name, argument, slot) in enumerate(self._slots):
+            if (address := addresses[name]) != self._last[number]:
+                if isinstance(argument, str):
+                    slot.value = address
+                else:
+                    _encode(argument, address, byref(slot))
+                self._last[number] = address
+        self._configuration.stream = stream
+        driver.call("cuLaunchKernelEx", byref(self._configuration), self._function, self._pointers, None)
+
+
+def _memory(argument: str | TensorMap) -> str:
+    return argument if isinstance(argument, str) else argument.memory
+
+
+def _encode(view: TensorMap, address: int, destination: Any) -> None:
+    rank = len(view.shape)
+    tensor = (_MAP_TYPES[view.dtype], rank, c_void_p(address + view.offset))
+    extents = (_array(c_uint64, view.shape), _array(c_uint64, view.strides))
+    # Not interleaved, and what lies outside the tensor reads as zero.
+    layout = (_array(c_uint32, view.steps or [1] * rank), 0, _SWIZZLES[view.swizzle], _PROMOTIONS[view.l2_promotion], 0)
+    if view.lower_corner:
+        corners = (_array(ctypes.c_int, view.lower_corner), _array(ctypes.c_int, view.upper_corner))
+        driver.call("cuTensorMapEncodeIm2col", destination, *tensor, *extents, *corners, *view.box, *layout)
+    else:
+        driver.call("cuTensorMapEncodeTiled", destination, *tensor, *extents, _array(c_uint32, view.box), *layout)
+
+
+def _array(kind: Any, values: Sequence[int]) -> Any:
+    return (kind * max(1, len(values)))(*values)

@@ -1,0 +1,1 @@
+"""Attempts, sweeps, comparisons and explanations."""

@@ -1,0 +1,148 @@
+"""`tilescout.bench`: the kernel that `build` gives, timed afresh beside the libraries that are installed."""
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from tilescout import backends, ops
+from tilescout.backends import Target
+from tilescout.backends.cpu.target import Cpu
+from tilescout.errors import Error, TargetError
+from tilescout.logs.store import Folder, Store
+from tilescout.measure import backend, timing
+from tilescout.measure.rig import Rig
+from tilescout.ops import Workload
+from tilescout.peers import failure, prepare_peers
+from tilescout.search.build import Choice, choose
+
+OURS = "tilescout"
+_TURN_SECONDS = 0.04
+_MOST_ROUNDS = 1000
+# Libraries round in their own ways. Past this many times our tolerance, one is computing something else.
+_PEER_ERROR_GROWTH = 16
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    # The interquartile range of the rounds, as a share of their median.
+    spread: float
+    gflops: float
+    # This contender's time over tilescout's, round by round: above 1, tilescout is faster.
+    ratio: float
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    workload: str
+    target: dict[str, Any]
+    origin: str
+    family: str
+    knobs: dict[str, Any]
+    timings: dict[str, Timing]
+    # Why each other library is not in `timings`.
+    absent: dict[str, str]
+    # "arithmetic" or "bandwidth": whichever of the machine's measured limits is nearer, and the share of it reached.
+    limit: str | None = None
+    limit_share: float | None = None
+
+    @property
+    def fastest_peer(self) -> str | None:
+        return min(self.timings.keys() - {OURS}, key=lambda name: self.timings[name].ratio, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over tilescout's."""
+        return self.timings[self.fastest_peer].ratio if self.fastest_peer else None
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"fastest_peer": self.fastest_peer, "ratio": self.ratio}
+
+
+def bench(
+    workload: str | Workload,
+    target: str | Target = "cpu",
+    *,
+    threads: int | None = None,
+    logs: Folder = None,
+    peers: Iterable[str] | None = None,
+    rounds: int = 9,
+    limits: bool = False,
+) -> Benchmark:
+    """`peers` names the libraries, and defaults to all. `limits` also measures what a CPU could do at best."""
+    work, machine = ops.parse(workload), backends.resolve(target, threads)
+    if machine.modelled or not machine.runnable:
+        raise TargetError(f"bench times kernels on this machine, which {machine} is not. Use tune for a modelled time.")
+    require_rounds(rounds)
+    choice = choose(work, machine, Store(logs))
+    rig: Rig = backend(machine).Rig(work, machine)
+    with ExitStack() as stack:
+        return time_choice(choice, rig, *checked_peers(stack, rig, peers), rounds, limits)
+
+
+def time_choice(
+    choice: Choice, rig: Rig, others: dict[str, timing.Call], absent: dict[str, str], rounds: int, limits: bool
+) -> Benchmark:
+    work, machine = rig.work, rig.target
+    calls = {OURS: rig.prepare_call(choice.kernel()), **others}
+    probes = _probes(work, machine) if limits else {}
+    samples = time_in_turns(rig, calls | {name: call for name, (call, _) in probes.items()}, rounds)
+
+    def summary(name: str) -> Timing:
+        seconds = statistics.median(samples[name])
+        ratio = timing.paired_ratio(samples[name], samples[OURS])
+        return Timing(seconds, timing.spread(samples[name]), work.flops / seconds / 1e9, ratio)
+
+    shares = {name: timing.paired_ratio(samples[name], samples[OURS]) * scale for name, (_, scale) in probes.items()}
+    limit = max(shares, key=shares.__getitem__, default=None)
+    timings = {name: summary(name) for name in calls}
+    family, knobs = choice.candidate.family, choice.candidate.knobs
+    return Benchmark(
+        str(work), machine.identity, choice.origin, family, knobs, timings, absent, limit, shares.get(limit or "")
+    )
+
+
+def require_rounds(rounds: int) -> None:
+    if not isinstance(rounds, int) or not 1 <= rounds <= _MOST_ROUNDS:
+        raise Error(f"rounds must be a whole number from 1 to {_MOST_ROUNDS:,}, not {rounds!r}.")
+
+
+def checked_peers(
+    stack: ExitStack, rig: Rig, names: Iterable[str] | None
+) -> tuple[dict[str, timing.Call], dict[str, str]]:
+    """A call for each library that gives the right result, and the reason for each of the others."""
+    calls, absent = prepare_peers(stack, rig.work, rig.target, rig.inputs, names)
+    for name, call in calls.items():
+        try:
+            if problem := rig.check_call(call, _PEER_ERROR_GROWTH).problem:
+                absent[name] = f"its result is off: {problem}"
+        except Exception as error:
+            absent[name] = failure(error)
+    return {name: call for name, call in calls.items() if name not in absent}, absent
+
+
+def time_in_turns(rig: Rig, calls: dict[str, timing.Call], rounds: int) -> dict[str, list[float]]:
+    # Every library starts its threads on its first call.
+    for call in calls.values():
+        call()
+    with timing.threads_apart():
+        *_, samples = itertools.islice(timing.take_turns(calls, _TURN_SECONDS, rig.clock, pause=True), rounds)
+    return samples
+
+
+def _probes(work: Workload, target: Target) -> dict[str, tuple[timing.Call, float]]:
+    """Each limit's kernel, and how many calls of it the workload amounts to."""
+    if not isinstance(target, Cpu):
+        return {}
+    from tilescout.backends.cpu import limits
+
+    arithmetic = limits.arithmetic_probe(target, limits.unit_of(work, target))
+    bandwidth = limits.bandwidth_probe(target, work.bytes)
+    return {
+        "arithmetic": (arithmetic.call, work.flops / arithmetic.amount),
+        "bandwidth": (bandwidth.call, work.bytes / bandwidth.amount),
+    }

@@ -1,0 +1,135 @@
+"""`tilescout.compare`: schedules and libraries, timed in turns."""
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from tilescout.backends import Target
+from tilescout.deploy.kernel import Kernel
+from tilescout.errors import Error, TargetError, suggest
+from tilescout.exploration.attempt import Attempt
+from tilescout.exploration.bench import checked_peers, require_rounds, time_in_turns
+from tilescout.exploration.comparison import Comparison, Contender, is_tie
+from tilescout.exploration.explain import loops_of
+from tilescout.exploration.explorer import Explorer, explore
+from tilescout.logs.record import Record
+from tilescout.logs.store import Folder
+from tilescout.measure import backend, timing
+from tilescout.ops import Workload
+from tilescout.peers import PEERS
+from tilescout.search.build import Choice, choose
+from tilescout.search.result import Result
+
+
+def compare(
+    *contenders: Any,
+    target: str | Target = "cpu",
+    threads: int | None = None,
+    logs: Folder = None,
+    rounds: int = 9,
+) -> Comparison:
+    """Time contenders side by side: attempts, results, records, kernels, functions, and families or libraries by name.
+
+    The first argument is the workload, unless an attempt or a result is among them. A workload alone compares
+    every family with every library. A dict gives contenders names of your own.
+    """
+    require_rounds(rounds)
+    explorer, given = _setting(list(contenders), target, threads, logs)
+    work, machine = explorer.workload, explorer.target
+    if not machine.runnable:
+        raise TargetError(f"This machine can compile for {machine} but cannot run it, so it cannot compare on it.")
+    known = PEERS.get(machine.kind, {})
+    # Each contender's name, and its library if it is one.
+    order: dict[str, str | None] = {}
+    choices = {}
+    for label, contender in _labelled(given or [*explorer.families, *known]):
+        library = isinstance(contender, str) and contender in known
+        choice = None if library else _choice(explorer, contender)
+        base = label or (choice.candidate.family if choice else contender)
+        names = itertools.chain([base], (f"{base} ({number})" for number in itertools.count(2)))
+        name = next(each for each in names if each not in order)
+        order[name] = contender if library else None
+        if choice:
+            choices[name] = choice
+
+    rig = backend(machine).Rig(work, machine)
+    with ExitStack() as stack:
+        peers, absent = checked_peers(stack, rig, dict.fromkeys(filter(None, order.values())))
+        if machine.modelled:
+            samples = {name: [rig.measure(each.artifact).seconds] for name, each in choices.items()}
+        else:
+            calls = {name: rig.prepare_call(each.kernel()) for name, each in choices.items()}
+            calls |= {name: peers[library] for name, library in order.items() if library in peers}
+            samples = time_in_turns(rig, calls, rounds)
+    if not samples:
+        raise Error("There is nothing to compare: " + "; ".join(f"{name}: {why}" for name, why in absent.items()))
+    found = _contenders({name: samples[name] for name in order if name in samples}, choices, machine.modelled)
+    return Comparison(work, machine.modelled, found, absent, {name: loops_of(each) for name, each in choices.items()})
+
+
+def _contenders(samples: dict[str, list[float]], choices: dict[str, Choice], exact: bool) -> dict[str, Contender]:
+    least = min(samples.values(), key=statistics.median)
+    # Round by round, another may be ahead of the one with the least median.
+    least = min(samples.values(), key=lambda each: timing.paired_ratio(each, least))
+    found = {}
+    for name, each in samples.items():
+        ratio = max(1.0, timing.paired_ratio(each, least))
+        found[name] = Contender(statistics.median(each), timing.spread(each), ratio, is_tie(each, least, exact), each)
+        if choice := choices.get(name):
+            family, knobs, scratch = (
+                choice.candidate.family,
+                choice.candidate.knobs,
+                choice.artifact.details.get("scratch_bytes"),
+            )
+            found[name] = dataclasses.replace(found[name], family=family, knobs=knobs, scratch_bytes=scratch)
+    return found
+
+
+def _setting(given: list[Any], target: str | Target, threads: int | None, logs: Folder) -> tuple[Explorer, list[Any]]:
+    """The workload and target, and the arguments that are contenders."""
+    first = given[0] if given else None
+    if isinstance(first, Explorer):
+        return first, given[1:]
+    if isinstance(first, Workload) or (isinstance(first, str) and ":" in first):
+        return explore(first, target, threads=threads, logs=logs), given[1:]
+    for _, each in _labelled(given):
+        if isinstance(each, Attempt):
+            return Explorer(each.workload, each.target, each._store), given
+        if isinstance(each, Result):
+            return explore(each.workload, each.target, logs=each.log.parent), given
+    if isinstance(first, Record | Kernel):
+        return explore(first.workload, target, threads=threads, logs=logs), given
+    raise Error('Name the workload first, as in compare("matmul:m=64,n=64,k=64", "packed", "numpy").')
+
+
+def _labelled(given: Sequence[Any]) -> Iterator[tuple[str | None, Any]]:
+    for each in given:
+        if isinstance(each, dict):
+            yield from ((str(label), contender) for label, contender in each.items())
+        else:
+            yield from ((None, one) for one in (each if isinstance(each, list | tuple) else [each]))
+
+
+def _choice(explorer: Explorer, contender: Any) -> Choice:
+    work, target, store = explorer.workload, explorer.target, explorer._store
+    if isinstance(contender, str):
+        if contender not in (names := [*explorer.families, *explorer.declined, *PEERS.get(target.kind, {})]):
+            raise Error(f"There is no family or library {contender[:80]} for {target}. {suggest(contender, names)}")
+        return choose(work, target, store, None, contender)
+    if callable(contender) and not isinstance(contender, Kernel):
+        contender = explorer.attempt(contender)
+    source = getattr(contender, "record", getattr(contender, "best", contender))
+    if not isinstance(source, Record | Kernel):
+        raise Error(
+            f"A contender is an attempt, a result, a record, a kernel, a function or a name, not {contender!r:.60}."
+        )
+    if source.workload not in (work.key, str(work)):
+        raise Error(f"One contender is for {source.workload} and another for {work}. Compare one workload at a time.")
+    if isinstance(source, Record):
+        if source.target != target.identity:
+            raise Error(f"One contender is for the target {source.target}, and another for {target.identity}.")
+        return (contender if isinstance(contender, Attempt) else Attempt(source, work, target, store))._choice()
+    return choose(work, target, store, None, source.family, source.knobs)

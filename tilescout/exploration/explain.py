@@ -1,0 +1,233 @@
+"""`tilescout.explain`: a schedule, its code, and what limits it."""
+
+import importlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilescout import backends
+from tilescout.backends import Target
+from tilescout.errors import Error, TargetError
+from tilescout.exploration.attempt import Attempt
+from tilescout.logs.record import without_replaced
+from tilescout.logs.store import Folder, Store
+from tilescout.ops.function import as_workload
+from tilescout.report import explain_plots, units
+from tilescout.report.display import Block, Code, Picture, Table, Text, View
+from tilescout.report.plots import Chart
+from tilescout.search.build import Choice, choose
+from tilescout.search.result import Result
+
+# These have a place of their own in the display. Whatever else a kind of target reports is listed as figures.
+_PLACED = {
+    *("workload", "target", "origin", "family", "knobs", "checked", "seconds", "spread", "modelled", "gflops"),
+    *("verdict", "roof", "tiling", "working_sets", "timeline", "steps", "loops", "tensorir", "source", "language"),
+    *("flops", "bytes"),
+}
+_MOST_LINES = 32
+_FAIRLY_EXPLAINED = 0.5
+_UNEXPLAINED = "The rest is what they leave out, such as register spills, cache conflicts or other programs."
+_MULTIPLY = re.compile(r"\t(v?fmadd|v?mul[ps]|vpdp|v?pmadd|fmla|[su]dot)")
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(View):
+    """Every key of `to_json()` is also an attribute: `seconds`, `verdict`, `loops`, `tensorir`, `source` and so on."""
+
+    _facts: dict[str, Any]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._facts:
+            raise AttributeError(f"This explanation has no {name}.")
+        return self._facts[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._facts]
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(self._facts)
+
+    def plot(self, which: str = "roofline") -> Chart:
+        """One picture: "roofline", "tiling", or for an NPU "timeline"."""
+        available = explain_plots.available(self._facts)
+        if which not in available:
+            raise Error(f"This explanation has no {which} picture. It has: {', '.join(available) or 'none'}.")
+        return available[which](self._facts)
+
+    def _blocks(self) -> Iterator[Block]:
+        facts = self._facts
+        yield Text(f"{facts['workload']} on {facts['target']['device']}")
+        if verdict := facts["verdict"]:
+            yield Text(verdict["sentence"], strong=True)
+            yield Text(verdict.get("advice") or "")
+        else:
+            yield Text("There is no verdict, since this machine cannot run the kernel.")
+        yield Table((), [*self._summary(), *_figures(facts)])
+        if verdict and verdict.get("seconds"):
+            costs = sorted(verdict["seconds"].items(), key=lambda pair: -pair[1])
+            yield Table(("limit", "time if it were the only one"), [(name, units.duration(s)) for name, s in costs])
+            if (share := sum(seconds for _, seconds in costs) / facts["seconds"]) < _FAIRLY_EXPLAINED:
+                yield Text(f"Together these are only {share:.0%} of the time. {_UNEXPLAINED}")
+        if tiling := facts.get("tiling"):
+            rows = [
+                (each["memory"], units.size(each["bytes"]), units.size(each["capacity"]), each["holds"])
+                for each in tiling
+            ]
+            yield Table(("memory", "used", "size", "holds"), rows)
+        for name, draw in explain_plots.available(facts).items():
+            yield Picture(name.capitalize(), lambda draw=draw: draw(facts))  # type: ignore[misc]
+        if facts["steps"]:
+            yield Code("Steps", "\n".join(facts["steps"]))
+        if facts["loops"]:
+            yield Code("Loops (operations as count x lanes)", facts["loops"])
+        if facts.get("language") == "assembly" and (inner := _inner_loop(facts["source"])):
+            yield Code("Assembly of the inner loop", inner)
+        elif facts.get("source"):
+            yield Code("Generated code", facts["source"], folded=True)
+        yield Code("TensorIR", facts["tensorir"], folded=True)
+
+    def _summary(self) -> Iterator[tuple[str, str]]:
+        facts = self._facts
+        knobs = (f"{name}={value}" for name, value in facts["knobs"].items())
+        yield "schedule", " ".join([facts["family"], *knobs])
+        yield "origin", facts["origin"]
+        yield "checked", facts["checked"]
+        if seconds := facts["seconds"]:
+            modelled = " (modelled)" if facts["modelled"] else ""
+            yield "speed", f"{units.duration(seconds)}, {units.rate(facts['flops'], seconds)}{modelled}"
+        if roof := facts.get("roof"):
+            peaks = f"{units.rate(roof['flops_per_second'], 1)}, {roof['bytes_per_second'] / 1e9:,.1f} GB/s"
+            yield "roof", f"{peaks} ({roof['method']})"
+
+
+def explain(
+    workload: Any,
+    target: str | Target = "cpu",
+    *,
+    threads: int | None = None,
+    logs: Folder = None,
+    family: str | None = None,
+    knobs: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    profile: bool = False,
+) -> Any:
+    """Explain a workload's schedule as `build` picks it, a result of `tune`, an attempt, or an ONNX model.
+
+    `profile` adds Nsight Compute's counters on a GPU. `shapes` is for a model, as in `compile`.
+    """
+    if isinstance(workload, Result):
+        workload = Attempt(workload.best, workload.workload, workload.target, Store(workload.log.parent))
+    if isinstance(workload, Attempt):
+        return explain_choice(workload._choice(), workload._store, profile)
+    if isinstance(workload, os.PathLike) or (isinstance(workload, str) and workload.lower().endswith(".onnx")):
+        if family or knobs or profile:
+            raise Error("A family, knobs and a profile are for one workload. Explain that layer's workload instead.")
+        from tilescout.exploration.models.explain import explain_model
+
+        return explain_model(Path(workload), target, _shape_options(shapes), threads, logs)
+    if shapes:
+        raise Error("Shapes are for an ONNX model. A workload has its sizes in its fields.")
+    work, machine, store = as_workload(workload), backends.resolve(target, threads), Store(logs)
+    return explain_choice(choose(work, machine, store, None, family, knobs), store, profile)
+
+
+def _shape_options(shapes: Any) -> list[str]:
+    """As the command line writes them."""
+    if not isinstance(shapes, Mapping):
+        return list(shapes or ())
+    return [f"{name}={'x'.join(map(str, np.atleast_1d(sizes)))}" for name, sizes in shapes.items()]
+
+
+def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Explanation:
+    work, target = choice.space.work, choice.space.target
+    if profile and target.kind != "cuda":
+        raise TargetError(f"A profile comes from Nsight Compute, so it is for CUDA and not for {target}.")
+    details = importlib.import_module(f"tilescout.backends.{target.kind}.explanation").details
+    facts: dict[str, Any] = {
+        "workload": str(work),
+        "target": target.identity,
+        "origin": choice.origin,
+        "family": choice.candidate.family,
+        "knobs": choice.candidate.knobs,
+        "checked": choice.checked,
+        "flops": work.flops,
+        "bytes": work.bytes,
+        "seconds": choice.record and choice.record.seconds,
+        "modelled": target.modelled,
+        "verdict": None,
+        "steps": _steps(choice),
+        "scratch_bytes": choice.artifact.details.get("scratch_bytes"),
+    }
+    records = without_replaced(each for each in store.with_shipped(work.key) if each.measured_on(target))
+    extras: dict[str, list[Any]] = {"cpu": [records], "cuda": [profile]}
+    found = details(choice, *extras.get(target.kind, []))
+    facts |= {name: value for name, value in found.items() if value is not None or name not in facts}
+    facts["gflops"] = work.flops / facts["seconds"] / 1e9 if facts["seconds"] else None
+    facts["loops"] = facts.get("loops") or loops_of(choice)
+    facts["tensorir"] = choice.program.module.script()
+    return Explanation(facts)
+
+
+def loops_of(choice: Choice) -> str:
+    from tilescout.ir.loops import LoopNest
+    from tilescout.ir.outline import outline
+
+    functions = {name.name_hint: function for name, function in choice.program.module.functions.items()}
+    kept = {name: each for name, each in sorted(functions.items()) if not name.startswith("prepare_")}
+    return "\n".join(filter(None, (outline(LoopNest(function)) for function in kept.values())))
+
+
+def write_timeline(explanation: Explanation, path: Path) -> None:
+    if "timeline" not in explanation.to_json():
+        raise TargetError("Only an NPU's kernel has a timeline. Give --target npu, or leave --timeline out.")
+    try:
+        path.write_text(json.dumps(explanation.timeline))
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _steps(choice: Choice) -> list[str]:
+    """The primitives that made the program. One that was written from its knobs has only its loops to show."""
+    from tilescout.schedules.writer import FLAT
+
+    space, candidate = choice.space, choice.candidate
+    if any(FLAT in function.attrs for function in choice.program.module.functions.values()):
+        return []
+    schedule = space.families[candidate.family].schedule(space.work, space.target, dict(candidate.knobs))
+    trace: Any = getattr(schedule, "trace", None)
+    if hasattr(trace, "as_python"):
+        return [re.sub(r", (preserve_unit_iters|disable_predication)=\w+", "", str(line)) for line in trace.as_python()]
+    instructions = trace[0] if isinstance(trace, list) and trace and isinstance(trace[0], list) else []
+    return [f"{each[0]}({', '.join(map(str, [*each[1], *each[2]]))})" for each in instructions if len(each) == 4]
+
+
+def _figures(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    def spell(name: str, value: Any) -> str:
+        if isinstance(value, dict):
+            return ", ".join(f"{key.replace('_', ' ')} {spell(f'{name} {key}', each)}" for key, each in value.items())
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return str(value)
+        if "bytes" in name and "per" not in name:
+            return units.size(value)
+        return f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.3g}"
+
+    for name, value in facts.items():
+        if name not in _PLACED and value is not None and len(text := spell(name, value)) < 400 and "\n" not in text:
+            yield name.replace("_", " "), text
+
+
+def _inner_loop(assembly: str) -> str:
+    """The loop without inner labels that has the most multiplies."""
+    runs = re.split(r"\n(?=[.\w]+:)", assembly)
+    loops = [found[0] for run in runs if (found := re.match(r"([.\w]+):.*?\t\1$", run, re.DOTALL | re.MULTILINE))]
+    best = max(loops or runs, key=lambda run: len(_MULTIPLY.findall(run)))
+    lines = best.expandtabs(4).splitlines() if _MULTIPLY.search(best) else []
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES - 4 : -3] = [f"    ... {len(lines) - _MOST_LINES + 1} more"]
+    return "\n".join(lines)

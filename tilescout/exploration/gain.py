@@ -1,0 +1,61 @@
+"""What a search achieved: against the default schedule, against NumPy, and against the CPU's limits."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from tilescout.exploration.bench import Benchmark, checked_peers, time_choice
+from tilescout.logs.record import fastest
+from tilescout.logs.store import Store
+from tilescout.measure import backend
+from tilescout.ops import Matmul
+from tilescout.search.build import choose
+from tilescout.search.result import Result
+from tilescout.space import Candidate, Space, is_built_in
+
+_ROUNDS = 5
+_DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Gain:
+    # The schedule that `build` takes without records, and its time over the winner's where both were timed.
+    default: Candidate | None
+    ratio: float | None
+    fresh: Benchmark | None = None
+    # The activation that NumPy's time leaves out, if any.
+    numpy_leaves_out: str | None = None
+
+
+def logged_gain(result: Result) -> Gain:
+    """From the search's own records."""
+    default = next(iter(Space(result.workload, result.target).defaults()), None)
+    record = fastest(each for each in result.records if each.candidate == default)
+    return Gain(default, record.score / result.best.score if record else None)
+
+
+def fresh_gain(result: Result) -> Gain:
+    """Timed again and in turns, because the fastest of many noisy trials flatters itself."""
+    work, target, best, store = result.workload, result.target, result.best, Store(result.log.parent)
+    space, logged = Space(work, target), logged_gain(result)
+    choice = choose(work, target, store, None, best.family if best.family in space.families else None)
+    if choice.candidate != best.candidate:
+        return logged
+    rig = backend(target).Rig(work, target)
+    # NumPy has no vectorised GELU, and SciPy's erf takes many times longer than the product.
+    left_out = work.act if isinstance(work, Matmul) and work.act not in ("none", "relu") else None
+    with ExitStack() as stack:
+        peers_rig = backend(target).Rig(work.replace(act="none"), target) if left_out else rig
+        calls, absent = checked_peers(stack, peers_rig, ["numpy"])
+        if (default := logged.default) and default != best.candidate and _safe_to_run(space, default, result):
+            calls[_DEFAULT] = rig.prepare_call(
+                choose(work, target, store, None, default.family, default.knobs).kernel()
+            )
+        fresh = time_choice(choice, rig, calls, absent, _ROUNDS, limits=True)
+    ratio = timing.ratio if (timing := fresh.timings.pop(_DEFAULT, None)) else logged.ratio
+    return Gain(logged.default, ratio, fresh, left_out if fresh.ratio else None)
+
+
+def _safe_to_run(space: Space, candidate: Candidate, result: Result) -> bool:
+    """A kernel that crashes here ends this process, and not a worker."""
+    outcomes = [each.ok for each in result.records if each.candidate == candidate]
+    return all(outcomes) if outcomes else is_built_in(space.families[candidate.family])

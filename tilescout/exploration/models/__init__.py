@@ -1,0 +1,1 @@
+"""Check and explain whole models."""

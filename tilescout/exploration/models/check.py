@@ -1,0 +1,174 @@
+"""Compare a compiled model with ONNX Runtime, layer by layer."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilescout import backends
+from tilescout.backends import Target
+from tilescout.deploy.model import Model
+from tilescout.errors import ModelError, OperandError
+from tilescout.exploration.models.counterparts import float_counterparts
+from tilescout.graph.check.probe import Probe
+from tilescout.graph.check.reference import Reference
+from tilescout.graph.check.samples import sample_inputs
+from tilescout.graph.check.segments import segments
+from tilescout.graph.compile import compile_graph, rule_out_winograd
+from tilescout.graph.onnx.reader import OnnxFile, Shapes, Source
+from tilescout.graph.passes.optimise import optimised_graph
+from tilescout.graph.tensor import Graph, Tensor
+from tilescout.logs.store import Folder, Store
+from tilescout.report.display import Block, Table, Text, View
+
+# The least SQNR in decibels, by the narrowest type in the model. Rounding to it leaves a healthy layer well above.
+_LEAST_SQNR = {"int8": 10.0, "uint8": 10.0, "bfloat16": 25.0, "float16": 35.0, "float32": 70.0}
+# Stands for an exact match, since JSON has no infinity.
+_MOST_SQNR = 300.0
+
+
+@dataclass(frozen=True)
+class Agreement:
+    layer: str
+    op: str
+    tensor: str
+    cosine: float
+    sqnr: float
+    largest_error: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(View):
+    model: str
+    reference: str
+    least_sqnr: float
+    layers: list[Agreement]
+
+    @property
+    def first_divergent(self) -> Agreement | None:
+        return next((each for each in self.layers if each.sqnr < self.least_sqnr), None)
+
+    def to_json(self) -> dict[str, Any]:
+        first = self.first_divergent
+        return dataclasses.asdict(self) | {"ok": first is None, "first_divergent": first and dataclasses.asdict(first)}
+
+    def _blocks(self) -> Iterable[Block]:
+        yield Text(f"{self.model} against {self.reference}", strong=True)
+        rows = [
+            (
+                each.layer,
+                each.op,
+                each.tensor,
+                f"{each.cosine:.7f}",
+                _decibels(each.sqnr),
+                "<" * (each.sqnr < self.least_sqnr),
+            )
+            for each in self.layers
+        ]
+        yield Table(("layer", "op", "tensor", "cosine", "SQNR", ""), rows)
+        if first := self.first_divergent:
+            yield Text(
+                f"The first layer that diverges is {first.layer} ({first.op}), at the tensor {first.tensor}: "
+                f"{_decibels(first.sqnr)}, below {self.least_sqnr:g} dB."
+            )
+        else:
+            lowest = _decibels(min(each.sqnr for each in self.layers))
+            yield Text(f"No layer diverges: the lowest SQNR is {lowest}, and the limit is {self.least_sqnr:g} dB.")
+
+
+def check_model(
+    model: Source,
+    against: Source | None = None,
+    *,
+    target: str | Target = "cpu",
+    shapes: Shapes | None = None,
+    inputs: Mapping[str, np.ndarray] | None = None,
+    least_sqnr: float | None = None,
+    threads: int | None = None,
+    logs: Folder = None,
+    winograd: bool = True,
+) -> Comparison:
+    """ONNX Runtime runs the same file, or `against`: the float model that it was quantised from."""
+    machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(model)
+    other = file if against is None else OnnxFile.read(against)
+    known = {name: array.shape for name, array in (inputs or {}).items()}
+    graph = optimised_graph(file, {**known, **(shapes or {})}, machine, store)
+    if least_sqnr is None:
+        types = {tensor.dtype for tensor in graph.order()}
+        least_sqnr = min((limit for dtype, limit in _LEAST_SQNR.items() if dtype in types), default=_MOST_SQNR)
+    if not winograd:
+        rule_out_winograd(graph)
+    compiled = compile_graph(graph, file.name, machine, store)
+    feeds = _accepted_inputs(compiled, graph, inputs)
+    probe, reference = Probe(graph, compiled, feeds), Reference(other)
+    names = _shown(graph, probe.holders)
+    counterparts = {name: (name, 1.0, 0.0) for name in names} | ({} if against is None else float_counterparts(file))
+    theirs = _reference_values(reference, feeds, {counterparts[name][0] for name in names})
+
+    operators = {node.name or node.output[0]: node.op_type for node in file.proto.graph.node if node.output}
+    layers = []
+    for name in names:
+        (counterpart, scale, zero), values = counterparts[name], probe.take(name)
+        if (expected := theirs.get(counterpart)) is None or expected.shape != values.shape:
+            continue
+        # Bytes whose scale is not known cannot be compared with floats.
+        if values.dtype.kind not in "iu" or expected.dtype.kind != "f" or scale != 1:
+            layer = probe.holders[name].source
+            figures = _agreement((values.astype(np.float64) - zero) * scale, expected.astype(np.float64))
+            layers.append(Agreement(layer, operators.get(layer, "input"), name, *figures))
+    if not layers:
+        raise ModelError(f"{file.name} and {other.name} have no tensor of the same name and shape to compare.")
+    who = reference.description + ("" if against is None else f" on {other.name}")
+    return Comparison(file.name, who, least_sqnr, layers)
+
+
+def _accepted_inputs(model: Model, graph: Graph, given: Mapping[str, np.ndarray] | None) -> dict[str, np.ndarray]:
+    """A call finds what is wrong with the given ones, and random ones that lead to an index out of range."""
+    try:
+        model(**(feeds := sample_inputs(graph, given)))
+    except OperandError:
+        model(**(feeds := sample_inputs(graph, given, mild=True)))
+    return feeds
+
+
+def _shown(graph: Graph, holders: dict[str, Tensor]) -> list[str]:
+    """The outputs, and one name for each layer's result: its reshapes would repeat the same figures."""
+    names, unseen = [], set(graph.computed())
+    for name, holder in holders.items():
+        if name in graph.outputs or (holder in unseen and holder.size > 1):
+            names.append(name)
+            unseen.discard(holder)
+    return names
+
+
+def _reference_values(reference: Reference, feeds: dict[str, np.ndarray], names: set[str]) -> dict[str, np.ndarray]:
+    """Those of the named tensors that the model has. It runs from its own results, so differences add up."""
+    if missing := [each.name for each in reference.file.inputs if each.name not in feeds]:
+        raise ModelError(f"{reference.file.name} takes {', '.join(missing)}, which the compiled model does not.")
+    values = {}
+    for segment in segments(reference, feeds, names):
+        if segment.failure:
+            raise ModelError(f"{reference.file.name} cannot be checked: {segment.failure}")
+        values[segment.name] = segment.values[segment.name]
+    return values
+
+
+def _agreement(actual: np.ndarray, expected: np.ndarray) -> tuple[float, float, float | None]:
+    """The cosine, the ratio of signal to noise in decibels, and the largest difference."""
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return 0.0, -_MOST_SQNR, None
+    actual, expected = actual[finite], expected[finite]
+    own, signal, noise = (float(np.linalg.norm(each)) for each in (actual, expected, actual - expected))
+    if not noise:
+        return 1.0, _MOST_SQNR, 0.0
+    cosine = float(actual @ expected) / (own * signal) if own and signal else 0.0
+    sqnr = min(20 * math.log10(signal / noise), _MOST_SQNR) if signal else -_MOST_SQNR
+    return cosine, sqnr, float(np.abs(actual - expected).max())
+
+
+def _decibels(sqnr: float) -> str:
+    return "exact" if sqnr == _MOST_SQNR else "no signal" if sqnr == -_MOST_SQNR else f"{sqnr:.1f} dB"

@@ -1,0 +1,1 @@
+"""Check a compiled model against its unoptimised graph."""

@@ -1,0 +1,174 @@
+"""What one ONNX node gives, by ONNX Runtime or ONNX's own evaluator. No converter or rewrite has a part in it."""
+
+import textwrap
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tilescout.graph.onnx.inference import Form, inferred
+from tilescout.graph.onnx.node import Node
+from tilescout.graph.onnx.reader import OnnxFile, onnx
+from tilescout.graph.tensor import Graph, Shape, Tensor
+
+Arrays = dict[str, np.ndarray]
+RUNTIME, EVALUATOR = "ONNX Runtime", "onnx.reference"
+HALVES = ("float16", "bfloat16")
+# Where each integer product has its bytes and their zero points, and its result's zero point.
+_BYTES = {
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), (((0, 2), (1, 3)), None)),
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv"), (((0, 2), (3, 5)), 7)),
+    "QGemm": (((0, 2), (3, 5)), 8),
+}
+
+
+class Unanswered(Exception):
+    """Neither reference can run a node."""
+
+
+def reads(node: Any) -> list[str]:
+    """A node's inputs, and what its branches take from the graph around them."""
+    names = list(node.input)
+    for body in (each.g for each in node.attribute if each.HasField("g")):
+        own = {each.name for each in body.initializer} | {name for inner in body.node for name in inner.output}
+        wanted = [*(name for inner in body.node for name in reads(inner)), *(each.name for each in body.output)]
+        names += [name for name in wanted if name not in own]
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def is_float(array: np.ndarray) -> bool:
+    return "float" in array.dtype.name
+
+
+class Reference:
+    """A node at a time, with its weights as inputs: nothing is fused, and no second copy of the model is made."""
+
+    def __init__(self, file: OnnxFile) -> None:
+        self.file = file
+        self._used: set[str] = set()
+        self._imports = [onnx.helper.make_opsetid(domain, version) for domain, version in file.opsets.items()]
+        self._sessions: dict[bytes, Any] = {}
+
+    @property
+    def description(self) -> str:
+        """The references that have answered."""
+        return " and ".join(sorted(self._used)) or RUNTIME
+
+    def run(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
+        """16-bit floats are computed in float32 and then rounded: ONNX Runtime has few kernels for them."""
+        if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+            return {node.output[0]: self.file.array(node.attribute[0].t)}
+        half = next((each.dtype for each in given.values() if each.dtype.name in HALVES), None)
+        if half is None or node.op_type == "If":
+            return self._first_answer(node, given)
+        widened = {name: x.astype(np.float32) if x.dtype.name in HALVES else x for name, x in given.items()}
+        forms = self.inferred(node, {name: Tensor("input", (), x.shape, x.dtype.name) for name, x in given.items()})
+        with np.errstate(all="ignore"):
+            return {
+                name: x.astype(forms[name][0] if name in forms else half) if x.dtype == np.float32 else x
+                for name, x in self._first_answer(node, widened).items()
+            }
+
+    def run_precisely(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
+        """A second opinion, by ONNX's evaluator in float64 where it can."""
+        try:
+            return self._by_evaluator(node, {name: x.astype(float) if is_float(x) else x for name, x in given.items()})
+        except Exception:  # it raises whatever NumPy does
+            return self.run(node, given)
+
+    def inferred(self, node: Any, inputs: Mapping[str, Tensor]) -> dict[str, Form]:
+        """The type and the shape of each output, as far as ONNX infers them from the node alone."""
+        tensors, wanted = [inputs.get(name) for name in node.input], list(map(bool, node.output))
+        try:
+            forms = inferred(node, Node(node.op_type, node.name, tensors, {}, wanted, 0, Graph()), self.file.opsets)
+        except ValueError:
+            return {}
+        return {node.output[number]: form for number, form in forms.items()}
+
+    def _first_answer(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
+        ways: dict[str, Callable[..., Arrays]] = {RUNTIME: self._by_runtime, EVALUATOR: self._by_evaluator}
+        problems = []
+        for name in [EVALUATOR] if _could_crash(node, given) else ways:
+            try:
+                results = ways[name](node, given)
+            except Exception as error:  # their errors share no narrower base
+                problems.append(textwrap.shorten(str(error), 200, placeholder=" ..."))
+            else:
+                self._used.add(name)
+                return results
+        raise Unanswered(f"no reference can run the {node.op_type} node {node.name or node.output[0]}: {problems[0]}")
+
+    def _by_runtime(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
+        import onnxruntime
+
+        single, feeds = _anonymous(node, given)
+        signed_result = _make_unsigned(single, feeds)
+        if (model := self._model(single, feeds).SerializeToString()) not in self._sessions:
+            options = onnxruntime.SessionOptions()
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # There is a session for each distinct node, so none may keep threads or memory.
+            options.log_severity_level, options.intra_op_num_threads, options.enable_cpu_mem_arena = 4, 1, False
+            self._sessions[model] = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        results = self._sessions[model].run(None, feeds)
+        return _by_name(node, [np.asarray(results[0] ^ 128).view(np.int8)] if signed_result else results)
+
+    def _by_evaluator(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
+        from onnx.reference import ReferenceEvaluator
+
+        single, feeds = _anonymous(node, given)
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            # Some of its operators write to their inputs.
+            copies = {name: each.copy() for name, each in feeds.items()}
+            return _by_name(node, ReferenceEvaluator(self._model(single, feeds)).run(None, copies))
+
+    def _model(self, node: Any, feeds: Arrays) -> Any:
+        inputs = [onnx.helper.make_value_info(name, _type(each.shape, each.dtype)) for name, each in feeds.items()]
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        # ONNX Runtime refuses a newer container than it knows, even if the operators in it are old.
+        body = onnx.helper.make_graph([node], "node", inputs, outputs)
+        return onnx.helper.make_model(body, opset_imports=self._imports, ir_version=10)
+
+
+def _anonymous(node: Any, given: Mapping[str, np.ndarray]) -> tuple[Any, Arrays]:
+    """The node and its inputs under names that equal nodes share."""
+    single = onnx.NodeProto()
+    single.CopyFrom(node)
+    # Its branches know the tensors around them by name.
+    if node.op_type == "If":
+        return single, dict(given)
+    single.name = single.doc_string = ""
+    single.ClearField("metadata_props")
+    single.input[:] = [name and f"x{number}" for number, name in enumerate(node.input)]
+    single.output[:] = [name and f"y{number}" for number, name in enumerate(node.output)]
+    return single, {new: given[old] for new, old in zip(single.input, node.input, strict=True) if old}
+
+
+def _make_unsigned(node: Any, feeds: Arrays) -> bool:
+    """Move a product's int8 operands and zero points up by 128, and say whether its result has moved too.
+
+    On AVX2, ONNX Runtime's products saturate unless both factors are unsigned.
+    """
+    factors, result_zero = _BYTES.get(node.op_type, ((), None))
+    signed = {name for name, each in feeds.items() if factors and each.dtype == np.int8}
+    for factor, zero in factors:
+        if f"x{factor}" in signed and f"x{zero}" not in feeds:
+            node.input.extend([""] * (zero + 1 - len(node.input)))
+            node.input[zero], feeds[f"x{zero}"] = f"x{zero}", np.array(128, np.uint8)
+    feeds.update({name: np.asarray(feeds[name].view(np.uint8) ^ 128) for name in signed})
+    return f"x{result_zero}" in signed
+
+
+def _could_crash(node: Any, given: Mapping[str, np.ndarray]) -> bool:
+    """ONNX Runtime trusts these operands, and would end the process."""
+    if node.op_type in ("Div", "Mod") and not is_float(divisor := given[node.input[1]]):
+        return bool(np.isin(divisor, (0, -1)).any())
+    return node.op_type == "MaxUnpool" or (node.op_type != "Resize" and not all(x.size for x in given.values()))
+
+
+def _by_name(node: Any, results: list[Any]) -> Arrays:
+    return dict(zip(filter(None, node.output), map(np.asarray, results), strict=True))
+
+
+def _type(shape: Shape, dtype: Any) -> Any:
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)

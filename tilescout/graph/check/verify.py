@@ -1,0 +1,131 @@
+"""Check a compiled model whole: each layer against the nodes that it stands for, on the inputs that it received.
+
+The reference starts afresh from every tensor that the model stores, so rounding does not spread from layer to layer.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tilescout.deploy.model import Model
+from tilescout.errors import BuildError
+from tilescout.graph.check.probe import Probe, holders
+from tilescout.graph.check.reference import Reference, is_float, reads
+from tilescout.graph.check.rounding import Judge
+from tilescout.graph.check.samples import sample_inputs
+from tilescout.graph.check.segments import Segment, segments
+from tilescout.graph.onnx.inference import Form, fits
+from tilescout.graph.onnx.reader import OnnxFile
+from tilescout.graph.tensor import Graph, Tensor
+
+
+@dataclass(frozen=True)
+class Findings:
+    # Who gave the expected values.
+    against: str
+    # The layers that could not be judged, each with the reason.
+    doubts: dict[Tensor, str]
+
+
+def verify(file: OnnxFile, graph: Graph, model: Model) -> Findings:
+    """Raises BuildError at the first layer that differs."""
+    check = _Check(file, graph, model)
+    doubts = check.run(sample_inputs(graph))
+    if doubts:
+        doubts = {name: why for name, why in check.run(sample_inputs(graph, mild=True)).items() if name in doubts}
+    by_layer = {layer: why for name, why in doubts.items() for layer in check.layers_behind(name)}
+    seen = {layer for name in check.holders for layer in check.layers_behind(name)}
+    unseen = dict.fromkeys((each for each in graph.computed() if each not in seen), "it only serves a check of indices")
+    return Findings(check.reference.description, by_layer | unseen)
+
+
+class _Check:
+    def __init__(self, file: OnnxFile, graph: Graph, model: Model) -> None:
+        self.reference, self.holders = Reference(file), holders(graph)
+        self._file, self._graph, self._model = file, graph, model
+        self._stored = set(self.holders.values())
+        self._constants = {name for name, tensor in graph.named.items() if tensor.known}
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, str]:
+        """The tensors that these inputs cannot judge, each with the reason."""
+        probe, doubts, written = Probe(self._graph, self._model, feeds), {}, {}
+        for segment in segments(self.reference, feeds, self.holders):
+            actual = probe.take(segment.name)
+            self._require_inferred_forms(segment)
+            if doubt := segment.failure or self._judge(segment, actual):
+                doubts[segment.name] = doubt
+            segment.values[segment.name] = actual
+            if segment.name in self._graph.outputs:
+                written[segment.name] = actual
+        for name, returned in probe.outputs().items():
+            if name in written and returned.tobytes() != written[name].tobytes():
+                self._fail(name, "is overwritten by a later layer")
+        return doubts
+
+    def layers_behind(self, name: str) -> list[Tensor]:
+        """The layers between a tensor and the stored ones before it, earliest first."""
+        found: dict[Tensor, None] = {}
+        stack = [self.holders[name]] if name in self.holders else []
+        while stack:
+            if (tensor := stack.pop()) not in found and tensor.inputs:
+                found[tensor] = None
+                stack += [each.storage for each in tensor.inputs if each.storage not in self._stored]
+        return list(found)[::-1]
+
+    def _judge(self, segment: Segment, actual: np.ndarray) -> str | None:
+        name, expected = segment.name, segment.values[segment.name]
+        if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            return self._judge_form(segment, actual)
+        dtypes = {each.dtype for layer in self.layers_behind(name) for each in (layer, *layer.inputs)}
+        dtypes |= {segment.values[each].dtype.name for each in (name, *_read_by(segment))}
+        judge = Judge(self.reference, segment, self._constants, dtypes)
+        if not (wrong := judge.wrong(actual)).any():
+            blind = is_float(expected) and np.count_nonzero(expected != expected) > expected.size // 2
+            return judge.undefined() if blind else None
+        if doubt := judge.undefined():
+            return doubt
+        place = tuple(np.argwhere(wrong)[0].tolist())
+        values = f"at {list(place)} it is {actual[place]!s}, and should be {expected[place]!s}"
+        self._fail(name, f"is wrong in {np.count_nonzero(wrong):,} of {wrong.size:,} values: {values}")
+
+    def _judge_form(self, segment: Segment, actual: np.ndarray) -> str:
+        """Where ONNX's inference sides with the model against the reference, there is nothing to compare."""
+        expected = segment.values[segment.name]
+        if self._inferred(segment.nodes[-1]).get(segment.name) == (actual.dtype.name, actual.shape):
+            return "the reference gives another shape or type than ONNX infers"
+        forms = (_spell(each.shape, each.dtype.name) for each in (actual, expected))
+        self._fail(segment.name, "is {}, and should be {}".format(*forms))
+
+    def _require_inferred_forms(self, segment: Segment) -> None:
+        wanted = {segment.name, *_read_by(segment)}
+        for node in segment.nodes:
+            for name, (dtype, shape) in self._inferred(node).items():
+                ours, theirs = self._graph.named.get(name), segment.values.get(name)
+                if ours is None or name not in wanted or (ours.dtype == dtype and fits(ours.shape, shape)):
+                    continue
+                # Inference has faults too, which running the node shows.
+                if theirs is None or (theirs.shape, theirs.dtype.name) != (ours.shape, ours.dtype):
+                    self._fail(name, f"is {_spell(ours.shape, ours.dtype)}, and ONNX infers {_spell(shape, dtype)}")
+
+    def _inferred(self, node: Any) -> dict[str, Form]:
+        return {} if node.op_type in ("Constant", "If") else self.reference.inferred(node, self._graph.named)
+
+    def _fail(self, name: str, problem: str) -> NoReturn:
+        node = next(each for each in self._file.proto.graph.node if name in each.output)
+        label = node.name or node.output[0]
+        layers = " or ".join(dict.fromkeys(each.source for each in self.layers_behind(name))) or label
+        raise BuildError(
+            f"{self._file.name} compiled to a wrong model. The first layer that differs is {layers}: the result {name} "
+            f"of the {node.op_type} node {label} {problem}. `tilescout check` shows every layer. To take the model as "
+            "it is, pass check=False or --no-check."
+        )
+
+
+def _read_by(segment: Segment) -> Iterator[str]:
+    return (name for node in segment.nodes for name in reads(node))
+
+
+def _spell(shape: Any, dtype: str) -> str:
+    return dtype + ("" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]")

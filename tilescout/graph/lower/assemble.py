@@ -1,0 +1,121 @@
+"""From a graph and its code to a plan: calls, buffers, and weights laid out for their kernels."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilescout.backends import Target
+from tilescout.backends.cpu.target import Cpu
+from tilescout.deploy import arrays, host
+from tilescout.deploy.archive import Archive
+from tilescout.deploy.artifact import Operand
+from tilescout.deploy.kernel import Kernel
+from tilescout.deploy.model_plan import Place, Plan, Step
+from tilescout.graph.lower.code import Code, runner_library
+from tilescout.graph.lower.memory import assign_buffers
+from tilescout.graph.passes.partition import host_of
+from tilescout.graph.tensor import Graph, Tensor, constant
+
+
+@dataclass(frozen=True)
+class _Call:
+    code: Code
+    reads: tuple[Tensor, ...]
+    writes: tuple[Tensor, ...]
+
+
+class _Calls:
+    def __init__(self, target: Target) -> None:
+        self.setup: list[_Call] = []
+        self.steps: list[_Call] = []
+        self._lays_out_now = target.kind == "cpu" and target.runnable
+        self._laid_out: dict[tuple[Tensor, bytes, str], Tensor] = {}
+        self._kernels: dict[bytes, Kernel] = {}
+
+    def add(self, tensor: Tensor, code: Code) -> None:
+        reads = [each.storage for each in tensor.inputs]
+        operands = list(code.operands)
+        for form in code.artifact.prepared if code.artifact else ():
+            number = [each.name for each in operands].index(form.name)
+            key = (reads[number], code.library, form.name)
+            if key not in self._laid_out:
+                self._laid_out[key] = self._lay_out(reads[number], code, operands[number], form, tensor.source)
+            # A GPU kernel's arguments go by name.
+            reads[number], operands[number] = self._laid_out[key], _renamed(form)
+        # A function of Relax's may have results that this tensor is not.
+        writes = [Tensor("spare", (), each.shape, each.dtype) for each in operands[len(reads) :]]
+        writes[tensor.attributes.get("result", 0)] = tensor
+        named = dataclasses.replace(code, operands=tuple(operands), about={"name": tensor.source, **code.about})
+        self.steps.append(_Call(named, tuple(reads), tuple(writes)))
+
+    def _lay_out(self, weight: Tensor, code: Code, given: Operand, form: Operand, node: str) -> Tensor:
+        if weight.known and self._lays_out_now and code.artifact:
+            if code.library not in self._kernels:
+                self._kernels[code.library] = Kernel(code.artifact, {})
+            return constant(self._kernels[code.library]._laid_out(weight.data.reshape(given.shape), given))
+        result = Tensor("laid out", (), form.shape, form.dtype)
+        about = {"name": node, **code.about, "op": f"lay out {form.name}", "workload": None}
+        call = Code(code.library, f"prepare_{form.name}", (given, _renamed(form)), about)
+        (self.setup if weight.known else self.steps).append(_Call(call, (weight,), (result,)))
+        return result
+
+
+def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str) -> Archive:
+    machine, target = str(target), host_of(target)
+    calls = _Calls(target)
+    for tensor, code in codes.items():
+        calls.add(tensor, code)
+    accesses = [(call.reads, call.writes) for call in calls.steps]
+    homes, sizes = assign_buffers(graph.inputs.values(), accesses, [each.storage for each in graph.roots])
+    memories = {tensor: f"buffer{number}" for tensor, number in homes.items()}
+    buffers = {f"buffer{number}": size for number, size in enumerate(sizes)}
+    for number, call in enumerate(calls.setup):
+        memories[call.writes[0]] = f"laid_out{number}"
+        buffers[f"laid_out{number}"] = call.writes[0].bytes
+    constants: dict[str, np.ndarray] = {}
+    libraries: dict[bytes, str] = {}
+
+    def place(tensor: Tensor, label: str, form: Any = None) -> Place:
+        if (stored := tensor.storage) not in memories:
+            memories[stored] = f"weight{len(constants)}"
+            constants[memories[stored]] = _aligned(stored.data)
+        return Place(label, (form or tensor).shape, tensor.dtype, memory=memories[stored])
+
+    def step(call: _Call) -> Step:
+        code = call.code
+        if code.library not in libraries:
+            libraries[code.library] = f"library{len(libraries)}"
+            constants[libraries[code.library]] = np.frombuffer(code.library, np.uint8)
+        pairs = zip((*call.reads, *call.writes), code.operands, strict=True)
+        return Step(libraries[code.library], code.function, tuple(place(x, o.name, o) for x, o in pairs), code.about)
+
+    plan = Plan(
+        name,
+        machine,
+        target.kind,
+        target.threads,
+        buffers,
+        tuple(place(tensor, label) for label, tensor in graph.inputs.items()),
+        tuple(place(tensor, label) for label, tensor in graph.outputs.items()),
+        tuple((place(guard.indices, guard.node), guard.extent) for guard in graph.guards),
+        tuple(map(step, calls.setup)),
+        tuple(map(step, calls.steps)),
+    )
+    if not isinstance(target, Cpu):
+        return Archive("model", plan.to_json(), b"", constants, host.architecture(), ())
+    needs = target.instructions
+    return Archive("model", plan.to_json(), runner_library(target), constants, needs.architecture, needs.features)
+
+
+def _renamed(form: Operand) -> Operand:
+    return dataclasses.replace(form, name=f"{form.name}_prepared")
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    if array.flags.carray and array.ctypes.data % arrays.CACHE_LINE == 0:
+        return array
+    copy = arrays.aligned_empty(array.shape, array.dtype.name)
+    copy[...] = array
+    return copy

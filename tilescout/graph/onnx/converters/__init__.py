@@ -1,0 +1,14 @@
+"""A converter for each ONNX operator. Importing a file registers its converters."""
+
+from tilescout.graph.onnx.converters import (  # noqa: F401
+    arithmetic,
+    attention,
+    indexing,
+    microsoft,
+    pools,
+    products,
+    quantised,
+    reductions,
+    resize,
+    shapes,
+)

@@ -1,0 +1,173 @@
+"""Converters for operators that take indices or coordinates. No value of those can reach outside a tensor."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from tilescout.graph import algebra
+from tilescout.graph.algebra import apply, cast, narrow, positions, reshape
+from tilescout.graph.onnx.converters.arithmetic import is_nan
+from tilescout.graph.onnx.converters.relax import through_relax
+from tilescout.graph.onnx.node import Declined, Node, axis_of, converts
+from tilescout.graph.onnx.reader import onnx
+from tilescout.graph.tensor import Shape, Tensor, constant, filled
+from tilescout.ops import layers
+
+_SCATTER_KINDS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+# A region of interest takes time in proportion to its area, so its corners must lie within this many images.
+_REGION_REACH = 16
+
+
+@converts("Gather")
+def _gather(node: Node) -> Tensor:
+    x, indices = node.inputs
+    axis = axis_of(node.get("axis", 0), x.rank)
+    node.guard(indices, x.shape[axis])
+    return gather(x, indices, axis)
+
+
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    if indices.rank == 1 and (order := algebra.layout_of(x)):
+        return algebra.in_layout(gather(x.inputs[0], indices, order[axis]), order)
+    extent, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if x.known and indices.known:
+        return constant(np.take(x.data, indices.data, axis))
+    if indices.scalar is not None:
+        return reshape(algebra.narrow(x, axis, range(indices.scalar % extent, indices.scalar % extent + 1)), shape)
+    if not extent and indices.size:
+        raise ValueError("it gathers from an empty axis")
+    layer = layers.Gather(math.prod(x.shape[:axis]), extent, math.prod(x.shape[axis + 1 :]), indices.size, x.dtype)
+    return Tensor("layer", (x, cast(indices, "int64")), shape, x.dtype, {"layer": layer})
+
+
+@converts("GatherElements", "GatherND")
+def _gather_rows(node: Node) -> Tensor:
+    rows, row_shape = _rows(node)
+    x = reshape(node[0], (node[0].size // max(1, math.prod(row_shape)), *row_shape))
+    return gather(x, rows, 0) if math.prod(row_shape) else filled(rows.shape + row_shape, 0, x.dtype)
+
+
+@converts("ScatterElements", "Scatter", "ScatterND")
+def _scatter_rows(node: Node) -> Tensor:
+    rows, row_shape = _rows(node)
+    if node[2].shape != rows.shape + row_shape:
+        raise ValueError(f"its updates have the shape {node[2].shape}, and its indices need {rows.shape + row_shape}")
+    if (reduction := node.get("reduction", "none")) not in _SCATTER_KINDS:
+        raise ValueError(f"the reduction {reduction} is unsupported")
+    return _scatter(_SCATTER_KINDS[reduction], node[0], rows, node[2])
+
+
+def _rows(node: Node) -> tuple[Tensor, Shape]:
+    """With the data as a list of rows: the number of each row that the node names, and a row's shape."""
+    x, indices = node[0], node[1]
+    if node.op.endswith("ND"):
+        batch, (*shape, depth) = node.get("batch_dims", 0), indices.shape
+        parts = (reshape(narrow(indices, len(shape), range(part, part + 1)), shape) for part in range(depth))
+        given, rank = dict(enumerate(parts, batch)), batch + depth
+    else:
+        given, rank, shape = {axis_of(node.get("axis", 0), x.rank): indices}, x.rank, list(indices.shape)
+    walked = [axis for axis in range(rank) if axis not in given]
+    uneven = len(shape) != rank and not node.op.endswith("ND")
+    if rank > x.rank or uneven or any(shape[axis] > x.shape[axis] for axis in walked):
+        raise ValueError(f"indices of shape {indices.shape} do not suit data of shape {x.shape}")
+    places = {axis: positions(tuple(shape), axis) for axis in walked}
+    places |= {axis: _checked(node, each, x.shape[axis]) for axis, each in given.items()}
+    offsets = (apply("multiply", place, math.prod(x.shape[axis + 1 : rank])) for axis, place in places.items())
+    return algebra.broadcast(functools.reduce(functools.partial(apply, "add"), offsets), shape), x.shape[rank:]
+
+
+def _scatter(kind: str | None, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    if not updates.size:
+        return x
+    if not x.size:
+        raise ValueError("it scatters into an empty tensor")
+    data, updates = (algebra.widened(each) if kind else each for each in (x, updates))
+    inner = updates.size // rows.size
+    layer = layers.Scatter(kind, x.size // inner, inner, rows.size, data.dtype)
+    result = Tensor("layer", (data, rows, updates), x.shape, data.dtype, {"layer": layer})
+    if kind is None and all(each.known for each in result.inputs):
+        values = data.data.reshape(-1, inner).copy()
+        values[rows.data.reshape(-1)] = updates.data.reshape(-1, inner)
+        return constant(values.reshape(x.shape))
+    return cast(result, x.dtype)
+
+
+def _checked(node: Node, indices: Tensor, extent: int) -> Tensor:
+    """Guarded, and counted from the start of the axis."""
+    node.guard(indices, extent)
+    indices = cast(indices, "int64")
+    return apply("where", apply("less", indices, 0), apply("add", indices, extent), indices)
+
+
+@converts("MaxUnpool")
+def _max_unpool(node: Node) -> Tensor:
+    x, kernel = node[0], node.get("kernel_shape")
+    strides, pads = node.get("strides", [1] * len(kernel)), node.get("pads", [0] * 2 * len(kernel))
+    axes = zip(x.shape[2:], kernel, strides, pads[: len(kernel)], pads[len(kernel) :], strict=True)
+    sizes = [(size - 1) * stride + span - before - after for size, span, stride, before, after in axes]
+    zeros = filled(node.numbers(2, default=(*x.shape[:2], *sizes)), 0, x.dtype)
+    if node[1].shape != x.shape:
+        raise ValueError(f"indices of shape {node[1].shape} do not suit data of shape {x.shape}")
+    return _scatter(None, zeros, _checked(node, node[1], zeros.size), x)
+
+
+@converts("OneHot")
+def _one_hot(node: Node) -> Tensor:
+    indices, depth, values = cast(node[0], "int64"), int(node.numbers(1)[0]), reshape(node[2], (2,))
+    axis = axis_of(node.get("axis", -1), indices.rank + 1)
+    indices = reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    if node.opset >= 11:
+        indices = apply("where", apply("less", indices, 0), apply("add", indices, depth), indices)
+    hot = apply("equal", indices, positions(algebra.resized(indices.shape, axis, depth), axis))
+    return apply("where", hot, *(reshape(narrow(values, 0, range(side, side + 1)), ()) for side in (1, 0)))
+
+
+@converts("RoiAlign")
+def _roi_align(node: Node) -> Tensor:
+    """Relax's code for this and the next two trusts its operands, so they are brought into range on their way to it."""
+    corners = _corners(node, node[1])
+    centred = node.get("coordinate_transformation_mode", "half_pixel" if node.opset >= 16 else "") == "half_pixel"
+    if centred:
+        # Relax takes the half pixel off before it scales the corners, and ONNX after.
+        corners = apply("add", corners, 0.5 - 0.5 / node.get("spatial_scale", 1.0))
+    node.inputs[1:] = corners, _images(node, node[2])
+    (result,) = through_relax(onnx.helper.make_node(node.op, [], [], **node.attributes), node, {"": node.opset})
+    if not centred or node.get("sampling_ratio"):
+        return result
+    # A region with no width or no height has no samples, and Relax divides by their number.
+    empty = (apply("less_equal", *(narrow(corners, 1, range(at, at + 1)) for at in ends)) for ends in ((2, 0), (3, 1)))
+    return apply("where", reshape(apply("or", *empty), (corners.shape[0], 1, 1, 1)), 0, result)
+
+
+@converts("MaxRoiPool")
+def _roi_pool(node: Node) -> Any:
+    images = _images(node, _bounded(narrow(node[1], 1, range(1)), node[0].shape[0] + 1))
+    corners = _corners(node, narrow(node[1], 1, range(1, 5)))
+    node.inputs[1] = algebra.concat([cast(images, corners.dtype), corners], 1)
+    raise Declined
+
+
+@converts("GridSample")
+def _grid_sample(node: Node) -> Any:
+    node.inputs[1] = _bounded(node[1], 2**29 // max(1, *node[0].shape[2:]))
+    raise Declined
+
+
+def _images(node: Node, indices: Tensor) -> Tensor:
+    count = node[0].shape[0]
+    return apply("minimum", apply("maximum", _checked(node, cast(indices, "int64"), count), 0), count - 1)
+
+
+def _corners(node: Node, corners: Tensor) -> Tensor:
+    reach = math.ceil(_REGION_REACH * max(64, *node[0].shape[2:]) / node.get("spatial_scale", 1.0))
+    bounded = _bounded(corners, reach + 1)
+    node.guard(cast(bounded, "int64"), reach)
+    return bounded
+
+
+def _bounded(values: Tensor, limit: int) -> Tensor:
+    """Floats clipped to ±limit, with the lower limit for a NaN."""
+    values = algebra.widened(values)
+    return apply("where", is_nan(values), -limit, apply("minimum", apply("maximum", values, -limit), limit))

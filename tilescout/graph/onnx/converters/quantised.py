@@ -1,0 +1,98 @@
+"""Converters for quantised operators. Each is an exact integer product between scalings, which fuse into it later."""
+
+from tilescout.errors import WorkloadError
+from tilescout.graph import algebra
+from tilescout.graph.algebra import along, apply, cast, channels_first, channels_last, reshape
+from tilescout.graph.kernels import integer_product, matmul, with_vectors
+from tilescout.graph.onnx.converters.products import convolution
+from tilescout.graph.onnx.node import Node, axis_of, converts
+from tilescout.graph.onnx.reader import dtype_of
+from tilescout.graph.tensor import Tensor, constant
+from tilescout.ops import layers
+
+
+@converts("QuantizeLinear", "DequantizeLinear")
+def _scaling(node: Node) -> Tensor:
+    x, scale, asked = node[0], node[1], node.get("output_dtype")
+    if node.get("block_size"):
+        raise ValueError("blocked quantisation is unsupported")
+    quantises = node.op == "QuantizeLinear"
+    zero = node[2] or constant(0, (dtype_of(asked) if asked else "uint8") if quantises else x.dtype)
+    axis = axis_of(node.get("axis", 1), x.rank) if scale.size > 1 else 0
+    factors = (along(each, axis, x.rank) for each in (scale, zero))
+    result = apply("quantise" if quantises else "dequantise", x, *factors)
+    return cast(result, dtype_of(asked)) if asked else result
+
+
+@converts("DynamicQuantizeLinear")
+def _dynamic_quantise(node: Node) -> list[Tensor]:
+    x = node[0]
+    if not x.size:
+        return [cast(x, "uint8"), constant(1, "float32"), constant(0, "uint8")]
+    stored = x.inputs[0] if algebra.layout_of(x) else x
+    extremes = Tensor("layer", (stored,), (2,), "float32", {"layer": layers.Extremes(x.size)})
+    lowest, highest = (algebra.view(extremes, (), ((None, side, 0),)) for side in (0, 1))
+    scale = apply("where", apply("equal", lowest, highest), 1, apply("divide", apply("subtract", highest, lowest), 255))
+    zero = apply("quantise", apply("subtract", 0, lowest), scale, constant(0, "uint8"))
+    return [apply("quantise", x, scale, zero), scale, zero]
+
+
+@converts("MatMulInteger")
+def _matmul_integer(node: Node) -> Tensor:
+    return with_vectors(lambda a, b: _matmul_sums(a, node[2], b, node[3]), node[0], node[1])
+
+
+@converts("QLinearMatMul")
+def _qlinear_matmul(node: Node) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = node.inputs
+
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        try:
+            sums = _matmul_sums(a, a_zero, b, b_zero)
+        except WorkloadError:
+            sums = matmul(_centred(a, _by_row(a_zero)), _centred(b, b_zero))
+        return _requantised(sums, _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero))
+
+    return with_vectors(product, a, b)
+
+
+@converts("ConvInteger")
+def _conv_integer(node: Node) -> Tensor:
+    return channels_first(_convolution_sums(node, node[2], node[1], node[3]))
+
+
+@converts("QLinearConv")
+def _qlinear_conv(node: Node) -> Tensor:
+    _, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero = node.inputs[:8]
+    try:
+        sums = _convolution_sums(node, x_zero, weight, weight_zero)
+    except WorkloadError:
+        floats = _centred(channels_last(node[0]), x_zero), _centred(weight, along(weight_zero, 0, weight.rank))
+        sums = convolution(node, weight.shape)(*floats)
+    sums = sums if node[8] is None else apply("add", sums, cast(node[8], sums.dtype))
+    return channels_first(_requantised(sums, x_scale, weight_scale, scale, zero))
+
+
+def _centred(x: Tensor, zero: Tensor) -> Tensor:
+    """As floats, for a sum so long that it could overflow an integer kernel."""
+    return apply("subtract", cast(x, "float32"), cast(zero, "float32"))
+
+
+def _by_row(x: Tensor) -> Tensor:
+    return reshape(x, (x.size, 1)) if x.rank == 1 and x.size > 1 else x
+
+
+def _matmul_sums(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
+    return integer_product(matmul, a, _by_row(a_zero or constant(0)), b, b_zero or constant(0))
+
+
+def _convolution_sums(node: Node, x_zero: Tensor | None, weight: Tensor, weight_zero: Tensor | None) -> Tensor:
+    if node[0].rank not in (3, 4):
+        raise ValueError("quantised convolution is supported in one and two dimensions")
+    product, image = convolution(node, weight.shape), channels_last(node[0])
+    return integer_product(product, image, x_zero or constant(0), weight, weight_zero or constant(0))
+
+
+def _requantised(sums: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    both = apply("multiply", cast(first, "float32"), cast(second, "float32"))
+    return apply("quantise", apply("multiply", cast(sums, "float32"), both), cast(scale, "float32"), zero)

@@ -1,0 +1,60 @@
+"""One node as a model of its own, and the types and shapes that ONNX infers for it."""
+
+from typing import Any
+
+import numpy as np
+
+from tilescout.deploy.artifact import numpy_type
+from tilescout.graph.onnx.node import Node
+from tilescout.graph.onnx.reader import dtype_of, onnx
+from tilescout.graph.tensor import Tensor
+
+# A type, and a shape in which None is a size that is not known. The whole shape is None if its rank is not.
+Form = tuple[str, tuple[int | None, ...] | None]
+# Larger constants are inputs of the model, so that they are not copied.
+_MOST_INLINE_ELEMENTS = 1024
+
+
+def model_of(proto: Any, node: Node, opsets: dict[str, int]) -> tuple[Any, dict[str, Tensor]]:
+    """A model of this one node with the outputs that are wanted, and the tensors that are its inputs."""
+    single = onnx.NodeProto()
+    single.CopyFrom(proto)
+    single.domain = "" if proto.domain == "ai.onnx" else proto.domain
+    single.input[:] = ["" if tensor is None else f"x{number}" for number, tensor in enumerate(node.inputs)]
+    single.output[:] = [f"y{number}" if wanted else "" for number, wanted in enumerate(node.wanted)]
+    while single.output and not single.output[-1]:
+        single.output.pop()
+    declared, weights, parameters = [], [], {}
+    for name, tensor in zip(single.input, node.inputs, strict=True):
+        if tensor is None:
+            continue
+        if tensor.known and tensor.size <= _MOST_INLINE_ELEMENTS:
+            weights.append(onnx.numpy_helper.from_array(np.array(tensor.data), name))
+        else:
+            element = onnx.helper.np_dtype_to_tensor_dtype(numpy_type(tensor.dtype))
+            declared.append(onnx.helper.make_tensor_value_info(name, element, tensor.shape))
+            parameters[name] = tensor
+    outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in single.output if name]
+    graph = onnx.helper.make_graph([single], "node", declared, outputs, weights)
+    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    return onnx.helper.make_model(graph, opset_imports=imports), parameters
+
+
+def inferred(proto: Any, node: Node, opsets: dict[str, int], strict: bool = True) -> dict[int, Form]:
+    """By the number of the output. Those that ONNX knows nothing of are left out."""
+    try:
+        model = onnx.shape_inference.infer_shapes(model_of(proto, node, opsets)[0], strict_mode=strict)
+    except onnx.shape_inference.InferenceError as error:
+        raise ValueError(f"ONNX finds it invalid: {str(error).strip().rpartition('Error] ')[2]}") from None
+    forms: dict[int, Form] = {}
+    for value in (*model.graph.output, *model.graph.value_info):
+        if (form := value.type.tensor_type).elem_type:
+            sizes = tuple(each.dim_value if each.HasField("dim_value") else None for each in form.shape.dim)
+            forms[int(value.name[1:])] = dtype_of(form.elem_type), sizes if form.HasField("shape") else None
+    return forms
+
+
+def fits(shape: tuple[int, ...], sizes: tuple[int | None, ...] | None) -> bool:
+    if sizes is None:
+        return True
+    return len(shape) == len(sizes) and all(size in (None, own) for own, size in zip(shape, sizes, strict=True))

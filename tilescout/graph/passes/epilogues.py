@@ -1,0 +1,127 @@
+"""Fold what follows a matmul, a convolution or a LayerNorm into it."""
+
+import dataclasses
+
+import numpy as np
+
+from tilescout.graph import algebra
+from tilescout.graph.algebra import apply, cast, reshape
+from tilescout.graph.kernels import operands_of, revised
+from tilescout.graph.onnx.node import FLOATS
+from tilescout.graph.tensor import Tensor, constant, filled
+from tilescout.ops import Conv2d, Matmul, layers
+from tilescout.ops.contraction import Contraction
+
+# A float bias this near to a whole number of the sum's own steps was one, before it was dequantised.
+_WHOLE_ENOUGH = 0.05
+# Rounding it may move the result by this share of the result's step.
+_HARMLESS_SHIFT = 1e-3
+
+
+def absorbed(tensor: Tensor, side: int) -> Tensor | None:
+    """A tensor as a changed form of one of its inputs."""
+    producer = tensor.inputs[side]
+    others = (*tensor.inputs[:side], *tensor.inputs[side + 1 :])
+    if side and tensor.op not in ("add", "multiply"):
+        return None
+    if isinstance(producer.attributes.get("layer"), layers.LayerNorm) and producer.shape == tensor.shape:
+        return _into_layer_norm(producer, tensor.op, others)
+    work = producer.attributes.get("work")
+    if not isinstance(work, Contraction) or work.act != "none" or work.out_dtype in ("int8", "uint8"):
+        return None
+    if tensor.op == "reshape" and tensor.shape[-1:] == producer.shape[-1:]:
+        return dataclasses.replace(producer, shape=tensor.shape)
+    if tensor.shape != producer.shape:
+        return None
+    if tensor.op == "relu" or (tensor.op == "gelu" and work.out_dtype in FLOATS):
+        return revised(producer, {"act": tensor.op})
+    if tensor.op == "cast" and (work.out_dtype, tensor.dtype) == ("int32", "float32"):
+        bias = {"bias": cast(operands_of(producer)["bias"], "float32")} if work.bias else {}
+        return revised(producer, {"out_dtype": "float32"}, scale=filled(tensor.shape[-1:], 1, "float32"), **bias)
+    if tensor.op in ("add", "subtract", "multiply") and (vector := _by_channel(others[0], producer)):
+        return _scaled(producer, vector) if tensor.op == "multiply" else _biased(producer, tensor.op, vector)
+    if tensor.op == "add" and others[0].shape == tensor.shape and work.out_dtype in FLOATS and not work.residual:
+        return revised(producer, {"residual": True}, residual=others[0])
+    return None
+
+
+def requantised(tensor: Tensor, side: int) -> Tensor | None:
+    """Quantising the floats of an integer kernel is the kernel's own requantisation."""
+    producer = tensor.inputs[0]
+    work = producer.attributes.get("work")
+    if side or tensor.op != "quantise" or tensor.dtype not in ("int8", "uint8") or not isinstance(work, Contraction):
+        return None
+    operands = operands_of(producer)
+    step, zero = _by_channel(tensor.inputs[1], producer), tensor.inputs[2].scalar
+    if not work.scaled or work.out_dtype != "float32" or work.residual or work.act == "gelu" or zero is None:
+        return None
+    bias = operands.get("bias", constant(0.0))
+    if step is None or not (step.known and operands["scale"].known and bias.known):
+        return None
+    scale = operands["scale"].data.astype(np.float64)
+    if not ((scale > 0).all() and (step.data > 0).all()):
+        return None
+    steps, ratio = bias.data / scale, scale / step.data
+    if not (np.abs(steps).max() < 2**24 and ratio.max() < np.finfo(np.float32).max):
+        return None
+    fraction = np.abs(steps - np.rint(steps))
+    if fraction.max() >= _WHOLE_ENOUGH or (fraction * ratio).max() >= _HARMLESS_SHIFT:
+        return None
+    fields = {"out_dtype": tensor.dtype, "out_zero_point": zero}
+    return revised(producer, fields, scale=constant(ratio, "float32"), bias=constant(steps.round(), "int32"))
+
+
+def _by_channel(tensor: Tensor, producer: Tensor) -> Tensor | None:
+    """A vector with a value for each channel, if the tensor varies along nothing else."""
+    if tensor.size > 1 and tensor.size != tensor.shape[-1]:
+        return None
+    # With one row, what looks like a bias and changes with every call is a residual.
+    if tensor.shape == producer.shape and not tensor.known and producer.dtype in FLOATS:
+        return None
+    return algebra.broadcast(reshape(tensor, (tensor.size,)), producer.shape[-1:])
+
+
+def _biased(producer: Tensor, op: str, vector: Tensor) -> Tensor:
+    bias = operands_of(producer).get("bias", filled(vector.shape, 0, vector.dtype))
+    plain = op == "add" and not producer["work"].bias
+    return revised(producer, {"bias": True}, bias=vector if plain else apply(op, bias, vector))
+
+
+def _scaled(producer: Tensor, vector: Tensor) -> Tensor | None:
+    work, operands = producer["work"], operands_of(producer)
+    if work.residual or work.out_dtype != "float32":
+        return None
+    name = "scale" if work.scaled else work.factors[1]
+    factor = vector
+    if not work.scaled:
+        weight = operands[name]
+        if not (weight.known and vector.known):
+            return None
+        if isinstance(work, Conv2d):
+            factor = algebra.along(vector, 0, weight.rank)
+        elif isinstance(work, Matmul):
+            factor = algebra.along(vector, weight.rank - 1 - work.trans_b, weight.rank)
+        else:
+            operands[name] = reshape(weight, (work.groups, work.group_ic, work.group_oc, *work.kernel))
+            factor = reshape(vector, (work.groups, 1, work.group_oc, 1, 1))
+    changed = {name: apply("multiply", operands[name], factor)}
+    if work.bias:
+        changed["bias"] = apply("multiply", operands["bias"], vector)
+    return revised(producer, {}, **changed) if all(map(_finite, changed.values())) else None
+
+
+def _into_layer_norm(producer: Tensor, op: str, others: tuple[Tensor, ...]) -> Tensor | None:
+    x, scale, shift = producer.inputs
+    if op not in ("add", "multiply") or others[0].size not in (1, scale.size):
+        return None
+    if others[0].size > 1 and others[0].shape[-scale.rank :] != scale.shape:
+        return None
+    operand = reshape(others[0], scale.shape if others[0].size > 1 else ())
+    scale = apply(op, scale, operand) if op == "multiply" else scale
+    shift = apply(op, shift, operand)
+    return dataclasses.replace(producer, inputs=(x, scale, shift)) if _finite(scale) and _finite(shift) else None
+
+
+def _finite(tensor: Tensor) -> bool:
+    """A factor distributes over a sum only while the terms stay finite: inf - inf is NaN."""
+    return not tensor.known or bool(np.isfinite(tensor.data).all())

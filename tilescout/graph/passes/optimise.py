@@ -1,0 +1,132 @@
+"""The passes over a graph, in order."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tilescout.backends import Target
+from tilescout.graph import algebra
+from tilescout.graph.lower.formulas import make_layers
+from tilescout.graph.onnx.importer import import_graph
+from tilescout.graph.onnx.reader import OnnxFile, Shapes
+from tilescout.graph.passes import epilogues, patterns
+from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
+from tilescout.graph.tensor import Graph, Tensor
+from tilescout.logs.store import Store
+from tilescout.ops import Workload
+
+# A separate pass over a kernel's output is no faster than this, in bytes a second through a core's L2.
+_PASS_BANDWIDTH = 40e9
+# Records from different searches disagree by this much.
+_NOISE = 1.05
+# A workload's best time in the log, if it has one.
+_Seconds = Callable[[Workload], float | None]
+
+
+def optimised_graph(file: OnnxFile, shapes: Shapes | None, target: Target, store: Store | None) -> Graph:
+    """A graph of nothing but inputs, constants, reshapes, kernels, layers and Relax's functions."""
+    graph = import_graph(file, shapes)
+    _merge_equal(graph)
+    for rule in (patterns.gelu, patterns.normalisation, patterns.spelt_attention, patterns.quantised_product, _fold):
+        for tensor in graph.order():
+            if (equal := rule(tensor)) is not None:
+                _replace(tensor, equal)
+    for tensor in graph.order():
+        for variant in (patterns.tokens_first, patterns.transposed_operand, patterns.narrow_weights):
+            if (equal := variant(tensor)) is not None and _available(tensor, equal, target):
+                tensor.become(equal)
+        if tensor.op == "view" and tensor.inputs[0].op == "view":
+            _compose_views(tensor)
+    _merge_equal(graph)
+    # A model repeats its layers, and the log may be long.
+    seconds = functools.cache(functools.partial(_logged_seconds, store, target))
+    for fusion in (epilogues.absorbed, epilogues.requantised):
+        _fuse(graph, fusion, target, seconds)
+    if target.kind == "npu":
+        move_to_npu(graph, target)
+        _merge_equal(graph)
+    make_layers(graph)
+    return graph
+
+
+def _available(original: Tensor, variant: Tensor, target: Target) -> bool:
+    kernel = variant if variant.op == "kernel" else variant.inputs[0]
+    return _family_remains(original["work"], kernel["work"], target)
+
+
+def _family_remains(before: Workload, after: Workload, target: Target) -> bool:
+    def runs(work: Workload) -> bool:
+        return on_npu(work, target) is not None if target.kind == "npu" else has_family(work, target)
+
+    return runs(after) or not runs(before)
+
+
+def _replace(tensor: Tensor, equal: Tensor) -> None:
+    if equal.shape != tensor.shape or equal.op == "input":
+        equal = Tensor("reshape", (equal,), tensor.shape, tensor.dtype)
+    tensor.become(equal)
+
+
+def _compose_views(tensor: Tensor) -> None:
+    equal = algebra.view(tensor.inputs[0], tensor.shape, tensor["picks"])
+    tensor.become(equal if equal.op == "view" else Tensor("reshape", (equal,), tensor.shape, tensor.dtype))
+
+
+def _fold(tensor: Tensor) -> Tensor | None:
+    """Quantised weights that no integer kernel took become floats, and so does what is computed from them."""
+    if tensor.op == "kernel" and tensor["work"].op == "matmul" and tensor.inputs[1].known:
+        tensor.attributes = {"work": tensor["work"].replace(const_b=True)}
+    if not all(each.known for each in tensor.inputs):
+        return None
+    if tensor.op in algebra.ELEMENTWISE:
+        return algebra.fold(tensor)
+    if tensor.op == "view":
+        return algebra.view(tensor.inputs[0], tensor.shape, tensor["picks"])
+    return algebra.reshape(tensor.inputs[0], tensor.shape) if tensor.op == "reshape" else None
+
+
+def _merge_equal(graph: Graph) -> None:
+    """Compute each value once: exporters repeat a mask, for one, in every layer."""
+    seen: dict[Any, Tensor] = {}
+    first: dict[Tensor, Tensor] = {}
+    for tensor in graph.order():
+        tensor.inputs = tuple(first[each] for each in tensor.inputs)
+        key: Any = tensor
+        if tensor.inputs or tensor.scalar is not None:
+            key = (
+                tensor.op,
+                tensor.inputs,
+                tensor.shape,
+                tensor.dtype,
+                repr(tensor.scalar),
+                *tensor.attributes.items(),
+            )
+        first[tensor] = seen.setdefault(key, tensor)
+    graph.named.update({name: first.get(tensor, tensor) for name, tensor in graph.named.items()})
+
+
+def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: Target, seconds: _Seconds) -> None:
+    uses = graph.uses()
+    for tensor in graph.order():
+        # The later input first: the earlier one is then ready to be its residual.
+        for side, producer in reversed(list(enumerate(tensor.inputs))):
+            fused = fusion(tensor, side) if uses[producer] == 1 else None
+            if fused and (fused.op != "kernel" or _repays(producer["work"], fused["work"], target, seconds)):
+                tensor.become(fused)
+                break
+
+
+def _repays(plain: Workload, fused: Workload, target: Target, seconds: _Seconds) -> bool:
+    """Fusing saves a pass over memory, so it is taken unless no family can, or the log has it slower."""
+    if not _family_remains(plain, fused, target):
+        return False
+    if fused == plain or not ((together := seconds(fused)) and (apart := seconds(plain))):
+        return True
+    return together <= _NOISE * apart + 2 * fused.output.bytes / _PASS_BANDWIDTH
+
+
+def _logged_seconds(store: Store | None, target: Target, work: Workload) -> float | None:
+    if store is None or target.kind != "cpu":
+        return None
+    best = store.fastest(work.key, lambda record: record.measured_on(target))
+    return best.seconds if best else None

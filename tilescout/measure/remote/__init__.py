@@ -1,0 +1,1 @@
+"""Measure on other machines: a Ray cluster, or a board through TVM's RPC."""
