@@ -58,6 +58,16 @@ def test_every_family_compiles_without_spills(op, family):
     assert 0 < details["occupancy"] <= 1
 
 
+@pytest.mark.parametrize("text", cuda_cases.ALL)
+def test_every_emulated_kernel_also_becomes_cuda(text):
+    """The emulator runs TensorIR that TVM's own passes may still refuse."""
+    space = Space(ts.workload(text), HOPPER)
+    for candidate in space.defaults():
+        program = write_program(space.families[candidate.family], space.work, HOPPER, candidate.knobs)
+        source, plan = toolchain.generate(program.module, space.work, HOPPER)
+        assert all(launch.kernel in source for launch in plan.stages["main"])
+
+
 @needs_nvcc
 @pytest.mark.parametrize("fields", ["n=8,dtype=float16", "n=8,dtype=bfloat16", "n=7,dtype=bfloat16"])
 def test_halves_compile_for_a_gpu_without_their_conversions(fields):
