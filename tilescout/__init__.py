@@ -4,9 +4,11 @@ The public interface is the names in `__all__`, here and in `tilescout.deploy`. 
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tilescout.version import VERSION as __version__  # noqa: F401
+from tilescout.version import VERSION
+
+__version__ = VERSION
 
 # Names are imported on first use: a deploy script imports this package too, and must not pay for the compiler.
 _HOMES = {
@@ -38,16 +40,48 @@ _HOMES = {
     "records": "report.frames:records",
     "compile": "graph.compile:compile",
 }
-__all__ = list(_HOMES)
 
+# Editors and type checkers read this branch alone, so a misspelt name is an error. A test holds it to the table.
+if TYPE_CHECKING:
+    from tilescout.backends import resolve as _target
+    from tilescout.errors import ArchiveError as ArchiveError
+    from tilescout.errors import BuildError as BuildError
+    from tilescout.errors import Error as Error
+    from tilescout.errors import LogError as LogError
+    from tilescout.errors import ModelError as ModelError
+    from tilescout.errors import OperandError as OperandError
+    from tilescout.errors import ScheduleError as ScheduleError
+    from tilescout.errors import TargetError as TargetError
+    from tilescout.errors import TuningError as TuningError
+    from tilescout.errors import WorkloadError as WorkloadError
+    from tilescout.exploration.bench import bench as bench
+    from tilescout.exploration.compare import compare as compare
+    from tilescout.exploration.explain import explain as explain
+    from tilescout.exploration.explorer import explore as explore
+    from tilescout.exploration.targets import list_targets as list_targets
+    from tilescout.exploration.tune import tune as tune
+    from tilescout.graph.compile import compile as compile
+    from tilescout.ops import parse as _workload
+    from tilescout.ops.constructors import attention as attention
+    from tilescout.ops.constructors import conv2d as conv2d
+    from tilescout.ops.constructors import conv2d_transpose as conv2d_transpose
+    from tilescout.ops.constructors import matmul as matmul
+    from tilescout.report.frames import records as records
+    from tilescout.search.build import build as build
+    from tilescout.space import Family as Family
+    from tilescout.space import register as register
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tilescout' has no attribute {name!r}")
-    module, _, attribute = _HOMES[name].partition(":")
-    value = globals()[name] = getattr(importlib.import_module(f"tilescout.{module}"), attribute)
-    return value
+    workload = _workload
+    target = _target
+else:
+    __all__ = list(_HOMES)
 
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tilescout' has no attribute {name!r}")
+        module, _, attribute = _HOMES[name].partition(":")
+        value = globals()[name] = getattr(importlib.import_module(f"tilescout.{module}"), attribute)
+        return value
 
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,7 +1,7 @@
 """Load and run exported kernels and models. Needs TVM's runtime and NumPy, and imports no compiler and no XGBoost."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from tilescout.deploy import cgroups
 from tilescout.deploy.archive import Archive
@@ -10,15 +10,24 @@ from tilescout.deploy.model import Model
 
 __all__ = ["Kernel", "Model", "load"]
 
+if TYPE_CHECKING:
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Any:
+    class KernelOrModel(Kernel, Model):
+        """Only the file says which it holds, so a type checker allows the use of either."""
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> "KernelOrModel":
     """Open a .tsk file, as a Kernel or a Model. It holds machine code: trust it as you would a program.
 
-    `threads` defaults to the number that it was built for, or to a container's CPU quota if that is lower.
+    Args:
+        path: A file written by `Kernel.export`, `Model.export` or `tilescout export`.
+        threads: CPU threads to run on. By default the number that it was built for, or a container's CPU quota if
+            that is lower.
     """
     archive = Archive.read(path)
     threads = _lower_quota(archive) if threads is None else threads
-    return Model(archive, threads) if archive.kind == "model" else Kernel.from_archive(archive, threads)
+    loaded = Model(archive, threads) if archive.kind == "model" else Kernel.from_archive(archive, threads)
+    return cast("KernelOrModel", loaded)
 
 
 def _lower_quota(archive: Archive) -> int | None:

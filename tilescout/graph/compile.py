@@ -30,9 +30,15 @@ def compile(
 ) -> Model:
     """Compile an .onnx file or an `onnx.ModelProto`, without searching.
 
-    `shapes` gives inputs their shapes, or named dimensions their sizes. `require="tuned"` raises instead of guessing.
-    The model is run once against the graph as it is written, unless `check` is false. `winograd=False` keeps its
-    convolutions to plain sums.
+    Args:
+        model: The path of an .onnx file, or an `onnx.ModelProto`.
+        target: The machine to compile for, such as "cpu", "cuda" or "npu:wormhole".
+        shapes: The shapes of inputs, or the sizes of named dimensions, by name.
+        threads: CPU threads to compile for. By default all that this process may use.
+        logs: The folder of tuning logs from which kernels are taken.
+        require: "tuned" raises an error for a kernel that the logs do not have, instead of choosing one.
+        check: Run the model once on sample inputs, and compare it with the graph as it is written.
+        winograd: Whether convolutions may use Winograd's algorithm, which rounds more than direct sums.
     """
     machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(model)
     graph = optimised_graph(file, shapes, machine, store)

@@ -2,13 +2,12 @@
 
 import itertools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tilescout.deploy.artifact import Bounds, Operand, numpy_type
-from tilescout.ops.fields import choice, field, flag, real, whole
+from tilescout.ops.fields import Converted, Flag, TypeName, choice, field, flag, real, whole, workload_class
 from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload
 
 # The reference holds this many scores at a time, so that its memory too is linear in the length.
@@ -27,30 +26,45 @@ def _read_mask(value: Any) -> bool | str:
         raise ValueError("must be 0, 1 (boolean, true to attend), add or fill.") from None
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@workload_class
 class Attention(Workload):
+    """Scaled dot-product attention: softmax(q @ k.T * scale) @ v, with `q` [batch,heads,q_len,dim]."""
+
     op = "attention"
 
-    batch: int = field(whole(1))
-    heads: int = field(whole(1))
-    q_len: int = field(whole(1))
-    kv_len: int = field(whole(1))
-    dim: int = field(whole(1))
-    kv_heads: int = field(whole(1), None)
-    v_dim: int = field(whole(1), None)
-    scale: float = field(real, None)
-    causal: bool = field(flag, False)
+    batch: int = field(whole(1), "Sequences in the batch.")
+    heads: int = field(whole(1), "Query heads.")
+    q_len: int = field(whole(1), "Queries in each sequence.")
+    kv_len: int = field(whole(1), "Keys in each sequence, at most.")
+    dim: int = field(whole(1), "The size of a query and of a key.")
+    kv_heads: Converted[int | None, int] = field(
+        whole(1), "Key and value heads, which must divide `heads`. By default `heads`.", default=None
+    )
+    v_dim: Converted[int | None, int] = field(whole(1), "The size of a value. By default `dim`.", default=None)
+    scale: Converted[float | None, float] = field(real, "Multiplies the scores. By default 1/sqrt(dim).", default=None)
+    causal: Flag = field(flag, "Query i sees keys 0 to i + length - q_len.", default=False)
     # False, True for a boolean mask, "add", or "fill": added too, but an entry of FILL or less replaces its score.
-    mask: bool | str = field(_read_mask, False)
-    dtype: str = field(choice(*FLOAT_TYPES), "float32")
-    out_dtype: str = field(choice(*FLOAT_TYPES), None)
-    # The operand `lengths` gives each sequence's number of keys, up to kv_len.
-    lengths: bool = field(flag, None)
-    # Keys and values live in `pages` pages of this many tokens, and the operand `table` lists each sequence's pages.
-    page: int = field(whole(0), 0)
-    pages: int = field(whole(0), None)
-    # The order of batch, heads, length and dim in q, k, v and the result. A projection writes blhd.
-    layout: str = field(choice("bhld", "blhd"), "bhld")
+    mask: Converted[bool | int | str, bool | str] = field(
+        _read_mask,
+        "Adds the operand `mask`: 1 for a boolean one, true to attend, or 'add' or 'fill' for an additive one.",
+        default=False,
+    )
+    dtype: TypeName = field(choice(*FLOAT_TYPES), "The type of `q`, `k` and `v`.", default="float32")
+    out_dtype: TypeName = field(choice(*FLOAT_TYPES), "The type of the result. By default `dtype`.", default=None)
+    lengths: Converted[bool | int | None, bool] = field(
+        flag, "Adds the operand `lengths`: each sequence's number of keys.", default=None
+    )
+    page: int = field(
+        whole(0), "Tokens in a page of a paged cache. Adds the operands `lengths` and `table`.", default=0
+    )
+    pages: Converted[int | None, int] = field(
+        whole(0), "Pages in the cache. By default enough for every sequence.", default=None
+    )
+    layout: str = field(
+        choice("bhld", "blhd"),
+        "The order of batch, heads, length and dim in `q`, `k`, `v` and the result.",
+        default="bhld",
+    )
 
     @property
     def group(self) -> int:

@@ -1,21 +1,44 @@
-"""A function for each operator, which takes its fields as keywords. docs/workloads.md lists them."""
+"""A function for each operator. Its signature and its help come from the operator's fields."""
 
-from typing import Any
+import dataclasses
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast, get_args, get_origin
 
-from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul
+from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
+from tilescout.ops.fields import Converted
 
-
-def matmul(**fields: Any) -> Matmul:
-    return Matmul.create(fields)
-
-
-def conv2d(**fields: Any) -> Conv2d:
-    return Conv2d.create(fields)
-
-
-def conv2d_transpose(**fields: Any) -> Conv2dTranspose:
-    return Conv2dTranspose.create(fields)
+Fields = ParamSpec("Fields")
+Operator = TypeVar("Operator", bound=Workload)
 
 
-def attention(**fields: Any) -> Attention:
-    return Attention.create(fields)
+def _constructor(operator: Callable[Fields, Operator]) -> Callable[Fields, Operator]:
+    cls = cast(type[Operator], operator)
+    fields = cls._fields_in_order()
+
+    def construct(*positional: Fields.args, **values: Fields.kwargs) -> Operator:
+        if positional:
+            raise TypeError(f"{cls.op}() takes its fields as keywords only.")
+        return cls.create(values)
+
+    arguments = (
+        textwrap.fill(f"{each.name}: {each.metadata['doc']}", 100, subsequent_indent="    ") for each in fields
+    )
+    construct.__doc__ = f"{inspect.getdoc(cls)}\n\nArgs:\n" + textwrap.indent("\n".join(arguments), "    ")
+    # Under its own name, so that it pickles.
+    construct.__name__ = construct.__qualname__ = cls.op
+    vars(construct)["__signature__"] = inspect.Signature(list(map(_parameter, fields)), return_annotation=cls)
+    return construct
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    given = get_args(field.type)[0] if get_origin(field.type) is Converted else field.type
+    default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=given)
+
+
+matmul = _constructor(Matmul)
+conv2d = _constructor(Conv2d)
+conv2d_transpose = _constructor(Conv2dTranspose)
+attention = _constructor(Attention)

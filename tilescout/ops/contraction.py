@@ -2,14 +2,14 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from tilescout.deploy.artifact import Bounds, Operand
 from tilescout.ops.activations import ACTIVATIONS
-from tilescout.ops.fields import choice, field, flag, whole
+from tilescout.ops.fields import Flag, TypeName, choice, field, flag, whole, workload_class
 from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload
 
 BYTE_TYPES = ("int8", "uint8")
@@ -17,22 +17,31 @@ BYTE_TYPES = ("int8", "uint8")
 NARROW_WEIGHTS = Bounds(-64, 64)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@workload_class
 class Contraction(Workload):
     """act(sum of products + bias + residual), with a bias and a scale for each output channel."""
 
     # The names of the activations and the weights.
     factors: ClassVar[tuple[str, str]]
 
-    dtype: str = field(choice(*FLOAT_TYPES, *BYTE_TYPES), "float32")
-    out_dtype: str = field(choice(*FLOAT_TYPES, "int32", *BYTE_TYPES), None)
-    bias: bool = field(flag, False)
-    act: str = field(choice(*ACTIVATIONS), "none")
-    residual: bool = field(flag, False)
-    zero_point: int = field(whole(-128, 255), 0)
-    out_zero_point: int = field(whole(-128, 255), 0)
-    # A promise, checked when they are bound, that int8 weights lie within NARROW_WEIGHTS.
-    narrow_weights: bool = field(flag, False)
+    dtype: TypeName = field(
+        choice(*FLOAT_TYPES, *BYTE_TYPES),
+        "The type of the inputs. With an 8-bit type, weights are int8.",
+        default="float32",
+    )
+    out_dtype: TypeName = field(
+        choice(*FLOAT_TYPES, "int32", *BYTE_TYPES),
+        "The type of the result: by default `dtype`, or int32 for 8-bit inputs.",
+        default=None,
+    )
+    bias: Flag = field(flag, "Adds the operand `bias`, one value for each output channel.", default=False)
+    act: str = field(choice(*ACTIVATIONS), "The activation, applied after the bias and the residual.", default="none")
+    residual: Flag = field(flag, "Adds the operand `residual`, in the result's shape and type.", default=False)
+    zero_point: int = field(whole(-128, 255), "Subtracted from 8-bit activations.", default=0)
+    out_zero_point: int = field(whole(-128, 255), "Added to an 8-bit result.", default=0)
+    narrow_weights: Flag = field(
+        flag, "Promises int8 weights from -64 to 64, which is faster without VNNI.", default=False
+    )
 
     @property
     @abstractmethod

@@ -1,38 +1,42 @@
 """Two-dimensional convolution, defined directly and through a column matrix."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tilescout.deploy.artifact import Operand
 from tilescout.ops.contraction import Contraction
-from tilescout.ops.fields import choice, field, sizes, spell, whole
+from tilescout.ops.fields import Converted, Pair, choice, field, sizes, spell, whole, workload_class
 
 
 def read_padding(value: Any) -> Any:
     return "same" if str(value).strip().lower() == "same" else sizes(0, 4)(value)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@workload_class
 class Convolution(Contraction):
     """The fields and layouts that a convolution shares with its transpose."""
 
     factors = ("x", "weight")
 
-    n: int = field(whole(1))
-    ic: int = field(whole(1))
-    h: int = field(whole(1))
-    w: int = field(whole(1))
-    oc: int = field(whole(1))
-    kernel: tuple[int, int] = field(sizes(1))
-    stride: tuple[int, int] = field(sizes(1), (1, 1))
+    n: int = field(whole(1), "Images in the batch.")
+    ic: int = field(whole(1), "Input channels.")
+    h: int = field(whole(1), "Input height.")
+    w: int = field(whole(1), "Input width.")
+    oc: int = field(whole(1), "Output channels.")
+    kernel: Pair = field(sizes(1), "The filter's size: one number, or height and width.")
+    stride: Pair = field(sizes(1), "One number, or height and width.", default=(1, 1))
     # Top, left, bottom, right.
-    pad: tuple[int, int, int, int] = field(read_padding, (0, 0, 0, 0))
-    dilation: tuple[int, int] = field(sizes(1), (1, 1))
-    groups: int = field(whole(1), 1)
-    layout: str = field(choice("nchw", "nhwc"), "nchw")
+    pad: Converted[int | Sequence[int] | str, tuple[int, int, int, int]] = field(
+        read_padding,
+        "One number, height and width, (top, left, bottom, right), or 'same' for ONNX's SAME_UPPER.",
+        default=(0, 0, 0, 0),
+    )
+    dilation: Pair = field(sizes(1), "One number, or height and width.", default=(1, 1))
+    groups: int = field(whole(1), "Must divide `ic` and `oc`. Equal to both, it is depthwise.", default=1)
+    layout: str = field(choice("nchw", "nhwc"), "The order of the axes of `x` and the result.", default="nchw")
 
     @property
     def span(self) -> tuple[int, int]:
@@ -83,12 +87,18 @@ class Convolution(Contraction):
         super()._validate()
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@workload_class
 class Conv2d(Convolution):
+    """Convolution: act(conv(x, weight) + bias + residual), with `weight` [oc,ic/groups,kh,kw]."""
+
     op = "conv2d"
     hints = trailing = ("algo",)
 
-    algo: str = field(choice("auto", "im2col", "direct", "winograd", "no_winograd"), "auto")
+    algo: str = field(
+        choice("auto", "im2col", "direct", "winograd", "no_winograd"),
+        "Narrows the search to an algorithm.",
+        default="auto",
+    )
 
     @property
     def padded(self) -> tuple[int, int]:

@@ -1,24 +1,23 @@
 """Transposed convolution, as ONNX's ConvTranspose and PyTorch's conv_transpose2d define it."""
 
 import itertools
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tilescout.deploy.artifact import Operand
 from tilescout.ops.conv2d import Convolution
-from tilescout.ops.fields import field, sizes, spell
+from tilescout.ops.fields import Pair, field, sizes, spell, workload_class
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@workload_class
 class Conv2dTranspose(Convolution):
-    """Each input pixel adds its kernel to the output at `stride` times its place. `pad` crops the output."""
+    """Transposed convolution of `x` with `weight` [ic,oc/groups,kh,kw]. `pad` crops the result."""
 
     op = "conv2d_transpose"
     trailing = ("output_pad",)
 
-    output_pad: tuple[int, int] = field(sizes(0), (0, 0))
+    output_pad: Pair = field(sizes(0), "Extra rows and columns at the end of the result.", default=(0, 0))
 
     @property
     def flops(self) -> int:

@@ -3,8 +3,10 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, dataclass_transform
+
+import numpy as np
 
 from tilescout.errors import suggest
 
@@ -14,8 +16,38 @@ Reader = Callable[[Any], Any]
 MOST_ELEMENTS = 2**31 - 1
 
 
-def field(read: Reader, default: Any = dataclasses.MISSING) -> Any:
-    return dataclasses.field(default=default, metadata={"read": read})
+Given = TypeVar("Given")
+Stored = TypeVar("Stored")
+Class = TypeVar("Class", bound=type)
+
+
+class Converted(Generic[Given, Stored]):
+    """The annotation of a field that is given as one type and stored as another. Type checkers see a descriptor."""
+
+    if TYPE_CHECKING:
+
+        def __get__(self, instance: object, owner: object) -> Stored: ...
+        def __set__(self, instance: object, value: Given) -> None: ...
+
+
+Flag = Converted[bool | int, bool]
+Pair = Converted[int | Sequence[int] | str, tuple[int, int]]
+TypeName = Converted[str | type | np.dtype | None, str]
+
+
+def field(read: Reader, doc: str, *, default: Any = dataclasses.MISSING) -> Any:
+    """`doc` is shown by `help()`. A default of None is one that follows from the other fields."""
+    if isinstance(read, Choice):
+        doc += f" One of {', '.join(read.names)}."
+    return dataclasses.field(default=default, metadata={"read": read, "doc": doc})
+
+
+# Not declared frozen: mypy would then read an inherited `Converted` field as the type that it is given as.
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(field,))
+def workload_class(cls: Class) -> Class:
+    """A frozen dataclass whose `field`s type checkers understand."""
+    dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
+    return cls
 
 
 def whole(lowest: int, highest: int = MOST_ELEMENTS) -> Reader:
@@ -48,15 +80,20 @@ def flag(value: Any) -> bool:
     return word in ("1", "true", "yes")
 
 
-def choice(*names: str) -> Reader:
-    def read(value: Any) -> str:
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    names: tuple[str, ...]
+
+    def __call__(self, value: Any) -> str:
         # NumPy's scalar types stand for their names.
         word = str(getattr(value, "__name__", value)).strip().lower()
-        if word not in names:
-            raise ValueError(f"is unknown. {suggest(word, names)}")
+        if word not in self.names:
+            raise ValueError(f"is unknown. {suggest(word, self.names)}")
         return word
 
-    return read
+
+def choice(*names: str) -> Reader:
+    return Choice(names)
 
 
 def sizes(lowest: int, count: int = 2) -> Reader:

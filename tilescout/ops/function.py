@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import re
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,24 +12,23 @@ import numpy as np
 from tilescout import ops
 from tilescout.deploy.artifact import Operand, numpy_type
 from tilescout.errors import WorkloadError
-from tilescout.ops.fields import field
+from tilescout.ops.fields import TypeName, field, workload_class
 from tilescout.ops.workload import EPSILON, Workload
 
 _FORMS = "a PrimFunc, an IRModule of one, or a list of TE tensors with the output last"
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@workload_class
 class Function(Workload):
     """Its last parameter is its output. A log knows it by its name and structural hash, and cannot parse it back."""
 
     op = "function"
 
-    name: str = field(str)
-    hash: str = field(str)
-    # The PrimFunc as TVM's JSON, which is how it reaches the workers.
-    source: str = field(str)
-    dtype: str = field(str)
-    out_dtype: str = field(str)
+    name: str = field(str, "The function's global symbol.")
+    hash: str = field(str, "Its structural hash.")
+    source: str = field(str, "The PrimFunc as TVM's JSON, which is how it reaches the workers.")
+    dtype: TypeName = field(str, "The type of its first parameter.")
+    out_dtype: TypeName = field(str, "The type of its last parameter.")
 
     @cached_property
     def fields(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Matrix multiplication."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,25 +7,29 @@ import numpy as np
 from tilescout.deploy.artifact import Operand
 from tilescout.ops.block_float import MANTISSA_BITS, rounded
 from tilescout.ops.contraction import Contraction
-from tilescout.ops.fields import choice, field, flag, whole
+from tilescout.ops.fields import Flag, choice, field, flag, whole, workload_class
 
 # The reference widens this many elements of b to float64 at a time, to bound its memory.
 _REFERENCE_ELEMENTS = 1 << 23
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@workload_class
 class Matmul(Contraction):
+    """Matrix multiplication: act(a @ b + bias + residual), with `a` [m,k] and `b` [k,n]."""
+
     op = "matmul"
     factors = ("a", "b")
 
-    batch: int | None = field(whole(0), None)
-    m: int = field(whole(0))
-    n: int = field(whole(0))
-    k: int = field(whole(0))
-    trans_b: bool = field(flag, False)
-    const_b: bool = field(flag, False)
+    batch: int | None = field(whole(0), "Adds a leading axis of this size to `a`, `b` and the result.", default=None)
+    m: int = field(whole(0), "Rows of `a` and of the result.")
+    n: int = field(whole(0), "Columns of the result.")
+    k: int = field(whole(0), "Columns of `a`: the length of each sum.")
+    trans_b: Flag = field(flag, "`b` is [n,k] instead of [k,n].", default=False)
+    const_b: Flag = field(flag, "`b` is a weight: `bind` lays it out once, and that is not timed.", default=False)
     # An NPU's unit rounds a along k and b along n to this type. The arrays themselves stay `dtype`.
-    block_float: str = field(choice("none", *MANTISSA_BITS), "none")
+    block_float: str = field(
+        choice("none", *MANTISSA_BITS), "The block floating-point format in which an NPU multiplies.", default="none"
+    )
 
     def __post_init__(self) -> None:
         if (spelt := str(self.dtype).strip().lower()) in MANTISSA_BITS:

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, ClassVar, Self
 
@@ -11,14 +10,14 @@ import numpy as np
 
 from tilescout.deploy.artifact import Operand, numpy_type
 from tilescout.errors import WorkloadError, suggest
-from tilescout.ops.fields import MOST_ELEMENTS, spell
+from tilescout.ops.fields import MOST_ELEMENTS, TypeName, spell, workload_class
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
 # The distance from 1 to the next number of each type.
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@workload_class
 class Workload(ABC):
     """An operator with all its sizes and options. `str()` gives the text that `tilescout.workload` reads."""
 
@@ -28,8 +27,8 @@ class Workload(ABC):
     # The operator's own fields that its text gives after those that it shares.
     trailing: ClassVar[tuple[str, ...]] = ()
 
-    dtype: str
-    out_dtype: str
+    dtype: TypeName
+    out_dtype: TypeName
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
