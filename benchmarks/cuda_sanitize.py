@@ -10,11 +10,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import tilescout as ts
+from tilescout.backends.compiler import compile_program, write_program
 from tilescout.backends.cuda import tools
+from tilescout.family import Candidate
 from tilescout.logs.store import Store
-from tilescout.measure.program import compile_program, write_program
 from tilescout.search.job_files import read_workloads
-from tilescout.space import Candidate, Space
+from tilescout.search.space import Space
 
 SMALLER = {"m": 520, "n": 520, "k": 1096, "batch": 1, "q_len": 520, "kv_len": 1100}
 # For the families that no listed workload has a record of. They run with their default knobs.

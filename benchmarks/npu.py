@@ -16,13 +16,13 @@ from pathlib import Path
 import numpy as np
 
 import tilescout as ts
+from tilescout.backends.compiler import write_program
 from tilescout.backends.npu.model import calibration
 from tilescout.backends.npu.model.measurements import Measured, read_measurements
 from tilescout.backends.npu.model.timing import time_program
 from tilescout.exploration.validate import validate
-from tilescout.measure.program import write_program
 from tilescout.report import units
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 # Where each fit starts, so that no fold inherits anything from the shipped constants: documented ceilings, or round.
 DATA_SHEET = {

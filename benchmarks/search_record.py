@@ -13,12 +13,13 @@ import statistics
 import time
 
 import tilescout as ts
+from tilescout.backends.cpu.runner import CpuRunner
+from tilescout.family import Candidate
 from tilescout.logs.store import Store
-from tilescout.measure.lab import LocalLab
-from tilescout.measure.rig import Rig
+from tilescout.measure.local import LocalMeasurer
 from tilescout.report import units
+from tilescout.search.space import Space
 from tilescout.search.trials import run_trials
-from tilescout.space import Candidate, Space
 
 WORKLOADS = [
     "matmul:m=128,n=384,k=384,const_b=1,bias=1",
@@ -36,7 +37,7 @@ WORKLOADS = [
 ]
 
 
-class CpuTimeRig(Rig):
+class CpuTimeRunner(CpuRunner):
     @staticmethod
     def clock(call, seconds: float) -> float:
         call()
@@ -76,7 +77,7 @@ def main() -> None:
         defaults = space.defaults()
         grids = (reduced(space, each.family, max(1, options.points // len(defaults))) for each in defaults)
         points = list(dict.fromkeys(itertools.chain(defaults, *grids)))
-        records = run_trials(work, target, store, points, lab=LocalLab(target, CpuTimeRig))
+        records = run_trials(work, target, store, points, measurer=LocalMeasurer(target, CpuTimeRunner))
         times = sorted(record.seconds for record in records if record.ok)
         best, median = units.duration(times[0]), units.duration(times[len(times) // 2])
         print(f"| `{work}` | {len(records)} | {len(records) - len(times)} | {best} | {median} |", flush=True)

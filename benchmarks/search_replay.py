@@ -18,8 +18,8 @@ from tilescout.logs.store import Store
 from tilescout.measure.imports import skip_torch
 from tilescout.search.model import CostModel
 from tilescout.search.replay import replay
+from tilescout.search.space import Space
 from tilescout.search.transfer import neighbours
-from tilescout.space import Space
 
 GOAL, BUDGET = 1.05, 16
 # Each contender's strategy, and whether it has the other shapes' records.

@@ -53,10 +53,11 @@ def run_race(work, target, options) -> dict:
     import tvm
 
     import tilescout as ts
-    from tilescout.measure import rig, timing
+    from tilescout.backends.cpu.runner import CpuRunner
+    from tilescout.measure import timing
 
     stock, ours = (read(options, options.number, part) for part in ("stock", "ours"))
-    bench = rig.Rig(work, target)
+    bench = CpuRunner(work, target)
     calls = {"stock": search_stock_tuner.as_call(tvm.ir.load_json(stock["module"]), target.tvm_target())}
     for moment, _, family, knobs in leaders(ours["points"]):
         calls[str(moment)] = bench.prepare_call(ts.build(work, target, family=family, knobs=knobs))

@@ -16,8 +16,8 @@ from tvm.s_tir.meta_schedule import _ffi_api
 
 from tilescout.backends import Target
 from tilescout.errors import ScheduleError
+from tilescout.family import STOCK, Family, Knobs, Ranges
 from tilescout.ops import Workload
-from tilescout.space import STOCK, Family, Knobs, Ranges
 
 _STEMS = {"SamplePerfectTile": "tile", "SampleCategorical": "unroll", "SampleComputeLocation": "location"}
 # Inlined, at the root, or under one of the consumer's first loops. MetaSchedule moves it to the nearest legal place.

@@ -11,8 +11,8 @@ import tvm
 
 from tilescout.backends import Target
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Ranges
 from tilescout.ops import Workload
-from tilescout.space import Family, Knobs, Ranges
 
 _ANNOTATION = re.compile(r"meta_schedule\.\w+|pragma_(auto_unroll_max_step|unroll_explicit)|software_pipeline_\w+")
 # Names of variables, blocks, scopes and intrinsics. Serialised expressions never match.

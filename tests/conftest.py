@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tilescout import space
+from tilescout.family import _registry
 
 # Each example compiles a kernel, so there are few, and the same ones on every run.
 settings.register_profile(
@@ -26,9 +26,9 @@ def logs(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _forget_test_families():
     yield
-    for key, family in list(space._registry.items()):
+    for key, family in list(_registry.items()):
         if not type(family).__module__.startswith("tilescout."):
-            del space._registry[key]
+            del _registry[key]
 
 
 @pytest.fixture

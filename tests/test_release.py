@@ -14,7 +14,7 @@ import tilescout as ts
 from tilescout.deploy import Model, host, load
 from tilescout.deploy.archive import Archive
 from tilescout.logs.store import Store
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 # Three trials of every family on every kind of target, from a Xeon held to AVX2, an H100 and the Wormhole model.
 LOG = FIXTURES / "log_format_1_families.jsonl"

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from tilescout.backends.npu.keys import ELEMENT_BYTES, Unit
 from tilescout.backends.npu.target import Npu
+from tilescout.family import Knobs
 from tilescout.schedules.npu.stages import GemmShape
 from tilescout.schedules.writer import ceil_div
-from tilescout.space import Knobs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,13 +5,13 @@ from typing import Any, Generic, TypeVar
 
 from tilescout.backends.npu.keys import BLOCK_FLOATS, ELEMENT_BYTES
 from tilescout.backends.npu.target import Npu
+from tilescout.family import Knobs, Ranges
 from tilescout.intrinsics import npu
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.npu.blocking import NpuBlocking
 from tilescout.schedules.npu.family import NpuFamily
 from tilescout.schedules.npu.stages import GemmShape, GemmView, Stages
 from tilescout.schedules.npu.tiling import map_to_cores, tile
-from tilescout.space import Knobs, Ranges
 
 ContractionT = TypeVar("ContractionT", bound=Contraction)
 

@@ -7,6 +7,7 @@ from tvm import tirx
 
 from tilescout.backends.npu.keys import ELEMENT_BYTES
 from tilescout.backends.npu.target import Npu
+from tilescout.family import Knobs, register
 from tilescout.intrinsics.npu import unit_type
 from tilescout.ops import Conv2d
 from tilescout.ops.conv2d import Convolution
@@ -14,7 +15,6 @@ from tilescout.schedules.npu.contraction import ContractionFamily
 from tilescout.schedules.npu.family import beyond_one_block
 from tilescout.schedules.npu.stages import GemmShape, GemmView, Stages, compute, replace_loads
 from tilescout.schedules.writer import ceil_div
-from tilescout.space import Knobs, register
 
 ConvolutionT = TypeVar("ConvolutionT", bound=Convolution)
 

@@ -6,12 +6,12 @@ from tvm.s_tir import Schedule
 
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Ranges, register
 from tilescout.intrinsics.npu import unit_type
 from tilescout.ops import Matmul
 from tilescout.schedules.npu.contraction import ContractionFamily
 from tilescout.schedules.npu.family import beyond_one_block
 from tilescout.schedules.npu.stages import GemmShape, GemmView
-from tilescout.space import Family, Knobs, Ranges, register
 
 
 @register

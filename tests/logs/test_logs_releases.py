@@ -11,14 +11,15 @@ import pytest
 from families import SMALL, program
 
 import tilescout as ts
+from tilescout.family import families
 from tilescout.logs import upkeep
 from tilescout.logs.record import Record
 from tilescout.logs.store import Store
 from tilescout.measure.jobs import Built
-from tilescout.measure.rig import Leader, Measurement, Verdict
+from tilescout.measure.runner import Leader, Measurement, Verdict
 from tilescout.measure.trial import Contest, Trial
+from tilescout.search.space import Space
 from tilescout.search.standing import Judge
-from tilescout.space import Space, families
 
 WORK, CPU = ts.workload("matmul:m=24,n=64,k=40"), ts.target("cpu", 1)
 NPU_WORK, NPU = ts.workload("matmul:m=64,n=64,k=64,dtype=bfloat16"), ts.target("npu")

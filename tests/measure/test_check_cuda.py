@@ -1,4 +1,4 @@
-"""The GPU's rig, on a stand-in driver whose launches the emulator runs."""
+"""The GPU's runner, on a stand-in driver whose launches the emulator runs."""
 
 import ctypes
 import dataclasses
@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import tilescout as ts
+from tilescout.backends.compiler import compile_program, write_program
 from tilescout.backends.cuda import toolchain
-from tilescout.backends.cuda.runner import CudaRig
+from tilescout.backends.cuda.runner import CudaRunner
 from tilescout.deploy.artifact import numpy_type
 from tilescout.deploy.cuda import kernel, launch_plan
-from tilescout.measure.program import compile_program, write_program
-from tilescout.measure.rig import FULLY_CHECKED
-from tilescout.space import Space
+from tilescout.measure.runner import FULLY_CHECKED
+from tilescout.search.space import Space
 
 TARGET = ts.target("cuda:sm_80")
 PRODUCT = "matmul:m=9,n=24,k=32,dtype=uint8,out_dtype=int8,const_b=1,bias=1"
@@ -57,14 +57,14 @@ def emulated(work, monkeypatch, stray=None):
                 ctypes.c_uint8.from_address(addresses[stray[0]] + stray[1]).value ^= 0xFF
 
     monkeypatch.setattr(kernel, "Launcher", Launcher)
-    monkeypatch.setattr(CudaRig, "clock", staticmethod(lambda call, seconds: 1.0))
+    monkeypatch.setattr(CudaRunner, "clock", staticmethod(lambda call, seconds: 1.0))
     return dataclasses.replace(artifact, library=launch_plan.pack(plan, b"code"))
 
 
 @pytest.mark.parametrize("text", [PRODUCT, "attention:batch=2,heads=1,q_len=2,kv_len=16,dim=8,page=8,mask=1"])
 def test_a_right_kernel_passes_the_full_check(text, monkeypatch):
     work = ts.workload(text)
-    result = CudaRig(work, TARGET).measure(emulated(work, monkeypatch))
+    result = CudaRunner(work, TARGET).measure(emulated(work, monkeypatch))
     assert result.verdict.problem is None and FULLY_CHECKED in result.verdict.checked
 
 
@@ -74,4 +74,4 @@ def test_a_right_kernel_passes_the_full_check(text, monkeypatch):
 )
 def test_a_stray_write_is_seen(stray, problem, monkeypatch):
     work = ts.workload(PRODUCT)
-    assert problem in CudaRig(work, TARGET).measure(emulated(work, monkeypatch, stray)).verdict.problem
+    assert problem in CudaRunner(work, TARGET).measure(emulated(work, monkeypatch, stray)).verdict.problem

@@ -7,11 +7,12 @@ from tvm import te
 from wrong_families import WRONG
 
 import tilescout as ts
-from tilescout.measure import lab
-from tilescout.measure.program import compile_program
-from tilescout.measure.rig import FULLY_CHECKED, Leader, Rig
+from tilescout.backends.compiler import compile_program
+from tilescout.backends.cpu.runner import CpuRunner
+from tilescout.family import Program
+from tilescout.measure import local
+from tilescout.measure.runner import FULLY_CHECKED, Leader
 from tilescout.ops.function import as_workload
-from tilescout.space import Program
 
 CPU = ts.target("cpu", 1)
 WORKLOADS = list(dict.fromkeys(text for text, _ in WRONG.values()))
@@ -33,7 +34,7 @@ def test_build_rejects(fault):
 @pytest.mark.parametrize("text", WORKLOADS)
 def test_tune_rejects_every_fault_and_keeps_the_right_program(text, monkeypatch):
     # Starting a runner again after each wrong kernel would take most of the time, and these stay within the guards.
-    monkeypatch.setattr(lab._crew.runner, "stop", lambda: None)
+    monkeypatch.setattr(local._pool.runner, "stop", lambda: None)
     faults = [fault for fault, (own, _) in WRONG.items() if own == text]
     wrong_families.register(ts.workload(text).op, "none", *faults)
     result = ts.tune(text, CPU, family="wrong", strategy="random")
@@ -46,8 +47,8 @@ def test_tune_rejects_every_fault_and_keeps_the_right_program(text, monkeypatch)
 def test_a_large_kernel_gets_the_full_check_when_it_leads(leader_seconds, leads, monkeypatch):
     work = ts.workload("matmul:m=600,n=900,k=4,act=relu")
     right, wrong = (compiled(work, wrong_families.program(work, fault)) for fault in ("none", "relu6"))
-    monkeypatch.setattr(Rig, "_race", lambda self, calls: ([1e-3], 1e-3 / leader_seconds))
-    verdict = Rig(work, CPU).measure(wrong, leader=Leader(right, leader_seconds)).verdict
+    monkeypatch.setattr(CpuRunner, "_race", lambda self, calls: ([1e-3], 1e-3 / leader_seconds))
+    verdict = CpuRunner(work, CPU).measure(wrong, leader=Leader(right, leader_seconds)).verdict
     assert bool(verdict.problem) == leads
     assert FULLY_CHECKED not in verdict.checked
 
@@ -56,10 +57,10 @@ def test_a_large_kernel_that_changes_its_input_is_the_one_blamed(monkeypatch):
     monkeypatch.setattr("tilescout.ops.corner._SMALL_BYTES", 0)
     work = ts.workload(WRONG["changed input"][0])
     right, wrong = (compiled(work, wrong_families.program(work, fault)) for fault in ("none", "changed input"))
-    rig = Rig(work, CPU)
-    assert rig.measure(wrong, leader=Leader(right, 1e-9)).verdict.problem == "it changed its input a"
-    assert rig.check(wrong, earlier="on samples").problem == "it changed its input a"
-    assert rig.check(right).problem is None
+    runner = CpuRunner(work, CPU)
+    assert runner.measure(wrong, leader=Leader(right, 1e-9)).verdict.problem == "it changed its input a"
+    assert runner.check(wrong, earlier="on samples").problem == "it changed its input a"
+    assert runner.check(right).problem is None
 
 
 def test_build_completes_the_check_of_a_record_that_did_not_lead(logs):
@@ -74,5 +75,5 @@ def test_build_completes_the_check_of_a_record_that_did_not_lead(logs):
 @pytest.mark.parametrize("nibbles", [1, 7, 8])
 def test_every_bit_of_a_users_integer_is_tried(nibbles):
     work = as_workload(wrong_families.unpacking())
-    verdict = Rig(work, CPU).check(compiled(work, te.create_prim_func(wrong_families.unpacking(nibbles))))
+    verdict = CpuRunner(work, CPU).check(compiled(work, te.create_prim_func(wrong_families.unpacking(nibbles))))
     assert (verdict.problem is None) == (nibbles == 8)

@@ -7,10 +7,10 @@ import pytest
 from families import SMALL, program, register_faulty
 
 import tilescout as ts
+from tilescout.family import Candidate
 from tilescout.logs.store import Store
 from tilescout.measure.revisions import revision
 from tilescout.search.trials import run_trials, try_function
-from tilescout.space import Candidate
 
 ONE = {"threads": 1}
 

@@ -12,8 +12,9 @@ import pytest
 from families import SMALL, program
 
 import tilescout as ts
+from tilescout import faults
 from tilescout.logs.store import Store
-from tilescout.measure import faults, lab
+from tilescout.measure import local
 from tilescout.measure.worker import Worker, WorkerFailure
 
 MOUNT = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
@@ -41,7 +42,7 @@ def test_a_limit_on_the_size_of_files():
 
 
 def test_a_compiler_without_a_linker_and_then_with_one(monkeypatch):
-    lab._crew.stop()
+    local._pool.stop()
     with monkeypatch.context() as broken:
         broken.setenv("CC", "cc -fuse-ld=absent")
         for call in (ts.tune, ts.build):

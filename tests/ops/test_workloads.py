@@ -4,7 +4,7 @@ import pytest
 import tvm
 
 import tilescout as ts
-from tilescout.measure.rig import Rig
+from tilescout.backends.cpu.runner import CpuRunner
 
 EXAMPLES = [
     "matmul:batch=2,m=3,n=5,k=7,trans_b=1,bias=1,act=gelu,residual=1",
@@ -59,15 +59,15 @@ def test_a_mistake_is_named(text, message):
 
 
 def test_a_workload_too_big_for_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(Rig, "memory_needed", classmethod(lambda cls, work: 1 << 60))
-    monkeypatch.setattr(Rig, "inputs", property(lambda self: pytest.fail("the operands were allocated")))
+    monkeypatch.setattr(CpuRunner, "memory_needed", classmethod(lambda cls, work: 1 << 60))
+    monkeypatch.setattr(CpuRunner, "inputs", property(lambda self: pytest.fail("the operands were allocated")))
     with pytest.raises(ts.Error, match="memory"):
         ts.build("matmul:m=40000,n=40000,k=40000")
 
 
 @pytest.mark.parametrize("k", [1, 64, 4096, 200_000])
 def test_the_check_catches_one_dropped_term(k):
-    rig = Rig(ts.matmul(m=2, n=2, k=k), ts.target("cpu"))
-    a, b = rig.inputs["a"], rig.inputs["b"]
-    assert rig.compare(a @ b, rig.expected).problem is None
-    assert "4 of 4 elements are wrong" in rig.compare(a[:, 1:] @ b[1:], rig.expected).problem
+    runner = CpuRunner(ts.matmul(m=2, n=2, k=k), ts.target("cpu"))
+    a, b = runner.inputs["a"], runner.inputs["b"]
+    assert runner.compare(a @ b, runner.expected).problem is None
+    assert "4 of 4 elements are wrong" in runner.compare(a[:, 1:] @ b[1:], runner.expected).problem

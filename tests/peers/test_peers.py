@@ -10,10 +10,10 @@ import pytest
 from folders import ROOT
 
 import tilescout as ts
+from tilescout.backends.cpu.runner import CpuRunner
 from tilescout.backends.cuda.target import TYPICAL
 from tilescout.exploration.bench import checked_peers
 from tilescout.logs import store
-from tilescout.measure.rig import Rig
 from tilescout.peers import numpy_cpu
 
 MATMUL, CONV = "matmul:m=24,n=48,k=64", "conv2d:n=1,ic=16,h=8,w=8,oc=16,kernel=3,pad=1"
@@ -24,7 +24,7 @@ needs_openvino = pytest.mark.skipif(not importlib.util.find_spec("openvino"), re
 def absent(text, peer):
     """Why the peer fails to give the reference's result, if it does."""
     with ExitStack() as stack:
-        calls, reasons = checked_peers(stack, Rig(ts.workload(text), ts.target("cpu", 1)), [peer])
+        calls, reasons = checked_peers(stack, CpuRunner(ts.workload(text), ts.target("cpu", 1)), [peer])
     assert (peer in calls) != (peer in reasons)
     return reasons.get(peer)
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import tilescout as ts
+from tilescout.backends.compiler import write_program
 from tilescout.backends.cpu import llvm_faults
-from tilescout.measure.program import write_program
 from tilescout.ops import corner
 from tilescout.ops.edge_cases import edge_cases
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 TARGETS = ["cpu", "npu", "cuda:sm_80", "cuda:sm_90"]
 HEAD = "attention:batch=2,heads=2,kv_heads=1,q_len=5,kv_len=40,dim=16,dtype=float16"

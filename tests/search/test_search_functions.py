@@ -8,11 +8,11 @@ from tvm import te
 from tvm.s_tir import meta_schedule
 
 import tilescout as ts
+from tilescout.backends.cpu.runner import CpuRunner
 from tilescout.logs.store import Store
-from tilescout.measure.rig import Rig
 from tilescout.ops.function import as_workload
 from tilescout.search.database import export_database
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 
 def distances(terms=24):
@@ -50,9 +50,9 @@ def test_a_function_is_tuned_built_and_exported_for_stock_metaschedule(tmp_path)
 
 
 def test_the_check_of_a_function_catches_one_dropped_term():
-    rig = Rig(as_workload(distances()), ts.target("cpu", 1))
-    assert rig.compare(as_workload(distances(23)).reference(rig.inputs), rig.expected).problem
-    assert not rig.compare(rig.expected.astype(np.float32), rig.expected).problem
+    runner = CpuRunner(as_workload(distances()), ts.target("cpu", 1))
+    assert runner.compare(as_workload(distances(23)).reference(runner.inputs), runner.expected).problem
+    assert not runner.compare(runner.expected.astype(np.float32), runner.expected).problem
 
 
 def test_a_function_that_needs_positive_inputs_is_checked_on_them():

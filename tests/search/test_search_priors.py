@@ -13,8 +13,8 @@ from tilescout.search.build import choose
 from tilescout.search.history import History
 from tilescout.search.model import CostModel
 from tilescout.search.session import Session
+from tilescout.search.space import Space
 from tilescout.search.transfer import neighbours
-from tilescout.space import Space
 
 PRIORS = Store.priors()
 # The machine that they were measured on.

@@ -13,15 +13,14 @@ from tilescout import tables
 from tilescout.backends.cpu.target import INSTRUCTION_SETS, Cpu
 from tilescout.logs import store as stores
 from tilescout.logs.store import Store
-from tilescout.measure.replay import ReplayLab
 from tilescout.measure.trial import OutOfTime
 from tilescout.search import metaschedule
 from tilescout.search.job import Job
 from tilescout.search.model import CostModel
-from tilescout.search.replay import replay
+from tilescout.search.replay import ReplayMeasurer, replay
 from tilescout.search.session import Session
+from tilescout.search.space import Space
 from tilescout.search.transfer import neighbours
-from tilescout.space import Space
 
 TARGET = Cpu("cpu", "recorded", INSTRUCTION_SETS["avx512vnni"], 48 << 10, 1280 << 10, 48 << 20, 1)
 
@@ -96,15 +95,15 @@ def landscape(seconds):
 
 def run_job(weights, seconds, trials, stop_after=None):
     space, timings = landscape(seconds)
-    records, lab = [], ReplayLab(timings)
-    lab.deadline = time.monotonic() + 1e6 if stop_after else lab.deadline
+    records, measurer = [], ReplayMeasurer(timings)
+    measurer.deadline = time.monotonic() + 1e6 if stop_after else measurer.deadline
 
     def keep(entry, record):
         records.append(record)
         if len(records) == stop_after:
             raise OutOfTime
 
-    metaschedule.search(Job(weights, lab, lambda work: Session(space(work), Store(), trials), keep))
+    metaschedule.search(Job(weights, measurer, lambda work: Session(space(work), Store(), trials), keep))
     return records
 
 

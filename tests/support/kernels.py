@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tilescout as ts
 from tilescout import backends
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 # Every instruction set that this machine can run has its own vector width or multiply-add unit.
 RUNNABLE = [name for name in backends.names() if name.startswith("cpu:") and ts.target(name).runnable]

@@ -1,31 +1,50 @@
-"""Machines as data. Each kind's module has `resolve(variant, threads)` and `names()`."""
+"""The registry of backends: one for each kind of target. Nothing else chooses code by a target's kind."""
 
-import importlib
-from types import ModuleType
+from typing import Any
 
+from tilescout.backends.backend import Backend
+from tilescout.backends.cpu.backend import CpuBackend
+from tilescout.backends.cuda.backend import CudaBackend
+from tilescout.backends.npu.backend import NpuBackend
 from tilescout.backends.target import Target
 from tilescout.errors import TargetError, suggest
 
-KINDS = ("cpu", "cuda", "npu")
+BACKENDS: dict[str, Backend[Any]] = {
+    "cpu": CpuBackend(),
+    "cuda": CudaBackend(),
+    "npu": NpuBackend(),
+}
+
+
+def backend_of(target: str | Target) -> Backend[Any]:
+    kind = target.kind if isinstance(target, Target) else str(target).strip().partition(":")[0].lower()
+    if kind not in BACKENDS:
+        raise TargetError(f"There is no target {str(target)[:80]!r}. {suggest(target, names())}")
+    return BACKENDS[kind]
 
 
 def resolve(target: str | Target = "cpu", threads: int | None = None) -> Target:
-    """Read a target written `kind` or `kind:variant`."""
-    if isinstance(target, Target):
-        if threads not in (None, target.threads):
-            raise TargetError(f"threads={threads} contradicts the target, which has {target.threads}. Leave it out.")
-        return target
-    kind, _, variant = str(target).strip().partition(":")
-    if kind.lower() not in KINDS:
-        raise TargetError(f"There is no target {str(target)[:80]!r}. {suggest(target, names())}")
-    if kind.lower() == "cpu" and "@" in variant:
-        return _module("board").resolve(variant, threads)
-    return _module(kind.lower()).resolve(variant, threads)
+    """Read a target's name, and give the machine that it stands for.
+
+    Parameters
+    ----------
+    target : str or Target
+        `kind` or `kind:variant`, such as "cpu", "cpu:avx2", "cuda:sm_90" or "npu:wormhole". `list_targets` names them.
+    threads : int, optional
+        How many CPU threads a kernel uses. By default, one for each core that this process may use.
+    """
+    if not isinstance(target, Target):
+        return backend_of(target).resolve(str(target).strip().partition(":")[2], threads)
+    if threads not in (None, target.threads):
+        raise TargetError(f"threads={threads} contradicts the target, which has {target.threads}. Leave it out.")
+    return target
 
 
 def names() -> list[str]:
-    return [name for kind in KINDS for name in _module(kind).names()]
+    return [name for backend in BACKENDS.values() for name in backend.names()]
 
 
-def _module(kind: str) -> ModuleType:
-    return importlib.import_module("tilescout.backends." + ("cpu.board" if kind == "board" else f"{kind}.target"))
+def host_of(target: Target) -> Target:
+    """Where a model's other layers run: on the target itself, unless it is an accelerator for some kernels only."""
+    host = backend_of(target).host
+    return resolve(host) if host else target

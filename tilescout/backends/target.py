@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 class Target(ABC):
     """A machine as data. Subclasses are frozen dataclasses, and travel to workers by pickle."""
 
-    # "cpu", "cuda" or "npu": names the modules in targets/, schedules/, measure/ and peers/ that serve it.
+    # Its backend's name in the registry.
     kind: ClassVar[str]
     # Whether its times come from a model instead of a clock.
     modelled: ClassVar[bool] = False

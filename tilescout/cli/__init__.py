@@ -11,7 +11,7 @@ import typer
 
 from tilescout.cli.output import note
 from tilescout.errors import Error
-from tilescout.measure.faults import machine_fault
+from tilescout.faults import machine_fault
 from tilescout.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -93,9 +93,10 @@ def _add_models(plan: "Plan", models: list[str], shapes: list[str], settings: di
 def _report_one(result: "Result | Error", measured_here: bool, as_json: bool) -> None:
     if isinstance(result, Error):
         raise result
+    from tilescout.backends import backend_of
     from tilescout.exploration.gain import fresh_gain, logged_gain
 
-    gain = fresh_gain(result) if measured_here and result.target.kind == "cpu" else logged_gain(result)
+    gain = fresh_gain(result) if measured_here and backend_of(result.target).uses_host_cpu else logged_gain(result)
     if as_json:
         fresh = gain.fresh
         against = {"ratio_to_numpy": fresh and fresh.ratio, "numpy_leaves_out": gain.numpy_leaves_out}

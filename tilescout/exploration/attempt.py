@@ -7,6 +7,7 @@ from typing import Any
 from tilescout.backends import Target
 from tilescout.deploy.kernel import Kernel
 from tilescout.errors import BuildError
+from tilescout.family import Family, Program
 from tilescout.logs.record import Record
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
@@ -15,8 +16,8 @@ from tilescout.report.display import Block, Table, View
 from tilescout.report.history import brief_cause
 from tilescout.search.build import Choice
 from tilescout.search.history import History
+from tilescout.search.space import Space
 from tilescout.search.trials import FunctionFamily
-from tilescout.space import Family, Program, Space
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +45,7 @@ class Attempt(View):
         record, work, target = self.record, self.workload, self.target
         if not self.ok:
             raise BuildError(f"{record.candidate} did not work ({record.outcome}): {brief_cause(record)}")
-        from tilescout.measure.program import compile_program
+        from tilescout.backends.compiler import compile_program
 
         space = Space(work, target)
         found = History(space).best(lambda accept: record if accept(record) else None) or self._from_function()
@@ -58,7 +59,7 @@ class Attempt(View):
 
     def _from_function(self) -> tuple[Record, Family[Any, Any], Program] | None:
         """For a schedule whose trace does not replay."""
-        from tilescout.measure.program import program_hash, write_program
+        from tilescout.backends.compiler import program_hash, write_program
 
         if self._function is None:
             return None

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilescout import backends, ops
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import Error, TargetError
 from tilescout.logs.store import Folder, Store
-from tilescout.measure import backend, timing
-from tilescout.measure.rig import Rig
+from tilescout.measure import timing
+from tilescout.measure.runner import Runner
 from tilescout.ops import Workload
 from tilescout.peers import failure, prepare_peers
 from tilescout.search.build import Choice, choose
@@ -79,18 +79,18 @@ def bench(
         raise TargetError(f"bench times kernels on this machine, which {machine} is not. Use tune for a modelled time.")
     require_rounds(rounds)
     choice = choose(work, machine, Store(logs))
-    rig: Rig = backend(machine).Rig(work, machine)
+    runner: Runner = backend_of(machine).runner_class()(work, machine)
     with ExitStack() as stack:
-        return time_choice(choice, rig, *checked_peers(stack, rig, peers), rounds, limits)
+        return time_choice(choice, runner, *checked_peers(stack, runner, peers), rounds, limits)
 
 
 def time_choice(
-    choice: Choice, rig: Rig, others: dict[str, timing.Call], absent: dict[str, str], rounds: int, limits: bool
+    choice: Choice, runner: Runner, others: dict[str, timing.Call], absent: dict[str, str], rounds: int, limits: bool
 ) -> Benchmark:
-    work, machine = rig.work, rig.target
-    calls = {OURS: rig.prepare_call(choice.kernel()), **others}
+    work, machine = runner.work, runner.target
+    calls = {OURS: runner.prepare_call(choice.kernel()), **others}
     probes = _probes(work, machine) if limits else {}
-    samples = time_in_turns(rig, calls | {name: call for name, (call, _) in probes.items()}, rounds)
+    samples = time_in_turns(runner, calls | {name: call for name, (call, _) in probes.items()}, rounds)
 
     def summary(name: str) -> Timing:
         seconds = statistics.median(samples[name])
@@ -112,25 +112,25 @@ def require_rounds(rounds: int) -> None:
 
 
 def checked_peers(
-    stack: ExitStack, rig: Rig, names: Iterable[str] | None
+    stack: ExitStack, runner: Runner, names: Iterable[str] | None
 ) -> tuple[dict[str, timing.Call], dict[str, str]]:
     """A call for each library that gives the right result, and the reason for each of the others."""
-    calls, absent = prepare_peers(stack, rig.work, rig.target, rig.inputs, names)
+    calls, absent = prepare_peers(stack, runner.work, runner.target, runner.inputs, names)
     for name, call in calls.items():
         try:
-            if problem := rig.check_call(call, _PEER_ERROR_GROWTH).problem:
+            if problem := runner.check_call(call, _PEER_ERROR_GROWTH).problem:
                 absent[name] = f"its result is off: {problem}"
         except Exception as error:
             absent[name] = failure(error)
     return {name: call for name, call in calls.items() if name not in absent}, absent
 
 
-def time_in_turns(rig: Rig, calls: dict[str, timing.Call], rounds: int) -> dict[str, list[float]]:
+def time_in_turns(runner: Runner, calls: dict[str, timing.Call], rounds: int) -> dict[str, list[float]]:
     # Every library starts its threads on its first call.
     for call in calls.values():
         call()
     with timing.threads_apart():
-        *_, samples = itertools.islice(timing.take_turns(calls, _TURN_SECONDS, rig.clock, pause=True), rounds)
+        *_, samples = itertools.islice(timing.take_turns(calls, _TURN_SECONDS, runner.clock, pause=True), rounds)
     return samples
 
 

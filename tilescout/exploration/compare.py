@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.deploy.kernel import Kernel
 from tilescout.errors import Error, TargetError, suggest
 from tilescout.exploration.attempt import Attempt
@@ -17,9 +17,8 @@ from tilescout.exploration.explain import loops_of
 from tilescout.exploration.explorer import Explorer, explore
 from tilescout.logs.record import Record
 from tilescout.logs.store import Folder
-from tilescout.measure import backend, timing
+from tilescout.measure import timing
 from tilescout.ops import Workload
-from tilescout.peers import PEERS
 from tilescout.search.build import Choice, choose
 from tilescout.search.result import Result
 
@@ -41,7 +40,7 @@ def compare(
     work, machine = explorer.workload, explorer.target
     if not machine.runnable:
         raise TargetError(f"This machine can compile for {machine} but cannot run it, so it cannot compare on it.")
-    known = PEERS.get(machine.kind, {})
+    known = backend_of(machine).peers
     # Each contender's name, and its library if it is one.
     order: dict[str, str | None] = {}
     choices = {}
@@ -55,15 +54,15 @@ def compare(
         if choice:
             choices[name] = choice
 
-    rig = backend(machine).Rig(work, machine)
+    runner = backend_of(machine).runner_class()(work, machine)
     with ExitStack() as stack:
-        peers, absent = checked_peers(stack, rig, dict.fromkeys(filter(None, order.values())))
+        peers, absent = checked_peers(stack, runner, dict.fromkeys(filter(None, order.values())))
         if machine.modelled:
-            samples = {name: [rig.measure(each.artifact).seconds] for name, each in choices.items()}
+            samples = {name: [runner.measure(each.artifact).seconds] for name, each in choices.items()}
         else:
-            calls = {name: rig.prepare_call(each.kernel()) for name, each in choices.items()}
+            calls = {name: runner.prepare_call(each.kernel()) for name, each in choices.items()}
             calls |= {name: peers[library] for name, library in order.items() if library in peers}
-            samples = time_in_turns(rig, calls, rounds)
+            samples = time_in_turns(runner, calls, rounds)
     if not samples:
         raise Error("There is nothing to compare: " + "; ".join(f"{name}: {why}" for name, why in absent.items()))
     found = _contenders({name: samples[name] for name in order if name in samples}, choices, machine.modelled)
@@ -116,7 +115,7 @@ def _labelled(given: Sequence[Any]) -> Iterator[tuple[str | None, Any]]:
 def _choice(explorer: Explorer, contender: Any) -> Choice:
     work, target, store = explorer.workload, explorer.target, explorer._store
     if isinstance(contender, str):
-        if contender not in (names := [*explorer.families, *explorer.declined, *PEERS.get(target.kind, {})]):
+        if contender not in (names := [*explorer.families, *explorer.declined, *backend_of(target).peers]):
             raise Error(f"There is no family or library {contender[:80]} for {target}. {suggest(contender, names)}")
         return choose(work, target, store, None, contender)
     if callable(contender) and not isinstance(contender, Kernel):

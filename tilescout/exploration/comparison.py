@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from tilescout.errors import Error, suggest
+from tilescout.family import Knobs
 from tilescout.measure import timing
 from tilescout.ops import Workload
 from tilescout.report import units
 from tilescout.report.display import Block, Code, Picture, Table, Text, View, optional
 from tilescout.report.plots import COLOURS, Chart, bars, time_unit
-from tilescout.space import Knobs
 
 # One kernel loaded twice differs by this much, from where its arrays happen to lie.
 _LEAST_DIFFERENCE = 0.03

@@ -1,6 +1,5 @@
 """`tilescout.explain`: a schedule, its code, and what limits it."""
 
-import importlib
 import json
 import os
 import re
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilescout import backends
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.errors import Error, TargetError
 from tilescout.exploration.attempt import Attempt
 from tilescout.logs.record import without_replaced
@@ -146,9 +145,9 @@ def _shape_options(shapes: Any) -> list[str]:
 
 def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Explanation:
     work, target = choice.space.work, choice.space.target
-    if profile and target.kind != "cuda":
+    backend = backend_of(target)
+    if profile and not backend.has_profiler:
         raise TargetError(f"A profile comes from Nsight Compute, so it is for CUDA and not for {target}.")
-    details = importlib.import_module(f"tilescout.backends.{target.kind}.explanation").details
     facts: dict[str, Any] = {
         "workload": str(work),
         "target": target.identity,
@@ -165,8 +164,7 @@ def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Expla
         "scratch_bytes": choice.artifact.details.get("scratch_bytes"),
     }
     records = without_replaced(each for each in store.with_shipped(work.key) if each.measured_on(target))
-    extras: dict[str, list[Any]] = {"cpu": [records], "cuda": [profile]}
-    found = details(choice, *extras.get(target.kind, []))
+    found = backend.explain(choice, records, profile)
     facts |= {name: value for name, value in found.items() if value is not None or name not in facts}
     facts["gflops"] = work.flops / facts["seconds"] / 1e9 if facts["seconds"] else None
     facts["loops"] = facts.get("loops") or loops_of(choice)

@@ -11,14 +11,15 @@ from tilescout.errors import ScheduleError, suggest
 from tilescout.exploration.attempt import Attempt
 from tilescout.exploration.sweep import Sweep
 from tilescout.exploration.tune import status_line
+from tilescout.family import Candidate, Knobs
 from tilescout.logs.record import Record, without_replaced
 from tilescout.logs.store import Folder, Store
 from tilescout.ops import Workload
 from tilescout.ops.function import as_workload
 from tilescout.report.display import Block, Table, Text, View
 from tilescout.report.history import History
+from tilescout.search.space import Space
 from tilescout.search.trials import run_trials, try_function
-from tilescout.space import Candidate, Knobs, Space
 
 MOST_SWEEP_POINTS = 1024
 _MOST_VALUES_SHOWN = 16

@@ -3,14 +3,15 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from tilescout.backends import backend_of
 from tilescout.exploration.bench import Benchmark, checked_peers, time_choice
+from tilescout.family import Candidate, is_built_in
 from tilescout.logs.record import fastest
 from tilescout.logs.store import Store
-from tilescout.measure import backend
 from tilescout.ops import Matmul
 from tilescout.search.build import choose
 from tilescout.search.result import Result
-from tilescout.space import Candidate, Space, is_built_in
+from tilescout.search.space import Space
 
 _ROUNDS = 5
 _DEFAULT = "default"
@@ -40,17 +41,17 @@ def fresh_gain(result: Result) -> Gain:
     choice = choose(work, target, store, None, best.family if best.family in space.families else None)
     if choice.candidate != best.candidate:
         return logged
-    rig = backend(target).Rig(work, target)
+    runner = backend_of(target).runner_class()(work, target)
     # NumPy has no vectorised GELU, and SciPy's erf takes many times longer than the product.
     left_out = work.act if isinstance(work, Matmul) and work.act not in ("none", "relu") else None
     with ExitStack() as stack:
-        peers_rig = backend(target).Rig(work.replace(act="none"), target) if left_out else rig
-        calls, absent = checked_peers(stack, peers_rig, ["numpy"])
+        peers_runner = backend_of(target).runner_class()(work.replace(act="none"), target) if left_out else runner
+        calls, absent = checked_peers(stack, peers_runner, ["numpy"])
         if (default := logged.default) and default != best.candidate and _safe_to_run(space, default, result):
-            calls[_DEFAULT] = rig.prepare_call(
+            calls[_DEFAULT] = runner.prepare_call(
                 choose(work, target, store, None, default.family, default.knobs).kernel()
             )
-        fresh = time_choice(choice, rig, calls, absent, _ROUNDS, limits=True)
+        fresh = time_choice(choice, runner, calls, absent, _ROUNDS, limits=True)
     ratio = timing.ratio if (timing := fresh.timings.pop(_DEFAULT, None)) else logged.ratio
     return Gain(logged.default, ratio, fresh, left_out if fresh.ratio else None)
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from tilescout.backends import Target
 from tilescout.errors import LogError
-from tilescout.space import Candidate, Knobs
+from tilescout.family import Candidate, Knobs
 from tilescout.tables import MOST_DEPTH, levels
 from tilescout.version import VERSION, tvm_version
 

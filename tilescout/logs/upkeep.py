@@ -11,7 +11,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from tilescout.backends import KINDS
+from tilescout.backends import BACKENDS
 from tilescout.errors import LogError
 from tilescout.logs import files
 from tilescout.logs.record import Record, fastest, may_replace, replaced
@@ -120,7 +120,7 @@ def _worth_keeping(file: FileIO, keep: int, judge: Callable[[Record], Standing])
     groups: dict[object, list[_Line]] = {}
     for place, (record, text) in enumerate(files.read_lines(file)):
         line = _Line(record.score, place, record.time or 0.0, text)
-        if record.target["kind"] not in KINDS:
+        if record.target["kind"] not in BACKENDS:
             # Only the release that wrote it can judge it.
             yield line
         elif record.ok and not is_replaced(record):

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import psutil
 
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.errors import WorkloadError
-from tilescout.measure import backend
 from tilescout.ops import Workload
 
 
 def require_memory(work: Workload, target: Target) -> None:
-    needed, available = backend(target).Rig.memory_needed(work), available_memory()
+    needed, available = backend_of(target).runner_class().memory_needed(work), available_memory()
     if target.runnable and needed > available:
         raise WorkloadError(
             f"{work} is too large: running and checking it needs {needed / 2**30:,.1f} GiB of memory, "

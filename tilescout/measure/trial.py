@@ -1,4 +1,4 @@
-"""What a search asks of a lab, and what it gets back."""
+"""What a search asks of a measurer, and what it gets back."""
 
 import math
 import socket
@@ -9,28 +9,28 @@ from typing import Any, Self
 
 from tilescout.backends import Target
 from tilescout.errors import Error, TargetError, TuningError
+from tilescout.family import Candidate, Family, Knobs
 from tilescout.measure.jobs import Built
-from tilescout.measure.rig import Leader, Measurement
+from tilescout.measure.runner import Leader, Measurement
 from tilescout.measure.timing import bounded_score
 from tilescout.measure.worker import WorkerFailure
 from tilescout.ops import Workload
-from tilescout.space import Candidate, Family, Knobs
 
 _CONNECT_SECONDS = 10
 
 
 class OutOfTime(Exception):
-    """The lab's deadline has passed. It is not TimeoutError, which a user's own code may raise."""
+    """The measurer's deadline has passed. It is not TimeoutError, which a user's own code may raise."""
 
 
 @dataclass(eq=False)
 class Contest:
-    """A workload's trials on one target. The lab keeps the kernel that they race up to date."""
+    """A workload's trials on one target. The measurer keeps the kernel that they race up to date."""
 
     work: Workload
     target: Target
     leader: Leader | None = None
-    # On resuming, the log's best schedule and its score: the lab builds the first leader from it.
+    # On resuming, the log's best schedule and its score: the measurer builds the first leader from it.
     holder: tuple[Family[Any, Any], Knobs, float] | None = None
 
 
@@ -75,7 +75,7 @@ class Trial:
             self.findings = {"outcome": outcome, "cause": str(failure), **known}
 
 
-class Lab(ABC):
+class Measurer(ABC):
     """Builds, checks and times trials, several at once. Leaving its `with` block abandons those in flight."""
 
     # On the monotonic clock.
@@ -104,7 +104,7 @@ class Lab(ABC):
 
 
 def reach(address: str, option: str, remedy: str) -> tuple[str, int]:
-    """The host and port of another machine's lab. Ray's and TVM's clients are slow to say that nothing is there."""
+    """Another machine's host and port, if it answers. Ray's and TVM's clients are slow to say that nothing is there."""
     host, _, port = str(address).rpartition(":")
     if not (host and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 2**16):
         raise TargetError(f"{option}={str(address)[:80]!r} is not an address. Write HOST:PORT.")

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tilescout.family import is_built_in
 from tilescout.measure import revisions
-from tilescout.space import is_built_in
 
 _MISSING = re.compile(r"TensorIntrin '(.+?)' is not registered")
 # The intrinsics that a builder has lacked, and when each file of a family's code had last been changed.

@@ -16,8 +16,8 @@ from typing import Any
 
 import cloudpickle
 
+from tilescout import faults
 from tilescout.errors import Error, TargetError
-from tilescout.measure import faults
 from tilescout.measure.imports import skip_torch
 
 # Not multiprocessing, which would run the user's script again and so need a `__main__` guard.

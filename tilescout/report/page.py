@@ -89,8 +89,7 @@ def add_libraries(
             entry.untimed = "modelled"
             continue
         try:
-            kind, threads = str(entry.target.get("kind")), entry.target.get("threads")
-            machine = backends.resolve(kind, threads if kind == "cpu" else None)
+            machine = backends.resolve(str(entry.target.get("kind")), entry.target.get("threads"))
             if machine.identity != entry.target:
                 entry.untimed = "another machine's"
             elif time.monotonic() < deadline:

@@ -7,24 +7,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilescout import backends
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.kernel import Kernel
 from tilescout.errors import BuildError, Error, ScheduleError, TuningError, suggest
+from tilescout.family import Candidate, Program
+from tilescout.faults import require_sound_machine
 from tilescout.logs.record import Record
 from tilescout.logs.store import Folder, Store
-from tilescout.measure import backend
-from tilescout.measure.faults import require_sound_machine
 from tilescout.measure.memory import require_memory
-from tilescout.measure.rig import FULLY_CHECKED, Rig
+from tilescout.measure.runner import FULLY_CHECKED, Runner
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 from tilescout.ops.function import as_workload
 from tilescout.search.history import Accept, History, Rebuilt, is_current
 from tilescout.search.model import CostModel
+from tilescout.search.space import Space
 from tilescout.search.strategies import guesses
 from tilescout.search.transfer import best_knobs, neighbours
-from tilescout.space import Candidate, Program, Space
 
 # From the most trusted down. `require` names the least that will do.
 _ORIGINS = ("tuned", "transferred", "default")
@@ -89,19 +89,19 @@ def choose(
     if knobs is not None and family is None:
         raise ScheduleError("knobs belong to a family. Give family= as well.")
     require_memory(work, target)
-    from tilescout.measure.program import compile_program, write_program
+    from tilescout.backends.compiler import compile_program, write_program
 
     space = Space(work, target, family)
     space.require_any()
     exact = space.exact(family, knobs) if family is not None and knobs is not None else None
-    rig = backend(target).Rig(work, target)
+    runner = backend_of(target).runner_class()(work, target)
     histories = []
     # The user's own records first: times from another session cannot be compared with them.
     for each in store.and_shipped():
         histories.append(history := History(space, functools.partial(each.records, work.key)))
         while found := history.best(functools.partial(_fastest, each, work, exact)):
             try:
-                return _tuned(space, rig, found)
+                return _tuned(space, runner, found)
             except Exception as error:  # TVM's errors share no narrower base
                 require_sound_machine(error)
                 history.reject(found[0], describe(error))
@@ -117,7 +117,7 @@ def choose(
             scheduler = space.families[candidate.family]
             program = write_program(scheduler, work, target, candidate.knobs)
             artifact = compile_program(program, work, target)
-            verdict = rig.check(artifact, scheduler.error_growth)
+            verdict = runner.check(artifact, scheduler.error_growth)
         except Exception as error:  # a family may raise anything
             require_sound_machine(error)
             if isinstance(error, Error) and (origin == "given" or not isinstance(error, BuildError | ScheduleError)):
@@ -132,7 +132,7 @@ def choose(
     if problems:
         if target.runnable:
             # A user's function may itself be at fault, which its reference then says.
-            rig.warm_up()
+            runner.warm_up()
         raise BuildError(f"No schedule for {work} on {target} works:" + "".join(f"\n  {each}" for each in problems))
     raise TuningError(
         f"{store.folder} has no {require or 'usable'} schedule for {work} on {target} with threads={target.threads}. "
@@ -140,15 +140,15 @@ def choose(
     )
 
 
-def _tuned(space: Space, rig: Rig, found: Rebuilt) -> Choice:
-    from tilescout.measure.program import compile_program
+def _tuned(space: Space, runner: Runner, found: Rebuilt) -> Choice:
+    from tilescout.backends.compiler import compile_program
 
     record, scheduler, program = found
     artifact, checked = compile_program(program, space.work, space.target), f"when tuned, {record.checked}"
     # A search fully checks only the candidates that take the lead, and this may be any of them.
     same = is_current(record, program) and not space.target.modelled
     if not same or FULLY_CHECKED not in checked:
-        verdict = rig.check(artifact, scheduler.error_growth, checked if same else None)
+        verdict = runner.check(artifact, scheduler.error_growth, checked if same else None)
         if verdict.problem:
             raise BuildError(verdict.problem)
         checked = verdict.checked

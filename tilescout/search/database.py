@@ -13,16 +13,16 @@ from tvm.s_tir import meta_schedule
 
 from tilescout import ops
 from tilescout.backends import Target
+from tilescout.backends.compiler import program_hash
 from tilescout.errors import Error, LogError
+from tilescout.family import Program
 from tilescout.logs.files import LogWarning
 from tilescout.logs.record import Record
 from tilescout.logs.store import Store
-from tilescout.measure.program import program_hash
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 from tilescout.ops.function import Function, as_workload
 from tilescout.schedules import stock_trace
-from tilescout.space import Program
 
 _FILES = ("database_workload.json", "database_tuning_record.json")
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from tilescout.family import Candidate
+from tilescout.search.space import Space
 from tilescout.search.transfer import size_of
-from tilescout.space import Candidate, Space
 
 Row = dict[str, float]
 

@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilescout.errors import ScheduleError
+from tilescout.family import STOCK, Candidate, Family, Program, is_built_in
+from tilescout.faults import require_sound_machine
 from tilescout.logs.files import LogWarning
 from tilescout.logs.record import Record, replaced
 from tilescout.measure import revisions
-from tilescout.measure.faults import require_sound_machine
-from tilescout.measure.lab import trial_seconds
+from tilescout.measure.local import trial_seconds
 from tilescout.measure.worker import describe
-from tilescout.space import STOCK, Candidate, Family, Program, Space, is_built_in
+from tilescout.search.space import Space
 
 Accept = Callable[[Record], bool]
 Rebuilt = tuple[Record, Family[Any, Any], Program]
@@ -75,7 +76,7 @@ class History:
 
     def rebuild(self, record: Record) -> Rebuilt | None:
         """None if the record turns out to be void, after which it does not hold."""
-        from tilescout.measure.program import write_program
+        from tilescout.backends.compiler import write_program
         from tilescout.schedules import stock, stock_trace
 
         family, candidate = self._space.families.get(record.family), None
@@ -113,6 +114,6 @@ class History:
 
 def is_current(record: Record, program: Program) -> bool:
     """Whether this is the very program that was checked and timed."""
-    from tilescout.measure.program import program_hash
+    from tilescout.backends.compiler import program_hash
 
     return program_hash(program) == record.program

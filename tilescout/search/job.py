@@ -1,4 +1,4 @@
-"""Share one lab, and one budget of time, among the searches of many workloads."""
+"""Share one measurer, and one budget of time, among the searches of many workloads."""
 
 import math
 import time
@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tilescout.errors import Error, LogError
+from tilescout.faults import is_shortage, require_sound_machine
 from tilescout.logs.record import Record, fastest
-from tilescout.measure.faults import is_shortage, require_sound_machine
-from tilescout.measure.trial import Lab, Trial
+from tilescout.measure.trial import Measurer, Trial
 from tilescout.ops import Workload
 from tilescout.search.session import Session
 
-# Moving to another workload costs its reference result, so each keeps the lab for this many trials.
+# Moving to another workload costs its reference result, so each keeps the measurer for this many trials.
 _TURN = 12
 # A search's recent gains are judged over this many trials.
 _WINDOW = 24
@@ -56,12 +56,12 @@ class Job:
     def __init__(
         self,
         weights: Mapping[Workload, float],
-        lab: Lab,
+        measurer: Measurer,
         open_session: Callable[[Workload], Session],
         on_record: Callable[[Entry, Record], None] = lambda entry, record: None,
     ) -> None:
         self.entries = [Entry(work, weight) for work, weight in weights.items()]
-        self.lab, self._open_session, self._on_record = lab, open_session, on_record
+        self.measurer, self._open_session, self._on_record = measurer, open_session, on_record
         self.in_flight: dict[Trial, Entry] = {}
         self._started = time.monotonic()
         self._result_times: list[float] = []
@@ -75,14 +75,18 @@ class Job:
         return (later[-1] - first) / len(later) if len(later) >= 4 else 0.25
 
     def propose(self) -> list[Trial]:
-        """The next trials, all of one workload. There are none while the lab is full, or when the job is over."""
-        while (room := self.lab.room()) and time.monotonic() < self.lab.deadline and (entry := self._next_entry()):
+        """The next trials, all of one workload. There are none while the measurer is full, or when the job is over."""
+        while (
+            (room := self.measurer.room())
+            and time.monotonic() < self.measurer.deadline
+            and (entry := self._next_entry())
+        ):
             try:
                 if entry.session is None:
                     entry.session = self._open_session(entry.work)
                     self._turn_left = 0
                     continue
-                spent = (time.monotonic() - self._started) / (self.lab.deadline - self._started)
+                spent = (time.monotonic() - self._started) / (self.measurer.deadline - self._started)
                 trials = entry.session.propose(room, spent)
             except LogError:
                 raise
@@ -100,7 +104,7 @@ class Job:
 
     def collect(self) -> Trial:
         """Wait for the next trial to finish, and log it. Raises OutOfTime at the deadline."""
-        trial = self.lab.next_finished()
+        trial = self.measurer.next_finished()
         entry, now = self.in_flight.pop(trial), time.monotonic()
         assert entry.session is not None
         entry.trials += 1
@@ -122,7 +126,7 @@ class Job:
         waiting = [entry for entry in self.entries if entry.wants_trials]
         if not waiting:
             return None
-        if self.lab.deadline == math.inf:
+        if self.measurer.deadline == math.inf:
             self._current, self._turn_left = waiting[0], math.inf
         elif untried := [
             each for each in waiting if not (each.session and (each.session.records or each.session.in_flight))

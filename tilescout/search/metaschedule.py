@@ -1,7 +1,7 @@
 """Run a job in MetaSchedule's loop, through its extension points.
 
 Each of MetaSchedule's tasks is a lane that carries one batch of trials at a time, so that its scheduler can keep
-many in flight: a lane's strategy takes the job's next batch, the builder hands that to the lab, the runner gives a
+many in flight: a lane's strategy takes the job's next batch, the builder hands that to the measurer, the runner gives a
 future for each trial, and the cost model learns when a lane's futures are joined. MetaSchedule sees only a stub of
 each candidate. Builders apply the knobs in their own processes, so a family that fails there fails alone.
 """
@@ -124,7 +124,7 @@ class _Builder(meta_schedule.builder.PyBuilder, _Extension):
     @_guarded
     def build(self, inputs: list[Any]) -> list[Any]:
         _, trials = self.bridge.lanes[self.bridge.current]
-        self.bridge.job.lab.submit(trials)
+        self.bridge.job.measurer.submit(trials)
         return [meta_schedule.builder.BuilderResult(str(trial.candidate), None) for trial in trials]
 
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from tilescout.backends import Target
 from tilescout.errors import Error
+from tilescout.family import Candidate, families
 from tilescout.logs.record import Record, fastest
 from tilescout.search.features import Features, Row, columns_of, matrix
+from tilescout.search.space import Space
 from tilescout.search.transfer import Neighbour
-from tilescout.space import Candidate, Space, families
 
 # With fewer trials than this, trees only repeat the mean.
 _FEWEST_RECORDS = 4

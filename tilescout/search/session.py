@@ -10,15 +10,16 @@ from functools import cached_property
 from typing import Any
 
 from tilescout.errors import Error
+from tilescout.family import Candidate
 from tilescout.logs.files import LogWarning
 from tilescout.logs.record import Record, fastest, ranked, without_replaced
 from tilescout.logs.store import Journal, Store
 from tilescout.measure.trial import Contest, Trial
 from tilescout.ops.function import Function
 from tilescout.search.history import History, is_current
+from tilescout.search.space import Space
 from tilescout.search.strategies import GuidedSearch, RandomSearch, Strategy
 from tilescout.search.transfer import neighbours
-from tilescout.space import Candidate, Space
 
 # A search stops when it has made this many trials and none works.
 _HOPELESS = 32

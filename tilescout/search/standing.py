@@ -6,10 +6,11 @@ import functools
 from tilescout import backends, ops
 from tilescout.backends import Target
 from tilescout.errors import Error
+from tilescout.family import STOCK, built_in_names
 from tilescout.logs.record import Record
 from tilescout.logs.upkeep import Standing
 from tilescout.search.history import History
-from tilescout.space import STOCK, Space, built_in_names
+from tilescout.search.space import Space
 
 
 class Judge:

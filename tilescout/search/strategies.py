@@ -7,10 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
+from tilescout.family import Candidate
 from tilescout.logs.record import Record, ranked
 from tilescout.search.model import CostModel
+from tilescout.search.space import Space
 from tilescout.search.transfer import Neighbour, best_knobs
-from tilescout.space import Candidate, Space
 
 NAMES = ("xgboost", "random")
 # A family with no more combinations than this is ranked whole.

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from tilescout import ops
 from tilescout.errors import WorkloadError
+from tilescout.family import Candidate
 from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
-from tilescout.space import Candidate, Space
+from tilescout.search.space import Space
 
 # Fields that change only the epilogue, and so hardly change which schedule is best.
 _MINOR_FIELDS = ("bias", "act", "residual", "scale", "zero_point", "out_zero_point", "algo")

@@ -7,15 +7,16 @@ from typing import Any
 
 from tilescout.backends import Target
 from tilescout.errors import ScheduleError
+from tilescout.family import Candidate, Family, Knobs, Ranges
 from tilescout.logs.record import Record
 from tilescout.logs.store import Store
-from tilescout.measure.lab import LocalLab
+from tilescout.measure.local import LocalMeasurer
 from tilescout.measure.memory import require_memory
-from tilescout.measure.trial import Lab, Trial
+from tilescout.measure.trial import Measurer, Trial
 from tilescout.ops import Workload
 from tilescout.search.session import Session
+from tilescout.search.space import Space
 from tilescout.search.tune import require_runnable
-from tilescout.space import Candidate, Family, Knobs, Ranges, Space
 
 
 def run_trials(
@@ -27,7 +28,7 @@ def run_trials(
     families: Mapping[str, Family[Any, Any]] | None = None,
     again: bool = False,
     on_record: Callable[[Record], None] | None = None,
-    lab: Lab | None = None,
+    measurer: Measurer | None = None,
 ) -> list[Record]:
     """A record for each candidate, in order, failures too. The log's own is reused unless `again`.
 
@@ -45,15 +46,15 @@ def run_trials(
     found = {} if again else session.reusable(wanted)
     waiting = (each for each in dict.fromkeys(wanted) if each not in found)
     session.journal.require_writable()
-    with lab or LocalLab(target) as lab:
+    with measurer or LocalMeasurer(target) as measurer:
         in_flight: list[Trial] = []
         while True:
-            if trials := session.trials_of(list(itertools.islice(waiting, lab.room())), itertools.repeat(None)):
-                lab.submit(trials)
+            if trials := session.trials_of(list(itertools.islice(waiting, measurer.room())), itertools.repeat(None)):
+                measurer.submit(trials)
                 in_flight += trials
             if not in_flight:
                 return [found[candidate] for candidate in wanted]
-            in_flight.remove(trial := lab.next_finished())
+            in_flight.remove(trial := measurer.next_finished())
             if trial.error:
                 raise trial.error
             record = found[trial.candidate] = session.log(trial, again=True)

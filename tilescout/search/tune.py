@@ -12,16 +12,16 @@ from tilescout.backends import Target
 from tilescout.errors import Error, TargetError, TuningError, suggest
 from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Folder, Store
-from tilescout.measure.lab import LocalLab
+from tilescout.measure.local import LocalMeasurer
 from tilescout.measure.memory import require_memory
-from tilescout.measure.trial import Lab
+from tilescout.measure.trial import Measurer
 from tilescout.ops import Workload
 from tilescout.ops.function import as_workload
 from tilescout.search import strategies
 from tilescout.search.job import Entry, Job
 from tilescout.search.result import Progress, Result
 from tilescout.search.session import Session
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 DEFAULT_TRIALS = 64
 
@@ -77,8 +77,8 @@ def tune_many(
     started = time.monotonic()
     trial_limit = _trial_limit(trials, seconds, seed, strategy)
     store = Store(logs)
-    lab, machine = _lab(target, threads, ray, rpc)
-    lab.deadline = started + (seconds or math.inf)
+    measurer, machine = _measurer(target, threads, ray, rpc)
+    measurer.deadline = started + (seconds or math.inf)
 
     def open_session(work: Workload) -> Session:
         if ray is None:
@@ -87,12 +87,12 @@ def tune_many(
         space.require_any()
         return Session(space, store, trial_limit, int(seed), strategy)
 
-    with lab:
-        _warm_up(lab, weights, machine, store, trial_limit, local=ray is None)
+    with measurer:
+        _warm_up(measurer, weights, machine, store, trial_limit, local=ray is None)
         from tilescout.search import metaschedule
 
         job = Job(
-            weights, lab, open_session, lambda entry, record: progress and progress(_progress(job, entry, record))
+            weights, measurer, open_session, lambda entry, record: progress and progress(_progress(job, entry, record))
         )
         metaschedule.search(job)
     return {entry.work: _result(entry, machine, store, seconds) for entry in job.entries}
@@ -110,7 +110,7 @@ def _trial_limit(trials: int | None, seconds: float | None, seed: int, strategy:
     return trials or (math.inf if seconds else DEFAULT_TRIALS)
 
 
-def _lab(target: str | Target, threads: int | None, ray: str | None, rpc: str | None) -> tuple[Lab, Target]:
+def _measurer(target: str | Target, threads: int | None, ray: str | None, rpc: str | None) -> tuple[Measurer, Target]:
     """Where trials run, and the target as it is there."""
     if ray is not None and rpc is not None:
         raise TuningError("Measure either on a Ray cluster or on a board: give ray or rpc, not both.")
@@ -124,7 +124,7 @@ def _lab(target: str | Target, threads: int | None, ray: str | None, rpc: str | 
         return connect(rpc, target, threads)
     machine = backends.resolve(target, threads)
     require_runnable(machine)
-    return LocalLab(machine), machine
+    return LocalMeasurer(machine), machine
 
 
 def require_runnable(target: Target) -> None:
@@ -136,7 +136,7 @@ def require_runnable(target: Target) -> None:
 
 
 def _warm_up(
-    lab: Lab, weights: Mapping[Workload, float], target: Target, store: Store, limit: float, local: bool
+    measurer: Measurer, weights: Mapping[Workload, float], target: Target, store: Store, limit: float, local: bool
 ) -> None:
     """Start the workers before this process imports TVM, so that they all load it at once."""
     for work in list(weights)[:1] if local else ():
@@ -145,7 +145,7 @@ def _warm_up(
         except Error:
             return
         if sum(record.measured_on(target) for record in store.records(work.key)) < limit:
-            lab.get_ready(work)
+            measurer.get_ready(work)
 
 
 def _progress(job: Job, entry: Entry, record: Record) -> Progress:
@@ -155,7 +155,7 @@ def _progress(job: Job, entry: Entry, record: Record) -> Progress:
     to_come = sum(
         limit - len(each.session.records if each.session else ()) for each in job.entries if each.wants_trials
     )
-    left = min(job.lab.deadline - time.monotonic(), (to_come or len(job.in_flight)) * job.pace)
+    left = min(job.measurer.deadline - time.monotonic(), (to_come or len(job.in_flight)) * job.pace)
     shown_limit = None if limit == math.inf else int(limit)
     return Progress(entry.work, record, session.best, len(session.records), shown_limit, max(0.0, left))
 

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.vector import multiply_add, narrow, prefetch, shuffle, splat, sum_each
 from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.attention.heads import Heads
@@ -19,7 +20,6 @@ from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.matrix import Matrix, fill_with, padded_stride
 from tilescout.schedules.cpu.tasks import each_item, each_task_with, unflatten, useful_threads
 from tilescout.schedules.writer import Index, ceil_div, round_up, smaller
-from tilescout.space import Family, Knobs, Program, Ranges, register
 
 _MOST_ROWS = 128
 

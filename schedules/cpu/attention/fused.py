@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
+from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.elementary import LOG2_E, exp2
 from tilescout.intrinsics.vector import Expression, narrow, splat, transpose
 from tilescout.ops.attention import Attention
@@ -19,7 +20,6 @@ from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.matrix import Matrix, copy_rows, fill_with, pack_transposed
 from tilescout.schedules.cpu.tasks import each_task_with, unflatten, useful_threads
 from tilescout.schedules.writer import Index, Register, ceil_div, index, larger, smaller
-from tilescout.space import Family, Knobs, Program, Ranges, register
 
 
 def _tiles(work: Attention, target: Cpu) -> TileSpace:

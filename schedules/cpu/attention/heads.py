@@ -2,11 +2,11 @@
 
 import math
 
+from tilescout.family import Program
 from tilescout.intrinsics.vector import Expression, constant_like, convert, splat, widen
 from tilescout.ops.attention import FILL, Attention
 from tilescout.schedules.cpu.matrix import Matrix, select
 from tilescout.schedules.writer import Index, Writer, module
-from tilescout.space import Program
 
 HIDDEN = float("-inf")
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.vector import narrow, splat
 from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.attention.heads import Heads
@@ -14,7 +15,6 @@ from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, pack_panel, padded_stride
 from tilescout.schedules.cpu.tasks import each_item
 from tilescout.schedules.writer import Index
-from tilescout.space import Family, Knobs, Program, Ranges, register
 
 # Past this the scores leave any cache, and the search has nothing to gain for the memory.
 _MOST_SCORE_BYTES = 256 << 20

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 
 from tilescout.backends.cpu.target import Cpu
+from tilescout.family import Knobs, Program, Ranges
 from tilescout.intrinsics.vector import Expression
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastOutput, read_image
@@ -14,7 +15,6 @@ from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import select
 from tilescout.schedules.cpu.tasks import unflatten
 from tilescout.schedules.writer import Array, Index, Writer, ceil_div, smaller
-from tilescout.space import Knobs, Program, Ranges
 
 # A run of this many k steps hides its loop's overhead. Joining longer ones would only make the cache blocks coarse.
 _LONG_RUN = 128

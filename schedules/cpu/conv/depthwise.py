@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tilescout.backends.cpu.target import Cpu
 from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.vector import Expression, convert, multiply_add, splat, widen
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastOutput, read_image
@@ -12,7 +13,6 @@ from tilescout.schedules.cpu.gemm.contraction import Frame
 from tilescout.schedules.cpu.matrix import select
 from tilescout.schedules.cpu.tasks import each_item
 from tilescout.schedules.writer import Array, Index, Writer, ceil_div, larger, round_up, smaller
-from tilescout.space import Family, Knobs, Program, Ranges, register
 
 
 @register

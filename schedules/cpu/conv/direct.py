@@ -1,13 +1,13 @@
 """Direct convolution as an implicit GEMM: the micro-kernel reads windows straight from a channels-last image."""
 
 from tilescout.backends.cpu.target import Cpu
+from tilescout.family import Knobs, register
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.as_gemm import ConvGemmFamily, CpuConvGemm
 from tilescout.schedules.cpu.gemm.loop_nest import GatheredOperand, MicroPanel
 from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix
-from tilescout.space import Knobs, register
 
 
 @register

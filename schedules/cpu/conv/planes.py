@@ -9,6 +9,7 @@ from functools import cached_property
 from tilescout.backends.cpu.target import Cpu
 from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.vector import shuffle, splat, widen
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
@@ -17,7 +18,6 @@ from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.matrix import Matrix, along_row, fill_with, padded_stride, prefetch_block
 from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten, useful_threads
 from tilescout.schedules.writer import Array, Index, Writer, both, ceil_div, smaller
-from tilescout.space import Family, Knobs, Program, Ranges, register
 
 _MOST_BAND_BYTES = 32 << 20
 # Taps are written out one by one up to this many, and beyond it a row of them at a time.

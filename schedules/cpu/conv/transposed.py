@@ -6,6 +6,7 @@ The GEMM gives each input pixel's contribution through every tap. Each output pi
 from collections.abc import Iterator
 
 from tilescout.backends.cpu.target import Cpu
+from tilescout.family import Knobs, Program, register
 from tilescout.intrinsics.vector import Expression, splat
 from tilescout.ops.conv2d_transpose import Conv2dTranspose
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastOutput, read_image
@@ -17,7 +18,6 @@ from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, padded_stride
 from tilescout.schedules.cpu.tasks import each_item
 from tilescout.schedules.writer import Array, Index, Writer, both, ceil_div, equal
-from tilescout.space import Knobs, Program, register
 
 
 @register

@@ -10,6 +10,7 @@ import math
 from tilescout.backends.cpu.target import Cpu
 from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.vector import Expression, splat, widen
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastImage, ChannelsLastOutput, read_image
@@ -21,7 +22,6 @@ from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.matrix import Matrix, padded_stride, select
 from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten, useful_threads
 from tilescout.schedules.writer import Array, Index, Writer, both, ceil_div, larger, round_up, smaller
-from tilescout.space import Family, Knobs, Program, Ranges, register
 
 # With fewer channels the transforms outweigh the GEMMs; with more, the check could miss a dropped term.
 _CHANNELS = range(8, 4097)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from tilescout.deploy.artifact import Operand
+from tilescout.family import Program
 from tilescout.intrinsics.cpu.multiply_add import MultiplyAdd
 from tilescout.intrinsics.vector import Expression, constant_like, convert, widen
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cpu.gemm.epilogue import Epilogue
 from tilescout.schedules.cpu.gemm.packed_weights import activation_offset
 from tilescout.schedules.writer import Array, Writer, module
-from tilescout.space import Program
 
 # Writes the statements that pack the caller's weights (the first array) into their layout (the second).
 Pack = Callable[[Writer, Array, Array], None]

@@ -4,6 +4,7 @@ import operator
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.vector import multiply_add, reduce_lanes, splat
 from tilescout.ops import Matmul
 from tilescout.schedules.cpu.gemm.contraction import Frame
@@ -11,7 +12,6 @@ from tilescout.schedules.cpu.gemm.packed import gemm_of, matrix_a, matrix_b
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.tasks import each_task, share, unflatten
 from tilescout.schedules.writer import Index, ceil_div
-from tilescout.space import Family, Knobs, Program, Ranges, register
 
 _THIN = 16
 # A b this narrow is worth transposing first.

@@ -6,13 +6,13 @@ A micro-panel of A is called a strip: `rows` rows. One of B is called a panel: `
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tilescout.family import Knobs
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, GemmGrid
 from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel, prefetch_slice
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, padded_stride, prefetch_block, select
 from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten
 from tilescout.schedules.writer import Array, Index, Writer, smaller
-from tilescout.space import Knobs
 
 
 @dataclass(frozen=True)

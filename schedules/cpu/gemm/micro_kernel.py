@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from tilescout.deploy.artifact import numpy_type
+from tilescout.family import Knobs
 from tilescout.intrinsics.vector import Expression, prefetch
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.writer import Index, Writer, ceil_div
-from tilescout.space import Knobs
 
 _LINE_BYTES = 64
 

@@ -1,6 +1,7 @@
 """The general matmul: a Goto/BLIS GEMM with packed panels of b, and cache blocks over m, n and k."""
 
 from tilescout.backends.cpu.target import Cpu
+from tilescout.family import Knobs, Program, Ranges, register
 from tilescout.ops import Matmul
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, GemmFamily
@@ -10,7 +11,6 @@ from tilescout.schedules.cpu.gemm.packed_weights import PackedWeights, activatio
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, along_row, pack_panel
 from tilescout.schedules.writer import Array, Index, ceil_div, smaller
-from tilescout.space import Knobs, Program, Ranges, register
 
 
 def gemm_of(work: Matmul, target: Cpu) -> CpuGemm:

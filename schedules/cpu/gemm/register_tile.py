@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
+from tilescout.family import Knobs, Ranges
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd
 from tilescout.intrinsics.vector import Expression, splat
 from tilescout.schedules.writer import Writer, ceil_div
-from tilescout.space import Knobs, Ranges
 
 # Two multiply-adds start in a cycle and take four to finish, so fewer accumulators than this leave a unit idle.
 MIN_ACCUMULATORS = 8

@@ -2,10 +2,10 @@
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.ops import Matmul
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
 from tilescout.schedules.cpu.gemm.packed import gemm_of, write_matmul
-from tilescout.space import Family, Knobs, Program, Ranges, register
 
 MOST_ROWS = 8
 

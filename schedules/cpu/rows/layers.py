@@ -7,10 +7,10 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from tilescout.backends.cpu.target import Cpu
+from tilescout.family import Program
 from tilescout.ops import layers
 from tilescout.schedules.cpu.rows import elementwise, reductions
 from tilescout.schedules.writer import Writer, module
-from tilescout.space import Program
 
 _WRITERS: dict[type, Callable[..., None]] = {
     layers.Elementwise: elementwise.write_elementwise,

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from tilescout.family import Knobs
 from tilescout.intrinsics.ptx import Expression, constant
 from tilescout.intrinsics.ptx.arithmetic import LOG2_E, across_lanes, exp2, maximum, widen
 from tilescout.ops.attention import FILL, Attention
@@ -29,7 +30,6 @@ from tilescout.schedules.cuda.common.writer import (
     smaller,
 )
 from tilescout.schedules.writer import Index, ceil_div
-from tilescout.space import Knobs
 
 # A running maximum starts here and not at minus infinity, so that a row with no key yet gives no NaN.
 _LOWEST = float(np.finfo(np.float32).min)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tilescout.family import Knobs
 from tilescout.intrinsics.ptx import Expression
 from tilescout.schedules.cuda.common.epilogue import store_results
 from tilescout.schedules.cuda.common.gemm_chunked import ChunkedGemm
@@ -11,7 +12,6 @@ from tilescout.schedules.cuda.common.tile_scheduler import TileScheduler
 from tilescout.schedules.cuda.common.vectors import aligned_run, store_run
 from tilescout.schedules.cuda.common.writer import KernelWriter, both, coordinates, smaller
 from tilescout.schedules.writer import Index
-from tilescout.space import Knobs
 
 
 def scheduler_for(gemm: ChunkedGemm, knobs: Knobs) -> TileScheduler:

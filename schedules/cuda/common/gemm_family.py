@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Program, Ranges
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.fields import MOST_ELEMENTS
 from tilescout.schedules.cuda.common.epilogue import write_reduction
@@ -14,7 +15,6 @@ from tilescout.schedules.cuda.common.gemm_block import ThreadBlock, scheduler_fo
 from tilescout.schedules.cuda.common.gemm_chunked import ChunkedGemm
 from tilescout.schedules.cuda.common.resources import Footprint
 from tilescout.schedules.cuda.common.writer import Call
-from tilescout.space import Family, Knobs, Program, Ranges
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 # A split with fewer k tiles than this spends its time filling the pipeline.

@@ -18,12 +18,12 @@ from tvm import ir, tirx
 
 from tilescout.deploy.artifact import Operand, numpy_type
 from tilescout.deploy.cuda.launch_plan import Launch, Plan, TensorMap
+from tilescout.family import Program
 from tilescout.intrinsics import ptx
 from tilescout.intrinsics.ptx import Expression, constant
 from tilescout.ops import Workload
 from tilescout.schedules.writer import Index, Writer, _sequence, round_up
 from tilescout.schedules.writer import both as both
-from tilescout.space import Program
 
 # The attribute of a module of device functions that says how to launch them.
 PLAN = "tilescout.plan"

@@ -5,6 +5,7 @@ from typing import Any
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
+from tilescout.family import Knobs, Ranges, register
 from tilescout.intrinsics.ptx import transfers
 from tilescout.ops import Attention
 from tilescout.schedules.cuda.common.attention_block import Block, rows_of
@@ -15,7 +16,6 @@ from tilescout.schedules.cuda.common.tile_scheduler import sizes_for
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run
 from tilescout.schedules.cuda.common.writer import KernelWriter, Registers, both, coordinates, smaller
 from tilescout.schedules.writer import Index, ceil_div
-from tilescout.space import Knobs, Ranges, register
 
 # The threads that share a row, and the floats in a chunk.
 _LANES, _RUN = 16, 4

@@ -5,13 +5,13 @@ from typing import Any
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.ptx import Expression
 from tilescout.ops import Conv2d
 from tilescout.schedules.cuda.common.epilogue import each_item, store_results
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, per_chunk, store_run
 from tilescout.schedules.cuda.common.writer import Call, KernelWriter, both, coordinates, divide, select
 from tilescout.schedules.writer import Index, ceil_div
-from tilescout.space import Family, Knobs, Program, Ranges, register
 
 # Registers for a thread's sums and for one column of weights.
 _MOST_VALUES = 128

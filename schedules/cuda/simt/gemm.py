@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.errors import ScheduleError
+from tilescout.family import Knobs, Ranges, register
 from tilescout.intrinsics.ptx import transfers
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.common.gemm_block import ThreadBlock
@@ -13,7 +14,6 @@ from tilescout.schedules.cuda.common.resources import Footprint
 from tilescout.schedules.cuda.common.tile_scheduler import sizes_for
 from tilescout.schedules.cuda.common.writer import coordinates
 from tilescout.schedules.writer import Index, ceil_div
-from tilescout.space import Knobs, Ranges, register
 
 # Values in a chunk. A thread's tile is made of squares of this size.
 _RUN = 4

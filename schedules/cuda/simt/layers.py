@@ -7,10 +7,10 @@ import tvm
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.deploy.cuda.launch_plan import Plan
+from tilescout.family import Program
 from tilescout.ops import layers
 from tilescout.schedules.cuda.common.writer import PLAN, Call
 from tilescout.schedules.cuda.simt import layer_kernels
-from tilescout.space import Program
 
 _WRITERS: dict[type, Callable[..., None]] = {
     layers.Elementwise: layer_kernels.write_elementwise,

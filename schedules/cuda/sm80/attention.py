@@ -4,6 +4,7 @@ from typing import Any
 
 from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.errors import ScheduleError
+from tilescout.family import Knobs, Ranges, register
 from tilescout.intrinsics.ptx import Expression, mma, transfers
 from tilescout.intrinsics.ptx.arithmetic import pack
 from tilescout.ops import Attention
@@ -15,7 +16,6 @@ from tilescout.schedules.cuda.common.tile_scheduler import sizes_for
 from tilescout.schedules.cuda.common.writer import KernelWriter, both, coordinates, divide
 from tilescout.schedules.cuda.sm80.gemm import require_mma
 from tilescout.schedules.writer import Index, ceil_div
-from tilescout.space import Knobs, Ranges, register
 
 # Values in a chunk, and in one mma's depth.
 _CHUNK, _PIECE = 8, 16

@@ -4,6 +4,7 @@ from typing import Any
 
 from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.errors import ScheduleError
+from tilescout.family import Knobs, Ranges, register
 from tilescout.intrinsics.ptx import Expression, mma, transfers
 from tilescout.intrinsics.ptx.transfers import CHUNK
 from tilescout.ops.contraction import Contraction
@@ -15,7 +16,6 @@ from tilescout.schedules.cuda.common.shared_tile import SharedTile, repeated
 from tilescout.schedules.cuda.common.tile_scheduler import sizes_for
 from tilescout.schedules.cuda.common.writer import coordinates, select
 from tilescout.schedules.writer import Index, ceil_div
-from tilescout.space import Knobs, Ranges, register
 
 
 def require_mma(dtype: str, target: Cuda) -> None:

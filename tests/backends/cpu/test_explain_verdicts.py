@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilescout as ts
+from tilescout.backends.compiler import compile_program, write_program
 from tilescout.backends.cpu.explanation.counting import count_runs, lower
 from tilescout.backends.cpu.explanation.demand import demand_of
 from tilescout.backends.cpu.explanation.verdict import Limits, judge
+from tilescout.family import Candidate
 from tilescout.logs.record import Record
-from tilescout.measure.program import compile_program, write_program
+from tilescout.search.space import Space
 from tilescout.search.trials import FunctionFamily
-from tilescout.space import Candidate, Space
 
 CPU = dataclasses.replace(ts.target("cpu", 1), threads=2, l1_bytes=32 << 10, l2_bytes=512 << 10)
 LANES = CPU.lanes

@@ -10,17 +10,18 @@ import tvm
 from folders import ROOT
 
 import tilescout as ts
+from tilescout.backends.compiler import write_program
 from tilescout.backends.cuda import runner, toolchain
 from tilescout.backends.cuda.target import TYPICAL
 from tilescout.deploy import load
 from tilescout.deploy.cuda import launch_plan
+from tilescout.family import families
 from tilescout.logs.record import fastest
 from tilescout.logs.store import SHIPPED, Store
-from tilescout.measure.program import write_program
 from tilescout.search.build import choose
 from tilescout.search.history import History
 from tilescout.search.job_files import read_workloads
-from tilescout.space import Space, families
+from tilescout.search.space import Space
 
 HOPPER = TYPICAL["sm_90"]
 BENCHMARK = read_workloads([str(ROOT / "benchmarks/workloads/cuda.txt")])
@@ -189,13 +190,13 @@ def test_a_reference_made_in_shares_is_the_whole_one(text, monkeypatch):
     monkeypatch.setattr(runner, "_SMALL_FLOPS", 0)
     monkeypatch.setattr(runner, "_PIECE", 8)
     work = ts.workload(text)
-    rig = runner.CudaRig(work, HOPPER)
-    np.testing.assert_allclose(rig.expected, work.reference(rig.inputs), atol=1e-9)
-    assert rig.compare(rig.expected, rig.expected).problem is None
+    cuda = runner.CudaRunner(work, HOPPER)
+    np.testing.assert_allclose(cuda.expected, work.reference(cuda.inputs), atol=1e-9)
+    assert cuda.compare(cuda.expected, cuda.expected).problem is None
     if work.output.size:
-        spoilt = rig.expected.copy()
+        spoilt = cuda.expected.copy()
         spoilt[(-1,) * spoilt.ndim] = np.nan
-        assert rig.compare(spoilt, rig.expected).problem.startswith("1 of")
+        assert cuda.compare(spoilt, cuda.expected).problem.startswith("1 of")
 
 
 @pytest.mark.parametrize("work", BENCHMARK, ids=str)

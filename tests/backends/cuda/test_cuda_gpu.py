@@ -16,7 +16,7 @@ from tilescout.deploy.cuda import driver
 from tilescout.deploy.cuda.device_arrays import DeviceArray
 from tilescout.intrinsics.ptx import transfers
 from tilescout.schedules.cuda.common.writer import Call
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 try:
     TARGET = ts.target("cuda")

@@ -16,7 +16,7 @@ from tilescout.deploy.archive import Archive
 from tilescout.deploy.cuda import launch_plan
 from tilescout.logs.store import Store
 from tilescout.search.build import choose
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 MODELS = {"encoder": 2e-5, "long_tail": 1e-3}
 

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from tvm.s_tir import Schedule
 
 import tilescout as ts
-from tilescout.backends.npu.model.estimate import estimate, move_seconds
+from tilescout.backends.npu.estimate import estimate, move_seconds
 from tilescout.backends.npu.model.pipeline import Pipeline
 from tilescout.backends.npu.model.reader import read
 from tilescout.backends.npu.model.timing import time_program
+from tilescout.family import Family, register
 from tilescout.intrinsics import npu
-from tilescout.space import Family, Space, register
+from tilescout.search.space import Space
 
 CUBE = "matmul:m=1024,n=1024,k=1024,dtype=float16,out_dtype=float32"
 ONE_TILE = {"m_block": 1, "n_block": 1, "k_block": 1, "order": "output", "sharding": "block", "sums": "accumulator"}

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from kernels import FLOATS, assert_matches, attention, build_drawn
 
 import tilescout as ts
-from tilescout.measure.program import write_program
-from tilescout.space import Space
+from tilescout.backends.compiler import write_program
+from tilescout.search.space import Space
 
 FAMILIES = ["fused", "decode", "plain"]
 

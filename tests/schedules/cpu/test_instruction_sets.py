@@ -10,10 +10,10 @@ from folders import SUPPORT
 from tvm_ffi import libinfo
 
 import tilescout as ts
+from tilescout.backends.compiler import compile_program, write_program
 from tilescout.backends.cpu import toolchain
 from tilescout.intrinsics.cpu.multiply_add import FMA, integer_unit, tensor_intrinsic
-from tilescout.measure.program import compile_program, write_program
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 
 def default_program(work, target, family=None):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kernels import types_and_epilogue
 
 import tilescout as ts
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 # The last target without Hopper's own instructions.
 TARGET = ts.target("cuda:sm_80")

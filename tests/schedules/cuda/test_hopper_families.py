@@ -12,10 +12,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tilescout as ts
+from tilescout.backends.compiler import compile_program, write_program
 from tilescout.backends.cuda import toolchain
 from tilescout.backends.cuda.target import TYPICAL
-from tilescout.measure.program import compile_program, write_program
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 HOPPER = TYPICAL["sm_90"]
 # With so few multiprocessors, persistent blocks take several tiles of a small workload.

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tilescout as ts
 from tilescout.deploy import load
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 TARGETS = ["npu", "npu", "npu:wormhole", "npu:ascend910", "npu:gemmini"]
 # Half of the profile's examples: each compiles a program and its unit.

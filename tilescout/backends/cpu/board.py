@@ -3,6 +3,7 @@
 import dataclasses
 
 from tilescout.backends.cpu import target
+from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import TargetError
 
 # A board's caches are not asked for, so that its programs can be rebuilt without it. These fit nearly any.
@@ -10,7 +11,7 @@ _CACHES = (32 << 10, 512 << 10, 2 << 20)
 
 
 @dataclasses.dataclass(frozen=True)
-class Board(target.Cpu):
+class Board(Cpu):
     @property
     def runnable(self) -> bool:
         return False

@@ -1,25 +1,20 @@
-"""A GPU's way to compile and measure."""
+"""Compile a program into a GPU's code and its launch plan, and report the resources that it takes."""
 
 import dataclasses
 from typing import Any
 
-from tilescout.backends.cuda.runner import CudaRig as Rig
+from tilescout.backends.cuda import toolchain
 from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.deploy import host
 from tilescout.deploy.artifact import Artifact, Operand
 from tilescout.deploy.cuda import launch_plan
 from tilescout.errors import BuildError, TargetError
+from tilescout.family import Program
 from tilescout.ops import Workload
-from tilescout.space import Program
-
-__all__ = ["Rig", "compile_program"]
 
 
 def compile_program(program: Program, work: Workload, target: Cuda) -> Artifact:
     """Without a compiler, a target that cannot run here still gets its source, and an artifact with no code."""
-    # Imported here because the worker that times kernels needs this module, and should not load the compiler.
-    from tilescout.backends.cuda import toolchain
-
     source, plan = toolchain.generate(program.module, work, target)
     image, details = b"", {}
     if compiler := toolchain.find_compiler():

@@ -3,9 +3,9 @@
 from typing import Any
 
 from tilescout.backends.cuda import toolchain, tools
+from tilescout.backends.cuda.runner import CudaRunner
 from tilescout.backends.cuda.target import MOST_REGISTERS, Cuda
 from tilescout.errors import TargetError
-from tilescout.measure import backend
 from tilescout.ops import Workload
 from tilescout.report import units
 from tilescout.search.build import Choice
@@ -49,10 +49,10 @@ def _seconds(choice: Choice) -> float | None:
     space = choice.space
     if choice.record or not space.target.runnable:
         return choice.record.seconds if choice.record else None
-    rig = backend(space.target).Rig(space.work, space.target)
-    call = rig.prepare_call(choice.kernel())
+    runner = CudaRunner(space.work, space.target)
+    call = runner.prepare_call(choice.kernel())
     call()
-    return rig.clock(call, _TIMING_SECONDS)
+    return runner.clock(call, _TIMING_SECONDS)
 
 
 def _tiling(facts: dict[str, Any], target: Cuda) -> list[dict[str, Any]]:

@@ -13,15 +13,14 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tilescout.backends import Target
-from tilescout.backends.cuda import clock as cuda_clock
+from tilescout.backends.cuda import clock
 from tilescout.deploy import host
 from tilescout.deploy.artifact import Artifact, Operand, numpy_type
-from tilescout.deploy.cuda import device_arrays, launch_plan
-from tilescout.deploy.cuda import driver as driver
+from tilescout.deploy.cuda import device_arrays, driver, launch_plan
 from tilescout.deploy.cuda.device_arrays import DeviceArray
 from tilescout.deploy.kernel import Kernel
 from tilescout.measure import guards, timing
-from tilescout.measure.rig import Leader, Measurement, Rig, Verdict
+from tilescout.measure.runner import Leader, Measurement, Runner, Verdict
 from tilescout.ops import Attention, Matmul, Workload
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.corner import Share
@@ -34,8 +33,8 @@ _SMALL_FLOPS, _SMALL_BYTES = 1e10, 1e8
 _HANG_SECONDS, _SLOWEST_RATE = 2.0, 1e11
 
 
-class CudaRig(Rig):
-    clock = staticmethod(cuda_clock.cold_clock)
+class CudaRunner(Runner):
+    clock = staticmethod(clock.cold_clock)
 
     def __init__(self, work: Workload, target: Target) -> None:
         super().__init__(work, target)
@@ -114,9 +113,9 @@ class CudaRig(Rig):
         return super()._race(calls)
 
     def _complete(self, call: timing.Call) -> Any:
-        with cuda_clock.exclusive():
+        with clock.exclusive():
             result = call()
-            cuda_clock.wait_at_most(_HANG_SECONDS + self.work.flops / _SLOWEST_RATE)
+            clock.wait_at_most(_HANG_SECONDS + self.work.flops / _SLOWEST_RATE)
         return result
 
     def _place(self, array: np.ndarray) -> DeviceArray:

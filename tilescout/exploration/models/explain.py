@@ -9,8 +9,8 @@ from typing import Any
 
 from tilescout import backends
 from tilescout.backends import Target
+from tilescout.backends.npu.explanation.model import region_blocks
 from tilescout.deploy.model import Model
-from tilescout.exploration.models import npu
 from tilescout.graph.check.samples import sample_inputs
 from tilescout.graph.compile import compile_graph
 from tilescout.graph.onnx.reader import OnnxFile, Source, parse_shape_options
@@ -58,7 +58,7 @@ class ModelExplanation(View):
         ranked = sorted(shares, key=lambda op: -shares[op])
         yield Table(("operator", "layers", "share"), [(op, counts[op], _percent(shares[op] or None)) for op in ranked])
         if split:
-            yield from npu.blocks(facts)
+            yield from region_blocks(facts)
         parts = ", ".join(f"{units.size(memory[part])} of {part}" for part in ("weights", "activations", "scratch"))
         yield Text(f"Peak memory is {units.size(memory['peak'])}: {parts}.")
         if untuned := sum(each["origin"] in ("default", "transferred") for each in layers):
@@ -82,9 +82,8 @@ def explain_model(
         about | {"device": device, "seconds": seconds} for about, seconds in zip(model.layers, times, strict=True)
     ]
     facts: dict[str, Any] = {"model": file.name, "target": str(machine), "threads": model.threads, "seconds": None}
-    if machine.kind == "npu":
-        facts |= npu.split(graph, layers, machine)
-    elif machine.runnable:
+    facts |= backends.backend_of(machine).explain_model(graph, layers, machine)
+    if machine.runnable and facts["seconds"] is None:
         facts["seconds"] = timing.wall_clock(lambda: model(**inputs), _SECONDS)
     total = sum(each["seconds"] or 0 for each in layers)
     for each in layers:

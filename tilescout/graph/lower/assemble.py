@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of, host_of
 from tilescout.backends.cpu.target import Cpu
 from tilescout.deploy import arrays, host
 from tilescout.deploy.archive import Archive
@@ -15,7 +15,6 @@ from tilescout.deploy.kernel import Kernel
 from tilescout.deploy.model_plan import Place, Plan, Step
 from tilescout.graph.lower.code import Code, runner_library
 from tilescout.graph.lower.memory import assign_buffers
-from tilescout.graph.passes.partition import host_of
 from tilescout.graph.tensor import Graph, Tensor, constant
 
 
@@ -30,7 +29,7 @@ class _Calls:
     def __init__(self, target: Target) -> None:
         self.setup: list[_Call] = []
         self.steps: list[_Call] = []
-        self._lays_out_now = target.kind == "cpu" and target.runnable
+        self._lays_out_now = backend_of(target).uses_host_cpu and target.runnable
         self._laid_out: dict[tuple[Tensor, bytes, str], Tensor] = {}
         self._kernels: dict[bytes, Kernel] = {}
 

@@ -10,19 +10,19 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of, host_of
+from tilescout.backends.compiler import compile_program
 from tilescout.backends.cpu import toolchain
 from tilescout.deploy.artifact import Artifact, Operand
 from tilescout.errors import BuildError, Error, TuningError
-from tilescout.graph.passes.partition import has_family, host_of
+from tilescout.family import Program
+from tilescout.graph.passes.partition import has_family
 from tilescout.graph.tensor import Tensor
 from tilescout.logs.store import Store
-from tilescout.measure.program import compile_program
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 from tilescout.ops.layers import Layer, Signature
 from tilescout.search.build import Choice, choose
-from tilescout.space import Program
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def _plain_code(function: Any, target: Target, node: str, about: dict[str, Any])
     )
     signature: Any = Signature(operands)
     try:
-        scheduled = _schedules(target).schedule_function(function.with_attr("global_symbol", "main"), target)
+        scheduled = backend_of(target).schedule_function(function.with_attr("global_symbol", "main"), target)
         artifact = compile_program(Program(tvm.IRModule({"main": scheduled})), signature, target)
     except Error:
         raise

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.graph import algebra
 from tilescout.graph.lower.formulas import make_layers
 from tilescout.graph.onnx.importer import import_graph
@@ -42,7 +42,7 @@ def optimised_graph(file: OnnxFile, shapes: Shapes | None, target: Target, store
     seconds = functools.cache(functools.partial(_logged_seconds, store, target))
     for fusion in (epilogues.absorbed, epilogues.requantised):
         _fuse(graph, fusion, target, seconds)
-    if target.kind == "npu":
+    if backend_of(target).host:
         move_to_npu(graph, target)
         _merge_equal(graph)
     make_layers(graph)
@@ -56,7 +56,7 @@ def _available(original: Tensor, variant: Tensor, target: Target) -> bool:
 
 def _family_remains(before: Workload, after: Workload, target: Target) -> bool:
     def runs(work: Workload) -> bool:
-        return on_npu(work, target) is not None if target.kind == "npu" else has_family(work, target)
+        return on_npu(work, target) is not None if backend_of(target).host else has_family(work, target)
 
     return runs(after) or not runs(before)
 
@@ -126,7 +126,7 @@ def _repays(plain: Workload, fused: Workload, target: Target, seconds: _Seconds)
 
 
 def _logged_seconds(store: Store | None, target: Target, work: Workload) -> float | None:
-    if store is None or target.kind != "cpu":
+    if store is None or not backend_of(target).uses_host_cpu:
         return None
     best = store.fastest(work.key, lambda record: record.measured_on(target))
     return best.seconds if best else None

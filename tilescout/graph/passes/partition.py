@@ -2,24 +2,18 @@
 
 import functools
 
-from tilescout import backends
 from tilescout.backends import Target
 from tilescout.errors import WorkloadError
 from tilescout.graph.algebra import cast
 from tilescout.graph.kernels import kernel, operands_of
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ops import Workload
-from tilescout.space import Space
+from tilescout.search.space import Space
 
 
 @functools.lru_cache(maxsize=4096)
 def has_family(work: Workload, target: Target) -> bool:
     return bool(Space(work, target).defaults())
-
-
-def host_of(target: Target) -> Target:
-    """Where the light layers run."""
-    return backends.resolve("cpu", None) if target.kind == "npu" else target
 
 
 def on_npu(work: Workload, target: Target) -> Workload | None:

@@ -22,9 +22,9 @@ from tilescout.deploy import host
 from tilescout.deploy.artifact import Artifact, Operand, numpy_type
 from tilescout.errors import BuildError, TargetError
 from tilescout.measure import guards, timing
-from tilescout.measure.lab import LocalLab
-from tilescout.measure.rig import Leader, Measurement, Rig
-from tilescout.measure.trial import Lab, reach
+from tilescout.measure.local import LocalMeasurer
+from tilescout.measure.runner import Leader, Measurement, Runner
+from tilescout.measure.trial import Measurer, reach
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 
@@ -35,8 +35,8 @@ _ANSWER_SECONDS = 30.0
 _HOW_TO_START = "On the board, run: python -m tvm.exec.rpc_server --host ADDRESS --port PORT"
 
 
-def connect(address: str, target: str | Target, threads: int | None) -> tuple[Lab, Target]:
-    """A lab that measures on the board, and the board as a target. Plain `cpu` means the best that it has."""
+def connect(address: str, target: str | Target, threads: int | None) -> tuple[Measurer, Target]:
+    """A measurer that measures on the board, and the board as a target. Plain `cpu` means the best that it has."""
     asked = backends.resolve(target, threads)
     if not isinstance(asked, Cpu):
         raise TargetError(f"A board is measured through its CPU, and the target is {asked}. Use a cpu target.")
@@ -53,7 +53,7 @@ def connect(address: str, target: str | Target, threads: int | None) -> tuple[La
     if count > session.threads:
         raise TargetError(f"The board at {address} gives {session.threads} threads, not {count}. Ask for fewer.")
     machine = board.resolve(f"{fits[0].name}@{asked.name.partition('@')[2] or place[0]}", count)
-    return LocalLab(machine, make_rig=functools.partial(BoardRig, place), machine=address), machine
+    return LocalMeasurer(machine, make_runner=functools.partial(BoardRunner, place), machine=address), machine
 
 
 class _Session:
@@ -135,7 +135,7 @@ class _RemoteCall:
         return statistics.median(evaluate(*self._arguments).results)
 
 
-class BoardRig(Rig):
+class BoardRunner(Runner):
     clock = staticmethod(_RemoteCall.seconds)  # type: ignore[assignment]
 
     def __init__(self, address: Address, work: Workload, target: Cpu) -> None:

@@ -1,4 +1,4 @@
-"""Spread trials over a Ray cluster. Each node runs a lab of its own, and has all of its CPUs while the job lasts."""
+"""Spread trials over a Ray cluster. Each node runs a measurer of its own, and has all of its CPUs while the job lasts."""
 
 import collections
 import contextlib
@@ -16,9 +16,9 @@ from tilescout import backends
 from tilescout.backends import Target
 from tilescout.errors import Error, TargetError, TuningError
 from tilescout.measure.imports import skip_torch
-from tilescout.measure.lab import LocalLab
+from tilescout.measure.local import LocalMeasurer
 from tilescout.measure.memory import require_memory
-from tilescout.measure.trial import Lab, OutOfTime, Trial, reach
+from tilescout.measure.trial import Measurer, OutOfTime, Trial, reach
 from tilescout.version import VERSION, tvm_version
 
 # How long a job waits for a node, when it has none.
@@ -43,17 +43,22 @@ class _Agent:
             raise TargetError(f"it cannot run {machine}")
         # Containers on one machine have different names, and the same boot.
         boot = Path("/proc/sys/kernel/random/boot_id")
-        with LocalLab(machine) as lab:
-            return machine, boot.read_text() if boot.exists() else platform.node(), lab.room(), (VERSION, tvm_version())
+        with LocalMeasurer(machine) as measurer:
+            return (
+                machine,
+                boot.read_text() if boot.exists() else platform.node(),
+                measurer.room(),
+                (VERSION, tvm_version()),
+            )
 
     def run(self, trials: list[Trial]) -> tuple[list[tuple[Any, Any]], Any]:
         contest = trials[0].contest
         try:
             require_memory(contest.work, contest.target)
-            with LocalLab(contest.target, machine=self._name) as lab:
-                lab.submit(trials)
+            with LocalMeasurer(contest.target, machine=self._name) as measurer:
+                measurer.submit(trials)
                 for _ in trials:
-                    lab.next_finished()
+                    measurer.next_finished()
         except Error as error:
             return [(None, error)] * len(trials), None
         return [(trial.findings, trial.error) for trial in trials], contest.leader
@@ -71,20 +76,19 @@ class _Node:
     batch: list[Trial] = field(default_factory=list)
 
 
-def connect(address: str, target: str | Target, threads: int | None) -> tuple[Lab, Target]:
-    """A lab over the cluster, and the target that most of its nodes are. Nodes that differ are left out."""
+def connect(address: str, target: str | Target, threads: int | None) -> tuple[Measurer, Target]:
+    """A measurer over the cluster, and the target that most of its nodes are. Nodes that differ are left out."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
         import ray
     except ImportError:
         raise TuningError("Tuning on a cluster needs Ray. Install it with: pip install ray") from None
-    kind = target.kind if isinstance(target, Target) else str(target).strip().partition(":")[0].lower()
-    if kind != "cuda":
+    if not backends.backend_of(target).needs_device:
         # Mistakes show here at once. A model is the same everywhere, and may be in a file that only we have.
         resolved = backends.resolve(target, threads)
         target = resolved if resolved.modelled else target
     if isinstance(target, Target) and not target.modelled:
-        threads, target = target.threads if kind == "cpu" else None, target.name
+        threads, target = target.threads, target.name
     joined = not ray.is_initialized()
     if joined:
         if address != "auto":
@@ -93,15 +97,15 @@ def connect(address: str, target: str | Target, threads: int | None) -> tuple[La
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, RuntimeError, ValueError) as error:
             raise TuningError(f"Cannot join the Ray cluster at {address}: {error}") from None
-    lab = ClusterLab(ray, kind, (target, threads), ray.shutdown if joined else lambda: None)
+    measurer = ClusterMeasurer(ray, kind, (target, threads), ray.shutdown if joined else lambda: None)
     try:
-        return lab, lab.agree_on_target()
+        return measurer, measurer.agree_on_target()
     except BaseException:
-        lab.__exit__()
+        measurer.__exit__()
         raise
 
 
-class ClusterLab(Lab):
+class ClusterMeasurer(Measurer):
     def __init__(
         self, ray: Any, kind: str, request: tuple[str | Target, int | None], leave: Callable[[], None]
     ) -> None:

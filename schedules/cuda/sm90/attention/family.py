@@ -4,6 +4,7 @@ import itertools
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.ops import Attention
 from tilescout.schedules.cuda.common.writer import Call
@@ -11,7 +12,6 @@ from tilescout.schedules.cuda.sm90.attention.config import AttentionBlocking, ou
 from tilescout.schedules.cuda.sm90.attention.kernel import AttentionKernel
 from tilescout.schedules.cuda.sm90.pipeline import ROW_MULTIPLE, require_hopper
 from tilescout.schedules.writer import ceil_div
-from tilescout.space import Family, Knobs, Program, Ranges, register
 
 
 @register

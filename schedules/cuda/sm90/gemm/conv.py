@@ -8,6 +8,7 @@ from typing import Any
 from tilescout.backends.cuda.target import Cuda
 from tilescout.deploy.cuda.launch_plan import TensorMap
 from tilescout.errors import ScheduleError
+from tilescout.family import register
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.ops import Conv2d
 from tilescout.schedules.cuda.common.gemm import taps
@@ -17,7 +18,6 @@ from tilescout.schedules.cuda.sm90.gemm.config import TmaGemm, padded
 from tilescout.schedules.cuda.sm90.gemm.family import TmaGemmFamily
 from tilescout.schedules.cuda.sm90.pipeline import HALF_BYTES, PANEL, ROW_MULTIPLE, Matrices, TmaSource
 from tilescout.schedules.writer import Index, round_up
-from tilescout.space import register
 
 # An im2col map holds its corners in 8 bits and its steps in 3.
 _MOST_REACH, _MOST_STRIDE = 127, 8

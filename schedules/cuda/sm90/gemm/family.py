@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
+from tilescout.family import Family, Knobs, Program, Ranges
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.gemm.config import GemmConfig, TmaGemm
 from tilescout.schedules.cuda.sm90.gemm.kernel import GemmKernel
 from tilescout.schedules.cuda.sm90.pipeline import HALF_BYTES, MULTIPLY_ADDS, PANEL, REGISTERS
-from tilescout.space import Family, Knobs, Program, Ranges
 
 # Bytes for each multiprocessor and clock: from shared memory, from L2, and from device memory.
 _SHARED_RATE, _L2_RATE, _MEMORY_RATE = 140, 52, 16

@@ -5,13 +5,13 @@ import math
 from tilescout.backends.cuda.target import Cuda
 from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
+from tilescout.family import register
 from tilescout.ops import Matmul
 from tilescout.schedules.cuda.common.relayout import dense, relayout
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.gemm.config import TmaGemm, padded
 from tilescout.schedules.cuda.sm90.gemm.family import TmaGemmFamily
 from tilescout.schedules.cuda.sm90.pipeline import ROW_MULTIPLE, Matrices
-from tilescout.space import register
 
 
 class _MatmulGemm(TmaGemm):

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tilescout.family import Candidate, Knobs, families
 from tilescout.logs.record import Record, fastest
 from tilescout.report import units
-from tilescout.space import Candidate, Knobs, Space, families
+from tilescout.search.space import Space
 
 # A logged schedule must be this many times faster to be more than a lucky timing.
 _CLEARLY_FASTER = 1.1

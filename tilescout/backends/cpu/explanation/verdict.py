@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from tilescout.backends.cpu.explanation.advice import advise
 from tilescout.backends.cpu.explanation.demand import Demand
 from tilescout.backends.cpu.target import Cpu
+from tilescout.family import Candidate
 from tilescout.logs.record import Record
 from tilescout.report import units
 from tilescout.schedules.cpu.gemm.register_tile import MIN_ACCUMULATORS
-from tilescout.space import Candidate, Space
+from tilescout.search.space import Space
 
 # Above this share of a limit, no schedule has much to gain.
 _NEAR_LIMIT = 0.85

@@ -10,9 +10,10 @@ from tilescout.backends.npu.model.tasks import GridPass
 from tilescout.backends.npu.model.timing import time_program
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
+from tilescout.family import Knobs
 from tilescout.ops import Workload
 from tilescout.schedules.npu.family import NpuFamily
-from tilescout.space import Knobs, Space
+from tilescout.search.space import Space
 
 
 @dataclass(frozen=True)

@@ -1,135 +1,24 @@
-"""Named knobs, their limits, and the registry that schedule families join."""
+"""The search space: every family's knobs for one workload on one target."""
 
-import importlib
 import itertools
 import math
 import numbers
 import random
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any
 
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.errors import Error, ScheduleError, suggest
+from tilescout.family import STOCK, Candidate, Family, Knobs, Ranges, families
 from tilescout.ops import Workload
-
-# A knob's value is an int or a str.
-Knobs = dict[str, Any]
-Ranges = dict[str, Sequence[Any]]
-WorkloadT = TypeVar("WorkloadT", bound=Workload)
-TargetT = TypeVar("TargetT", bound=Target)
-FamilyT = TypeVar("FamilyT", bound="type[Family[Any, Any]]")
-# The family that serves every operator. It joins a space when it is asked for, or when the operator has no other.
-STOCK = "stock"
-
-
-@dataclass(frozen=True)
-class Program:
-    """A scheduled workload.
-
-    `module` is an IRModule with `main(*inputs, output)`. A function `prepare_NAME(operand, laid_out)` beside it lays a
-    constant operand out ahead of time, and `main` then takes that form.
-    """
-
-    module: Any
-    # Figures for the record, as JSON: `scratch_bytes`, for one.
-    details: dict[str, Any] = field(default_factory=dict)
-    # The schedule's steps as JSON, if replaying them on the workload's definition gives `module`.
-    trace: Any = None
-
-
-class Family(ABC, Generic[WorkloadT, TargetT]):
-    """Named knobs and one function that applies them. Subclass it, and decorate the class with `register`."""
-
-    name: ClassVar[str]
-    op: ClassVar[str]
-    # The kind of target: "cpu", "cuda" or "npu".
-    target: ClassVar[str]
-    # For a convolution, the value of `algo` that selects this family.
-    algo: ClassVar[str | None] = None
-    # A multiple of the workload's tolerance, for an algorithm that rounds more than a plain sum does.
-    error_growth: ClassVar[float] = 1.0
-
-    @abstractmethod
-    def knobs(self, work: WorkloadT, target: TargetT) -> Ranges:
-        """Each knob's values, in order. Raise ScheduleError with the reason to decline the workload."""
-
-    @abstractmethod
-    def schedule(self, work: WorkloadT, target: TargetT, knobs: Knobs) -> Any:
-        """Return a `tvm.s_tir.Schedule` of `work.definition()`, a PrimFunc, or a Program."""
-
-    def default(self, work: WorkloadT, target: TargetT) -> Knobs:
-        """Good knobs without measuring. Each is moved to the nearest value in its range; the rest take their first."""
-        return {}
-
-    def check(self, work: WorkloadT, target: TargetT, knobs: Knobs) -> None:
-        """Raise ScheduleError for a combination that cannot work. It must be quick: the search asks often."""
-
-    def features(self, work: WorkloadT, target: TargetT, knobs: Knobs) -> dict[str, float]:
-        """What the cost model sees beside the knobs. Figures relative to the machine carry over between shapes."""
-        return {}
-
-    def priority(self, work: WorkloadT, target: TargetT) -> float:
-        """Without records, `build` takes the highest. The built-in families are above 0."""
-        return 0.0
-
-
-_registry: dict[tuple[str, str, str], Family[Any, Any]] = {}
-
-
-def register(family: FamilyT) -> FamilyT:
-    """Add a family to every later search and build. It replaces one of the same name, as rerunning a cell should."""
-    for attribute in ("name", "op", "target"):
-        if not isinstance(getattr(family, attribute, None), str):
-            raise ScheduleError(f"The family {family.__name__} needs the class attribute {attribute}, as text.")
-    if missing := sorted(getattr(family, "__abstractmethods__", ())):
-        raise ScheduleError(f"The family {family.__name__} needs the method {missing[0]}.")
-    _registry[family.target, family.op, family.name] = family()
-    return family
-
-
-def families(work: Workload, target: Target) -> dict[str, Family[Any, Any]]:
-    """Every family for this operator and kind of target, whether or not it takes the workload."""
-    _load_built_in(target.kind)
-    return {name: family for (kind, op, name), family in _registry.items() if (kind, op) == (target.kind, work.op)}
-
-
-def is_built_in(family: Family[Any, Any]) -> bool:
-    return type(family).__module__.startswith("tilescout.schedules.")
-
-
-def built_in_names(kind: str) -> set[str]:
-    _load_built_in(kind)
-    return {name for (each, _, name), family in _registry.items() if each == kind and is_built_in(family)}
-
-
-def _load_built_in(kind: str) -> None:
-    users = dict(_registry)
-    # Importing a package of schedules registers them, and must not displace a user's family of the same name.
-    importlib.import_module(f"tilescout.schedules.{kind}")
-    _registry.update(users)
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """One point of a space."""
-
-    family: str
-    knobs: Knobs
-
-    def __hash__(self) -> int:
-        return hash((self.family, frozenset(self.knobs.items())))
-
-    def __str__(self) -> str:
-        return " ".join([self.family, *(f"{name}={value}" for name, value in self.knobs.items())])
 
 
 class Space:
     """The schedules for one workload on one target: those of every family, or `only` of one."""
 
     def __init__(self, work: Workload, target: Target, only: str | None = None) -> None:
-        if (block_float := getattr(work, "block_float", "none")) != "none" and target.kind != "npu":
+        block_float = getattr(work, "block_float", "none")
+        if block_float != "none" and not backend_of(target).has_block_floats:
             raise ScheduleError(f"{block_float} is an NPU's type, and {target} lacks it. Use the target npu:wormhole.")
         self.work, self.target = work, target
         # Highest priority first.
@@ -259,7 +148,9 @@ class Space:
         return self._ask(self.families[candidate.family], "features", candidate.knobs)
 
     def _admit_stock(self) -> None:
-        self.admit(importlib.import_module("tilescout.schedules.stock").Stock())
+        from tilescout.schedules.stock import Stock
+
+        self.admit(Stock())
 
     def _ask(self, family: Family[Any, Any], method: str, *knobs: Knobs) -> Any:
         try:

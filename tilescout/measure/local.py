@@ -11,21 +11,18 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
 
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.deploy import host
 from tilescout.errors import TuningError
+from tilescout.family import Candidate
 from tilescout.measure import jobs, user_code
 from tilescout.measure.jobs import Built
 from tilescout.measure.memory import available_memory
-from tilescout.measure.rig import Leader, Measurement, Rig
-from tilescout.measure.trial import Lab, OutOfTime, Trial
+from tilescout.measure.runner import Leader, Measurement, Runner
+from tilescout.measure.trial import Measurer, OutOfTime, Trial
 from tilescout.measure.worker import Worker, WorkerFailure
 from tilescout.ops import Workload
-from tilescout.space import Candidate
 
-# A CPU kernel builds about as fast as it is timed, so more builders would idle. A GPU kernel takes a hundred times
-# longer to build than to time.
-_MOST_BUILDERS = {"cpu": 4, "npu": 4, "cuda": 32}
 # TVM, and a compiler under it.
 _BUILDER_BYTES = 600 << 20
 _BUILD_SECONDS = 120.0
@@ -36,7 +33,7 @@ _SLOWEST_RATE = 1e9
 _CHECK_RUNS = 4
 
 
-class _Crew:
+class _WorkerPool:
     def __init__(self) -> None:
         self.builders: list[Worker] = []
         self.runner = Worker()
@@ -49,19 +46,19 @@ class _Crew:
 
 
 # Workers outlive a search, because starting one takes as long as ten trials.
-_crew = _Crew()
-atexit.register(_crew.stop)
+_pool = _WorkerPool()
+atexit.register(_pool.stop)
 
 
-class LocalLab(Lab):
-    """`make_rig` stands in for the target's own Rig, to run kernels elsewhere. Records name `machine`."""
+class LocalMeasurer(Measurer):
+    """`make_runner` stands in for the target's own Runner, to run kernels elsewhere. Records name `machine`."""
 
     def __init__(
-        self, target: Target, make_rig: Callable[[Workload, Any], Rig] | None = None, machine: str | None = None
+        self, target: Target, make_runner: Callable[[Workload, Any], Runner] | None = None, machine: str | None = None
     ) -> None:
-        self._target, self._make_rig, self._machine = target, make_rig, machine or platform.node()
+        self._target, self._make_runner, self._machine = target, make_runner, machine or platform.node()
         # A kernel that is timed on this CPU needs it to itself, so building and timing take turns.
-        self._quiet = target.kind == "cpu" and make_rig is None
+        self._quiet = backend_of(target).uses_host_cpu and make_runner is None
         # Otherwise builders never wait, except for a model: whole batches, in order, make its search repeatable.
         self._streaming = not self._quiet and not target.modelled
         self._time_limit = trial_seconds()
@@ -77,11 +74,11 @@ class LocalLab(Lab):
         self._handlers: dict[Worker, Callable[[Any], None]] = {}
 
     def __enter__(self) -> Self:
-        _crew.lock.acquire()
-        affordable = max(len(_crew.builders), available_memory() // _BUILDER_BYTES, 1)
-        count = min(host.usable_cpus(), _MOST_BUILDERS[self._target.kind], affordable)
-        _crew.builders += [Worker() for _ in range(count - len(_crew.builders))]
-        self._builders, self._runner = _crew.builders[:count], _crew.runner
+        _pool.lock.acquire()
+        affordable = max(len(_pool.builders), available_memory() // _BUILDER_BYTES, 1)
+        count = min(host.usable_cpus(), backend_of(self._target).most_builders, affordable)
+        _pool.builders += [Worker() for _ in range(count - len(_pool.builders))]
+        self._builders, self._runner = _pool.builders[:count], _pool.runner
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -89,19 +86,19 @@ class LocalLab(Lab):
             # A board serves one client at a time, so its runner must let go. After a fault of the machine all do:
             # they keep the environment and the limits that they started with, which the user may now mend.
             for worker in (*self._builders, self._runner):
-                if worker.busy or self._machine_failed or (self._make_rig and worker is self._runner):
+                if worker.busy or self._machine_failed or (self._make_runner and worker is self._runner):
                     worker.stop()
         finally:
-            _crew.lock.release()
+            _pool.lock.release()
 
     def get_ready(self, work: Workload) -> None:
         for builder in self._working:
             if not builder.busy and not self._has_state(builder, self._builder_state):
                 self._start(builder, self._builder_state, jobs.load_compiler, self._target, self._streaming)
-        # A model's rig remembers what it has run, which must not carry over to another search.
-        state = work, self._target, self._make_rig, self if self._target.modelled else None
+        # A model's runner remembers what it has run, which must not carry over to another search.
+        state = work, self._target, self._make_runner, self if self._target.modelled else None
         if not self._runner.busy and not self._has_state(self._runner, state):
-            self._start(self._runner, state, jobs.set_up, self._make_rig, work, self._target)
+            self._start(self._runner, state, jobs.set_up, self._make_runner, work, self._target)
 
     def room(self) -> int:
         if self._latencies and time.monotonic() + statistics.median(self._latencies) > self.deadline:
@@ -115,7 +112,7 @@ class LocalLab(Lab):
     def submit(self, trials: list[Trial]) -> None:
         contest = trials[0].contest
         if [trial for trial in trials if user_code.edited(trial.family)]:
-            for builder in (each for each in _crew.builders if not each.busy):
+            for builder in (each for each in _pool.builders if not each.busy):
                 builder.stop()
         if contest.holder and not contest.leader and not self._target.modelled:
             (family, knobs, seconds), contest.holder = contest.holder, None

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tilescout.backends.npu.model.estimate import move_seconds
+from tilescout.backends.npu.estimate import move_seconds
 from tilescout.graph.passes.partition import refusal
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ops.layers import Elementwise
@@ -55,7 +55,7 @@ def split(graph: Graph, layers: list[dict[str, Any]], target: Any) -> dict[str, 
     return {"seconds": seconds, "modelled": True, "regions": regions, "moves": moves}
 
 
-def blocks(facts: dict[str, Any]) -> Iterable[Block]:
+def region_blocks(facts: dict[str, Any]) -> Iterable[Block]:
     rows = [
         (each["device"], each["layers"], each["first"], each["last"], units.duration(each["seconds"]), each["reason"])
         for each in facts["regions"]

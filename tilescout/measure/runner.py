@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -55,8 +56,8 @@ class Leader:
     seconds: float
 
 
-class Rig:
-    """Runs kernels in this process. A kind of target subclasses it to move arrays, or to use its own clock."""
+class Runner(ABC):
+    """Runs kernels from this process. A subclass moves arrays to its device, and may have a clock of its own."""
 
     clock: timing.Clock = staticmethod(timing.wall_clock)
 
@@ -220,23 +221,23 @@ class Rig:
         """Make a call, and wait for its end."""
         return call()
 
-    def _inside(self, operand: Operand, placed: Any) -> Any:
-        """The operand within its guarded bytes, without a copy."""
-        return guards.contents(operand, placed)
-
-    def _fetch(self, placed: Any) -> np.ndarray:
-        """What `_place` gave, as a NumPy array."""
-        return placed
-
     def _to_device(self, name: str) -> Any:
         """One of the sample inputs, where timed kernels read it. It is a copy, since a wrong one may write there."""
         if name not in self._on_device:
             self._on_device[name] = self._place(self.inputs[name])
         return self._on_device[name]
 
+    @abstractmethod
     def _place(self, array: np.ndarray) -> Any:
-        """A copy of an array, where the kernel can reach it."""
-        return array.copy()
+        """Copy an array to the device."""
+
+    @abstractmethod
+    def _fetch(self, placed: Any) -> np.ndarray:
+        """Read an array back from the device."""
+
+    @abstractmethod
+    def _inside(self, operand: Operand, placed: Any) -> Any:
+        """A view of the operand between its guard bytes on the device."""
 
     def _to_host(self, result: Any) -> np.ndarray:
         """What a kernel or a library returned, as a NumPy array."""

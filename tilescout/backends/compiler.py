@@ -1,18 +1,17 @@
-"""Apply a family's knobs, and name the result."""
+"""From a family's knobs to a program, its hash and its machine code, on any backend."""
 
 from typing import Any
 
 import tvm
 import tvm_ffi
 
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.deploy.artifact import Artifact
 from tilescout.errors import ScheduleError
-from tilescout.measure import backend
-from tilescout.measure.faults import require_sound_machine
+from tilescout.family import Family, Knobs, Program
+from tilescout.faults import require_sound_machine
 from tilescout.ops import Workload
 from tilescout.schedules import stock_trace
-from tilescout.space import Family, Knobs, Program
 
 
 def write_program(family: Family[Any, Any], work: Workload, target: Target, knobs: Knobs) -> Program:
@@ -35,7 +34,7 @@ def program_hash(program: Program) -> str:
 
 
 def compile_program(program: Program, work: Workload, target: Target) -> Artifact:
-    return backend(target).compile_program(program, work, target)
+    return backend_of(target).compiler()(program, work, target)
 
 
 def _replayable_trace(schedule: Any, work: Workload) -> Any:

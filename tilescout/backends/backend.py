@@ -1,0 +1,81 @@
+"""What a kind of target gives the rest of the toolkit."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from tilescout.backends.target import Target
+
+if TYPE_CHECKING:
+    from tilescout.deploy.artifact import Artifact
+    from tilescout.family import Program
+    from tilescout.graph.tensor import Graph
+    from tilescout.logs.record import Record
+    from tilescout.measure.runner import Runner
+    from tilescout.ops import Workload
+    from tilescout.search.build import Choice
+
+TargetT = TypeVar("TargetT", bound=Target)
+Compiler = Callable[["Program", "Workload", TargetT], "Artifact"]
+
+
+class Peer(NamedTuple):
+    """A library that kernels are compared with."""
+
+    # `module:function`. See `tilescout.peers` for what the function does.
+    prepare: str
+    packages: tuple[str, ...] = ()
+
+
+class Backend(ABC, Generic[TargetT]):
+    """Each method imports what it needs when it is called.
+
+    Every process loads the registry, but the one that times kernels must not load the compiler, and `tune` starts its
+    workers before it loads TVM itself.
+    """
+
+    peers: ClassVar[Mapping[str, Peer]] = {}
+    # Whether kernels are timed on the CPU that builds them, and read its memory. Building and timing then take turns.
+    uses_host_cpu: ClassVar[bool] = False
+    # Where a kernel builds about as fast as it is timed, more builders than this would idle.
+    most_builders: ClassVar[int] = 4
+    # The target that runs a model's other layers, if this one takes only the kernels that it has families for.
+    host: ClassVar[str | None] = None
+    # Whether `resolve` may ask a device, which a machine that only drives a cluster lacks.
+    needs_device: ClassVar[bool] = False
+    has_profiler: ClassVar[bool] = False
+    has_block_floats: ClassVar[bool] = False
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The built-in targets, as `kind` or `kind:variant`."""
+
+    @abstractmethod
+    def resolve(self, variant: str, threads: int | None) -> TargetT:
+        """The target that is written `kind:variant`. The variant may be empty."""
+
+    @abstractmethod
+    def load_families(self) -> None:
+        """Import the schedule families, which registers them."""
+
+    @abstractmethod
+    def compiler(self) -> Compiler[TargetT]:
+        """What turns a program into machine code. A builder asks for it early, to load it."""
+
+    @abstractmethod
+    def runner_class(self) -> type[Runner]:
+        """What checks and times kernels."""
+
+    @abstractmethod
+    def explain(self, choice: Choice, records: Sequence[Record], profile: bool) -> dict[str, Any]:
+        """The fields to add to a kernel's explanation. `records` are its workload's trials on this target."""
+
+    def explain_model(self, graph: Graph, layers: list[dict[str, Any]], target: TargetT) -> dict[str, Any]:
+        """The fields to add to a model's explanation. Unless they hold `seconds`, the model is timed."""
+        return {}
+
+    def schedule_function(self, function: Any, target: TargetT) -> Any:
+        """Schedule a model's PrimFunc that no family takes. By default it stays plain loops."""
+        return function

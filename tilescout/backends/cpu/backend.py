@@ -1,0 +1,57 @@
+"""The backend for x86 and Arm CPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tilescout.backends.backend import Backend, Compiler, Peer
+
+if TYPE_CHECKING:
+    from tilescout.backends.cpu.target import Cpu
+    from tilescout.logs.record import Record
+    from tilescout.measure.runner import Runner
+    from tilescout.search.build import Choice
+
+
+class CpuBackend(Backend["Cpu"]):
+    uses_host_cpu = True
+    peers: ClassVar[Mapping[str, Peer]] = {
+        "numpy": Peer("tilescout.peers.numpy_cpu:prepare"),
+        "torch": Peer("tilescout.peers.torch_cpu:prepare", ("torch",)),
+        "onnxruntime": Peer("tilescout.peers.onnxruntime_cpu:prepare", ("onnx", "onnxruntime")),
+        "openvino": Peer("tilescout.peers.openvino_cpu:prepare", ("onnx", "openvino")),
+    }
+
+    def names(self) -> list[str]:
+        from tilescout.backends.cpu.target import names
+
+        return names()
+
+    def resolve(self, variant: str, threads: int | None) -> Cpu:
+        from tilescout.backends.cpu import board, target
+
+        return (board if "@" in variant else target).resolve(variant, threads)
+
+    def load_families(self) -> None:
+        import tilescout.schedules.cpu  # noqa: F401
+
+    def compiler(self) -> Compiler[Cpu]:
+        from tilescout.backends.cpu.compiler import compile_program
+
+        return compile_program
+
+    def runner_class(self) -> type[Runner]:
+        from tilescout.backends.cpu.runner import CpuRunner
+
+        return CpuRunner
+
+    def explain(self, choice: Choice, records: Sequence[Record], profile: bool) -> dict[str, Any]:
+        from tilescout.backends.cpu.explanation.kernel import details
+
+        return details(choice, records)
+
+    def schedule_function(self, function: Any, target: Cpu) -> Any:
+        from tilescout.schedules.cpu.rows.layers import schedule_function
+
+        return schedule_function(function, target)

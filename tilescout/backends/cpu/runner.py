@@ -1,0 +1,18 @@
+"""Check and time kernels on this machine's CPU, where the device's arrays are NumPy's."""
+
+import numpy as np
+
+from tilescout.deploy.artifact import Operand
+from tilescout.measure import guards
+from tilescout.measure.runner import Runner
+
+
+class CpuRunner(Runner):
+    def _place(self, array: np.ndarray) -> np.ndarray:
+        return array.copy()
+
+    def _fetch(self, placed: np.ndarray) -> np.ndarray:
+        return placed
+
+    def _inside(self, operand: Operand, placed: np.ndarray) -> np.ndarray:
+        return guards.contents(operand, placed)

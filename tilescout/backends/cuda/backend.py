@@ -1,0 +1,57 @@
+"""The backend for NVIDIA GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tilescout.backends.backend import Backend, Compiler, Peer
+
+if TYPE_CHECKING:
+    from tilescout.backends.cuda.target import Cuda
+    from tilescout.logs.record import Record
+    from tilescout.measure.runner import Runner
+    from tilescout.search.build import Choice
+
+
+class CudaBackend(Backend["Cuda"]):
+    needs_device = has_profiler = True
+    # A kernel takes a hundred times longer to build than to time.
+    most_builders = 32
+    peers: ClassVar[Mapping[str, Peer]] = {
+        name: Peer(f"tilescout.peers.torch_cuda:{name}", ("torch",))
+        for name in ("cublas", "cublas_fused", "cudnn", "cudnn_fused", "flash_attention", "efficient_attention")
+    } | {"triton": Peer("tilescout.peers.triton_cuda:prepare", ("torch", "triton"))}
+
+    def names(self) -> list[str]:
+        from tilescout.backends.cuda.target import names
+
+        return names()
+
+    def resolve(self, variant: str, threads: int | None) -> Cuda:
+        from tilescout.backends.cuda.target import resolve
+
+        return resolve(variant, threads)
+
+    def load_families(self) -> None:
+        import tilescout.schedules.cuda  # noqa: F401
+
+    def compiler(self) -> Compiler[Cuda]:
+        from tilescout.backends.cuda.compiler import compile_program
+
+        return compile_program
+
+    def runner_class(self) -> type[Runner]:
+        from tilescout.backends.cuda.runner import CudaRunner
+
+        return CudaRunner
+
+    def explain(self, choice: Choice, records: Sequence[Record], profile: bool) -> dict[str, Any]:
+        from tilescout.backends.cuda.explanation import details
+
+        return details(choice, profile)
+
+    def schedule_function(self, function: Any, target: Cuda) -> Any:
+        from tilescout.schedules.cuda.simt.layers import schedule_function
+
+        return schedule_function(function, target)

@@ -1,0 +1,1 @@
+"""What `explain` says about a kernel or a model on an NPU."""
