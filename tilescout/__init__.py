@@ -60,6 +60,8 @@ if TYPE_CHECKING:
     from tilescout.exploration.explorer import explore as explore
     from tilescout.exploration.targets import list_targets as list_targets
     from tilescout.exploration.tune import tune as tune
+    from tilescout.family import Family as Family
+    from tilescout.family import register as register
     from tilescout.graph.compile import compile as compile
     from tilescout.ops import parse as _workload
     from tilescout.ops.constructors import attention as attention
@@ -68,8 +70,6 @@ if TYPE_CHECKING:
     from tilescout.ops.constructors import matmul as matmul
     from tilescout.report.frames import records as records
     from tilescout.search.build import build as build
-    from tilescout.space import Family as Family
-    from tilescout.space import register as register
 
     workload = _workload
     target = _target

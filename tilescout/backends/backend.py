@@ -43,8 +43,8 @@ class Backend(ABC, Generic[TargetT]):
     most_builders: ClassVar[int] = 4
     # The target that runs a model's other layers, if this one takes only the kernels that it has families for.
     host: ClassVar[str | None] = None
-    # Whether `resolve` may ask a device, which a machine that only drives a cluster lacks.
-    needs_device: ClassVar[bool] = False
+    # If so, a cluster's nodes resolve the target, and each reserves a GPU.
+    needs_gpu: ClassVar[bool] = False
     has_profiler: ClassVar[bool] = False
     has_block_floats: ClassVar[bool] = False
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class CudaBackend(Backend["Cuda"]):
-    needs_device = has_profiler = True
+    needs_gpu = has_profiler = True
     # A kernel takes a hundred times longer to build than to time.
     most_builders = 32
     peers: ClassVar[Mapping[str, Peer]] = {

@@ -1,4 +1,4 @@
-"""Spread trials over a Ray cluster. Each node runs a measurer of its own, and has all of its CPUs while the job lasts."""
+"""Spread trials over a Ray cluster. Each node has its own workers, and has all of its CPUs while the job lasts."""
 
 import collections
 import contextlib
@@ -83,7 +83,7 @@ def connect(address: str, target: str | Target, threads: int | None) -> tuple[Me
         import ray
     except ImportError:
         raise TuningError("Tuning on a cluster needs Ray. Install it with: pip install ray") from None
-    if not backends.backend_of(target).needs_device:
+    if not backends.backend_of(target).needs_gpu:
         # Mistakes show here at once. A model is the same everywhere, and may be in a file that only we have.
         resolved = backends.resolve(target, threads)
         target = resolved if resolved.modelled else target
@@ -97,7 +97,7 @@ def connect(address: str, target: str | Target, threads: int | None) -> tuple[Me
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, RuntimeError, ValueError) as error:
             raise TuningError(f"Cannot join the Ray cluster at {address}: {error}") from None
-    measurer = ClusterMeasurer(ray, kind, (target, threads), ray.shutdown if joined else lambda: None)
+    measurer = ClusterMeasurer(ray, (target, threads), ray.shutdown if joined else lambda: None)
     try:
         return measurer, measurer.agree_on_target()
     except BaseException:
@@ -106,10 +106,8 @@ def connect(address: str, target: str | Target, threads: int | None) -> tuple[Me
 
 
 class ClusterMeasurer(Measurer):
-    def __init__(
-        self, ray: Any, kind: str, request: tuple[str | Target, int | None], leave: Callable[[], None]
-    ) -> None:
-        self._ray, self._kind, self._request, self._leave = ray, kind, request, leave
+    def __init__(self, ray: Any, request: tuple[str | Target, int | None], leave: Callable[[], None]) -> None:
+        self._ray, self._request, self._leave = ray, request, leave
         self._target: Target | None = None
         # The one that has waited longest for work comes first.
         self._nodes: list[_Node] = []
@@ -171,7 +169,7 @@ class ClusterMeasurer(Measurer):
     def _recruit(self) -> None:
         if time.monotonic() - self._searched < _POLL_SECONDS:
             return
-        self._searched, gpus = time.monotonic(), int(self._kind == "cuda")
+        self._searched, gpus = time.monotonic(), int(backends.backend_of(self._request[0]).needs_gpu)
         for node in self._ray.nodes():
             identifier, cpus = node["NodeID"], node["Resources"].get("CPU", 0)
             if node["Alive"] and cpus and node["Resources"].get("GPU", 0) >= gpus and identifier not in self._seen:
