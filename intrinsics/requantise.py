@@ -3,7 +3,7 @@
 import numpy as np
 from tvm import tirx
 
-from tilescout.intrinsics.vector import Expression, Let, bits_as, constant_like, convert
+from tilescout.ir.vectors import Expression, Let, bits_as, constant_like, convert
 
 
 def requantise(let: Let, sums: Expression, scale: Expression, zero_point: int, dtype: str) -> Expression:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from tvm import tirx
 
-from tilescout.intrinsics.vector import Expression, Let, constant_like, convert, element_type, lanes_of, shuffle, splat
+from tilescout.ir.vectors import Expression, Let, constant_like, convert, element_type, lanes_of, shuffle, splat
 from tilescout.ops.layers import Formula
 
 Functions = Mapping[str, Callable[..., Expression]]

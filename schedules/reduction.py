@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tilescout.intrinsics.vector import Expression, constant_like, convert, splat
+from tilescout.ir.builder import Builder, Index
+from tilescout.ir.vectors import Expression, constant_like, convert, splat
 from tilescout.ops.layers import Pool, Reduce
 from tilescout.schedules.formula import maximum, minimum
-from tilescout.schedules.writer import Index, Writer
 
 # Each takes the running total, then a term.
 COMBINE: dict[str, Callable[[Expression, Expression], Expression]] = {
@@ -54,7 +54,7 @@ def result_of(layer: Reduce, total: Expression) -> Expression:
 
 
 def in_runs(
-    writer: Writer,
+    writer: Builder,
     variable: Callable[[str, Expression], Any],
     kind: str,
     length: Index,
@@ -79,7 +79,7 @@ def in_runs(
     return tree(0, length) if COMBINE[kind] is operator.add else fold(0, length)
 
 
-def taps(writer: Writer, layer: Pool, first: Index, count: int) -> Iterator[tuple[Index, Index]]:
+def taps(writer: Builder, layer: Pool, first: Index, count: int) -> Iterator[tuple[Index, Index]]:
     """The row and the column of each of a run of a window's taps."""
     height, width = layer.kernel
     if count == height * width:

@@ -2,7 +2,7 @@
 
 from tvm import ir, tirx
 
-from tilescout.intrinsics.vector import Expression
+from tilescout.ir.vectors import Expression
 
 # The instruction, for the attribute `pragma_import_llvm` around its uses.
 FETCH_INCREMENT = ir.StringImm("""

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import tirx
 
-from tilescout.intrinsics.vector import Expression, Let, bits_as, constant_like, multiply_add
+from tilescout.intrinsics.cpu.vector import multiply_add
+from tilescout.ir.vectors import Expression, Let, bits_as, constant_like
 
 LOG2_E = math.log2(math.e)
 # Past this, x times the normal distribution's tail is under 1e-7.

@@ -13,7 +13,8 @@ import tvm
 from tvm import te, tirx
 
 from tilescout.backends.cpu.target import Cpu
-from tilescout.intrinsics.vector import Expression, bits_as, convert, lanes_of, multiply_add, shuffle, splat
+from tilescout.intrinsics.cpu.vector import multiply_add
+from tilescout.ir.vectors import Expression, bits_as, convert, lanes_of, shuffle, splat
 
 
 @dataclass(frozen=True)

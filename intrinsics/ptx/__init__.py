@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from string import Template
 from typing import Any
 
-from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-Expression = Any
+from tilescout.ir.vectors import Expression, constant
+
 # Each type's name in C, and its constraint in inline assembly.
 _TYPES = {
     "float32": ("float", "f"),
@@ -56,13 +56,7 @@ def value(text: str, dtype: str, volatile: bool = False, **operands: Any) -> Exp
     return _call(text, dtype, volatile, volatile, operands)
 
 
-def constant(number: Any, dtype: str | None = None) -> Expression:
-    if not isinstance(number, int | float):
-        return number
-    return tirx.const(number, dtype or ("int32" if isinstance(number, int) else "float32"))
-
-
-def type_of(expression: Expression) -> str:
+def _type_of(expression: Expression) -> str:
     return str(expression.ty.dtype) if hasattr(expression.ty, "dtype") else "pointer"
 
 
@@ -74,7 +68,7 @@ def _call(text: str, dtype: str | None, volatile: bool, memory: bool, operands: 
         given = operand.registers if prefix else operand
         listed = isinstance(given, list | tuple)
         members = [constant(each) for each in (given if listed else [given])]
-        forms.append((name, prefix, listed, tuple(map(type_of, members))))
+        forms.append((name, prefix, listed, tuple(map(_type_of, members))))
         arguments += members
     name, source = _helper(text, dtype, volatile, memory, tuple(forms))
     return cuda_func_call(name, *arguments, source_code=source, return_type=dtype or "void")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import tirx
 
-from tilescout.intrinsics.ptx import Expression, constant, value
-from tilescout.intrinsics.vector import Let
+from tilescout.intrinsics.ptx import value
+from tilescout.ir.vectors import Expression, Let, constant
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "int8": "s8", "uint8": "u8", "int32": "s32"}
 LOG2_E = math.log2(math.e)

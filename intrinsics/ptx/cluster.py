@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tilescout.intrinsics.ptx import Expression, instruction, value
+from tilescout.intrinsics.ptx import instruction, value
+from tilescout.ir.vectors import Expression
 
 
 def address_in(rank: Any, address: Expression) -> Expression:

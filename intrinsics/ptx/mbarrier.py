@@ -5,7 +5,8 @@ An mbarrier's phase ends when the expected threads have arrived and the expected
 
 from typing import Any
 
-from tilescout.intrinsics.ptx import Expression, instruction
+from tilescout.intrinsics.ptx import instruction
+from tilescout.ir.vectors import Expression
 
 BYTES = 8
 

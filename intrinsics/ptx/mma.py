@@ -6,8 +6,9 @@ at rows g and g + 8 and columns 2q and 2q + 1, and word q of each 16 bytes of A'
 
 from collections.abc import Sequence
 
-from tilescout.intrinsics.ptx import Expression, Updated, Written, instruction
+from tilescout.intrinsics.ptx import Updated, Written, instruction
 from tilescout.intrinsics.ptx.arithmetic import PTX_TYPES
+from tilescout.ir.vectors import Expression
 
 ROWS, COLUMNS, DEPTH_BYTES = 16, 8, 32
 TYPES = ("float16", "bfloat16", "int8", "uint8")

@@ -8,7 +8,8 @@ from typing import Any
 
 from tvm import tirx
 
-from tilescout.intrinsics.ptx import Expression, constant, instruction, value
+from tilescout.intrinsics.ptx import instruction, value
+from tilescout.ir.vectors import Expression, constant
 
 # A tensor's address and all its strides are multiples of this.
 ALIGNMENT = 16

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from tilescout.intrinsics.ptx import Expression, Written, instruction
+from tilescout.intrinsics.ptx import Written, instruction
+from tilescout.ir.vectors import Expression
 
 # The widest access, in bytes. Every access is aligned to its own size.
 CHUNK = 16

@@ -7,8 +7,9 @@ shared memory has rows of 128 bytes, swizzled as TMA writes them, and is named b
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilescout.intrinsics.ptx import Expression, Updated, Written, instruction
+from tilescout.intrinsics.ptx import Updated, Written, instruction
 from tilescout.intrinsics.ptx.arithmetic import PTX_TYPES
+from tilescout.ir.vectors import Expression
 
 THREADS = 128
 ROWS = 64

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tvm import tirx
-
-from tilescout.intrinsics.vector import Expression, narrow, prefetch, splat, transpose, widen
-from tilescout.schedules.writer import Array, Index, Writer, ceil_div, index
+from tilescout.intrinsics.cpu.vector import narrow, prefetch, transpose, widen
+from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.vectors import Expression, splat
+from tilescout.schedules.cpu.writer import Array, Writer
 
 # The 32-bit values in a cache line.
 _LINE_WORDS = 16
@@ -63,15 +63,14 @@ def along_row(writer: Writer, length: Index, lanes: int, move: Callable[..., Non
 
     The last vector overlaps the one before, so `move` must give the same result when it is repeated.
     """
-    for long in writer.cases(length >= lanes):
-        if long:
-            for vector in writer.loop("vector", length // lanes):
-                move(vector * lanes, lanes)
-            for _ in writer.when(length % lanes > 0):
-                move(length - lanes, lanes)
-        else:
-            for element in writer.loop("element", length):
-                move(element, 1)
+    with writer.when(length >= lanes):
+        for vector in writer.loop("vector", length // lanes):
+            move(vector * lanes, lanes)
+        with writer.when(length % lanes > 0):
+            move(length - lanes, lanes)
+    with writer.otherwise():
+        for element in writer.loop("element", length):
+            move(element, 1)
 
 
 def store_floats(writer: Writer, target: Matrix, row: Index, column: Index, value: Expression) -> None:
@@ -121,12 +120,6 @@ def prefetch_block(writer: Writer, origin: Matrix, rows: int, columns: int) -> N
     for row in range(rows):
         for column in range(0, columns, _LINE_WORDS):
             writer.evaluate(prefetch(origin.array.address(origin.offset(row, column)), level=2))
-
-
-def select(condition: Expression, then: Index, otherwise: Index) -> Index:
-    if isinstance(condition, bool):
-        return then if condition else otherwise
-    return tirx.Select(condition, index(then), index(otherwise))
 
 
 def padded_stride(length: int) -> int:

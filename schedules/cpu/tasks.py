@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tilescout.intrinsics.cpu.atomic import FETCH_INCREMENT, fetch_increment
-from tilescout.schedules.writer import Index, Writer, larger
+from tilescout.ir.builder import Index, larger
+from tilescout.schedules.cpu.writer import Writer
 
 State = TypeVar("State")
 # Waking the pool and waiting for it takes about two microseconds, in which one core does this many operations.
@@ -27,15 +28,6 @@ def share(total: int, parts: int, part: Index) -> tuple[Index, Index]:
     return part * total // parts, (part + 1) * total // parts
 
 
-def unflatten(writer: Writer, number: Index, **extents: int) -> list[Index]:
-    """A task's number as its index on each axis, the last changing fastest."""
-    indices = []
-    for axis, (name, extent) in reversed(list(enumerate(extents.items()))):
-        indices.append(0 if extent == 1 else writer.let(name, number % extent if axis else number))
-        number = number // extent
-    return indices[::-1]
-
-
 def each_task(writer: Writer, tasks: int, threads: int) -> Iterator[Index]:
     for task, _ in each_task_with(writer, tasks, threads, lambda: None):
         yield task
@@ -48,7 +40,7 @@ def each_item(writer: Writer, threads: int, work: int, **extents: int) -> Iterat
     for task in each_task(writer, tasks, threads):
         start, stop = share(items, tasks, task)
         for item in writer.loop("item", stop, start):
-            yield unflatten(writer, item, **extents)
+            yield writer.unflatten(item, **extents)
 
 
 def each_task_with(
@@ -70,14 +62,14 @@ def each_task_with(
     counters = writer.scratch("counters", threads * _COUNTER_STRIDE, "int64")
     for owner in writer.loop("owner", threads):
         counters.store(owner * _COUNTER_STRIDE, share(tasks, threads, owner)[0])
-    for _ in writer.annotated("pragma_import_llvm", FETCH_INCREMENT):
+    with writer.annotated("pragma_import_llvm", FETCH_INCREMENT):
         for thread in writer.parallel("thread", threads):
             state = setup()
             for attempt in writer.loop("turn", threads):
                 owner = writer.let("owner", (thread + attempt) % threads)
                 claim = counters.address(owner * _COUNTER_STRIDE)
-                claimed = writer.register("claimed", fetch_increment(claim))
-                for _ in writer.repeat_while(claimed.value < share(tasks, threads, owner)[1]):
+                claimed = writer.variable("claimed", fetch_increment(claim))
+                with writer.repeat_while(claimed.value < share(tasks, threads, owner)[1]):
                     # Knowing that it is not negative lets the compiler divide by shifting.
                     yield writer.let("task", larger(claimed.value, 0)), state
                     claimed.set(fetch_increment(claim))

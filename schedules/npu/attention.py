@@ -10,12 +10,12 @@ from tilescout.backends.npu.keys import ELEMENT_BYTES
 from tilescout.backends.npu.target import Npu
 from tilescout.family import Knobs, Ranges, register
 from tilescout.intrinsics import npu
+from tilescout.ir.builder import ceil_div
 from tilescout.ops import Attention
 from tilescout.schedules.npu.blocking import NpuBlocking
 from tilescout.schedules.npu.family import NpuFamily, beyond_one_block
 from tilescout.schedules.npu.stages import GemmShape, GemmView, Stage, Stages, replace_loads, spatial_axes
 from tilescout.schedules.npu.tiling import map_to_cores, tile
-from tilescout.schedules.writer import ceil_div
 
 # The softmax's stages, in order. mixed_a holds the weights in the unit's type.
 _SOFTMAX = ("peak", "mixed_a", "total")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from tilescout.backends.npu.keys import ELEMENT_BYTES, Unit
 from tilescout.backends.npu.target import Npu
 from tilescout.family import Knobs
+from tilescout.ir.builder import ceil_div
 from tilescout.schedules.npu.stages import GemmShape
-from tilescout.schedules.writer import ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)

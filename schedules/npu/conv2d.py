@@ -9,12 +9,12 @@ from tilescout.backends.npu.keys import ELEMENT_BYTES
 from tilescout.backends.npu.target import Npu
 from tilescout.family import Knobs, register
 from tilescout.intrinsics.npu import unit_type
+from tilescout.ir.builder import ceil_div
 from tilescout.ops import Conv2d
 from tilescout.ops.conv2d import Convolution
 from tilescout.schedules.npu.contraction import ContractionFamily
 from tilescout.schedules.npu.family import beyond_one_block
 from tilescout.schedules.npu.stages import GemmShape, GemmView, Stages, compute, replace_loads
-from tilescout.schedules.writer import ceil_div
 
 ConvolutionT = TypeVar("ConvolutionT", bound=Convolution)
 

@@ -13,9 +13,9 @@ from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, WorkloadT
 from tilescout.intrinsics.npu import unit_type
+from tilescout.ir.builder import ceil_div
 from tilescout.schedules.npu.blocking import NpuBlocking, tiles_of
 from tilescout.schedules.npu.stages import GemmShape
-from tilescout.schedules.writer import ceil_div
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # A default is a coordinate descent, from a short and a long block of k. Knobs that interact move as a group.

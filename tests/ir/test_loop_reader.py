@@ -7,7 +7,7 @@ from tvm.s_tir import Schedule
 import tilescout as ts
 from tilescout.backends.npu.model.statements import statements
 from tilescout.ir.loops import LoopNest, identity
-from tilescout.schedules.writer import Writer
+from tilescout.schedules.cpu.writer import Writer
 
 
 def test_accesses_follow_their_loops_through_blocks():
@@ -30,8 +30,10 @@ def branching():
     out = writer.parameter(ts.workload("matmul:m=4,n=16,k=1").output)
     for row in writer.loop("row", 4):
         start = writer.let("start", row * 16)
-        for first in writer.cases(row < 1):
-            out.store(start, out.load(start + 8, 8, valid=3) if first else out.zeros(8))
+        with writer.when(row < 1):
+            out.store(start, out.load(start + 8, 8, valid=3))
+        with writer.otherwise():
+            out.store(start, out.zeros(8))
     return writer.function("main")
 
 

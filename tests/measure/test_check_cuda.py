@@ -13,8 +13,8 @@ import tilescout as ts
 from tilescout.backends.compiler import compile_program, write_program
 from tilescout.backends.cuda import toolchain
 from tilescout.backends.cuda.runner import CudaRunner
-from tilescout.deploy.artifact import numpy_type
 from tilescout.deploy.cuda import kernel, launch_plan
+from tilescout.ir.dtypes import numpy_type
 from tilescout.measure.runner import FULLY_CHECKED
 from tilescout.search.space import Space
 

@@ -11,8 +11,8 @@ import re
 import numpy as np
 from scipy.special import erf
 
-from tilescout.deploy.artifact import numpy_type
 from tilescout.deploy.cuda.launch_plan import Plan
+from tilescout.ir.dtypes import numpy_type
 from tilescout.schedules.cuda.common.writer import PLAN
 
 PTX_TYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "s8": "int8", "u8": "uint8", "s32": "int32"}

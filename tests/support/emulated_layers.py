@@ -5,10 +5,10 @@ import numpy as np
 from scipy import special
 
 import tilescout as ts
-from tilescout.deploy.artifact import numpy_type
 from tilescout.deploy.cuda.launch_plan import Plan
 from tilescout.graph.onnx.reader import OnnxFile
 from tilescout.graph.passes.optimise import optimised_graph
+from tilescout.ir.dtypes import numpy_type
 from tilescout.schedules.cuda.common.writer import PLAN
 from tilescout.schedules.cuda.simt.layers import layer_program
 

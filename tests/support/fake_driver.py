@@ -9,9 +9,10 @@ import weakref
 import numpy as np
 
 from tilescout.deploy import host
-from tilescout.deploy.artifact import Artifact, Operand
+from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.cuda import driver, launch_plan
 from tilescout.deploy.kernel import Kernel
+from tilescout.ir.operand import Operand
 
 SIZE = 8
 _SHARED_BYTES, _MAJOR, _MINOR = 97, 75, 76

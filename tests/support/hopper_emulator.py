@@ -15,7 +15,7 @@ import cuda_emulator
 import numpy as np
 from cuda_emulator import POISON, PTX_TYPES, SPACING, Grid, Instruction
 
-from tilescout.deploy.artifact import numpy_type
+from tilescout.ir.dtypes import numpy_type
 
 # A shared address holds the rank of a block of the cluster, plus one, above this many bits.
 RANK = 24

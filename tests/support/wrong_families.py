@@ -5,7 +5,7 @@ import math
 from tvm import te, tirx
 
 import tilescout as ts
-from tilescout.schedules.writer import Writer, module
+from tilescout.schedules.cpu.writer import Writer, module
 
 _FLOAT = "matmul:m=8,n=16,k=24"
 _BYTES = "matmul:m=64,n=64,k=64,dtype=int8,out_dtype=int8"
@@ -70,7 +70,7 @@ def _stray(work, fault):
     a, b, out = map(writer.parameter, (*work.inputs, work.output))
     zero = tirx.const(0, "float32")
     for place in writer.loop("place", work.output.size):
-        total = writer.register("total", out.load(place) if fault == "stale output" else zero)
+        total = writer.variable("total", out.load(place) if fault == "stale output" else zero)
         for term in writer.loop("term", work.k):
             total.set(total.value + a.load(place // work.n * work.k + term) * b.load(term * work.n + place % work.n))
         if fault == "read past an input":
@@ -85,7 +85,7 @@ def _stray(work, fault):
     if fault in strays:
         array, place = strays[fault]
         # TVM refuses a negative index that it can see.
-        array.store(writer.register("stray", place).value, zero)
+        array.store(writer.variable("stray", place).value, zero)
     return module(main=writer)
 
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from tilescout.deploy import host
 from tilescout.deploy.arrays import aligned_empty
-from tilescout.deploy.artifact import Operand
 from tilescout.errors import ArchiveError
+from tilescout.ir.operand import Operand
 from tilescout.version import VERSION, tvm_version
 
 FORMAT_VERSION = 1

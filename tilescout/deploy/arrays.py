@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.deploy.artifact import Operand, numpy_type
 from tilescout.deploy.cpu.runtime import ffi, runtime_function
 from tilescout.errors import OperandError
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.operand import Operand
 
 CACHE_LINE = 64
 _NOTHING = np.zeros(1, np.int64)

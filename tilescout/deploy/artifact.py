@@ -1,53 +1,10 @@
 """A compiled kernel as plain data: machine code, and what a caller must know to run it."""
 
 import dataclasses
-import math
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import numpy as np
-
-
-def numpy_type(name: str) -> np.dtype:
-    if name == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(name)
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """The values that an integer operand may hold."""
-
-    lowest: int
-    highest: int
-    # For a block table: entry j of a row is read only while j * step is below that row's value of operand `upto`.
-    upto: str | None = None
-    step: int = 1
-
-
-@dataclass(frozen=True)
-class Operand:
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    # A weight: a schedule may lay it out ahead of time.
-    constant: bool = False
-    bounds: Bounds | None = None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def bytes(self) -> int:
-        return self.size * numpy_type(self.dtype).itemsize
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        bounds = Bounds(**data["bounds"]) if data["bounds"] else None
-        return cls(data["name"], tuple(data["shape"]), data["dtype"], data["constant"], bounds)
+from tilescout.ir.operand import Operand
 
 
 @dataclass(frozen=True)

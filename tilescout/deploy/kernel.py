@@ -9,9 +9,11 @@ import numpy as np
 
 from tilescout.deploy import arrays, host
 from tilescout.deploy.archive import Archive
-from tilescout.deploy.artifact import Artifact, Operand, numpy_type
+from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.cpu import runtime
 from tilescout.errors import ArchiveError, OperandError, TargetError, suggest
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.operand import Operand
 
 
 class Kernel:

@@ -9,10 +9,10 @@ import numpy as np
 
 from tilescout.deploy import arrays, host
 from tilescout.deploy.archive import Archive
-from tilescout.deploy.artifact import numpy_type
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.deploy.model_plan import Place, Plan
 from tilescout.errors import ArchiveError, OperandError, TargetError, suggest
+from tilescout.ir.dtypes import numpy_type
 
 
 class Model:

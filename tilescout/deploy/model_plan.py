@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tilescout.deploy.artifact import Operand
+from tilescout.ir.operand import Operand
 
 
 @dataclass(frozen=True)

@@ -192,7 +192,7 @@ def write_timeline(explanation: Explanation, path: Path) -> None:
 
 def _steps(choice: Choice) -> list[str]:
     """The primitives that made the program. One that was written from its knobs has only its loops to show."""
-    from tilescout.schedules.writer import FLAT
+    from tilescout.schedules.cpu.writer import FLAT
 
     space, candidate = choice.space, choice.candidate
     if any(FLAT in function.attrs for function in choice.program.module.functions.values()):

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.deploy.artifact import numpy_type
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
+from tilescout.ir.dtypes import numpy_type
 
 # For each axis of a view's source: the axis of the view that walks it (None to stay put), the start and the step.
 Picks = tuple[tuple[int | None, int, int], ...]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.deploy.artifact import numpy_type
+from tilescout.ir.dtypes import numpy_type
 
 Shape = tuple[int, ...]
 

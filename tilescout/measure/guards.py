@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tilescout.deploy.artifact import Operand, numpy_type
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.operand import Operand
 
 # Bytes of 0xFF are NaN in every float type. Those of 0x7A are a large number in every type.
 NAN, LARGE = 0xFF, 0x7A

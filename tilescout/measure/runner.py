@@ -11,8 +11,10 @@ import numpy as np
 
 from tilescout.backends import Target
 from tilescout.deploy.arrays import as_numpy
-from tilescout.deploy.artifact import Artifact, Operand, numpy_type
+from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.kernel import Kernel
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.operand import Operand
 from tilescout.measure import guards, timing
 from tilescout.ops import Workload
 from tilescout.ops.corner import is_small

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.deploy.artifact import Bounds, Operand, numpy_type
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.operand import Bounds, Operand
 from tilescout.ops.fields import Converted, Flag, TypeName, choice, field, flag, real, whole, workload_class
 from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload
 

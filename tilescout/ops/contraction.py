@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tilescout.deploy.artifact import Bounds, Operand
+from tilescout.ir.operand import Bounds, Operand
 from tilescout.ops.activations import ACTIVATIONS
 from tilescout.ops.fields import Flag, TypeName, choice, field, flag, whole, workload_class
 from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.deploy.artifact import Operand
+from tilescout.ir.operand import Operand
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.fields import Converted, Pair, choice, field, sizes, spell, whole, workload_class
 

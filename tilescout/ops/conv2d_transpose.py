@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.deploy.artifact import Operand
+from tilescout.ir.operand import Operand
 from tilescout.ops.conv2d import Convolution
 from tilescout.ops.fields import Pair, field, sizes, spell, workload_class
 

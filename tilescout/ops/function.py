@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tilescout import ops
-from tilescout.deploy.artifact import Operand, numpy_type
 from tilescout.errors import WorkloadError
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.operand import Operand
 from tilescout.ops.fields import TypeName, field, workload_class
 from tilescout.ops.workload import EPSILON, Workload
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from tilescout.deploy.artifact import Operand
+from tilescout.ir.operand import Operand
 
 # ("load", dtype, number of the input), ("constant", dtype, repr of the value) or (operation, dtype, *formulas).
 Formula = tuple[Any, ...]

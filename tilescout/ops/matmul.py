@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.deploy.artifact import Operand
+from tilescout.ir.operand import Operand
 from tilescout.ops.block_float import MANTISSA_BITS, rounded
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.fields import Flag, choice, field, flag, whole, workload_class

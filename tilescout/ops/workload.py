@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from tilescout.deploy.artifact import Operand, numpy_type
 from tilescout.errors import WorkloadError, suggest
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.operand import Operand
 from tilescout.ops.fields import MOST_ELEMENTS, TypeName, spell, workload_class
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16")

@@ -11,15 +11,16 @@ from tvm import tirx
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
-from tilescout.intrinsics.vector import multiply_add, narrow, prefetch, shuffle, splat, sum_each
+from tilescout.intrinsics.cpu.vector import multiply_add, narrow, prefetch, sum_each
+from tilescout.ir.builder import Index, ceil_div, round_up, smaller
+from tilescout.ir.vectors import shuffle, splat
 from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.attention.heads import Heads
 from tilescout.schedules.cpu.attention.softmax import NO_PEAK, normaliser, weigh_row, weight
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.matrix import Matrix, fill_with, padded_stride
-from tilescout.schedules.cpu.tasks import each_item, each_task_with, unflatten, useful_threads
-from tilescout.schedules.writer import Index, ceil_div, round_up, smaller
+from tilescout.schedules.cpu.tasks import each_item, each_task_with, useful_threads
 
 _MOST_ROWS = 128
 
@@ -73,7 +74,7 @@ class Decode(Family[Attention, Cpu]):
 
         threads = useful_threads(target.threads, max(work.flops, 2 * work.bytes))
         for task, (queries, scores) in each_task_with(writer, tasks, threads, allocate):
-            sequence, kv_head, split = unflatten(writer, task, sequence=work.batch, kv_head=work.kv_heads, split=splits)
+            sequence, kv_head, split = writer.unflatten(task, sequence=work.batch, kv_head=work.kv_heads, split=splits)
             length = heads.length(sequence)
             part = _Part(heads, knobs, lanes, sequence, kv_head, length, queries, scores, states.at(task * rows, 0))
             part.start()
@@ -141,7 +142,7 @@ class _Part:
             for key in own:
                 self._fetch_ahead("k", key, work.dim)
             for top, _ in writer.pieces("row", self.rows, rows):
-                sums = [writer.register("sum", splat(0.0, lanes)) for _ in range(lanes)]
+                sums = [writer.variable("sum", splat(0.0, lanes)) for _ in range(lanes)]
                 for feature, valid in writer.pieces("feature", work.dim, lanes):
                     for lane, total in enumerate(sums):
                         query = self.queries.floats(top + lane // count, feature, lanes)
@@ -197,7 +198,7 @@ class _Part:
 def _merge(heads: Heads, parts: Matrix, splits: int, out: Matrix, lanes: int) -> None:
     """Bring one query's parts to their highest peak, add them, and divide by the sum of weights."""
     writer, peak = heads.writer, round_up(heads.work.v_dim, lanes)
-    highest, total = writer.register("highest", splat(NO_PEAK, 1)), writer.register("total", splat(0.0, 1))
+    highest, total = writer.variable("highest", splat(NO_PEAK, 1)), writer.variable("total", splat(0.0, 1))
     for part in writer.loop("part", splits):
         highest.set(tirx.max(parts.floats(part, peak), highest.value))
     for part in writer.loop("part", splits):
@@ -205,7 +206,7 @@ def _merge(heads: Heads, parts: Matrix, splits: int, out: Matrix, lanes: int) ->
         parts.store(part, peak, weight(writer.let, parts.floats(part, peak), highest.value))
         total.set(total.value + parts.floats(part, peak) * parts.floats(part, peak + 1))
     for feature, valid in writer.pieces("feature", heads.work.v_dim, lanes):
-        result = writer.register("result", splat(0.0, lanes))
+        result = writer.variable("result", splat(0.0, lanes))
         for part in writer.loop("part", splits):
             factor = splat(parts.floats(part, peak), lanes)
             result.set(multiply_add(factor, parts.floats(part, feature, lanes), result.value))

@@ -10,7 +10,9 @@ from tvm import tirx
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.elementary import LOG2_E, exp2
-from tilescout.intrinsics.vector import Expression, narrow, splat, transpose
+from tilescout.intrinsics.cpu.vector import narrow, transpose
+from tilescout.ir.builder import Index, Registers, ceil_div, larger, smaller
+from tilescout.ir.vectors import Expression, splat
 from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.attention.heads import HIDDEN, Heads
 from tilescout.schedules.cpu.attention.softmax import NO_PEAK, normaliser, weight
@@ -18,8 +20,8 @@ from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
 from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.matrix import Matrix, copy_rows, fill_with, pack_transposed
-from tilescout.schedules.cpu.tasks import each_task_with, unflatten, useful_threads
-from tilescout.schedules.writer import Index, Register, ceil_div, index, larger, smaller
+from tilescout.schedules.cpu.tasks import each_task_with, useful_threads
+from tilescout.schedules.cpu.writer import index
 
 
 def _tiles(work: Attention, target: Cpu) -> TileSpace:
@@ -68,9 +70,9 @@ class Fused(Family[Attention, Cpu]):
         for task, state in each_task_with(writer, tasks, threads, lambda: _State.allocate(heads, knobs, width)):
             # Neighbouring tasks share their transposed mask if there is one, and else their keys.
             if work.mask:
-                sequence, panel, head = unflatten(writer, task, sequence=work.batch, panel=panels, head=work.heads)
+                sequence, panel, head = writer.unflatten(task, sequence=work.batch, panel=panels, head=work.heads)
             else:
-                sequence, head, panel = unflatten(writer, task, sequence=work.batch, head=work.heads, panel=panels)
+                sequence, head, panel = writer.unflatten(task, sequence=work.batch, head=work.heads, panel=panels)
             for queries in writer.lengths(panel, work.q_len, width):
                 _Panel(heads, state, knobs, target.lanes, sequence, head, panel * width, queries).attend()
         return heads.program()
@@ -86,7 +88,7 @@ class _State:
     # Its rows are the peak, the sum of weights, the peak with this block, and the factor from the old to the new.
     softmax: Matrix
     mask: Matrix | None
-    mask_start: Register
+    mask_start: Registers
     # A block of keys or values as dense float32, where they are stored otherwise.
     block: Matrix | None
 
@@ -104,7 +106,7 @@ class _State:
             matrix("results", work.v_dim),
             matrix("softmax", 4),
             matrix("mask", work.kv_len) if work.mask else None,
-            writer.register("mask_start", -1),
+            writer.variable("mask_start", -1),
             matrix("block", knobs["key_block"], max(work.dim, work.v_dim)) if copied else None,
         )
 
@@ -151,7 +153,7 @@ class _Panel:
         pack_transposed(writer, scaled, state.queries, work.dim, self.queries, self.lanes)
         if state.mask:
             start = index(self.sequence * work.q_len + self.first)
-            for _ in writer.when(tirx.NE(state.mask_start.value, start)):
+            with writer.when(tirx.NE(state.mask_start.value, start)):
                 state.mask_start.set(start)
 
                 def mask(query: Index, key: Index, count: int) -> Expression:
@@ -190,7 +192,7 @@ class _Panel:
                 mask = state.mask.floats(start + own[row], vector * lanes, lanes)
                 tile[row, vector] = self.heads.masked(tile[row, vector], mask)
             seen_by_all = self.heads.visible(length, self.first) - start
-            for _ in writer.when(work.causal and own[-1] >= seen_by_all):
+            with writer.when(bool(work.causal) and own[-1] >= seen_by_all):
                 for row, vector in tile.indices():
                     last_blind = index(own[row] - seen_by_all - vector * lanes).astype("int32")
                     sees = tirx.Ramp(0, 1, lanes) > splat(last_blind, lanes)
@@ -210,7 +212,7 @@ class _Panel:
             factor = self._weight(softmax.floats(_PEAK, column, lanes), peak)
             softmax.store(_FACTOR, column, factor)
             softmax.store(_PEAK, column, peak)
-            totals.append(writer.register("total", softmax.floats(_TOTAL, column, lanes) * factor))
+            totals.append(writer.variable("total", softmax.floats(_TOTAL, column, lanes) * factor))
         for key in writer.loop("key", keys):
             for column, peak, total in zip(self._columns, peaks, totals, strict=True):
                 weights = self._weight(scores.floats(key, column, lanes), peak)

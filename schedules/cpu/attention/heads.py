@@ -3,10 +3,12 @@
 import math
 
 from tilescout.family import Program
-from tilescout.intrinsics.vector import Expression, constant_like, convert, splat, widen
+from tilescout.intrinsics.cpu.vector import widen
+from tilescout.ir.builder import Index, select
+from tilescout.ir.vectors import Expression, constant_like, convert, splat
 from tilescout.ops.attention import FILL, Attention
-from tilescout.schedules.cpu.matrix import Matrix, select
-from tilescout.schedules.writer import Index, Writer, module
+from tilescout.schedules.cpu.matrix import Matrix
+from tilescout.schedules.cpu.writer import Writer, module
 
 HIDDEN = float("-inf")
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
-from tilescout.intrinsics.vector import narrow, splat
+from tilescout.intrinsics.cpu.vector import narrow
+from tilescout.ir.builder import Index
+from tilescout.ir.vectors import splat
 from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.attention.heads import Heads
 from tilescout.schedules.cpu.attention.softmax import NO_PEAK, normaliser, weigh_row
@@ -14,7 +16,6 @@ from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand, MicroPanel, P
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, pack_panel, padded_stride
 from tilescout.schedules.cpu.tasks import each_item
-from tilescout.schedules.writer import Index
 
 # Past this the scores leave any cache, and the search has nothing to gain for the memory.
 _MOST_SCORE_BYTES = 256 << 20

@@ -4,10 +4,12 @@ import numpy as np
 from tvm import tirx
 
 from tilescout.intrinsics.cpu.elementary import LOG2_E, exp2
-from tilescout.intrinsics.vector import Expression, Let, constant_like, reduce_lanes, splat
+from tilescout.intrinsics.cpu.vector import reduce_lanes
+from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.vectors import Expression, Let, constant_like, splat
 from tilescout.schedules.cpu.attention.heads import HIDDEN
 from tilescout.schedules.cpu.matrix import Matrix
-from tilescout.schedules.writer import Index, Writer, ceil_div
+from tilescout.schedules.cpu.writer import Writer
 
 # The peak before any score. It is finite, so that a hidden score's distance from it is -inf and not NaN.
 NO_PEAK = float(np.finfo(np.float32).min)
@@ -27,7 +29,7 @@ def weigh_row(
 ) -> tuple[Expression, Expression]:
     """Turn a row of scores, padded to whole vectors, into weights. Gives the new peak and the weights' sum."""
     array, vectors = row.array, ceil_div(keys, lanes)
-    highest = writer.register("highest", splat(peak, lanes))
+    highest = writer.variable("highest", splat(peak, lanes))
     for vector in writer.loop("vector", vectors):
         place = row.start + vector * lanes
         shown = tirx.Ramp(0, 1, lanes) < splat(writer.let("shown", _as_int32(visible - vector * lanes)), lanes, "int32")
@@ -35,7 +37,7 @@ def weigh_row(
         array.store(place, score)
         highest.set(tirx.max(score, highest.value))
     peak = writer.let("peak", reduce_lanes(writer.let, highest.value, tirx.max))
-    total = writer.register("total", splat(0.0, lanes))
+    total = writer.variable("total", splat(0.0, lanes))
     for vector in writer.loop("vector", vectors):
         place = row.start + vector * lanes
         weights = writer.let("weights", weight(writer.let, array.load(place, lanes), splat(peak, lanes)))

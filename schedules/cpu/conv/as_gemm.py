@@ -4,7 +4,8 @@ from abc import abstractmethod
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Knobs, Program, Ranges
-from tilescout.intrinsics.vector import Expression
+from tilescout.ir.builder import Index, ceil_div, select, smaller
+from tilescout.ir.vectors import Expression
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, GemmFamily
@@ -12,9 +13,7 @@ from tilescout.schedules.cpu.gemm.contraction import Frame
 from tilescout.schedules.cpu.gemm.loop_nest import OperandA, write_gemm
 from tilescout.schedules.cpu.gemm.packed_weights import PackedWeights, unit_for
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
-from tilescout.schedules.cpu.matrix import select
-from tilescout.schedules.cpu.tasks import unflatten
-from tilescout.schedules.writer import Array, Index, Writer, ceil_div, smaller
+from tilescout.schedules.cpu.writer import Array, Writer
 
 # A run of this many k steps hides its loop's overhead. Joining longer ones would only make the cache blocks coarse.
 _LONG_RUN = 128
@@ -46,13 +45,13 @@ class CpuConvGemm:
     def origin(self, group: Index, pixel: Index) -> Index:
         """Where an output pixel's window starts in the image."""
         work = self.work
-        image, row, column = unflatten(self.writer, pixel, image=work.n, row=work.out_h, column=work.out_w)
+        image, row, column = self.writer.unflatten(pixel, image=work.n, row=work.out_h, column=work.out_w)
         return self.writer.let("corner", self.image.offset(image, row * work.stride[0], column * work.stride[1], group))
 
     def run_start(self, run: Index) -> Index:
         """The offset of a run from its window's origin."""
         rows, dilation = self.work.kernel[0], self.work.dilation
-        row, column = unflatten(self.writer, run, tap_row=rows, tap_column=self.runs // rows)
+        row, column = self.writer.unflatten(run, tap_row=rows, tap_column=self.runs // rows)
         return self.writer.let("run_start", self.image.offset(0, row * dilation[0], column * dilation[1]))
 
     def _pack(self, writer: Writer, weight: Array, packed: Array) -> None:

@@ -6,13 +6,15 @@ from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.intrinsics.cpu.multiply_add import MultiplyAdd
-from tilescout.intrinsics.vector import Expression, convert, splat, transpose, widen
+from tilescout.intrinsics.cpu.vector import transpose, widen
+from tilescout.ir.builder import Index, both, ceil_div, round_up
+from tilescout.ir.vectors import Expression, convert, splat
 from tilescout.ops.conv2d import Convolution
 from tilescout.schedules.cpu.gemm.contraction import Frame
 from tilescout.schedules.cpu.gemm.packed_weights import activation_offset
 from tilescout.schedules.cpu.matrix import along_row, fill_with, padded_stride
 from tilescout.schedules.cpu.tasks import each_item
-from tilescout.schedules.writer import Array, Index, both, ceil_div, round_up
+from tilescout.schedules.cpu.writer import Array
 
 _NO_PAD = (0, 0, 0, 0)
 # Moving an element takes about as long as this many operations of a register tile.
@@ -92,15 +94,13 @@ def read_image(
 
     for image, row in each_item(writer, target.threads, _MOVE_COST * size, image=work.n, row=height):
         start = writer.let("row_start", copy.offset(image, row, 0))
-        for inside in writer.cases(both(row >= pad[0], row < pad[0] + work.h) if pad[0] or pad[2] else True):
-            if not inside:
-                fill_padding(start, width)
-                continue
+        with writer.when(both(row >= pad[0], row < pad[0] + work.h) if pad[0] or pad[2] else True):
             fill_padding(start, pad[1])
             fill_padding(start + (pad[1] + work.w) * copy.pixel_stride, pad[3])
-            (copy_row if work.layout == "nhwc" else transpose_row)(
-                image, row - pad[0], start + pad[1] * copy.pixel_stride
-            )
+            move_row = copy_row if work.layout == "nhwc" else transpose_row
+            move_row(image, row - pad[0], start + pad[1] * copy.pixel_stride)
+        with writer.otherwise():
+            fill_padding(start, width)
     return copy
 
 
@@ -135,6 +135,6 @@ class ChannelsLastOutput:
                 ]
                 for lane, accumulator in enumerate(transpose(writer.let, square)[: work.oc]):
                     channel = down * lanes + lane
-                    for _ in writer.when(lane < (work.oc % lanes or lanes) or channel < work.oc):
+                    with writer.when(lane < (work.oc % lanes or lanes) or channel < work.oc):
                         offset = (image * work.oc + channel) * self._pixels + across * lanes
                         self._frame.epilogue.store_pixels(accumulator, offset, channel, pixels)

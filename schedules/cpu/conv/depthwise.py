@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 
 from tilescout.backends.cpu.target import Cpu
-from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
-from tilescout.intrinsics.vector import Expression, convert, multiply_add, splat, widen
+from tilescout.intrinsics.cpu.vector import multiply_add, widen
+from tilescout.ir.builder import Index, ceil_div, larger, round_up, select, smaller
+from tilescout.ir.operand import Operand
+from tilescout.ir.vectors import Expression, convert, splat
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.gemm.contraction import Frame
-from tilescout.schedules.cpu.matrix import select
 from tilescout.schedules.cpu.tasks import each_item
-from tilescout.schedules.writer import Array, Index, Writer, ceil_div, larger, round_up, smaller
+from tilescout.schedules.cpu.writer import Array, Writer
 
 
 @register
@@ -54,7 +55,7 @@ class CpuDepthwise(Family[Conv2d, Cpu]):
         def convolve(
             image: Index, row: Index, column: Index, pixels: int, edge: bool, channel: Index, valid: int
         ) -> None:
-            accumulators = [writer.register("accumulator", splat(0, lanes, work.sum_dtype)) for _ in range(pixels)]
+            accumulators = [writer.variable("accumulator", splat(0, lanes, work.sum_dtype)) for _ in range(pixels)]
             top, left = row * work.stride[0] - work.pad[0], column * work.stride[1] - work.pad[1]
             for tap_row in writer.loop("tap_row", *_taps_inside(work, 0, top)):
                 start = writer.let("start", source.offset(image, top + tap_row * work.dilation[0], left) + channel)

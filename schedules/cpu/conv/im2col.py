@@ -2,12 +2,12 @@
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Knobs, Ranges, register
+from tilescout.ir.builder import Index, smaller
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.as_gemm import ConvGemmFamily, CpuConvGemm, gemm_of
 from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand, MicroPanel, PackedOperand
 from tilescout.schedules.cpu.matrix import Matrix, along_row, padded_stride
 from tilescout.schedules.cpu.tasks import each_item
-from tilescout.schedules.writer import Index, smaller
 
 _MOST_COLUMN_BYTES = 256 << 20
 

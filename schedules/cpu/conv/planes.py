@@ -7,17 +7,19 @@ offset from the output pixel, so a vector may run on from one row into the next.
 from functools import cached_property
 
 from tilescout.backends.cpu.target import Cpu
-from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
-from tilescout.intrinsics.vector import shuffle, splat, widen
+from tilescout.intrinsics.cpu.vector import widen
+from tilescout.ir.builder import Index, both, ceil_div, smaller
+from tilescout.ir.operand import Operand
+from tilescout.ir.vectors import shuffle, splat
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
 from tilescout.schedules.cpu.gemm.contraction import Frame
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.matrix import Matrix, along_row, fill_with, padded_stride, prefetch_block
-from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten, useful_threads
-from tilescout.schedules.writer import Array, Index, Writer, both, ceil_div, smaller
+from tilescout.schedules.cpu.tasks import each_task_with, share, useful_threads
+from tilescout.schedules.cpu.writer import Array, Writer
 
 _MOST_BAND_BYTES = 32 << 20
 # Taps are written out one by one up to this many, and beyond it a row of them at a time.
@@ -55,14 +57,15 @@ class Band:
             for line in writer.loop("line", self.height * down):
                 row = writer.let("row", first_row * down + line - work.pad[0])
                 to = channel * self.channel_stride + line % down * across * self.plane + line // down * self.pitch
-                for inside in writer.cases(both(row >= 0, row < work.h)):
+                with writer.when(both(row >= 0, row < work.h)):
                     for phase, (first, column, length) in enumerate(self._phases):
                         end = writer.let("to", to + phase * self.plane + first)
-                        if inside:
-                            begin = writer.let("from", start + (channel * work.h + row) * work.w + column)
-                            _copy_strided(writer, source, begin, across, copy, end, length, lanes)
-                        else:
-                            fill_with(writer, copy, end, length, splat(0.0, 1), lanes)
+                        begin = writer.let("from", start + (channel * work.h + row) * work.w + column)
+                        _copy_strided(writer, source, begin, across, copy, end, length, lanes)
+                with writer.otherwise():
+                    for phase, (first, _, length) in enumerate(self._phases):
+                        end = writer.let("to", to + phase * self.plane + first)
+                        fill_with(writer, copy, end, length, splat(0.0, 1), lanes)
 
     @cached_property
     def _phases(self) -> list[tuple[int, int, int]]:
@@ -167,7 +170,7 @@ class PlanesConv(Family[Conv2d, Cpu]):
         extents = {"image": work.n, "group": work.groups, "band": band.count, "part": parts}
         tasks, threads = work.n * work.groups * band.count * parts, useful_threads(target.threads, work.flops)
         for task, (copy, results) in each_task_with(writer, tasks, threads, allocate):
-            image, group, number, part = unflatten(writer, task, **extents)
+            image, group, number, part = writer.unflatten(task, **extents)
             top = writer.let("top", number * band.rows)
             band.fill(
                 writer,

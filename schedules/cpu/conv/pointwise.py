@@ -3,6 +3,7 @@
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
 from tilescout.family import Knobs, Program, Ranges, register
+from tilescout.ir.builder import Index
 from tilescout.ops import Matmul
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, GemmFamily
@@ -11,7 +12,6 @@ from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand, MicroPanel, P
 from tilescout.schedules.cpu.gemm.packed import PackedMatmul, gemm_of, write_matmul
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, pack_panel
-from tilescout.schedules.writer import Index
 
 _EPILOGUE = ("dtype", "out_dtype", "bias", "act", "residual", "zero_point", "out_zero_point", "narrow_weights")
 

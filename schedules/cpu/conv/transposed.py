@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Knobs, Program, register
-from tilescout.intrinsics.vector import Expression, splat
+from tilescout.ir.builder import Index, both, ceil_div, equal
+from tilescout.ir.vectors import Expression, splat
 from tilescout.ops.conv2d_transpose import Conv2dTranspose
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, GemmFamily
@@ -17,7 +18,7 @@ from tilescout.schedules.cpu.gemm.packed_weights import PackedWeights, unit_for
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, padded_stride
 from tilescout.schedules.cpu.tasks import each_item
-from tilescout.schedules.writer import Array, Index, Writer, both, ceil_div, equal
+from tilescout.schedules.cpu.writer import Array, Writer
 
 
 @register
@@ -61,7 +62,7 @@ class Col2im(GemmFamily[Conv2dTranspose]):
         extents = {"image": work.n, "row": work.out_h, "column": work.out_w, "group": work.groups}
         for number, row, column, group in each_item(writer, target.threads, 16 * work.output.size, **extents):
             for channel, valid in writer.pieces("channel", work.group_oc, lanes):
-                accumulator = writer.register("accumulator", splat(0, lanes, work.sum_dtype))
+                accumulator = writer.variable("accumulator", splat(0, lanes, work.sum_dtype))
                 for tap_row, source_row in _sources(writer, work, 0, row):
                     for tap, source_column in _sources(writer, work, 1, column):
                         pixel = group * gemm.m + (number * work.h + source_row) * work.w + source_column
@@ -78,5 +79,5 @@ def _sources(writer: Writer, work: Conv2dTranspose, axis: int, position: Index) 
     stride = work.stride[axis]
     for tap in writer.loop("tap", work.kernel[axis]):
         reach = writer.let("reach", position + work.pad[axis] - tap * work.dilation[axis])
-        for _ in writer.when(both(reach >= 0, equal(reach % stride, 0), reach < (work.h, work.w)[axis] * stride)):
+        with writer.when(both(reach >= 0, equal(reach % stride, 0), reach < (work.h, work.w)[axis] * stride)):
             yield tap, reach // stride

@@ -8,10 +8,12 @@ import itertools
 import math
 
 from tilescout.backends.cpu.target import Cpu
-from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
-from tilescout.intrinsics.vector import Expression, splat, widen
+from tilescout.intrinsics.cpu.vector import widen
+from tilescout.ir.builder import Index, both, ceil_div, larger, round_up, select, smaller
+from tilescout.ir.operand import Operand
+from tilescout.ir.vectors import Expression, splat
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastImage, ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.conv.winograd_transforms import SIZES, Transforms
@@ -19,9 +21,9 @@ from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
 from tilescout.schedules.cpu.gemm.contraction import Frame
 from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel, prefetch_slice
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
-from tilescout.schedules.cpu.matrix import Matrix, padded_stride, select
-from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten, useful_threads
-from tilescout.schedules.writer import Array, Index, Writer, both, ceil_div, larger, round_up, smaller
+from tilescout.schedules.cpu.matrix import Matrix, padded_stride
+from tilescout.schedules.cpu.tasks import each_task_with, share, useful_threads
+from tilescout.schedules.cpu.writer import Array, Writer
 
 # With fewer channels the transforms outweigh the GEMMs; with more, the check could miss a dropped term.
 _CHANNELS = range(8, 4097)
@@ -52,11 +54,11 @@ class Patches:
 
     def pixels(self, writer: Writer, patch: Index, extra: int = 0) -> tuple[Index, list[Index], list[Index]]:
         """A patch's image, rows and columns in the output, with `extra` more of each."""
-        image, *indices = unflatten(writer, patch, **self._extents)
+        image, *indices = writer.unflatten(patch, **self._extents)
 
         def along(phase: Index, step: Index, dilation: int) -> list[Index]:
             # Through a register, which TVM's simplifier does not look behind: it would take seconds over the divisions.
-            first = writer.let("first", writer.register("first", phase + step * self.size * dilation).value)
+            first = writer.let("first", writer.variable("first", phase + step * self.size * dilation).value)
             return [first + each * dilation for each in range(self.size + extra)]
 
         rows, columns = map(along, indices[:2], indices[2:], self.work.dilation)
@@ -147,7 +149,7 @@ class Winograd(Family[Conv2d, Cpu]):
 
         tasks = patches.blocks * patches.parts
         for task, (inputs, products) in each_task_with(writer, tasks, patches.threads, allocate):
-            block, part = unflatten(writer, task, block=patches.blocks, part=patches.parts)
+            block, part = writer.unflatten(task, block=patches.blocks, part=patches.parts)
             first, last = (writer.let("strip", each) for each in share(patches.strips, patches.blocks, block))
             count = writer.let("count", smaller(last * patches.rows, patches.count) - first * patches.rows)
             for slot in writer.loop("slot", count):
@@ -232,5 +234,5 @@ def _transform_output(
     for valid in writer.lengths(channel // lanes, work.oc, lanes):
         for row, line in zip(rows, outputs, strict=True):
             for column, value in zip(columns, line, strict=True):
-                for _ in writer.when(both(row < work.out_h, column < work.out_w)):
+                with writer.when(both(row < work.out_h, column < work.out_w)):
                     output.store(value, (image * work.out_h + row) * work.out_w + column, channel, valid)

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.polynomial import polynomial
 
-from tilescout.intrinsics.vector import Expression, Let, constant_like, multiply_add
+from tilescout.intrinsics.cpu.vector import multiply_add
+from tilescout.ir.vectors import Expression, Let, constant_like
 
 # Points whose product is 1 keep the coefficients close in size, and round less than the usual 1 and 2.
 _PAIRS = {2: (1.0,), 4: (2 / 3, 3 / 2)}

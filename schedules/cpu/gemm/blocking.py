@@ -9,9 +9,9 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Ranges, WorkloadT
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd
+from tilescout.ir.builder import ceil_div, round_up
 from tilescout.schedules.cpu.gemm.register_tile import TileSpace
 from tilescout.schedules.cpu.tasks import useful_threads
-from tilescout.schedules.writer import ceil_div, round_up
 
 # A thread's packing buffers and partial sums stay under this, whatever the knobs.
 _MOST_SCRATCH_BYTES = 32 << 20

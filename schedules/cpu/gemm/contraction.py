@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 
-from tilescout.deploy.artifact import Operand
 from tilescout.family import Program
 from tilescout.intrinsics.cpu.multiply_add import MultiplyAdd
-from tilescout.intrinsics.vector import Expression, constant_like, convert, widen
+from tilescout.intrinsics.cpu.vector import widen
+from tilescout.ir.operand import Operand
+from tilescout.ir.vectors import Expression, constant_like, convert
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cpu.gemm.epilogue import Epilogue
 from tilescout.schedules.cpu.gemm.packed_weights import activation_offset
-from tilescout.schedules.writer import Array, Writer, module
+from tilescout.schedules.cpu.writer import Array, Writer, module
 
 # Writes the statements that pack the caller's weights (the first array) into their layout (the second).
 Pack = Callable[[Writer, Array, Array], None]

@@ -5,13 +5,14 @@ import operator
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
-from tilescout.intrinsics.vector import multiply_add, reduce_lanes, splat
+from tilescout.intrinsics.cpu.vector import multiply_add, reduce_lanes
+from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.vectors import splat
 from tilescout.ops import Matmul
 from tilescout.schedules.cpu.gemm.contraction import Frame
 from tilescout.schedules.cpu.gemm.packed import gemm_of, matrix_a, matrix_b
 from tilescout.schedules.cpu.matrix import Matrix
-from tilescout.schedules.cpu.tasks import each_task, share, unflatten
-from tilescout.schedules.writer import Index, ceil_div
+from tilescout.schedules.cpu.tasks import each_task, share
 
 _THIN = 16
 # A b this narrow is worth transposing first.
@@ -68,7 +69,7 @@ class DotMatmul(Family[Matmul, Cpu]):
         threads = gemm_of(work, target).threads
         parts = max(1, min(counts[long], ceil_div(threads * knobs["tasks_per_thread"], max(work.batches, 1))))
         for task in each_task(writer, work.batches * parts, threads):
-            batch, part = unflatten(writer, task, batch=work.batches, part=parts)
+            batch, part = writer.unflatten(task, batch=work.batches, part=parts)
             start, stop = share(counts[long], parts, part)
             for outer in writer.loop("outer", stop, start):
                 for inner in writer.loop("inner", counts[1 - long]):
@@ -90,7 +91,7 @@ class DotMatmul(Family[Matmul, Cpu]):
     ) -> dict[tuple[int, int], Index]:
         writer = frame.writer
         zero = splat(0.0, lanes)
-        accumulators = {(i, j): writer.register("accumulator", zero) for i in range(rows) for j in range(columns)}
+        accumulators = {(i, j): writer.variable("accumulator", zero) for i in range(rows) for j in range(columns)}
         for k_index, valid in writer.pieces("term", frame.work.terms, lanes):
             # LLVM merges the repeated loads, and keeps each where it is first needed.
             for i, j in sorted(accumulators, key=lambda pair: pair if rows >= columns else pair[::-1]):

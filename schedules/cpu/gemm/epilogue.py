@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from tilescout.intrinsics.cpu import elementary
+from tilescout.intrinsics.cpu.vector import narrow, widen
 from tilescout.intrinsics.requantise import requantise
-from tilescout.intrinsics.vector import Expression, Let, convert, lanes_of, narrow, splat, widen
+from tilescout.ir.builder import Index
+from tilescout.ir.vectors import Expression, Let, convert, lanes_of, splat
 from tilescout.ops.activations import form_of
 from tilescout.ops.contraction import BYTE_TYPES, Contraction
-from tilescout.schedules.writer import Array, Index, Writer
+from tilescout.schedules.cpu.writer import Array, Writer
 
 _ACTIVATIONS: dict[str, Callable[[Let, Expression], Expression]] = {
     "none": lambda let, value: value,

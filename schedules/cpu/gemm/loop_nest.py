@@ -7,12 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilescout.family import Knobs
+from tilescout.ir.builder import Index, select, smaller
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, GemmGrid
 from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel, prefetch_slice
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
-from tilescout.schedules.cpu.matrix import Matrix, padded_stride, prefetch_block, select
-from tilescout.schedules.cpu.tasks import each_task_with, share, unflatten
-from tilescout.schedules.writer import Array, Index, Writer, smaller
+from tilescout.schedules.cpu.matrix import Matrix, padded_stride, prefetch_block
+from tilescout.schedules.cpu.tasks import each_task_with, share
+from tilescout.schedules.cpu.writer import Array, Writer, index
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class _GemmNest:
     def write(self) -> None:
         writer, gemm, grid = self.writer, self.gemm, self.grid
         for task, partials in each_task_with(writer, grid.tasks, gemm.threads, self._allocate):
-            batch, across, down = unflatten(writer, task, batch=gemm.batches, across=grid.across, down=grid.down)
+            batch, across, down = writer.unflatten(task, batch=gemm.batches, across=grid.across, down=grid.down)
             self.strips.assign(writer, grid.strips, grid.down, down)
             self.panels.assign(writer, grid.panels, grid.across, across)
             for k_block in writer.loop("step_block", grid.k_blocks):
@@ -193,16 +194,15 @@ class _GemmNest:
         if partial is None:
             self.store(tile, *position)
             return
-        offsets = {index: partial.offset(number, 0) for number, index in enumerate(tile.indices())}
-        for _ in self.writer.when(k_block > 0):
-            for index, offset in offsets.items():
-                tile[index] += partial.array.load(offset, tile.lanes)
-        for more in self.writer.cases(k_block < self.grid.k_blocks - 1):
-            if more:
-                for index, offset in offsets.items():
-                    partial.array.store(offset, tile[index])
-            else:
-                self.store(tile, *position)
+        offsets = {key: partial.offset(number, 0) for number, key in enumerate(tile.indices())}
+        with self.writer.when(k_block > 0):
+            for key, offset in offsets.items():
+                tile[key] += partial.array.load(offset, tile.lanes)
+        with self.writer.when(k_block < self.grid.k_blocks - 1):
+            for key, offset in offsets.items():
+                partial.array.store(offset, tile[key])
+        with self.writer.otherwise():
+            self.store(tile, *position)
 
     def _next_panel(self, strip: MicroPanel, panel: MicroPanel, k_block: Index) -> Matrix | None:
         """This strip's slice of the panel that replaces this one in the cache: the same task's, or the next task's."""
@@ -211,8 +211,10 @@ class _GemmNest:
         grid, first, count = self.grid, self.panels.first, self.panels.count
         same_k = False if self.by_rows else panel.number + 1 < first + count
         more_k = k_block < grid.k_blocks - 1
-        number = select(same_k, panel.number + 1, (panel.number if self.by_rows else first) + select(more_k, 0, count))
-        k_start = select(same_k, panel.k_start, select(more_k, panel.k_start + grid.block_steps, 0))
+        number = select(
+            same_k, panel.number + 1, (panel.number if self.by_rows else first) + select(more_k, index(0), count)
+        )
+        k_start = select(same_k, panel.k_start, select(more_k, panel.k_start + grid.block_steps, index(0)))
         following = self.b.view(MicroPanel(panel.batch, number, k_start, 0))
         return prefetch_slice(following, grid.block_steps, grid.block_strips, strip.number - self.strips.first)
 
@@ -220,7 +222,7 @@ class _GemmNest:
         if self.output is None:
             return
         gemm, grid = self.gemm, self.grid
-        for _ in self.writer.when(k_block >= grid.k_blocks - 1):
+        with self.writer.when(k_block >= grid.k_blocks - 1):
             # For an output that fits L2 it is a loss.
             if 4 * gemm.batches * gemm.m * gemm.n > gemm.threads * gemm.target.l2_bytes:
                 prefetch_block(self.writer, self.output(batch).at(row, column), grid.rows, grid.width + 1)

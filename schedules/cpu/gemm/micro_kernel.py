@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from tilescout.deploy.artifact import numpy_type
 from tilescout.family import Knobs
-from tilescout.intrinsics.vector import Expression, prefetch
+from tilescout.intrinsics.cpu.vector import prefetch
+from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.vectors import Expression
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix
-from tilescout.schedules.writer import Index, Writer, ceil_div
+from tilescout.schedules.cpu.writer import Writer
 
 _LINE_BYTES = 64
 

@@ -2,6 +2,7 @@
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Knobs, Program, Ranges, register
+from tilescout.ir.builder import Index, ceil_div, smaller
 from tilescout.ops import Matmul
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, GemmFamily
@@ -10,7 +11,7 @@ from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand, MicroPanel, P
 from tilescout.schedules.cpu.gemm.packed_weights import PackedWeights, activation_offset, unit_for
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, along_row, pack_panel
-from tilescout.schedules.writer import Array, Index, ceil_div, smaller
+from tilescout.schedules.cpu.writer import Array
 
 
 def gemm_of(work: Matmul, target: Cpu) -> CpuGemm:

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
-from tilescout.deploy.artifact import Operand
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd, integer_unit
-from tilescout.intrinsics.vector import Expression, bits_as, convert, splat
+from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.operand import Operand
+from tilescout.ir.vectors import Expression, bits_as, convert, splat
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, pack_panel
-from tilescout.schedules.cpu.tasks import each_task, unflatten, useful_threads
-from tilescout.schedules.writer import Array, Index, Writer, ceil_div
+from tilescout.schedules.cpu.tasks import each_task, useful_threads
+from tilescout.schedules.cpu.writer import Array, Writer
 
 
 def unit_for(work: Contraction, target: Cpu) -> MultiplyAdd:
@@ -137,4 +138,4 @@ class PackedWeights:
         panels = ceil_div(self.n, self.width)
         threads = useful_threads(self.target.threads, 8 * self.batches * self.k * self.n)
         for task in each_task(writer, self.batches * panels, threads):
-            yield unflatten(writer, task, batch=self.batches, panel=panels)
+            yield writer.unflatten(task, batch=self.batches, panel=panels)

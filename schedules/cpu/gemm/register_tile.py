@@ -7,8 +7,9 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
 from tilescout.family import Knobs, Ranges
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd
-from tilescout.intrinsics.vector import Expression, splat
-from tilescout.schedules.writer import Writer, ceil_div
+from tilescout.ir.builder import ceil_div
+from tilescout.ir.vectors import Expression, splat
+from tilescout.schedules.cpu.writer import Writer
 
 # Two multiply-adds start in a cycle and take four to finish, so fewer accumulators than this leave a unit idle.
 MIN_ACCUMULATORS = 8
@@ -25,7 +26,7 @@ class RegisterTile:
         # The number of columns in each vector: all its lanes, except perhaps in the last.
         self.widths = [min(lanes, columns - start) for start in range(0, columns, lanes)]
         zero = splat(0, lanes, unit.accumulator_dtype)
-        self._accumulators = [[writer.register("accumulator", zero) for _ in self.widths] for _ in range(rows)]
+        self._accumulators = [[writer.variable("accumulator", zero) for _ in self.widths] for _ in range(rows)]
 
     def __getitem__(self, index: tuple[int, int]) -> Expression:
         return self._accumulators[index[0]][index[1]].value

@@ -8,13 +8,15 @@ from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.intrinsics.cpu import elementary
-from tilescout.intrinsics.vector import Expression, Let, constant_like, convert, narrow, shuffle, splat, widen
+from tilescout.intrinsics.cpu.vector import narrow, widen
+from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.vectors import Expression, Let, constant_like, convert, shuffle, splat
 from tilescout.ops.layers import Concat, Elementwise, Gather, Scatter
 from tilescout.schedules.cpu.matrix import along_row
 from tilescout.schedules.cpu.tasks import each_item
+from tilescout.schedules.cpu.writer import Array, Writer
 from tilescout.schedules.formula import HALVES, clamped, expression, working_type
 from tilescout.schedules.reduction import COMBINE
-from tilescout.schedules.writer import Array, Index, Writer, ceil_div
 
 # A long row is cut into runs of this many elements, so that threads can share it.
 _RUN = 4096
@@ -30,7 +32,7 @@ def write_elementwise(writer: Writer, layer: Elementwise, target: Cpu, *arrays: 
 
     def let(name: str, value: Expression) -> Expression:
         # Not `writer.let`: TVM analyses what that binds, and fails on vectors of booleans.
-        return writer.register(name, value).value
+        return writer.variable(name, value).value
 
     faster = {name: partial(function, let) for name, function in _VECTOR_FUNCTIONS.items()}
 

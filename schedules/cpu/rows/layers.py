@@ -10,7 +10,7 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Program
 from tilescout.ops import layers
 from tilescout.schedules.cpu.rows import elementwise, reductions
-from tilescout.schedules.writer import Writer, module
+from tilescout.schedules.cpu.writer import Writer, module
 
 _WRITERS: dict[type, Callable[..., None]] = {
     layers.Elementwise: elementwise.write_elementwise,

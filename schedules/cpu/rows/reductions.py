@@ -9,14 +9,16 @@ from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.intrinsics.cpu import elementary
-from tilescout.intrinsics.vector import Expression, multiply_add, reduce_lanes, splat
+from tilescout.intrinsics.cpu.vector import multiply_add, reduce_lanes
+from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.vectors import Expression, splat
 from tilescout.ops.layers import Extremes, Layer, LayerNorm, Pool, Reduce, Softmax
 from tilescout.schedules.cpu.matrix import along_row
 from tilescout.schedules.cpu.rows.elementwise import ELEMENT_COST
 from tilescout.schedules.cpu.tasks import each_item
+from tilescout.schedules.cpu.writer import Array, Writer, index
 from tilescout.schedules.formula import maximum
 from tilescout.schedules.reduction import COMBINE, RUN, accumulator_type, identity, in_runs, result_of, taps, term_of
-from tilescout.schedules.writer import Array, Index, Writer, ceil_div, index
 
 # An addition takes four cycles, so this many separate sums keep a core busy.
 _CHAINS = 4
@@ -79,7 +81,7 @@ def write_reduce(writer: Writer, layer: Reduce, target: Cpu, x: Array, out: Arra
         return _fold(writer, kind, extent, lanes, lambda at, count: term_of(layer, x.load(start + at, count)), dtype)
 
     def down(start: Index, valid: int, first: Index, count: int) -> list[Expression]:
-        total = writer.register("total", identity(kind, dtype, lanes))
+        total = writer.variable("total", identity(kind, dtype, lanes))
         for step in writer.loop("step", count):
             element = x.load(start + (first + step) * inner, lanes, valid)
             total.set(COMBINE[kind](total.value, term_of(layer, element)))
@@ -92,7 +94,7 @@ def write_reduce(writer: Writer, layer: Reduce, target: Cpu, x: Array, out: Arra
     for outer, vector in _each(writer, layer, target, outer=layer.outer, vector=ceil_div(inner, lanes)):
         for valid in writer.lengths(vector, inner, lanes):
             fold = partial(down, outer * extent * inner + vector * lanes, valid)
-            (total,) = in_runs(writer, writer.register, kind, extent, fold, [identity(kind, dtype, lanes)])
+            (total,) = in_runs(writer, writer.variable, kind, extent, fold, [identity(kind, dtype, lanes)])
             out.store(outer * inner + vector * lanes, result_of(layer, total), valid)
 
 
@@ -117,10 +119,10 @@ def write_pool(writer: Writer, layer: Pool, target: Cpu, x: Array, out: Array) -
 
     def window(pixel: list[Index], vectors: list[tuple[Index, int]], first: Index, count: int) -> list[Expression]:
         image, row, column = pixel
-        totals = [writer.register("total", start_value) for _ in vectors]
+        totals = [writer.variable("total", start_value) for _ in vectors]
         for tap_row, tap_column in taps(writer, layer, first, count):
             y, z = index(layer.source(0, row, tap_row)), index(layer.source(1, column, tap_column))
-            for _ in writer.when(tirx.all(y >= 0, y < height, z >= 0, z < width)):
+            with writer.when(tirx.all(y >= 0, y < height, z >= 0, z < width)):
                 place = writer.let("place", ((image * height + y) * width + z) * channels)
                 for total, (channel, valid) in zip(totals, vectors, strict=True):
                     total.set(COMBINE[layer.kind](total.value, x.load(place + channel, lanes, valid)))
@@ -131,7 +133,7 @@ def write_pool(writer: Writer, layer: Pool, target: Cpu, x: Array, out: Array) -
         for first, count in writer.pieces("channel", channels, _CHAINS * lanes):
             vectors = [(first + start, min(lanes, count - start)) for start in range(0, count, lanes)]
             fold, zeros = partial(window, [image, row, column], vectors), [start_value] * len(vectors)
-            totals = in_runs(writer, writer.register, layer.kind, math.prod(layer.kernel), fold, zeros)
+            totals = in_runs(writer, writer.variable, layer.kind, math.prod(layer.kernel), fold, zeros)
             for total, (channel, valid) in zip(totals, vectors, strict=True):
                 out.store(pixel * channels + channel, total, valid)
 
@@ -147,12 +149,12 @@ def _fold(
     combine, start_value = COMBINE[kind], identity(kind, dtype)
 
     def fold(offset: Index, size: int) -> list[Expression]:
-        chains = [writer.register("chain", splat(start_value, lanes)) for _ in range(min(_CHAINS, size // lanes))]
+        chains = [writer.variable("chain", splat(start_value, lanes)) for _ in range(min(_CHAINS, size // lanes))]
         whole = size - size % lanes
         for first, count in writer.pieces("column", whole, _CHAINS * lanes):
             for chain, start in zip(chains, range(0, count, lanes), strict=False):
                 chain.set(combine(chain.value, term(offset + first + start, lanes)))
-        total = writer.register("total", start_value)
+        total = writer.variable("total", start_value)
         if chains:
             vector = chains[0].value
             for chain in chains[1:]:
@@ -162,5 +164,5 @@ def _fold(
             total.set(combine(total.value, term(offset + column, 1)))
         return [total.value]
 
-    (total,) = in_runs(writer, writer.register, kind, length, fold, [start_value], RUN * _CHAINS * lanes)
+    (total,) = in_runs(writer, writer.variable, kind, length, fold, [start_value], RUN * _CHAINS * lanes)
     return writer.let(kind, total)

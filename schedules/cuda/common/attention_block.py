@@ -8,28 +8,20 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from tvm import tirx
 
 from tilescout.family import Knobs
-from tilescout.intrinsics.ptx import Expression, constant
 from tilescout.intrinsics.ptx.arithmetic import LOG2_E, across_lanes, exp2, maximum, widen
+from tilescout.ir.builder import Index, both, ceil_div, larger, select, smaller
+from tilescout.ir.vectors import Expression, constant
 from tilescout.ops.attention import FILL, Attention
 from tilescout.schedules.cuda.common.epilogue import each_item
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, store_run
-from tilescout.schedules.cuda.common.writer import (
-    Call,
-    KernelWriter,
-    both,
-    coordinates,
-    divide,
-    larger,
-    select,
-    smaller,
-)
-from tilescout.schedules.writer import Index, ceil_div
+from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
 
 # A running maximum starts here and not at minus infinity, so that a row with no key yet gives no NaN.
 _LOWEST = float(np.finfo(np.float32).min)
@@ -60,8 +52,8 @@ class Block:
         """`lanes` neighbouring threads share each row."""
         self.writer, self.work, self.knobs, self._lanes = writer, work, knobs, lanes
         size, keys, tiles = knobs["rows"], knobs["keys"], ceil_div(rows_of(work), knobs["rows"])
-        self._sequence, self._head, tile, self._split = coordinates(
-            writer, writer.block[0], work.batch, work.kv_heads, tiles, knobs["split"]
+        self._sequence, self._head, tile, self._split = writer.unflatten(
+            writer.block[0], work.batch, work.kv_heads, tiles, knobs["split"]
         )
         # The last rows see the most keys, so they start first.
         self._first_row = writer.let("first_row", (tiles - 1 - tile) * size)
@@ -117,6 +109,7 @@ class Block:
         self._totals[own_row] = sum((scores[place] for place in places), self._totals[own_row] * factor)
         return factor
 
+    @contextmanager
     def storing(self, own_row: Index, row: Index, key_warp: Index = 0) -> Iterator[Callable[[Index, list[Any]], None]]:
         """A function that stores neighbouring sums of one row from a feature on, if the row exists."""
         writer, work, parts = self.writer, self.work, parts_of(self.knobs)
@@ -130,13 +123,14 @@ class Block:
         def store(feature: Index, sums: list[Any]) -> None:
             run, array = aligned_run(len(sums), work.v_dim), writer.array("partial" if parts > 1 else "out")
             for first in range(0, len(sums), run):
-                for _ in writer.when(feature + first < work.v_dim):
+                with writer.when(feature + first < work.v_dim):
                     scaled = [each * factor for each in sums[first : first + run]]
                     store_run(writer, array, place * work.v_dim + feature + first, scaled)
 
-        for _ in writer.when(rows_of(work) % self.knobs["rows"] == 0 or row < rows_of(work)):
-            for _ in writer.when(parts > 1 and writer.thread % self._lanes < 1):
-                store_run(writer, writer.array("softmax"), 2 * place, [self._peaks[own_row], total])
+        with writer.when(rows_of(work) % self.knobs["rows"] == 0 or row < rows_of(work)):
+            if parts > 1:
+                with writer.when(writer.thread % self._lanes < 1):
+                    store_run(writer, writer.array("softmax"), 2 * place, [self._peaks[own_row], total])
             yield store
 
     def _score(self, whole: bool, raw: Expression, row: Index, key: Index) -> Expression:
@@ -181,8 +175,8 @@ def _clamp(index: Expression, highest: int) -> Expression:
 def write_merge(call: Call, work: Attention, parts: int, overlaps: bool) -> None:
     """Weigh each part's sums by how far its maximum is below the row's."""
     run = aligned_run(4, work.v_dim)
-    for writer, item in each_item(call, "merge", work.output.size // run, overlaps=overlaps):
-        row, piece = coordinates(writer, item, work.output.size, work.v_dim // run)
+    with each_item(call, "merge", work.output.size // run, overlaps=overlaps) as (writer, item):
+        row, piece = writer.unflatten(item, work.output.size, work.v_dim // run)
         peak, total = writer.variable("peak", _LOWEST), writer.variable("total", 0.0)
         sums = writer.registers("sums", run, fill=0.0)
         for part in writer.loop("part", parts, unroll=min(parts, 8)):

@@ -5,12 +5,12 @@ from abc import abstractmethod
 from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges
+from tilescout.ir.builder import ceil_div, round_up
 from tilescout.ops import Attention
 from tilescout.ops.fields import MOST_ELEMENTS
 from tilescout.schedules.cuda.common.attention_block import parts_of, rows_of, write_merge
 from tilescout.schedules.cuda.common.resources import Footprint
 from tilescout.schedules.cuda.common.writer import Call, KernelWriter
-from tilescout.schedules.writer import ceil_div, round_up
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from tvm import tirx
 
-from tilescout.intrinsics.ptx import Expression, arithmetic, transfers
+from tilescout.intrinsics.ptx import arithmetic, transfers
 from tilescout.intrinsics.requantise import requantise
-from tilescout.intrinsics.vector import Let, element_type
+from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.vectors import Expression, Let, element_type
 from tilescout.ops.activations import form_of
 from tilescout.ops.contraction import BYTE_TYPES, Contraction
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, store_run
 from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
-from tilescout.schedules.writer import Index, ceil_div
 
 _THREADS = 256
 
@@ -63,13 +64,14 @@ def store_results(
     store_run(writer, writer.array("out"), place, results)
 
 
+@contextmanager
 def each_item(call: Call, name: str, count: int, **options: object) -> Iterator[tuple[KernelWriter, Index]]:
     """A launch with a thread for each of `count` items. `options` are those of `Call.kernel`."""
     writer = call.kernel(name, ceil_div(count, _THREADS), _THREADS, **options)  # type: ignore[arg-type]
     item = writer.let("item", writer.block[0] * _THREADS + writer.thread)
     if options.get("overlaps"):
         writer.evaluate(transfers.wait_for_last_launch())
-    for _ in writer.when(count % _THREADS == 0 or item < count):
+    with writer.when(count % _THREADS == 0 or item < count):
         yield writer, item
 
 
@@ -81,7 +83,7 @@ def write_reduction(call: Call, work: Contraction, partial: str, splits: int, ov
     shape, axis = work.output.shape, work.channel_axis
     pixels = math.prod(shape[axis + 1 :])
     run = aligned_run(4, shape[axis]) if pixels == 1 else 1
-    for writer, item in each_item(call, "reduce", work.output.size // run, overlaps=overlaps):
+    with each_item(call, "reduce", work.output.size // run, overlaps=overlaps) as (writer, item):
         place = writer.let("place", item * run)
         sums = writer.registers("sums", run, work.sum_dtype, fill=0)
         for split in writer.loop("split", splits, unroll=min(splits, 8)):

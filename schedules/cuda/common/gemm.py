@@ -7,10 +7,10 @@ channels, and k runs over the filter's taps and, within each, the input channels
 from functools import cached_property
 from typing import Any
 
+from tilescout.ir.builder import Index
 from tilescout.ops import Conv2dTranspose
 from tilescout.ops.conv2d import Convolution
 from tilescout.schedules.cuda.common.writer import divide
-from tilescout.schedules.writer import Index
 
 
 class Gemm:

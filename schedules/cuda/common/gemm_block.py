@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilescout.family import Knobs
-from tilescout.intrinsics.ptx import Expression
+from tilescout.ir.builder import Index, both, smaller
+from tilescout.ir.vectors import Expression
 from tilescout.schedules.cuda.common.epilogue import store_results
 from tilescout.schedules.cuda.common.gemm_chunked import ChunkedGemm
 from tilescout.schedules.cuda.common.relayout import GemmOperand
 from tilescout.schedules.cuda.common.tile_scheduler import TileScheduler
 from tilescout.schedules.cuda.common.vectors import aligned_run, store_run
-from tilescout.schedules.cuda.common.writer import KernelWriter, both, coordinates, smaller
-from tilescout.schedules.writer import Index
+from tilescout.schedules.cuda.common.writer import KernelWriter
 
 
 def scheduler_for(gemm: ChunkedGemm, knobs: Knobs) -> TileScheduler:
@@ -35,9 +35,9 @@ class ThreadBlock:
         sizes = gemm.batches, knobs["split"], scheduler.down * scheduler.across
         if gemm.implicit:
             # A convolution's groups share cache lines, so they run side by side.
-            tile, self._split, self._batch = coordinates(writer, writer.block[0], *sizes[::-1])
+            tile, self._split, self._batch = writer.unflatten(writer.block[0], *sizes[::-1])
         else:
-            self._batch, self._split, tile = coordinates(writer, writer.block[0], *sizes)
+            self._batch, self._split, tile = writer.unflatten(writer.block[0], *sizes)
         row, column = scheduler.rasterise(writer, tile)
         self._origin = writer.let("tile_row", row * knobs["rows"]), writer.let("tile_column", column * knobs["columns"])
 
@@ -61,7 +61,7 @@ class ThreadBlock:
         for first in range(0, len(accumulators), count):
             run, start = accumulators[first : first + count], writer.let("column", self._origin[1] + column + first)
             inside = both(gemm.m % knobs["rows"] == 0 or row < gemm.m, gemm.n % knobs["columns"] == 0 or start < gemm.n)
-            for _ in writer.when(inside):
+            with writer.when(inside):
                 offset = writer.let("offset", gemm.output_offset(self._batch, row, start))
                 channel = writer.let("channel", gemm.channel(self._batch, start))
                 if self._partial:

@@ -5,6 +5,7 @@ from typing import Any
 from tvm import tirx
 
 from tilescout.errors import ScheduleError
+from tilescout.ir.builder import Index, both, round_up
 from tilescout.ops import Conv2dTranspose
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.conv2d import Convolution
@@ -12,8 +13,7 @@ from tilescout.ops.fields import MOST_ELEMENTS
 from tilescout.schedules.cuda.common.gemm import Gemm, taps
 from tilescout.schedules.cuda.common.relayout import GemmOperand, dense, relayout
 from tilescout.schedules.cuda.common.vectors import per_chunk
-from tilescout.schedules.cuda.common.writer import Call, KernelWriter, both, coordinates
-from tilescout.schedules.writer import Index, round_up
+from tilescout.schedules.cuda.common.writer import Call, KernelWriter
 
 
 class ChunkedGemm(Gemm):
@@ -63,12 +63,12 @@ class ChunkedGemm(Gemm):
             image = self._copy_a(call, image, work.n * work.h * work.w, work.group_ic, per_tap)
 
         def in_window(writer: KernelWriter, group: Index, pixel: Index, index: Index) -> tuple[Index, Any]:
-            tap, channel = coordinates(writer, index, taps(work) + 1, per_tap) if self.k > per_tap else (0, index)
+            tap, channel = writer.unflatten(index, taps(work) + 1, per_tap) if self.k > per_tap else (0, index)
             source, inside = _input_pixel(writer, work, pixel, tap)
             return image.locate(writer, group, source, channel)[0], inside
 
         def in_weight(writer: KernelWriter, group: Index, column: Index, index: Index) -> tuple[Index, Any]:
-            tap, channel = coordinates(writer, index, taps(work) + 1, per_tap)
+            tap, channel = writer.unflatten(index, taps(work) + 1, per_tap)
             return self.filter_offset(group, column, channel, tap), work.group_ic == per_tap or channel < work.group_ic
 
         a = GemmOperand(image.memory, in_window, image.row_major)
@@ -86,8 +86,8 @@ class ChunkedGemm(Gemm):
 
 def _input_pixel(writer: KernelWriter, work: Convolution, pixel: Index, tap: Index) -> tuple[Index, Any]:
     """The pixel that an output pixel reads at a tap, both counted through all the images, and whether it exists."""
-    image, *position = coordinates(writer, pixel, work.n, work.out_h, work.out_w)
-    within, conditions = coordinates(writer, tap, *work.kernel), []
+    image, *position = writer.unflatten(pixel, work.n, work.out_h, work.out_w)
+    within, conditions = writer.unflatten(tap, *work.kernel), []
     for axis, size in enumerate((work.h, work.w)):
         reach, stride = within[axis] * work.dilation[axis], work.stride[axis]
         if transposed := isinstance(work, Conv2dTranspose):

@@ -11,10 +11,10 @@ from tvm import tirx
 
 from tilescout.intrinsics.ptx import transfers
 from tilescout.intrinsics.ptx.arithmetic import join, widen
+from tilescout.ir.builder import Index, both
 from tilescout.schedules.cuda.common.epilogue import each_item
 from tilescout.schedules.cuda.common.vectors import per_chunk
-from tilescout.schedules.cuda.common.writer import Call, KernelWriter, both, coordinates
-from tilescout.schedules.writer import Index
+from tilescout.schedules.cuda.common.writer import Call, KernelWriter
 
 _COPY = "_copy"
 
@@ -59,7 +59,7 @@ def relayout(
     copy = call.prepared(name, (batches * rows, pitch), dtype) if ahead else call.workspace(name + _COPY, size, dtype)
     # Neighbouring threads read neighbouring elements.
     width = pitch if operand.row_major else gathered_chunks * chunk
-    for writer, item in each_item(call, f"relayout_{name}", size // chunk, prepares=ahead):
+    with each_item(call, f"relayout_{name}", size // chunk, prepares=ahead) as (writer, item):
         batch, strip, row, piece = _unravel(writer, item, batches, pitch // width, rows, width // chunk)
         first, source, values = writer.let("column", strip * width + piece * chunk), writer.array(name), []
         for column in (first + each for each in range(chunk)):
@@ -76,5 +76,5 @@ def relayout(
 
 def _unravel(writer: KernelWriter, number: Index, *sizes: int) -> list[Index]:
     """As `coordinates`, with no arithmetic for the axes of size 1."""
-    found = iter(coordinates(writer, number, *([size for size in sizes if size > 1] or [1])))
+    found = iter(writer.unflatten(number, *([size for size in sizes if size > 1] or [1])))
     return [next(found) if size > 1 else 0 for size in sizes]

@@ -5,10 +5,11 @@ from typing import Any
 
 from tvm import tirx
 
-from tilescout.intrinsics.ptx import Expression, mma, transfers
+from tilescout.intrinsics.ptx import mma, transfers
 from tilescout.intrinsics.ptx.transfers import CHUNK
-from tilescout.schedules.cuda.common.writer import KernelWriter, both, coordinates, select
-from tilescout.schedules.writer import Index, ceil_div
+from tilescout.ir.builder import Index, ceil_div, select
+from tilescout.ir.vectors import Expression
+from tilescout.schedules.cuda.common.writer import KernelWriter
 
 # The 32 banks hold this many chunks side by side.
 _LINE = 8
@@ -33,18 +34,19 @@ class SharedTile:
         for each in writer.unrolled("each", ceil_div(total, writer.threads)):
             if writer.threads % self._chunks == 0:
                 # Written so that nvcc sees that a thread keeps to one column.
-                row, chunk = coordinates(writer, writer.thread, writer.threads, self._chunks)
+                row, chunk = writer.unflatten(writer.thread, writer.threads, self._chunks)
                 row = writer.let("row", row + each * (writer.threads // self._chunks))
             else:
-                row, chunk = coordinates(writer, each * writer.threads + writer.thread, total, self._chunks)
-            for _ in writer.when(both(total % writer.threads == 0 or row < self._rows)):
+                row, chunk = writer.unflatten(each * writer.threads + writer.thread, total, self._chunks)
+            with writer.when(total % writer.threads == 0 or row < self._rows):
                 (address, valid), shared = source(row, chunk), writer.let("to", self._address(stage, row, chunk))
                 if valid is not True and not absent:
                     writer.evaluate(transfers.copy_async(shared, address, select(valid, CHUNK, 0)))
                     continue
-                for present in writer.cases(valid):
-                    copy = transfers.copy_async(shared, address)
-                    writer.evaluate(copy if present else transfers.store("shared", shared, [repeated(absent)] * 4))
+                with writer.when(valid):
+                    writer.evaluate(transfers.copy_async(shared, address))
+                with writer.otherwise():
+                    writer.evaluate(transfers.store("shared", shared, [repeated(absent)] * 4))
 
     def load_a(self, words: mma.Fragment, stage: Index, row: Index, chunk: Index) -> None:
         """One mma's A fragment, from 16 rows and two chunks."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from tilescout.ir.builder import Index, ceil_div, select, smaller
 from tilescout.schedules.cuda.common.gemm import Gemm
-from tilescout.schedules.cuda.common.writer import KernelWriter, coordinates, divide, select, smaller
-from tilescout.schedules.writer import Index, ceil_div
+from tilescout.schedules.cuda.common.writer import KernelWriter, divide
 
 
 def sizes_for(length: int, sizes: Sequence[int]) -> list[int]:
@@ -30,7 +30,7 @@ class TileScheduler:
         `serpentine`, every other band runs backwards, and so starts on the columns of B that are still there.
         """
         height = min(self._band, self.down)
-        band, within = coordinates(writer, tile, ceil_div(self.down, height), height * self.across)
+        band, within = writer.unflatten(tile, ceil_div(self.down, height), height * self.across)
         # The last band may be shorter. Dividing by a variable height gives mma its shortest mainloop, while a
         # persistent block, which comes here for each tile, chooses between two divisions by constants.
         rest = self.down % height

@@ -6,12 +6,13 @@ from typing import Any
 
 from tvm import tirx
 
-from tilescout.deploy.artifact import numpy_type
-from tilescout.intrinsics.ptx import Expression, transfers
+from tilescout.intrinsics.ptx import transfers
 from tilescout.intrinsics.ptx.arithmetic import narrow, pack, unpack, widen
 from tilescout.intrinsics.ptx.transfers import CHUNK
+from tilescout.ir.builder import Index
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.vectors import Expression
 from tilescout.schedules.cuda.common.writer import Global, KernelWriter
-from tilescout.schedules.writer import Index
 
 
 def per_chunk(dtype: str) -> int:
@@ -30,7 +31,7 @@ def load_run(writer: KernelWriter, array: Global, place: Index, count: int, vali
         stored = [writer.let("stored", array.load(place + each, valid)) for each in range(count)]
         return [tirx.Cast("int32", each) if array.itemsize == 1 else widen(each, array.dtype) for each in stored]
     words = writer.registers("words", size // 4, "uint32", fill=None if valid is True else 0)
-    for _ in writer.when(valid):
+    with writer.when(valid):
         for first in range(0, len(words), 4):
             address = array.address(place + first * 4 // array.itemsize)
             writer.evaluate(transfers.load("global", words[first : first + 4], address))

@@ -7,6 +7,7 @@ from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Knobs, Ranges, register
 from tilescout.intrinsics.ptx import transfers
+from tilescout.ir.builder import Index, Registers, both, ceil_div, smaller
 from tilescout.ops import Attention
 from tilescout.schedules.cuda.common.attention_block import Block, rows_of
 from tilescout.schedules.cuda.common.attention_family import Fused
@@ -14,8 +15,7 @@ from tilescout.schedules.cuda.common.resources import Footprint
 from tilescout.schedules.cuda.common.shared_tile import pitch
 from tilescout.schedules.cuda.common.tile_scheduler import sizes_for
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run
-from tilescout.schedules.cuda.common.writer import KernelWriter, Registers, both, coordinates, smaller
-from tilescout.schedules.writer import Index, ceil_div
+from tilescout.schedules.cuda.common.writer import KernelWriter
 
 # The threads that share a row, and the floats in a chunk.
 _LANES, _RUN = 16, 4
@@ -41,8 +41,8 @@ class _Tile:
         count = self._rows * self.chunks
         for turn in writer.loop("turn", ceil_div(count, writer.threads), unroll=8):
             item = writer.let("item", turn * writer.threads + writer.thread)
-            for _ in writer.when(count % writer.threads == 0 or item < count):
-                row, chunk = coordinates(writer, item, self._rows, self.chunks)
+            with writer.when(count % writer.threads == 0 or item < count):
+                row, chunk = writer.unflatten(item, self._rows, self.chunks)
                 (start, valid), numbers = locate(row), []
                 for column in (_RUN * chunk + each for each in range(0, _RUN, run)):
                     inside = both(valid, run == _RUN or column < self._width)
@@ -91,7 +91,7 @@ class SimtAttention(Fused):
         block = Block(writer, work, knobs, own, _LANES)
         q, k, v = _Tile(writer, rows, work.dim), _Tile(writer, keys, work.dim), _Tile(writer, keys, work.v_dim)
         weights = _Tile(writer, rows, keys)
-        team, lane = coordinates(writer, writer.thread, rows // own, _LANES)
+        team, lane = writer.unflatten(writer.thread, rows // own, _LANES)
         own_keys, own_chunks = keys // _LANES, ceil_div(v.chunks, _LANES)
         sums = writer.registers("sums", own * own_chunks * _RUN, fill=0.0)
 
@@ -141,6 +141,6 @@ class SimtAttention(Fused):
                 add_values(chunk)
             writer.synchronise()
         for row in writer.unrolled("row", own):
-            for store in block.storing(row, row_of(row)):
+            with block.storing(row, row_of(row)) as store:
                 for each in writer.unrolled("each", own_chunks):
                     store(_RUN * (each * _LANES + lane), sums.run(_RUN * (row * own_chunks + each), _RUN))

@@ -6,12 +6,12 @@ from typing import Any
 from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
-from tilescout.intrinsics.ptx import Expression
+from tilescout.ir.builder import Index, both, ceil_div, select
+from tilescout.ir.vectors import Expression
 from tilescout.ops import Conv2d
 from tilescout.schedules.cuda.common.epilogue import each_item, store_results
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, per_chunk, store_run
-from tilescout.schedules.cuda.common.writer import Call, KernelWriter, both, coordinates, divide, select
-from tilescout.schedules.writer import Index, ceil_div
+from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
 
 # Registers for a thread's sums and for one column of weights.
 _MOST_VALUES = 128
@@ -65,8 +65,8 @@ class Depthwise(Family[Conv2d, Cuda]):
         call, width, height = Call(work), knobs["channels"], knobs["pixels"]
         weights = _by_tap(call, work)
         sizes = work.in_layout(work.n, work.oc // width, ceil_div(work.out_h, height), work.out_w)
-        for writer, item in each_item(call, self.name, sizes[0] * sizes[1] * sizes[2] * sizes[3]):
-            image, *rest = coordinates(writer, item, *sizes)
+        with each_item(call, self.name, sizes[0] * sizes[1] * sizes[2] * sizes[3]) as (writer, item):
+            image, *rest = writer.unflatten(item, *sizes)
             channel, top, column = rest if work.layout == "nchw" else (rest[2], *rest[:2])
             channel, top = writer.let("channel", channel * width), writer.let("top", top * height)
             sums = writer.registers("sums", height * width, work.sum_dtype, fill=0)
@@ -81,7 +81,7 @@ class Depthwise(Family[Conv2d, Cuda]):
                         for each, number in enumerate(inputs):
                             sums[pixel * width + each] = sums[pixel * width + each] + number * taps[down][each]
             for pixel in writer.unrolled("pixel", height):
-                for _ in writer.when(work.out_h % height == 0 or top + pixel < work.out_h):
+                with writer.when(work.out_h % height == 0 or top + pixel < work.out_h):
                     place = _flat(work.in_layout(image, channel, top + pixel, column), work.output.shape)
                     store_results(writer, work, sums.run(pixel * width, width), writer.let("place", place), channel)
         return call.program()
@@ -91,7 +91,7 @@ def _by_tap(call: Call, work: Conv2d) -> str:
     """The weights with the channels innermost, in the type of the sums."""
     taps = work.kernel[0] * work.kernel[1]
     name = call.prepared("weight", (taps, work.oc), work.sum_dtype)
-    for writer, item in each_item(call, "copy_weight", taps * work.oc, prepares="weight"):
+    with each_item(call, "copy_weight", taps * work.oc, prepares="weight") as (writer, item):
         tap, channel = divide(item, work.oc)
         store_run(writer, writer.array(name), item, load_run(writer, writer.array("weight"), channel * taps + tap, 1))
     return name

@@ -6,14 +6,13 @@ from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Knobs, Ranges, register
 from tilescout.intrinsics.ptx import transfers
+from tilescout.ir.builder import Index, ceil_div
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.common.gemm_block import ThreadBlock
 from tilescout.schedules.cuda.common.gemm_chunked import ChunkedGemm
 from tilescout.schedules.cuda.common.gemm_family import ChunkedGemmFamily, variants
 from tilescout.schedules.cuda.common.resources import Footprint
 from tilescout.schedules.cuda.common.tile_scheduler import sizes_for
-from tilescout.schedules.cuda.common.writer import coordinates
-from tilescout.schedules.writer import Index, ceil_div
 
 # Values in a chunk. A thread's tile is made of squares of this size.
 _RUN = 4
@@ -80,7 +79,7 @@ class Simt(ChunkedGemmFamily):
             for loader in loaders:
                 loader.store_shared()
             # A whole k tile lies between these loads and their use. At the top of the loop, ptxas would sink them.
-            for _ in writer.when(ahead < block.k_tiles):
+            with writer.when(ahead < block.k_tiles):
                 for loader in loaders:
                     loader.load_global(ahead)
             writer.synchronise()
@@ -120,7 +119,7 @@ class _OperandLoader:
         lanes = (knobs["lane_rows"], WARP // knobs["lane_rows"])
         warps = [knobs[name] // (count * knobs[f"thread_{name}"]) for name, count in zip(_NAMES, lanes, strict=True)]
         # Pairs of lanes lie along the rows, so that shared memory can broadcast to each quarter of the warp.
-        *warp, upper, column, lower = coordinates(writer, writer.thread, *warps, lanes[0] // 2, lanes[1], 2)
+        *warp, upper, column, lower = writer.unflatten(writer.thread, *warps, lanes[0] // 2, lanes[1], 2)
         self._lanes = lanes[number]
         lane = (2 * upper + lower, column)[number]
         self._first = writer.let("first", warp[number] * (self._lanes * self.size) + lane * _RUN)
@@ -139,7 +138,7 @@ class _OperandLoader:
             address, valid = self._block.chunk(self._number, self._first_row + row, k_tile, self._first_k + k)
             for each in range(0 if valid is True else _RUN):
                 self._staged[words + each] = 0
-            for _ in self._writer.when(valid):
+            with self._writer.when(valid):
                 self._writer.evaluate(transfers.load("global.nc.L2::128B", self._staged.run(words, _RUN), address))
 
     def store_shared(self) -> None:
@@ -163,16 +162,16 @@ class _OperandLoader:
     def _own_chunks(self) -> Iterator[tuple[int, int, int]]:
         """Each chunk that this thread carries: its first register, and its row and k counted from the first's."""
         writer = self._writer
-        for _ in writer.when(self._chunks >= writer.threads or writer.thread < self._chunks):
+        with writer.when(self._chunks >= writer.threads or writer.thread < self._chunks):
             for each in range(len(self._staged) // _RUN):
                 yield each * _RUN, *self._corner(each * writer.threads)
 
     def _corner(self, chunk: Index) -> tuple[Index, Index]:
         """A chunk's row and k. Every size is a power of two, so those of two chunk numbers simply add."""
         if self._block.operands[self._number].row_major:
-            sector, row, half = coordinates(self._writer, chunk, self._depth // (2 * _RUN), self._rows, 2)
+            sector, row, half = self._writer.unflatten(chunk, self._depth // (2 * _RUN), self._rows, 2)
             return row, (2 * sector + half) * _RUN
-        k, piece = coordinates(self._writer, chunk, self._depth, self._rows // _RUN)
+        k, piece = self._writer.unflatten(chunk, self._depth, self._rows // _RUN)
         return piece * _RUN, k
 
 

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import numpy as np
 from tvm import tirx
 
-from tilescout.intrinsics.ptx import Expression, arithmetic, constant
-from tilescout.intrinsics.vector import constant_like, convert, element_type
+from tilescout.intrinsics.ptx import arithmetic
+from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.vectors import Expression, constant, constant_like, convert, element_type
 from tilescout.ops import layers
 from tilescout.schedules.cuda.common.writer import Call, Global, KernelWriter
 from tilescout.schedules.formula import HALVES, Functions, clamped, expression, maximum
 from tilescout.schedules.reduction import COMBINE, RUN, accumulator_type, identity, in_runs, result_of, taps, term_of
-from tilescout.schedules.writer import Index, ceil_div
 
 _THREADS = 256
 _WARP = 32
@@ -22,7 +23,7 @@ _EXTREMES_RUN = 1024
 
 
 def write_elementwise(call: Call, name: str, layer: layers.Elementwise) -> None:
-    for writer, place in _each_element(call, name, math.prod(layer.shape)):
+    with _each_element(call, name, math.prod(layer.shape)) as (writer, place):
         position = _position(writer, place, layer.shape)
         loaded = [
             _value(writer.array(f"x{number}"), access.place(position)) for number, access in enumerate(layer.accesses)
@@ -40,28 +41,28 @@ def write_elementwise(call: Call, name: str, layer: layers.Elementwise) -> None:
 
 def write_concat(call: Call, name: str, layer: layers.Concat) -> None:
     total = sum(layer.widths)
-    for writer, place in _each_element(call, name, layer.rows * total):
+    with _each_element(call, name, layer.rows * total) as (writer, place):
         row, column = _position(writer, place, (layer.rows, total))
         for number, width in enumerate(layer.widths):
             source, inside = writer.array(f"x{number}"), column - sum(layer.widths[:number])
-            for _ in writer.when(tirx.all(constant(inside) >= 0, constant(inside) < width)):
+            with writer.when(tirx.all(constant(inside) >= 0, constant(inside) < width)):
                 writer.array("out").store(place, source.load(row * width + inside))
 
 
 def write_gather(call: Call, name: str, layer: layers.Gather) -> None:
     shape = (layer.outer, layer.count, layer.inner)
-    for writer, place in _each_element(call, name, math.prod(shape)):
+    with _each_element(call, name, math.prod(shape)) as (writer, place):
         outer, pick, inner = _position(writer, place, shape)
         row = _picked(writer, pick, layer.extent)
         writer.array("out").store(place, writer.array("x").load((outer * layer.extent + row) * layer.inner + inner))
 
 
 def write_scatter(call: Call, name: str, layer: layers.Scatter) -> None:
-    for writer, place in _each_element(call, f"{name}_copy", layer.extent * layer.inner):
+    with _each_element(call, f"{name}_copy", layer.extent * layer.inner) as (writer, place):
         writer.array("out").store(place, writer.array("x").load(place))
     # Updates that combine may share an index, so one thread takes them all, in order, for each column.
     shape = (1 if layer.kind else layer.count, layer.inner)
-    for writer, place in _each_element(call, name, math.prod(shape)):
+    with _each_element(call, name, math.prod(shape)) as (writer, place):
         (own, column), out = _position(writer, place, shape), writer.array("out")
         for pick in writer.loop("pick", layer.count) if layer.kind else [own]:
             target = writer.let("target", _picked(writer, pick, layer.extent) * layer.inner + column)
@@ -78,12 +79,12 @@ def write_pool(call: Call, name: str, layer: layers.Pool) -> None:
         total = writer.variable("total", start_value)
         for tap_row, tap_column in taps(writer, layer, first, count):
             y, z = constant(layer.source(0, row, tap_row)), constant(layer.source(1, column, tap_column))
-            for _ in writer.when(tirx.all(y >= 0, y < height, z >= 0, z < width)):
+            with writer.when(tirx.all(y >= 0, y < height, z >= 0, z < width)):
                 element = writer.array("x").load(((image * height + y) * width + z) * layer.channels + channel)
                 total.set(COMBINE[layer.kind](total.value, writer.let("element", element)))
         return [total.value]
 
-    for writer, place in _each_element(call, name, math.prod(shape)):
+    with _each_element(call, name, math.prod(shape)) as (writer, place):
         fold = partial(window, writer, _position(writer, place, shape))
         (total,) = in_runs(writer, writer.variable, layer.kind, math.prod(layer.kernel), fold, [start_value])
         writer.array("out").store(place, total)
@@ -94,7 +95,7 @@ def write_reduce(call: Call, name: str, layer: layers.Reduce) -> None:
         x = _run(writer.array("x"), start, layer.inner)
         return _fold(writer, layer.kind, layer.extent, lambda at: term_of(layer, x(at)), accumulator_type(layer))
 
-    for writer, place in _each_row(call, name, layer.outer * layer.inner):
+    with _each_row(call, name, layer.outer * layer.inner) as (writer, place):
         outer, inner = _position(writer, place, (layer.outer, layer.inner))
         writer.array("out").store(place, result_of(layer, reduce(writer, outer * (layer.extent * layer.inner) + inner)))
 
@@ -102,12 +103,12 @@ def write_reduce(call: Call, name: str, layer: layers.Reduce) -> None:
 def write_extremes(call: Call, name: str, layer: layers.Extremes) -> None:
     runs = ceil_div(layer.size, _EXTREMES_RUN)
     found = call.workspace(f"{name}_found", 2 * runs)
-    for writer, run in _each_row(call, f"{name}_runs", runs):
+    with _each_row(call, f"{name}_runs", runs) as (writer, run):
         length = tirx.min(layer.size - run * _EXTREMES_RUN, _EXTREMES_RUN)
         for side, kind in enumerate(("min_number", "max_number")):
             extreme = _fold(writer, kind, length, _run(writer.array("x"), run * _EXTREMES_RUN))
             writer.array(found).store(side * runs + run, extreme)
-    for writer, _ in _each_row(call, name, 1):
+    with _each_row(call, name, 1) as (writer, _):
         for side, kind in enumerate(("min_number", "max_number")):
             extreme = _fold(writer, kind, runs, _run(writer.array(found), side * runs))
             writer.array("out").store(side, COMBINE[kind](extreme, constant(0.0)))
@@ -126,7 +127,7 @@ def write_softmax(call: Call, name: str, layer: layers.Softmax) -> None:
         for column in _columns(writer, layer.width):
             writer.array("out").store(start + column, weight(column) / total)
 
-    for writer, row in _each_row(call, name, layer.rows):
+    with _each_row(call, name, layer.rows) as (writer, row):
         normalise(writer, row * layer.width)
 
 
@@ -140,19 +141,20 @@ def write_layer_norm(call: Call, name: str, layer: layers.LayerNorm) -> None:
             scale, shift = (writer.array(each).load(column) for each in ("scale", "shift"))
             writer.array("out").store(start + column, (x(column) - mean) * factor * scale + shift)
 
-    for writer, row in _each_row(call, name, layer.rows):
+    with _each_row(call, name, layer.rows) as (writer, row):
         normalise(writer, row * layer.width)
 
 
+@contextmanager
 def _each_element(call: Call, name: str, count: int, threads: int = 1) -> Iterator[tuple[KernelWriter, Index]]:
     """A new kernel, and the item that each group of this many threads takes."""
     writer = call.kernel(name, blocks=ceil_div(count * threads, _THREADS), threads=_THREADS)
     place = writer.let("place", writer.block[0] * (_THREADS // threads) + writer.thread // threads)
-    for _ in writer.when(place < count):
+    with writer.when(place < count):
         yield writer, place
 
 
-def _each_row(call: Call, name: str, count: int) -> Iterator[tuple[KernelWriter, Index]]:
+def _each_row(call: Call, name: str, count: int) -> AbstractContextManager[tuple[KernelWriter, Index]]:
     return _each_element(call, name, count, _WARP)
 
 

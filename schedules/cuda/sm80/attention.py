@@ -5,17 +5,18 @@ from typing import Any
 from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Knobs, Ranges, register
-from tilescout.intrinsics.ptx import Expression, mma, transfers
+from tilescout.intrinsics.ptx import mma, transfers
 from tilescout.intrinsics.ptx.arithmetic import pack
+from tilescout.ir.builder import Index, both, ceil_div
+from tilescout.ir.vectors import Expression
 from tilescout.ops import Attention
 from tilescout.schedules.cuda.common.attention_block import Block, rows_of
 from tilescout.schedules.cuda.common.attention_family import Fused
 from tilescout.schedules.cuda.common.resources import Footprint
 from tilescout.schedules.cuda.common.shared_tile import SharedTile, pitch
 from tilescout.schedules.cuda.common.tile_scheduler import sizes_for
-from tilescout.schedules.cuda.common.writer import KernelWriter, both, coordinates, divide
+from tilescout.schedules.cuda.common.writer import KernelWriter, divide
 from tilescout.schedules.cuda.sm80.gemm import require_mma
-from tilescout.schedules.writer import Index, ceil_div
 
 # Values in a chunk, and in one mma's depth.
 _CHUNK, _PIECE = 8, 16
@@ -61,11 +62,11 @@ class MmaAttention(Fused):
         first, end = warp.block.first_tile, warp.block.end_tile
 
         def start_copies(turn: Index) -> None:
-            for _ in writer.when(first + turn < end):
+            with writer.when(first + turn < end):
                 warp.copy(writer.let("tile", first + turn), writer.let("stage", divide(turn, stages)[1]))
             writer.evaluate(transfers.commit_copies())
 
-        for _ in writer.when(first < end):
+        with writer.when(first < end):
             warp.copy_queries()
         for turn in writer.loop("turn", stages - 1):
             start_copies(turn)
@@ -109,8 +110,8 @@ class _Warp:
         self._q = SharedTile(writer, 1, knobs["rows"], 2 * self._pieces)
         self._k = SharedTile(writer, knobs["stages"], knobs["keys"], 2 * self._pieces)
         self._v = SharedTile(writer, knobs["stages"], knobs["keys"], 2 * self._value_pieces)
-        warp, self._key_warp, self._lane_row, self._lane_pair = coordinates(
-            writer, writer.thread, knobs["rows"] // own_rows, key_warps, 8, 4
+        warp, self._key_warp, self._lane_row, self._lane_pair = writer.unflatten(
+            writer.thread, knobs["rows"] // own_rows, key_warps, 8, 4
         )
         self._row, self._key = warp * own_rows, self._key_warp * self._keys
         self._sums = writer.registers("sums", 8 * self._down * self._value_pieces, fill=0.0)
@@ -165,7 +166,7 @@ class _Warp:
 
     def store(self) -> None:
         for own_row in self._writer.unrolled("own_row", 2 * self._down):
-            for store in self.block.storing(own_row, self._tile_row(own_row), self._key_warp):
+            with self.block.storing(own_row, self._tile_row(own_row), self._key_warp) as store:
                 for each in self._writer.unrolled("each", 2 * self._value_pieces):
                     store(self._column(2 * each), self._sums.run(_place(own_row, 2 * each, self._value_pieces), 2))
 

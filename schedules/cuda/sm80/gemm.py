@@ -5,8 +5,10 @@ from typing import Any
 from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Knobs, Ranges, register
-from tilescout.intrinsics.ptx import Expression, mma, transfers
+from tilescout.intrinsics.ptx import mma, transfers
 from tilescout.intrinsics.ptx.transfers import CHUNK
+from tilescout.ir.builder import Index, ceil_div, select
+from tilescout.ir.vectors import Expression
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.common.gemm_block import ThreadBlock
 from tilescout.schedules.cuda.common.gemm_chunked import ChunkedGemm
@@ -14,8 +16,6 @@ from tilescout.schedules.cuda.common.gemm_family import ChunkedGemmFamily, varia
 from tilescout.schedules.cuda.common.resources import Footprint
 from tilescout.schedules.cuda.common.shared_tile import SharedTile, repeated
 from tilescout.schedules.cuda.common.tile_scheduler import sizes_for
-from tilescout.schedules.cuda.common.writer import coordinates, select
-from tilescout.schedules.writer import Index, ceil_div
 
 
 def require_mma(dtype: str, target: Cuda) -> None:
@@ -74,7 +74,7 @@ class Mma(ChunkedGemmFamily):
         warp = _WarpTile(block)
 
         def start_copies(k_tile: Index, stage: Index) -> None:
-            for _ in writer.when(k_tile < block.k_tiles):
+            with writer.when(k_tile < block.k_tiles):
                 warp.copy(k_tile, stage)
             writer.evaluate(transfers.commit_copies())
 
@@ -115,7 +115,7 @@ class _WarpTile:
         b_shape = (knobs["depth"], knobs["columns"] // self._chunk) if self._transposed else (knobs["columns"], chunks)
         self._tiles = SharedTile(writer, stages, knobs["rows"], chunks), SharedTile(writer, stages, *b_shape)
         warps = knobs["rows"] // knobs["warp_rows"], knobs["columns"] // knobs["warp_columns"]
-        row, column, self._lane_row, self._lane_pair = coordinates(writer, writer.thread, *warps, 8, 4)
+        row, column, self._lane_row, self._lane_pair = writer.unflatten(writer.thread, *warps, 8, 4)
         self._row, self._column = row * knobs["warp_rows"], column * knobs["warp_columns"]
         # This many mmas interleave their columns, so that a thread's accumulators are neighbours and share one store.
         self._interleave = 1 if self._transposed else min(4, self._across)

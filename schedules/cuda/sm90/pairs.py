@@ -6,10 +6,10 @@ from typing import Any
 from tvm import tirx
 
 from tilescout.intrinsics import ptx
-from tilescout.intrinsics.ptx import Expression
 from tilescout.intrinsics.ptx.arithmetic import join
-from tilescout.schedules.cuda.common.writer import Global, select
-from tilescout.schedules.writer import Index
+from tilescout.ir.builder import Index, select
+from tilescout.ir.vectors import Expression, constant
+from tilescout.schedules.cuda.common.writer import Global
 
 
 def load_pair(array: Global, start: Index, offset: Index, valid: Sequence[Any], aligned: bool) -> Expression:
@@ -19,11 +19,11 @@ def load_pair(array: Global, start: Index, offset: Index, valid: Sequence[Any], 
     """
     if not aligned:
         stored = [array.load(start + offset + each, valid[each]) for each in (0, 1)]
-        return join(stored if array.itemsize == 2 else [*stored, *[ptx.constant(0, "uint8")] * 2])
+        return join(stored if array.itemsize == 2 else [*stored, *[constant(0, "uint8")] * 2])
     text = f"""{{ .reg .pred valid; setp.ne.b32 valid, $valid, 0; mov.b32 $result, 0;
         @valid ld.global.nc.u{16 * array.itemsize} $result, [$address]; }}"""
     # Added in 64 bits, a constant offset becomes part of the instruction.
-    address = array.address(start) + tirx.Cast("uint64", ptx.constant(offset * array.itemsize))
+    address = array.address(start) + tirx.Cast("uint64", constant(offset * array.itemsize))
     return ptx.value(text, "uint32", volatile=True, valid=select(valid[0], 1, 0), address=address)
 
 

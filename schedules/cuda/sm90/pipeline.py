@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,9 +11,9 @@ from tilescout.deploy.cuda.launch_plan import TensorMap
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics import ptx
 from tilescout.intrinsics.ptx import cluster, mbarrier, tma, transfers, wgmma
+from tilescout.ir.builder import Index, both, ceil_div, select
 from tilescout.ops import Workload
-from tilescout.schedules.cuda.common.writer import KernelWriter, both, divide, select
-from tilescout.schedules.writer import Index, ceil_div
+from tilescout.schedules.cuda.common.writer import KernelWriter, divide
 
 HALF_BYTES = 2
 # The elements in one swizzled row of shared memory. A wider tile is several panels of this width.
@@ -104,7 +105,7 @@ class Warpgroups:
     def run(self, produce: Callable[[], None], consume: Callable[[], None], cluster_waits: int = 0) -> None:
         """`cluster_waits` counts the cluster barriers in `consume`, which the other threads have to join."""
         writer, lending = self.writer, self.writer.threads % wgmma.THREADS == 0
-        for _ in self._producer():
+        with self._producer():
             for tensor_map in self.maps:
                 writer.evaluate(tma.prefetch_map(tensor_map))
             for pipeline in self.pipelines:
@@ -113,21 +114,23 @@ class Warpgroups:
         writer.synchronise()
         if any(pipeline.blocks > 1 for pipeline in self.pipelines):
             self.sync_cluster()
-        for consuming in writer.cases(self.group < self.consumers):
+        with writer.when(self.group < self.consumers):
             if lending:
-                writer.evaluate(wgmma.resize_registers(REGISTERS[self.consumers][consuming], grow=consuming))
-            if consuming:
-                consume()
-                continue
-            for _ in self._producer():
+                writer.evaluate(wgmma.resize_registers(REGISTERS[self.consumers][1], grow=True))
+            consume()
+        with writer.otherwise():
+            if lending:
+                writer.evaluate(wgmma.resize_registers(REGISTERS[self.consumers][0], grow=False))
+            with self._producer():
                 produce()
             for _ in range(cluster_waits):
                 self.sync_warp()
                 self.sync_cluster()
 
+    @contextmanager
     def _producer(self) -> Iterator[None]:
-        for _ in self.writer.when(self.warp == self.consumers * WARPS):
-            yield from self.writer.when(tma.elected())
+        with self.writer.when(self.warp == self.consumers * WARPS), self.writer.when(tma.elected()):
+            yield
 
     def sync_warp(self) -> None:
         self.writer.evaluate(transfers.synchronise_warp())
@@ -198,7 +201,7 @@ class TmaPipeline:
         """Every warp that read the stage calls this. Lane i tells block i."""
         writer, lane = self.warpgroups.writer, self.warpgroups.lane
         barrier = self.empty + stage * mbarrier.BYTES
-        for _ in writer.when(both(lane < self.blocks, when)):
+        with writer.when(both(lane < self.blocks, when)):
             remote = self.blocks > 1
             arrive = mbarrier.arrive_in_cluster if remote else mbarrier.arrive
             writer.evaluate(arrive(cluster.address_in(lane, barrier) if remote else barrier))
@@ -213,6 +216,7 @@ class PipelineState:
         self.stage = self._stage.value
         self.full = pipeline.full + self.stage * mbarrier.BYTES
 
+    @contextmanager
     def acquire(self) -> Iterator["PipelineState"]:
         """For the producer: wait until the next stage is empty. The body starts the copies that fill it."""
         self._writer.evaluate(mbarrier.wait(self._pipeline.empty + self.stage * mbarrier.BYTES, self._phase.value ^ 1))

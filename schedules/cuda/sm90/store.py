@@ -7,10 +7,9 @@ from typing import Any
 
 from tilescout.intrinsics.ptx import tma, wgmma
 from tilescout.intrinsics.ptx.arithmetic import pack
+from tilescout.ir.builder import Index, Registers, both, select
 from tilescout.schedules.cuda.common.vectors import store_run
-from tilescout.schedules.cuda.common.writer import Registers, both, select
 from tilescout.schedules.cuda.sm90.pipeline import HALF_BYTES, PANEL, ROW_MULTIPLE, WARPS, Matrices, Warpgroups
-from tilescout.schedules.writer import Index
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class TileStore:
 
     def write(self, accumulators: Registers, batch: Index, row: Index, column: Index) -> None:
         """`row` is the first of this warp's."""
-        for _ in self._writer.when(row < self._output.rows):
+        with self._writer.when(row < self._output.rows):
             (self._staged if self._buffers else self._direct)(accumulators, batch, row, column)
 
     def drain(self) -> None:
@@ -79,7 +78,7 @@ class TileStore:
                 writer.evaluate(wgmma.store_matrices(buffer + (own ^ square * 16 * HALF_BYTES), words))
             writer.evaluate(tma.fence_stores())
             warpgroups.sync_warp()
-            for _ in writer.when(warpgroups.lane == 0):
+            with writer.when(warpgroups.lane == 0):
                 corner, _ = self._output.locate(batch, row, column + piece * self._width)
                 writer.evaluate(tma.store(self._map, corner, buffer))
             self._buffer.set(select(self._buffer.value == self._buffers - 1, 0, self._buffer.value + 1))
@@ -90,5 +89,5 @@ class TileStore:
         for run in writer.unrolled("run", len(accumulators) // count):
             down, across = wgmma.position(self._warpgroups.lane, run * count)
             offset, numbers = output.offset(batch, row + down, column + across), accumulators.run(run * count, count)
-            for _ in writer.when(output.contains(row + down, column + across)):
+            with writer.when(output.contains(row + down, column + across)):
                 store_run(writer, out, offset, numbers)

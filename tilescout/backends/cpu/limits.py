@@ -10,17 +10,19 @@ import numpy as np
 from tilescout.backends.cpu import toolchain
 from tilescout.backends.cpu.target import Cpu
 from tilescout.deploy import arrays
-from tilescout.deploy.artifact import Artifact, Operand
+from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.cpu import runtime
 from tilescout.deploy.kernel import Kernel
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd
-from tilescout.intrinsics.vector import prefetch, splat
+from tilescout.intrinsics.cpu.vector import prefetch
+from tilescout.ir.operand import Operand
+from tilescout.ir.vectors import splat
 from tilescout.measure.timing import Call
 from tilescout.ops import Workload
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cpu.gemm.packed_weights import unit_for
 from tilescout.schedules.cpu.tasks import each_task
-from tilescout.schedules.writer import Writer, module
+from tilescout.schedules.cpu.writer import Writer, module
 
 _STEPS = 20_000
 _TASKS_PER_THREAD = 8
@@ -52,7 +54,7 @@ def arithmetic_probe(target: Cpu, unit: MultiplyAdd = FMA) -> Probe:
     for task in each_task(writer, tasks, target.threads):
         first = task * ((chains + 1) * lanes)
         factor = writer.let("factor", values.load(first + chains * lanes, lanes))
-        sums = [writer.register("sum", values.load(first + chain * lanes, lanes)) for chain in range(chains)]
+        sums = [writer.variable("sum", values.load(first + chain * lanes, lanes)) for chain in range(chains)]
         for _ in writer.loop("step", _STEPS):
             for total in sums:
                 # Where the product is an instruction of its own, a constant one would be moved out of the loop.
@@ -73,7 +75,7 @@ def bandwidth_probe(target: Cpu, size: int) -> Probe:
     for task in (task for _ in writer.loop("pass", passes) for task in each_task(writer, tasks, target.threads)):
         starts = [(task * _STREAMS + stream) * (lines * 16) for stream in range(_STREAMS)]
         sums = {
-            (stream, part): writer.register("sum", splat(0.0, lanes))
+            (stream, part): writer.variable("sum", splat(0.0, lanes))
             for stream in range(_STREAMS)
             for part in range(0, 16, lanes)
         }

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilescout.deploy.artifact import Operand
+from tilescout.ir.operand import Operand
 from tilescout.measure import guards
 from tilescout.measure.runner import Runner
 

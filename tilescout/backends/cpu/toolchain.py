@@ -19,11 +19,12 @@ from tvm.tirx import compilation_pipeline
 
 from tilescout.backends.cpu import llvm_faults
 from tilescout.deploy import host
-from tilescout.deploy.artifact import Operand, numpy_type
 from tilescout.deploy.cpu import glibc
 from tilescout.errors import TargetError
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.operand import Operand
 from tilescout.ops import Workload
-from tilescout.schedules.writer import FLAT
+from tilescout.schedules.cpu.writer import FLAT
 
 
 def _flat_pipeline() -> tuple[Any, Any, Any]:

@@ -6,10 +6,11 @@ from typing import Any
 from tilescout.backends.cuda import toolchain
 from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.deploy import host
-from tilescout.deploy.artifact import Artifact, Operand
+from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.cuda import launch_plan
 from tilescout.errors import BuildError, TargetError
 from tilescout.family import Program
+from tilescout.ir.operand import Operand
 from tilescout.ops import Workload
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tilescout.deploy.artifact import numpy_type
 from tilescout.deploy.cuda.launch_plan import Launch, Plan
 from tilescout.errors import BuildError
+from tilescout.ir.dtypes import numpy_type
 
 _HOST_PASSES = ["tirx.MakePackedAPI", "tirx.BF16StorageLegalize", "tirx.FP8StorageLegalize"]
 _UNBOUND = "A GPU schedule must bind its outer loops to blockIdx and threadIdx"

@@ -15,10 +15,12 @@ from threadpoolctl import threadpool_limits
 from tilescout.backends import Target
 from tilescout.backends.cuda import clock
 from tilescout.deploy import host
-from tilescout.deploy.artifact import Artifact, Operand, numpy_type
+from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.cuda import device_arrays, driver, launch_plan
 from tilescout.deploy.cuda.device_arrays import DeviceArray
 from tilescout.deploy.kernel import Kernel
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.operand import Operand
 from tilescout.measure import guards, timing
 from tilescout.measure.runner import Leader, Measurement, Runner, Verdict
 from tilescout.ops import Attention, Matmul, Workload

@@ -6,9 +6,9 @@ import numpy as np
 
 from tilescout.deploy import arrays
 from tilescout.deploy.archive import Archive
-from tilescout.deploy.artifact import numpy_type
 from tilescout.deploy.cpu import runtime
 from tilescout.deploy.model_plan import Place, Plan, Step
+from tilescout.ir.dtypes import numpy_type
 
 # The size of a TVMFFIAny, in which graph/lower/run_steps.c keeps a call's length, its function and each argument.
 _ENTRY_BYTES = 16

@@ -8,9 +8,10 @@ import numpy as np
 import tvm_ffi
 
 from tilescout.deploy import arrays
-from tilescout.deploy.artifact import Operand, numpy_type
 from tilescout.deploy.cuda import driver as driver
 from tilescout.errors import OperandError
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.operand import Operand
 
 # DLPack's numbers for device and managed memory.
 _ON_GPU = (2, 13)

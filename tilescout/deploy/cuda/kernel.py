@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilescout.deploy import arrays
-from tilescout.deploy.artifact import Artifact, Operand
+from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.cuda import device_arrays, launch_plan
 from tilescout.deploy.cuda import driver as driver
 from tilescout.deploy.cuda.device_arrays import DeviceArray, View
@@ -16,6 +16,7 @@ from tilescout.deploy.cuda.streams import Order
 from tilescout.deploy.kernel import Kernel
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import OperandError, TargetError
+from tilescout.ir.operand import Operand
 
 # Vector loads and tensor maps need operands to start on this many bytes.
 _ALIGNMENT = 16

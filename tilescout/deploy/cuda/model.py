@@ -8,10 +8,10 @@ import numpy as np
 
 from tilescout.deploy import arrays
 from tilescout.deploy.archive import Archive
-from tilescout.deploy.artifact import numpy_type
 from tilescout.deploy.cuda import driver as driver
 from tilescout.deploy.cuda.launch import Launcher
 from tilescout.deploy.model_plan import Place, Plan, Step
+from tilescout.ir.dtypes import numpy_type
 
 _RELAXED_CAPTURE = 2
 

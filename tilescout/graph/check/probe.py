@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilescout.deploy.artifact import numpy_type
 from tilescout.deploy.model import Model
 from tilescout.graph import algebra
 from tilescout.graph.tensor import Graph, Tensor
+from tilescout.ir.dtypes import numpy_type
 
 
 def holders(graph: Graph) -> dict[str, Tensor]:

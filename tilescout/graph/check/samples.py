@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilescout.deploy.artifact import numpy_type
 from tilescout.graph.tensor import Graph, Tensor
+from tilescout.ir.dtypes import numpy_type
 
 
 def sample_inputs(

@@ -10,12 +10,12 @@ from tilescout.backends import Target, backend_of, host_of
 from tilescout.backends.cpu.target import Cpu
 from tilescout.deploy import arrays, host
 from tilescout.deploy.archive import Archive
-from tilescout.deploy.artifact import Operand
 from tilescout.deploy.kernel import Kernel
 from tilescout.deploy.model_plan import Place, Plan, Step
 from tilescout.graph.lower.code import Code, runner_library
 from tilescout.graph.lower.memory import assign_buffers
 from tilescout.graph.tensor import Graph, Tensor, constant
+from tilescout.ir.operand import Operand
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,12 @@ import tvm_ffi
 from tilescout.backends import Target, backend_of, host_of
 from tilescout.backends.compiler import compile_program
 from tilescout.backends.cpu import toolchain
-from tilescout.deploy.artifact import Artifact, Operand
+from tilescout.deploy.artifact import Artifact
 from tilescout.errors import BuildError, Error, TuningError
 from tilescout.family import Program
 from tilescout.graph.passes.partition import has_family
 from tilescout.graph.tensor import Tensor
+from tilescout.ir.operand import Operand
 from tilescout.logs.store import Store
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tilescout.deploy.artifact import numpy_type
 from tilescout.graph.onnx.node import Node
 from tilescout.graph.onnx.reader import onnx
+from tilescout.ir.dtypes import numpy_type
 
 
 def is_defined(op: str, opset: int) -> bool:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.deploy.artifact import numpy_type
 from tilescout.graph.onnx.node import Node
 from tilescout.graph.onnx.reader import dtype_of, onnx
 from tilescout.graph.tensor import Tensor
+from tilescout.ir.dtypes import numpy_type
 
 # A type, and a shape in which None is a size that is not known. The whole shape is None if its rank is not.
 Form = tuple[str, tuple[int | None, ...] | None]

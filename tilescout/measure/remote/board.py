@@ -19,8 +19,10 @@ from tilescout.backends import Target
 from tilescout.backends.cpu import board
 from tilescout.backends.cpu.target import INSTRUCTION_SETS, Cpu
 from tilescout.deploy import host
-from tilescout.deploy.artifact import Artifact, Operand, numpy_type
+from tilescout.deploy.artifact import Artifact
 from tilescout.errors import BuildError, TargetError
+from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.operand import Operand
 from tilescout.measure import guards, timing
 from tilescout.measure.local import LocalMeasurer
 from tilescout.measure.runner import Leader, Measurement, Runner

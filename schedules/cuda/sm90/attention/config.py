@@ -5,6 +5,7 @@ from functools import cached_property
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.intrinsics.ptx import wgmma
+from tilescout.ir.builder import ceil_div, round_up
 from tilescout.ops import Attention
 from tilescout.schedules.cuda.sm90.pipeline import (
     BARRIER_BYTES,
@@ -15,7 +16,6 @@ from tilescout.schedules.cuda.sm90.pipeline import (
     tile_bytes,
 )
 from tilescout.schedules.cuda.sm90.store import OutputMatrices, staging_buffers, staging_bytes
-from tilescout.schedules.writer import ceil_div, round_up
 
 # A consumer's registers for the softmax's state, addresses and counters.
 _SPARE_REGISTERS = 30

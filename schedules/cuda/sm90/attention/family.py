@@ -6,12 +6,12 @@ from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.ptx import wgmma
+from tilescout.ir.builder import ceil_div
 from tilescout.ops import Attention
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.attention.config import AttentionBlocking, output_of, query_rows
 from tilescout.schedules.cuda.sm90.attention.kernel import AttentionKernel
 from tilescout.schedules.cuda.sm90.pipeline import ROW_MULTIPLE, require_hopper
-from tilescout.schedules.writer import ceil_div
 
 
 @register

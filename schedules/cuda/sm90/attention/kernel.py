@@ -6,18 +6,19 @@ steps cross the diagonal, and the ragged step hangs over the start of the sequen
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.intrinsics.ptx.arithmetic import unpack
+from tilescout.ir.builder import Index, Registers, both, ceil_div, larger, select, smaller
 from tilescout.schedules.cuda.common.attention_block import with_term
-from tilescout.schedules.cuda.common.writer import Call, Registers, both, larger, select, smaller
+from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.attention.config import AttentionBlocking
 from tilescout.schedules.cuda.sm90.attention.softmax import Softmax
 from tilescout.schedules.cuda.sm90.pairs import flags, load_pair
 from tilescout.schedules.cuda.sm90.pipeline import Matrices, PipelineState, TmaPipeline, TmaTiles, Warpgroups
 from tilescout.schedules.cuda.sm90.store import TileStore
-from tilescout.schedules.writer import Index, ceil_div
 
 
 class Tile(NamedTuple):
@@ -82,7 +83,7 @@ class AttentionKernel:
         cursors = {name: PipelineState(ring) for name, ring in self.rings.items()}
 
         def fetch(name: str, head: Index, row: Index) -> None:
-            for stage in cursors[name].acquire():
+            with cursors[name].acquire() as stage:
                 self.tiles[name].load(stage, head, row, 0)
 
         for tile in self._each_tile():
@@ -98,7 +99,7 @@ class AttentionKernel:
 
     def _consume(self) -> None:
         team, blocking = self.team, self.blocking
-        for _ in self.writer.when(both(bool(blocking.turns), team.group == blocking.consumers - 1)):
+        with self.writer.when(both(bool(blocking.turns), team.group == blocking.consumers - 1)):
             team.ping_pong_arrive()
         consumer = _Consumer(self)
         for tile in self._each_tile():
@@ -106,7 +107,7 @@ class AttentionKernel:
         if blocking.overlap == "tiles":
             consumer.finish()
         # The last turn that was passed on has no taker.
-        for _ in self.writer.when(both(bool(blocking.turns), team.group == 0)):
+        with self.writer.when(both(bool(blocking.turns), team.group == 0)):
             team.ping_pong_wait()
         self.store.drain()
 
@@ -129,11 +130,11 @@ class AttentionKernel:
             self._mask(scores, tile, query, key)
         if self.blocking.causal:
             shift = tile.length - work.q_len
-            for _ in writer.when(first_key + self.blocking.keys - 1 > tile.row + team.warp * wgmma.WARP_ROWS + shift):
+            with writer.when(first_key + self.blocking.keys - 1 > tile.row + team.warp * wgmma.WARP_ROWS + shift):
                 reach = writer.let("reach", query + shift - key)
                 for place, down, across in each_score():
                     scores[place] = select(across - down > reach, -math.inf, scores[place])
-        for _ in writer.when(both(not self._starts_align(self.blocking.keys), first_key < 0)):
+        with writer.when(both(not self._starts_align(self.blocking.keys), first_key < 0)):
             before = writer.let("before", 0 - key)
             for place, _, across in each_score():
                 scores[place] = select(across < before, -math.inf, scores[place])
@@ -199,7 +200,7 @@ class _Consumer:
     def _step(self, tile: Tile, step: Index, mixing: bool) -> None:
         """Weigh the next keys, and if `mixing`, add in the values of the weights before."""
         behind = mixing and self.blocking.overlap != "none"
-        for _ in self._turn(mixing):
+        with self._turn(mixing):
             if mixing and not behind:
                 self._mix()
                 self._await_mix()
@@ -219,6 +220,7 @@ class _Consumer:
         self.softmax.multiply(self.mixed, factors)
         self.kernel.store.write(self.mixed, self.head.value, self.row.value, 0)
 
+    @contextmanager
     def _turn(self, wanted: bool) -> Iterator[None]:
         if wanted and self.blocking.turns:
             self.kernel.team.ping_pong_wait()

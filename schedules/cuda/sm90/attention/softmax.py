@@ -10,8 +10,8 @@ from tvm import tirx
 
 from tilescout.intrinsics import ptx
 from tilescout.intrinsics.ptx.arithmetic import LOG2_E, across_lanes, exp2, maximum, pack
-from tilescout.schedules.cuda.common.writer import KernelWriter, Registers, select
-from tilescout.schedules.writer import Index
+from tilescout.ir.builder import Index, Registers, select
+from tilescout.schedules.cuda.common.writer import KernelWriter
 
 # Finite, so that a row that has seen no key yet gives weights of 0 and not NaN.
 _LOWEST = float(np.finfo(np.float32).min)
@@ -59,7 +59,7 @@ class Softmax:
             weights[pair] = pack(scores.run(pair * 2, 2), dtype)
 
     def rescale(self, mixed: Registers) -> None:
-        for _ in self._writer.when(self._moved.value != 0 if self._lazy else True):
+        with self._writer.when(self._moved.value != 0 if self._lazy else True):
             self.multiply(mixed, self._shrink)
 
     def factors(self) -> Registers:

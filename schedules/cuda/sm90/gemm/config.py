@@ -8,6 +8,7 @@ from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Ranges
 from tilescout.intrinsics.ptx import wgmma
+from tilescout.ir.builder import ceil_div, round_up
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.fields import MOST_ELEMENTS
 from tilescout.schedules.cuda.common.gemm import Gemm
@@ -25,7 +26,6 @@ from tilescout.schedules.cuda.sm90.pipeline import (
     tile_bytes,
 )
 from tilescout.schedules.cuda.sm90.store import OutputMatrices, staging_buffers, staging_bytes
-from tilescout.schedules.writer import ceil_div, round_up
 
 # A consumer's registers for addresses and counters.
 _SPARE_REGISTERS = 32

@@ -10,14 +10,14 @@ from tilescout.deploy.cuda.launch_plan import TensorMap
 from tilescout.errors import ScheduleError
 from tilescout.family import register
 from tilescout.intrinsics.ptx import wgmma
+from tilescout.ir.builder import Index, both, round_up
 from tilescout.ops import Conv2d
 from tilescout.schedules.cuda.common.gemm import taps
 from tilescout.schedules.cuda.common.relayout import GemmOperand, relayout
-from tilescout.schedules.cuda.common.writer import Call, KernelWriter, both, divide
+from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
 from tilescout.schedules.cuda.sm90.gemm.config import TmaGemm, padded
 from tilescout.schedules.cuda.sm90.gemm.family import TmaGemmFamily
 from tilescout.schedules.cuda.sm90.pipeline import HALF_BYTES, PANEL, ROW_MULTIPLE, Matrices, TmaSource
-from tilescout.schedules.writer import Index, round_up
 
 # An im2col map holds its corners in 8 bits and its steps in 3.
 _MOST_REACH, _MOST_STRIDE = 127, 8

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilescout.intrinsics.ptx import Expression, wgmma
+from tilescout.intrinsics.ptx import wgmma
 from tilescout.intrinsics.ptx.arithmetic import unpack, widen
+from tilescout.ir.builder import Index, Registers
+from tilescout.ir.vectors import Expression
 from tilescout.schedules.cuda.common.epilogue import finish
-from tilescout.schedules.cuda.common.writer import Global, Registers
+from tilescout.schedules.cuda.common.writer import Global
 from tilescout.schedules.cuda.sm90.gemm.config import TmaGemm
 from tilescout.schedules.cuda.sm90.pairs import load_pair, prefetch
 from tilescout.schedules.cuda.sm90.pipeline import Warpgroups
-from tilescout.schedules.writer import Index
 
 
 class Origin(NamedTuple):
@@ -59,7 +60,7 @@ class WarpEpilogue:
         output, line = self._gemm.output, wgmma.ROW_BYTES // array.itemsize
         for across in range(0, self._columns, 2 * line):
             row, column = origin.row + (self._lane & 15), origin.column + across + (self._lane >> 4) * line
-            for _ in self._writer.when(output.contains(row, column)):
+            with self._writer.when(output.contains(row, column)):
                 self._writer.evaluate(prefetch(array, output.offset(origin.batch, row, column)))
 
     def _load_elements(self, array: Global, origin: Origin, pair: Index) -> list[Expression]:

@@ -1,17 +1,18 @@
 """The warp-specialised GEMM kernel of Hopper: the producer's loads, the consumers' mainloop, and cluster split-K."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tilescout.backends.cuda.target import WARP
 from tilescout.intrinsics.ptx import cluster, transfers, wgmma
+from tilescout.ir.builder import Index, Registers, both
 from tilescout.schedules.cuda.common.relayout import has_copy_launch
-from tilescout.schedules.cuda.common.writer import Call, Registers, both, coordinates
+from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.gemm.config import GemmConfig
 from tilescout.schedules.cuda.sm90.gemm.epilogue import Origin, WarpEpilogue
 from tilescout.schedules.cuda.sm90.pipeline import WARPS, PipelineState, TmaPipeline, TmaTiles, Warpgroups
 from tilescout.schedules.cuda.sm90.store import TileStore
-from tilescout.schedules.writer import Index
 
 
 class GemmKernel:
@@ -48,7 +49,7 @@ class GemmKernel:
     def _origin(self, tile: Index) -> Origin:
         """Of this block's part of a cluster's tile."""
         config, scheduler, let = self.config, self.scheduler, self.writer.let
-        batch, tile = coordinates(self.writer, tile, self.gemm.batches, scheduler.down * scheduler.across)
+        batch, tile = self.writer.unflatten(tile, self.gemm.batches, scheduler.down * scheduler.across)
         row, column = scheduler.rasterise(self.writer, tile, serpentine=True)
         row = row * 2 + self.warpgroups.rank if config.multicast == "b" else row
         column = column * 2 + self.warpgroups.rank if config.multicast == "a" else column
@@ -62,7 +63,7 @@ class GemmKernel:
             batch, row, column = self._origin(tile)
             for k_tile in self.writer.loop("k_tile", self.k_stop, self.k_start):
                 k = k_tile * self.config.depth
-                for stage in state.acquire():
+                with state.acquire() as stage:
                     self.a.load(stage, batch, row, k)
                     self.b.load(stage, batch, *self._in_b(k, column))
 
@@ -81,16 +82,16 @@ class GemmKernel:
             origin = self._origin(tile)
             origins = [origin._replace(row=writer.let("top", origin.row + top)) for top in tops]
             epilogue = WarpEpilogue(warpgroups, self.gemm, config.columns, origins)
-            for _ in writer.when(both(ping_pong, tile >= config.clusters)):
+            with writer.when(both(ping_pong, tile >= config.clusters)):
                 warpgroups.ping_pong_wait()
             last_stage = self._mainloop(state, slabs, first_row)
             if ping_pong:
-                for _ in writer.when(tile + config.clusters < self.scheduler.tiles):
+                with writer.when(tile + config.clusters < self.scheduler.tiles):
                     warpgroups.ping_pong_arrive()
                 state.advance((config.consumers - 1) * self.scheduler.k_tiles)
             writer.evaluate(wgmma.wait(0, [each for slab in slabs for each in slab]))
             self.pipeline.release(last_stage)
-            for _ in self._reduce_splits(slabs, tops, origin.row):
+            with self._reduce_splits(slabs, tops, origin.row):
                 for slab, each in zip(slabs, origins, strict=True):
                     epilogue.apply(slab, each)
                     self.store.write(slab, *each)
@@ -118,6 +119,7 @@ class GemmKernel:
             previous.set(stage)
         return previous.value
 
+    @contextmanager
     def _reduce_splits(self, slabs: list[Registers], tops: list[Index], row: Index) -> Iterator[None]:
         """Split-K through distributed shared memory. Each warp's rows go to one block, where the body then runs."""
         writer, warpgroups, splits = self.writer, self.warpgroups, self.config.splits
@@ -127,7 +129,7 @@ class GemmKernel:
 
         def quads() -> Iterator[tuple[Registers, Index, Any]]:
             for slab, top in zip(slabs, tops, strict=True):
-                for _ in writer.when(row + top < self.gemm.m):
+                with writer.when(row + top < self.gemm.m):
                     for quad in writer.unrolled("quad", len(slab) // 4):
                         offset = top * self.config.columns + (quad * WARP + warpgroups.lane) * 4
                         yield slab, quad * 4, self.a.address + offset * 4
@@ -135,11 +137,11 @@ class GemmKernel:
         owner = writer.let("owner", warpgroups.warp % splits)
         # The partial results go where the stages were, once nobody reads those.
         warpgroups.sync_consumers()
-        for _ in writer.when(owner != warpgroups.rank):
+        with writer.when(owner != warpgroups.rank):
             for slab, first, address in quads():
                 writer.evaluate(transfers.store("shared", address, slab.run(first, 4)))
         warpgroups.sync_cluster(release=True)
-        for _ in writer.when(owner == warpgroups.rank):
+        with writer.when(owner == warpgroups.rank):
             for other in writer.loop("other", splits, 1):
                 for slab, first, address in quads():
                     partial = writer.registers("partial", 4)

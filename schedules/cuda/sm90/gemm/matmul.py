@@ -3,9 +3,9 @@
 import math
 
 from tilescout.backends.cuda.target import Cuda
-from tilescout.deploy.artifact import Operand
 from tilescout.errors import ScheduleError
 from tilescout.family import register
+from tilescout.ir.operand import Operand
 from tilescout.ops import Matmul
 from tilescout.schedules.cuda.common.relayout import dense, relayout
 from tilescout.schedules.cuda.common.writer import Call

@@ -11,10 +11,12 @@ from tvm import tirx
 
 from tilescout.backends.cpu import toolchain
 from tilescout.backends.cpu.target import Cpu
-from tilescout.deploy.artifact import Artifact, Operand
+from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.kernel import Kernel
+from tilescout.ir.builder import ceil_div, round_up
 from tilescout.ir.loops import Loop, LoopNest
-from tilescout.schedules.writer import FLAT, ceil_div, index, round_up
+from tilescout.ir.operand import Operand
+from tilescout.schedules.cpu.writer import FLAT, index
 
 _COUNTS = "loop_counts"
 _PLAIN = {"data_alignment": 8, "layout": None}

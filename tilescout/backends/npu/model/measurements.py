@@ -13,11 +13,11 @@ from tilescout.backends.npu.model.tasks import CoreProgram
 from tilescout.backends.npu.model.timing import figures
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import Error, suggest
+from tilescout.ir.builder import ceil_div
 from tilescout.ops import Matmul
 from tilescout.schedules.npu.blocking import NpuBlocking, tiles_of
 from tilescout.schedules.npu.matmul import Blocked
 from tilescout.schedules.npu.stages import GemmShape
-from tilescout.schedules.writer import ceil_div
 
 # Each row takes about 20 ms to schedule.
 MOST_ROWS = 5000

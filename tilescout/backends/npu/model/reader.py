@@ -18,9 +18,9 @@ from tilescout.backends.npu.model.tasks import (
     VectorWork,
 )
 from tilescout.backends.npu.target import Npu
-from tilescout.deploy.artifact import numpy_type
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics import npu
+from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.loops import BufferAccess, Loop
 from tilescout.ops import Workload
 

@@ -1,45 +1,10 @@
 """Operations on CPU vectors that LLVM maps to AVX2, AVX-512 or NEON alike."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tvm import tirx
 
-Expression = Any
-# Names a value where it stands, so that using it twice does not compute it twice: `Writer.let`.
-Let = Callable[[str, Expression], Expression]
-
-
-def vector_type(element: str, lanes: int) -> str:
-    return element if lanes == 1 else f"{element}x{lanes}"
-
-
-def element_type(value: Expression) -> str:
-    return str(value.ty.dtype).partition("x")[0]
-
-
-def lanes_of(value: Expression) -> int:
-    return value.ty.dtype.lanes
-
-
-def splat(value: Expression, lanes: int, dtype: str = "float32") -> Expression:
-    """A scalar in every lane. `dtype` is for a Python number."""
-    scalar = tirx.const(value, dtype) if isinstance(value, int | float) else value
-    return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
-
-
-def constant_like(number: float, value: Expression) -> Expression:
-    return splat(number, lanes_of(value), element_type(value))
-
-
-def convert(value: Expression, element: str) -> Expression:
-    return value if element_type(value) == element else tirx.Cast(vector_type(element, lanes_of(value)), value)
-
-
-def bits_as(value: Expression, element: str) -> Expression:
-    """The same bits as elements of another type, in as many lanes as they fill."""
-    bits = value.ty.dtype.bits * lanes_of(value)
-    return tirx.reinterpret(vector_type(element, bits // int("".join(filter(str.isdigit, element)))), value)
+from tilescout.ir.vectors import Expression, Let, bits_as, constant_like, convert, lanes_of, shuffle
 
 
 def multiply_add(first: Expression, second: Expression, addend: Expression) -> Expression:
@@ -65,11 +30,6 @@ def narrow(let: Let, value: Expression, dtype: str) -> Expression:
     rounded = (bits + constant_like(0x7FFF, bits) + ((bits >> sixteen) & one)) >> sixteen
     # Rounding could carry a NaN's payload into its sign.
     return convert(tirx.Select(tirx.EQ(value, value), rounded, constant_like(0x7FC0, bits)), "uint16")
-
-
-def shuffle(vectors: Sequence[Expression], lanes: Sequence[int]) -> Expression:
-    """Pick lanes from the vectors laid end to end."""
-    return tirx.Shuffle(list(vectors), list(lanes))
 
 
 def reduce_lanes(let: Let, value: Expression, combine: Callable[[Expression, Expression], Expression]) -> Expression:

@@ -1,0 +1,54 @@
+"""Scalar and vector expressions that mean the same on every target."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import tirx
+
+Expression = Any
+# Names a value where it stands, so that using it twice does not compute it twice: `Builder.let`.
+Let = Callable[[str, Expression], Expression]
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"{element}x{lanes}"
+
+
+def element_type(value: Expression) -> str:
+    return str(value.ty.dtype).partition("x")[0]
+
+
+def lanes_of(value: Expression) -> int:
+    return value.ty.dtype.lanes
+
+
+def constant(number: Any, dtype: str | None = None) -> Expression:
+    """A Python number as an expression, of 32 bits unless `dtype` says. An expression stays as it is."""
+    if not isinstance(number, int | float):
+        return number
+    return tirx.const(number, dtype or ("int32" if isinstance(number, int) else "float32"))
+
+
+def splat(value: Expression, lanes: int, dtype: str = "float32") -> Expression:
+    """A scalar in every lane. `dtype` is for a Python number."""
+    scalar = tirx.const(value, dtype) if isinstance(value, int | float) else value
+    return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
+
+
+def constant_like(number: float, value: Expression) -> Expression:
+    return splat(number, lanes_of(value), element_type(value))
+
+
+def convert(value: Expression, element: str) -> Expression:
+    return value if element_type(value) == element else tirx.Cast(vector_type(element, lanes_of(value)), value)
+
+
+def bits_as(value: Expression, element: str) -> Expression:
+    """The same bits as elements of another type, in as many lanes as they fill."""
+    bits = value.ty.dtype.bits * lanes_of(value)
+    return tirx.reinterpret(vector_type(element, bits // int("".join(filter(str.isdigit, element)))), value)
+
+
+def shuffle(vectors: Sequence[Expression], lanes: Sequence[int]) -> Expression:
+    """Pick lanes from the vectors laid end to end."""
+    return tirx.Shuffle(list(vectors), list(lanes))
