@@ -15,7 +15,8 @@ from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.check import reference
 from tilescout.graph.lower import assemble
 from tilescout.graph.onnx.node import CONVERTERS
-from tilescout.graph.passes import epilogues, patterns
+from tilescout.graph.passes import attention as attention_pass
+from tilescout.graph.passes import epilogues
 
 
 def compiled(example, target="cpu", **options):
@@ -44,7 +45,7 @@ def test_export_says_what_was_checked(cli, tmp_path):
 
 @pytest.mark.parametrize("target", ["cpu", "npu", "cpu:neon" if ts.target("cpu:sse2").runnable else "cpu:sse2"])
 def test_a_rewrite_that_drops_the_mask(target, monkeypatch):
-    monkeypatch.setattr(patterns, "_one_mask", lambda *arguments: None)
+    monkeypatch.setattr(attention_pass, "_combined_mask", lambda *arguments: None)
     with pytest.raises(ts.BuildError, match="first layer that differs is p: the result c1 of the Transpose"):
         compiled(encoder(), target)
 

@@ -9,7 +9,7 @@ from tilescout.graph import algebra
 from tilescout.graph.lower.formulas import make_layers
 from tilescout.graph.onnx.importer import import_graph
 from tilescout.graph.onnx.reader import OnnxFile, Shapes
-from tilescout.graph.passes import epilogues, patterns
+from tilescout.graph.passes import attention, epilogues, patterns, quantisation
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.logs.store import Store
@@ -21,40 +21,57 @@ _PASS_BANDWIDTH = 40e9
 _NOISE = 1.05
 # A workload's best time in the log, if it has one.
 _Seconds = Callable[[Workload], float | None]
+_REWRITES = (
+    patterns.gelu,
+    patterns.normalisation,
+    attention.fuse_attention,
+    quantisation.integer_kernel,
+)
+# Each is taken only if the target has a family for it.
+_KERNEL_VARIANTS = (attention.token_major_attention, patterns.transposed_operand, quantisation.narrow_weights)
 
 
 def optimised_graph(file: OnnxFile, shapes: Shapes | None, target: Target, store: Store | None) -> Graph:
     """A graph of nothing but inputs, constants, reshapes, kernels, layers and Relax's functions."""
     graph = import_graph(file, shapes)
-    _merge_equal(graph)
-    for rule in (patterns.gelu, patterns.normalisation, patterns.spelt_attention, patterns.quantised_product, _fold):
-        for tensor in graph.order():
-            if (equal := rule(tensor)) is not None:
-                _replace(tensor, equal)
-    for tensor in graph.order():
-        for variant in (patterns.tokens_first, patterns.transposed_operand, patterns.narrow_weights):
-            if (equal := variant(tensor)) is not None and _available(tensor, equal, target):
-                tensor.become(equal)
-        if tensor.op == "view" and tensor.inputs[0].op == "view":
-            _compose_views(tensor)
-    _merge_equal(graph)
+    _eliminate_common_subexpressions(graph)
+    for rule in _REWRITES:
+        _rewrite(graph, rule)
+    _rewrite(graph, _fold_constants)
+    _choose_kernel_variants(graph, target)
+    _eliminate_common_subexpressions(graph)
     # A model repeats its layers, and the log may be long.
     seconds = functools.cache(functools.partial(_logged_seconds, store, target))
     for fusion in (epilogues.absorbed, epilogues.requantised):
         _fuse(graph, fusion, target, seconds)
     if backend_of(target).host:
         move_to_npu(graph, target)
-        _merge_equal(graph)
+        _eliminate_common_subexpressions(graph)
     make_layers(graph)
     return graph
 
 
+def _rewrite(graph: Graph, rule: Callable[[Tensor], Tensor | None]) -> None:
+    for tensor in graph.order():
+        if (equal := rule(tensor)) is not None:
+            _replace(tensor, equal)
+
+
+def _choose_kernel_variants(graph: Graph, target: Target) -> None:
+    for tensor in graph.order():
+        for variant in _KERNEL_VARIANTS:
+            if (equal := variant(tensor)) is not None and _available(tensor, equal, target):
+                tensor.become(equal)
+        if tensor.op == "view" and tensor.inputs[0].op == "view":
+            _compose_views(tensor)
+
+
 def _available(original: Tensor, variant: Tensor, target: Target) -> bool:
     kernel = variant if variant.op == "kernel" else variant.inputs[0]
-    return _family_remains(original["work"], kernel["work"], target)
+    return _stays_supported(original["work"], kernel["work"], target)
 
 
-def _family_remains(before: Workload, after: Workload, target: Target) -> bool:
+def _stays_supported(before: Workload, after: Workload, target: Target) -> bool:
     def runs(work: Workload) -> bool:
         return on_npu(work, target) is not None if backend_of(target).host else has_family(work, target)
 
@@ -72,8 +89,8 @@ def _compose_views(tensor: Tensor) -> None:
     tensor.become(equal if equal.op == "view" else Tensor("reshape", (equal,), tensor.shape, tensor.dtype))
 
 
-def _fold(tensor: Tensor) -> Tensor | None:
-    """Quantised weights that no integer kernel took become floats, and so does what is computed from them."""
+def _fold_constants(tensor: Tensor) -> Tensor | None:
+    """Dequantise the weights that no integer kernel took, and fold what is computed from them."""
     if tensor.op == "kernel" and tensor["work"].op == "matmul" and tensor.inputs[1].known:
         tensor.attributes = {"work": tensor["work"].replace(const_b=True)}
     if not all(each.known for each in tensor.inputs):
@@ -85,22 +102,15 @@ def _fold(tensor: Tensor) -> Tensor | None:
     return algebra.reshape(tensor.inputs[0], tensor.shape) if tensor.op == "reshape" else None
 
 
-def _merge_equal(graph: Graph) -> None:
-    """Compute each value once: exporters repeat a mask, for one, in every layer."""
+def _eliminate_common_subexpressions(graph: Graph) -> None:
+    """Exporters repeat work: for example, they compute the mask again in every layer."""
     seen: dict[Any, Tensor] = {}
     first: dict[Tensor, Tensor] = {}
     for tensor in graph.order():
         tensor.inputs = tuple(first[each] for each in tensor.inputs)
         key: Any = tensor
         if tensor.inputs or tensor.scalar is not None:
-            key = (
-                tensor.op,
-                tensor.inputs,
-                tensor.shape,
-                tensor.dtype,
-                repr(tensor.scalar),
-                *tensor.attributes.items(),
-            )
+            key = tensor.op, tensor.inputs, tensor.shape, tensor.dtype, repr(tensor.scalar), *tensor.attributes.items()
         first[tensor] = seen.setdefault(key, tensor)
     graph.named.update({name: first.get(tensor, tensor) for name, tensor in graph.named.items()})
 
@@ -111,14 +121,14 @@ def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: 
         # The later input first: the earlier one is then ready to be its residual.
         for side, producer in reversed(list(enumerate(tensor.inputs))):
             fused = fusion(tensor, side) if uses[producer] == 1 else None
-            if fused and (fused.op != "kernel" or _repays(producer["work"], fused["work"], target, seconds)):
+            if fused and (fused.op != "kernel" or _worth_fusing(producer["work"], fused["work"], target, seconds)):
                 tensor.become(fused)
                 break
 
 
-def _repays(plain: Workload, fused: Workload, target: Target, seconds: _Seconds) -> bool:
-    """Fusing saves a pass over memory, so it is taken unless no family can, or the log has it slower."""
-    if not _family_remains(plain, fused, target):
+def _worth_fusing(plain: Workload, fused: Workload, target: Target, seconds: _Seconds) -> bool:
+    """Fusion saves a pass over memory. Skip it only if no family runs the fused kernel, or the log shows it slower."""
+    if not _stays_supported(plain, fused, target):
         return False
     if fused == plain or not ((together := seconds(fused)) and (apart := seconds(plain))):
         return True

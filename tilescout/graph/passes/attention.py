@@ -1,0 +1,105 @@
+"""Fuse attention that an exporter wrote as matmuls, masks and a softmax. Each rule gives an equal tensor, or None."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilescout.graph import algebra
+from tilescout.graph.algebra import apply, broadcast, with_rank
+from tilescout.graph.kernels import revised
+from tilescout.graph.onnx.converters.attention import SWAP_HEADS, attention
+from tilescout.graph.passes.patterns import is_plain_matmul, operand_orders, split_scale
+from tilescout.graph.tensor import Tensor, constant
+from tilescout.ops import Attention, layers
+from tilescout.ops.attention import FILL
+
+_MOST_MASKS = 3
+
+
+class _MaskStep(NamedTuple):
+    """`term` is added to the scores or, if there is a condition, replaces those that are not `visible`."""
+
+    term: Tensor
+    visible: Tensor | None = None
+
+
+def fuse_attention(tensor: Tensor) -> Tensor | None:
+    """softmax(scale * q @ k + masks) @ v."""
+    if not is_plain_matmul(tensor) or tensor.rank > 4:
+        return None
+    weights, v = tensor.inputs
+    weights = _without_nan_guard(weights)
+    weights = weights.inputs[0] if weights.op == "cast" else weights
+    if not isinstance(weights.attributes.get("layer"), layers.Softmax) or weights.rank != tensor.rank:
+        return None
+    scores = weights.inputs[0]
+    found = _masked_product(scores.inputs[0] if scores.op == "cast" else scores, _MOST_MASKS)
+    if found is None or found[0].dtype != tensor.dtype or found[0].shape[:-1] != tensor.shape[:-1]:
+        return None
+    product, scale, steps = found
+    (q, q_scale), (k, k_scale) = map(split_scale, product.inputs)
+    q, k, v = (with_rank(broadcast(x, tensor.shape[:-2] + x.shape[-2:]), 4) for x in (q, algebra.swap_last(k), v))
+    fills = any(each.visible is not None for each in steps)
+    result = attention(q, k, v, _combined_mask(steps, tensor.dtype), scale * q_scale * k_scale, fills=fills)
+    result.credit(weights.source)
+    return result
+
+
+def token_major_attention(tensor: Tensor) -> Tensor | None:
+    """Use the layout blhd, which the projections write, if that saves transposing q, k, v and the result."""
+    work = tensor.attributes.get("work")
+    if not isinstance(work, Attention) or work.layout != "bhld":
+        return None
+    # With a mask for each head, the heads are folded into the batch, and the shapes differ from the workload's.
+    if [each.shape for each in tensor.inputs[:3]] != [each.shape for each in work.inputs[:3]]:
+        return None
+    moved = {name: algebra.transpose(x, SWAP_HEADS) for name, x in zip("qkv", tensor.inputs, strict=False)}
+    if sum(x.op == "view" for x in moved.values()) > 1:
+        return None
+    result = revised(tensor, {"layout": "blhd"}, **moved)
+    result.shape = tuple(tensor.shape[axis] for axis in SWAP_HEADS)
+    return algebra.transpose(result, SWAP_HEADS)
+
+
+def _masked_product(scores: Tensor, depth: int) -> tuple[Tensor, float, list[_MaskStep]] | None:
+    """The matmul behind some scores, its scale, and the steps that mask it, in order."""
+    product, scale = split_scale(scores)
+    if is_plain_matmul(product):
+        return product, scale, []
+    for inner, step in _mask_steps(scores) if depth else ():
+        if inner.shape == scores.shape and (found := _masked_product(inner, depth - 1)):
+            return found[0], found[1], [*found[2], step]
+    return None
+
+
+def _mask_steps(scores: Tensor) -> Iterator[tuple[Tensor, _MaskStep]]:
+    for inner, bias in operand_orders(scores, "add"):
+        yield inner, _MaskStep(bias)
+    if scores.op == "where":
+        condition, first, second = scores.inputs
+        for kept, fill, visible in ((first, second, condition), (second, first, apply("not", condition))):
+            if fill.scalar is not None and fill.scalar <= FILL:
+                yield kept, _MaskStep(fill, visible)
+
+
+def _combined_mask(steps: list[_MaskStep], dtype: str) -> Tensor | None:
+    """A boolean mask if the steps only hide keys, else an additive one: the steps applied to a score of zero."""
+    if not steps:
+        return None
+    conditions = [visible for term, visible in steps if visible is not None and term.scalar == -math.inf]
+    if len(conditions) == len(steps):
+        return functools.reduce(functools.partial(apply, "and"), conditions)
+    mask = constant(0, dtype)
+    for term, visible in steps:
+        mask = apply("add", term, mask) if visible is None else apply("where", visible, mask, term)
+    return mask
+
+
+def _without_nan_guard(weights: Tensor) -> Tensor:
+    """PyTorch zeroes the NaN of a row that sees no key. The workload gives zeros there by itself."""
+    if weights.op == "where" and weights.inputs[0].op == "not" and weights.inputs[1].scalar == 0:
+        test, inner = weights.inputs[0].inputs[0], weights.inputs[2]
+        if test.op == "equal" and test.inputs == (inner, inner):
+            return inner
+    return weights

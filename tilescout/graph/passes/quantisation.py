@@ -1,0 +1,65 @@
+"""Turn float kernels between QDQ nodes into integer ones. Each rule gives an equal tensor, or None."""
+
+import functools
+
+import numpy as np
+
+from tilescout.errors import WorkloadError
+from tilescout.graph import algebra
+from tilescout.graph.algebra import apply, cast, reshape, with_rank
+from tilescout.graph.kernels import integer_product, matmul, revised
+from tilescout.graph.onnx.converters.products import convolve
+from tilescout.graph.tensor import Tensor
+from tilescout.ops import Conv2d, Matmul
+from tilescout.ops.contraction import Contraction
+
+
+def integer_kernel(tensor: Tensor) -> Tensor | None:
+    """A matmul or a convolution of two dequantised tensors, as an integer one whose result is scaled."""
+    work = tensor.attributes.get("work")
+    if not isinstance(work, Matmul | Conv2d) or work.dtype != "float32" or len(tensor.inputs) != 2:
+        return None
+    left, right = map(_dequantised, tensor.inputs)
+    if left is None or right is None or left[1].size > 1:
+        return None
+    (x, x_scale, x_zero), (weight, scale, zero) = left, right
+    channels = -1 if isinstance(work, Matmul) else 0
+    if any(each.size != with_rank(each, weight.rank).shape[channels] for each in (scale, zero)):
+        return None
+    if work.terms * _largest_magnitude(x, x_zero) * _largest_magnitude(weight, zero) > np.iinfo(np.int32).max:
+        return None
+    fields = {name: value for name, value in work.fields.items() if name != "dtype"}
+    product = matmul if isinstance(work, Matmul) else functools.partial(convolve, Conv2d, **fields)
+    try:
+        accumulator = integer_product(product, x, reshape(x_zero, ()), weight, reshape(zero, (zero.size,)))
+    except WorkloadError:  # so long a sum could overflow int32
+        return None
+    return apply("multiply", cast(accumulator, "float32"), apply("multiply", reshape(scale, (scale.size,)), x_scale))
+
+
+def narrow_weights(tensor: Tensor) -> Tensor | None:
+    """Weights of seven bits cannot saturate AVX2's fast product of bytes."""
+    work = tensor.attributes.get("work")
+    if not isinstance(work, Contraction) or not work.quantised or not tensor.inputs[1].known:
+        return None
+    weights = tensor.inputs[1].data
+    return revised(tensor, {"narrow_weights": True}) if weights.min() >= -64 and weights.max() <= 64 else None
+
+
+def _dequantised(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The 8-bit tensor, the scale and the zero point that a float tensor was dequantised from."""
+    if tensor.op == "dequantise" and tensor.inputs[0].dtype in ("int8", "uint8"):
+        return tensor.inputs[0], tensor.inputs[1], tensor.inputs[2]
+    if tensor.op in ("reshape", "view") and (found := _dequantised(tensor.inputs[0])) and found[1].size == 1:
+        x, shape = found[0], tensor.shape
+        moved = reshape(x, shape) if tensor.op == "reshape" else algebra.view(x, shape, tensor["picks"])
+        return moved, reshape(found[1], ()), reshape(found[2], ())
+    return None
+
+
+def _largest_magnitude(x: Tensor, zero: Tensor) -> int:
+    """The largest possible |x - zero|."""
+    limits = np.iinfo(x.dtype)
+    if not zero.known:
+        return limits.max - limits.min
+    return max(limits.max - int(zero.data.min()), int(zero.data.max()) - limits.min)
