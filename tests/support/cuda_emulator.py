@@ -11,7 +11,7 @@ import re
 import numpy as np
 from scipy.special import erf
 
-from tilescout.deploy.cuda.launch_plan import Plan
+from tilescout.deploy.cuda.launch_plan import LaunchPlan
 from tilescout.ir.dtypes import numpy_type
 from tilescout.schedules.cuda.common.writer import PLAN
 
@@ -48,7 +48,7 @@ POISON = 0xFF
 
 
 def run(program, work, inputs):
-    plan = Plan.from_text(program.module.attrs[PLAN])
+    plan = LaunchPlan.from_text(program.module.attrs[PLAN])
     memories = {name: np.ascontiguousarray(array).reshape(-1).view(np.uint8) for name, array in inputs.items()}
     memories |= {name: np.full(size, POISON, np.uint8) for name, size in plan.workspaces.items()}
     memories["out"] = np.full(work.output.bytes, POISON, np.uint8)

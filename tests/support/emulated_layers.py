@@ -5,7 +5,7 @@ import numpy as np
 from scipy import special
 
 import tilescout as ts
-from tilescout.deploy.cuda.launch_plan import Plan
+from tilescout.deploy.cuda.launch_plan import LaunchPlan
 from tilescout.graph.onnx.reader import OnnxFile
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.ir.dtypes import numpy_type
@@ -48,7 +48,7 @@ class Grid(cuda_emulator.Grid):
 
 def run_layer(layer, inputs):
     module = layer_program({"main": layer}, TARGET).module
-    plan, (*operands, output) = Plan.from_text(module.attrs[PLAN]), layer.operands
+    plan, (*operands, output) = LaunchPlan.from_text(module.attrs[PLAN]), layer.operands
     memories = {each.name: np.array(x).reshape(-1).view(np.uint8) for each, x in zip(operands, inputs, strict=True)}
     for name, size in {**plan.workspaces, "out": output.bytes}.items():
         memories[name] = np.full(size, cuda_emulator.POISON, np.uint8)

@@ -22,7 +22,7 @@ _NO_BINARY_FOR_GPU, _CAPTURE_ISOLATION = 209, 905
 def adding_kernel(shared_bytes=0, code=b"code"):
     launch = launch_plan.Launch("add", (1, 1, 1), (32, 1, 1), ("a", "b", "out"), shared_bytes)
     a, b, out = (Operand(name, (SIZE,), "float32") for name in launch.arguments)
-    library = launch_plan.pack(launch_plan.Plan({"main": (launch,)}), code)
+    library = launch_plan.pack(launch_plan.LaunchPlan({"main": (launch,)}), code)
     return Kernel.create(Artifact(library, (a, b), out, (), "cuda", host.architecture(), (), 1), {})
 
 

@@ -1,7 +1,6 @@
 """A compiled model as a Python callable."""
 
 import dataclasses
-import importlib
 import os
 from typing import Any
 
@@ -9,8 +8,9 @@ import numpy as np
 
 from tilescout.deploy import arrays, host
 from tilescout.deploy.archive import Archive
+from tilescout.deploy.cpu.model import CpuExecutor
+from tilescout.deploy.execution_plan import ExecutionPlan, TensorSlot
 from tilescout.deploy.locks import fork_safe_lock
-from tilescout.deploy.model_plan import Place, Plan
 from tilescout.errors import ArchiveError, OperandError, TargetError, suggest
 from tilescout.ir.dtypes import numpy_type
 
@@ -24,12 +24,11 @@ class Model:
     def __init__(self, archive: Archive, threads: int | None = None, runnable: bool = True) -> None:
         self._archive, self._lock, self._executor = archive, fork_safe_lock(), None
         try:
-            self._plan = plan = Plan.from_json(archive.content)
+            self._plan = plan = ExecutionPlan.from_json(archive.content)
             self.threads = plan.threads if threads is None else host.thread_count(threads)
-            self._inputs = {place.name: (place, numpy_type(place.dtype)) for place in plan.inputs}
+            self._inputs = {slot.name: (slot, numpy_type(slot.dtype)) for slot in plan.inputs}
             if runnable:
-                module = importlib.import_module(f"tilescout.deploy.{'cuda' if plan.device == 'cuda' else 'cpu'}.model")
-                self._executor = module.Executor(plan, archive, self.threads)
+                self._executor = _executor(plan, archive, self.threads)
                 self._run = self._executor.sequence(plan.steps)
         except TargetError:
             raise
@@ -39,11 +38,11 @@ class Model:
     @property
     def inputs(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and the type of each input."""
-        return {place.name: (place.shape, place.dtype) for place in self._plan.inputs}
+        return {slot.name: (slot.shape, slot.dtype) for slot in self._plan.inputs}
 
     @property
     def outputs(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        return {place.name: (place.shape, place.dtype) for place in self._plan.outputs}
+        return {slot.name: (slot.shape, slot.dtype) for slot in self._plan.outputs}
 
     @property
     def layers(self) -> list[dict[str, Any]]:
@@ -65,14 +64,14 @@ class Model:
             raise TargetError(f"This machine cannot run a model for {plan.target}. Export it, and run it there.")
         if values or named.keys() != self._inputs.keys():
             named = self._by_name(values, named)
-        given = [(place, _as_input(named[name], place, dtype)) for name, (place, dtype) in self._inputs.items()]
+        given = [(slot, _as_input(named[name], slot, dtype)) for name, (slot, dtype) in self._inputs.items()]
         with self._lock:
-            for place, array in given:
-                executor.write(place, array)
+            for slot, array in given:
+                executor.write(slot, array)
             self._run()
-            for place, extent in plan.guards:
-                _require_in_range(executor.read(place), extent, place.name)
-            return {place.name: executor.read(place) for place in plan.outputs}
+            for slot, extent in plan.guards:
+                _require_in_range(executor.read(slot), extent, slot.name)
+            return {slot.name: executor.read(slot) for slot in plan.outputs}
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the code, the plan and the weights as one .tsk file."""
@@ -102,20 +101,28 @@ class Model:
         return dict(zip(names, values, strict=False)) | named
 
 
-def _as_input(value: Any, place: Place, dtype: np.dtype) -> np.ndarray:
+def _executor(plan: ExecutionPlan, archive: Archive, threads: int) -> Any:
+    if plan.device == "cuda":
+        from tilescout.deploy.cuda.model import CudaExecutor
+
+        return CudaExecutor(plan, archive)
+    return CpuExecutor(plan, archive, threads)
+
+
+def _as_input(value: Any, slot: TensorSlot, dtype: np.dtype) -> np.ndarray:
     array = np.asarray(value) if isinstance(value, np.generic) else value
-    if isinstance(array, np.ndarray) and array.shape != place.shape:
+    if isinstance(array, np.ndarray) and array.shape != slot.shape:
         raise OperandError(
-            f"The input {place.name} has shape {array.shape}, but this model was compiled for {place.shape}. "
+            f"The input {slot.name} has shape {array.shape}, but this model was compiled for {slot.shape}. "
             "Pad or reshape it, or compile the model for that shape."
         )
-    return array if type(array) is np.ndarray and array.dtype == dtype else arrays.as_numpy(array, place)
+    return array if type(array) is np.ndarray and array.dtype == dtype else arrays.as_numpy(array, slot)
 
 
 def _require_in_range(indices: np.ndarray, extent: int, node: str) -> None:
     if indices.size and (indices.min() < -extent or indices.max() >= extent):
-        place = np.argwhere((indices < -extent) | (indices >= extent))[0].tolist()
+        position = np.argwhere((indices < -extent) | (indices >= extent))[0].tolist()
         raise OperandError(
-            f"The node {node} got the index {indices[tuple(place)]} at {place}, which is out of range: "
+            f"The node {node} got the index {indices[tuple(position)]} at {position}, which is out of range: "
             f"it must be from {-extent} to {extent - 1}."
         )

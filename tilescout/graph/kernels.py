@@ -12,7 +12,7 @@ from tilescout.graph.tensor import Shape, Tensor, constant, filled
 from tilescout.ops import Matmul, Workload
 
 # The product of activations and weights, given further fields of its workload.
-Product = Callable[..., Tensor]
+ProductFunction = Callable[..., Tensor]
 
 
 def kernel(work: Workload, shape: Shape, **operands: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ def with_vectors(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tens
     return reshape(result, (*leading, *[m][: a.rank > 1], *[n][: b.rank > 1]))
 
 
-def integer_product(product: Product, x: Tensor, x_zero: Tensor, weight: Tensor, weight_zero: Tensor) -> Tensor:
+def integer_product(product: ProductFunction, x: Tensor, x_zero: Tensor, weight: Tensor, weight_zero: Tensor) -> Tensor:
     """product(x - x_zero, weight - weight_zero) in int32. The zero points broadcast against the result.
 
     Kernels take int8 weights around zero, and one constant zero point for x. Since the product is bilinear, anything

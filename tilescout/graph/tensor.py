@@ -83,7 +83,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Guard:
+class IndexGuard:
     """Indices that must lie in [-extent, extent). Kernels clamp them, and the model raises after the run."""
 
     indices: Tensor
@@ -95,7 +95,7 @@ class Guard:
 class Graph:
     inputs: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
-    guards: list[Guard] = field(default_factory=list)
+    guards: list[IndexGuard] = field(default_factory=list)
     # Every tensor of the ONNX graph by name, whether or not it is still computed.
     named: dict[str, Tensor] = field(default_factory=dict)
 

@@ -10,7 +10,7 @@ from tilescout.ops.matmul import Matmul
 from tilescout.ops.workload import Workload
 
 # A smaller workload, and the part of each array that it has, where that is not all of it.
-Share = tuple[Workload, dict[str, Any]]
+Subproblem = tuple[Workload, dict[str, Any]]
 
 # Up to these sizes, a run and its reference take a few milliseconds.
 _SMALL_FLOPS, _SMALL_BYTES = 2**26, 2**21
@@ -21,7 +21,7 @@ def is_small(work: Workload) -> bool:
     return work.flops <= _SMALL_FLOPS and work.bytes <= _SMALL_BYTES
 
 
-def corner_of(work: Workload) -> Share:
+def corner_of(work: Workload) -> Subproblem:
     """A small workload is its own corner, and so is a user's function."""
     if is_small(work) or not work.flops:
         return work, {}
@@ -32,7 +32,7 @@ def corner_of(work: Workload) -> Share:
     return _attention(work) if isinstance(work, Attention) else (work, {})
 
 
-def _matmul(work: Matmul) -> Share:
+def _matmul(work: Matmul) -> Subproblem:
     # Block floats share an exponent among sixteen columns.
     top, left = max(0, work.m - _ROWS), max(0, work.n - _COLUMNS) // 16 * 16
     batch, rows, columns, terms = () if work.batch is None else (np.s_[-1:],), np.s_[top:], np.s_[left:], np.s_[:]
@@ -45,7 +45,7 @@ def _matmul(work: Matmul) -> Share:
     return work.replace(batch=work.batch and 1, m=work.m - top, n=work.n - left), places
 
 
-def _convolution(work: Convolution) -> Share:
+def _convolution(work: Convolution) -> Subproblem:
     """The last output channels of the last image, in whole groups if there are several."""
     groups = min(work.groups, max(1, _CHANNELS // work.group_oc))
     ic, oc = groups * work.group_ic, min(work.oc, _CHANNELS) if work.groups == 1 else groups * work.group_oc
@@ -59,7 +59,7 @@ def _convolution(work: Convolution) -> Share:
     return work.replace(n=1, ic=ic, oc=oc, groups=groups), places
 
 
-def _attention(work: Attention) -> Share:
+def _attention(work: Attention) -> Subproblem:
     """The last queries of the last head of the last sequences. A causal mask counts from the end, so it holds."""
     batch, q_len = min(work.batch, _SEQUENCES), min(work.q_len, _ROWS)
     sequences, head, rows, whole = np.s_[-batch:], np.s_[-1:], np.s_[-q_len:], np.s_[:]

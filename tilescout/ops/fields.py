@@ -37,7 +37,7 @@ TypeName = Converted[str | type | np.dtype | None, str]
 
 def field(read: Reader, doc: str, *, default: Any = dataclasses.MISSING) -> Any:
     """`doc` is shown by `help()`. A default of None is one that follows from the other fields."""
-    if isinstance(read, Choice):
+    if isinstance(read, _OneOf):
         doc += f" One of {', '.join(read.names)}."
     return dataclasses.field(default=default, metadata={"read": read, "doc": doc})
 
@@ -81,7 +81,7 @@ def flag(value: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
+class _OneOf:
     names: tuple[str, ...]
 
     def __call__(self, value: Any) -> str:
@@ -93,7 +93,7 @@ class Choice:
 
 
 def choice(*names: str) -> Reader:
-    return Choice(names)
+    return _OneOf(names)
 
 
 def sizes(lowest: int, count: int = 2) -> Reader:

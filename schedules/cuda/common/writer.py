@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 import tvm
 from tvm import ir, tirx
 
-from tilescout.deploy.cuda.launch_plan import Launch, Plan, TensorMap
+from tilescout.deploy.cuda.launch_plan import Launch, LaunchPlan, TensorMap
 from tilescout.family import Program
 from tilescout.intrinsics import ptx
 from tilescout.ir.builder import Builder, Condition, FlatArray, Index, known, round_up, select, sequence
@@ -204,7 +204,7 @@ class Call:
         for stage, writer in self._kernels.values():
             stages[stage] = (*stages.get(stage, ()), writer.launch())
         functions = {name: writer.function(name) for name, (_, writer) in self._kernels.items()}
-        module = tvm.IRModule(functions, attrs={PLAN: Plan(stages, self._workspaces, self._prepared).to_text()})
+        module = tvm.IRModule(functions, attrs={PLAN: LaunchPlan(stages, self._workspaces, self._prepared).to_text()})
         return Program(module, {"scratch_bytes": sum(self._workspaces.values())} | details)
 
 

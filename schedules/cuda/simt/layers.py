@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 
 from tilescout.backends.cuda.target import Cuda
-from tilescout.deploy.cuda.launch_plan import Plan
+from tilescout.deploy.cuda.launch_plan import LaunchPlan
 from tilescout.family import Program
 from tilescout.ops import layers
 from tilescout.schedules.cuda.common.writer import PLAN, Call
@@ -28,13 +28,13 @@ _WRITERS: dict[type, Callable[..., None]] = {
 def layer_program(named: dict[str, layers.Layer], target: Cuda) -> Program:
     """A stage of each name."""
     functions: dict[str, Any] = {}
-    whole = Plan({})
+    whole = LaunchPlan({})
     for name, layer in named.items():
         signature: Any = layers.Signature(layer.operands)
         call = Call(signature)
         _WRITERS[type(layer)](call, name, layer)
         module = call.program().module
-        plan = Plan.from_text(module.attrs[PLAN])
+        plan = LaunchPlan.from_text(module.attrs[PLAN])
         functions |= {symbol.name_hint: function for symbol, function in module.functions.items()}
         whole.stages[name] = plan.stages["main"]
         whole.workspaces.update(plan.workspaces)

@@ -87,7 +87,7 @@ def test_every_gpu_has_a_schedule_that_fits_for_every_workload(target):
 
 def shared_bytes(space, candidate):
     program = write_program(space.families[candidate.family], space.work, space.target, candidate.knobs)
-    plan = launch_plan.Plan.from_text(program.module.attrs["tilescout.plan"])
+    plan = launch_plan.LaunchPlan.from_text(program.module.attrs["tilescout.plan"])
     return max(launch.shared_bytes for launch in plan.stages["main"])
 
 

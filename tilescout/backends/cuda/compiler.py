@@ -34,7 +34,7 @@ def compile_program(program: Program, work: Workload, target: Cuda) -> Artifact:
     return Artifact(library, inputs, work.output, prepared, "cuda", host.architecture(), (), 1, details)
 
 
-def _resources(plan: launch_plan.Plan, usage: dict[str, dict[str, int]], target: Cuda) -> dict[str, Any]:
+def _resources(plan: launch_plan.LaunchPlan, usage: dict[str, dict[str, int]], target: Cuda) -> dict[str, Any]:
     """The figures of the call's heaviest launch, which is the one that does the arithmetic."""
     launches = []
     for launch in plan.stages["main"]:

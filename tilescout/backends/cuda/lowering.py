@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tilescout.deploy.cuda.launch_plan import Launch, Plan
+from tilescout.deploy.cuda.launch_plan import Launch, LaunchPlan
 from tilescout.errors import BuildError
 from tilescout.ir.dtypes import numpy_type
 
@@ -15,7 +15,7 @@ _HOST_PASSES = ["tirx.MakePackedAPI", "tirx.BF16StorageLegalize", "tirx.FP8Stora
 _UNBOUND = "A GPU schedule must bind its outer loops to blockIdx and threadIdx"
 
 
-def lower(module: Any, target: Any, names: Mapping[str, Sequence[str]]) -> tuple[Any, Plan]:
+def lower(module: Any, target: Any, names: Mapping[str, Sequence[str]]) -> tuple[Any, LaunchPlan]:
     """Each function becomes a stage. Its parameters get the `names` listed for it, or else "0", "1" and so on."""
     pipeline, _, finish_kernels = tirx.get_tir_pipeline("default")
     try:
@@ -37,7 +37,7 @@ def lower(module: Any, target: Any, names: Mapping[str, Sequence[str]]) -> tuple
             form = module[stage].params[1].ty
             prepared[stage.removeprefix("prepare_")] = (tuple(map(int, form.shape)), str(form.dtype.dtype))
     kernels = tirx.transform.Filter(lambda each: "tirx.kernel_launch_params" in each.attrs)(lowered)
-    return finish_kernels()(tirx.transform.BF16StorageLegalize()(kernels)), Plan(stages, workspaces, prepared)
+    return finish_kernels()(tirx.transform.BF16StorageLegalize()(kernels)), LaunchPlan(stages, workspaces, prepared)
 
 
 def _launches(statement: Any, stage: str, memories: dict[Any, str], workspaces: dict[str, int]) -> Iterator[Launch]:

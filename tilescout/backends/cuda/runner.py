@@ -25,7 +25,7 @@ from tilescout.measure import guards, timing
 from tilescout.measure.runner import Leader, Measurement, Runner, Verdict
 from tilescout.ops import Attention, Matmul, Workload
 from tilescout.ops.contraction import Contraction
-from tilescout.ops.corner import Share
+from tilescout.ops.corner import Subproblem
 
 # Elements to compare at a time: few enough that NumPy's temporaries stay in a core's cache.
 _PIECE = 1 << 17
@@ -51,7 +51,7 @@ class CudaRunner(Runner):
             return work.reference(self.inputs)
         result = np.empty(work.output.shape)
 
-        def compute(share: Share) -> None:
+        def compute(share: Subproblem) -> None:
             part, places = share
             inputs = {name: array[places.get(name, ...)] for name, array in self.inputs.items()}
             result[places["out"]] = part.reference(inputs)
@@ -136,7 +136,7 @@ class CudaRunner(Runner):
         return super()._to_host(result.cpu().contiguous()) if device_arrays.is_torch(result) else result.numpy()
 
 
-def _leading_shares(work: Contraction) -> Iterator[Share]:
+def _leading_shares(work: Contraction) -> Iterator[Subproblem]:
     field = "n" if not isinstance(work, Matmul) else "m" if work.batch is None else "batch"
     names = (work.factors[0], "residual", "out", *["b"] * (field == "batch"))
     total = work.output.shape[0]
@@ -145,7 +145,7 @@ def _leading_shares(work: Contraction) -> Iterator[Share]:
         yield work.replace(**{field: min(step, total - start)}), dict.fromkeys(names, slice(start, start + step))
 
 
-def _heads(work: Attention) -> Iterator[Share]:
+def _heads(work: Attention) -> Iterator[Subproblem]:
     part = work.replace(batch=1, heads=work.group, kv_heads=1, pages=work.pages)
     for sequence, head in itertools.product(range(work.batch), range(work.kv_heads)):
         one, whole = slice(sequence, sequence + 1), slice(None)

@@ -16,7 +16,7 @@ from tvm import tirx
 
 from tilescout.backends.cuda.lowering import lower
 from tilescout.backends.cuda.target import Cuda
-from tilescout.deploy.cuda.launch_plan import Plan
+from tilescout.deploy.cuda.launch_plan import LaunchPlan
 from tilescout.errors import BuildError
 from tilescout.intrinsics.ptx.legacy import before_sm_80
 from tilescout.ops import Workload
@@ -33,11 +33,11 @@ _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 _environment_lock = threading.Lock()
 
 
-def generate(module: Any, work: Workload | None, target: Cuda) -> tuple[str, Plan]:
+def generate(module: Any, work: Workload | None, target: Cuda) -> tuple[str, LaunchPlan]:
     """A module's CUDA source, and how to launch it. Without a workload, each function's arrays are named by number."""
     tvm_target = target.tvm_target()
     if module.attrs is not None and PLAN in module.attrs:
-        plan = Plan.from_text(module.attrs[PLAN])
+        plan = LaunchPlan.from_text(module.attrs[PLAN])
         # A writer's functions are flat already, and TVM's simplifier would take longer than nvcc.
         kernels = tirx.transform.LowerIntrin()(tirx.transform.BindTarget(tvm_target)(module))
     else:

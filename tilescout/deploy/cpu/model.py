@@ -7,15 +7,15 @@ import numpy as np
 from tilescout.deploy import arrays
 from tilescout.deploy.archive import Archive
 from tilescout.deploy.cpu import runtime
-from tilescout.deploy.model_plan import Place, Plan, Step
+from tilescout.deploy.execution_plan import ExecutionPlan, Step, TensorSlot
 from tilescout.ir.dtypes import numpy_type
 
 # The size of a TVMFFIAny, in which graph/lower/run_steps.c keeps a call's length, its function and each argument.
 _ENTRY_BYTES = 16
 
 
-class Executor:
-    def __init__(self, plan: Plan, archive: Archive, threads: int) -> None:
+class CpuExecutor:
+    def __init__(self, plan: ExecutionPlan, archive: Archive, threads: int) -> None:
         self._threads = threads
         self._memories = archive.constants | {
             name: arrays.aligned_empty((size,), "uint8") for name, size in plan.buffers.items()
@@ -23,14 +23,14 @@ class Executor:
         names = dict.fromkeys(step.library for step in (*plan.setup, *plan.steps))
         self._libraries = {name: runtime.load_library(archive.constants[name].tobytes()) for name in names}
         self._runner = runtime.load_library(archive.library)
-        self._views: dict[Place, np.ndarray] = {}
+        self._views: dict[TensorSlot, np.ndarray] = {}
         self.sequence(plan.setup)()
 
-    def write(self, place: Place, array: np.ndarray) -> None:
-        self._view(place)[...] = array
+    def write(self, slot: TensorSlot, array: np.ndarray) -> None:
+        self._view(slot)[...] = array
 
-    def read(self, place: Place) -> np.ndarray:
-        return self._view(place).copy()
+    def read(self, slot: TensorSlot) -> np.ndarray:
+        return self._view(slot).copy()
 
     def sequence(self, steps: Sequence[Step]) -> Callable[[], None]:
         """A function that runs these steps in order. Their arguments are packed here, once."""
@@ -51,8 +51,8 @@ class Executor:
 
         return run
 
-    def _view(self, place: Place) -> np.ndarray:
-        if (view := self._views.get(place)) is None:
-            raw = self._memories[place.memory].reshape(-1).view(np.uint8)
-            view = self._views[place] = raw[: place.bytes].view(numpy_type(place.dtype)).reshape(place.shape)
+    def _view(self, slot: TensorSlot) -> np.ndarray:
+        if (view := self._views.get(slot)) is None:
+            raw = self._memories[slot.memory].reshape(-1).view(np.uint8)
+            view = self._views[slot] = raw[: slot.bytes].view(numpy_type(slot.dtype)).reshape(slot.shape)
         return view

@@ -50,7 +50,7 @@ class DeviceArray:
         return {"shape": self.shape, "typestr": numpy_type(self.dtype).str, "data": data, "version": 3, "stream": 1}
 
 
-class View(NamedTuple):
+class DeviceView(NamedTuple):
     """Where a caller's tensor lies."""
 
     address: int
@@ -72,11 +72,11 @@ def is_cupy(value: Any) -> bool:
     return cupy is not None and isinstance(value, cupy.ndarray)
 
 
-def view(value: Any, operand: Operand) -> View | None:
+def view(value: Any, operand: Operand) -> DeviceView | None:
     """A tensor on a GPU, without a copy. None for anything else."""
     if isinstance(value, DeviceArray):
         arrays.require_match(operand, value.shape, value.dtype)
-        return View(value.memory.address, value.memory.device.ordinal, True, value)
+        return DeviceView(value.memory.address, value.memory.device.ordinal, True, value)
     torch = is_torch(value)
     if torch:
         if not value.is_cuda:
@@ -93,7 +93,7 @@ def view(value: Any, operand: Operand) -> View | None:
     arrays.require_match(operand, tuple(tensor.shape), str(tensor.dtype))
     # Libraries disagree on the strides of an empty tensor.
     contiguous = tensor.is_contiguous() or not operand.size
-    return View(tensor.data_ptr(), tensor.device.index, contiguous, tensor, not (torch or cupy))
+    return DeviceView(tensor.data_ptr(), tensor.device.index, contiguous, tensor, not (torch or cupy))
 
 
 def current_stream(value: Any, ordinal: int) -> int:

@@ -10,9 +10,9 @@ from tilescout.deploy import arrays
 from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.cuda import device_arrays, launch_plan
 from tilescout.deploy.cuda import driver as driver
-from tilescout.deploy.cuda.device_arrays import DeviceArray, View
+from tilescout.deploy.cuda.device_arrays import DeviceArray, DeviceView
 from tilescout.deploy.cuda.launch import Launcher
-from tilescout.deploy.cuda.streams import Order
+from tilescout.deploy.cuda.streams import StreamOrder
 from tilescout.deploy.kernel import Kernel
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import OperandError, TargetError
@@ -82,7 +82,7 @@ class CudaKernel(Kernel):
             self._require_bounds(given, views)
         on_host = None if destination or out is None else self._destination(out)
 
-        with Order(on_gpu, ordinal, self._captured) as stream, self._lock:
+        with StreamOrder(on_gpu, ordinal, self._captured) as stream, self._lock:
             launcher = self._launcher(ordinal)
             addresses = {name: memory.address for name, memory in self._constants_on(launcher).items()}
             for (operand, value), seen in zip(given, views, strict=True):
@@ -112,7 +112,7 @@ class CudaKernel(Kernel):
         out.detach().copy_(self._run(values, out.new_empty(out.shape)))
         return out
 
-    def _view(self, value: Any, operand: Operand) -> View | None:
+    def _view(self, value: Any, operand: Operand) -> DeviceView | None:
         seen = device_arrays.view(value, operand)
         if seen is None or seen.contiguous:
             return seen
@@ -120,13 +120,13 @@ class CudaKernel(Kernel):
             raise OperandError(f"Operand {operand.name} is not contiguous. Pass a contiguous copy.")
         return device_arrays.view(value.contiguous(), operand)
 
-    def _require_bounds(self, given: list[tuple[Operand, Any]], views: list[View | None]) -> None:
+    def _require_bounds(self, given: list[tuple[Operand, Any]], views: list[DeviceView | None]) -> None:
         """Reading indices back from a GPU would stall its stream, so there the kernel clamps them instead."""
         bounded = [(pair, seen) for pair, seen in zip(given, views, strict=True) if pair[0].bounds]
         if not any(seen for _, seen in bounded):
             arrays.require_bounds({operand: arrays.as_numpy(value, operand) for (operand, value), _ in bounded})
 
-    def _readable(self, launcher: Launcher, stream: int, operand: Operand, value: Any, seen: View | None) -> int:
+    def _readable(self, launcher: Launcher, stream: int, operand: Operand, value: Any, seen: DeviceView | None) -> int:
         if seen and seen.address % _ALIGNMENT == 0:
             return seen.address
         staged = self._scratch(launcher, stream, operand.name, operand)
@@ -136,7 +136,9 @@ class CudaKernel(Kernel):
             staged.write(arrays.dense(arrays.as_numpy(value, operand)), stream)
         return staged.address
 
-    def _writable(self, destination: View, given: list[tuple[Operand, Any]], views: list[View | None]) -> bool:
+    def _writable(
+        self, destination: DeviceView, given: list[tuple[Operand, Any]], views: list[DeviceView | None]
+    ) -> bool:
         """Compiled code assumes an aligned output that overlaps no input."""
         start, end = destination.address, destination.address + self._sizes["out"]
         overlaps = (

@@ -47,7 +47,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """`stages` has the launches of "main", and of "prepare_NAME", which fills the memory "NAME_prepared" from NAME."""
 
     stages: dict[str, tuple[Launch, ...]]
@@ -67,14 +67,14 @@ class Plan:
         return cls(stages, data["workspaces"], prepared)
 
 
-def pack(plan: Plan, image: bytes) -> bytes:
+def pack(plan: LaunchPlan, image: bytes) -> bytes:
     """An artifact's library: the plan, then the code, which is empty if there was no compiler to make it."""
     return plan.to_text().encode() + b"\n" + image
 
 
-def unpack(library: bytes) -> tuple[Plan, bytes]:
+def unpack(library: bytes) -> tuple[LaunchPlan, bytes]:
     text, _, image = library.partition(b"\n")
-    return Plan.from_text(text), image
+    return LaunchPlan.from_text(text), image
 
 
 def _launch(data: dict[str, Any]) -> Launch:

@@ -10,14 +10,14 @@ from tilescout.deploy import arrays
 from tilescout.deploy.archive import Archive
 from tilescout.deploy.cuda import driver as driver
 from tilescout.deploy.cuda.launch import Launcher
-from tilescout.deploy.model_plan import Place, Plan, Step
+from tilescout.deploy.execution_plan import ExecutionPlan, Step, TensorSlot
 from tilescout.ir.dtypes import numpy_type
 
 _RELAXED_CAPTURE = 2
 
 
-class Executor:
-    def __init__(self, plan: Plan, archive: Archive, threads: int) -> None:
+class CudaExecutor:
+    def __init__(self, plan: ExecutionPlan, archive: Archive) -> None:
         self._device = device = driver.device(0)
         # A stream of its own, since another model's launches must not fall into this one's capture.
         with device:
@@ -33,16 +33,16 @@ class Executor:
                 self._memories[name].write(array, self._stream)
         self._launch(plan.setup)
         device.wait(self._stream)
-        places = (*plan.inputs, *plan.outputs, *(x for step in plan.steps for x in step.arguments))
+        slots = (*plan.inputs, *plan.outputs, *(x for step in plan.steps for x in step.arguments))
         # That frees the weights which have now been laid out.
-        self._memories = {place.memory: self._memories[place.memory] for place in places}
+        self._memories = {slot.memory: self._memories[slot.memory] for slot in slots}
 
-    def write(self, place: Place, array: np.ndarray) -> None:
-        self._memories[place.memory].write(arrays.dense(array), self._stream)
+    def write(self, slot: TensorSlot, array: np.ndarray) -> None:
+        self._memories[slot.memory].write(arrays.dense(array), self._stream)
 
-    def read(self, place: Place) -> np.ndarray:
-        array = np.empty(place.shape, numpy_type(place.dtype))
-        self._memories[place.memory].read(array, self._stream)
+    def read(self, slot: TensorSlot) -> np.ndarray:
+        array = np.empty(slot.shape, numpy_type(slot.dtype))
+        self._memories[slot.memory].read(array, self._stream)
         return array
 
     def sequence(self, steps: Sequence[Step]) -> Callable[[], None]:
@@ -70,5 +70,5 @@ class Executor:
 
     def _launch(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            addresses = {place.name: self._memories[place.memory].address for place in step.arguments}
+            addresses = {slot.name: self._memories[slot.memory].address for slot in step.arguments}
             self._launchers[step.library].run(addresses, self._stream, step.function)

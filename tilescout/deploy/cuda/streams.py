@@ -15,14 +15,16 @@ from tilescout.deploy.cuda import driver as driver
 _EVENT_FLAGS = 3
 
 
-class Order:
-    """`with Order(...) as stream:` gives the stream for a call: the first tensor's that is not the default one.
+class StreamOrder:
+    """`with StreamOrder(...) as stream:` gives the stream for a call: the first tensor's that is not the default one.
 
     Every library reuses memory in the order of its own stream, so the other streams wait for the call as it does for
     them. Where that stream is unknown, the tensor is held instead. `captured` keeps those that a graph will read.
     """
 
-    def __init__(self, tensors: Sequence[tuple[Any, device_arrays.View]], ordinal: int, captured: list[Any]) -> None:
+    def __init__(
+        self, tensors: Sequence[tuple[Any, device_arrays.DeviceView]], ordinal: int, captured: list[Any]
+    ) -> None:
         libraries = {type(value): value for value, _ in tensors}.values()
         streams = dict.fromkeys(device_arrays.current_stream(value, ordinal) for value in libraries)
         self._stream, *self._others = sorted(streams, key=bool, reverse=True) or [0]

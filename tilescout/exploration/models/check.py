@@ -13,10 +13,10 @@ from tilescout.backends import Target
 from tilescout.deploy.model import Model
 from tilescout.errors import ModelError, OperandError
 from tilescout.exploration.models.counterparts import float_counterparts
-from tilescout.graph.check.probe import Probe
 from tilescout.graph.check.reference import Reference
 from tilescout.graph.check.samples import sample_inputs
 from tilescout.graph.check.segments import segments
+from tilescout.graph.check.stepper import Stepper
 from tilescout.graph.compile import compile_graph, rule_out_winograd
 from tilescout.graph.onnx.reader import OnnxFile, Shapes, Source
 from tilescout.graph.passes.optimise import optimised_graph
@@ -103,7 +103,7 @@ def check_model(
         rule_out_winograd(graph)
     compiled = compile_graph(graph, file.name, machine, store)
     feeds = _accepted_inputs(compiled, graph, inputs)
-    probe, reference = Probe(graph, compiled, feeds), Reference(other)
+    probe, reference = Stepper(graph, compiled, feeds), Reference(other)
     names = _shown(graph, probe.holders)
     counterparts = {name: (name, 1.0, 0.0) for name in names} | ({} if against is None else float_counterparts(file))
     theirs = _reference_values(reference, feeds, {counterparts[name][0] for name in names})

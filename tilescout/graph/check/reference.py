@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.graph.onnx.inference import Form, inferred
+from tilescout.graph.onnx.inference import TensorType, infer_types
 from tilescout.graph.onnx.node import Node
 from tilescout.graph.onnx.reader import OnnxFile, onnx
 from tilescout.graph.tensor import Graph, Shape, Tensor
@@ -23,7 +23,7 @@ _BYTES = {
 }
 
 
-class Unanswered(Exception):
+class NoReference(Exception):
     """Neither reference can run a node."""
 
 
@@ -63,7 +63,7 @@ class Reference:
         if half is None or node.op_type == "If":
             return self._first_answer(node, given)
         widened = {name: x.astype(np.float32) if x.dtype.name in HALVES else x for name, x in given.items()}
-        forms = self.inferred(node, {name: Tensor("input", (), x.shape, x.dtype.name) for name, x in given.items()})
+        forms = self.infer_types(node, {name: Tensor("input", (), x.shape, x.dtype.name) for name, x in given.items()})
         with np.errstate(all="ignore"):
             return {
                 name: x.astype(forms[name][0] if name in forms else half) if x.dtype == np.float32 else x
@@ -77,11 +77,11 @@ class Reference:
         except Exception:  # it raises whatever NumPy does
             return self.run(node, given)
 
-    def inferred(self, node: Any, inputs: Mapping[str, Tensor]) -> dict[str, Form]:
+    def infer_types(self, node: Any, inputs: Mapping[str, Tensor]) -> dict[str, TensorType]:
         """The type and the shape of each output, as far as ONNX infers them from the node alone."""
         tensors, wanted = [inputs.get(name) for name in node.input], list(map(bool, node.output))
         try:
-            forms = inferred(node, Node(node.op_type, node.name, tensors, {}, wanted, 0, Graph()), self.file.opsets)
+            forms = infer_types(node, Node(node.op_type, node.name, tensors, {}, wanted, 0, Graph()), self.file.opsets)
         except ValueError:
             return {}
         return {node.output[number]: form for number, form in forms.items()}
@@ -97,7 +97,7 @@ class Reference:
             else:
                 self._used.add(name)
                 return results
-        raise Unanswered(f"no reference can run the {node.op_type} node {node.name or node.output[0]}: {problems[0]}")
+        raise NoReference(f"no reference can run the {node.op_type} node {node.name or node.output[0]}: {problems[0]}")
 
     def _by_runtime(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
         import onnxruntime

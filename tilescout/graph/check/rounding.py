@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilescout.graph.check.reference import Arrays, Reference, Unanswered, is_float
+from tilescout.graph.check.reference import Arrays, NoReference, Reference, is_float
 from tilescout.graph.check.segments import Run, Segment
 
 
@@ -54,7 +54,7 @@ _SATURATING = (
 
 
 @dataclass(frozen=True)
-class Judge:
+class Comparator:
     reference: Reference
     segment: Segment
     # The names of the tensors that do not depend on the inputs.
@@ -71,10 +71,10 @@ class Judge:
         wrong = (error > allowed) & (expected == expected)
         if not wrong.any() or self._only_ties(error):
             return np.zeros((), bool)
-        with contextlib.suppress(Unanswered):
+        with contextlib.suppress(NoReference):
             wrong = self._beyond_spread(wrong, error, allowed)
         # ONNX Runtime has faults and long float32 sums of its own.
-        with contextlib.suppress(Unanswered):
+        with contextlib.suppress(NoReference):
             if wrong.any() and (second := self.segment.rerun(self.reference.run_precisely)).shape == actual.shape:
                 wrong = wrong & (_distance(actual, second) > self._precision.allowed(second))
         return wrong

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.graph.check.reference import Arrays, Reference, Unanswered, reads
+from tilescout.graph.check.reference import Arrays, NoReference, Reference, reads
 
 Run = Callable[[Any, Mapping[str, np.ndarray]], Arrays]
 
@@ -50,7 +50,7 @@ def segments(reference: Reference, feeds: Mapping[str, np.ndarray], cuts: Collec
         own, failure = [nodes[number] for number in part], None
         try:
             _evaluate(own, values, reference.run)
-        except Unanswered as error:
+        except NoReference as error:
             failure = str(error)
         yield Segment(name, own, boundary, values, failure)
         for each in touched[name]:

@@ -11,12 +11,12 @@ import numpy as np
 
 from tilescout.deploy.model import Model
 from tilescout.errors import BuildError
-from tilescout.graph.check.probe import Probe, holders
 from tilescout.graph.check.reference import Reference, is_float, reads
-from tilescout.graph.check.rounding import Judge
+from tilescout.graph.check.rounding import Comparator
 from tilescout.graph.check.samples import sample_inputs
 from tilescout.graph.check.segments import Segment, segments
-from tilescout.graph.onnx.inference import Form, fits
+from tilescout.graph.check.stepper import Stepper, holders
+from tilescout.graph.onnx.inference import TensorType, fits
 from tilescout.graph.onnx.reader import OnnxFile
 from tilescout.graph.tensor import Graph, Tensor
 
@@ -50,7 +50,7 @@ class _Check:
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, str]:
         """The tensors that these inputs cannot judge, each with the reason."""
-        probe, doubts, written = Probe(self._graph, self._model, feeds), {}, {}
+        probe, doubts, written = Stepper(self._graph, self._model, feeds), {}, {}
         for segment in segments(self.reference, feeds, self.holders):
             actual = probe.take(segment.name)
             self._require_inferred_forms(segment)
@@ -80,7 +80,7 @@ class _Check:
             return self._judge_form(segment, actual)
         dtypes = {each.dtype for layer in self.layers_behind(name) for each in (layer, *layer.inputs)}
         dtypes |= {segment.values[each].dtype.name for each in (name, *_read_by(segment))}
-        judge = Judge(self.reference, segment, self._constants, dtypes)
+        judge = Comparator(self.reference, segment, self._constants, dtypes)
         if not (wrong := judge.wrong(actual)).any():
             blind = is_float(expected) and np.count_nonzero(expected != expected) > expected.size // 2
             return judge.undefined() if blind else None
@@ -109,8 +109,8 @@ class _Check:
                 if theirs is None or (theirs.shape, theirs.dtype.name) != (ours.shape, ours.dtype):
                     self._fail(name, f"is {_spell(ours.shape, ours.dtype)}, and ONNX infers {_spell(shape, dtype)}")
 
-    def _inferred(self, node: Any) -> dict[str, Form]:
-        return {} if node.op_type in ("Constant", "If") else self.reference.inferred(node, self._graph.named)
+    def _inferred(self, node: Any) -> dict[str, TensorType]:
+        return {} if node.op_type in ("Constant", "If") else self.reference.infer_types(node, self._graph.named)
 
     def _fail(self, name: str, problem: str) -> NoReturn:
         node = next(each for each in self._file.proto.graph.node if name in each.output)

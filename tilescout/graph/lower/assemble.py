@@ -10,8 +10,8 @@ from tilescout.backends import Target, backend_of, host_of
 from tilescout.backends.cpu.target import Cpu
 from tilescout.deploy import arrays, host
 from tilescout.deploy.archive import Archive
+from tilescout.deploy.execution_plan import ExecutionPlan, Step, TensorSlot
 from tilescout.deploy.kernel import Kernel
-from tilescout.deploy.model_plan import Place, Plan, Step
 from tilescout.graph.lower.code import Code, runner_library
 from tilescout.graph.lower.memory import assign_buffers
 from tilescout.graph.tensor import Graph, Tensor, constant
@@ -76,11 +76,11 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
     constants: dict[str, np.ndarray] = {}
     libraries: dict[bytes, str] = {}
 
-    def place(tensor: Tensor, label: str, form: Any = None) -> Place:
+    def place(tensor: Tensor, label: str, form: Any = None) -> TensorSlot:
         if (stored := tensor.storage) not in memories:
             memories[stored] = f"weight{len(constants)}"
             constants[memories[stored]] = _aligned(stored.data)
-        return Place(label, (form or tensor).shape, tensor.dtype, memory=memories[stored])
+        return TensorSlot(label, (form or tensor).shape, tensor.dtype, memory=memories[stored])
 
     def step(call: _Call) -> Step:
         code = call.code
@@ -90,7 +90,7 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
         pairs = zip((*call.reads, *call.writes), code.operands, strict=True)
         return Step(libraries[code.library], code.function, tuple(place(x, o.name, o) for x, o in pairs), code.about)
 
-    plan = Plan(
+    plan = ExecutionPlan(
         name,
         machine,
         target.kind,

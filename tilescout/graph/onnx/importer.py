@@ -12,7 +12,7 @@ from tilescout.errors import Error, ModelError
 from tilescout.graph.algebra import cast, reshape, widened
 from tilescout.graph.onnx.converters.relax import relax_converts, through_relax
 from tilescout.graph.onnx.definitions import definition_of, is_defined
-from tilescout.graph.onnx.inference import fits, inferred, model_of
+from tilescout.graph.onnx.inference import fits, infer_types, model_of
 from tilescout.graph.onnx.node import CONVERTERS, FLOATS, Declined, Node, axis_of
 from tilescout.graph.onnx.reader import OnnxFile, Shapes, dtype_of, onnx
 from tilescout.graph.tensor import Graph, Tensor, constant, filled
@@ -181,7 +181,7 @@ def _evaluate(proto: Any, node: Node, opsets: dict[str, int]) -> list[Any]:
     from onnx.reference import ReferenceEvaluator
 
     # The reference takes more than inference does, such as a Range of vectors with one element.
-    forms, (model, parameters) = inferred(proto, node, opsets, strict=False), model_of(proto, node, opsets)
+    forms, (model, parameters) = infer_types(proto, node, opsets, strict=False), model_of(proto, node, opsets)
     with np.errstate(all="ignore"):
         values = ReferenceEvaluator(model).run(None, {name: np.array(each.data) for name, each in parameters.items()})
     results: list[Any] = [None] * len(node.wanted)

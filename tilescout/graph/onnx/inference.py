@@ -10,7 +10,7 @@ from tilescout.graph.tensor import Tensor
 from tilescout.ir.dtypes import numpy_type
 
 # A type, and a shape in which None is a size that is not known. The whole shape is None if its rank is not.
-Form = tuple[str, tuple[int | None, ...] | None]
+TensorType = tuple[str, tuple[int | None, ...] | None]
 # Larger constants are inputs of the model, so that they are not copied.
 _MOST_INLINE_ELEMENTS = 1024
 
@@ -40,13 +40,13 @@ def model_of(proto: Any, node: Node, opsets: dict[str, int]) -> tuple[Any, dict[
     return onnx.helper.make_model(graph, opset_imports=imports), parameters
 
 
-def inferred(proto: Any, node: Node, opsets: dict[str, int], strict: bool = True) -> dict[int, Form]:
+def infer_types(proto: Any, node: Node, opsets: dict[str, int], strict: bool = True) -> dict[int, TensorType]:
     """By the number of the output. Those that ONNX knows nothing of are left out."""
     try:
         model = onnx.shape_inference.infer_shapes(model_of(proto, node, opsets)[0], strict_mode=strict)
     except onnx.shape_inference.InferenceError as error:
         raise ValueError(f"ONNX finds it invalid: {str(error).strip().rpartition('Error] ')[2]}") from None
-    forms: dict[int, Form] = {}
+    forms: dict[int, TensorType] = {}
     for value in (*model.graph.output, *model.graph.value_info):
         if (form := value.type.tensor_type).elem_type:
             sizes = tuple(each.dim_value if each.HasField("dim_value") else None for each in form.shape.dim)

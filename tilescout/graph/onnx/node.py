@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilescout.graph.tensor import Graph, Guard, Tensor
+from tilescout.graph.tensor import Graph, IndexGuard, Tensor
 
 FLOATS = ("float32", "float16", "bfloat16")
 
@@ -41,7 +41,7 @@ class Node:
 
     def guard(self, indices: Tensor, extent: int) -> None:
         if not indices.known:
-            self.graph.guards.append(Guard(indices, extent, self.name))
+            self.graph.guards.append(IndexGuard(indices, extent, self.name))
         elif (outside := indices.data[(indices.data < -extent) | (indices.data >= extent)]).size:
             raise ValueError(f"the index {outside[0]} is out of range for an axis of {extent}")
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilescout.graph.algebra import cast, reshape
-from tilescout.graph.onnx.inference import Form, fits, inferred, model_of
+from tilescout.graph.onnx.inference import TensorType, fits, infer_types, model_of
 from tilescout.graph.onnx.node import FLOATS, Node
 from tilescout.graph.onnx.reader import onnx
 from tilescout.graph.tensor import Tensor, constant, filled
@@ -39,7 +39,7 @@ def relax_converts(domain: str, op: str) -> bool:
 def through_relax(proto: Any, node: Node, opsets: dict[str, int]) -> list[Any]:
     if node.op in _WRONG_WHEN and _WRONG_WHEN[node.op](node):
         raise ValueError("this combination of its attributes is unsupported")
-    forms = inferred(proto, node, opsets)
+    forms = infer_types(proto, node, opsets)
     if any(wanted and number not in forms for number, wanted in enumerate(node.wanted)):
         raise ValueError("ONNX cannot infer the types of its outputs")
     dtype, sizes = forms[0]
@@ -65,7 +65,7 @@ def _einsum_terms(node: Node) -> int:
     return math.prod(size for label, size in sizes.items() if (label not in kept if arrow else given.count(label) > 1))
 
 
-def _held(result: Tensor | None, number: int, form: Form, working: str) -> Tensor:
+def _held(result: Tensor | None, number: int, form: TensorType, working: str) -> Tensor:
     """A result of Relax's, if it has the type and the shape that ONNX infers."""
     dtype, sizes = form
     if result is None:

@@ -8,7 +8,7 @@ from tilescout.ir.operand import Operand
 
 
 @dataclass(frozen=True)
-class Place(Operand):
+class TensorSlot(Operand):
     """A tensor at the start of a buffer or of one of the archive's constants."""
 
     memory: str = ""
@@ -28,13 +28,13 @@ class Step:
 
     library: str
     function: str
-    arguments: tuple[Place, ...]
+    arguments: tuple[TensorSlot, ...]
     # For people: name, op, workload, schedule, origin, checked and scratch_bytes.
     about: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExecutionPlan:
     name: str
     target: str
     # "cpu" or "cuda".
@@ -42,10 +42,10 @@ class Plan:
     threads: int
     # Sizes in bytes.
     buffers: dict[str, int]
-    inputs: tuple[Place, ...]
-    outputs: tuple[Place, ...]
+    inputs: tuple[TensorSlot, ...]
+    outputs: tuple[TensorSlot, ...]
     # Indices, named after the node that used them, and the length of the axis that they must lie within.
-    guards: tuple[tuple[Place, int], ...]
+    guards: tuple[tuple[TensorSlot, int], ...]
     # Run once, on loading: they lay out the weights that the compiling machine could not.
     setup: tuple[Step, ...]
     steps: tuple[Step, ...]
@@ -54,7 +54,7 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         def plain(value: Any) -> Any:
-            if isinstance(value, Place):
+            if isinstance(value, TensorSlot):
                 return value.to_json()
             if dataclasses.is_dataclass(value):
                 return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
@@ -64,12 +64,12 @@ class Plan:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        def places(entries: list[Any]) -> tuple[Place, ...]:
-            return tuple(map(Place.from_json, entries))
+        def slots(entries: list[Any]) -> tuple[TensorSlot, ...]:
+            return tuple(map(TensorSlot.from_json, entries))
 
-        parts: dict[str, Any] = {name: places(data[name]) for name in ("inputs", "outputs")}
+        parts: dict[str, Any] = {name: slots(data[name]) for name in ("inputs", "outputs")}
         for name in ("setup", "steps"):
-            parts[name] = tuple(Step(**each | {"arguments": places(each["arguments"])}) for each in data[name])
-        parts["guards"] = tuple((Place.from_json(place), extent) for place, extent in data["guards"])
+            parts[name] = tuple(Step(**each | {"arguments": slots(each["arguments"])}) for each in data[name])
+        parts["guards"] = tuple((TensorSlot.from_json(slot), extent) for slot, extent in data["guards"])
         data = {"checked": None} | data
         return cls(**{field.name: parts.get(field.name, data[field.name]) for field in dataclasses.fields(cls)})

@@ -31,7 +31,7 @@ def step_tensors(graph: Graph, model: Model) -> list[Tensor]:
     return served
 
 
-class Probe:
+class Stepper:
     """One inference, a step at a time, that goes only as far as the tensors asked for."""
 
     def __init__(self, graph: Graph, model: Model, feeds: Mapping[str, np.ndarray]) -> None:
@@ -41,8 +41,8 @@ class Probe:
         self._steps = zip(model._plan.steps, step_tensors(graph, model), strict=True)
         self._held = {tensor: feeds[name] for name, tensor in graph.inputs.items()}
         self._unread = Counter(self.holders.values())
-        for place in self._plan.inputs:
-            self._executor.write(place, feeds[place.name])
+        for slot in self._plan.inputs:
+            self._executor.write(slot, feeds[slot.name])
 
     def take(self, name: str) -> np.ndarray:
         """Each name can be taken once, so that its memory is freed."""
@@ -59,14 +59,14 @@ class Probe:
         """What a call would return."""
         for step, _ in self._steps:
             self._executor.sequence([step])()
-        return {place.name: self._executor.read(place) for place in self._plan.outputs}
+        return {slot.name: self._executor.read(slot) for slot in self._plan.outputs}
 
     def _advance(self) -> None:
         step, tensor = next(self._steps)
         self._executor.sequence([step])()
         if self._unread[tensor] and not step.function.startswith("prepare_"):
-            place = step.arguments[len(tensor.inputs) + tensor.attributes.get("result", 0)]
-            self._held[tensor] = self._executor.read(place)
+            slot = step.arguments[len(tensor.inputs) + tensor.attributes.get("result", 0)]
+            self._held[tensor] = self._executor.read(slot)
 
 
 def _only_rearranges(tensor: Tensor) -> bool:
