@@ -1,0 +1,137 @@
+"""Elementwise expressions: immutable trees over the table in `elementwise`.
+
+    x, gate = Load("x", "float32"), Load("gate", "float16")
+    y = apply("silu", gate.astype("float32")) * x + 1
+
+`evaluate` gives the values with NumPy, and `Emitter.lower` gives TensorIR.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilescout.ir.elementwise import operation, result_type
+
+HALVES = ("float16", "bfloat16")
+
+
+def working_type(dtype: str) -> str:
+    """Halves are computed as float32, and rounded when they are stored or cast to."""
+    return "float32" if dtype in HALVES else dtype
+
+
+def _operator(name: str, reflected: bool = False) -> Any:
+    return lambda self, other: apply(name, other, self) if reflected else apply(name, self, other)
+
+
+class Expression:
+    """`==` compares trees. The table's comparison is `apply("equal", ...)`."""
+
+    dtype: str
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __lt__, __gt__ = _operator("less"), _operator("less", True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
+    __and__, __or__ = _operator("and"), _operator("or")
+
+    def __neg__(self) -> "Expression":
+        return apply("multiply", self, -1)
+
+    def astype(self, dtype: str) -> "Expression":
+        return self if dtype == self.dtype else Apply("cast", (self,), dtype)
+
+    @cached_property
+    def nodes(self) -> tuple["Expression", ...]:
+        """Each distinct subexpression, after those that it uses."""
+        return tuple(dict.fromkeys(self._walk()))
+
+    @property
+    def loads(self) -> tuple["Load", ...]:
+        return tuple(each for each in self.nodes if isinstance(each, Load))
+
+    @property
+    def operations(self) -> list[str]:
+        """The names of the operations, in the order in which they are computed."""
+        return [each.op for each in self.nodes if isinstance(each, Apply)]
+
+    @property
+    def cost(self) -> int:
+        """Roughly how many vector instructions it takes."""
+        return sum(operation(name).cost for name in self.operations)
+
+    def _walk(self) -> Iterator["Expression"]:
+        for operand in self.operands if isinstance(self, Apply) else ():
+            yield from operand.nodes
+        yield self
+
+    def __getstate__(self) -> dict[str, Any]:
+        # `nodes` holds the expression itself, which pickle cannot hash before it is rebuilt.
+        return {name: value for name, value in vars(self).items() if name != "nodes"}
+
+
+@dataclass(frozen=True)
+class Load(Expression):
+    """The element of a named operand. Whoever evaluates or lowers the expression knows which element."""
+
+    name: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Constant(Expression):
+    value: float = field(compare=False)
+    dtype: str
+    # Compared in place of the value, so that NaN equals itself and -0.0 differs from 0.0.
+    text: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        kind = float if "float" in self.dtype else bool if self.dtype == "bool" else int
+        object.__setattr__(self, "value", kind(self.value))
+        object.__setattr__(self, "text", repr(self.value))
+
+
+@dataclass(frozen=True)
+class Apply(Expression):
+    op: str
+    operands: tuple[Expression, ...]
+    dtype: str
+
+    def __post_init__(self) -> None:
+        result_type(self.op, *(each.dtype for each in self.operands))
+
+
+def apply(op: str, *operands: Expression | float, dtype: str | None = None) -> Expression:
+    """An operation of the table. A Python number takes the type of the last expression."""
+    like = [each for each in operands if isinstance(each, Expression)][-1]
+    typed = tuple(each if isinstance(each, Expression) else Constant(each, like.dtype) for each in operands)
+    if len(typed) == 2 and working_type(typed[0].dtype) != working_type(typed[1].dtype):
+        raise ValueError(f"{op} takes operands of one type, not {typed[0].dtype} and {typed[1].dtype}. Use astype.")
+    return Apply(op, typed, dtype or result_type(op, *(each.dtype for each in typed)))
+
+
+def evaluate(expression: Expression, arrays: Mapping[str, Any], exact: bool = False) -> np.ndarray:
+    """The values, with NumPy's broadcasting.
+
+    Each step is rounded to its type. With `exact`, floats are float64 and only a cast to a half rounds them.
+    """
+    values: dict[Expression, np.ndarray] = {}
+    with np.errstate(all="ignore"):
+        for node in expression.nodes:
+            if isinstance(node, Apply):
+                value = np.asarray(operation(node.op).numpy(*(values[each] for each in node.operands)))
+                value = _rounded(value, node.dtype) if node.op == "cast" and node.dtype in HALVES else value
+            else:
+                value = np.asarray(arrays[node.name] if isinstance(node, Load) else vars(node)["value"])
+            values[node] = _rounded(value, "float64" if exact and "float" in node.dtype else node.dtype)
+    return values[expression]
+
+
+def _rounded(values: np.ndarray, dtype: str) -> np.ndarray:
+    return values.astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype, copy=False)
