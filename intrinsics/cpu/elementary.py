@@ -1,18 +1,27 @@
-"""exp and GELU on vectors, from multiply-adds: a call to the C library would take one lane at a time."""
+"""The elementwise table's primitives on CPU vectors. A call to the C library would take one lane at a time."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
 
-import numpy as np
 from tvm import tirx
 
-from tilescout.intrinsics.cpu.vector import multiply_add
+from tilescout.intrinsics.cpu.vector import multiply_add, narrow, widen
+from tilescout.ir.activations import LOG2_E as LOG2_E
+from tilescout.ir.emitter import Emitter
+from tilescout.ir.polynomials import chebyshev_fit
 from tilescout.ir.vectors import Expression, Let, bits_as, constant_like
 
-LOG2_E = math.log2(math.e)
-# Past this, x times the normal distribution's tail is under 1e-7.
-_GELU_REACH = 5.6
+
+class CpuEmitter(Emitter):
+    kind = "cpu"
+
+    def exp2(self, power: Expression) -> Expression:
+        return exp2(self.let, power)
+
+    def multiply_add(self, first: Expression, second: Expression, addend: Expression) -> Expression:
+        return multiply_add(*self._typed((first, second, addend)))
+
+    def round_to(self, number: Expression, half: str) -> Expression:
+        return widen(narrow(self.let, number, half), half)
 
 
 def exp2(let: Let, value: Expression) -> Expression:
@@ -24,44 +33,8 @@ def exp2(let: Let, value: Expression) -> Expression:
     fraction = let("fraction", value - (shifted - rounder))
     whole = bits_as(shifted, "int32")
     power = bits_as(whole << constant_like(23, whole), "float32")
-    return _polynomial((1.0, *_fit(_exp2_slope, 4, 0.5)), fraction) * power
-
-
-def gelu(let: Let, value: Expression) -> Expression:
-    """The erf form, as relu(x) - |x| * tail(|x|): that is exact at 0 and far from it.
-
-    The tail is the fourth power of a polynomial, which keeps it within 4e-5 of itself where it is small.
-    """
-    value = let("x", value)
-    size = let("size", tirx.min(tirx.abs(value), constant_like(_GELU_REACH, value)))
-    centred = let("centred", multiply_add(size, constant_like(2 / _GELU_REACH, value), constant_like(-1.0, value)))
-    root = let("root", _polynomial(_fit(_tail_fourth_root, 11, 1.0), centred))
-    square = let("square", root * root)
-    return multiply_add(size * square, square * constant_like(-1.0, value), relu(value))
-
-
-def relu(value: Expression) -> Expression:
-    """With the operands in this order, a NaN stays one."""
-    return tirx.max(constant_like(0, value), value)
+    return CpuEmitter().polynomial((1.0, *chebyshev_fit(_exp2_slope, 4, 0.5)), fraction) * power
 
 
 def _exp2_slope(x: float) -> float:
     return math.expm1(x * math.log(2)) / x if x else math.log(2)
-
-
-def _tail_fourth_root(centred: float) -> float:
-    return (math.erfc((centred + 1) / 2 * _GELU_REACH / math.sqrt(2)) / 2) ** 0.25
-
-
-@functools.cache
-def _fit(function: Callable[[float], float], degree: int, reach: float) -> tuple[float, ...]:
-    """Coefficients, lowest first, that interpolate at the Chebyshev points of [-reach, reach]: nearly the best."""
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[-reach, reach])
-    return tuple(series.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32).tolist())
-
-
-def _polynomial(coefficients: Sequence[float], value: Expression) -> Expression:
-    result = constant_like(coefficients[-1], value)
-    for coefficient in reversed(coefficients[:-1]):
-        result = multiply_add(result, value, constant_like(coefficient, value))
-    return result

@@ -1,19 +1,37 @@
 """Arithmetic and conversions in a GPU thread's registers."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from tvm import tirx
 
 from tilescout.intrinsics.ptx import value
-from tilescout.ir.vectors import Expression, Let, constant
+from tilescout.ir.activations import LOG2_E as LOG2_E
+from tilescout.ir.emitter import Emitter
+from tilescout.ir.vectors import Expression, Let
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "int8": "s8", "uint8": "u8", "int32": "s32"}
-LOG2_E = math.log2(math.e)
-# Past this, x times the normal distribution's tail is under 1e-7.
-_GELU_REACH = 5.6
+
+
+class CudaEmitter(Emitter):
+    """The elementwise table's primitives."""
+
+    kind = "cuda"
+
+    def exp2(self, power: Expression) -> Expression:
+        return exp2(power)
+
+    def reciprocal(self, number: Expression) -> Expression:
+        return value("rcp.approx.ftz.f32 $result, $x;", "float32", x=number)
+
+    def quotient(self, first: Expression, second: Expression) -> Expression:
+        return first * self.reciprocal(second)
+
+    def minimum_number(self, number: Expression, bound: float) -> Expression:
+        return value("min.f32 $result, $a, $b;", "float32", a=number, b=bound)
+
+    def round_to(self, number: Expression, half: str) -> Expression:
+        return widen(narrow(number, half), half)
 
 
 def exp2(power: Expression) -> Expression:
@@ -24,29 +42,6 @@ def exp2(power: Expression) -> Expression:
 def maximum(first: Expression, second: Expression) -> Expression:
     """Of two floats. A NaN is passed over."""
     return value("max.f32 $result, $a, $b;", "float32", a=first, b=second)
-
-
-def relu(number: Expression) -> Expression:
-    """A NaN stays one."""
-    return tirx.Select(number < 0.0, constant(0.0), number)
-
-
-def gelu(let: Let, number: Expression) -> Expression:
-    """The erf form, to 1e-6, as relu(x) - |x| * tail(|x|). The tail's logarithm is nearly a parabola."""
-    number = let("x", number)
-    size = let("size", value("min.f32 $result, $a, $b;", "float32", a=tirx.abs(number), b=_GELU_REACH))
-    power = functools.reduce(lambda total, coefficient: total * size + coefficient, _log_tail())
-    return relu(number) - size * exp2(power)
-
-
-@functools.cache
-def _log_tail() -> tuple[float, ...]:
-    """Coefficients, highest first, weighted by how much an error there would change the result."""
-    sizes = np.linspace(0, _GELU_REACH, 1000)
-    tails = np.array([math.erfc(size / math.sqrt(2)) / 2 for size in sizes])
-    fitted = np.polyfit(sizes, np.log2(tails), 5, w=tails * (sizes + 0.05))
-    # Few enough digits that every machine's fit gives the same program.
-    return tuple(float(f"{each:.7g}") for each in fitted)
 
 
 def widen(stored: Expression, dtype: str) -> Expression:

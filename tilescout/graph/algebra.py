@@ -12,73 +12,13 @@ import numpy as np
 
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
 from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.elementwise import operation, result_type
 
 # For each axis of a view's source: the axis of the view that walks it (None to stay put), the start and the step.
 Picks = tuple[tuple[int | None, int, int], ...]
 
 
-def _divide(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return (first - np.fmod(first, second)) // second if first.dtype.kind in "iu" else first / second
-
-
-def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
-    if base.dtype.kind != "i":
-        return np.power(base, exponent)
-    # Only 1 and -1 have whole reciprocals.
-    return np.where(exponent < 0, np.power(base, exponent & 1) * (np.abs(base) == 1), np.power(base, exponent.clip(0)))
-
-
-def _quantise(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
-    limits = np.iinfo(zero.dtype)
-    return np.fmin(np.fmax(np.rint(x / scale).astype(np.float32) + zero, limits.min), limits.max)
-
-
-def _gelu(x: np.ndarray) -> np.ndarray:
-    wide = np.maximum(x.astype(np.float64), -40)
-    return wide / 2 * _erfc(wide / -math.sqrt(2))
-
-
-_erf, _erfc = (np.vectorize(each, otypes=[np.float64]) for each in (math.erf, math.erfc))
-# What each elementwise operation means. schedules/formula.py writes the same ones as code.
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "divide": _divide,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "mod": np.mod,
-    "fmod": np.fmod,
-    "shift_left": np.left_shift,
-    "shift_right": np.right_shift,
-    "power": _power,
-    "abs": np.abs,
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "log": np.log,
-    "expm1": np.expm1,
-    "log1p": np.log1p,
-    "softplus": lambda x: np.logaddexp(x, 0.0),
-    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round": np.rint,
-    "erf": _erf,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x.astype(np.float64))),
-    "relu": lambda x: np.maximum(x, 0),
-    "gelu": _gelu,
-    "cast": lambda x: x,
-    "where": np.where,
-    "equal": np.equal,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "not": np.logical_not,
-    "and": np.logical_and,
-    "or": np.logical_or,
-    "quantise": _quantise,
-    "dequantise": lambda x, scale, zero: (x.astype(np.int64) - zero).astype(np.float32) * scale.astype(np.float32),
-}
+_divide = operation("divide").numpy
 # What each reduction means, for the types that `reduce` takes. schedules/reduction.py writes the same ones as code.
 REDUCTIONS: dict[str, Callable[[np.ndarray, Shape], Any]] = {
     "sum": lambda x, axes: _wide(x).sum(axes),
@@ -88,17 +28,14 @@ REDUCTIONS: dict[str, Callable[[np.ndarray, Shape], Any]] = {
     "max": lambda x, axes: x.max(axes, initial=limits_of(x.dtype.name)[0]),
     "min": lambda x, axes: x.min(axes, initial=limits_of(x.dtype.name)[1]),
 }
-# The input whose type the result has, where that is not the first.
-_TYPED_BY = {"where": 1, "quantise": 2, "dequantise": 1}
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
-_COMPARISONS = ("equal", "less", "less_equal")
 
 
 def apply(op: str, *operands: Tensor | float, dtype: str | None = None) -> Tensor:
     """An elementwise operation. A Python number takes the type of the last tensor."""
     like = [each for each in operands if isinstance(each, Tensor)][-1]
     inputs = tuple(each if isinstance(each, Tensor) else constant(each, like.dtype) for each in operands)
-    dtype = dtype or ("bool" if op in _COMPARISONS else inputs[_TYPED_BY.get(op, 0)].dtype)
+    dtype = dtype or result_type(op, *(each.dtype for each in inputs))
     shape = np.broadcast_shapes(*(each.shape for each in inputs))
     if op in _NEUTRAL and inputs[1].scalar == _NEUTRAL[op] and inputs[0].shape == shape:
         return inputs[0]
@@ -115,7 +52,7 @@ def fold(tensor: Tensor) -> Tensor:
     if not all(each.known for each in tensor.inputs):
         return tensor
     with np.errstate(all="ignore"):
-        values = ELEMENTWISE[tensor.op](*(each.data for each in tensor.inputs))
+        values = operation(tensor.op).numpy(*(each.data for each in tensor.inputs))
         return constant(np.asarray(values).astype(numpy_type(tensor.dtype), copy=False))
 
 

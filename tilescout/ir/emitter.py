@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import tirx
 
-from tilescout.ir import lanes as vectors
+from tilescout.ir import vectors
 from tilescout.ir.elementwise import operation
 from tilescout.ir.expression import HALVES, Apply, Constant, Expression, Load, working_type
 
@@ -65,8 +65,8 @@ class Emitter:
         """2**power, to 2e-7 of itself. On a CPU the power must not be positive."""
         return tirx.exp2(power)
 
-    def reciprocal(self, value: Value) -> Value:
-        return self.node("Div", 1, value)
+    def reciprocal(self, number: Value) -> Value:
+        return self.node("Div", 1, number)
 
     def quotient(self, first: Value, second: Value) -> Value:
         """Within two units in the last place, for a divisor of ordinary size."""
@@ -76,13 +76,13 @@ class Emitter:
         first, second, addend = self._typed((first, second, addend))
         return first * second + addend
 
-    def minimum_number(self, value: Value, bound: float) -> Value:
-        """The bound where the value is NaN."""
-        return self.node("min", value, bound)
+    def minimum_number(self, number: Value, bound: float) -> Value:
+        """The bound where the number is NaN."""
+        return self.node("min", number, bound)
 
-    def round_to(self, value: Value, half: str) -> Value:
+    def round_to(self, number: Value, half: str) -> Value:
         """A float32 rounded to the nearest value of a 16-bit type."""
-        return self.convert(self.convert(value, half), "float32")
+        return self.convert(self.convert(number, half), "float32")
 
     def polynomial(self, coefficients: Sequence[float], value: Value) -> Value:
         """By Horner's rule. The coefficients are lowest first."""

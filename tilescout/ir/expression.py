@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.elementwise import operation, result_type
 
 HALVES = ("float16", "bfloat16")
@@ -134,4 +134,4 @@ def evaluate(expression: Expression, arrays: Mapping[str, Any], exact: bool = Fa
 
 
 def _rounded(values: np.ndarray, dtype: str) -> np.ndarray:
-    return values.astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype, copy=False)
+    return values.astype(numpy_type(dtype), copy=False)

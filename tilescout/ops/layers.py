@@ -8,10 +8,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+from tilescout.ir.expression import Expression
 from tilescout.ir.operand import Operand
-
-# ("load", dtype, number of the input), ("constant", dtype, repr of the value) or (operation, dtype, *formulas).
-Formula = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -63,20 +61,17 @@ class Elementwise(Layer):
 
     shape: tuple[int, ...]
     accesses: tuple[Access, ...]
-    formula: Formula
+    # It loads x0, x1 and so on.
+    formula: Expression
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         inputs = (Operand(f"x{number}", (each.size,), each.dtype) for number, each in enumerate(self.accesses))
-        return (*inputs, *_flat(self.formula[1], out=math.prod(self.shape)))
+        return (*inputs, *_flat(self.formula.dtype, out=math.prod(self.shape)))
 
     @property
     def operations(self) -> list[str]:
-        def walk(formula: Formula) -> list[str]:
-            leaf = formula[0] in ("load", "constant")
-            return [] if leaf else [*(name for each in formula[2:] for name in walk(each)), formula[0]]
-
-        return walk(self.formula)
+        return self.formula.operations
 
     @property
     def label(self) -> str:

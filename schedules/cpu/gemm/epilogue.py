@@ -6,16 +6,9 @@ from tilescout.intrinsics.cpu import elementary
 from tilescout.intrinsics.cpu.vector import narrow, widen
 from tilescout.intrinsics.requantise import requantise
 from tilescout.ir.builder import Index
-from tilescout.ir.vectors import Expression, Let, convert, lanes_of, splat
-from tilescout.ops.activations import form_of
+from tilescout.ir.vectors import Expression, convert, lanes_of, splat
 from tilescout.ops.contraction import BYTE_TYPES, Contraction
 from tilescout.schedules.cpu.writer import Array, Writer
-
-_ACTIVATIONS: dict[str, Callable[[Let, Expression], Expression]] = {
-    "none": lambda let, value: value,
-    "relu": lambda let, value: elementary.relu(value),
-    "gelu": elementary.gelu,
-}
 
 
 class Epilogue:
@@ -45,7 +38,7 @@ class Epilogue:
             value = value + (by_channel(bias) if bias.dtype == "int32" else widen(by_channel(bias), bias.dtype))
         if work.residual:
             value = value + widen(arrays["residual"].load(place, lanes_of(value), valid), work.out_dtype)
-        value = form_of(work.act, _ACTIVATIONS)(let, value)
+        value = value if work.act == "none" else elementary.CpuEmitter(let).apply(work.act, value)
         if to_bytes:
             value = requantise(let, value, by_channel(arrays["scale"]), work.out_zero_point, work.out_dtype)
         self.out.store(place, narrow(let, value, work.out_dtype), valid)

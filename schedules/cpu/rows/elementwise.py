@@ -1,21 +1,21 @@
 """Layers that move or combine elements one by one: fused formulas, concatenation, gathering and scattering."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
-from tilescout.intrinsics.cpu import elementary
+from tilescout.intrinsics.cpu.elementary import CpuEmitter
 from tilescout.intrinsics.cpu.vector import narrow, widen
 from tilescout.ir.builder import Index, ceil_div
-from tilescout.ir.vectors import Expression, Let, constant_like, convert, shuffle, splat
+from tilescout.ir.expression import HALVES, working_type
+from tilescout.ir.vectors import Expression, constant_like, convert, shuffle, splat
 from tilescout.ops.layers import Concat, Elementwise, Gather, Scatter
 from tilescout.schedules.cpu.matrix import along_row
 from tilescout.schedules.cpu.tasks import each_item
 from tilescout.schedules.cpu.writer import Array, Writer
-from tilescout.schedules.formula import HALVES, clamped, expression, working_type
+from tilescout.schedules.formula import clamped
 from tilescout.schedules.reduction import COMBINE
 
 # A long row is cut into runs of this many elements, so that threads can share it.
@@ -27,21 +27,20 @@ ELEMENT_COST = 16
 def write_elementwise(writer: Writer, layer: Elementwise, target: Cpu, *arrays: Array) -> None:
     *inputs, out = arrays
     *outer, width = layer.shape
-    doubles = any(each.dtype == "float64" for each in layer.operands) or "float64" in repr(layer.formula)
+    doubles = any(each.dtype == "float64" for each in layer.formula.nodes)
     lanes = 1 if doubles else target.lanes
 
     def let(name: str, value: Expression) -> Expression:
         # Not `writer.let`: TVM analyses what that binds, and fails on vectors of booleans.
         return writer.variable(name, value).value
 
-    faster = {name: partial(function, let) for name, function in _VECTOR_FUNCTIONS.items()}
-
     def compute(row: Index, starts: list[Index], column: Index, count: int) -> None:
-        def load(number: int) -> Expression:
+        def load(name: str) -> Expression:
+            number = int(name.removeprefix("x"))
             stride = layer.accesses[number].strides[-1]
             return _load(inputs[number], starts[number] + column * stride, stride, count)
 
-        value = expression(layer.formula, load, let, count, faster)
+        value = CpuEmitter(let).lower(layer.formula, load, count)
         if out.dtype == "bool":
             value = tirx.Select(value, splat(1, count, "uint8"), splat(0, count, "uint8"))
         out.store(row * width + column, narrow(let, value, out.dtype) if out.dtype in HALVES else value)
@@ -100,32 +99,3 @@ def _load(array: Array, place: Index, stride: int, lanes: int) -> Expression:
     if array.dtype == "bool":
         return tirx.NE(value, constant_like(0, value))
     return widen(value, array.dtype) if array.dtype in HALVES else convert(value, working_type(array.dtype))
-
-
-def _decay(let: Let, x: Expression, rate: float) -> Expression:
-    """exp(-rate * |x|), which cannot overflow."""
-    return let("decay", elementary.exp2(let, tirx.abs(x) * constant_like(-rate * elementary.LOG2_E, x)))
-
-
-def _sigmoid(let: Let, x: Expression) -> Expression:
-    decay, one = _decay(let, x, 1), constant_like(1, x)
-    return tirx.Select(x < constant_like(0, x), decay, one) / (one + decay)
-
-
-def _tanh(let: Let, x: Expression) -> Expression:
-    decay, one, square = _decay(let, x, 2), constant_like(1, x), let("square", x * x)
-    size = let("size", (one - decay) / (one + decay))
-    # Near zero the difference cancels, and the series is exact to float32.
-    series = one + square * (
-        constant_like(-1 / 3, x) + square * (constant_like(2 / 15, x) + square * constant_like(-17 / 315, x))
-    )
-    signed = tirx.Select(x < constant_like(0, x), constant_like(0, x) - size, size)
-    return tirx.Select(square < constant_like(0.04, x), x * series, signed)
-
-
-_VECTOR_FUNCTIONS: dict[str, Callable[..., Expression]] = {
-    "gelu": elementary.gelu,
-    "sigmoid": _sigmoid,
-    "tanh": _tanh,
-    "round_to": lambda let, x, half: widen(narrow(let, x, half), half),
-}

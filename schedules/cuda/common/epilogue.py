@@ -1,7 +1,7 @@
 """What happens to sums between the registers and the output, at once or after a split along the terms."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tvm import tirx
@@ -9,24 +9,12 @@ from tvm import tirx
 from tilescout.intrinsics.ptx import arithmetic, transfers
 from tilescout.intrinsics.requantise import requantise
 from tilescout.ir.builder import Index, ceil_div
-from tilescout.ir.vectors import Expression, Let, element_type
-from tilescout.ops.activations import form_of
+from tilescout.ir.vectors import Expression
 from tilescout.ops.contraction import BYTE_TYPES, Contraction
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, store_run
 from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
 
 _THREADS = 256
-
-
-def _relu(let: Let, total: Expression) -> Expression:
-    return tirx.max(total, 0) if element_type(total) == "int32" else arithmetic.relu(let("total", total))
-
-
-_ACTIVATIONS: dict[str, Callable[[Let, Expression], Expression]] = {
-    "none": lambda let, total: total,
-    "relu": _relu,
-    "gelu": arithmetic.gelu,
-}
 
 
 def finish(
@@ -45,7 +33,7 @@ def finish(
         total = total + bias
     if work.residual:
         total = total + residual
-    total = form_of(work.act, _ACTIVATIONS)(writer.let, total)
+    total = total if work.act == "none" else arithmetic.CudaEmitter(writer.let).apply(work.act, total)
     return requantise(writer.let, total, scale, work.out_zero_point, work.out_dtype) if to_bytes else total
 
 

@@ -10,10 +10,11 @@ from tvm import tirx
 
 from tilescout.intrinsics.ptx import arithmetic
 from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.expression import HALVES
 from tilescout.ir.vectors import Expression, constant, constant_like, convert, element_type
 from tilescout.ops import layers
 from tilescout.schedules.cuda.common.writer import Call, Global, KernelWriter
-from tilescout.schedules.formula import HALVES, Functions, clamped, expression, maximum
+from tilescout.schedules.formula import clamped, maximum
 from tilescout.schedules.reduction import COMBINE, RUN, accumulator_type, identity, in_runs, result_of, taps, term_of
 
 _THREADS = 256
@@ -25,17 +26,13 @@ _EXTREMES_RUN = 1024
 def write_elementwise(call: Call, name: str, layer: layers.Elementwise) -> None:
     with _each_element(call, name, math.prod(layer.shape)) as (writer, place):
         position = _position(writer, place, layer.shape)
-        loaded = [
-            _value(writer.array(f"x{number}"), access.place(position)) for number, access in enumerate(layer.accesses)
-        ]
-        faster: Functions = {
-            "gelu": partial(arithmetic.gelu, writer.let),
-            "round_to": lambda x, half: arithmetic.widen(arithmetic.narrow(x, half), half),
+        names = [each.name for each in layer.operands]
+        loaded = {
+            name: _value(writer.array(name), access.place(position))
+            for name, access in zip(names, layer.accesses, strict=False)
         }
-        value, out = (
-            expression(layer.formula, loaded.__getitem__, partial(_opaque, writer), 1, faster),
-            writer.array("out"),
-        )
+        value = arithmetic.CudaEmitter(partial(_opaque, writer)).lower(layer.formula, loaded.__getitem__)
+        out = writer.array("out")
         out.store(place, arithmetic.narrow(value, out.dtype) if out.dtype in HALVES else convert(value, out.stored_as))
 
 

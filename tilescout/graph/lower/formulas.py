@@ -4,10 +4,12 @@ import dataclasses
 import math
 
 from tilescout.graph import algebra
-from tilescout.graph.algebra import ELEMENTWISE, Picks
+from tilescout.graph.algebra import Picks
 from tilescout.graph.tensor import Graph, Shape, Tensor
+from tilescout.ir.elementwise import OPERATIONS
+from tilescout.ir.expression import Apply, Constant, Expression, Load
 from tilescout.ops import layers
-from tilescout.ops.layers import Access, Formula
+from tilescout.ops.layers import Access
 
 # A longer formula gains nothing, and takes long to compile.
 _MOST_OPERATIONS = 32
@@ -30,7 +32,7 @@ def _layer(tensor: Tensor, inline: set[Tensor]) -> Tensor | None:
         shape, first, end = tensor.inputs[0].shape, tensor["first"], tensor["last"] + 1
         outer, extent, inner = map(math.prod, (shape[:first], shape[first:end], shape[end:]))
         layer = layers.Reduce(tensor["kind"], outer, extent, inner, tensor.dtype)
-    elif tensor.op == "view" or (tensor.op in ELEMENTWISE and tensor not in inline):
+    elif tensor.op == "view" or (tensor.op in OPERATIONS and tensor not in inline):
         return _fused(tensor, inline)
     else:
         return None
@@ -45,12 +47,12 @@ def _inlined(graph: Graph) -> set[Tensor]:
     for tensor in graph.order():
         if tensor.op == "view":
             inline.add(tensor)
-        elif tensor.op not in ELEMENTWISE:
+        elif tensor.op not in OPERATIONS:
             continue
         operations[tensor] = 1
         for each in tensor.inputs:
             private = uses[each] == 1 and (tensor.op != "view" or uses[tensor] == 1)
-            if each.op in ELEMENTWISE and private and each.size == tensor.size and operations[each] < _MOST_OPERATIONS:
+            if each.op in OPERATIONS and private and each.size == tensor.size and operations[each] < _MOST_OPERATIONS:
                 inline.add(each)
             operations[tensor] += operations[each] if each in inline else 0
     return inline
@@ -59,21 +61,21 @@ def _inlined(graph: Graph) -> set[Tensor]:
 def _fused(root: Tensor, inline: set[Tensor]) -> Tensor:
     loads: dict[tuple[Tensor, Access], int] = {}
 
-    def formula(tensor: Tensor, picks: Picks) -> Formula:
+    def formula(tensor: Tensor, picks: Picks) -> Expression:
         if (value := tensor.scalar) is not None:
-            return ("constant", tensor.dtype, repr(float(value) if "float" in tensor.dtype else int(value)))
+            return Constant(value, tensor.dtype)
         if tensor is not root and tensor not in inline:
             access = Access(tensor.size, tensor.dtype, *algebra.strides(tensor.shape, picks, root.rank))
-            return ("load", tensor.dtype, loads.setdefault((tensor, access), len(loads)))
+            return Load(f"x{loads.setdefault((tensor, access), len(loads))}", tensor.dtype)
         if tensor.op == "view":
             return formula(tensor.inputs[0], algebra.compose(tensor["picks"], picks))
         spread = (algebra.compose(algebra.broadcast_picks(each.shape, tensor.shape), picks) for each in tensor.inputs)
-        return (tensor.op, tensor.dtype, *map(formula, tensor.inputs, spread))
+        return Apply(tensor.op, tuple(map(formula, tensor.inputs, spread)), tensor.dtype)
 
     whole = formula(root, algebra.identity(root.shape))
     inputs = tuple(tensor for tensor, _ in loads)
     shape, accesses = _collapsed(root.shape, [access for _, access in loads])
-    if whole[0] == "load" and inputs[0].size == root.size and accesses[0].strides == (1,):
+    if isinstance(whole, Load) and inputs[0].size == root.size and accesses[0].strides == (1,):
         return Tensor("reshape", inputs, root.shape, root.dtype)
     return Tensor("layer", inputs, root.shape, root.dtype, {"layer": layers.Elementwise(shape, accesses, whole)})
 

@@ -12,6 +12,7 @@ from tilescout.graph.onnx.reader import OnnxFile, Shapes
 from tilescout.graph.passes import attention, epilogues, patterns, quantisation
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor
+from tilescout.ir.elementwise import OPERATIONS
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
 
@@ -95,7 +96,7 @@ def _fold_constants(tensor: Tensor) -> Tensor | None:
         tensor.attributes = {"work": tensor["work"].replace(const_b=True)}
     if not all(each.known for each in tensor.inputs):
         return None
-    if tensor.op in algebra.ELEMENTWISE:
+    if tensor.op in OPERATIONS:
         return algebra.fold(tensor)
     if tensor.op == "view":
         return algebra.view(tensor.inputs[0], tensor.shape, tensor["picks"])
