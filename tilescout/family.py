@@ -35,15 +35,35 @@ class Program:
 
 
 class Family(ABC, Generic[WorkloadT, TargetT]):
-    """Named knobs and one function that applies them. Subclass it, and decorate the class with `register`."""
+    """Named knobs and one function that applies them. Subclass it, and decorate the class with `register`.
+
+    Attributes
+    ----------
+    name : str
+        What logs and `family=` call it.
+    op : str
+        The operator that it schedules, such as "matmul".
+    target : str
+        The kind of target: "cpu", "cuda" or "npu".
+    algo : str, optional
+        For a convolution, the value of `algo` that selects this family.
+    error_growth : float
+        A multiple of the workload's tolerance, for an algorithm that rounds more than a plain sum does.
+
+    Parameters
+    ----------
+    work : Workload
+        Given to every method. Its fields are attributes.
+    target : Target
+        Given to every method: the machine, with its registers, caches and threads.
+    knobs : dict
+        Given to `schedule`, `check` and `features`: one value of each knob.
+    """
 
     name: ClassVar[str]
     op: ClassVar[str]
-    # The kind of target: "cpu", "cuda" or "npu".
     target: ClassVar[str]
-    # For a convolution, the value of `algo` that selects this family.
     algo: ClassVar[str | None] = None
-    # A multiple of the workload's tolerance, for an algorithm that rounds more than a plain sum does.
     error_growth: ClassVar[float] = 1.0
 
     @abstractmethod
@@ -74,7 +94,13 @@ _registry: dict[tuple[str, str, str], Family[Any, Any]] = {}
 
 
 def register(family: FamilyT) -> FamilyT:
-    """Add a family to every later search and build. It replaces one of the same name, as rerunning a cell should."""
+    """Add a family to every later search and build. Use it as a class decorator.
+
+    Parameters
+    ----------
+    family : type
+        A subclass of `Family`. It replaces one of the same name, operator and target, as rerunning a cell should.
+    """
     for attribute in ("name", "op", "target"):
         if not isinstance(getattr(family, attribute, None), str):
             raise ScheduleError(f"The family {family.__name__} needs the class attribute {attribute}, as text.")

@@ -17,9 +17,9 @@ from tilescout.logs.record import Record
 from tilescout.logs.store import Store
 from tilescout.measure.jobs import Built
 from tilescout.measure.runner import Leader, Measurement, Verdict
-from tilescout.measure.trial import Contest, Trial
+from tilescout.measure.trial import Trial, TuningTask
 from tilescout.search.space import Space
-from tilescout.search.standing import Judge
+from tilescout.search.standing import RecordClassifier
 
 WORK, CPU = ts.workload("matmul:m=24,n=64,k=40"), ts.target("cpu", 1)
 NPU_WORK, NPU = ts.workload("matmul:m=64,n=64,k=64,dtype=bfloat16"), ts.target("npu")
@@ -81,7 +81,7 @@ def test_tune_times_the_leaders_again_and_only_once(work, target):
     assert ts.tune(work, target, trials=4).records == result.records and len(list(Store().records())) == 7
     assert ts.build(work, target, require="tuned").knobs == result.best.knobs
     assert [(each.trials, each.best) for each in upkeep.summarise(Store())] == [(4, result.best)]
-    upkeep.prune(Store(), 1, judge=Judge())
+    upkeep.prune(Store(), 1, judge=RecordClassifier())
     assert list(Store().records()) == [result.best]
 
 
@@ -89,14 +89,14 @@ def test_pruning_keeps_the_fastest_record_whose_knobs_are_legal():
     *stale, usable, slower = old_records(4)
     knob = next(iter(usable.knobs))
     log([*(dataclasses.replace(each, knobs=each.knobs | {knob: 12345}) for each in stale), usable, slower])
-    assert upkeep.prune(Store(), 1, judge=Judge()) == {"kept": 2, "removed": 2}
+    assert upkeep.prune(Store(), 1, judge=RecordClassifier()) == {"kept": 2, "removed": 2}
     assert ts.build(WORK, CPU, require="tuned").knobs == usable.knobs
 
 
 def test_pruning_keeps_the_best_since_any_edit_of_a_users_family():
     times = [2, 1, 3, 9, 7, 8]
     log(dataclasses.replace(each, family="mine", seconds=times.pop(0)) for each in old_records(6))
-    upkeep.prune(Store(), 1, judge=Judge())
+    upkeep.prune(Store(), 1, judge=RecordClassifier())
     assert [record.seconds for record in Store().records()] == [1, 3, 7, 8]
 
 
@@ -163,20 +163,20 @@ def test_a_failure_is_tried_again_when_a_helper_is_mended(tmp_path, monkeypatch,
     assert [record.outcome for record in Store().records()] == ["build_error", "ok"]
 
 
-def race(contest, own, leaders):
+def race(task, own, leaders):
     """The record of a trial that took `own` seconds, in turns with a leader that took `leaders`."""
     [blank] = old_records(1)
-    trial, artifact = Trial(contest, None, blank.candidate), type("Artifact", (), {"details": {}})
-    raced = contest.leader.seconds * own / leaders
+    trial, artifact = Trial(task, None, blank.candidate), type("Artifact", (), {"details": {}})
+    raced = task.leader.seconds * own / leaders
     trial.conclude(Measurement(Verdict("all"), (own * 0.99, own, own * 1.01), raced), Built(artifact, "0", None))
     return Record.from_line(dataclasses.replace(blank, **trial.findings).to_line())
 
 
 def test_times_are_measured_and_the_order_cancels_drift():
-    contest = Contest(WORK, CPU, Leader(None, 1000e-6))
-    disturbed = race(contest, 990e-6, 3400e-6)
-    slow_machine = race(contest, 1800e-6, 2000e-6)
-    fast_machine = race(contest, 700e-6, 500e-6)
+    task = TuningTask(WORK, CPU, Leader(None, 1000e-6))
+    disturbed = race(task, 990e-6, 3400e-6)
+    slow_machine = race(task, 1800e-6, 2000e-6)
+    fast_machine = race(task, 700e-6, 500e-6)
     records = log([disturbed, slow_machine, fast_machine])
     assert [each.seconds for each in records] == [990e-6, 1800e-6, 700e-6]
     assert 900e-6 < slow_machine.score < disturbed.score < 1000e-6

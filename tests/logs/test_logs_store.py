@@ -19,7 +19,7 @@ import tilescout as ts
 from tilescout.cli import app
 from tilescout.logs import upkeep
 from tilescout.logs.record import Record
-from tilescout.logs.store import Journal, Store
+from tilescout.logs.store import LogWriter, Store
 from tilescout.schedules import stock_trace
 
 FIXTURE = FIXTURES / "log_format_1.jsonl"
@@ -195,9 +195,9 @@ def test_a_locked_log_is_used_only_through_its_descriptor(logs, monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", lock)
     monkeypatch.setattr(Path, "open", open_unless_locked)
-    journal, seen = Journal(Store(), GOOD.workload, "cpu"), []
+    writer, seen = LogWriter(Store(), GOOD.workload, "cpu"), []
     fill(logs, timed(3))
-    assert journal.append(CRASHED, lambda added: seen.extend(added) or True) and seen == timed(3)
+    assert writer.append(CRASHED, lambda added: seen.extend(added) or True) and seen == timed(3)
     assert upkeep.prune(Store(), 1) == {"kept": 1, "removed": 3}
     assert upkeep.merge([FIXTURE], Store())["added"] == 3
 

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import tilescout as ts
 from tilescout.cli import app
 from tilescout.logs.store import Store
-from tilescout.search.job_files import MOST_WORKLOADS, read_plan
+from tilescout.search.job_files import MOST_WORKLOADS, read_job
 
 MATMUL, CONV = "matmul:m=128,n=64,k=32,bias=1", "conv2d:n=1,ic=3,h=8,w=8,oc=4,kernel=3x1"
 HUGE = "matmul:m=46000,n=46000,k=46000"
@@ -36,7 +36,7 @@ def tune(*arguments):
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_form_gives_the_same_job(tmp_path, name):
-    assert read_plan([write(tmp_path, name, FILES[name])]).weights == {ts.workload(MATMUL): 2, ts.workload(CONV): 1}
+    assert read_job([write(tmp_path, name, FILES[name])]).weights == {ts.workload(MATMUL): 2, ts.workload(CONV): 1}
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_every_bad_line_is_reported_before_tuning(tmp_path, logs, name, text, ex
 @pytest.mark.parametrize("item", ['"matmul:m={},n=8,k=8"', '{{op = "matmul", m = {}, n = 8, k = 8}}'])
 def test_the_most_workloads_fit_on_one_line(tmp_path, item):
     items = ", ".join(item.format(m + 1) for m in range(MOST_WORKLOADS))
-    assert len(read_plan([write(tmp_path, "job.toml", f"workloads = [{items}]")]).weights) == MOST_WORKLOADS
+    assert len(read_job([write(tmp_path, "job.toml", f"workloads = [{items}]")]).weights) == MOST_WORKLOADS
 
 
 def test_an_npu_description_that_nests_too_deeply_is_refused(tmp_path):

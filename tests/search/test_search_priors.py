@@ -10,11 +10,11 @@ from tilescout.backends.cpu.target import INSTRUCTION_SETS, Cpu
 from tilescout.logs.record import fastest
 from tilescout.logs.store import SHIPPED, Store
 from tilescout.search.build import choose
-from tilescout.search.history import History
 from tilescout.search.model import CostModel
 from tilescout.search.session import Session
 from tilescout.search.space import Space
 from tilescout.search.transfer import neighbours
+from tilescout.search.validity import RecordValidator
 
 PRIORS = Store.priors()
 # The machine that they were measured on.
@@ -28,9 +28,9 @@ def test_they_rank_the_schedules_of_a_shape_that_is_left_out(op):
     correlations = []
     for key in PRIORS.workloads(op):
         space, records = Space(ts.workload(key), XEON), [each for each in PRIORS.records(key) if each.ok]
-        assert all(map(History(space).holds, records))
+        assert all(map(RecordValidator(space).is_valid, records))
         others = [each for each in neighbours(space, Store(), PRIORS) if each.work != space.work]
-        shares = CostModel(space, others).predict([History(space).candidate(each) for each in records])
+        shares = CostModel(space, others).predict([RecordValidator(space).candidate(each) for each in records])
         correlations.append(-spearmanr(shares, [each.score for each in records]).statistic)
     # The records are a search's, most of them close in speed. Chance gives 0, with a deviation under 0.1.
     assert statistics.mean(correlations) > 0.15
@@ -46,7 +46,7 @@ def test_a_search_from_an_empty_log_starts_with_their_best(op):
         session.priors = priors or session.priors
         return [trial.candidate for trial in session.propose(len(space.families) + 3)]
 
-    assert History(space).candidate(best) in set(first_trials(None)) - set(first_trials([Store()]))
+    assert RecordValidator(space).candidate(best) in set(first_trials(None)) - set(first_trials([Store()]))
 
 
 def test_build_takes_them_only_if_they_are_named_as_its_log():

@@ -31,7 +31,7 @@ def resolve(target: str | Target = "cpu", threads: int | None = None) -> Target:
     target : str or Target
         `kind` or `kind:variant`, such as "cpu", "cpu:avx2", "cuda:sm_90" or "npu:wormhole". `list_targets` names them.
     threads : int, optional
-        How many CPU threads a kernel uses. By default, one for each core that this process may use.
+        How many CPU threads a kernel uses. By default, every CPU that the process may use.
     """
     if not isinstance(target, Target):
         return backend_of(target).resolve(str(target).strip().partition(":")[2], threads)

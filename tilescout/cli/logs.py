@@ -72,10 +72,10 @@ def prune(
 ) -> None:
     """Remove failures, damaged lines and all but the fastest records."""
     from tilescout.logs import upkeep
-    from tilescout.search.standing import Judge
+    from tilescout.search.standing import RecordClassifier
 
     options.skip_torch()
-    counts = upkeep.prune(store := _existing(logs), keep, dry_run, Judge())
+    counts = upkeep.prune(store := _existing(logs), keep, dry_run, RecordClassifier())
     if as_json:
         return say_json(counts)
     verb = "Would remove" if dry_run else "Removed"

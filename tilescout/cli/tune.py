@@ -14,8 +14,8 @@ from tilescout.report import units
 if TYPE_CHECKING:
     from tilescout.exploration.gain import Gain
     from tilescout.ops import Workload
-    from tilescout.search.job_files import Plan
-    from tilescout.search.result import Result
+    from tilescout.search.job_files import JobSpec
+    from tilescout.search.result import SearchResult
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -50,24 +50,24 @@ def tune(
     """
     options.skip_torch()
     from tilescout.cli.progress import show_progress
-    from tilescout.search.job_files import is_file, read_plan
-    from tilescout.search.tune import tune_many
+    from tilescout.search.job_files import is_file, read_job
+    from tilescout.search.tune import SearchOptions, tune_many
 
     models = [each for each in workloads if each.lower().endswith(".onnx")]
     if not models:
         # It takes up to a second, and only a model's constants become TVM's arrays in this process.
         hide_from_tvm("ml_dtypes")
-    plan = read_plan(each for each in workloads if each not in models)
+    job = read_job(each for each in workloads if each not in models)
     flags = {"target": target, "trials": trials, "seconds": seconds, "threads": threads, "logs": logs, "seed": seed}
     flags |= {"family": family, "strategy": strategy, "ray": ray, "rpc": rpc}
-    settings: dict[str, Any] = plan.settings | {name: value for name, value in flags.items() if value is not None}
+    settings: dict[str, Any] = job.settings | {name: value for name, value in flags.items() if value is not None}
     options.load_plugins(plugins)
-    _add_models(plan, models, shapes or [], settings)
+    _add_models(job, models, shapes or [], settings)
     alone = len(workloads) == 1 and not is_file(workloads[0])
-    title = str(*plan.weights) if len(plan.weights) == 1 else f"{len(plan.weights)} workloads"
+    title = str(*job.weights) if len(job.weights) == 1 else f"{len(job.weights)} workloads"
     try:
-        with show_progress(f"{title} for {settings.get('target', 'cpu')}", len(plan.weights) > 1) as progress:
-            outcomes = tune_many(plan.weights, **settings, progress=progress)
+        with show_progress(f"{title} for {settings.get('target', 'cpu')}", len(job.weights) > 1) as progress:
+            outcomes = tune_many(job.weights, SearchOptions(**settings), progress)
     except KeyboardInterrupt:
         note("Interrupted. Every finished trial is in the log, and the same command resumes.")
         raise typer.Exit(130) from None
@@ -77,7 +77,7 @@ def tune(
         _report_job(outcomes, as_json)
 
 
-def _add_models(plan: "Plan", models: list[str], shapes: list[str], settings: dict[str, Any]) -> None:
+def _add_models(job: "JobSpec", models: list[str], shapes: list[str], settings: dict[str, Any]) -> None:
     if shapes and not models:
         raise WorkloadError("--shape sets the inputs of a model, and no .onnx file is named.")
     for model in models:
@@ -85,12 +85,12 @@ def _add_models(plan: "Plan", models: list[str], shapes: list[str], settings: di
 
         machine = tilescout.target(settings.get("target", "cpu"), settings.get("threads"))
         for work, runs in model_workloads(model, machine, shapes).items():
-            plan.add(work, runs)
-    if not plan.weights:
+            job.add(work, runs)
+    if not job.weights:
         note(f"{', '.join(models)} has no matmul, convolution or attention to tune.")
 
 
-def _report_one(result: "Result | Error", measured_here: bool, as_json: bool) -> None:
+def _report_one(result: "SearchResult | Error", measured_here: bool, as_json: bool) -> None:
     if isinstance(result, Error):
         raise result
     from tilescout.backends import backend_of
@@ -105,11 +105,11 @@ def _report_one(result: "Result | Error", measured_here: bool, as_json: bool) ->
         _summarise(result, gain)
 
 
-def _as_json(result: "Result", gain: "Gain") -> dict[str, Any]:
+def _as_json(result: "SearchResult", gain: "Gain") -> dict[str, Any]:
     return result.to_json() | {"gain_over_default": gain.ratio}
 
 
-def _report_job(outcomes: "dict[Workload, Result | Error]", as_json: bool) -> None:
+def _report_job(outcomes: "dict[Workload, SearchResult | Error]", as_json: bool) -> None:
     from tilescout.exploration.gain import logged_gain
 
     results = {work: each for work, each in outcomes.items() if not isinstance(each, Error)}
@@ -142,14 +142,14 @@ def _report_job(outcomes: "dict[Workload, Result | Error]", as_json: bool) -> No
         raise typer.Exit(1)
 
 
-def _cells(result: "Result", gain: "Gain") -> tuple[object, ...]:
+def _cells(result: "SearchResult", gain: "Gain") -> tuple[object, ...]:
     best = result.best
     time_taken = units.duration(best.seconds) + (" modelled" if best.modelled else "")
     speed = units.rate(result.workload.flops, best.seconds)
     return best.family, time_taken, speed, f"{gain.ratio:.2f}x" if gain.ratio else "-", len(result.records)
 
 
-def _summarise(result: "Result", gain: "Gain") -> None:
+def _summarise(result: "SearchResult", gain: "Gain") -> None:
     best, flops, fresh = result.best, result.workload.flops, gain.fresh
     seconds = fresh.timings["tilescout"].seconds if fresh else best.seconds
     speed = f"{units.duration(seconds)}, {units.rate(flops, seconds)}" + (" (modelled)" if best.modelled else "")

@@ -12,16 +12,16 @@ from tilescout.logs.record import Record
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
 from tilescout.report import units
-from tilescout.report.display import Block, Table, View
+from tilescout.report.display import Block, Displayable, Table
 from tilescout.report.history import brief_cause
 from tilescout.search.build import Choice
-from tilescout.search.history import History
 from tilescout.search.space import Space
 from tilescout.search.trials import FunctionFamily
+from tilescout.search.validity import RecordValidator
 
 
 @dataclass(frozen=True, repr=False)
-class Attempt(View):
+class Attempt(Displayable):
     """A schedule that has been checked, timed and logged. A failure is an attempt too, with its cause."""
 
     record: Record
@@ -48,7 +48,7 @@ class Attempt(View):
         from tilescout.backends.compiler import compile_program
 
         space = Space(work, target)
-        found = History(space).best(lambda accept: record if accept(record) else None) or self._from_function()
+        found = RecordValidator(space).best(lambda accept: record if accept(record) else None) or self._from_function()
         if found is None:
             raise BuildError(f"{record.candidate} no longer gives the program that was timed. Attempt it again.")
         _, family, program = found

@@ -54,7 +54,7 @@ class Baseline:
             raise Error(f"{path} has nothing to compare with. {why}. {_REMEDY}")
 
     def compare(self, work: Workload, measure: Callable[[], Benchmark]) -> tuple[Benchmark, Change | None]:
-        """A slowing counts only if it repeats, since a busy moment is no regression."""
+        """A slowdown counts only if it repeats, since a busy moment is no regression."""
         if work not in self._before:
             return measure(), None
         old = self._before[work].timings[OURS]

@@ -73,13 +73,31 @@ def bench(
     rounds: int = 9,
     limits: bool = False,
 ) -> Benchmark:
-    """`peers` names the libraries, and defaults to all. `limits` also measures what a CPU could do at best."""
+    """Time the kernel that `build` gives beside the libraries that are installed.
+
+    Parameters
+    ----------
+    workload : str or Workload
+        What to compute, such as "matmul:m=128,n=1536,k=384".
+    target : str or Target
+        A machine that runs here, such as "cpu" or "cuda".
+    threads : int, optional
+        How many CPU threads the kernel uses. By default, every CPU that the process may use.
+    logs : path, optional
+        The folder of tuning logs. By default $TILESCOUT_LOGS, or else ./tilescout_logs.
+    peers : list of str, optional
+        The libraries to time, such as "numpy" or "cublas". By default, all of the target's.
+    rounds : int
+        How many times each contender is timed. They take turns, and the median counts.
+    limits : bool
+        On a CPU, also measure its peak arithmetic and bandwidth, and the share that the kernel reaches.
+    """
     work, machine = ops.parse(workload), backends.resolve(target, threads)
     if machine.modelled or not machine.runnable:
         raise TargetError(f"bench times kernels on this machine, which {machine} is not. Use tune for a modelled time.")
     require_rounds(rounds)
     choice = choose(work, machine, Store(logs))
-    runner: Runner = backend_of(machine).runner_class()(work, machine)
+    runner = backend_of(machine).runner_class()(work, machine)
     with ExitStack() as stack:
         return time_choice(choice, runner, *checked_peers(stack, runner, peers), rounds, limits)
 

@@ -20,7 +20,7 @@ from tilescout.logs.store import Folder
 from tilescout.measure import timing
 from tilescout.ops import Workload
 from tilescout.search.build import Choice, choose
-from tilescout.search.result import Result
+from tilescout.search.result import SearchResult
 
 
 def compare(
@@ -30,10 +30,22 @@ def compare(
     logs: Folder = None,
     rounds: int = 9,
 ) -> Comparison:
-    """Time contenders side by side: attempts, results, records, kernels, functions, and families or libraries by name.
+    """Time schedules and libraries side by side.
 
-    The first argument is the workload, unless an attempt or a result is among them. A workload alone compares
-    every family with every library. A dict gives contenders names of your own.
+    Parameters
+    ----------
+    *contenders
+        Attempts, results, records, kernels, functions over a Schedule, and families or libraries by name. A dict
+        gives them names of your own. The first argument is the workload, unless an attempt or a result is among
+        them. A workload alone compares every family with every library.
+    target : str or Target
+        The machine, such as "cpu", "cuda" or "npu:wormhole". `list_targets` names them.
+    threads : int, optional
+        How many CPU threads the kernel uses. By default, every CPU that the process may use.
+    logs : path, optional
+        The folder of tuning logs. By default $TILESCOUT_LOGS, or else ./tilescout_logs.
+    rounds : int
+        How many times each contender is timed. They take turns, and the median counts.
     """
     require_rounds(rounds)
     explorer, given = _setting(list(contenders), target, threads, logs)
@@ -58,7 +70,7 @@ def compare(
     with ExitStack() as stack:
         peers, absent = checked_peers(stack, runner, dict.fromkeys(filter(None, order.values())))
         if machine.modelled:
-            samples = {name: [runner.measure(each.artifact).seconds] for name, each in choices.items()}
+            samples = {name: list(runner.measure(each.artifact).samples) for name, each in choices.items()}
         else:
             calls = {name: runner.prepare_call(each.kernel()) for name, each in choices.items()}
             calls |= {name: peers[library] for name, library in order.items() if library in peers}
@@ -97,7 +109,7 @@ def _setting(given: list[Any], target: str | Target, threads: int | None, logs: 
     for _, each in _labelled(given):
         if isinstance(each, Attempt):
             return Explorer(each.workload, each.target, each._store), given
-        if isinstance(each, Result):
+        if isinstance(each, SearchResult):
             return explore(each.workload, each.target, logs=each.log.parent), given
     if isinstance(first, Record | Kernel):
         return explore(first.workload, target, threads=threads, logs=logs), given

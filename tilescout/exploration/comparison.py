@@ -15,7 +15,7 @@ from tilescout.family import Knobs
 from tilescout.measure import timing
 from tilescout.ops import Workload
 from tilescout.report import units
-from tilescout.report.display import Block, Code, Picture, Table, Text, View, optional
+from tilescout.report.display import Block, Displayable, Listing, Paragraph, Picture, Table, optional
 from tilescout.report.plots import COLOURS, Chart, bars, time_unit
 
 # One kernel loaded twice differs by this much, from where its arrays happen to lie.
@@ -40,7 +40,7 @@ class Contender:
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(View):
+class Comparison(Displayable):
     workload: Workload
     modelled: bool
     # In the order given.
@@ -109,7 +109,7 @@ class Comparison(View):
     def _blocks(self) -> Iterator[Block]:
         ranked = sorted(self.contenders, key=lambda name: self.contenders[name].ratio)
         if len(ranked) > 1:
-            yield Text(self.judge(*ranked[:2]), strong=True)
+            yield Paragraph(self.judge(*ranked[:2]), strong=True)
         rows = [
             (
                 name,
@@ -123,7 +123,7 @@ class Comparison(View):
         ]
         time = "modelled time" if self.modelled else "time"
         yield Table(("contender", time, "spread", "speed", "against the fastest", "scratch"), rows)
-        yield from (Text(f"{name} is left out: {reason}") for name, reason in self.absent.items())
+        yield from (Paragraph(f"{name} is left out: {reason}") for name, reason in self.absent.items())
         knobs = {name: each.knobs for name, each in self.contenders.items() if each.knobs}
         every = dict.fromkeys(knob for each in knobs.values() for knob in each)
         values = [(knob, *(each.get(knob, "-") for each in knobs.values())) for knob in every]
@@ -132,7 +132,7 @@ class Comparison(View):
         yield Picture("Comparison", self.plot)
         schedules = [name for name in ranked if name in self._loops]
         if len(schedules) > 1 and (difference := self.diff(schedules[1], schedules[0])):
-            yield Code("Loops of the two fastest schedules (operations as count x lanes)", difference, diff=True)
+            yield Listing("Loops of the two fastest schedules (operations as count x lanes)", difference, diff=True)
 
 
 def _times(ratio: float) -> str:

@@ -18,10 +18,10 @@ from tilescout.logs.record import without_replaced
 from tilescout.logs.store import Folder, Store
 from tilescout.ops.function import as_workload
 from tilescout.report import explain_plots, units
-from tilescout.report.display import Block, Code, Picture, Table, Text, View
+from tilescout.report.display import Block, Displayable, Listing, Paragraph, Picture, Table
 from tilescout.report.plots import Chart
 from tilescout.search.build import Choice, choose
-from tilescout.search.result import Result
+from tilescout.search.result import SearchResult
 
 # These have a place of their own in the display. Whatever else a kind of target reports is listed as figures.
 _PLACED = {
@@ -36,7 +36,7 @@ _MULTIPLY = re.compile(r"\t(v?fmadd|v?mul[ps]|vpdp|v?pmadd|fmla|[su]dot)")
 
 
 @dataclass(frozen=True, repr=False)
-class Explanation(View):
+class Explanation(Displayable):
     """Every key of `to_json()` is also an attribute: `seconds`, `verdict`, `loops`, `tensorir`, `source` and so on."""
 
     _facts: dict[str, Any]
@@ -61,18 +61,18 @@ class Explanation(View):
 
     def _blocks(self) -> Iterator[Block]:
         facts = self._facts
-        yield Text(f"{facts['workload']} on {facts['target']['device']}")
+        yield Paragraph(f"{facts['workload']} on {facts['target']['device']}")
         if verdict := facts["verdict"]:
-            yield Text(verdict["sentence"], strong=True)
-            yield Text(verdict.get("advice") or "")
+            yield Paragraph(verdict["sentence"], strong=True)
+            yield Paragraph(verdict.get("advice") or "")
         else:
-            yield Text("There is no verdict, since this machine cannot run the kernel.")
+            yield Paragraph("There is no verdict, since this machine cannot run the kernel.")
         yield Table((), [*self._summary(), *_figures(facts)])
         if verdict and verdict.get("seconds"):
             costs = sorted(verdict["seconds"].items(), key=lambda pair: -pair[1])
             yield Table(("limit", "time if it were the only one"), [(name, units.duration(s)) for name, s in costs])
             if (share := sum(seconds for _, seconds in costs) / facts["seconds"]) < _FAIRLY_EXPLAINED:
-                yield Text(f"Together these are only {share:.0%} of the time. {_UNEXPLAINED}")
+                yield Paragraph(f"Together these are only {share:.0%} of the time. {_UNEXPLAINED}")
         if tiling := facts.get("tiling"):
             rows = [
                 (each["memory"], units.size(each["bytes"]), units.size(each["capacity"]), each["holds"])
@@ -82,14 +82,14 @@ class Explanation(View):
         for name, draw in explain_plots.available(facts).items():
             yield Picture(name.capitalize(), lambda draw=draw: draw(facts))  # type: ignore[misc]
         if facts["steps"]:
-            yield Code("Steps", "\n".join(facts["steps"]))
+            yield Listing("Steps", "\n".join(facts["steps"]))
         if facts["loops"]:
-            yield Code("Loops (operations as count x lanes)", facts["loops"])
+            yield Listing("Loops (operations as count x lanes)", facts["loops"])
         if facts.get("language") == "assembly" and (inner := _inner_loop(facts["source"])):
-            yield Code("Assembly of the inner loop", inner)
+            yield Listing("Assembly of the inner loop", inner)
         elif facts.get("source"):
-            yield Code("Generated code", facts["source"], folded=True)
-        yield Code("TensorIR", facts["tensorir"], folded=True)
+            yield Listing("Generated code", facts["source"], folded=True)
+        yield Listing("TensorIR", facts["tensorir"], folded=True)
 
     def _summary(self) -> Iterator[tuple[str, str]]:
         facts = self._facts
@@ -116,11 +116,28 @@ def explain(
     shapes: Mapping[str, Any] | None = None,
     profile: bool = False,
 ) -> Any:
-    """Explain a workload's schedule as `build` picks it, a result of `tune`, an attempt, or an ONNX model.
+    """Show the schedule that `build` picks, its generated code, and what limits its speed.
 
-    `profile` adds Nsight Compute's counters on a GPU. `shapes` is for a model, as in `compile`.
+    Parameters
+    ----------
+    workload : str, Workload, function, Result, Attempt or path
+        Whatever `build` takes, a result of `tune`, an attempt, or an ONNX model's file.
+    target : str or Target
+        The machine, such as "cpu", "cuda" or "npu:wormhole". `list_targets` names them.
+    threads : int, optional
+        How many CPU threads the kernel uses. By default, every CPU that the process may use.
+    logs : path, optional
+        The folder of tuning logs. By default $TILESCOUT_LOGS, or else ./tilescout_logs.
+    family : str, optional
+        Choose only among this family's schedules.
+    knobs : dict, optional
+        With `family`, exactly this schedule. Knobs that are left out keep their defaults.
+    shapes : dict, optional
+        The sizes of a model's inputs, as in `compile`.
+    profile : bool
+        On a GPU, add Nsight Compute's counters.
     """
-    if isinstance(workload, Result):
+    if isinstance(workload, SearchResult):
         workload = Attempt(workload.best, workload.workload, workload.target, Store(workload.log.parent))
     if isinstance(workload, Attempt):
         return explain_choice(workload._choice(), workload._store, profile)

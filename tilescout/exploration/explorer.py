@@ -16,7 +16,7 @@ from tilescout.logs.record import Record, without_replaced
 from tilescout.logs.store import Folder, Store
 from tilescout.ops import Workload
 from tilescout.ops.function import as_workload
-from tilescout.report.display import Block, Table, Text, View
+from tilescout.report.display import Block, Displayable, Paragraph, Table
 from tilescout.report.history import History
 from tilescout.search.space import Space
 from tilescout.search.trials import run_trials, try_function
@@ -29,7 +29,7 @@ _MOST_VALUES_SHOWN = 16
 Schedule = str | Callable[..., Any] | Attempt | Record
 
 
-class Explorer(View):
+class Explorer(Displayable):
     """The schedules for one workload on one target. Get one from `tilescout.explore`."""
 
     def __init__(self, work: Workload, target: Target, store: Store) -> None:
@@ -111,10 +111,10 @@ class Explorer(View):
 
     def _blocks(self) -> Iterator[Block]:
         space = self._space()
-        yield Text(f"The schedules of {self.workload} on {self.target}")
+        yield Paragraph(f"The schedules of {self.workload} on {self.target}")
         for family in space.families:
             default = space.nearest(family, {})
-            yield Text(f"{family}: {space.size(family):,} combinations", strong=True)
+            yield Paragraph(f"{family}: {space.size(family):,} combinations", strong=True)
             ranges = space.ranges[family].items()
             if rows := [(name, default.knobs[name] if default else "-", _spell(values)) for name, values in ranges]:
                 yield Table(("knob", "default", "values"), rows)
@@ -125,7 +125,19 @@ class Explorer(View):
 def explore(
     workload: Any, target: str | Target = "cpu", *, threads: int | None = None, logs: Folder = None
 ) -> Explorer:
-    """A workload's families and knobs, with `attempt`, `sweep` and `history`."""
+    """A workload's families and knobs, with `attempt`, `sweep` and `history` to try schedules by hand.
+
+    Parameters
+    ----------
+    workload : str, Workload, PrimFunc or list of TE tensors
+        What to compute, such as "matmul:m=128,n=1536,k=384", or a function of your own.
+    target : str or Target
+        The machine, such as "cpu", "cuda" or "npu:wormhole". `list_targets` names them.
+    threads : int, optional
+        How many CPU threads the kernel uses. By default, every CPU that the process may use.
+    logs : path, optional
+        The folder of tuning logs. By default $TILESCOUT_LOGS, or else ./tilescout_logs.
+    """
     return Explorer(as_workload(workload), backends.resolve(target, threads), Store(logs))
 
 

@@ -10,7 +10,7 @@ from tilescout.logs.record import fastest
 from tilescout.logs.store import Store
 from tilescout.ops import Matmul
 from tilescout.search.build import choose
-from tilescout.search.result import Result
+from tilescout.search.result import SearchResult
 from tilescout.search.space import Space
 
 _ROUNDS = 5
@@ -27,14 +27,14 @@ class Gain:
     numpy_leaves_out: str | None = None
 
 
-def logged_gain(result: Result) -> Gain:
+def logged_gain(result: SearchResult) -> Gain:
     """From the search's own records."""
     default = next(iter(Space(result.workload, result.target).defaults()), None)
     record = fastest(each for each in result.records if each.candidate == default)
     return Gain(default, record.score / result.best.score if record else None)
 
 
-def fresh_gain(result: Result) -> Gain:
+def fresh_gain(result: SearchResult) -> Gain:
     """Timed again and in turns, because the fastest of many noisy trials flatters itself."""
     work, target, best, store = result.workload, result.target, result.best, Store(result.log.parent)
     space, logged = Space(work, target), logged_gain(result)
@@ -56,7 +56,7 @@ def fresh_gain(result: Result) -> Gain:
     return Gain(logged.default, ratio, fresh, left_out if fresh.ratio else None)
 
 
-def _safe_to_run(space: Space, candidate: Candidate, result: Result) -> bool:
+def _safe_to_run(space: Space, candidate: Candidate, result: SearchResult) -> bool:
     """A kernel that crashes here ends this process, and not a worker."""
     outcomes = [each.ok for each in result.records if each.candidate == candidate]
     return all(outcomes) if outcomes else is_built_in(space.families[candidate.family])

@@ -10,7 +10,7 @@ import numpy as np
 from tilescout.errors import Error
 from tilescout.logs.record import Record
 from tilescout.report import units
-from tilescout.report.display import Block, Picture, Table, Text, View
+from tilescout.report.display import Block, Displayable, Paragraph, Picture, Table
 from tilescout.report.frames import to_frame
 from tilescout.report.history import FAILURE_HEADINGS, failures
 from tilescout.report.plots import Chart, literal, style, time_unit
@@ -19,7 +19,7 @@ _MOST_LABELLED_CELLS = 150
 
 
 @dataclass(frozen=True, repr=False)
-class Sweep(View):
+class Sweep(Displayable):
     workload: str
     family: str
     # The swept knobs and their values.
@@ -85,7 +85,7 @@ class Sweep(View):
         if best:
             knobs = ", ".join(f"{name}={best.knobs[name]}" for name in self.axes)
             time = units.duration(best.seconds) + " (modelled)" * best.modelled
-            yield Text(f"The fastest of {self.family} is {knobs}: {time}")
+            yield Paragraph(f"The fastest of {self.family} is {knobs}: {time}")
         cells = map(_cell, self.records)
         columns = [f"{name}={value}" for name, each in second for value in each] or ["time"]
         yield Table((first, *columns), [(value, *itertools.islice(cells, len(columns))) for value in values])

@@ -7,7 +7,13 @@ from tilescout.errors import TargetError
 
 
 def list_targets(threads: int | None = None) -> list[dict[str, Any]]:
-    """Each built-in target's name, its status on this machine, and its parameters or why it is unavailable."""
+    """Each built-in target's name, its status on this machine, and its parameters or why it is unavailable.
+
+    Parameters
+    ----------
+    threads : int, optional
+        The thread count to describe the CPU targets with. By default, every CPU that the process may use.
+    """
     backends.resolve("cpu", threads)  # a bad thread count is the caller's mistake, and no target's
     rows: list[dict[str, Any]] = []
     for name in backends.names():

@@ -1,22 +1,25 @@
-"""`tilescout.tune` as a notebook wants it: with a line of progress, and a result that draws itself."""
+"""`tilescout.tune`: one workload's search, with a line of progress in a notebook and a result that draws itself."""
 
-import functools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from tilescout.backends import Target
+from tilescout.errors import Error
+from tilescout.logs.store import Folder
+from tilescout.ops.function import as_workload
 from tilescout.report import units
-from tilescout.report.display import Block, View, in_notebook, printable
+from tilescout.report.display import Block, Displayable, in_notebook, printable
 from tilescout.report.history import History
-from tilescout.search import result
-from tilescout.search import tune as search
+from tilescout.search.result import Progress, SearchResult
+from tilescout.search.tune import SearchOptions, tune_many
 
 # A modelled trial takes milliseconds, and a browser cannot redraw that often.
 _REDRAW_SECONDS = 0.2
 
 
-class Result(View, result.Result):
+class Result(Displayable, SearchResult):
     def history(self) -> History:
         return History(str(self.workload), self.records)
 
@@ -51,16 +54,64 @@ def status_line() -> Iterator[Callable[[str], None]]:
         handle.update({"text/plain": farewell}, raw=True)
 
 
-@functools.wraps(search.tune)
-def tune(*arguments: Any, **options: Any) -> Any:
-    if options.get("progress"):
-        return Result(**vars(search.tune(*arguments, **options)))
-    with status_line() as show:
-        options["progress"] = lambda progress: show(_line(progress))
-        return Result(**vars(search.tune(*arguments, **options)))
+def tune(
+    workload: Any,
+    target: str | Target = "cpu",
+    *,
+    trials: int | None = None,
+    seconds: float | None = None,
+    threads: int | None = None,
+    logs: Folder = None,
+    seed: int = 0,
+    family: str | None = None,
+    strategy: str = "xgboost",
+    ray: str | None = None,
+    rpc: str | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> Result:
+    """Search for a fast schedule, and log every trial. A repeated call resumes.
+
+    Parameters
+    ----------
+    workload : str, Workload, PrimFunc or list of TE tensors
+        What to compute, such as "matmul:m=128,n=1536,k=384", or a function of your own.
+    target : str or Target
+        The machine, such as "cpu", "cuda" or "npu:wormhole". `list_targets` names them.
+    trials : int, optional
+        How many records the log should hold for this workload and target. It is 64 unless `seconds` is given.
+    seconds : float, optional
+        A limit on the time of the whole call.
+    threads : int, optional
+        How many CPU threads the kernel uses. By default, every CPU that the process may use.
+    logs : path, optional
+        The folder of tuning logs. By default $TILESCOUT_LOGS, or else ./tilescout_logs.
+    seed : int
+        Seeds the search's random choices.
+    family : str, optional
+        Search only this schedule family.
+    strategy : str
+        "xgboost", which a cost model guides, or "random".
+    ray : str, optional
+        The address of a Ray cluster to spread the trials over.
+    rpc : str, optional
+        HOST:PORT of a board that runs TVM's RPC server, to measure on.
+    progress : callable, optional
+        Called after each trial with a `Progress`. Without it, a notebook shows a line of progress.
+    """
+    work = as_workload(workload)
+    options = SearchOptions(target, trials, seconds, threads, logs, seed, family, strategy, ray, rpc)
+    with ExitStack() as stack:
+        outcome = tune_many({work: 1.0}, options, progress or _shown_by(stack.enter_context(status_line())))[work]
+    if isinstance(outcome, Error):
+        raise outcome
+    return Result(**vars(outcome))
 
 
-def _line(progress: result.Progress) -> str:
+def _shown_by(show: Callable[[str], None]) -> Callable[[Progress], None]:
+    return lambda progress: show(_line(progress))
+
+
+def _line(progress: Progress) -> str:
     trials, limit, best = progress.trials, progress.trial_limit, progress.best
     bar = "\u2588" * (filled := 20 * trials // limit) + "\u2591" * (20 - filled) + " " if limit else ""
     found = (

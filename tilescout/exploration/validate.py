@@ -14,7 +14,7 @@ from tilescout.errors import Error, TargetError
 
 
 def validate(path: Path, target: str, fit: bool = False) -> dict[str, Any]:
-    """JSON. Errors are shares of the measured value, and None where nothing was measured."""
+    """The comparison, as JSON. Errors are shares of the measured value, and None where nothing was measured."""
     machine = backends.resolve(target)
     if not isinstance(machine, Npu):
         raise TargetError(f"validate checks an NPU's model, and {machine} is not one. Give --target npu:NAME.")

@@ -64,7 +64,7 @@ def lines(log: Path | FileIO, start: int = 0) -> Iterator[tuple[int, bytes]]:
 def read_lines(
     log: Path | FileIO, promising: Callable[[bytes], bool] = bool, start: int = 0, quiet: bool = False
 ) -> Iterator[tuple[Record, bytes]]:
-    """The lines that look promising, with their records. Lines that are plainly damaged are reported in any case."""
+    """The records of the lines that pass the filter. Lines that are plainly damaged are reported in any case."""
     damaged, path = 0, _name(log)
     for number, line in lines(log, start):
         if promising(line) or not line.endswith(b"}"):
@@ -81,7 +81,7 @@ def read_lines(
 
 
 def extent(log: Path | FileIO) -> tuple[int, int]:
-    """Which file it is, and its size."""
+    """The file's inode and size, which change when it is replaced or appended to."""
     try:
         status = log.stat() if isinstance(log, Path) else os.fstat(log.fileno())
     except OSError:

@@ -161,7 +161,7 @@ def ranked(records: Iterable[Record]) -> list[Record]:
 
 
 def replaced(records: Iterable[Record]) -> Callable[[Record], bool]:
-    """A test of whether one of these records has timed another's knobs again, after their program had changed."""
+    """A predicate for the records that one of these supersedes, by timing their knobs again on a changed program."""
     later: dict[object, list[Record]] = {}
     for record in records:
         if isinstance(program := record.details.get("replaces"), str):
@@ -175,7 +175,7 @@ def replaced(records: Iterable[Record]) -> Callable[[Record], bool]:
 
 
 def may_replace(line: bytes) -> bool:
-    """Only the records of such lines matter to `replaced`."""
+    """A quick test of a raw line: whether its record may supersede another."""
     return b'"replaces"' in line
 
 

@@ -113,12 +113,12 @@ class Store:
             yield from (record for record, _ in files.read_lines(path, promising))
 
 
-class Journal:
-    """One workload's end of a log, which other jobs may be writing too."""
+class LogWriter:
+    """Appends one workload's records to a log that other jobs may be writing too."""
 
     def __init__(self, store: Store, workload: str, kind: str) -> None:
         self.path, self._needle = store.path_for(workload, kind), f'"{workload}"'.encode()
-        # How much of which file has been seen. Make a journal before reading the store, so that nothing is missed.
+        # How much of which file has been seen. Make a writer before reading the store, so that nothing is missed.
         self._seen = files.extent(self.path)
 
     def require_writable(self) -> None:

@@ -135,7 +135,7 @@ def _worth_keeping(file: FileIO, keep: int, judge: Callable[[Record], Standing])
 
 
 def _fastest_since_each_edit(group: list[_Line]) -> Iterator[_Line]:
-    """An edit voids the records before it, and may have come at any time: so each that no later one has beaten."""
+    """Each record that no later one beats. The family may have been edited at any time, voiding earlier records."""
     latest = -math.inf
     for line in group:
         if line.time > latest:

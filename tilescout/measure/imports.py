@@ -8,7 +8,7 @@ _hidden: set[str] = set()
 
 
 class _HiddenFromTvm:
-    """Not `sys.modules["torch"] = None`, on which SciPy fails, and XGBoost with it where scikit-learn is installed."""
+    """An import hook. Setting `sys.modules["torch"] = None` instead would break SciPy, and XGBoost through it."""
 
     @staticmethod
     def find_spec(name: str, *where: Any) -> None:
@@ -20,7 +20,7 @@ class _HiddenFromTvm:
 
 
 def hide_from_tvm(name: str) -> None:
-    """Others can still import it."""
+    """Make TVM's own import of this package fail. Other code can still import it."""
     _hidden.add(name)
     if _HiddenFromTvm not in sys.meta_path:
         sys.meta_path.insert(0, _HiddenFromTvm)

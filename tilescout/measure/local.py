@@ -58,9 +58,9 @@ class LocalMeasurer(Measurer):
     ) -> None:
         self._target, self._make_runner, self._machine = target, make_runner, machine or platform.node()
         # A kernel that is timed on this CPU needs it to itself, so building and timing take turns.
-        self._quiet = backend_of(target).uses_host_cpu and make_runner is None
-        # Otherwise builders never wait, except for a model: whole batches, in order, make its search repeatable.
-        self._streaming = not self._quiet and not target.modelled
+        self._exclusive = backend_of(target).uses_host_cpu and make_runner is None
+        # Otherwise builders never wait, except on a modelled target, where ordered batches make the search repeatable.
+        self._streaming = not self._exclusive and not target.modelled
         self._time_limit = trial_seconds()
         # Each trial, and when it was submitted if the workers had started by then.
         self._in_flight: dict[Trial, float | None] = {}
@@ -69,7 +69,7 @@ class LocalMeasurer(Measurer):
         self._unbuilt: deque[Trial] = deque()
         self._built: list[tuple[Trial, Built]] = []
         # The logs' best schedules while they are being rebuilt, with their seconds.
-        self._holders: dict[Trial, float] = {}
+        self._rebuilding: dict[Trial, float] = {}
         # What each busy worker's answer, or failure, is to be passed to.
         self._handlers: dict[Worker, Callable[[Any], None]] = {}
 
@@ -95,7 +95,7 @@ class LocalMeasurer(Measurer):
         for builder in self._working:
             if not builder.busy and not self._has_state(builder, self._builder_state):
                 self._start(builder, self._builder_state, jobs.load_compiler, self._target, self._streaming)
-        # A model's runner remembers what it has run, which must not carry over to another search.
+        # A modelled target's runner remembers what it has run, which must not carry over to another search.
         state = work, self._target, self._make_runner, self if self._target.modelled else None
         if not self._runner.busy and not self._has_state(self._runner, state):
             self._start(self._runner, state, jobs.set_up, self._make_runner, work, self._target)
@@ -105,19 +105,19 @@ class LocalMeasurer(Measurer):
             # It would be cut short, and its builder would have to be started again for the next search.
             return 0
         if self._streaming:
-            # The spares keep a builder from waiting for the search to think.
+            # Two spare trials keep the builders busy while the search proposes more.
             return max(0, len(self._builders) + 2 - len(self._in_flight))
-        return 0 if self._in_flight else 1 if self._hurrying else max(4, len(self._builders))
+        return 0 if self._in_flight else 1 if self._starting_up else max(4, len(self._builders))
 
     def submit(self, trials: list[Trial]) -> None:
-        contest = trials[0].contest
+        task = trials[0].task
         if [trial for trial in trials if user_code.edited(trial.family)]:
             for builder in (each for each in _pool.builders if not each.busy):
                 builder.stop()
-        if contest.holder and not contest.leader and not self._target.modelled:
-            (family, knobs, seconds), contest.holder = contest.holder, None
-            self._unbuilt.append(holder := Trial(contest, family, Candidate(family.name, knobs)))
-            self._holders[holder] = seconds
+        if task.logged_best and not task.leader and not self._target.modelled:
+            (family, knobs, seconds), task.logged_best = task.logged_best, None
+            self._unbuilt.append(rebuilt := Trial(task, family, Candidate(family.name, knobs)))
+            self._rebuilding[rebuilt] = seconds
         self._in_flight |= dict.fromkeys(trials, time.monotonic() if self._warm else None)
         self._unbuilt += trials
         self._dispatch()
@@ -145,13 +145,13 @@ class LocalMeasurer(Measurer):
                 self._dispatch()
 
     @property
-    def _hurrying(self) -> bool:
-        """The first trial has one builder and a batch to itself: it could not be timed until the others were done."""
-        return self._quiet and not self._warm
+    def _starting_up(self) -> bool:
+        """Until the first result, build one trial at a time: timing waits for the whole batch to be built."""
+        return self._exclusive and not self._warm
 
     @property
     def _working(self) -> list[Worker]:
-        return self._builders[:1] if self._hurrying else self._builders
+        return self._builders[:1] if self._starting_up else self._builders
 
     @property
     def _builder_state(self) -> object:
@@ -161,11 +161,11 @@ class LocalMeasurer(Measurer):
         """Give each idle worker its next job."""
         if not (waiting := [*(trial for trial, _ in self._built), *self._unbuilt]):
             return
-        self.get_ready(waiting[0].contest.work)
+        self.get_ready(waiting[0].task.work)
         for builder in self._working:
             if self._unbuilt and not builder.busy:
                 self._build(builder, self._unbuilt.popleft())
-        if self._quiet and (self._unbuilt or any(builder.busy for builder in self._builders)):
+        if self._exclusive and (self._unbuilt or any(builder.busy for builder in self._builders)):
             return
         ready = self._built
         if self._target.modelled:
@@ -174,7 +174,7 @@ class LocalMeasurer(Measurer):
             ready = [each for each in ready if each[0] is first]
         if ready and not self._runner.busy:
             trial, built = ready[0]
-            if not any(holder.contest is trial.contest for holder in self._holders):
+            if not any(rebuilt.task is trial.task for rebuilt in self._rebuilding):
                 self._built = [each for each in self._built if each[0] is not trial]
                 self._measure(trial, built)
 
@@ -184,8 +184,8 @@ class LocalMeasurer(Measurer):
                 worker.stop()
                 # A runner that cannot get ready fails its own workload's trials, and leaves the others.
                 for trial in self._in_flight:
-                    if not trial.findings and (worker is not self._runner or trial.contest.work in arguments):
-                        trial.error = TuningError(f"A worker could not get ready for {trial.contest.work}: {answer}")
+                    if not trial.findings and (worker is not self._runner or trial.task.work in arguments):
+                        trial.error = TuningError(f"A worker could not get ready for {trial.task.work}: {answer}")
                 self._unbuilt = deque(trial for trial in self._unbuilt if not trial.error)
                 self._built = [(trial, built) for trial, built in self._built if not trial.error]
 
@@ -193,25 +193,25 @@ class LocalMeasurer(Measurer):
         worker.state = state
 
     def _build(self, builder: Worker, trial: Trial) -> None:
-        contest, intrinsics = trial.contest, user_code.intrinsics()
+        task, intrinsics = trial.task, user_code.intrinsics()
 
         def built(answer: Built | WorkerFailure) -> None:
             failed = isinstance(answer, WorkerFailure)
             if failed and user_code.supplies(str(answer)) and user_code.intrinsics().keys() != intrinsics.keys():
                 return self._unbuilt.appendleft(trial)
-            seconds = self._holders.pop(trial, None)
+            seconds = self._rebuilding.pop(trial, None)
             if isinstance(answer, WorkerFailure):
                 trial.fail(answer, "build_error")
             elif seconds:
-                contest.leader = Leader(answer.artifact, seconds)
+                task.leader = Leader(answer.artifact, seconds)
             elif not trial.error:
                 self._built.append((trial, answer))
 
-        recipe = trial.family, contest.work, contest.target, trial.candidate.knobs, intrinsics
+        recipe = trial.family, task.work, task.target, trial.candidate.knobs, intrinsics
         self._send(builder, built, self._time_limit or _BUILD_SECONDS, jobs.build, *recipe)
 
     def _measure(self, trial: Trial, built: Built) -> None:
-        contest = trial.contest
+        task = trial.task
 
         def measured(answer: Measurement | WorkerFailure) -> None:
             if isinstance(answer, WorkerFailure):
@@ -222,10 +222,8 @@ class LocalMeasurer(Measurer):
                 # A wrong kernel may have written anywhere, and a GPU that has faulted stays so for its process.
                 self._runner.stop()
 
-        limit = self._time_limit or _RUN_SECONDS + _CHECK_RUNS * contest.work.flops / _SLOWEST_RATE
-        self._send(
-            self._runner, measured, limit, jobs.measure, built.artifact, trial.family.error_growth, contest.leader
-        )
+        limit = self._time_limit or _RUN_SECONDS + _CHECK_RUNS * task.work.flops / _SLOWEST_RATE
+        self._send(self._runner, measured, limit, jobs.measure, built.artifact, trial.family.error_growth, task.leader)
 
     def _send(self, worker: Worker, handler: Callable[[Any], None], limit: float, *job: Any) -> None:
         try:

@@ -20,7 +20,7 @@ _UNSUPPORTED_GAIN = 0.02
 
 
 def wall_clock(call: Call, seconds: float) -> float:
-    """The first call wakes threads and refills caches, and counts only if it outlasts the whole turn many times."""
+    """Seconds a call. The first call is a warm-up, and is the sample only if it takes far longer than `seconds`."""
     start = time.perf_counter()
     call()
     before = time.perf_counter()
@@ -80,7 +80,7 @@ def paired_ratio(first: Sequence[float], second: Sequence[float]) -> float:
 
 
 def bounded_score(raced: float, measured: float, leader: float) -> float:
-    """A kernel's score, given the leader's, the leader's times the ratio in their race, and the kernel's own time.
+    """A kernel's score for ranking, from its paired comparison with the best kernel and from its own time.
 
     A winner always takes the lead, but by no more than its own time bears out. Otherwise one race in which the leader
     was disturbed would shrink every later score.

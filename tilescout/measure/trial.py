@@ -1,4 +1,4 @@
-"""What a search asks of a measurer, and what it gets back."""
+"""A trial of one candidate, and the interface of the measurers that build, check and time it."""
 
 import math
 import socket
@@ -24,19 +24,19 @@ class OutOfTime(Exception):
 
 
 @dataclass(eq=False)
-class Contest:
-    """A workload's trials on one target. The measurer keeps the kernel that they race up to date."""
+class TuningTask:
+    """A workload on one target. The measurer keeps `leader`, which candidates are timed against, up to date."""
 
     work: Workload
     target: Target
     leader: Leader | None = None
     # On resuming, the log's best schedule and its score: the measurer builds the first leader from it.
-    holder: tuple[Family[Any, Any], Knobs, float] | None = None
+    logged_best: tuple[Family[Any, Any], Knobs, float] | None = None
 
 
 @dataclass(eq=False)
 class Trial:
-    contest: Contest
+    task: TuningTask
     family: Family[Any, Any]
     candidate: Candidate
     predicted: float | None = None
@@ -45,15 +45,15 @@ class Trial:
     error: Error | None = None
 
     def conclude(self, result: Measurement, built: Built) -> None:
-        contest = self.contest
-        to_beat = contest.leader.seconds if contest.leader else math.inf
+        task = self.task
+        to_beat = task.leader.seconds if task.leader else math.inf
         seconds, drift = None, 1.0
         if result.seconds:
             seconds = statistics.median(result.samples)
             score = bounded_score(result.seconds, seconds, to_beat)
             drift = seconds / score
-            if score < to_beat and not contest.target.modelled:
-                contest.leader = Leader(built.artifact, score)
+            if score < to_beat and not task.target.modelled:
+                task.leader = Leader(built.artifact, score)
         self.findings = {
             "outcome": "wrong" if result.verdict.problem else "ok",
             "cause": result.verdict.problem,
@@ -69,7 +69,7 @@ class Trial:
 
     def fail(self, failure: WorkerFailure, if_raised: str, **known: Any) -> None:
         if failure.kind == "machine":
-            self.error = TuningError(f"Cannot try schedules for {self.contest.work}: {failure}")
+            self.error = TuningError(f"Cannot try schedules for {self.task.work}: {failure}")
         else:
             outcome = if_raised if failure.kind == "raised" else failure.kind
             self.findings = {"outcome": outcome, "cause": str(failure), **known}
@@ -87,7 +87,7 @@ class Measurer(ABC):
 
     @abstractmethod
     def submit(self, trials: list[Trial]) -> None:
-        """Take trials of one contest, and return at once."""
+        """Take trials of one task, and return at once."""
 
     @abstractmethod
     def next_finished(self) -> Trial:

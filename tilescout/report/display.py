@@ -31,7 +31,7 @@ def optional(module: str, purpose: str) -> ModuleType:
 
 
 def printable(value: object) -> str:
-    """Names come from files, and must not steer a terminal."""
+    """Replace control characters, since names come from users' files."""
     return _CONTROL.sub("\ufffd", str(value))
 
 
@@ -40,7 +40,7 @@ def escape(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Text:
+class Paragraph:
     text: str
     strong: bool = False
 
@@ -75,7 +75,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Code:
+class Listing:
     title: str
     text: str
     # Folded in a notebook, and left out in a terminal.
@@ -122,11 +122,11 @@ class Picture:
 
     def html(self) -> str:
         if (png := self.png()) is None:
-            return Text(f"{self.title}: the picture needs matplotlib. {_INSTALL}").html()
+            return Paragraph(f"{self.title}: the picture needs matplotlib. {_INSTALL}").html()
         return f'<img alt="{escape(self.title)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
 
 
-Block = Text | Table | Code | Picture
+Block = Paragraph | Table | Listing | Picture
 
 
 def as_text(blocks: Iterable[Block]) -> str:
@@ -142,8 +142,8 @@ def in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
-class View(ABC):
-    """A dataclass that inherits from this needs `repr=False`."""
+class Displayable(ABC):
+    """Shows its blocks as text or HTML. A dataclass that inherits from this needs `repr=False`."""
 
     @abstractmethod
     def _blocks(self) -> Iterable[Block]: ...

@@ -15,7 +15,17 @@ _COLUMNS = ("workload", "kind", "device", "threads", "family", "outcome", "secon
 
 
 def records(workload: str | Workload | None = None, *, logs: Folder = None, shipped: bool = False) -> Any:
-    """A row for each trial, with a column for each knob and each figure. `shipped` adds the package's own records."""
+    """The log as a pandas DataFrame: a row for each trial, with a column for each knob and each figure.
+
+    Parameters
+    ----------
+    workload : str or Workload, optional
+        Only this workload's trials. By default, all.
+    logs : path, optional
+        The folder of tuning logs. By default $TILESCOUT_LOGS, or else ./tilescout_logs.
+    shipped : bool
+        Add the records that come with the package.
+    """
     store, key = Store(logs), None if workload is None else ops.parse(workload).key
     return to_frame(store.with_shipped(key) if shipped else store.records(key))
 

@@ -13,7 +13,7 @@ import numpy as np
 from tilescout.errors import Error
 from tilescout.logs.record import Record, fastest, ranked
 from tilescout.report import units
-from tilescout.report.display import Block, Picture, Table, Text, View
+from tilescout.report.display import Block, Displayable, Paragraph, Picture, Table
 from tilescout.report.frames import flops_of, to_frame
 from tilescout.report.plots import GREY, Chart, bars, literal, style, time_unit
 
@@ -23,7 +23,7 @@ _MOST_SERIES = 7
 
 
 @dataclass(frozen=True, repr=False)
-class History(View):
+class History(Displayable):
     """The trials of one workload on one target, in order."""
 
     workload: str
@@ -70,11 +70,11 @@ class History(View):
 
     def _blocks(self, analyse: bool = True) -> Iterator[Block]:
         failed = len(self.records) - len(self._working())
-        yield Text(f"{self.workload}: {len(self.records)} trials, {failed} failed")
+        yield Paragraph(f"{self.workload}: {len(self.records)} trials, {failed} failed")
         if rows := self._families():
             yield Table(("family", "trials", f"best {self._time}", "speed", "knobs"), rows)
         if analyse and (effects := self.knob_effects()):
-            yield Text("Knobs by effect: " + ", ".join(f"{name} {effect:.0%}" for name, effect in effects.items()))
+            yield Paragraph("Knobs by effect: " + ", ".join(f"{name} {effect:.0%}" for name, effect in effects.items()))
         if failed:
             yield Table(FAILURE_HEADINGS, failures(self.records))
         if analyse:

@@ -18,7 +18,7 @@ from tilescout.exploration.bench import Benchmark, bench
 from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Store
 from tilescout.report import units
-from tilescout.report.display import Picture, Table, Text, as_html, escape
+from tilescout.report.display import Paragraph, Picture, Table, as_html, escape
 from tilescout.report.frames import flops_of
 from tilescout.report.history import FAILURE_HEADINGS, History, failures
 from tilescout.version import VERSION
@@ -30,7 +30,7 @@ _HEADINGS = ("workload", "target", "trials", "failed", "best family", "best time
 
 
 @dataclass
-class Entry:
+class PageEntry:
     """One workload on one target."""
 
     history: History
@@ -64,10 +64,10 @@ class Entry:
         }
 
 
-def read_entries(store: Store) -> list[Entry]:
-    entries: dict[tuple[str, ...], Entry] = {}
+def read_entries(store: Store) -> list[PageEntry]:
+    entries: dict[tuple[str, ...], PageEntry] = {}
     for record in without_replaced(store.records()):
-        entries.setdefault(record.group, Entry(History(record.workload, []), record.target)).history.records.append(
+        entries.setdefault(record.group, PageEntry(History(record.workload, []), record.target)).history.records.append(
             record
         )
     if not entries:
@@ -76,7 +76,7 @@ def read_entries(store: Store) -> list[Entry]:
 
 
 def add_libraries(
-    entries: list[Entry], store: Store, saved: list[Benchmark], seconds: float, announce: Callable[[str], None]
+    entries: list[PageEntry], store: Store, saved: list[Benchmark], seconds: float, announce: Callable[[str], None]
 ) -> None:
     """A log has no libraries' times. Take them from saved results, else measure this machine's while time lasts."""
     deadline = time.monotonic() + seconds
@@ -102,7 +102,7 @@ def add_libraries(
             entry.untimed = "cannot run here"
 
 
-def render(entries: list[Entry], title: str) -> str:
+def render(entries: list[PageEntry], title: str) -> str:
     records = [record for entry in entries for record in entry.history.records]
     failed = failures(records)
     summary = f"{len(entries):,} workloads, {len(records):,} trials, {sum(row[0] for row in failed):,} failed."
@@ -129,7 +129,7 @@ afresh in turns: past the bar's tick, tilescout is faster than every library.</p
 <div class="wide"><table id="workloads"><thead><tr>{headings}<th scope="col">best time by trial</th></tr></thead>
 <tbody>{rows}</tbody></table></div>
 <h2>Failures by cause</h2>
-<div id="failures">{(Table(FAILURE_HEADINGS, failed) if failed else Text("No trial failed.")).html()}</div>
+<div id="failures">{(Table(FAILURE_HEADINGS, failed) if failed else Paragraph("No trial failed.")).html()}</div>
 <h2>Searches</h2>
 {sections}
 <script>{script}</script></body></html>
@@ -149,7 +149,7 @@ def write(path: Path, text: str) -> None:
         raise Error(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _row(number: int, entry: Entry, widest: float) -> str:
+def _row(number: int, entry: PageEntry, widest: float) -> str:
     facts = entry.to_json()
     time_taken = units.duration(facts["seconds"]) + (" (modelled)" if facts["modelled"] else "")
     name = escape(facts["workload"]).replace(",", ",<wbr>")
@@ -176,7 +176,7 @@ def _number(value: float | None, text: str) -> str:
     return f'<td class="number" data-value="{"" if value is None else value}">{text}</td>'
 
 
-def _ratios(entry: Entry, widest: float) -> str:
+def _ratios(entry: PageEntry, widest: float) -> str:
     if not entry.ratios:
         return f'<td class="absent" data-value="">{entry.untimed}</td>'
     lowest = min(entry.ratios.values())
@@ -202,7 +202,7 @@ def _sparkline(best: Sequence[float]) -> str:
     return f'<svg viewBox="0 0 100 28" role="img" aria-label="{label}">{line}</svg><small>{label}</small>'
 
 
-def _section(number: int, entry: Entry, pictures: bool, opened: bool) -> str:
+def _section(number: int, entry: PageEntry, pictures: bool, opened: bool) -> str:
     _, *blocks = entry.history._blocks(analyse=pictures)
     drawn = [block for block in blocks if isinstance(block, Picture)]
     if drawn and not Picture.possible():

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +20,11 @@ from tilescout.measure.runner import FULLY_CHECKED, Runner
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 from tilescout.ops.function import as_workload
-from tilescout.search.history import Accept, History, Rebuilt, is_current
 from tilescout.search.model import CostModel
 from tilescout.search.space import Space
 from tilescout.search.strategies import guesses
 from tilescout.search.transfer import best_knobs, neighbours
+from tilescout.search.validity import Accept, Rebuilt, RecordValidator, is_current
 
 # From the most trusted down. `require` names the least that will do.
 _ORIGINS = ("tuned", "transferred", "default")
@@ -67,9 +67,24 @@ def build(
     family: str | None = None,
     knobs: Mapping[str, Any] | None = None,
 ) -> Kernel:
-    """Compile a checked kernel. Its `origin` says whether it is tuned, transferred, a default or given.
+    """Compile and check the best kernel that the log knows. Its `origin` is tuned, transferred, default or given.
 
-    `require="tuned"` raises instead of guessing. `family` alone narrows the choice; with `knobs` it is exact.
+    Parameters
+    ----------
+    workload : str, Workload, PrimFunc or list of TE tensors
+        What to compute, such as "matmul:m=128,n=1536,k=384", or a function of your own.
+    target : str or Target
+        The machine, such as "cpu", "cuda" or "npu:wormhole". `list_targets` names them.
+    threads : int, optional
+        How many CPU threads the kernel uses. By default, every CPU that the process may use.
+    logs : path, optional
+        The folder of tuning logs. By default $TILESCOUT_LOGS, or else ./tilescout_logs.
+    require : str, optional
+        The least trusted origin that will do: "tuned", "transferred" or "default". Anything less raises TuningError.
+    family : str, optional
+        Choose only among this family's schedules.
+    knobs : dict, optional
+        With `family`, exactly this schedule. Knobs that are left out keep their defaults.
     """
     work, machine = as_workload(workload), backends.resolve(target, threads)
     return choose(work, machine, Store(logs), require, family, knobs).kernel()
@@ -89,84 +104,115 @@ def choose(
     if knobs is not None and family is None:
         raise ScheduleError("knobs belong to a family. Give family= as well.")
     require_memory(work, target)
-    from tilescout.backends.compiler import compile_program, write_program
-
     space = Space(work, target, family)
     space.require_any()
     exact = space.exact(family, knobs) if family is not None and knobs is not None else None
     runner = backend_of(target).runner_class()(work, target)
-    histories = []
+    hints = []
     # The user's own records first: times from another session cannot be compared with them.
     for each in store.and_shipped():
-        histories.append(history := History(space, functools.partial(each.records, work.key)))
-        while found := history.best(functools.partial(_fastest, each, work, exact)):
-            try:
-                return _tuned(space, runner, found)
-            except Exception as error:  # TVM's errors share no narrower base
-                require_sound_machine(error)
-                history.reject(found[0], describe(error))
-
-    allowed = (*_ORIGINS, "given") if require in (None, "default") else _ORIGINS[: _ORIGINS.index(require) + 1]
-    hints = [history.hint for history in histories if history.hint]
-    options = [(exact, "given")] if exact else () if require == "tuned" else _guesses(space, store, hints)
-    problems: list[str] = []
-    for candidate, origin in options:
-        if origin not in allowed:
-            continue
-        try:
-            scheduler = space.families[candidate.family]
-            program = write_program(scheduler, work, target, candidate.knobs)
-            artifact = compile_program(program, work, target)
-            verdict = runner.check(artifact, scheduler.error_growth)
-        except Exception as error:  # a family may raise anything
-            require_sound_machine(error)
-            if isinstance(error, Error) and (origin == "given" or not isinstance(error, BuildError | ScheduleError)):
-                raise
-            problems.append(f"{candidate}: {describe(error)}")
-            continue
-        if verdict.problem is None:
-            for problem in problems:
-                warnings.warn(f"For {work}, {candidate.family} stands in for {problem}", stacklevel=2)
-            return Choice(space, candidate, origin, verdict.checked, program, artifact, None)
-        problems.append(f"{candidate}: {verdict.problem}")
-    if problems:
-        if target.runnable:
-            # A user's function may itself be at fault, which its reference then says.
-            runner.warm_up()
-        raise BuildError(f"No schedule for {work} on {target} works:" + "".join(f"\n  {each}" for each in problems))
+        validator = RecordValidator(space, functools.partial(each.records, work.key))
+        if choice := _best_logged(space, runner, each, validator, exact):
+            return choice
+        hints += [validator.hint] if validator.hint else []
+    if choice := _first_working(space, runner, _untuned(space, store, hints, exact, require)):
+        return choice
     raise TuningError(
         f"{store.folder} has no {require or 'usable'} schedule for {work} on {target} with threads={target.threads}. "
         f'Run: tilescout tune "{work}" --target {target} --threads {target.threads}'
     )
 
 
+def _best_logged(
+    space: Space, runner: Runner, store: Store, validator: RecordValidator, exact: Candidate | None
+) -> Choice | None:
+    """The store's fastest record that still compiles and is right."""
+
+    def fastest(accept: Accept) -> Record | None:
+        return store.fastest(space.work.key, lambda record: exact in (None, record.candidate) and accept(record))
+
+    while found := validator.best(fastest):
+        try:
+            return _tuned(space, runner, found)
+        except Exception as error:  # TVM's errors share no narrower base
+            require_sound_machine(error)
+            validator.reject(found[0], describe(error))
+    return None
+
+
+def _untuned(
+    space: Space, store: Store, hints: list[Record], exact: Candidate | None, require: str | None
+) -> Iterable[tuple[Candidate, str]]:
+    """The candidates without a record that `require` allows, each with its origin."""
+    if require in (None, "default"):
+        return [(exact, "given")] if exact else _guesses(space, store, hints)
+    if require == "tuned" or exact:
+        return []
+    return (each for each in _guesses(space, store, hints) if each[1] == "transferred")
+
+
+def _first_working(space: Space, runner: Runner, options: Iterable[tuple[Candidate, str]]) -> Choice | None:
+    """None if there are no options, and an error if they all fail."""
+    problems: list[str] = []
+    for candidate, origin in options:
+        outcome = _try_candidate(space, runner, candidate, origin)
+        if isinstance(outcome, Choice):
+            for problem in problems:
+                warnings.warn(f"For {space.work}, {candidate.family} stands in for {problem}", stacklevel=3)
+            return outcome
+        problems.append(f"{candidate}: {outcome}")
+    if not problems:
+        return None
+    if space.target.runnable:
+        # A user's function may itself be at fault, which its reference then says.
+        runner.warm_up()
+    causes = "".join(f"\n  {each}" for each in problems)
+    raise BuildError(f"No schedule for {space.work} on {space.target} works:{causes}")
+
+
+def _try_candidate(space: Space, runner: Runner, candidate: Candidate, origin: str) -> Choice | str:
+    """The candidate compiled and checked, or why it does not work."""
+    from tilescout.backends.compiler import compile_program, write_program
+
+    family = space.families[candidate.family]
+    try:
+        program = write_program(family, space.work, space.target, candidate.knobs)
+        artifact = compile_program(program, space.work, space.target)
+        verdict = runner.check(artifact, family.error_growth)
+    except Exception as error:  # a family may raise anything
+        require_sound_machine(error)
+        if isinstance(error, Error) and (origin == "given" or not isinstance(error, BuildError | ScheduleError)):
+            raise
+        return describe(error)
+    return verdict.problem or Choice(space, candidate, origin, verdict.checked, program, artifact, None)
+
+
 def _tuned(space: Space, runner: Runner, found: Rebuilt) -> Choice:
     from tilescout.backends.compiler import compile_program
 
-    record, scheduler, program = found
+    record, family, program = found
     artifact, checked = compile_program(program, space.work, space.target), f"when tuned, {record.checked}"
     # A search fully checks only the candidates that take the lead, and this may be any of them.
     same = is_current(record, program) and not space.target.modelled
     if not same or FULLY_CHECKED not in checked:
-        verdict = runner.check(artifact, scheduler.error_growth, checked if same else None)
+        verdict = runner.check(artifact, family.error_growth, checked if same else None)
         if verdict.problem:
             raise BuildError(verdict.problem)
         checked = verdict.checked
     if record.family not in space.families:
-        space.admit(scheduler)
+        space.admit(family)
     return Choice(space, record.candidate, "tuned", checked, program, artifact, record)
-
-
-def _fastest(store: Store, work: Workload, exact: Candidate | None, accept: Accept) -> Record | None:
-    return store.fastest(work.key, lambda record: exact in (None, record.candidate) and accept(record))
 
 
 def _guesses(space: Space, store: Store, hints: list[Record]) -> Iterator[tuple[Candidate, str]]:
     """The knobs of a family that has changed, the model's pick from near shapes, and the defaults."""
-    history = History(space)
+    validator = RecordValidator(space)
     # One that crashed a worker would crash the caller.
     seen = {
-        each.candidate for one in store.and_shipped() for each in one.failures(space.work.key) if history.holds(each)
+        each.candidate
+        for one in store.and_shipped()
+        for each in one.failures(space.work.key)
+        if validator.is_valid(each)
     }
     for record in hints:
         if (candidate := space.nearest(record.family, record.knobs)) and candidate not in seen:
@@ -174,9 +220,8 @@ def _guesses(space: Space, store: Store, hints: list[Record]) -> Iterator[tuple[
             yield candidate, "transferred"
     near = neighbours(space, store)
     if best_knobs(space, near, _REACH, 1):
-        for candidate in [each for each in guesses(space, near, CostModel(space, near), _REACH) if each not in seen][
-            :1
-        ]:
+        ranked = guesses(space, near, CostModel(space, near), _REACH)
+        if candidate := next((each for each in ranked if each not in seen), None):
             seen.add(candidate)
             yield candidate, "transferred"
     yield from ((candidate, "default") for candidate in space.defaults() if candidate not in seen)

@@ -22,7 +22,7 @@ _MOST_SHORTAGES = 3
 
 
 @dataclass(eq=False)
-class Entry:
+class JobEntry:
     """One workload of a job."""
 
     work: Workload
@@ -38,14 +38,14 @@ class Entry:
     def wants_trials(self) -> bool:
         return self.error is None and (self.session is None or self.session.room > 0)
 
-    def promise(self) -> float:
+    def expected_gain(self) -> float:
         """The run time that a second of tuning it can be expected to save."""
         records = self.session.records if self.session else []
         now, before = fastest(records), fastest(records[: max(1, len(records) - _WINDOW)])
         if now is None or now.seconds is None:
             return math.inf
         recent = before.score / now.score - 1 if before else 1.0
-        # Even a search that has gained nothing lately may still: the less, the more that it has tried.
+        # A search with no recent gain keeps a small chance, which falls with its number of trials.
         gain_a_trial = min(recent, 0.5) / _WINDOW + 1 / len(records) ** 2
         return self.weight * now.seconds * gain_a_trial * (self.trials + 1) / (self.seconds + 0.25)
 
@@ -58,14 +58,14 @@ class Job:
         weights: Mapping[Workload, float],
         measurer: Measurer,
         open_session: Callable[[Workload], Session],
-        on_record: Callable[[Entry, Record], None] = lambda entry, record: None,
+        on_record: Callable[[JobEntry, Record], None] = lambda entry, record: None,
     ) -> None:
-        self.entries = [Entry(work, weight) for work, weight in weights.items()]
+        self.entries = [JobEntry(work, weight) for work, weight in weights.items()]
         self.measurer, self._open_session, self._on_record = measurer, open_session, on_record
-        self.in_flight: dict[Trial, Entry] = {}
+        self.in_flight: dict[Trial, JobEntry] = {}
         self._started = time.monotonic()
         self._result_times: list[float] = []
-        self._current: Entry | None = None
+        self._current: JobEntry | None = None
         self._turn_left = 0.0
 
     @property
@@ -120,7 +120,7 @@ class Job:
             self._on_record(entry, entry.session.log(trial))
         return trial
 
-    def _next_entry(self) -> Entry | None:
+    def _next_entry(self) -> JobEntry | None:
         if self._current and self._current.wants_trials and self._turn_left > 0:
             return self._current
         waiting = [entry for entry in self.entries if entry.wants_trials]
@@ -134,5 +134,5 @@ class Job:
             # Heaviest first, in case the time runs out; and briefly, so that it may not.
             self._current, self._turn_left = max(untried, key=lambda entry: entry.weight * entry.work.flops), 1
         else:
-            self._current, self._turn_left = max(waiting, key=Entry.promise), _TURN
+            self._current, self._turn_left = max(waiting, key=JobEntry.expected_gain), _TURN
         return self._current

@@ -14,7 +14,7 @@ from tilescout.ops import Workload
 from tilescout.ops.fields import real
 
 MOST_WORKLOADS = 10_000
-# A TOML job's own settings, which are those of `tune_many`, and their types.
+# A TOML job's own settings, which are fields of `SearchOptions`, and their types.
 _SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("target", "logs", "family", "strategy"), str),
     **dict.fromkeys(("trials", "threads", "seed"), int),
@@ -42,7 +42,7 @@ Line = tuple[int, str | dict[str, Any] | WorkloadError]
 
 
 @dataclass
-class Plan:
+class JobSpec:
     # Each distinct workload, in order, and how often it runs.
     weights: dict[Workload, float] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
@@ -59,27 +59,27 @@ def is_file(argument: str) -> bool:
 
 
 def read_workloads(arguments: Iterable[str]) -> list[Workload]:
-    return list(read_plan(arguments).weights)
+    return list(read_job(arguments).weights)
 
 
-def read_plan(arguments: Iterable[str]) -> Plan:
+def read_job(arguments: Iterable[str]) -> JobSpec:
     """Every bad line of every file is reported at once."""
-    plan, problems = Plan(), []
+    job, problems = JobSpec(), []
     for argument in arguments:
         try:
             if is_file(argument):
-                _read_file(Path(argument), plan)
+                _read_file(Path(argument), job)
             else:
-                plan.add(ops.parse(argument))
+                job.add(ops.parse(argument))
         except WorkloadError as problem:
             problems.append(str(problem))
     if problems:
         raise WorkloadError("\n".join(problems))
-    return plan
+    return job
 
 
-def _read_file(path: Path, plan: Plan) -> None:
-    every_line = _toml_lines(path, plan) if path.suffix.lower() == ".toml" else _table_or_text_lines(path)
+def _read_file(path: Path, job: JobSpec) -> None:
+    every_line = _toml_lines(path, job) if path.suffix.lower() == ".toml" else _table_or_text_lines(path)
     lines = list(itertools.islice(every_line, MOST_WORKLOADS + 1))
     if not lines:
         raise WorkloadError(f"{path} has no workloads.")
@@ -88,7 +88,7 @@ def _read_file(path: Path, plan: Plan) -> None:
     problems = []
     for number, content in lines:
         try:
-            plan.add(*_weighted(content))
+            job.add(*_weighted(content))
         except WorkloadError as problem:
             problems.append((number, problem))
     tables.raise_problems(path, problems, WorkloadError)
@@ -127,7 +127,7 @@ def _table_or_text_lines(path: Path) -> Iterator[Line]:
         yield from ((number, text.strip('"')) for number, text in lines)
 
 
-def _toml_lines(path: Path, plan: Plan) -> Iterator[Line]:
+def _toml_lines(path: Path, job: JobSpec) -> Iterator[Line]:
     text = tables.read_text(path, WorkloadError)
     document, lines = toml.parse(text, path, WorkloadError), toml.Lines(text)
     for key, value in document.items():
@@ -139,5 +139,5 @@ def _toml_lines(path: Path, plan: Plan) -> Iterator[Line]:
         elif not isinstance(value, _SETTINGS[key]) or isinstance(value, bool):
             kind = {str: "text in quotes", int: "a whole number"}.get(_SETTINGS[key], "a number")
             yield line, WorkloadError(f"{key} must be {kind}, not {repr(value)[:40]}.")
-        elif plan.settings.setdefault(key, value) != value:
+        elif job.settings.setdefault(key, value) != value:
             yield line, WorkloadError(f"{key} contradicts an earlier file's. Run the jobs separately.")

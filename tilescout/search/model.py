@@ -34,7 +34,7 @@ class _Trees:
     def __init__(
         self, rows: Sequence[Row], shares: np.ndarray, plan: tuple[dict[str, Any], int], seed: int, known: Any = 0.0
     ) -> None:
-        """They learn what `known` leaves unexplained."""
+        """The trees are fitted to the residual of the predictions in `known`."""
         import xgboost
 
         self._columns = columns_of(rows)
@@ -93,7 +93,7 @@ class CostModel:
 
 
 def _prior(space: Space, near: Sequence[Neighbour]) -> _Trees | None:
-    """A model's layers ask one after the other, and with the same records."""
+    """Trees fitted to other workloads' records. Cached, because each of a model's layers asks for the same ones."""
     contents = frozenset((each.work, len(each.records), each.records[-1].time) for each in near)
     key = space.target, contents, tuple(families(space.work, space.target).values())
     if key not in _priors:

@@ -63,7 +63,7 @@ class ReplayMeasurer(Measurer):
 
     def next_finished(self) -> Trial:
         trial = self._in_flight.popleft()
-        seconds = self._timings[trial.contest.work][trial.candidate]
+        seconds = self._timings[trial.task.work][trial.candidate]
         outcome = {"outcome": "ok", "seconds": seconds} if seconds else {"outcome": "crash", "cause": "as recorded"}
         trial.findings = outcome | {"checked": "when recorded", "machine": "replay"}
         return trial

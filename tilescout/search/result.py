@@ -24,7 +24,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Result:
+class SearchResult:
     workload: Workload
     target: Target
     best: Record

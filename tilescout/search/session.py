@@ -13,13 +13,13 @@ from tilescout.errors import Error
 from tilescout.family import Candidate
 from tilescout.logs.files import LogWarning
 from tilescout.logs.record import Record, fastest, ranked, without_replaced
-from tilescout.logs.store import Journal, Store
-from tilescout.measure.trial import Contest, Trial
+from tilescout.logs.store import LogWriter, Store
+from tilescout.measure.trial import Trial, TuningTask
 from tilescout.ops.function import Function
-from tilescout.search.history import History, is_current
 from tilescout.search.space import Space
 from tilescout.search.strategies import GuidedSearch, RandomSearch, Strategy
 from tilescout.search.transfer import neighbours
+from tilescout.search.validity import RecordValidator, is_current
 
 # A search stops when it has made this many trials and none works.
 _HOPELESS = 32
@@ -31,13 +31,13 @@ class Session:
     def __init__(self, space: Space, store: Store, trials: float, seed: int = 0, strategy: str = "xgboost") -> None:
         self.space, self.trial_limit = space, trials
         self._store, self._seed, self._strategy_name = store, seed, strategy
-        self.journal = Journal(store, space.work.key, space.target.kind)
-        self.contest = Contest(space.work, space.target)
+        self.writer = LogWriter(store, space.work.key, space.target.kind)
+        self.task = TuningTask(space.work, space.target)
         self.priors = [Store.priors()]
         self.in_flight: list[Candidate] = []
         # Candidates that the machine had no memory for. They leave no record, so a later run tries them again.
         self.passed_over: dict[Candidate, Error] = {}
-        self._history = History(space)
+        self._validator = RecordValidator(space)
         self.records: list[Record] = []
         # The records of earlier runs whose programs have not been compared with today's, by their ids.
         self._unverified: dict[int, Record] = {}
@@ -66,12 +66,12 @@ class Session:
 
     @cached_property
     def strategy(self) -> Strategy:
-        self.journal.require_writable()
+        self.writer.require_writable()
         # A resumed search must not repeat the random draws that it has already made.
         seed = self._seed + 7919 * len(self.records)
         if self._strategy_name == "random":
             return RandomSearch(self.space, seed)
-        hint = (stale := self._history.hint) and self.space.nearest(stale.family, stale.knobs)
+        hint = (stale := self._validator.hint) and self.space.nearest(stale.family, stale.knobs)
         near = neighbours(self.space, self._store, *self.priors)
         return GuidedSearch(self.space, seed, near, [hint] if hint else [])
 
@@ -83,7 +83,7 @@ class Session:
     def propose(self, count: int, time_spent: float = 0.0) -> list[Trial]:
         """`time_spent` is a share of the time allowed."""
         if waiting := self._to_time_again():
-            self.journal.require_writable()
+            self.writer.require_writable()
             return self.trials_of(waiting[:count], itertools.repeat(None))
         if not self._learnt:
             self.learn()
@@ -97,7 +97,7 @@ class Session:
     def trials_of(self, candidates: list[Candidate], predictions: Iterable[float | None]) -> list[Trial]:
         self.in_flight += candidates
         pairs = zip(candidates, predictions, strict=False)
-        return [Trial(self.contest, self.space.families[each.family], each, predicted) for each, predicted in pairs]
+        return [Trial(self.task, self.space.families[each.family], each, predicted) for each, predicted in pairs]
 
     def log(self, trial: Trial, again: bool = False) -> Record:
         """Record a finished trial, unless another job has meanwhile made the same one or used up the trials."""
@@ -107,12 +107,12 @@ class Session:
         def still_wanted(added: list[Record]) -> bool:
             known = {(each.candidate, each.time) for each in self.records} if added else set()
             self.records += [
-                each for each in added if self._history.holds(each) and (each.candidate, each.time) not in known
+                each for each in added if self._validator.is_valid(each) and (each.candidate, each.time) not in known
             ]
             repeated = any(each.knobs == record.knobs and each.family == record.family for each in self.records)
             return again or bool(old) or (not repeated and len(self.records) < self.trial_limit)
 
-        if self.journal.append(record, still_wanted):
+        if self.writer.append(record, still_wanted):
             self.records.append(record)
         if old:
             self.records = without_replaced(each for each in self.records if each is not old)
@@ -135,8 +135,8 @@ class Session:
     def _verify(self, record: Record) -> None:
         """Drop a record that is void, and mark one whose program has changed to be timed again."""
         del self._unverified[id(record)]
-        if not (found := self._history.holds(record) and self._history.rebuild(record)):
-            self.records = list(filter(self._history.holds, self.records))
+        if not (found := self._validator.is_valid(record) and self._validator.rebuild(record)):
+            self.records = list(filter(self._validator.is_valid, self.records))
         elif not is_current(record, found[2]):
             self._outdated[found[0].candidate] = record
 
@@ -146,7 +146,7 @@ class Session:
     def _record(self, trial: Trial, old: Record | None) -> Record:
         work, target, findings = self.space.work, self.space.target, dict(trial.findings or {})
         if findings["outcome"] != "ok":
-            findings["revision"] = self._history.revision(trial.family, findings["outcome"])
+            findings["revision"] = self._validator.revision(trial.family, findings["outcome"])
         elif isinstance(work, Function) and (old or self._takes_lead(findings)):
             # `logs export` needs the function, and has only the log. The best record outlives any pruning.
             packed = base64.b64encode(zlib.compress(work.source.encode())).decode()
@@ -170,13 +170,13 @@ class Session:
     def _resume(self, logged: list[Record]) -> None:
         """Take the records that count as this search's trials. New candidates will race the best of them."""
         logged = without_replaced(logged)
-        if found := self._history.best(lambda accept: fastest(filter(accept, logged))):
+        if found := self._validator.best(lambda accept: fastest(filter(accept, logged))):
             record, family, _ = found
-            self.contest.holder = family, record.knobs, record.score
-        self.records = list(filter(self._history.holds, logged))
+            self.task.logged_best = family, record.knobs, record.score
+        self.records = list(filter(self._validator.is_valid, logged))
         self._unverified = {id(each): each for each in self.records if each.ok and each.family in self.space.families}
         self._verify_leaders()
-        for name in self._history.changed.keys() & self.space.families.keys():
+        for name in self._validator.changed.keys() & self.space.families.keys():
             message = (
                 f"The family {name} has changed since it was tuned for {self.space.work}: its old trials are void."
             )

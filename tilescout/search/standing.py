@@ -1,4 +1,4 @@
-"""What can be told of a record without rebuilding it, so that pruning keeps the ones that `build` can use."""
+"""Classify records without rebuilding them, so that pruning keeps the ones that `build` can use."""
 
 import contextlib
 import functools
@@ -9,11 +9,11 @@ from tilescout.errors import Error
 from tilescout.family import STOCK, built_in_names
 from tilescout.logs.record import Record
 from tilescout.logs.upkeep import Standing
-from tilescout.search.history import History
 from tilescout.search.space import Space
+from tilescout.search.validity import RecordValidator
 
 
-class Judge:
+class RecordClassifier:
     def __init__(self) -> None:
         self._spaces: dict[object, Space | None] = {}
         self._built_in = functools.cache(built_in_names)
@@ -24,7 +24,7 @@ class Judge:
         if record.group not in self._spaces:
             self._spaces[record.group] = _space_of(record)
         space = self._spaces[record.group]
-        return "illegal" if space and not History(space).candidate(record) else "legal"
+        return "illegal" if space and not RecordValidator(space).candidate(record) else "legal"
 
 
 def _space_of(record: Record) -> Space | None:

@@ -42,7 +42,7 @@ class Strategy(ABC):
         """Take in the trials so far."""
 
     def seconds(self, candidates: Sequence[Candidate]) -> list[float | None]:
-        """What it expects them to take."""
+        """Each candidate's predicted time, if there is a prediction."""
         return [None] * len(candidates)
 
     @cached_property

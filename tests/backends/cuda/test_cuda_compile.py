@@ -19,9 +19,9 @@ from tilescout.family import families
 from tilescout.logs.record import fastest
 from tilescout.logs.store import SHIPPED, Store
 from tilescout.search.build import choose
-from tilescout.search.history import History
 from tilescout.search.job_files import read_workloads
 from tilescout.search.space import Space
+from tilescout.search.validity import RecordValidator
 
 HOPPER = TYPICAL["sm_90"]
 BENCHMARK = read_workloads([str(ROOT / "benchmarks/workloads/cuda.txt")])
@@ -202,7 +202,7 @@ def test_a_reference_made_in_shares_is_the_whole_one(text, monkeypatch):
 @pytest.mark.parametrize("work", BENCHMARK, ids=str)
 def test_the_shipped_records_are_legal_and_the_best_builds(work, monkeypatch):
     records = [each for each in Store(SHIPPED).records(work.key) if each.ok and each.measured_on(HOPPER)]
-    assert records and all(map(History(Space(work, HOPPER)).holds, records))
+    assert records and all(map(RecordValidator(Space(work, HOPPER)).is_valid, records))
     # nvcc takes seconds for each, and other tests compile every family.
     monkeypatch.setattr(toolchain, "find_compiler", lambda: None)
     choice, best = choose(work, HOPPER, Store(), require="tuned"), fastest(records)

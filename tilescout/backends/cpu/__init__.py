@@ -1,1 +1,1 @@
-"""The CPU's target, compiler and explanation."""
+"""The CPU's target, compiler, runner and explanation."""

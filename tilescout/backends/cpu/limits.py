@@ -35,7 +35,7 @@ _LEAST_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Probe:
+class Microbenchmark:
     call: Call
     # The operations, bytes or launches of one call.
     amount: int
@@ -46,7 +46,7 @@ def unit_of(work: Workload, target: Cpu) -> MultiplyAdd:
 
 
 @functools.cache
-def arithmetic_probe(target: Cpu, unit: MultiplyAdd = FMA) -> Probe:
+def arithmetic_probe(target: Cpu, unit: MultiplyAdd = FMA) -> Microbenchmark:
     lanes, chains, tasks = target.lanes, target.registers * 3 // 4, target.threads * _TASKS_PER_THREAD
     operand = Operand("values", (tasks, chains + 1, lanes), unit.accumulator_dtype)
     writer = Writer()
@@ -61,10 +61,10 @@ def arithmetic_probe(target: Cpu, unit: MultiplyAdd = FMA) -> Probe:
                 total.set(unit.apply(total.value, total.value if unit.temporaries else factor, factor))
         for chain, total in enumerate(sums):
             values.store(first + chain * lanes, total.value)
-    return Probe(_call(writer, operand, target), 2 * tasks * _STEPS * chains * lanes * unit.depth)
+    return Microbenchmark(_call(writer, operand, target), 2 * tasks * _STEPS * chains * lanes * unit.depth)
 
 
-def bandwidth_probe(target: Cpu, size: int) -> Probe:
+def bandwidth_probe(target: Cpu, size: int) -> Microbenchmark:
     """Reads about `size` bytes, so from whichever level of the memory holds that much."""
     lanes, tasks = target.lanes, target.threads * _TASKS_PER_THREAD
     lines = max(1, size // (64 * tasks * _STREAMS)) | 1
@@ -87,11 +87,11 @@ def bandwidth_probe(target: Cpu, size: int) -> Probe:
         values.store(
             starts[0], functools.reduce(operator.add, (total.value for total in sums.values())) * splat(0.0, lanes)
         )
-    return Probe(_call(writer, operand, target), passes * operand.bytes)
+    return Microbenchmark(_call(writer, operand, target), passes * operand.bytes)
 
 
 @functools.cache
-def launch_probe(target: Cpu) -> Probe:
+def launch_probe(target: Cpu) -> Microbenchmark:
     """Starts a parallel loop and waits for it, many times."""
     operand = Operand("values", (target.threads, 16), "float32")
     writer = Writer()
@@ -99,11 +99,11 @@ def launch_probe(target: Cpu) -> Probe:
     for _ in writer.loop("launch", _LAUNCHES):
         for task in each_task(writer, target.threads, target.threads):
             values.store(task * 16, values.load(task * 16 + 1))
-    return Probe(_call(writer, operand, target), _LAUNCHES)
+    return Microbenchmark(_call(writer, operand, target), _LAUNCHES)
 
 
 @functools.cache
-def dispatch_probe(target: Cpu, inputs: int) -> Probe:
+def dispatch_probe(target: Cpu, inputs: int) -> Microbenchmark:
     """The public call of a kernel that takes this many inputs and does nothing."""
     *operands, output = (Operand(f"operand{place}", (1,), "float32") for place in range(inputs + 1))
     writer = Writer()
@@ -112,7 +112,7 @@ def dispatch_probe(target: Cpu, inputs: int) -> Probe:
     architecture = target.instructions.architecture
     artifact = Artifact(_library(writer, target), tuple(operands), output, (), "cpu", architecture, (), target.threads)
     *given, out = (np.zeros(1, np.float32) for _ in range(inputs + 1))
-    return Probe(functools.partial(Kernel.create(artifact, {}), *given, out=out), 1)
+    return Microbenchmark(functools.partial(Kernel.create(artifact, {}), *given, out=out), 1)
 
 
 def _library(writer: Writer, target: Cpu) -> bytes:

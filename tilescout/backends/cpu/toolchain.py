@@ -104,7 +104,7 @@ def prepared_operands(module: Any, work: Workload) -> tuple[Operand, ...]:
 
 
 def _any_alignment(function: Any) -> Any:
-    """TVM assumes that parameters start on 64 bytes, and crashes on the many NumPy arrays that do not."""
+    """Drop TVM's assumption that parameters are aligned to 64 bytes, which many NumPy arrays are not."""
     relaxed = {}
     for parameter in filter(tirx.is_buffer_var, function.params):
         form = parameter.ty

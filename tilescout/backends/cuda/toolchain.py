@@ -54,7 +54,7 @@ def generate(module: Any, work: Workload | None, target: Cuda) -> tuple[str, Lau
 
 
 def _source_of(kernels: Any, target: Any) -> str:
-    """Where there is a GPU, TVM would go on to compile the source itself unless its environment says not to."""
+    """Generate the CUDA source only. Where there is a GPU, TVM also compiles it unless told not to."""
     with _environment_lock:
         added = _SOURCE_ONLY not in os.environ
         os.putenv(_SOURCE_ONLY, "1")

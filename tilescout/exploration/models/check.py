@@ -22,7 +22,7 @@ from tilescout.graph.onnx.reader import OnnxFile, Shapes, Source
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.logs.store import Folder, Store
-from tilescout.report.display import Block, Table, Text, View
+from tilescout.report.display import Block, Displayable, Paragraph, Table
 
 # The least SQNR in decibels, by the narrowest type in the model. Rounding to it leaves a healthy layer well above.
 _LEAST_SQNR = {"int8": 10.0, "uint8": 10.0, "bfloat16": 25.0, "float16": 35.0, "float32": 70.0}
@@ -41,7 +41,7 @@ class Agreement:
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(View):
+class ModelCheck(Displayable):
     model: str
     reference: str
     least_sqnr: float
@@ -56,7 +56,7 @@ class Comparison(View):
         return dataclasses.asdict(self) | {"ok": first is None, "first_divergent": first and dataclasses.asdict(first)}
 
     def _blocks(self) -> Iterable[Block]:
-        yield Text(f"{self.model} against {self.reference}", strong=True)
+        yield Paragraph(f"{self.model} against {self.reference}", strong=True)
         rows = [
             (
                 each.layer,
@@ -70,13 +70,13 @@ class Comparison(View):
         ]
         yield Table(("layer", "op", "tensor", "cosine", "SQNR", ""), rows)
         if first := self.first_divergent:
-            yield Text(
+            yield Paragraph(
                 f"The first layer that diverges is {first.layer} ({first.op}), at the tensor {first.tensor}: "
                 f"{_decibels(first.sqnr)}, below {self.least_sqnr:g} dB."
             )
         else:
             lowest = _decibels(min(each.sqnr for each in self.layers))
-            yield Text(f"No layer diverges: the lowest SQNR is {lowest}, and the limit is {self.least_sqnr:g} dB.")
+            yield Paragraph(f"No layer diverges: the lowest SQNR is {lowest}, and the limit is {self.least_sqnr:g} dB.")
 
 
 def check_model(
@@ -90,7 +90,7 @@ def check_model(
     threads: int | None = None,
     logs: Folder = None,
     winograd: bool = True,
-) -> Comparison:
+) -> ModelCheck:
     """ONNX Runtime runs the same file, or `against`: the float model that it was quantised from."""
     machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(model)
     other = file if against is None else OnnxFile.read(against)
@@ -122,7 +122,7 @@ def check_model(
     if not layers:
         raise ModelError(f"{file.name} and {other.name} have no tensor of the same name and shape to compare.")
     who = reference.description + ("" if against is None else f" on {other.name}")
-    return Comparison(file.name, who, least_sqnr, layers)
+    return ModelCheck(file.name, who, least_sqnr, layers)
 
 
 def _accepted_inputs(model: Model, graph: Graph, given: Mapping[str, np.ndarray] | None) -> dict[str, np.ndarray]:

@@ -18,14 +18,14 @@ from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.logs.store import Folder, Store
 from tilescout.measure import timing
 from tilescout.report import units
-from tilescout.report.display import Block, Table, Text, View
+from tilescout.report.display import Block, Displayable, Paragraph, Table
 
 _SECONDS = 0.5
 _LEAST_PASSES, _MOST_PASSES = 3, 50
 
 
 @dataclass(frozen=True, repr=False)
-class ModelExplanation(View):
+class ModelExplanation(Displayable):
     facts: dict[str, Any]
 
     def to_json(self) -> dict[str, Any]:
@@ -37,7 +37,7 @@ class ModelExplanation(View):
         total = "not timed, since this machine cannot run it" if facts["seconds"] is None else "an inference takes "
         if facts["seconds"] is not None:
             total += units.duration(facts["seconds"]) + (", with the NPU's part modelled" if split else "")
-        yield Text(f"{facts['model']} for {facts['target']}, threads={facts['threads']}: {total}", strong=True)
+        yield Paragraph(f"{facts['model']} for {facts['target']}, threads={facts['threads']}: {total}", strong=True)
         rows = [
             (
                 each["name"],
@@ -60,9 +60,11 @@ class ModelExplanation(View):
         if split:
             yield from region_blocks(facts)
         parts = ", ".join(f"{units.size(memory[part])} of {part}" for part in ("weights", "activations", "scratch"))
-        yield Text(f"Peak memory is {units.size(memory['peak'])}: {parts}.")
+        yield Paragraph(f"Peak memory is {units.size(memory['peak'])}: {parts}.")
         if untuned := sum(each["origin"] in ("default", "transferred") for each in layers):
-            yield Text(f"{untuned} layers are not tuned. Run `tilescout tune` with the same model, shapes and target.")
+            yield Paragraph(
+                f"{untuned} layers are not tuned. Run `tilescout tune` with the same model, shapes and target."
+            )
 
 
 def explain_model(

@@ -38,14 +38,14 @@ _HOW_TO_START = "On the board, run: python -m tvm.exec.rpc_server --host ADDRESS
 
 
 def connect(address: str, target: str | Target, threads: int | None) -> tuple[Measurer, Target]:
-    """A measurer that measures on the board, and the board as a target. Plain `cpu` means the best that it has."""
+    """A measurer for the board, and the board as a target. Plain `cpu` means the best that it has."""
     asked = backends.resolve(target, threads)
     if not isinstance(asked, Cpu):
         raise TargetError(f"A board is measured through its CPU, and the target is {asked}. Use a cpu target.")
     place = reach(address, "rpc", _HOW_TO_START)
     choices = [each for each in INSTRUCTION_SETS.values() if asked.name == "cpu" or each is asked.instructions]
     architectures = sorted({each.architecture for each in choices}, key=lambda name: name != host.architecture())
-    session = _Session.open(place, architectures)
+    session = _BoardSession.open(place, architectures)
     fits = [
         each for each in choices if each.architecture == session.architecture and session.features >= {*each.features}
     ]
@@ -58,7 +58,7 @@ def connect(address: str, target: str | Target, threads: int | None) -> tuple[Me
     return LocalMeasurer(machine, make_runner=functools.partial(BoardRunner, place), machine=address), machine
 
 
-class _Session:
+class _BoardSession:
     """One client's process on the board, with the guard loaded."""
 
     def __init__(self, address: Address, architectures: list[str]) -> None:
@@ -78,9 +78,9 @@ class _Session:
         self.threads = int(self.remote.get_function("runtime.NumThreads")())
 
     @classmethod
-    def open(cls, address: Address, architectures: list[str]) -> "_Session":
+    def open(cls, address: Address, architectures: list[str]) -> "_BoardSession":
         """TVM's client waits for ever on a server that is busy, so it waits in a thread that can be left behind."""
-        opened: Future[_Session] = Future()
+        opened: Future[_BoardSession] = Future()
 
         def attempt() -> None:
             try:
@@ -142,7 +142,7 @@ class BoardRunner(Runner):
 
     def __init__(self, address: Address, work: Workload, target: Cpu) -> None:
         super().__init__(work, target)
-        self._open = functools.partial(_Session.open, address, [target.instructions.architecture])
+        self._open = functools.partial(_BoardSession.open, address, [target.instructions.architecture])
         self._session = self._open()
         self._session.remote.get_function("runtime.config_threadpool")(1, target.threads)
         self._device = self._session.remote.cpu()

@@ -37,7 +37,7 @@ class _Agent:
         self._name = f"{platform.node()}/{name}"
 
     def introduce(self, target: str | Target, threads: int | None) -> tuple[Target, str, int, tuple[str, str]]:
-        """The target as it is here, the physical machine, the batch that keeps it busy, and the versions."""
+        """This node's target, its physical machine's id, its batch size, and its versions of tilescout and TVM."""
         machine = backends.resolve(target, threads)
         if not machine.runnable:
             raise TargetError(f"it cannot run {machine}")
@@ -52,16 +52,16 @@ class _Agent:
             )
 
     def run(self, trials: list[Trial]) -> tuple[list[tuple[Any, Any]], Any]:
-        contest = trials[0].contest
+        task = trials[0].task
         try:
-            require_memory(contest.work, contest.target)
-            with LocalMeasurer(contest.target, machine=self._name) as measurer:
+            require_memory(task.work, task.target)
+            with LocalMeasurer(task.target, machine=self._name) as measurer:
                 measurer.submit(trials)
                 for _ in trials:
                     measurer.next_finished()
         except Error as error:
             return [(None, error)] * len(trials), None
-        return [(trial.findings, trial.error) for trial in trials], contest.leader
+        return [(trial.findings, trial.error) for trial in trials], task.leader
 
 
 @dataclass(eq=False)
@@ -201,8 +201,8 @@ class ClusterMeasurer(Measurer):
             if versions != (VERSION, tvm_version()):
                 return self._lose(node, "it has tilescout {} and TVM {}".format(*versions))
             return self._vet(node)
-        (results, leader), contest = answer, node.batch[0].contest
-        contest.leader = min(filter(None, (contest.leader, leader)), key=lambda each: each.seconds, default=None)
+        (results, leader), task = answer, node.batch[0].task
+        task.leader = min(filter(None, (task.leader, leader)), key=lambda each: each.seconds, default=None)
         for trial, result in zip(node.batch, results, strict=True):
             trial.findings, trial.error = result
         self._finished += node.batch

@@ -9,7 +9,7 @@ from tilescout.graph.passes.partition import refusal
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ops.layers import Elementwise
 from tilescout.report import units
-from tilescout.report.display import Block, Table, Text
+from tilescout.report.display import Block, Paragraph, Table
 
 
 def split(graph: Graph, layers: list[dict[str, Any]], target: Any) -> dict[str, Any]:
@@ -60,9 +60,11 @@ def region_blocks(facts: dict[str, Any]) -> Iterable[Block]:
         (each["device"], each["layers"], each["first"], each["last"], units.duration(each["seconds"]), each["reason"])
         for each in facts["regions"]
     ]
-    yield Text("Regions. The NPU's times are modelled, and the CPU's are measured on this machine.", strong=True)
+    yield Paragraph("Regions. The NPU's times are modelled, and the CPU's are measured on this machine.", strong=True)
     yield Table(("device", "layers", "first", "last", "time", "why not on the NPU"), rows)
-    yield Text("Moves. The NPU's description has no host link, so a crossing costs one pass through DRAM.", strong=True)
+    yield Paragraph(
+        "Moves. The NPU's description has no host link, so a crossing costs one pass through DRAM.", strong=True
+    )
     costs = [
         (
             units.size(x["bytes"]),

@@ -1,7 +1,7 @@
-"""Which of a log's records still hold, given that a family may have changed since they were made.
+"""Which of a log's records are still valid, given that a family may have changed since they were made.
 
-A built-in family's record holds while its knobs are legal, whatever program they give. A user's family that gives
-another schedule has been edited, and its records are void. A failure holds only for the code that failed.
+A built-in family's record is valid while its knobs are legal, whatever program they give. A user's family that gives
+another schedule has been edited, and its records are void. A failure is valid only for the code that failed.
 """
 
 import collections
@@ -26,7 +26,7 @@ Rebuilt = tuple[Record, Family[Any, Any], Program]
 _MOST_REJECTED = 3
 
 
-class History:
+class RecordValidator:
     def __init__(self, space: Space, logged: Callable[[], Iterable[Record]] = tuple) -> None:
         """`logged` gives the workload's records. It is called only if a program turns out to have changed."""
         self._space, self._logged = space, logged
@@ -38,7 +38,7 @@ class History:
         self._replaced = replaced(())
         self._revisions: dict[str, str] = {}
 
-    def holds(self, record: Record) -> bool:
+    def is_valid(self, record: Record) -> bool:
         if not record.measured_on(self._space.target) or (record.time or 0.0) <= self.changed.get(record.family, -1):
             return False
         if record.ok and self._is_rejected(record):
@@ -65,8 +65,10 @@ class History:
         return self._revisions[family.name] + (f" in {limit:g} s" if limit else "")
 
     def best(self, fastest: Callable[[Accept], Record | None]) -> Rebuilt | None:
-        """The fastest record that holds, with the program that its knobs give today."""
-        while record := fastest(lambda each: not self._replaced(each) and self.holds(each) and self._rebuildable(each)):
+        """The fastest record that is valid, with the program that its knobs give today."""
+        while record := fastest(
+            lambda each: not self._replaced(each) and self.is_valid(each) and self._rebuildable(each)
+        ):
             if found := self.rebuild(record):
                 if not is_current(record, found[2]):
                     self._replaced = replaced(self._logged())
@@ -75,7 +77,7 @@ class History:
         return None
 
     def rebuild(self, record: Record) -> Rebuilt | None:
-        """None if the record turns out to be void, after which it does not hold."""
+        """Write the record's program again. None if that shows the record to be void, which is remembered."""
         from tilescout.backends.compiler import write_program
         from tilescout.schedules import stock, stock_trace
 
