@@ -14,6 +14,7 @@ from tilescout.deploy import load
 from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.check import reference
 from tilescout.graph.lower import assemble
+from tilescout.graph.onnx.converters import resize
 from tilescout.graph.onnx.node import CONVERTERS
 from tilescout.graph.passes import attention as attention_pass
 from tilescout.graph.passes import epilogues
@@ -178,3 +179,12 @@ def test_a_fault_is_found_among_values_that_round_either_way(monkeypatch):
     spoil(monkeypatch, "Floor", lambda y: dataclasses.replace(y, op="round"))
     with pytest.raises(ts.BuildError):
         ts.compile(model("(float[9999] x) => (float[9999] y)", "t = Tanh(x) g = Mul(t, many) y = Floor(g)", many=1e3))
+
+
+@pytest.mark.parametrize(("ratio", "operands"), [("floats = [1.0, 1.3]", "x, , c"), ("ints = [2, 19]", "x, , , c")])
+def test_an_uneven_ratio_excuses_only_the_pixels_at_an_edge(ratio, operands, monkeypatch):
+    proto = model("(float[2, 14] x) => (float[2, n] y)", f"c = Constant<value_{ratio}>() y = Resize({operands})")
+    ts.compile(proto)
+    monkeypatch.setitem(resize._ROUNDINGS, "round_prefer_floor", np.floor)
+    with pytest.raises(ts.BuildError, match="the Resize node y is wrong"):
+        ts.compile(proto)

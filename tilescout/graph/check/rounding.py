@@ -79,8 +79,8 @@ class Comparator:
                 wrong = wrong & (_distance(actual, second) > self._precision.allowed(second))
         return wrong
 
-    def undefined(self) -> str | None:
-        """Why correct runtimes may differ on these values, if they may."""
+    def undefined(self, wrong: np.ndarray) -> str | None:
+        """Why correct runtimes may differ on the `wrong` elements, if they may."""
         values = self.segment.values
         for node in self.segment.nodes:
             inputs = [values[name] for name in node.input if name]
@@ -94,6 +94,11 @@ class Comparator:
                 return "the sample inputs lead to a cast out of range"
             if fault := _fault_of_references(node, inputs, self.reference.file.opsets.get("", 1)):
                 return fault
+            # A later node may spread the difference anywhere.
+            if (edges := _at_pixel_edges(node, values)).any() and (
+                node is not self.segment.nodes[-1] or not (wrong & ~edges).any()
+            ):
+                return "the references round the place of a nearest pixel"
         return None
 
     @property
@@ -157,17 +162,38 @@ class Comparator:
 def _fault_of_references(node: Any, inputs: list[np.ndarray], opset: int) -> str | None:
     """Where neither reference follows ONNX's specification."""
     attributes = {each.name: each for each in node.attribute}
-    nearest = "mode" not in attributes or attributes["mode"].s == b"nearest"
     if any(is_float(each) and (each != each).any() for each in inputs):
         return "the references differ on a constant NaN"
     if node.op_type == "Pow" and not is_float(inputs[0]):
         return "the references round the powers of integers"
-    # Scales in sixteenths are exact. Other ratios can put a pixel within a rounding of the edge between two.
-    if node.op_type in ("Resize", "Upsample") and nearest and (any(node.input[3:]) or (inputs[-1] * 16 % 1).any()):
-        return "the references round the place of a nearest pixel"
     if opset < 9 and ({"broadcast", "axis"} <= {*attributes} or "spatial" in attributes or node.op_type == "PRelu"):
         return f"the references do not broadcast as opset {opset} does"
     return None
+
+
+def _at_pixel_edges(node: Any, values: Arrays) -> np.ndarray:
+    """The results of a nearest Resize that lie within a rounding of the edge between two pixels."""
+    edges = np.zeros((), bool)
+    attributes = {each.name: each for each in node.attribute}
+    if node.op_type not in ("Resize", "Upsample") or ("mode" in attributes and attributes["mode"].s != b"nearest"):
+        return edges
+    before, after = values[node.input[0]].shape, values[node.output[0]].shape
+    axes = attributes["axes"].ints if "axes" in attributes else range(len(before))
+    given = attributes["scales"].floats if "scales" in attributes else values[[*filter(None, node.input)][-1]]
+    rule = attributes.get("coordinate_transformation_mode")
+    for axis, number in zip(axes, given, strict=True):
+        old, new, pixels = before[axis], after[axis], np.arange(after[axis])
+        step = old / max(1, new) if any(node.input[3:]) else 1 / float(number)
+        if rule and rule.s == b"align_corners":
+            step = (old - 1) / max(1, new - 1)
+        # Powers of two are exact.
+        if math.frexp(step)[0] != 0.5:
+            centring = (old - new * step) / 2 if rule and rule.s == b"half_pixel_symmetric" else 0
+            # From a pixel's corner or its middle, to a pixel's corner or its middle.
+            places = 2 * (np.add.outer([0, 0.5], pixels) * step + centring)
+            near = np.isclose(places, np.rint(places), rtol=1e-6).any(axis=0)
+            edges = edges | near.reshape(-1, *[1] * (len(after) - 1 - axis % len(after)))
+    return edges
 
 
 def _quantises(node: Any) -> bool:

@@ -83,8 +83,8 @@ class _Check:
         judge = Comparator(self.reference, segment, self._constants, dtypes)
         if not (wrong := judge.wrong(actual)).any():
             blind = is_float(expected) and np.count_nonzero(expected != expected) > expected.size // 2
-            return judge.undefined() if blind else None
-        if doubt := judge.undefined():
+            return judge.undefined(wrong) if blind else None
+        if doubt := judge.undefined(wrong):
             return doubt
         place = tuple(np.argwhere(wrong)[0].tolist())
         values = f"at {list(place)} it is {actual[place]!s}, and should be {expected[place]!s}"
