@@ -266,3 +266,33 @@ def test_a_range_of_vectors_folds_and_a_random_draw_does_not():
     assert_cases([Case("Range", [np.int64([each]) for each in (1, 6, 2)], np.int64([1, 3, 5]))], "folded")
     with pytest.raises(ts.ModelError, match="Bernoulli"):
         run([Case("Bernoulli", [f32([0.5] * 9)])], "folded")
+
+
+@pytest.mark.parametrize("place", ["cpu", "folded"])
+def test_halves_that_leave_their_range_midway(place):
+    near, statistics = f16([[[299, 300.25, 301]]]), [f16([1]), f16([0]), f16([300])]
+    hundreds, bias = np.full((2, 64), 100, f16), f16([1, 2])
+    cases = [
+        Case("BatchNormalization", [near, *statistics, f16([0])], f16([[[-316.2, 79.06, 316.2]]])),
+        Case("BatchNormalization", [near, *statistics, f16([0.49])], f16([[[-1, 0.25, 1]]]) / f16(0.7)),
+        Case("Gemm", [hundreds, hundreds, bias], f16([[642, 644]] * 2), {"alpha": 1e-3, "beta": 2.0, "transB": 1}),
+    ]
+    assert_cases(cases, place)
+
+
+def test_convolving_no_images():
+    images, weight = np.zeros((0, 2, 4, 4), f32), normal(2, 2, 3, 3)
+    cases = [
+        Case("Conv", [images, weight, normal(2)], np.zeros((0, 2, 2, 2), f32)),
+        Case("ConvTranspose", [images, weight], np.zeros((0, 2, 6, 6), f32)),
+    ]
+    assert_cases(cases)
+
+
+def test_nearest_pixels_in_old_opsets():
+    image, scales = normal(1, 1, 7, 9), ([1, 1, 0.6, 0.4], [1, 1, 0.75, 1.5])
+    cases = [Case("Resize", [image, list(f32(each))]) for each in scales]
+    assert_cases(as_onnx_runtime(cases, 10), opset=10)
+    rule = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
+    cases = [Case("Resize", [image, [f32(0)] * 8, list(f32(scales[1]))], None, rule)]
+    assert_cases(as_onnx_runtime(cases, 11), opset=11)

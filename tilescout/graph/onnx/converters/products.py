@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tilescout.graph import algebra
-from tilescout.graph.algebra import apply, channels_first, channels_last
+from tilescout.graph.algebra import apply, cast, channels_first, channels_last
 from tilescout.graph.kernels import kernel, matmul, with_vectors
 from tilescout.graph.onnx.node import FLOATS, Node, converts, require
-from tilescout.graph.tensor import Shape, Tensor
+from tilescout.graph.tensor import Shape, Tensor, filled
 from tilescout.ops import Conv2d, Conv2dTranspose
 
 
@@ -27,10 +27,13 @@ def _gemm(node: Node) -> Tensor:
         algebra.swap_last(x) if node.get(flag) and x.rank > 1 else x
         for x, flag in ((node[0], "transA"), (node[1], "transB"))
     )
-    result = apply("multiply", with_vectors(matmul, a, b), node.get("alpha", 1.0))
-    if node[2] is None or node.get("beta") == 0:
-        return result
-    return apply("add", result, apply("multiply", node[2], node.get("beta", 1.0)))
+    alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
+    # A product of halves may overflow until it is scaled.
+    working = a.dtype if alpha == 1 else "float32"
+    result = apply("multiply", with_vectors(functools.partial(matmul, out_dtype=working), a, b), alpha)
+    if node[2] is not None and beta:
+        result = apply("add", result, apply("multiply", cast(node[2], working), beta))
+    return cast(result, a.dtype)
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,9 @@ def convolution(node: Node, weight_shape: Shape) -> functools.partial[Tensor]:
 
 
 def convolve(op: Any, x: Tensor, weight: Tensor, **fields: Any) -> Tensor:
-    work = op.create({"n": x.shape[0], "ic": x.shape[-1], "dtype": x.dtype, **fields})
-    return kernel(work, (work.n, *(work.out_h, work.out_w)[4 - x.rank :], work.oc), x=x, weight=weight)
+    work = op.create({"n": max(1, x.shape[0]), "ic": x.shape[-1], "dtype": x.dtype, **fields})
+    shape = (x.shape[0], *(work.out_h, work.out_w)[4 - x.rank :], work.oc)
+    return kernel(work, shape, x=x, weight=weight) if x.size else filled(shape, 0, work.out_dtype)
 
 
 @converts("Conv")

@@ -151,7 +151,7 @@ def _batch_norm(node: Node) -> Tensor:
     scale, shift, mean, variance = (cast(reshape(each, shape), "float64") for each in node.inputs[1:])
     factor = apply("divide", scale, apply("sqrt", apply("add", variance, node.get("epsilon", 1e-5))))
     offset = apply("subtract", shift, apply("multiply", mean, factor))
-    return apply("add", apply("multiply", x, cast(factor, x.dtype)), cast(offset, x.dtype))
+    return cast(_affine(widened(x), factor, offset), x.dtype)
 
 
 @converts("LayerNormalization")

@@ -19,6 +19,7 @@ _PLACES: dict[str, Callable[..., Any]] = {
     "half_pixel": lambda x, up, down, old, new: (x + 0.5) * down / up - 0.5,
     "pytorch_half_pixel": lambda x, up, down, old, new: (x + 0.5) * down / up - 0.5 if new > 1 else 0 * x,
     "half_pixel_symmetric": lambda x, up, down, old, new: (old - new * down / up) / 2 + (x + 0.5) * down / up - 0.5,
+    "tf_half_pixel_for_nn": lambda x, up, down, old, new: (x + 0.5) * down / up,
     "align_corners": lambda x, up, down, old, new: x * (old - 1) / max(1, new - 1),
 }
 _ROUNDINGS: dict[str, Callable[..., Any]] = {
@@ -50,7 +51,9 @@ def _resize(node: Node) -> Tensor:
         pixels = np.arange(new, dtype=np.float32 if nearest and not sizes else np.float64)
         places = _PLACES[rule](pixels, up, down, old, new)
         if nearest:
-            rounding = _ROUNDINGS[node.get("nearest_mode", "floor" if early else "round_prefer_floor")]
+            # Before opset 11 the rounding was up for a smaller image, and down for a larger one.
+            usual = "round_prefer_floor" if not early else "ceil" if up < down else "floor"
+            rounding = _ROUNDINGS[node.get("nearest_mode", usual)]
             x = gather(x, constant(np.clip(rounding(places), 0, old - 1), "int64"), axis)
         else:
             x = _interpolate(node, cast(x, working), axis, places)
