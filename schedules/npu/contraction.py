@@ -27,8 +27,9 @@ class ContractionFamily(NpuFamily[ContractionT], Generic[ContractionT]):
         return [self.view(work, target).shape]
 
     def knobs(self, work: ContractionT, target: Npu) -> Ranges:
-        plain = len(work.inputs) == 2 and work.act == "none" and work.out_dtype == work.sum_dtype
-        return super().knobs(work, target) | {"epilogue": ["fused"] if plain else ["fused", "separate"]}
+        return super().knobs(work, target) | {
+            "epilogue": ["fused"] if work.stores_accumulator else ["fused", "separate"]
+        }
 
     def resident(self, work: ContractionT, target: Npu, knobs: Knobs) -> dict[str, float]:
         width = ELEMENT_BYTES[npu.unit_type(work)]

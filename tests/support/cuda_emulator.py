@@ -253,6 +253,9 @@ class Instruction:
     def mov(self, mask, value):
         return value
 
+    def rcp(self, mask, value):
+        return 1 / value
+
     def ex2(self, mask, value):
         return np.exp2(value)
 

@@ -72,8 +72,8 @@ class Expression:
         yield self
 
     def __getstate__(self) -> dict[str, Any]:
-        # `nodes` holds the expression itself, which pickle cannot hash before it is rebuilt.
-        return {name: value for name, value in vars(self).items() if name != "nodes"}
+        # `nodes` holds the expression itself, and the hash of a string differs between processes.
+        return {name: value for name, value in vars(self).items() if name not in ("nodes", "_hash")}
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,14 @@ class Apply(Expression):
     def __post_init__(self) -> None:
         result_type(self.op, *(each.dtype for each in self.operands))
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Kept, since hashing shared subexpressions again and again would take exponential time."""
+        return hash((self.op, self.operands, self.dtype))
+
 
 def apply(op: str, *operands: Expression | float, dtype: str | None = None) -> Expression:
     """An operation of the table. A Python number takes the type of the last expression."""
@@ -122,6 +130,7 @@ def evaluate(expression: Expression, arrays: Mapping[str, Any], exact: bool = Fa
     Each step is rounded to its type. With `exact`, floats are float64 and only a cast to a half rounds them.
     """
     values: dict[Expression, np.ndarray] = {}
+    last_use = {each: node for node in expression.nodes if isinstance(node, Apply) for each in node.operands}
     with np.errstate(all="ignore"):
         for node in expression.nodes:
             if isinstance(node, Apply):
@@ -130,6 +139,8 @@ def evaluate(expression: Expression, arrays: Mapping[str, Any], exact: bool = Fa
             else:
                 value = np.asarray(arrays[node.name] if isinstance(node, Load) else vars(node)["value"])
             values[node] = _rounded(value, "float64" if exact and "float" in node.dtype else node.dtype)
+            # The arrays may be large.
+            values = {each: kept for each, kept in values.items() if last_use.get(each) != node}
     return values[expression]
 
 

@@ -3,12 +3,15 @@
 import math
 from abc import abstractmethod
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
+from tilescout.ir.elementwise import ACTIVATIONS
+from tilescout.ir.expression import Constant, Expression, Load, apply, working_type
 from tilescout.ir.operand import Bounds, Operand
-from tilescout.ops.activations import ACTIVATIONS
+from tilescout.ops.epilogue import ACCUMULATOR, Epilogue, EpilogueOperand
 from tilescout.ops.fields import Flag, TypeName, choice, field, flag, whole, workload_class
 from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload
 
@@ -19,7 +22,7 @@ NARROW_WEIGHTS = Bounds(-64, 64)
 
 @workload_class
 class Contraction(Workload):
-    """act(sum of products + bias + residual), with a bias and a scale for each output channel."""
+    """A sum of products, and then `epilogue`. The fields spell act(sum + bias + residual), and its scaling."""
 
     # The names of the activations and the weights.
     factors: ClassVar[tuple[str, str]]
@@ -35,7 +38,9 @@ class Contraction(Workload):
         default=None,
     )
     bias: Flag = field(flag, "Adds the operand `bias`, one value for each output channel.", default=False)
-    act: str = field(choice(*ACTIVATIONS), "The activation, applied after the bias and the residual.", default="none")
+    act: str = field(
+        choice("none", *ACTIVATIONS), "The activation, applied after the bias and the residual.", default="none"
+    )
     residual: Flag = field(flag, "Adds the operand `residual`, in the result's shape and type.", default=False)
     zero_point: int = field(whole(-128, 255), "Subtracted from 8-bit activations.", default=0)
     out_zero_point: int = field(whole(-128, 255), "Added to an 8-bit result.", default=0)
@@ -70,45 +75,48 @@ class Contraction(Workload):
     def sum_dtype(self) -> str:
         return "int32" if self.quantised else "float32"
 
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        """Families read this, and not the fields that spell it. A subclass may give any other."""
+        shape, channels, floats_out = self.output.shape, [self.channel_axis], self.out_dtype in FLOAT_TYPES
+        bias_dtype = self.dtype if not self.quantised else "float32" if floats_out else "int32"
+        bias = EpilogueOperand.along("bias", bias_dtype, shape, channels, constant=True)
+        scale = EpilogueOperand.along("scale", "float32", shape, channels, constant=True)
+        residual = EpilogueOperand.along("residual", self.out_dtype, shape, range(len(shape)))
+        value: Expression = Load(ACCUMULATOR, self.sum_dtype)
+        if self.scaled and floats_out:
+            value = value.astype("float32") * scale.load
+        if self.bias:
+            value += bias.load
+        if self.residual:
+            value += residual.load
+        if self.act != "none":
+            value = apply(self.act, value)
+        if self.out_dtype in BYTE_TYPES:
+            value = apply("requantise", value, scale.load, Constant(self.out_zero_point, self.out_dtype))
+        return Epilogue(value, tuple(each for each in (bias, scale, residual) if each.load in value.loads))
+
+    @property
+    def stores_accumulator(self) -> bool:
+        """Whether the output is the accumulator as it is, with no epilogue and no rounding."""
+        return self.epilogue.is_identity and self.out_dtype == self.sum_dtype
+
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        channels = (self.output.shape[self.channel_axis],)
-        operands = list(self._factors())
+        activations, weights = self._factors()
         if self.narrow_weights:
-            operands[1] = replace(operands[1], bounds=NARROW_WEIGHTS)
-        if self.bias:
-            integer_bias = "float32" if self.out_dtype in FLOAT_TYPES else "int32"
-            operands.append(Operand("bias", channels, integer_bias if self.quantised else self.dtype, constant=True))
-        if self.scaled:
-            operands.append(Operand("scale", channels, "float32", constant=True))
-        if self.residual:
-            operands.append(Operand("residual", self.output.shape, self.out_dtype))
-        return tuple(operands)
+            weights = replace(weights, bounds=NARROW_WEIGHTS)
+        return activations, weights, *(each.operand for each in self.epilogue.operands)
 
     @property
     def flops(self) -> int:
         return 2 * self.output.size * self.terms
 
     def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
-        def by_channel(name: str, dtype: type) -> np.ndarray:
-            return arrays[name].astype(dtype).reshape(-1, *[1] * (len(self.output.shape) - 1 - self.channel_axis))
-
         activations, weights = (arrays[name] for name in self.factors)
         # float64 holds every integer sum exactly.
-        total = self._reference_sums(activations.astype(np.float64) - self.zero_point, weights)
-        if self.scaled and self.out_dtype in FLOAT_TYPES:
-            total *= by_channel("scale", np.float64)
-        if self.bias:
-            total += by_channel("bias", np.float64)
-        if self.residual:
-            total += arrays["residual"].astype(np.float64)
-        total = ACTIVATIONS[self.act].reference(total)
-        if self.out_dtype in BYTE_TYPES:
-            # 64 bits of mantissa or more, where the platform has them, make the product exact.
-            total = np.rint(total.astype(np.longdouble) * by_channel("scale", np.longdouble)).astype(np.float64)
-            limits = np.iinfo(self.out_dtype)
-            total = np.clip(total + self.out_zero_point, limits.min, limits.max)
-        return total
+        accumulators = self._reference_sums(activations.astype(np.float64) - self.zero_point, weights)
+        return self.epilogue.reference(accumulators, arrays)
 
     def tolerance(self, expected: np.ndarray, terms: int | None = None) -> np.ndarray | float:
         """`terms` is for inputs that leave only so many products of a sum other than zero."""
@@ -140,28 +148,14 @@ class Contraction(Workload):
         return values // 2 if operand.bounds else values
 
     def _compute(self, tensors: dict[str, Any]) -> Any:
-        from tvm import te, tirx
+        from tvm import te
 
-        plain = len(tensors) == 2 and self.act == "none" and self.out_dtype == self.sum_dtype
-        sums = self._sums(tensors[self.factors[0]], tensors[self.factors[1]], self.op)
-        if plain:
-            return sums
+        accumulators = self._sums(tensors[self.factors[0]], tensors[self.factors[1]], self.op)
+        if self.stores_accumulator:
+            return accumulators
 
         def finish(*index: Any) -> Any:
-            value, channel = sums(*index), index[self.channel_axis]
-            if self.scaled and self.out_dtype in FLOAT_TYPES:
-                value = value.astype("float32") * tensors["scale"][channel]
-            working = str(value.ty.dtype)
-            if self.bias:
-                value += tensors["bias"][channel].astype(working)
-            if self.residual:
-                value += tensors["residual"][index].astype(working)
-            value = ACTIVATIONS[self.act].definition(value)
-            if self.out_dtype in BYTE_TYPES:
-                limits = np.iinfo(self.out_dtype)
-                value = tirx.nearbyint(value.astype("float64") * tensors["scale"][channel].astype("float64"))
-                value = tirx.min(tirx.max(value + self.out_zero_point, int(limits.min)), int(limits.max))
-            return value.astype(self.out_dtype)
+            return self.epilogue.element(accumulators(*index), tensors, index).astype(self.out_dtype)
 
         return te.compute(self.output.shape, finish, name="epilogue")
 
@@ -172,12 +166,17 @@ class Contraction(Workload):
         floats_out = self.out_dtype in FLOAT_TYPES
         self._require(self.quantised or floats_out, f"out_dtype={self.out_dtype} needs dtype=int8 or uint8.")
         self._require(self.quantised or not self.narrow_weights, "narrow_weights=1 needs dtype=int8 or uint8.")
-        self._require(floats_out or self.act in ("none", "relu"), f"act={self.act} needs a float out_dtype.")
+        on_integers = self.act == "none" or ACTIVATIONS[self.act].exact
+        self._require(floats_out or on_integers, f"act={self.act} needs a float out_dtype.")
         self._require(floats_out or not self.residual, "residual=1 needs a float out_dtype.")
         for name, owner in (("zero_point", "dtype"), ("out_zero_point", "out_dtype")):
             value, dtype = getattr(self, name), getattr(self, owner)
             fits = value == 0 or (dtype in BYTE_TYPES and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
             self._require(fits, f"{name}={value} needs {owner} to be an 8-bit type that can hold it, not {dtype}.")
+        given = self.epilogue.expression.dtype
+        self._require(
+            working_type(given) == working_type(self.out_dtype), f"its epilogue gives {given}, not {self.out_dtype}."
+        )
         if self.quantised:
             limits = np.iinfo(self.dtype)
             longest = (2**31 - 1) // (128 * max(limits.max - self.zero_point, self.zero_point - limits.min))

@@ -39,8 +39,7 @@ def _matmul(work: Matmul) -> Subproblem:
     places = {
         "a": (*batch, rows),
         "b": (*batch, columns, terms) if work.trans_b else (*batch, terms, columns),
-        **dict.fromkeys(("bias", "scale"), columns),
-        **dict.fromkeys(("residual", "out"), (*batch, rows, columns)),
+        **work.epilogue.parts((*batch, rows, columns)),
     }
     return work.replace(batch=work.batch and 1, m=work.m - top, n=work.n - left), places
 
@@ -53,8 +52,7 @@ def _convolution(work: Convolution) -> Subproblem:
     places = {
         "x": work.in_layout(image, np.s_[-ic:], whole, whole),
         "weight": np.s_[-oc:] if isinstance(work, Conv2d) else np.s_[-ic:, -(oc // groups) :],
-        **dict.fromkeys(("bias", "scale"), np.s_[-oc:]),
-        **dict.fromkeys(("residual", "out"), work.in_layout(image, np.s_[-oc:], whole, whole)),
+        **work.epilogue.parts(work.in_layout(image, np.s_[-oc:], whole, whole)),
     }
     return work.replace(n=1, ic=ic, oc=oc, groups=groups), places
 

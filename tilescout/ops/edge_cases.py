@@ -62,14 +62,14 @@ def _float_sums(work: Contraction, samples: Arrays, generator: np.random.Generat
     """Scaling by a power of two changes no rounding, so the tolerance scales with it."""
     name, root = work.factors[0], math.sqrt(work.terms)
     activations = samples[name]
-    if work.act != "none" or is_small(work):
+    if not work.epilogue.is_affine or is_small(work):
         large = _power_of_two(max(1, 400 / root)) if "float16" in (work.dtype, work.out_dtype) else 2.0**20
         yield (
             "large sums",
             {name: _times(activations, large)},
             lambda expected: large * work.tolerance(expected / large),
         )
-    if work.act not in ("none", "relu"):
+    if work.epilogue.is_curved:
         factor = _power_of_two(max(1, 5 / root))
         few = np.zeros_like(activations)
         kept = _some(generator, few.size, _FEW_TERMS / work.terms)
@@ -89,16 +89,16 @@ def _integer_sums(work: Contraction, samples: Arrays, generator: np.random.Gener
         name: (samples[name] & 1) ^ np.array(farthest, work.dtype),
         weight_name: (samples[weight_name] & 1) + np.int8(lowest),
     }
-    if work.bias and samples["bias"].dtype == np.int32:
+    if "bias" in samples and samples["bias"].dtype == np.int32:
         extremes["bias"] = generator.integers(most + 1 - 2**31, 2**31 - most, channels).astype(np.int32)
         most = 2**31
-    if work.scaled:
+    if "scale" in samples:
         extremes["scale"] = (generator.uniform(50, 100, channels) / most).astype(np.float32)
     yield "the largest sums", extremes, work.tolerance
-    if work.out_dtype in BYTE_TYPES:
+    if work.out_dtype in BYTE_TYPES and "scale" in samples:
         few = np.full_like(samples[name], work.zero_point)
         few.flat[_some(generator, few.size, 4 / work.terms)] = work.zero_point + np.sign(farthest - work.zero_point)
-        bias = {"bias": samples["bias"] % 64 - 32} if work.bias else {}
+        bias = {"bias": samples["bias"] % 64 - 32} if "bias" in samples else {}
         for scale in _covering(_SCALES, channels, np.float32):
             yield "clipping and ties", {name: few, "scale": scale} | bias, work.tolerance
 

@@ -13,13 +13,14 @@ from tilescout.schedules.cpu.gemm.packed import PackedMatmul, gemm_of, write_mat
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, pack_panel
 
-_EPILOGUE = ("dtype", "out_dtype", "bias", "act", "residual", "zero_point", "out_zero_point", "narrow_weights")
+_TYPE_FIELDS = ("dtype", "out_dtype", "zero_point", "narrow_weights")
 
 
 def _as_matmul(work: Conv2d) -> Matmul:
+    """The product alone. The convolution's own epilogue follows it."""
     if _weights_are_a(work):
         return Matmul(batch=work.n, m=work.oc, n=work.h * work.w, k=work.ic)
-    shared = {name: getattr(work, name) for name in _EPILOGUE}
+    shared = {name: getattr(work, name) for name in _TYPE_FIELDS}
     return Matmul(m=work.n * work.h * work.w, n=work.oc, k=work.ic, trans_b=True, const_b=True, **shared)
 
 

@@ -1,55 +1,62 @@
-"""What happens to sums between the registers and the output, at once or after a split along the terms."""
+"""What happens to accumulators between the registers and the output, at once or after split-K."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tvm import tirx
 
 from tilescout.intrinsics.ptx import arithmetic, transfers
-from tilescout.intrinsics.requantise import requantise
 from tilescout.ir.builder import Index, ceil_div
-from tilescout.ir.vectors import Expression
+from tilescout.ir.expression import working_type
+from tilescout.ir.vectors import Expression, convert, element_type
 from tilescout.ops.contraction import BYTE_TYPES, Contraction
-from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, store_run
+from tilescout.ops.epilogue import ACCUMULATOR, EpilogueOperand
+from tilescout.schedules.cuda.common.vectors import aligned_run, load_element, load_run, store_run
 from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
 
 _THREADS = 256
 
 
-def finish(
-    writer: KernelWriter,
-    work: Contraction,
-    total: Expression,
-    bias: Expression = None,
-    scale: Expression = None,
-    residual: Expression = None,
+def apply_epilogue(
+    writer: KernelWriter, work: Contraction, accumulator: Expression, operands: Mapping[str, Expression]
 ) -> Expression:
-    """One sum as the output's value. All are float32 or int32, whatever they are stored as."""
-    to_bytes = work.out_dtype in BYTE_TYPES
-    if work.scaled and not to_bytes:
-        total = tirx.Cast("float32", total) * scale
-    if work.bias:
-        total = total + bias
-    if work.residual:
-        total = total + residual
-    total = total if work.act == "none" else arithmetic.CudaEmitter(writer.let).apply(work.act, total)
-    return requantise(writer.let, total, scale, work.out_zero_point, work.out_dtype) if to_bytes else total
+    """One element of the output, as float32 or int32. `operands` has each one's element, in its working type."""
+    emitter = arithmetic.CudaEmitter(lambda name, value: writer.variable(name, value).value, writer.let)
+    result = emitter.lower(work.epilogue.expression, {**operands, ACCUMULATOR: accumulator}.__getitem__)
+    if work.out_dtype not in BYTE_TYPES:
+        return result
+    # The store takes the low byte, so a cast to a byte and back would do nothing.
+    narrowed = isinstance(result, tirx.Cast) and element_type(result.value) == "int32"
+    return result.value if narrowed else convert(result, "int32")
 
 
 def store_results(
-    writer: KernelWriter, work: Contraction, sums: Sequence[Expression], place: Index, channel: Index
+    writer: KernelWriter, work: Contraction, accumulators: Sequence[Expression], offset: Index, channel: Index
 ) -> None:
     """Finish and store an aligned run of the output. A run of more than one lies along the channels."""
-    wanted = {"bias": (work.bias, channel), "scale": (work.scaled, channel), "residual": (work.residual, place)}
-    loaded = {
-        name: load_run(writer, writer.array(name), start, len(sums)) for name, (used, start) in wanted.items() if used
-    }
-    results = [
-        writer.let("result", finish(writer, work, total, **{name: run[each] for name, run in loaded.items()}))
-        for each, total in enumerate(sums)
-    ]
-    store_run(writer, writer.array("out"), place, results)
+    runs = {each.name: _load(writer, work, each, offset, channel, len(accumulators)) for each in work.epilogue.operands}
+    results = []
+    for each, accumulator in enumerate(accumulators):
+        result = apply_epilogue(writer, work, accumulator, {name: run[each] for name, run in runs.items()})
+        results.append(writer.let("result", result))
+    store_run(writer, writer.array("out"), offset, results)
+
+
+def _load(
+    writer: KernelWriter, work: Contraction, operand: EpilogueOperand, offset: Index, channel: Index, count: int
+) -> list[Expression]:
+    """An operand's values for a run of the output."""
+    array, axis = writer.array(operand.name), work.channel_axis
+    step = operand.strides[axis]
+    if operand.like_output or operand.only_along(axis):
+        start, step = offset if operand.like_output else channel, 1
+    else:
+        start = writer.let("start", operand.offset(offset, divide))
+    # With a step of 1 the channels are its innermost axis, so the run is aligned in it too.
+    if step == 1 and array.dtype in arithmetic.PTX_TYPES:
+        return [convert(each, working_type(array.dtype)) for each in load_run(writer, array, start, count)]
+    return [load_element(array, start + each * step) for each in range(count)]
 
 
 @contextmanager
@@ -64,7 +71,7 @@ def each_item(call: Call, name: str, count: int, **options: object) -> Iterator[
 
 
 def write_reduction(call: Call, work: Contraction, partial: str, splits: int, overlaps: bool = False) -> None:
-    """Add up a workspace of `splits` copies of the output, in a fixed order, and finish the sums.
+    """Add up a workspace of `splits` copies of the output, in a fixed order, and apply the epilogue.
 
     `overlaps` hides this launch's start-up behind the last one, and needs sm_90.
     """
@@ -72,9 +79,10 @@ def write_reduction(call: Call, work: Contraction, partial: str, splits: int, ov
     pixels = math.prod(shape[axis + 1 :])
     run = aligned_run(4, shape[axis]) if pixels == 1 else 1
     with each_item(call, "reduce", work.output.size // run, overlaps=overlaps) as (writer, item):
-        place = writer.let("place", item * run)
-        sums = writer.registers("sums", run, work.sum_dtype, fill=0)
+        offset = writer.let("offset", item * run)
+        accumulators = writer.registers("accumulators", run, work.sum_dtype, fill=0)
         for split in writer.loop("split", splits, unroll=min(splits, 8)):
-            for each, part in enumerate(load_run(writer, writer.array(partial), split * work.output.size + place, run)):
-                sums[each] = sums[each] + part
-        store_results(writer, work, sums[:], place, divide(divide(place, pixels)[0], shape[axis])[1])
+            parts = load_run(writer, writer.array(partial), split * work.output.size + offset, run)
+            for each, part in enumerate(parts):
+                accumulators[each] = accumulators[each] + part
+        store_results(writer, work, accumulators[:], offset, divide(divide(offset, pixels)[0], shape[axis])[1])

@@ -4,12 +4,12 @@ A convolution is an implicit GEMM with a batch for each group. Its rows are outp
 channels, and k runs over the filter's taps and, within each, the input channels.
 """
 
-from functools import cached_property
 from typing import Any
 
 from tilescout.ir.builder import Index
 from tilescout.ops import Conv2dTranspose
 from tilescout.ops.conv2d import Convolution
+from tilescout.ops.epilogue import EpilogueOperand
 from tilescout.schedules.cuda.common.writer import divide
 
 
@@ -26,14 +26,6 @@ class Gemm:
         # Whether neighbouring columns are neighbours in the output.
         self.row_major = not self.implicit or work.layout == "nhwc"
 
-    @cached_property
-    def epilogue_operands(self) -> dict[str, list[str]]:
-        """The names of those that have a value for each "column", and of those that have one for each "element"."""
-        found: dict[str, list[str]] = {"column": [], "element": []}
-        for operand in self.work.inputs[2:]:
-            found["element" if operand.shape == self.work.output.shape else "column"].append(operand.name)
-        return found
-
     def channel(self, batch: Index, column: Index) -> Index:
         """The offset in an epilogue operand that has a value for each column."""
         return batch * self.n + column if self.implicit else column
@@ -42,6 +34,13 @@ class Gemm:
         if not self.implicit:
             return (batch * self.m + row) * self.n + column
         return self._image_offset(self.work.oc, self.work.out_h * self.work.out_w, row, self.channel(batch, column))
+
+    def operand_offset(self, operand: EpilogueOperand, batch: Index, row: Index, column: Index) -> Index:
+        """In one of the epilogue's operands."""
+        if self.implicit:
+            return operand.offset(self.output_offset(batch, row, column), divide)
+        index = (batch, row, column)[-len(operand.strides) :]
+        return sum(each * stride for each, stride in zip(index, operand.strides, strict=True) if stride)
 
     def input_offset(self, group: Index, pixel: Index, channel: Index) -> Index:
         """In a convolution's x. Pixels are counted through all the images, and channels within the group."""

@@ -11,7 +11,7 @@ from tilescout.intrinsics.ptx.arithmetic import narrow, pack, unpack, widen
 from tilescout.intrinsics.ptx.transfers import CHUNK
 from tilescout.ir.builder import Index
 from tilescout.ir.dtypes import numpy_type
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import Expression, constant_like
 from tilescout.schedules.cuda.common.writer import Global, KernelWriter
 
 
@@ -36,6 +36,12 @@ def load_run(writer: KernelWriter, array: Global, place: Index, count: int, vali
             address = array.address(place + first * 4 // array.itemsize)
             writer.evaluate(transfers.load("global", words[first : first + 4], address))
     return [number for word in words for number in unpack(word, array.dtype)]
+
+
+def load_element(array: Global, offset: Index, valid: Any = True) -> Expression:
+    """One element of any type, as an expression computes with it, or zero unless `valid`."""
+    stored = array.load(offset, valid)
+    return tirx.NE(stored, constant_like(0, stored)) if array.dtype == "bool" else widen(stored, array.dtype)
 
 
 def store_run(writer: KernelWriter, array: Global, place: Index, numbers: Sequence[Expression]) -> None:

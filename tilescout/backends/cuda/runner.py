@@ -138,11 +138,15 @@ class CudaRunner(Runner):
 
 def _leading_shares(work: Contraction) -> Iterator[Subproblem]:
     field = "n" if not isinstance(work, Matmul) else "m" if work.batch is None else "batch"
-    names = (work.factors[0], "residual", "out", *["b"] * (field == "batch"))
+    names = (work.factors[0], *["b"] * (field == "batch"))
     total = work.output.shape[0]
     step = max(1, -(-total // host.usable_cpus()))
     for start in range(0, total, step):
-        yield work.replace(**{field: min(step, total - start)}), dict.fromkeys(names, slice(start, start + step))
+        part = slice(start, start + step)
+        yield (
+            work.replace(**{field: min(step, total - start)}),
+            dict.fromkeys(names, part) | work.epilogue.parts([part]),
+        )
 
 
 def _heads(work: Attention) -> Iterator[Subproblem]:

@@ -9,6 +9,7 @@ from tilescout.errors import ScheduleError
 from tilescout.family import Ranges
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.ir.builder import ceil_div, round_up
+from tilescout.ir.expression import HALVES
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.fields import MOST_ELEMENTS
 from tilescout.schedules.cuda.common.gemm import Gemm
@@ -29,6 +30,8 @@ from tilescout.schedules.cuda.sm90.store import OutputMatrices, staging_buffers,
 
 # A consumer's registers for addresses and counters.
 _SPARE_REGISTERS = 32
+# More would crowd the accumulators out of the registers.
+_MOST_EARLY_OPERANDS = 2
 
 
 def padded(rows: int, columns: int) -> int:
@@ -53,6 +56,11 @@ class TmaGemm(Gemm, ABC):
         self.target = target
         scattered = None if self.row_major else self.output_offset
         self.output = OutputMatrices("out", work.out_dtype, self.batches, self.m, self.n, scattered=scattered)
+        # The epilogue's operands: halves with a value for each column wait in registers through the mainloop.
+        operands = work.epilogue.operands
+        by_column = [each for each in operands if each.only_along(work.channel_axis) and each.operand.dtype in HALVES]
+        self.early_operands = by_column[:_MOST_EARLY_OPERANDS]
+        self.late_operands = [each for each in operands if each not in self.early_operands]
 
     @abstractmethod
     def operands(self, call: Call) -> Sequence[TmaSource]:
@@ -116,14 +124,14 @@ class GemmConfig:
         self.scheduler = TileScheduler(self.gemm, rows, columns, self.depth, self.splits, self.band)
 
     def _derive_resources(self) -> None:
-        target, operands, staged = self.gemm.target, self.gemm.epilogue_operands, self.store == "tma"
+        gemm, target, staged = self.gemm, self.gemm.target, self.store == "tma"
         self.stage_bytes = tile_bytes(self.loaded_rows + self.columns, self.depth)
         pipeline, buffer = self.stages * self.stage_bytes + BARRIER_BYTES, staging_bytes(self.consumers, self.columns)
         room = target.shared_bytes - pipeline
         self.buffers = staged * staging_buffers(room, self.consumers, self.columns, self.rows // wgmma.ROWS)
         self.least_shared_bytes, self.shared_bytes = pipeline + staged * buffer, pipeline + self.buffers * buffer
         # Global addresses and what is loaded from them take more registers.
-        extra = len(operands["column"]) * self.columns // 8 + 16 * bool(operands["element"] or not staged)
+        extra = len(gemm.early_operands) * self.columns // 8 + 16 * bool(gemm.late_operands or not staged)
         self.registers = self.rows * self.columns // wgmma.THREADS + extra + _SPARE_REGISTERS
         # With a producer of one warp, even three consumers have 128 registers each.
         self.threads = Warpgroups.threads(self.consumers, lending=self.registers > 112)

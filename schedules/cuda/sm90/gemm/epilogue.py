@@ -1,13 +1,17 @@
 """The epilogue of a wgmma GEMM: its operands are loaded in the accumulators' layout, and applied in registers."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tilescout.intrinsics.ptx import wgmma
-from tilescout.intrinsics.ptx.arithmetic import unpack, widen
+from tilescout.intrinsics.ptx.arithmetic import unpack
 from tilescout.ir.builder import Index, Registers
+from tilescout.ir.expression import HALVES
 from tilescout.ir.vectors import Expression
-from tilescout.schedules.cuda.common.epilogue import finish
+from tilescout.ops.epilogue import EpilogueOperand
+from tilescout.schedules.cuda.common.epilogue import apply_epilogue
+from tilescout.schedules.cuda.common.vectors import load_element
 from tilescout.schedules.cuda.common.writer import Global
 from tilescout.schedules.cuda.sm90.gemm.config import TmaGemm
 from tilescout.schedules.cuda.sm90.pairs import load_pair, prefetch
@@ -27,23 +31,24 @@ class WarpEpilogue:
 
     def __init__(self, warpgroups: Warpgroups, gemm: TmaGemm, columns: int, origins: Sequence[Origin]) -> None:
         self._writer, self._lane, self._gemm, self._columns = warpgroups.writer, warpgroups.lane, gemm, columns
-        array, operands = self._writer.array, gemm.epilogue_operands
-        self._by_column = {name: self._load_columns(array(name), origins[0].column) for name in operands["column"]}
-        self._by_element = operands["element"]
-        for name in self._by_element if gemm.row_major else ():
+        array = self._writer.array
+        self._by_column = {
+            each.name: self._load_columns(array(each.name), origins[0].column) for each in gemm.early_operands
+        }
+        for name in [each.name for each in gemm.late_operands if each.like_output and gemm.row_major]:
             for origin in origins:
                 self._prefetch(array(name), origin)
 
     def apply(self, accumulators: Registers, origin: Origin) -> None:
         writer, work = self._writer, self._gemm.work
-        if not (self._by_column or self._by_element or work.act != "none"):
+        if work.epilogue.is_identity:
             return
         for pair in writer.unrolled("pair", len(accumulators) // 2):
             pairs = {name: unpack(row[pair // 2], writer.array(name).dtype) for name, row in self._by_column.items()}
-            pairs |= {name: self._load_elements(writer.array(name), origin, pair) for name in self._by_element}
+            pairs |= {each.name: self._load_elements(each, origin, pair) for each in self._gemm.late_operands}
             for each in (0, 1):
                 values = {name: loaded[each] for name, loaded in pairs.items()}
-                accumulators[pair * 2 + each] = finish(writer, work, accumulators[pair * 2 + each], **values)
+                accumulators[pair * 2 + each] = apply_epilogue(writer, work, accumulators[pair * 2 + each], values)
 
     def _load_columns(self, array: Global, column: Index) -> Registers:
         """This lane's pairs of an operand of halves that has a value for each column."""
@@ -63,14 +68,15 @@ class WarpEpilogue:
             with self._writer.when(output.contains(row, column)):
                 self._writer.evaluate(prefetch(array, output.offset(origin.batch, row, column)))
 
-    def _load_elements(self, array: Global, origin: Origin, pair: Index) -> list[Expression]:
-        """One of this lane's pairs of an operand that is laid out like the output."""
+    def _load_elements(self, operand: EpilogueOperand, origin: Origin, pair: Index) -> list[Expression]:
+        """An operand's values for one of this lane's pairs of accumulators."""
+        array = self._writer.array(operand.name)
         output, (down, across) = self._gemm.output, wgmma.position(self._lane, pair * 2)
         row, column = origin.row + down, origin.column + across
         valid = [output.contains(row, column + each) for each in (0, 1)]
-        if output.scattered or array.dtype == "float32":
-            stored = [array.load(output.offset(origin.batch, row, column + each), valid[each]) for each in (0, 1)]
-            return [widen(each, array.dtype) for each in stored]
+        if output.scattered or array.dtype not in HALVES or not operand.like_output:
+            offset = output.offset if operand.like_output else partial(self._gemm.operand_offset, operand)
+            return [load_element(array, offset(origin.batch, row, column + each), valid[each]) for each in (0, 1)]
         start = output.offset(origin.batch, row, origin.column + wgmma.position(self._lane, 0)[1])
         word = self._writer.let("word", load_pair(array, start, pair // 2 * 8, valid, output.columns % 2 == 0))
         return unpack(word, array.dtype)

@@ -12,6 +12,7 @@ from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges
 from tilescout.intrinsics.ptx import wgmma
+from tilescout.ir.elementwise import operation
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.gemm.config import GemmConfig, TmaGemm
@@ -22,6 +23,8 @@ from tilescout.schedules.cuda.sm90.pipeline import HALF_BYTES, MULTIPLY_ADDS, PA
 _SHARED_RATE, _L2_RATE, _MEMORY_RATE = 140, 52, 16
 # Clocks: to refill a stage, to launch a kernel, to start a later block, and to form a cluster and leave it.
 _REFILL, _LAUNCH, _NEW_BLOCK, _CLUSTER = 1500, 8500, 3300, 1400
+# Clocks for each element of a tile, and each instruction of its epilogue.
+_PER_INSTRUCTION = 0.00316
 # Multiprocessors come in groups of 16 or 18, which a cluster cannot straddle. The share that each size can use:
 _USABLE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.88, 6: 0.73, 8: 0.85}
 
@@ -47,7 +50,10 @@ def _mainloop_clocks(config: GemmConfig) -> dict[str, float]:
 
 def _epilogue_clocks(config: GemmConfig) -> float:
     storing = 1.5 / math.gcd(config.columns, PANEL) if config.store == "tma" else 1.0
-    return 350 + config.block_rows * config.columns * (0.02 + storing + 0.06 * (config.gemm.work.act == "gelu"))
+    # Single instructions hide behind the stores.
+    costs = (operation(name).cost for name in config.gemm.work.epilogue.expression.operations)
+    arithmetic = _PER_INSTRUCTION * sum(cost for cost in costs if cost > 1)
+    return 350 + config.block_rows * config.columns * (0.02 + storing + arithmetic)
 
 
 def _features(config: GemmConfig) -> dict[str, float]:
