@@ -63,7 +63,7 @@ def test_openvino_is_held_to_the_same_precision_and_threads():
     from tilescout.peers import onnx_graph, openvino_cpu
 
     work = ts.workload(f"{MATMUL},const_b=1")
-    graph = onnx_graph.Graph(work, work.sample_inputs())
+    graph = onnx_graph.PeerGraph(work, work.sample_inputs())
     for threads in range(1, min(2, len(os.sched_getaffinity(0))) + 1):
         setting = openvino_cpu.infer_request(graph.serialised(), graph.feeds, threads).get_compiled_model().get_property
         assert setting("INFERENCE_PRECISION_HINT").get_type_name() == "f32"

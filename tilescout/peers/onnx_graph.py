@@ -13,7 +13,7 @@ from tilescout.peers import Unsupported
 _OPSET, _ATTENTION_OPSET = 20, 23
 
 
-class Graph:
+class PeerGraph:
     """`feeds` are the model's inputs. With `dequantised`, bytes are multiplied as a quantiser's model spells it."""
 
     def __init__(self, work: Workload, inputs: dict[str, np.ndarray], dequantised: bool = False) -> None:
@@ -51,7 +51,7 @@ class Graph:
         return helper.make_model_gen_version(proto, opset_imports=[opset]).SerializeToString()
 
 
-def _factors(graph: Graph, work: Contraction, activations: str, weights: str, channel_axis: int) -> tuple[str, str]:
+def _factors(graph: PeerGraph, work: Contraction, activations: str, weights: str, channel_axis: int) -> tuple[str, str]:
     if not graph.dequantised:
         return activations, weights
     one, zero_point = graph.constant(1, "float32"), graph.constant(work.zero_point, work.dtype)
@@ -63,11 +63,11 @@ def _factors(graph: Graph, work: Contraction, activations: str, weights: str, ch
     )
 
 
-def _bias(graph: Graph) -> str:
+def _bias(graph: PeerGraph) -> str:
     return graph.constant(graph.constants["bias"], "float32") if graph.dequantised else "bias"
 
 
-def _matmul(graph: Graph, work: Matmul) -> str:
+def _matmul(graph: PeerGraph, work: Matmul) -> str:
     axes = [1, 0] if work.batch is None else [0, 2, 1]
     a, b = _factors(graph, work, "a", graph.add("Transpose", "b", perm=axes) if work.trans_b else "b", len(axes) - 1)
     if work.quantised and not graph.dequantised:
@@ -77,7 +77,7 @@ def _matmul(graph: Graph, work: Matmul) -> str:
     return graph.add("Add", product, _bias(graph)) if work.bias else product
 
 
-def _convolution(graph: Graph, work: Conv2d | Conv2dTranspose) -> str:
+def _convolution(graph: PeerGraph, work: Conv2d | Conv2dTranspose) -> str:
     x = "x" if work.layout == "nchw" else graph.add("Transpose", "x", perm=[0, 3, 1, 2])
     options = {"strides": work.stride, "pads": work.pad, "dilations": work.dilation, "group": work.groups}
     if isinstance(work, Conv2dTranspose):
@@ -88,12 +88,12 @@ def _convolution(graph: Graph, work: Conv2d | Conv2dTranspose) -> str:
     return y if work.layout == "nchw" else graph.add("Transpose", y, perm=[0, 2, 3, 1])
 
 
-def _epilogue(graph: Graph, work: Contraction, value: str) -> str:
+def _epilogue(graph: PeerGraph, work: Contraction, value: str) -> str:
     value = graph.add("Add", value, "residual") if work.residual else value
     return value if work.act == "none" else graph.add(work.act.capitalize(), value)
 
 
-def _attention(graph: Graph, work: Attention) -> str:
+def _attention(graph: PeerGraph, work: Attention) -> str:
     causal = work.causal and work.q_len > 1
     if work.lengths or work.page or (causal and work.q_len != work.kv_len):
         raise Unsupported("it has no paged cache, and aligns its causal mask the other way")

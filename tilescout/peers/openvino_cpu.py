@@ -12,7 +12,7 @@ import numpy as np
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Workload
 from tilescout.peers import Unsupported
-from tilescout.peers.onnx_graph import Graph
+from tilescout.peers.onnx_graph import PeerGraph
 
 _TELEMETRY = "openvino_telemetry"
 _PRODUCTS = ("FullyConnected", "MatMul", "Convolution", "Deconvolution")
@@ -66,7 +66,7 @@ def prepare(work: Workload, inputs: dict[str, np.ndarray], threads: int) -> Iter
     if isinstance(work, Attention) and not work.mask:
         model, feeds, out = _attention(work), inputs, np.empty(work.output.shape, np.float32)
     else:
-        graph = Graph(work, inputs, dequantised=quantised)
+        graph = PeerGraph(work, inputs, dequantised=quantised)
         model, feeds, out = graph.serialised(), graph.feeds, graph.out
     request = infer_request(model, feeds, threads)
     if quantised and not _multiplies_bytes(request):

@@ -15,7 +15,7 @@ from tilescout.schedules.cuda.common.writer import Call, KernelWriter
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 
 
-class Fused(Family[Attention, Cuda]):
+class CudaAttention(Family[Attention, Cuda]):
     """A block takes `rows` queries through the keys, `keys` at a time, and never stores a score."""
 
     op = "attention"

@@ -10,7 +10,7 @@ from tilescout.intrinsics.ptx import transfers
 from tilescout.ir.builder import Index, Registers, both, ceil_div, smaller
 from tilescout.ops import Attention
 from tilescout.schedules.cuda.common.attention_block import Block, rows_of
-from tilescout.schedules.cuda.common.attention_family import Fused
+from tilescout.schedules.cuda.common.attention_family import CudaAttention
 from tilescout.schedules.cuda.common.resources import Footprint
 from tilescout.schedules.cuda.common.shared_tile import pitch
 from tilescout.schedules.cuda.common.tile_scheduler import sizes_for
@@ -59,7 +59,7 @@ class _Tile:
 
 
 @register
-class SimtAttention(Fused):
+class SimtAttention(CudaAttention):
     """16 threads share `thread_rows` rows. The weights pass through shared memory between the two products."""
 
     name = "simt"

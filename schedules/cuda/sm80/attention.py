@@ -11,7 +11,7 @@ from tilescout.ir.builder import Index, both, ceil_div
 from tilescout.ir.vectors import Expression
 from tilescout.ops import Attention
 from tilescout.schedules.cuda.common.attention_block import Block, rows_of
-from tilescout.schedules.cuda.common.attention_family import Fused
+from tilescout.schedules.cuda.common.attention_family import CudaAttention
 from tilescout.schedules.cuda.common.resources import Footprint
 from tilescout.schedules.cuda.common.shared_tile import SharedTile, pitch
 from tilescout.schedules.cuda.common.tile_scheduler import sizes_for
@@ -25,7 +25,7 @@ _DECODE_ROWS = 32
 
 
 @register
-class MmaAttention(Fused):
+class MmaAttention(CudaAttention):
     """The scores stay in registers: one product's sums are laid out as the next one's left factor needs them."""
 
     name = "mma"
@@ -79,7 +79,7 @@ class MmaAttention(Fused):
 
 
 @register
-class Decode(MmaAttention):
+class MmaDecode(MmaAttention):
     """For a few queries over a long cache. Deep stages keep enough bytes in flight to fill the memory's bandwidth."""
 
     name = "decode"

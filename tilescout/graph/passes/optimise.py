@@ -6,10 +6,10 @@ from typing import Any
 
 from tilescout.backends import Target, backend_of
 from tilescout.graph import algebra
-from tilescout.graph.lower.formulas import make_layers
 from tilescout.graph.onnx.importer import import_graph
 from tilescout.graph.onnx.reader import OnnxFile, Shapes
 from tilescout.graph.passes import attention, epilogues, patterns, quantisation
+from tilescout.graph.passes.formulas import make_layers
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ir.elementwise import OPERATIONS

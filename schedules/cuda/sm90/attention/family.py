@@ -1,4 +1,4 @@
-"""Fused attention on Hopper, after FlashAttention-3: the knobs. The kernel is in hopper_attention.py."""
+"""Fused attention on Hopper, after FlashAttention-3: the knobs. The kernel is in kernel.py."""
 
 import itertools
 

@@ -15,7 +15,7 @@ from tilescout.ir.builder import Index, Registers, both, ceil_div, larger, selec
 from tilescout.schedules.cuda.common.attention_block import with_term
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.attention.config import AttentionBlocking
-from tilescout.schedules.cuda.sm90.attention.softmax import Softmax
+from tilescout.schedules.cuda.sm90.attention.softmax import HopperSoftmax
 from tilescout.schedules.cuda.sm90.pairs import flags, load_pair
 from tilescout.schedules.cuda.sm90.pipeline import Matrices, PipelineState, TmaPipeline, TmaTiles, Warpgroups
 from tilescout.schedules.cuda.sm90.store import TileStore
@@ -168,7 +168,7 @@ class _Consumer:
         self.scores = self.writer.registers("scores", self.blocking.keys // 2)
         self.weights = self.writer.registers("weights", self.blocking.keys // 4, "uint32")
         self.mixed = self.writer.registers("mixed", self.blocking.columns // 2)
-        self.softmax = Softmax(self.writer, self.work.scale if kernel.folded else None, bool(self.blocking.lazy))
+        self.softmax = HopperSoftmax(self.writer, self.work.scale if kernel.folded else None, bool(self.blocking.lazy))
         self.query_stage = self.writer.variable("query_stage", 0)
         # Where the sums in `mixed` belong. There are none at first.
         self.head, self.row = self.writer.variable("mixed_head", -1), self.writer.variable("mixed_row", 0)

@@ -21,7 +21,7 @@ _SLACK = 8.0
 _CHAINS = 2
 
 
-class Softmax:
+class HopperSoftmax:
     def __init__(self, writer: KernelWriter, scale: float | None, lazy: bool) -> None:
         """A positive `scale` is folded into the exponent's multiply-add. Without one, scores are final already."""
         self._writer, self._scale, self._lazy = writer, scale, lazy
