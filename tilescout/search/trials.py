@@ -45,7 +45,7 @@ def run_trials(
     space.families |= extras
     found = {} if again else session.reusable(wanted)
     waiting = (each for each in dict.fromkeys(wanted) if each not in found)
-    session.journal.require_writable()
+    session.writer.require_writable()
     with measurer or LocalMeasurer(target) as measurer:
         in_flight: list[Trial] = []
         while True:
