@@ -9,8 +9,8 @@ from tvm.s_tir import TensorIntrin
 from tvm.script import tirx as T
 
 from tilescout.backends.npu.target import Npu
+from tilescout.ir.dtypes import BLOCK_FLOATS, TYPES, working_type
 from tilescout.ops import Workload
-from tilescout.ops.block_float import MANTISSA_BITS
 
 # Memory scopes. Anything else is DRAM.
 L1 = "global.l1"
@@ -25,7 +25,6 @@ MASKED = "npu.masked"  # on the unit's block: the real m, n and k, past which a 
 RESIDENT = "npu.resident"  # on the function: the buffers that live sharded over the cores' L1, not in DRAM
 
 _PREFIX = "npu_mac"
-_C_TYPES = {"int8": "int8_t", "uint8": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class NpuInstruction:
     @property
     def types(self) -> tuple[str, str, str]:
         """Of a, b and the accumulator."""
-        return (self.stored, "int8", "int32") if "int8" in self.stored else (self.stored, self.stored, "float32")
+        return self.stored, TYPES[self.stored].weights or self.stored, TYPES[self.stored].accumulator
 
 
 def unit_type(work: Workload) -> str:
@@ -89,13 +88,13 @@ def host_model(instructions: Iterable[NpuInstruction]) -> str:
             "M": instruction.m,
             "N": instruction.n,
             "K": instruction.k,
-            "A": _C_TYPES[a],
-            "B": _C_TYPES[b],
+            "A": TYPES[a].c_storage,
+            "B": TYPES[b].c_storage,
             "WIDE": "int16_t" if accumulator == "int32" else "float",
-            "ACCUMULATOR": "int32_t" if accumulator == "int32" else "float",
-            "WIDEN": f"from_{a}" if a in ("float16", "bfloat16") else "",
+            "ACCUMULATOR": TYPES[accumulator].c_storage,
+            "WIDEN": f"from_{a}" if working_type(a) != a else "",
             "ZERO_POINT": f"({instruction.zero_point})",
-            "MANTISSA_BITS": MANTISSA_BITS.get(instruction.dtype, 0),
+            "MANTISSA_BITS": TYPES[instruction.dtype].mantissa if instruction.dtype in BLOCK_FLOATS else 0,
         }
         parts += [f"#undef {macro}\n#define {macro} {value}" for macro, value in macros.items()] + [template]
     return "\n".join(parts)
@@ -110,7 +109,7 @@ def _meaning_and_call(instruction: NpuInstruction, scope: str) -> tuple[Any, Any
 
     def address(tile: Any, access: int) -> Any:
         """`access_ptr`, but for bfloat16, whose pointer TVM would widen to float32 while the buffer stays 16 bits."""
-        element = T.type_annotation(str(tile.ty.dtype.dtype).replace("bfloat16", "uint16"))
+        element = T.type_annotation(TYPES[str(tile.ty.dtype.dtype)].cpu_storage)
         return T.tvm_access_ptr(element, tile.data, tile.elem_offset, tile.strides[0] * tile.shape[0], access)
 
     @T.prim_func(s_tir=True)

@@ -1,14 +1,13 @@
 """How a reduction combines its terms, on any target."""
 
-import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 from tvm import tirx
 
 from tilescout.ir.builder import Builder, Index
+from tilescout.ir.dtypes import TYPES
 from tilescout.ir.vectors import Expression, constant_like, convert, splat
 from tilescout.ops.layers import Pool, Reduce
 from tilescout.schedules.formula import maximum, minimum
@@ -33,7 +32,7 @@ def identity(kind: str, dtype: str = "float32", lanes: int = 1) -> Expression:
     """What an accumulator starts from."""
     if not kind.startswith(("max", "min")):
         return splat(int(kind == "prod"), lanes, dtype)
-    lowest, highest = (-math.inf, math.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    lowest, highest = TYPES[dtype].limits
     return splat(lowest if kind.startswith("max") else highest, lanes, dtype)
 
 

@@ -6,8 +6,8 @@ from tvm import tirx
 
 from tilescout.intrinsics.cpu.vector import multiply_add, narrow, widen
 from tilescout.ir.activations import LOG2_E as LOG2_E
+from tilescout.ir.dtypes import HALVES
 from tilescout.ir.emitter import Emitter
-from tilescout.ir.expression import HALVES
 from tilescout.ir.polynomials import chebyshev_fit
 from tilescout.ir.vectors import Expression, Let, bits_as, constant_like
 

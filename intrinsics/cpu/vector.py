@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
+from tilescout.ir.dtypes import TYPES
 from tilescout.ir.vectors import Expression, Let, bits_as, constant_like, convert, lanes_of, shuffle
 
 
@@ -14,22 +15,25 @@ def multiply_add(first: Expression, second: Expression, addend: Expression) -> E
 
 def widen(value: Expression, dtype: str) -> Expression:
     """Loaded values of type `dtype` as float32."""
-    if dtype == "bfloat16":
-        bits = convert(value, "uint32")
-        return bits_as(bits << constant_like(16, bits), "float32")
+    if parent := TYPES[dtype].truncates:
+        bits = convert(value, TYPES[parent].as_bits)
+        value = bits_as(bits << constant_like(TYPES[parent].bits - TYPES[dtype].bits, bits), parent)
     return convert(value, "float32")
 
 
 def narrow(let: Let, value: Expression, dtype: str) -> Expression:
     """Values as they are stored in an array of type `dtype`, rounded to nearest even."""
-    if dtype != "bfloat16":
+    entry = TYPES[dtype]
+    if not entry.truncates:
         return convert(value, dtype)
-    value = let("wide", value)
-    bits = bits_as(value, "uint32")
-    sixteen, one = constant_like(16, bits), constant_like(1, bits)
-    rounded = (bits + constant_like(0x7FFF, bits) + ((bits >> sixteen) & one)) >> sixteen
+    parent = TYPES[entry.truncates]
+    value, dropped = let("wide", convert(value, parent.name)), parent.bits - entry.bits
+    bits = bits_as(value, parent.as_bits)
+    shift, one, under_half = (constant_like(each, bits) for each in (dropped, 1, 2 ** (dropped - 1) - 1))
+    rounded = (bits + under_half + ((bits >> shift) & one)) >> shift
     # Rounding could carry a NaN's payload into its sign.
-    return convert(tirx.Select(tirx.EQ(value, value), rounded, constant_like(0x7FC0, bits)), "uint16")
+    quiet_nan = constant_like(2 ** (entry.bits - 1) - 2 ** (entry.mantissa - 1), bits)
+    return convert(tirx.Select(tirx.EQ(value, value), rounded, quiet_nan), entry.as_bits)
 
 
 def reduce_lanes(let: Let, value: Expression, combine: Callable[[Expression, Expression], Expression]) -> Expression:

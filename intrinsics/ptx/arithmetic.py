@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
+from tilescout.errors import ScheduleError
 from tilescout.intrinsics.ptx import value
 from tilescout.ir.activations import LOG2_E as LOG2_E
+from tilescout.ir.dtypes import BYTES, HALVES, TYPES, working_type
 from tilescout.ir.emitter import Emitter
 from tilescout.ir.vectors import Expression, Let
-
-PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "int8": "s8", "uint8": "u8", "int32": "s32"}
 
 
 class CudaEmitter(Emitter):
@@ -46,24 +46,24 @@ def maximum(first: Expression, second: Expression) -> Expression:
 
 def widen(stored: Expression, dtype: str) -> Expression:
     """A loaded float of type `dtype` as float32."""
-    if dtype == "float16":
-        return value("cvt.f32.f16 $result, $x;", "float32", x=stored)
-    return as_float(tirx.Cast("uint32", stored) << 16) if dtype == "bfloat16" else stored
+    if TYPES[dtype].truncates == "float32":
+        return as_float(tirx.Cast("uint32", stored) << 32 - TYPES[dtype].bits)
+    if working_type(dtype) == dtype:
+        return stored
+    return value(f"cvt.f32.{_half(dtype)} $result, $x;", "float32", x=stored)
 
 
 def narrow(number: Expression, dtype: str) -> Expression:
     """A float32 or an int32 as it is stored in an array of type `dtype`."""
-    if dtype in ("float16", "bfloat16"):
-        return value(f"cvt.rn.{PTX_TYPES[dtype]}.f32 $result, $x;", "uint16", x=number)
+    if working_type(dtype) != dtype:
+        return value(f"cvt.rn.{_half(dtype)}.f32 $result, $x;", "uint16", x=number)
     return number if dtype in ("float32", "int32") else tirx.Cast(dtype, number)
 
 
 def pack(numbers: Sequence[Expression], dtype: str) -> Expression:
     """The uint32 that holds one, two or four float32 or int32 values as `dtype`, the first lowest."""
-    if dtype in ("float16", "bfloat16"):
-        return value(
-            f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $result, $high, $low;", "uint32", high=numbers[1], low=numbers[0]
-        )
+    if working_type(dtype) != dtype:
+        return value(f"cvt.rn.{_half(dtype)}x2.f32 $result, $high, $low;", "uint32", high=numbers[1], low=numbers[0])
     if dtype in ("float32", "int32"):
         return value("mov.b32 $result, $x;", "uint32", x=numbers[0])
     return join([tirx.Cast("uint8", each) for each in numbers])
@@ -87,9 +87,16 @@ def unpack(word: Expression, dtype: str) -> list[Expression]:
         return [as_float(word)]
     if dtype == "int32":
         return [tirx.Cast("int32", word)]
-    if dtype in ("int8", "uint8"):
+    if dtype in BYTES:
         return [tirx.Cast("int32", tirx.Cast(dtype, word >> shift)) for shift in range(0, 32, 8)]
     return [widen(tirx.Cast("uint16", word >> shift), dtype) for shift in (0, 16)]
+
+
+def _half(dtype: str) -> str | None:
+    """The suffix of a float that `cvt` converts in a 16-bit register."""
+    if dtype not in HALVES:
+        raise ScheduleError(f"no PTX instruction here converts {dtype}.")
+    return TYPES[dtype].ptx
 
 
 def as_float(word: Expression) -> Expression:

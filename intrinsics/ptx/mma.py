@@ -4,23 +4,24 @@ One mma accumulates 16 rows by 8 columns, over 32 bytes of k. With `lane = 4 * g
 at rows g and g + 8 and columns 2q and 2q + 1, and word q of each 16 bytes of A's row g or B's column g.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from tilescout.intrinsics.ptx import Updated, Written, instruction
-from tilescout.intrinsics.ptx.arithmetic import PTX_TYPES
+from tilescout.ir.dtypes import BYTES, HALVES, TYPES
 from tilescout.ir.vectors import Expression
 
 ROWS, COLUMNS, DEPTH_BYTES = 16, 8, 32
-TYPES = ("float16", "bfloat16", "int8", "uint8")
+# The types of A and B that it multiplies.
+FACTORS = {*((half, half) for half in HALVES), *itertools.product(BYTES, BYTES)}
 Fragment = Sequence[Expression]
 
 
-def multiply(accumulators: Fragment, a: Fragment, b: Fragment, dtype: str) -> Expression:
-    """accumulators[4] += a[4] @ b[2]. `dtype` is A's; a B of bytes is signed."""
-    name = PTX_TYPES[dtype]
-    form = (
-        f"m16n8k32.row.col.s32.{name}.s8.s32" if dtype.endswith("int8") else f"m16n8k16.row.col.f32.{name}.{name}.f32"
-    )
+def multiply(accumulators: Fragment, a: Fragment, b: Fragment, a_type: str, b_type: str) -> Expression:
+    """accumulators[4] += a[4] @ b[2]."""
+    left, right = TYPES[a_type], TYPES[b_type]
+    total = TYPES[left.accumulator].ptx
+    form = f"m{ROWS}n{COLUMNS}k{8 * DEPTH_BYTES // left.bits}.row.col.{total}.{left.ptx}.{right.ptx}.{total}"
     text = f"mma.sync.aligned.{form} $sums, $left, $right, $sums;"
     return instruction(text, memory=False, sums=Updated(accumulators), left=a, right=b)
 

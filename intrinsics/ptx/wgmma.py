@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilescout.intrinsics.ptx import Updated, Written, instruction
-from tilescout.intrinsics.ptx.arithmetic import PTX_TYPES
+from tilescout.ir.dtypes import TYPES
 from tilescout.ir.vectors import Expression
 
 THREADS = 128
@@ -44,14 +44,18 @@ def position(lane: Any, register: Any) -> tuple[Any, Any]:
 
 
 def multiply(
-    accumulators: Sequence[Expression], a: Descriptor | list[Expression], b: Descriptor, dtype: str, add: Any
+    accumulators: Sequence[Expression],
+    a: Descriptor | list[Expression],
+    b: Descriptor,
+    a_type: str,
+    b_type: str,
+    add: Any,
 ) -> Expression:
-    """`a` may be four words that hold 16 columns of accumulators as `dtype`. If `add` is 0, it overwrites."""
+    """`a` may be four words that hold 16 columns of accumulators as `a_type`. If `add` is 0, it overwrites."""
     shared = isinstance(a, Descriptor)
-    name = PTX_TYPES[dtype]
     text = f"""{{ .reg .pred adding; .reg .b64 a, b; setp.ne.b32 adding, $add, 0;
         {f"mov.b64 a, {{$left, {_LAYOUT}}};" * shared} mov.b64 b, {{$right, {_LAYOUT}}};
-        wgmma.mma_async.sync.aligned.m{ROWS}n{2 * len(accumulators)}k{DEPTH}.f32.{name}.{name}
+        wgmma.mma_async.sync.aligned.m{ROWS}n{2 * len(accumulators)}k{DEPTH}.f32.{TYPES[a_type].ptx}.{TYPES[b_type].ptx}
         $sums, {"a" if shared else "$left"}, b, adding, 1, 1, {"0, " * shared}{int(b.transposed)}; }}"""
     first = a.word if isinstance(a, Descriptor) else a
     # Accumulators that are certain to be overwritten need not be kept alive until here.

@@ -14,7 +14,7 @@ from tvm import tirx
 from tvm.tirx.op import masked_load
 
 from tilescout.ir.builder import Builder, FlatArray, Index, sequence
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import TYPES, numpy_type
 from tilescout.ir.operand import Operand
 from tilescout.ir.vectors import Expression, lanes_of, shuffle, splat, vector_type
 
@@ -67,7 +67,7 @@ class Writer(Builder):
         self._copies = 1
 
     def stored_as(self, dtype: str) -> str:
-        return {"bfloat16": "uint16", "bool": "uint8"}.get(dtype, dtype)
+        return TYPES[dtype].cpu_storage
 
     def parameter(self, operand: Operand) -> Array:
         """The function's next parameter. It need be aligned only to its own elements, as NumPy's arrays are."""

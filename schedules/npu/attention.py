@@ -6,11 +6,11 @@ from typing import Any
 
 from tvm import tirx
 
-from tilescout.backends.npu.keys import ELEMENT_BYTES
 from tilescout.backends.npu.target import Npu
 from tilescout.family import Knobs, Ranges, register
 from tilescout.intrinsics import npu
 from tilescout.ir.builder import ceil_div
+from tilescout.ir.dtypes import TYPES
 from tilescout.ops import Attention
 from tilescout.schedules.npu.blocking import NpuBlocking
 from tilescout.schedules.npu.family import NpuFamily, beyond_one_block
@@ -154,7 +154,7 @@ class NpuSplitAttention(AttentionFamily):
 
 def _softmax_rows(plan: NpuBlocking) -> tuple[int, int]:
     """The rows that a core takes at once, and each one's bytes: scores, weights and sum twice, and the max."""
-    row_bytes = round(2 * (4 * plan.shape.k + ELEMENT_BYTES[plan.unit.dtype] * plan.padded.k + 4) + 4)
+    row_bytes = round(2 * (4 * plan.shape.k + TYPES[plan.unit.dtype].bytes * plan.padded.k + 4) + 4)
     even = ceil_div(plan.shape.batches * plan.padded.m, 4 * plan.target.cores)
     return min(plan.target.l1_bytes // 2 // row_bytes, even, math.gcd(plan.unit.m, 8)), row_bytes
 

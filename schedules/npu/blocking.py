@@ -4,10 +4,11 @@ import functools
 import math
 from dataclasses import dataclass
 
-from tilescout.backends.npu.keys import ELEMENT_BYTES, Unit
+from tilescout.backends.npu.keys import Unit
 from tilescout.backends.npu.target import Npu
 from tilescout.family import Knobs
 from tilescout.ir.builder import ceil_div
+from tilescout.ir.dtypes import TYPES
 from tilescout.schedules.npu.stages import GemmShape
 
 
@@ -83,7 +84,7 @@ class NpuBlocking:
     @property
     def step_bytes(self) -> tuple[float, float]:
         """Of a and of b, for one block of k."""
-        length = self.k_block * self.unit.k * ELEMENT_BYTES[self.unit.dtype]
+        length = self.k_block * self.unit.k * TYPES[self.unit.dtype].bytes
         return self.m_block * self.unit.m * length, self.n_block * self.unit.n * length
 
     @property
@@ -125,7 +126,7 @@ class NpuBlocking:
         hops = min(max(shared), target.rows + target.columns)
         # The cycles for a byte to reach the first core. A multicast then sends it again.
         link = 1 / target.noc_bytes_per_cycle
-        fetch = link + target.request_cycles / (unit.m * unit.k * ELEMENT_BYTES[unit.dtype])
+        fetch = link + target.request_cycles / (unit.m * unit.k * TYPES[unit.dtype].bytes)
         return {
             "compute": calls * (unit.call_cycles + unit.fill_cycles / fold),
             "l1": calls * (feed / target.l1_bytes_per_cycle + drain),

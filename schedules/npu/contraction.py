@@ -3,10 +3,10 @@
 from abc import abstractmethod
 from typing import Any, Generic, TypeVar
 
-from tilescout.backends.npu.keys import BLOCK_FLOATS, ELEMENT_BYTES
 from tilescout.backends.npu.target import Npu
 from tilescout.family import Knobs, Ranges
 from tilescout.intrinsics import npu
+from tilescout.ir.dtypes import BLOCK_FLOATS, TYPES
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.npu.blocking import NpuBlocking
 from tilescout.schedules.npu.family import NpuFamily
@@ -32,7 +32,7 @@ class ContractionFamily(NpuFamily[ContractionT], Generic[ContractionT]):
         }
 
     def resident(self, work: ContractionT, target: Npu, knobs: Knobs) -> dict[str, float]:
-        width = ELEMENT_BYTES[npu.unit_type(work)]
+        width = TYPES[npu.unit_type(work)].bytes
         activations, weights = work.inputs[:2]
         sizes = {
             "input_in": (activations.name, activations.size * width),

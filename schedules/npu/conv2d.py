@@ -5,11 +5,11 @@ from typing import Any, Generic, TypeVar
 
 from tvm import tirx
 
-from tilescout.backends.npu.keys import ELEMENT_BYTES
 from tilescout.backends.npu.target import Npu
 from tilescout.family import Knobs, register
 from tilescout.intrinsics.npu import unit_type
 from tilescout.ir.builder import ceil_div
+from tilescout.ir.dtypes import TYPES
 from tilescout.ops import Conv2d
 from tilescout.ops.conv2d import Convolution
 from tilescout.schedules.npu.contraction import ContractionFamily
@@ -77,7 +77,7 @@ class NpuDirectConv(ConvolutionFamily[Conv2d]):
         return stages
 
     def resident(self, work: Conv2d, target: Npu, knobs: Knobs) -> dict[str, float]:
-        blocked = math.prod(_blocked_shape(work, _lanes(work, target))) * ELEMENT_BYTES[work.dtype]
+        blocked = math.prod(_blocked_shape(work, _lanes(work, target))) * TYPES[work.dtype].bytes
         return super().resident(work, target, knobs) | ({"nc1hwc0": blocked} if knobs["input_in"] == "l1" else {})
 
     def priority(self, work: Conv2d, target: Npu) -> float:

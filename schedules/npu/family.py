@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from tilescout.backends.npu.keys import ELEMENT_BYTES
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, WorkloadT
 from tilescout.intrinsics.npu import unit_type
 from tilescout.ir.builder import ceil_div
+from tilescout.ir.dtypes import TYPES
 from tilescout.schedules.npu.blocking import NpuBlocking, tiles_of
 from tilescout.schedules.npu.stages import GemmShape
 
@@ -148,7 +148,7 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
             loading = busy["latency"] + max(busy["dram"], busy["noc"])
             working = max(busy["compute"], busy["l1"]) + target.l1_contention * min(busy["compute"], busy["l1"])
             waves = math.prod(plan.waves)
-            stored = plan.shape.batches * plan.shape.m * plan.shape.n * ELEMENT_BYTES.get(work.out_dtype, 4)
+            stored = plan.shape.batches * plan.shape.m * plan.shape.n * TYPES[work.out_dtype].bytes
             writing = stored / target.dram_bytes_per_cycle / target.write_efficiency * (knobs["out_in"] == "dram")
             # Nothing hides the first load or the last store.
             hidden = 0 if plan.depth == 1 else 1 - 1 / (waves * plan.blocks.k)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilescout.backends.npu.keys import BLOCK_FLOATS
 from tilescout.intrinsics import npu
+from tilescout.ir.dtypes import BLOCK_FLOATS
 from tilescout.ops import Workload
 from tilescout.schedules.npu.blocking import NpuBlocking
 

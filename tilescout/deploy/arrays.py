@@ -8,7 +8,7 @@ import numpy as np
 
 from tilescout.deploy.cpu.runtime import ffi, runtime_function
 from tilescout.errors import OperandError
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import TYPES, is_extension, numpy_type
 from tilescout.ir.operand import Operand
 
 CACHE_LINE = 64
@@ -54,8 +54,8 @@ def as_tensor(array: np.ndarray) -> Any:
     """Wrap a dense array for TVM, without a copy."""
     if not array.size:  # whose strides NumPy and TVM disagree on
         return _view(as_tensor(_NOTHING), array.dtype.name, array.shape)
-    if array.dtype.isbuiltin != 1 and array.dtype.name == "bfloat16":  # which NumPy will not export
-        return _view(as_tensor(array.view(np.uint16)), "bfloat16")
+    if array.dtype.isbuiltin != 1 and is_extension(name := array.dtype.name):
+        return _view(as_tensor(array.view(TYPES[name].as_bits)), name)
     # Only versioned DLPack can carry a read-only array.
     return ffi().from_dlpack(array.__dlpack__(max_version=(1, 0)))
 
@@ -95,9 +95,9 @@ def _from_dlpack(value: Any, name: str) -> np.ndarray:
     if getattr(value, "requires_grad", False):
         value = value.detach()
     try:
-        if str(getattr(value, "dtype", "")).endswith("bfloat16"):  # which NumPy will not import
+        if is_extension(dtype := str(getattr(value, "dtype", "")).rpartition(".")[2]):
             tensor = ffi().from_dlpack(value.contiguous() if hasattr(value, "contiguous") else value)
-            return np.from_dlpack(_view(tensor, "uint16")).view(numpy_type("bfloat16"))
+            return np.from_dlpack(_view(tensor, TYPES[dtype].as_bits)).view(numpy_type(dtype))
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise OperandError(f"Operand {name} cannot be read as a tensor in the CPU's memory: {error}") from None

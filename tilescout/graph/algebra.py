@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import TYPES, is_float, numpy_type
 from tilescout.ir.elementwise import operation, result_type
 
 # For each axis of a view's source: the axis of the view that walks it (None to stay put), the start and the step.
@@ -25,8 +25,8 @@ REDUCTIONS: dict[str, Callable[[np.ndarray, Shape], Any]] = {
     "mean": lambda x, axes: _divide(_wide(x).sum(axes), np.array(math.prod(x.shape[at] for at in axes), x.dtype)),
     "norm": lambda x, axes: np.sqrt(np.square(_wide(x)).sum(axes)),
     "prod": lambda x, axes: x.prod(axes),
-    "max": lambda x, axes: x.max(axes, initial=limits_of(x.dtype.name)[0]),
-    "min": lambda x, axes: x.min(axes, initial=limits_of(x.dtype.name)[1]),
+    "max": lambda x, axes: x.max(axes, initial=TYPES[x.dtype.name].limits[0]),
+    "min": lambda x, axes: x.min(axes, initial=TYPES[x.dtype.name].limits[1]),
 }
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
 
@@ -178,16 +178,9 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     return x
 
 
-def limits_of(dtype: str) -> tuple[Any, Any]:
-    """The least and the greatest value of a type."""
-    if "int" in dtype:
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return (0, 1) if dtype == "bool" else (-math.inf, math.inf)
-
-
 def widened(x: Tensor) -> Tensor:
     """In a type that a reduction takes, and that holds every value."""
-    if "float" in x.dtype:
+    if is_float(x.dtype):
         return cast(x, "float64" if x.dtype == "float64" else "float32")
     return x if x.dtype.endswith(("32", "64")) else cast(x, "int32")
 

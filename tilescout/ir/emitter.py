@@ -7,8 +7,9 @@ from typing import Any
 from tvm import tirx
 
 from tilescout.ir import vectors
+from tilescout.ir.dtypes import HALVES, is_float, working_type
 from tilescout.ir.elementwise import operation
-from tilescout.ir.expression import HALVES, Apply, Constant, Expression, Load, working_type
+from tilescout.ir.expression import Apply, Constant, Expression, Load
 
 # A TensorIR expression: a scalar or a vector.
 Value = Any
@@ -132,7 +133,7 @@ class Emitter:
         return vectors.element_type(value)
 
     def is_float(self, value: Value) -> bool:
-        return "float" in self.type_of(value)
+        return is_float(self.type_of(value))
 
     def is_signed(self, value: Value) -> bool:
         return self.type_of(value).startswith("int")

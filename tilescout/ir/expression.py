@@ -13,15 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import HALVES, is_float, numpy_type, working_type
 from tilescout.ir.elementwise import operation, result_type
-
-HALVES = ("float16", "bfloat16")
-
-
-def working_type(dtype: str) -> str:
-    """Halves are computed as float32, and rounded when they are stored or cast to."""
-    return "float32" if dtype in HALVES else dtype
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
@@ -92,7 +85,7 @@ class Constant(Expression):
     text: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        kind = float if "float" in self.dtype else bool if self.dtype == "bool" else int
+        kind = float if is_float(self.dtype) else bool if self.dtype == "bool" else int
         object.__setattr__(self, "value", kind(self.value))
         object.__setattr__(self, "text", repr(self.value))
 
@@ -138,7 +131,7 @@ def evaluate(expression: Expression, arrays: Mapping[str, Any], exact: bool = Fa
                 value = _rounded(value, node.dtype) if node.op == "cast" and node.dtype in HALVES else value
             else:
                 value = np.asarray(arrays[node.name] if isinstance(node, Load) else vars(node)["value"])
-            values[node] = _rounded(value, "float64" if exact and "float" in node.dtype else node.dtype)
+            values[node] = _rounded(value, "float64" if exact and is_float(node.dtype) else node.dtype)
             # The arrays may be large.
             values = {each: kept for each, kept in values.items() if last_use.get(each) != node}
     return values[expression]

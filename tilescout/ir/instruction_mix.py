@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from tilescout.ir.dtypes import is_float
 from tilescout.ir.loops import Loop, callee, lanes_of
 
 _MULTIPLY_ADDS = re.compile(r"fmuladd|\.fma$|vpdp|[su]dot|pmadd")
@@ -50,7 +51,7 @@ def _is_fused(node: Any) -> bool:
 
 def _is_data(expression: Any) -> bool:
     """Whether it computes values and not an index. Scalar integers are values if they were widened from bytes."""
-    if "float" in str(getattr(expression.ty, "dtype", "")) or lanes_of(expression) > 1:
+    if is_float(str(getattr(expression.ty, "dtype", ""))) or lanes_of(expression) > 1:
         return True
     left = getattr(expression, "a", None)
     return isinstance(left, tirx.Cast) and isinstance(left.value, tvm.ir.TensorLoad) and left.value.ty.dtype.bits == 8

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import FLOATS, TYPES, numpy_type
 from tilescout.ir.operand import Bounds, Operand
 from tilescout.ops.fields import Converted, Flag, TypeName, choice, field, flag, real, whole, workload_class
-from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload
+from tilescout.ops.workload import Workload
 
 # The reference holds this many scores at a time, so that its memory too is linear in the length.
 _REFERENCE_SCORES = 1 << 21
@@ -50,8 +50,8 @@ class Attention(Workload):
         "Adds the operand `mask`: 1 for a boolean one, true to attend, or 'add' or 'fill' for an additive one.",
         default=False,
     )
-    dtype: TypeName = field(choice(*FLOAT_TYPES), "The type of `q`, `k` and `v`.", default="float32")
-    out_dtype: TypeName = field(choice(*FLOAT_TYPES), "The type of the result. By default `dtype`.", default=None)
+    dtype: TypeName = field(choice(*FLOATS), "The type of `q`, `k` and `v`.", default="float32")
+    out_dtype: TypeName = field(choice(*FLOATS), "The type of the result. By default `dtype`.", default=None)
     lengths: Converted[bool | int | None, bool] = field(
         flag, "Adds the operand `lengths`: each sequence's number of keys.", default=None
     )
@@ -142,8 +142,8 @@ class Attention(Workload):
     def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
         # A row's size shows how many keys it averages. Tensor cores round the weights to the input type.
         size = np.sqrt(np.mean(np.square(expected), axis=-1, keepdims=True)) + 1 / math.sqrt(self.kv_len)
-        scores = 16 * EPSILON["float32"] * (4 + abs(self.scale) * self.dim)
-        return (2 * EPSILON[self.dtype] + scores) * size + EPSILON[self.out_dtype] * np.abs(expected) + 1e-6
+        scores = 16 * TYPES["float32"].epsilon * (4 + abs(self.scale) * self.dim)
+        return (2 * TYPES[self.dtype].epsilon + scores) * size + TYPES[self.out_dtype].epsilon * np.abs(expected) + 1e-6
 
     def _masked(self, scores: np.ndarray, mask: np.ndarray) -> np.ndarray:
         if not self.adds_mask:

@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tilescout.ir.dtypes import BYTES, FLOATS, TYPES, working_type
 from tilescout.ir.elementwise import ACTIVATIONS
-from tilescout.ir.expression import Constant, Expression, Load, apply, working_type
+from tilescout.ir.expression import Constant, Expression, Load, apply
 from tilescout.ir.operand import Bounds, Operand
 from tilescout.ops.epilogue import ACCUMULATOR, Epilogue, EpilogueOperand
 from tilescout.ops.fields import Flag, TypeName, choice, field, flag, whole, workload_class
-from tilescout.ops.workload import EPSILON, FLOAT_TYPES, Workload
+from tilescout.ops.workload import Workload
 
-BYTE_TYPES = ("int8", "uint8")
 # Two products of such a weight and a byte fit int16, which is where x86's fast product of bytes saturates.
 NARROW_WEIGHTS = Bounds(-64, 64)
 
@@ -28,12 +28,12 @@ class Contraction(Workload):
     factors: ClassVar[tuple[str, str]]
 
     dtype: TypeName = field(
-        choice(*FLOAT_TYPES, *BYTE_TYPES),
+        choice(*FLOATS, *BYTES),
         "The type of the inputs. With an 8-bit type, weights are int8.",
         default="float32",
     )
     out_dtype: TypeName = field(
-        choice(*FLOAT_TYPES, "int32", *BYTE_TYPES),
+        choice(*FLOATS, "int32", *BYTES),
         "The type of the result: by default `dtype`, or int32 for 8-bit inputs.",
         default=None,
     )
@@ -60,7 +60,7 @@ class Contraction(Workload):
 
     @property
     def quantised(self) -> bool:
-        return self.dtype in BYTE_TYPES
+        return self.dtype in BYTES
 
     @property
     def scaled(self) -> bool:
@@ -69,16 +69,17 @@ class Contraction(Workload):
 
     @property
     def weight_dtype(self) -> str:
-        return "int8" if self.quantised else self.dtype
+        """The weights' own format. Families and references read it here, and assume nothing from `dtype`."""
+        return TYPES[self.dtype].weights or self.dtype
 
     @property
     def sum_dtype(self) -> str:
-        return "int32" if self.quantised else "float32"
+        return TYPES[self.dtype].accumulator
 
     @cached_property
     def epilogue(self) -> Epilogue:
         """Families read this, and not the fields that spell it. A subclass may give any other."""
-        shape, channels, floats_out = self.output.shape, [self.channel_axis], self.out_dtype in FLOAT_TYPES
+        shape, channels, floats_out = self.output.shape, [self.channel_axis], self.out_dtype in FLOATS
         bias_dtype = self.dtype if not self.quantised else "float32" if floats_out else "int32"
         bias = EpilogueOperand.along("bias", bias_dtype, shape, channels, constant=True)
         scale = EpilogueOperand.along("scale", "float32", shape, channels, constant=True)
@@ -92,7 +93,7 @@ class Contraction(Workload):
             value += residual.load
         if self.act != "none":
             value = apply(self.act, value)
-        if self.out_dtype in BYTE_TYPES:
+        if self.out_dtype in BYTES:
             value = apply("requantise", value, scale.load, Constant(self.out_zero_point, self.out_dtype))
         return Epilogue(value, tuple(each for each in (bias, scale, residual) if each.load in value.loads))
 
@@ -120,12 +121,12 @@ class Contraction(Workload):
 
     def tolerance(self, expected: np.ndarray, terms: int | None = None) -> np.ndarray | float:
         """`terms` is for inputs that leave only so many products of a sum other than zero."""
-        if self.out_dtype not in FLOAT_TYPES:
+        if self.out_dtype not in FLOATS:
             return 0.0
         # Partial sums wander as sqrt(terms) and so do their rounding errors: the product is linear. A dropped
         # product is at least 1/4, so the cap keeps that visible at any length.
-        summation = 1e-4 if self.quantised else min(8 * EPSILON["float32"] * ((terms or self.terms) + 4), 0.1)
-        return summation + max(EPSILON[self.out_dtype], 4 * EPSILON["float32"]) * np.abs(expected)
+        summation = 1e-4 if self.quantised else min(8 * TYPES["float32"].epsilon * ((terms or self.terms) + 4), 0.1)
+        return summation + max(TYPES[self.out_dtype].epsilon, 4 * TYPES["float32"].epsilon) * np.abs(expected)
 
     @abstractmethod
     def _factors(self) -> tuple[Operand, Operand]: ...
@@ -163,7 +164,7 @@ class Contraction(Workload):
         return {"out_dtype": "int32" if self.quantised else self.dtype}
 
     def _validate(self) -> None:
-        floats_out = self.out_dtype in FLOAT_TYPES
+        floats_out = self.out_dtype in FLOATS
         self._require(self.quantised or floats_out, f"out_dtype={self.out_dtype} needs dtype=int8 or uint8.")
         self._require(self.quantised or not self.narrow_weights, "narrow_weights=1 needs dtype=int8 or uint8.")
         on_integers = self.act == "none" or ACTIVATIONS[self.act].exact
@@ -171,7 +172,7 @@ class Contraction(Workload):
         self._require(floats_out or not self.residual, "residual=1 needs a float out_dtype.")
         for name, owner in (("zero_point", "dtype"), ("out_zero_point", "out_dtype")):
             value, dtype = getattr(self, name), getattr(self, owner)
-            fits = value == 0 or (dtype in BYTE_TYPES and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
+            fits = value == 0 or (dtype in BYTES and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
             self._require(fits, f"{name}={value} needs {owner} to be an 8-bit type that can hold it, not {dtype}.")
         given = self.epilogue.expression.dtype
         self._require(

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tilescout.ir.dtypes import BYTES, TYPES
 from tilescout.ops.attention import Attention
-from tilescout.ops.contraction import BYTE_TYPES, NARROW_WEIGHTS, Contraction
+from tilescout.ops.contraction import NARROW_WEIGHTS, Contraction
 from tilescout.ops.corner import corner_of, is_small
 from tilescout.ops.function import Function
-from tilescout.ops.workload import EPSILON, Workload
+from tilescout.ops.workload import Workload
 
 Arrays = dict[str, np.ndarray]
 # What a case is called, the operands that it replaces, and the tolerance for an expected result.
@@ -95,7 +96,7 @@ def _integer_sums(work: Contraction, samples: Arrays, generator: np.random.Gener
     if "scale" in samples:
         extremes["scale"] = (generator.uniform(50, 100, channels) / most).astype(np.float32)
     yield "the largest sums", extremes, work.tolerance
-    if work.out_dtype in BYTE_TYPES and "scale" in samples:
+    if work.out_dtype in BYTES and "scale" in samples:
         few = np.full_like(samples[name], work.zero_point)
         few.flat[_some(generator, few.size, 4 / work.terms)] = work.zero_point + np.sign(farthest - work.zero_point)
         bias = {"bias": samples["bias"] % 64 - 32} if "bias" in samples else {}
@@ -108,7 +109,7 @@ def _large_scores(work: Attention, samples: Arrays) -> _Recipe:
     deviation = abs(work.scale) * math.sqrt(work.dim)
     factor = _power_of_two(np.clip(200 / max(deviation, 1e-9), 1, 2**13))
     # A score's rounding grows with it, and a kernel may round q * scale to the operands' type.
-    rounding = 32 * EPSILON[work.dtype] + 16 * EPSILON["float32"] * factor * abs(work.scale) * work.dim
+    rounding = 32 * TYPES[work.dtype].epsilon + 16 * TYPES["float32"].epsilon * factor * abs(work.scale) * work.dim
     return "large scores", {"q": _times(samples["q"], factor)}, lambda expected: 0.02 + rounding
 
 
@@ -130,7 +131,7 @@ def _needles(work: Attention, samples: Arrays, generator: np.random.Generator) -
         blocks, slots = _stored_at(work, changes.get("table"), sequence, keys)
         values[blocks, :, slots, np.arange(len(keys)) % work.v_dim] = 256
     # Nothing cancels, so each element has a tolerance of its own.
-    relative = 1e-3 + 2 * EPSILON[work.dtype] + EPSILON[work.out_dtype]
+    relative = 1e-3 + 2 * TYPES[work.dtype].epsilon + TYPES[work.out_dtype].epsilon
     yield "needles at the last keys", changes, lambda expected: relative * expected + 1e-6
 
 
@@ -149,7 +150,7 @@ def _hidden_keys(work: Attention, samples: Arrays) -> Iterator[_Recipe]:
         if number == 0 and samples["k"].nbytes <= _MOST_POISONED_BYTES:
             changes |= {name: _poisoned(work, samples, name, kept) for name, kept in (("k", seen), ("v", exists))}
         # The usual tolerance has a floor that suits the average of many values.
-        floor = 2 * EPSILON[work.dtype] + 16 * EPSILON["float32"] * (4 + abs(work.scale) * work.dim)
+        floor = 2 * TYPES[work.dtype].epsilon + 16 * TYPES["float32"].epsilon * (4 + abs(work.scale) * work.dim)
         name = "short lengths" if work.lengths else "hidden keys"
         yield name, changes, lambda expected, floor=floor: work.tolerance(expected) + floor  # type: ignore[misc]
 

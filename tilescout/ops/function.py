@@ -11,10 +11,10 @@ import numpy as np
 
 from tilescout import ops
 from tilescout.errors import WorkloadError
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import FLOATS, TYPES, numpy_type
 from tilescout.ir.operand import Operand
 from tilescout.ops.fields import TypeName, field, workload_class
-from tilescout.ops.workload import EPSILON, Workload
+from tilescout.ops.workload import Workload
 
 _FORMS = "a PrimFunc, an IRModule of one, or a list of TE tensors with the output last"
 
@@ -103,7 +103,7 @@ class Function(Workload):
         if numpy_type(self.out_dtype).kind in "iub":
             return 0.0
         types = (operand.dtype for operand in self._operands)
-        epsilon = max(EPSILON.get(dtype, 2.0**-52) for dtype in types)
+        epsilon = max(TYPES[dtype if dtype in FLOATS else "float64"].epsilon for dtype in types)
         steps = self.flops / max(1, self.output.size)
         return 2 * epsilon * (math.sqrt(steps) + 4) * (np.abs(expected) + np.sqrt(np.mean(expected**2)))
 

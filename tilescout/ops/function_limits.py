@@ -10,6 +10,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from tilescout.ir.dtypes import is_float, is_integer
+
 _STOP = "tilescout.outside_limits"
 # These amplify an argument's rounding, so two right schedules disagree on a large one.
 _SENSITIVE = ("exp", "exp2", "exp10", "sin", "cos", "tan", "sinh", "cosh")
@@ -61,7 +63,7 @@ def limited(function: Any, most_steps: int, portable: bool) -> Any:
         )
 
     def cast(node: Any) -> Any:
-        if not _is_integer(node) or "float" not in str(node.value.ty.dtype):
+        if not _is_integer(node) or not is_float(str(node.value.ty.dtype)):
             return node
         limits = np.iinfo(str(node.ty.dtype).partition("x")[0])
         return tirx.Cast(str(node.ty.dtype), within(node.value, float(limits.min), float(limits.max)))
@@ -99,4 +101,4 @@ def nodes_of(root: Any, kind: type, read: Any = lambda node: node) -> list[Any]:
 
 
 def _is_integer(node: Any) -> bool:
-    return "int" in str(node.ty.dtype)
+    return is_integer(str(node.ty.dtype))

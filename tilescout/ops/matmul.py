@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from tilescout.ir.dtypes import BLOCK_FLOATS
 from tilescout.ir.operand import Operand
-from tilescout.ops.block_float import MANTISSA_BITS, rounded
+from tilescout.ops.block_float import rounded
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.fields import Flag, choice, field, flag, whole, workload_class
 
@@ -28,11 +29,11 @@ class Matmul(Contraction):
     const_b: Flag = field(flag, "`b` is a weight: `bind` lays it out once, and that is not timed.", default=False)
     # An NPU's unit rounds a along k and b along n to this type. The arrays themselves stay `dtype`.
     block_float: str = field(
-        choice("none", *MANTISSA_BITS), "The block floating-point format in which an NPU multiplies.", default="none"
+        choice("none", *BLOCK_FLOATS), "The block floating-point format in which an NPU multiplies.", default="none"
     )
 
     def __post_init__(self) -> None:
-        if (spelt := str(self.dtype).strip().lower()) in MANTISSA_BITS:
+        if (spelt := str(self.dtype).strip().lower()) in BLOCK_FLOATS:
             # NumPy has no such arrays, so dtype=bfp8 stands for block_float=bfp8 on float32.
             self._set("block_float", spelt)
             self._set("dtype", "float32")

@@ -13,10 +13,6 @@ from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.operand import Operand
 from tilescout.ops.fields import MOST_ELEMENTS, TypeName, spell, workload_class
 
-FLOAT_TYPES = ("float32", "float16", "bfloat16")
-# The distance from 1 to the next number of each type.
-EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
-
 
 @workload_class
 class Workload(ABC):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilescout.ir.dtypes import BYTES
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Workload
 from tilescout.peers import Unsupported
@@ -57,7 +58,7 @@ def infer_request(model: Any, feeds: dict[str, np.ndarray], threads: int) -> Any
 
 @contextmanager
 def prepare(work: Workload, inputs: dict[str, np.ndarray], threads: int) -> Iterator[Call]:
-    quantised = work.dtype in ("int8", "uint8")
+    quantised = work.dtype in BYTES
     if not (quantised or work.dtype == "float32") or work.out_dtype not in ("float32", "int32"):
         raise Unsupported("it is held to float32, and to int8 with results of 32 bits")
     if quantised and not work.inputs[1].constant:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from tilescout.ir.dtypes import BYTES, TYPES, is_extension
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
 from tilescout.ops.contraction import Contraction
@@ -14,13 +15,13 @@ from tilescout.peers import Unsupported
 
 
 def as_torch(array: np.ndarray) -> Any:
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if is_extension(name := array.dtype.name):
+        return torch.from_numpy(array.view(f"int{TYPES[name].bits}")).view(getattr(torch, name))
     return torch.from_numpy(array)
 
 
 def torch_call(work: Workload, tensors: dict[str, Any]) -> Call:
-    if work.dtype != work.out_dtype or work.dtype.endswith("int8"):
+    if work.dtype != work.out_dtype or work.dtype in BYTES:
         raise Unsupported("it has no public kernel for these types")
     if isinstance(work, Attention):
         return _attention(work, tensors)

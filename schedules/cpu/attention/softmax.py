@@ -1,18 +1,18 @@
 """The steps of a softmax that never overflows: every weight is taken relative to the highest score so far."""
 
-import numpy as np
 from tvm import tirx
 
 from tilescout.intrinsics.cpu.elementary import LOG2_E, exp2
 from tilescout.intrinsics.cpu.vector import reduce_lanes
 from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.dtypes import LOWEST_FLOAT32
 from tilescout.ir.vectors import Expression, Let, constant_like, splat
 from tilescout.schedules.cpu.attention.heads import HIDDEN
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.writer import Writer
 
 # The peak before any score. It is finite, so that a hidden score's distance from it is -inf and not NaN.
-NO_PEAK = float(np.finfo(np.float32).min)
+NO_PEAK = LOWEST_FLOAT32
 
 
 def weight(let: Let, score: Expression, peak: Expression) -> Expression:

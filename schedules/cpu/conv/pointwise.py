@@ -39,7 +39,7 @@ class Pointwise(GemmFamily[Conv2d]):
     def knobs(self, work: Conv2d, target: Cpu) -> Ranges:
         if (work.kernel, work.stride, work.groups) != ((1, 1), (1, 1), 1) or any(work.pad):
             raise ScheduleError("it is for a 1x1 kernel with no stride, padding or groups.")
-        if _weights_are_a(work) and work.dtype != "float32":
+        if _weights_are_a(work) and {work.dtype, work.weight_dtype} != {"float32"}:
             raise ScheduleError("in NCHW it is for float32.")
         ranges = PackedMatmul().knobs(_as_matmul(work), target)
         return ranges | {"pack_a": [0]} if _weights_are_a(work) else ranges

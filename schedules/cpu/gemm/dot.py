@@ -55,7 +55,7 @@ class DotMatmul(Family[Matmul, Cpu]):
         frame = Frame(work)
         writer, b = frame.writer, frame.weights
         if not work.trans_b and work.n > 1:
-            b = writer.scratch("b_transposed", work.batches * work.n * work.k, work.dtype)
+            b = writer.scratch("b_transposed", work.batches * work.n * work.k, work.weight_dtype)
             for batch in writer.loop("batch", work.batches):
                 source = matrix_b(work, frame.weights, batch)
                 for k_index in writer.loop("term", work.k):

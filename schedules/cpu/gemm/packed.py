@@ -40,7 +40,7 @@ class PackedMatmul(GemmFamily[Matmul]):
         unit = gemm.unit
         # The unit reads whole words of its own type.
         readable = work.dtype == unit.left_dtype and work.k % unit.depth == 0 and not activation_offset(work, unit)
-        must_pack_b = work.const_b or work.trans_b or work.dtype != "float32"
+        must_pack_b = work.const_b or work.trans_b or work.weight_dtype != "float32"
         return gemm.ranges() | {
             "pack_a": [0, 1] if readable else [1],
             "pack_b": [1] if must_pack_b else [0, 1],

@@ -58,7 +58,7 @@ class PackedWeights:
 
     def operand(self, name: str) -> Operand:
         # 16-bit floats stay so: widening them on each load costs less than the memory traffic that it saves.
-        dtype = self.unit.right_dtype if self.work.quantised else self.work.dtype
+        dtype = self.unit.right_dtype if self.work.quantised else self.work.weight_dtype
         shape = (
             self.batches,
             ceil_div(self.n, self.width),

@@ -9,7 +9,7 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.intrinsics.cpu.elementary import CpuEmitter
 from tilescout.intrinsics.cpu.vector import narrow, widen
 from tilescout.ir.builder import Index, ceil_div
-from tilescout.ir.expression import HALVES, working_type
+from tilescout.ir.dtypes import HALVES, working_type
 from tilescout.ir.vectors import Expression, constant_like, convert, shuffle, splat
 from tilescout.ops.layers import Concat, Elementwise, Gather, Scatter
 from tilescout.schedules.cpu.matrix import along_row

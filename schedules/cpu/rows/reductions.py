@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
 from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.intrinsics.cpu import elementary
 from tilescout.intrinsics.cpu.vector import multiply_add, reduce_lanes
 from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.dtypes import LOWEST_FLOAT32
 from tilescout.ir.vectors import Expression, splat
 from tilescout.ops.layers import Extremes, Layer, LayerNorm, Pool, Reduce, Softmax
 from tilescout.schedules.cpu.matrix import along_row
@@ -57,7 +57,7 @@ def write_softmax(writer: Writer, layer: Softmax, target: Cpu, x: Array, out: Ar
 
     def normalise(start: Index) -> None:
         peak = _fold(writer, "max_number", width, lanes, lambda column, count: x.load(start + column, count))
-        peak = writer.let("peak", tirx.max(peak, splat(float(np.finfo(np.float32).min), 1)))
+        peak = writer.let("peak", tirx.max(peak, splat(LOWEST_FLOAT32, 1)))
 
         def weight(column: Index, count: int) -> Expression:
             below = (x.load(start + column, count) - splat(peak, count)) * splat(elementary.LOG2_E, count)

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from tvm import tirx
 
 from tilescout.family import Knobs
 from tilescout.intrinsics.ptx.arithmetic import LOG2_E, across_lanes, exp2, maximum, widen
 from tilescout.ir.builder import Index, both, ceil_div, larger, select, smaller
+from tilescout.ir.dtypes import LOWEST_FLOAT32
 from tilescout.ir.vectors import Expression, constant
 from tilescout.ops.attention import FILL, Attention
 from tilescout.schedules.cuda.common.epilogue import each_item
@@ -24,7 +24,7 @@ from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, store
 from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
 
 # A running maximum starts here and not at minus infinity, so that a row with no key yet gives no NaN.
-_LOWEST = float(np.finfo(np.float32).min)
+_LOWEST = LOWEST_FLOAT32
 
 
 def rows_of(work: Attention) -> int:

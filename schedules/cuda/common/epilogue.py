@@ -8,9 +8,9 @@ from tvm import tirx
 
 from tilescout.intrinsics.ptx import arithmetic, transfers
 from tilescout.ir.builder import Index, ceil_div
-from tilescout.ir.expression import working_type
+from tilescout.ir.dtypes import BYTES, working_type
 from tilescout.ir.vectors import Expression, convert, element_type
-from tilescout.ops.contraction import BYTE_TYPES, Contraction
+from tilescout.ops.contraction import Contraction
 from tilescout.ops.epilogue import ACCUMULATOR, EpilogueOperand
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_element, load_run, store_run
 from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
@@ -24,7 +24,7 @@ def apply_epilogue(
     """One element of the output, as float32 or int32. `operands` has each one's element, in its working type."""
     emitter = arithmetic.CudaEmitter(lambda name, value: writer.variable(name, value).value, writer.let)
     result = emitter.lower(work.epilogue.expression, {**operands, ACCUMULATOR: accumulator}.__getitem__)
-    if work.out_dtype not in BYTE_TYPES:
+    if work.out_dtype not in BYTES:
         return result
     # The store takes the low byte, so a cast to a byte and back would do nothing.
     narrowed = isinstance(result, tirx.Cast) and element_type(result.value) == "int32"

@@ -49,12 +49,11 @@ class ChunkedGemm(Gemm):
             return batch * (n * k) + column * strides[0] + index * strides[1], k == self.k or index < k
 
         a, b = dense("a", self.m, k), GemmOperand("b", in_b, work.trans_b)
-        same_type = work.dtype == self.types[0]
-        if not (same_type and k == self.k):
+        if not (work.dtype == self.types[0] and k == self.k):
             a = self._copy_a(call, a, self.m, k, self.k)
         # Tensor cores can transpose 16-bit values as they load them, but not bytes.
         readable = k == self.k if work.trans_b else k and n % self.chunk == 0 and not work.quantised
-        return a, b if same_type and readable else self._copy_b(call, b, k)
+        return a, b if work.weight_dtype == self.types[1] and readable else self._copy_b(call, b, k)
 
     def _convolution(self, call: Call) -> tuple[GemmOperand, GemmOperand]:
         work, per_tap = self.work, self._k_per_tap

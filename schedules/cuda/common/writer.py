@@ -7,7 +7,7 @@
         writer.array("out").store(offset, writer.array("a").load(offset) * 2)
     return call.program()
 
-Indices and shared addresses are int32, and global addresses are uint64. float16 and bfloat16 are held as their bits.
+Indices and shared addresses are int32, and global addresses are uint64. Narrow floats are held as their bits.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,6 +21,7 @@ from tilescout.family import Program
 from tilescout.intrinsics import ptx
 from tilescout.ir.builder import Builder, Condition, FlatArray, Index, known, round_up, select, sequence
 from tilescout.ir.builder import both as both
+from tilescout.ir.dtypes import TYPES
 from tilescout.ir.operand import Operand
 from tilescout.ir.vectors import Expression, constant
 from tilescout.ops import Workload
@@ -28,7 +29,6 @@ from tilescout.ops import Workload
 # The attribute of a module of device functions that says how to launch them.
 PLAN = "tilescout.plan"
 _DEVICE_KERNEL = 2
-_STORED_AS = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}
 
 
 def divide(number: Index, divisor: int) -> tuple[Index, Index]:
@@ -78,7 +78,7 @@ class KernelWriter(Builder):
         self._shared = tirx.Var("shared", "int32")
 
     def stored_as(self, dtype: str) -> str:
-        return _STORED_AS.get(dtype, dtype)
+        return TYPES[dtype].cuda_storage
 
     def array(self, name: str) -> Global:
         """An operand, "out", or a workspace. It becomes a parameter when it is first used."""

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
-import numpy as np
 from tvm import tirx
 
 from tilescout.intrinsics.ptx import arithmetic
 from tilescout.ir.builder import Index, ceil_div
-from tilescout.ir.expression import HALVES
+from tilescout.ir.dtypes import HALVES, LOWEST_FLOAT32
 from tilescout.ir.vectors import Expression, constant, constant_like, convert, element_type
 from tilescout.ops import layers
 from tilescout.schedules.cuda.common.writer import Call, Global, KernelWriter
@@ -114,7 +113,7 @@ def write_extremes(call: Call, name: str, layer: layers.Extremes) -> None:
 def write_softmax(call: Call, name: str, layer: layers.Softmax) -> None:
     def normalise(writer: KernelWriter, start: Index) -> None:
         x = _run(writer.array("x"), start)
-        peak = tirx.max(_fold(writer, "max_number", layer.width, x), constant(float(np.finfo(np.float32).min)))
+        peak = tirx.max(_fold(writer, "max_number", layer.width, x), constant(LOWEST_FLOAT32))
 
         def weight(column: Index) -> Expression:
             return tirx.exp(x(column) - peak)

@@ -31,7 +31,7 @@ class MmaAttention(CudaAttention):
     name = "mma"
 
     def tile_knobs(self, work: Attention, target: Cuda) -> Ranges:
-        require_mma(work.dtype, target)
+        require_mma(work.dtype, work.dtype, target)
         if work.dim % _CHUNK or work.v_dim % _CHUNK:
             raise ScheduleError(f"cp.async copies whole chunks, so dim and v_dim must be multiples of {_CHUNK}.")
         keys = sizes_for(work.kv_len, (16, 32, 64, 128))
@@ -138,7 +138,7 @@ class _Warp:
                 for half in (0, 1):
                     fragment = sums.run(down * (len(sums) // self._down) + 8 * pair + 4 * half, 4)
                     factors = left.run(4 * down, 4), right.run(2 * half, 2)
-                    writer.evaluate(mma.multiply(fragment, *factors, self._work.dtype))
+                    writer.evaluate(mma.multiply(fragment, *factors, self._work.dtype, self._work.dtype))
 
         for piece in writer.unrolled("piece", self._pieces):
             for down in range(self._down):

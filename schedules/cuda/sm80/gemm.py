@@ -18,11 +18,13 @@ from tilescout.schedules.cuda.common.shared_tile import SharedTile, repeated
 from tilescout.schedules.cuda.common.tile_scheduler import sizes_for
 
 
-def require_mma(dtype: str, target: Cuda) -> None:
+def require_mma(a_type: str, b_type: str, target: Cuda) -> None:
     if target.capability < 80:
         raise ScheduleError(f"mma with cp.async needs sm_80 or later, not {target.architecture}.")
-    if dtype not in mma.TYPES:
-        raise ScheduleError(f"tensor cores would round {dtype} operands to TF32.")
+    if a_type == "float32":
+        raise ScheduleError("tensor cores would round float32 operands to TF32.")
+    if (a_type, b_type) not in mma.FACTORS:
+        raise ScheduleError(f"no mma multiplies {a_type} by {b_type}.")
 
 
 class Mma(ChunkedGemmFamily):
@@ -33,7 +35,7 @@ class Mma(ChunkedGemmFamily):
     half_speed_reuse = 64
 
     def tile_knobs(self, gemm: ChunkedGemm, target: Cuda) -> Ranges:
-        require_mma(gemm.work.dtype, target)
+        require_mma(*gemm.types, target)
         return {
             "rows": sizes_for(gemm.m, (16, 32, 64, 128, 256)),
             "columns": sizes_for(gemm.n, (16, 32, 64, 128, 256)),
@@ -147,14 +149,14 @@ class _WarpTile:
             self._tiles[1].load_b(words, stage, *corner, self._transposed)
 
     def multiply(self, buffer: Index) -> None:
-        writer, dtype = self._writer, self._work.dtype
+        writer, types = self._writer, (self._work.dtype, self._work.weight_dtype)
         for across in writer.unrolled("across", self._across):
             b = self._b.run(2 * (buffer * self._across + across), 2)
             for down in writer.unrolled("down", self._down):
                 a = self._a.run(4 * (buffer * self._down + down), 4)
-                writer.evaluate(mma.multiply(self._fragment(down, across), a, b, dtype))
+                writer.evaluate(mma.multiply(self._fragment(down, across), a, b, *types))
             if zero := self._work.zero_point:
-                writer.evaluate(mma.multiply(self._fragment(self._down, across), [repeated(zero)] * 4, b, dtype))
+                writer.evaluate(mma.multiply(self._fragment(self._down, across), [repeated(zero)] * 4, b, *types))
 
     def store(self) -> None:
         writer, ways = self._writer, self._interleave

@@ -12,6 +12,7 @@ from tilescout.errors import ScheduleError
 from tilescout.intrinsics import ptx
 from tilescout.intrinsics.ptx import cluster, mbarrier, tma, transfers, wgmma
 from tilescout.ir.builder import Index, both, ceil_div, select
+from tilescout.ir.dtypes import HALVES
 from tilescout.ops import Workload
 from tilescout.schedules.cuda.common.writer import KernelWriter, divide
 
@@ -36,8 +37,10 @@ MOST_COLUMNS_FOR_THREE = 192
 def require_hopper(work: Workload, target: Cuda) -> None:
     if target.capability != 90:
         raise ScheduleError(f"wgmma exists only on sm_90, and this is sm_{target.capability}.")
-    if work.dtype not in ("float16", "bfloat16"):
-        raise ScheduleError(f"it multiplies float16 and bfloat16, not {work.dtype}.")
+    if work.dtype not in HALVES:
+        raise ScheduleError(f"it multiplies {' and '.join(HALVES)}, not {work.dtype}.")
+    if (second := work.inputs[1].dtype) != work.dtype:
+        raise ScheduleError(f"no wgmma multiplies {work.dtype} by {second}.")
     if not all(operand.size for operand in (*work.inputs, work.output)):
         raise ScheduleError("TMA cannot describe an empty array.")
 

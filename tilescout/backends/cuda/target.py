@@ -8,6 +8,7 @@ from tilescout.backends.target import Target
 from tilescout.deploy import host
 from tilescout.deploy.cuda import driver
 from tilescout.errors import TargetError, suggest
+from tilescout.ir.dtypes import TYPES
 
 WARP = 32
 REGISTERS_PER_MULTIPROCESSOR = 65536
@@ -65,7 +66,9 @@ class Cuda(Target):
         if dtype == "float32":
             per_cycle = 128 if self.capability <= 80 else 256
         else:
-            per_cycle = {80: 2048, 90: 4096, 100: 8192}.get(self.capability, 1024) * (1 + dtype.endswith("int8"))
+            per_cycle = {80: 2048, 90: 4096, 100: 8192}.get(self.capability, 1024) * (
+                2 if TYPES[dtype].bits == 8 else 1
+            )
         return per_cycle * self.multiprocessors * self.hertz
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:

@@ -8,19 +8,9 @@ from typing import Any
 
 from tilescout import toml
 from tilescout.errors import TargetError, suggest
+from tilescout.ir.dtypes import BLOCK_FLOATS, BYTES, FLOATS, TYPES
 
-# The elements of a block-float row that share one exponent byte.
-SHARED_BY = 16
-ELEMENT_BYTES = {
-    "int8": 1,
-    "uint8": 1,
-    "float16": 2,
-    "bfloat16": 2,
-    "float32": 4,
-    "bfp8": 1 + 1 / SHARED_BY,
-    "bfp4": 1 / 2 + 1 / SHARED_BY,
-}
-BLOCK_FLOATS = ("bfp8", "bfp4")
+_UNIT_TYPES = (*BYTES, *FLOATS, *BLOCK_FLOATS)
 # The axis that streams through a systolic array while the other two stay.
 STREAMED = {"ws": "m", "os": "k", "is": "n"}
 DATAFLOWS = ("tile", *STREAMED)
@@ -43,7 +33,7 @@ class Unit:
 
     @property
     def sum_dtype(self) -> str:
-        return "int32" if self.dtype in ("int8", "uint8") else "float32"
+        return TYPES[self.dtype].accumulator
 
     @property
     def call_cycles(self) -> float:
@@ -81,7 +71,7 @@ def read(text: str, path: Path, machine: type) -> dict[str, Any]:
 
 def _fields(document: dict[str, Any], fields: dict[str, dataclasses.Field[Any]], stem: str) -> dict[str, Any]:
     given = dict(_flatten(document))
-    types = [f"unit.types.{dtype}{part}" for dtype in ELEMENT_BYTES for part in ("", ".m", ".n", ".k", ".cycles")]
+    types = [f"unit.types.{dtype}{part}" for dtype in _UNIT_TYPES for part in ("", ".m", ".n", ".k", ".cycles")]
     modes = [name for name in given if name.startswith("unit.modes.")]
     plain = ["name", "assumed", "fitted", *fields, "unit.m", "unit.n", "unit.k", "unit.dataflow", "unit.cycles"]
     known = {*plain, *types, *modes}
@@ -110,7 +100,7 @@ def _fields(document: dict[str, Any], fields: dict[str, dataclasses.Field[Any]],
     result["modes"] = tuple((name.removeprefix("unit.modes."), _number(given, name, False)) for name in modes)
     result["units"] = tuple(_unit(given, dtype) for dtype in _type_names(document, given))
     for unit in result["units"]:
-        operands = round((unit.m + unit.n) * unit.k * ELEMENT_BYTES[unit.dtype])
+        operands = round((unit.m + unit.n) * unit.k * TYPES[unit.dtype].bytes)
         for memory, needed in (("l1", operands), ("accumulator", 4 * unit.m * unit.n)):
             if needed > (available := result[f"{memory}_bytes"]):
                 raise ValueError(
@@ -124,10 +114,10 @@ def _type_names(document: dict[str, Any], given: dict[str, Any]) -> list[str]:
     """`types` is a list of names, or a table that gives some of them their own shape or cycles."""
     types = document.get("unit", {}).get("types")
     if not isinstance(types, list | dict) or not types:
-        raise ValueError(f'unit.types must list the types, as in types = ["int8"], from: {", ".join(ELEMENT_BYTES)}.')
+        raise ValueError(f'unit.types must list the types, as in types = ["int8"], from: {", ".join(_UNIT_TYPES)}.')
     for dtype in types:
-        if not isinstance(dtype, str) or dtype not in ELEMENT_BYTES:
-            raise ValueError(f"unit.types has the unknown type {dtype!r}. {suggest(dtype, ELEMENT_BYTES)}")
+        if not isinstance(dtype, str) or dtype not in _UNIT_TYPES:
+            raise ValueError(f"unit.types has the unknown type {dtype!r}. {suggest(dtype, _UNIT_TYPES)}")
         if given.get(f"unit.types.{dtype}", {}) != {}:
             raise ValueError(f"unit.types.{dtype} must be a table, as in {dtype} = {{ cycles = 32 }}.")
     return list(dict.fromkeys(types))
@@ -141,9 +131,9 @@ def _unit(given: dict[str, Any], dtype: str) -> Unit:
     if dataflow not in DATAFLOWS:
         raise ValueError(f"unit.dataflow={dataflow!r} is unknown. {suggest(dataflow, DATAFLOWS)}")
     m, n, k = (_number(given, own(side), True, SHORTEST_SIDE, LONGEST_SIDE) for side in "mnk")
-    if dtype in BLOCK_FLOATS and (n % SHARED_BY or k % SHARED_BY):
-        side = own("n" if n % SHARED_BY else "k")
-        raise ValueError(f"{side} must be a multiple of {SHARED_BY}, the elements that share an exponent in {dtype}.")
+    if (block := TYPES[dtype].block) and (n % block or k % block):
+        side = own("n" if n % block else "k")
+        raise ValueError(f"{side} must be a multiple of {block}, the elements that share an exponent in {dtype}.")
     if dataflow != "tile" and own("cycles") in given:
         raise ValueError(f"{own('cycles')} has no place beside dataflow={dataflow}, which sets the cycles. Remove one.")
     return Unit(dtype, m, n, k, dataflow, _number(given, own("cycles"), False) if dataflow == "tile" else 0.0)

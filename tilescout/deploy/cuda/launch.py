@@ -11,10 +11,9 @@ from tilescout.deploy.cuda import driver as driver
 from tilescout.deploy.cuda.launch_plan import IMAGE_SEPARATOR, Launch, TensorMap, unpack
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import TargetError
+from tilescout.ir.dtypes import TYPES
 
 # The driver's numbers for these.
-_MAP_TYPES = {"uint8": 0, "int8": 0, "bool": 0, "uint16": 1, "uint32": 2, "int32": 3}
-_MAP_TYPES |= {"float16": 6, "float32": 7, "bfloat16": 9}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
 _MOST_DYNAMIC_SHARED = 8
@@ -127,7 +126,7 @@ def _memory(argument: str | TensorMap) -> str:
 
 def _encode(view: TensorMap, address: int, destination: Any) -> None:
     rank = len(view.shape)
-    tensor = (_MAP_TYPES[view.dtype], rank, c_void_p(address + view.offset))
+    tensor = (TYPES[view.dtype].tensor_map, rank, c_void_p(address + view.offset))
     extents = (_array(c_uint64, view.shape), _array(c_uint64, view.strides))
     # Not interleaved, and what lies outside the tensor reads as zero.
     layout = (_array(c_uint32, view.steps or [1] * rank), 0, _SWIZZLES[view.swizzle], _PROMOTIONS[view.l2_promotion], 0)

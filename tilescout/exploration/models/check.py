@@ -21,11 +21,12 @@ from tilescout.graph.compile import compile_graph, rule_out_winograd
 from tilescout.graph.onnx.reader import OnnxFile, Shapes, Source
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.graph.tensor import Graph, Tensor
+from tilescout.ir.dtypes import TYPES
 from tilescout.logs.store import Folder, Store
 from tilescout.report.display import Block, Displayable, Paragraph, Table
 
 # The least SQNR in decibels, by the narrowest type in the model. Rounding to it leaves a healthy layer well above.
-_LEAST_SQNR = {"int8": 10.0, "uint8": 10.0, "bfloat16": 25.0, "float16": 35.0, "float32": 70.0}
+_LEAST_SQNR = {name: float(each.least_sqnr) for name, each in TYPES.items() if each.least_sqnr}
 # Stands for an exact match, since JSON has no infinity.
 _MOST_SQNR = 300.0
 

@@ -11,10 +11,11 @@ from tilescout.graph.onnx.inference import TensorType, infer_types
 from tilescout.graph.onnx.node import Node
 from tilescout.graph.onnx.reader import OnnxFile, onnx
 from tilescout.graph.tensor import Graph, Shape, Tensor
+from tilescout.ir import dtypes
+from tilescout.ir.dtypes import HALVES
 
 Arrays = dict[str, np.ndarray]
 RUNTIME, EVALUATOR = "ONNX Runtime", "onnx.reference"
-HALVES = ("float16", "bfloat16")
 # Where each integer product has its bytes and their zero points, and its result's zero point.
 _BYTES = {
     **dict.fromkeys(("MatMulInteger", "ConvInteger"), (((0, 2), (1, 3)), None)),
@@ -38,7 +39,7 @@ def reads(node: Any) -> list[str]:
 
 
 def is_float(array: np.ndarray) -> bool:
-    return "float" in array.dtype.name
+    return dtypes.is_float(array.dtype.name)
 
 
 class Reference:

@@ -15,6 +15,7 @@ import numpy as np
 
 from tilescout.graph.check.reference import Arrays, NoReference, Reference, is_float
 from tilescout.graph.check.segments import Run, Segment
+from tilescout.ir.dtypes import TYPES
 
 
 class _Precision(NamedTuple):
@@ -34,12 +35,7 @@ class _Precision(NamedTuple):
         return self.tolerance * (sizes + (ordinary.mean() if ordinary.size else 0) + self.smallest)
 
 
-# A segment has the first of these that occurs in it.
-_PRECISIONS = {
-    "bfloat16": _Precision(2.0**-5, 2.0**-7, 2.0**-120),
-    "float16": _Precision(2.0**-7, 2.0**-9, 2.0**-14),
-    "float32": _Precision(2.0**-13, 2.0**-18, 2.0**-112),
-}
+_PRECISIONS = {name: _Precision(*each.precision) for name, each in TYPES.items() if each.precision}
 _PIECE = 1 << 20
 _TRIALS = 4
 # A few trials see only part of what rounding can do.
@@ -103,7 +99,9 @@ class Comparator:
 
     @property
     def _precision(self) -> _Precision:
-        return next(each for name, each in _PRECISIONS.items() if name in self.dtypes or name == "float32")
+        """That of the coarsest float in the segment."""
+        floats = ["float32", *(name for name in _PRECISIONS if name in self.dtypes)]
+        return _PRECISIONS[max(floats, key=lambda name: TYPES[name].epsilon)]
 
     def _close(self, actual: np.ndarray, expected: np.ndarray) -> bool:
         """The usual case, a piece at a time, so that it takes little memory."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilescout.graph.tensor import Graph, Tensor
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import BYTES, is_float, numpy_type
 
 
 def sample_inputs(
@@ -23,9 +23,9 @@ def sample_inputs(
             values = generator.choice(max(1, min(extents)), tensor.shape, replace=tensor.size > min(extents))
         elif _may_be_mask(name, tensor):
             values = np.ones(tensor.shape) if mild else _mask(tensor, generator)
-        elif "float" in tensor.dtype:
+        elif is_float(tensor.dtype):
             values = generator.uniform(0.25, 1, tensor.shape) if mild else generator.standard_normal(tensor.shape)
-        elif tensor.dtype in ("int8", "uint8"):
+        elif tensor.dtype in BYTES:
             values = generator.integers(1 if mild else 0, 256, tensor.shape)
         else:
             values = np.ones(tensor.shape) if mild else generator.integers(2, 6, tensor.shape)

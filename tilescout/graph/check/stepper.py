@@ -8,7 +8,7 @@ import numpy as np
 from tilescout.deploy.model import Model
 from tilescout.graph import algebra
 from tilescout.graph.tensor import Graph, Tensor
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import HALVES, numpy_type
 
 
 def holders(graph: Graph) -> dict[str, Tensor]:
@@ -71,7 +71,7 @@ class Stepper:
 
 def _only_rearranges(tensor: Tensor) -> bool:
     """An NPU's results are widened only where the CPU reads them."""
-    widens = tensor.op == "cast" and tensor.dtype == "float32" and tensor.inputs[0].dtype.endswith("float16")
+    widens = tensor.op == "cast" and tensor.dtype == "float32" and tensor.inputs[0].dtype in HALVES
     return widens or tensor.op == "reshape" or bool(algebra.layout_of(tensor))
 
 

@@ -13,12 +13,13 @@ from tilescout.graph.algebra import cast, reshape, widened
 from tilescout.graph.onnx.converters.relax import relax_converts, through_relax
 from tilescout.graph.onnx.definitions import definition_of, is_defined
 from tilescout.graph.onnx.inference import fits, infer_types, model_of
-from tilescout.graph.onnx.node import CONVERTERS, FLOATS, Declined, Node, axis_of
+from tilescout.graph.onnx.node import CONVERTERS, Declined, Node, axis_of
 from tilescout.graph.onnx.reader import OnnxFile, Shapes, dtype_of, onnx
 from tilescout.graph.tensor import Graph, Tensor, constant, filled
+from tilescout.ir.dtypes import BLOCK_FLOATS, FLOATS, TYPES
 from tilescout.ops.fields import MOST_ELEMENTS
 
-_TYPES = {*FLOATS, "float64", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+_TYPES = TYPES.keys() - BLOCK_FLOATS
 _NODES_LISTED = 5
 # Folding one would give every call the same draw.
 _RANDOM = ("Random", "Bernoulli")

@@ -6,8 +6,6 @@ from typing import Any
 
 from tilescout.graph.tensor import Graph, IndexGuard, Tensor
 
-FLOATS = ("float32", "float16", "bfloat16")
-
 
 class Declined(Exception):
     """A converter leaves this form of its operator to Relax's importer."""

@@ -7,8 +7,8 @@ import numpy as np
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.kernels import operands_of, revised
-from tilescout.graph.onnx.node import FLOATS
 from tilescout.graph.tensor import Tensor, constant, filled
+from tilescout.ir.dtypes import BYTES, FLOATS
 from tilescout.ops import Conv2d, Matmul, layers
 from tilescout.ops.contraction import Contraction
 
@@ -27,7 +27,7 @@ def absorbed(tensor: Tensor, side: int) -> Tensor | None:
     if isinstance(producer.attributes.get("layer"), layers.LayerNorm) and producer.shape == tensor.shape:
         return _into_layer_norm(producer, tensor.op, others)
     work = producer.attributes.get("work")
-    if not isinstance(work, Contraction) or work.act != "none" or work.out_dtype in ("int8", "uint8"):
+    if not isinstance(work, Contraction) or work.act != "none" or work.out_dtype in BYTES:
         return None
     if tensor.op == "reshape" and tensor.shape[-1:] == producer.shape[-1:]:
         return dataclasses.replace(producer, shape=tensor.shape)
@@ -49,7 +49,7 @@ def requantised(tensor: Tensor, side: int) -> Tensor | None:
     """Quantising the floats of an integer kernel is the kernel's own requantisation."""
     producer = tensor.inputs[0]
     work = producer.attributes.get("work")
-    if side or tensor.op != "quantise" or tensor.dtype not in ("int8", "uint8") or not isinstance(work, Contraction):
+    if side or tensor.op != "quantise" or tensor.dtype not in BYTES or not isinstance(work, Contraction):
         return None
     operands = operands_of(producer)
     step, zero = _by_channel(tensor.inputs[1], producer), tensor.inputs[2].scalar

@@ -7,6 +7,7 @@ from tilescout.errors import WorkloadError
 from tilescout.graph.algebra import cast
 from tilescout.graph.kernels import kernel, operands_of
 from tilescout.graph.tensor import Graph, Tensor
+from tilescout.ir.dtypes import HALVES
 from tilescout.ops import Workload
 from tilescout.search.space import Space
 
@@ -42,7 +43,7 @@ def _retyped(work: Workload) -> list[Workload]:
     if work.dtype != "float32":
         return [work]
     try:
-        return [work, work.replace(dtype="float16"), work.replace(dtype="bfloat16")]
+        return [work, *(work.replace(dtype=half) for half in HALVES)]
     except WorkloadError:
         return [work]
 

@@ -6,8 +6,8 @@ from tilescout.graph import algebra
 from tilescout.graph.algebra import apply
 from tilescout.graph.kernels import revised
 from tilescout.graph.onnx.converters.reductions import layer_norm
-from tilescout.graph.onnx.node import FLOATS
 from tilescout.graph.tensor import Tensor
+from tilescout.ir.dtypes import FLOATS
 from tilescout.ops import Matmul
 
 

@@ -10,6 +10,7 @@ from tilescout.graph.algebra import apply, cast, reshape, with_rank
 from tilescout.graph.kernels import integer_product, matmul, revised
 from tilescout.graph.onnx.converters.products import convolve
 from tilescout.graph.tensor import Tensor
+from tilescout.ir.dtypes import BYTES
 from tilescout.ops import Conv2d, Matmul
 from tilescout.ops.contraction import Contraction
 
@@ -48,7 +49,7 @@ def narrow_weights(tensor: Tensor) -> Tensor | None:
 
 def _dequantised(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     """The 8-bit tensor, the scale and the zero point that a float tensor was dequantised from."""
-    if tensor.op == "dequantise" and tensor.inputs[0].dtype in ("int8", "uint8"):
+    if tensor.op == "dequantise" and tensor.inputs[0].dtype in BYTES:
         return tensor.inputs[0], tensor.inputs[1], tensor.inputs[2]
     if tensor.op in ("reshape", "view") and (found := _dequantised(tensor.inputs[0])) and found[1].size == 1:
         x, shape = found[0], tensor.shape

@@ -164,6 +164,7 @@ class AttentionKernel:
 class _Consumer:
     def __init__(self, kernel: AttentionKernel) -> None:
         self.kernel, self.writer, self.blocking, self.work = kernel, kernel.writer, kernel.blocking, kernel.work
+        self.types = self.work.dtype, self.work.dtype
         self.cursors = {name: PipelineState(ring) for name, ring in kernel.rings.items()}
         self.scores = self.writer.registers("scores", self.blocking.keys // 2)
         self.weights = self.writer.registers("weights", self.blocking.keys // 4, "uint32")
@@ -235,7 +236,7 @@ class _Consumer:
         self.writer.evaluate(wgmma.fence())
         for feature in range(0, self.work.dim, wgmma.DEPTH):
             left, right = queries(self.kernel.team.group * wgmma.ROWS, feature), keys(0, feature)
-            self.writer.evaluate(wgmma.multiply(self.scores[:], left, right, self.work.dtype, int(feature > 0)))
+            self.writer.evaluate(wgmma.multiply(self.scores[:], left, right, *self.types, int(feature > 0)))
         self.writer.evaluate(wgmma.commit())
         return stage
 
@@ -245,7 +246,7 @@ class _Consumer:
         self.writer.evaluate(wgmma.fence([*self.mixed, *self.weights]))
         for key in range(0, self.blocking.keys, wgmma.DEPTH):
             weights = self.weights.run(key // 4, 4)
-            self.writer.evaluate(wgmma.multiply(self.mixed[:], weights, values(key, 0), self.work.dtype, 1))
+            self.writer.evaluate(wgmma.multiply(self.mixed[:], weights, values(key, 0), *self.types, 1))
         self.writer.evaluate(wgmma.commit())
 
     def _await_mix(self) -> None:

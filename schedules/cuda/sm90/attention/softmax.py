@@ -5,16 +5,16 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from tvm import tirx
 
 from tilescout.intrinsics import ptx
 from tilescout.intrinsics.ptx.arithmetic import LOG2_E, across_lanes, exp2, maximum, pack
 from tilescout.ir.builder import Index, Registers, select
+from tilescout.ir.dtypes import LOWEST_FLOAT32
 from tilescout.schedules.cuda.common.writer import KernelWriter
 
 # Finite, so that a row that has seen no key yet gives weights of 0 and not NaN.
-_LOWEST = float(np.finfo(np.float32).min)
+_LOWEST = LOWEST_FLOAT32
 # A lazy peak may trail the true one by this power of two: float16 holds weights up to 2**8 as well as those up to 1.
 _SLACK = 8.0
 # Independent chains of maxima and sums in each row, to cover an instruction's latency.

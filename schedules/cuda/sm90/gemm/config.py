@@ -9,7 +9,7 @@ from tilescout.errors import ScheduleError
 from tilescout.family import Ranges
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.ir.builder import ceil_div, round_up
-from tilescout.ir.expression import HALVES
+from tilescout.ir.dtypes import HALVES
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.fields import MOST_ELEMENTS
 from tilescout.schedules.cuda.common.gemm import Gemm

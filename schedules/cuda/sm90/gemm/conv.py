@@ -87,7 +87,7 @@ class _ConvolutionGemm(TmaGemm):
     def _weights(self, call: Call) -> TmaSource:
         shape = 1, self.n * taps(self._seen), self._seen.ic
         copy = relayout(call, GemmOperand("weight", self._in_weight), shape, self.k // taps(self._seen))
-        return Matrices(copy.memory, self.work.dtype, 1, self.n, self.k)
+        return Matrices(copy.memory, self.work.weight_dtype, 1, self.n, self.k)
 
     def _in_x(self, _: KernelWriter, group: Index, pixel: Index, channel: Index) -> tuple[Index, Any]:
         if not self._folds:

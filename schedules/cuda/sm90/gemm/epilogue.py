@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.intrinsics.ptx.arithmetic import unpack
 from tilescout.ir.builder import Index, Registers
-from tilescout.ir.expression import HALVES
+from tilescout.ir.dtypes import HALVES
 from tilescout.ir.vectors import Expression
 from tilescout.ops.epilogue import EpilogueOperand
 from tilescout.schedules.cuda.common.epilogue import apply_epilogue

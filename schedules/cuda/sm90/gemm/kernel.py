@@ -102,7 +102,7 @@ class GemmKernel:
 
     def _mainloop(self, state: PipelineState, slabs: list[Registers], first_row: Index) -> Index:
         """Leaves the last k tile's wgmmas running, and gives their stage."""
-        writer, previous = self.writer, self.writer.variable("previous", 0)
+        writer, work, previous = self.writer, self.gemm.work, self.writer.variable("previous", 0)
         for k_tile in writer.loop("k_tile", self.k_stop, self.k_start):
             stage = state.wait_and_advance()
             a_at, b_at = self.a.descriptors(stage), self.b.descriptors(stage, self.gemm.n_major_b)
@@ -111,7 +111,7 @@ class GemmKernel:
                 b, add = b_at(*self._in_b(k, 0)), 1 if k else k_tile - self.k_start
                 for number, slab in enumerate(slabs):
                     a = a_at(first_row + number * wgmma.ROWS, k)
-                    writer.evaluate(wgmma.multiply(slab[:], a, b, self.gemm.work.dtype, add))
+                    writer.evaluate(wgmma.multiply(slab[:], a, b, work.dtype, work.weight_dtype, add))
             writer.evaluate(wgmma.commit())
             # The tensor cores always have this stage's wgmmas queued while the one before is released.
             writer.evaluate(wgmma.wait(1))

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilescout import tables
-from tilescout.backends.npu.keys import BLOCK_FLOATS, LONGEST_SIDE, SHORTEST_SIDE, STREAMED, Unit
+from tilescout.backends.npu.keys import LONGEST_SIDE, SHORTEST_SIDE, STREAMED, Unit
 from tilescout.backends.npu.model.reader import read
 from tilescout.backends.npu.model.tasks import CoreProgram
 from tilescout.backends.npu.model.timing import figures
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import Error, suggest
 from tilescout.ir.builder import ceil_div
+from tilescout.ir.dtypes import BLOCK_FLOATS
 from tilescout.ops import Matmul
 from tilescout.schedules.npu.blocking import NpuBlocking, tiles_of
 from tilescout.schedules.npu.matmul import Blocked

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tilescout.backends.npu.keys import ELEMENT_BYTES, STREAMED
+from tilescout.backends.npu.keys import STREAMED
 from tilescout.backends.npu.model.statements import NpuStatement, extent, statements
 from tilescout.backends.npu.model.tasks import (
     CircularBuffer,
@@ -20,7 +20,7 @@ from tilescout.backends.npu.model.tasks import (
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics import npu
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import TYPES, numpy_type
 from tilescout.ir.loops import BufferAccess, Loop
 from tilescout.ops import Workload
 
@@ -96,7 +96,7 @@ class _TaskReader:
             # The format does not apply to a bias or a scale that a store reads.
             moved = user.write.buffer.same_as(buffer) or user.write.buffer.ty.storage_scope in _MEMORIES
             if npu.FORMAT in user.annotations and moved:
-                return ELEMENT_BYTES[str(user.annotations[npu.FORMAT])]
+                return TYPES[str(user.annotations[npu.FORMAT])].bytes
         return numpy_type(str(buffer.ty.dtype.dtype)).itemsize
 
     def _tasks(self, statement: NpuStatement, cores: int) -> Iterator[Task]:
@@ -175,7 +175,7 @@ class _TaskReader:
             total=round(statement.iterations(statement.loops)),
             streamed=streamed,
             folds=folds,
-            operand_bytes=(moving.elements + stationary.elements / max(height, width)) * ELEMENT_BYTES[unit.dtype],
+            operand_bytes=(moving.elements + stationary.elements / max(height, width)) * TYPES[unit.dtype].bytes,
             drained_bytes=in_l1 * c.elements * self._target.sum_bytes / k_calls,
             held_bytes=in_l1 * height * width * c.elements * self._target.sum_bytes,
             waves=core_waves * extent(shared - along["k"]),

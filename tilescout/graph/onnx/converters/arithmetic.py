@@ -5,9 +5,10 @@ import math
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import along, apply, cast
-from tilescout.graph.onnx.node import FLOATS, Node, converts
+from tilescout.graph.onnx.node import Node, converts
 from tilescout.graph.onnx.reader import dtype_of
 from tilescout.graph.tensor import Tensor
+from tilescout.ir.dtypes import FLOATS, is_float, is_integer
 
 _PLAIN = {
     "Sub": "subtract",
@@ -43,7 +44,7 @@ def _shrink(node: Node) -> Tensor:
 
 
 def _as_float(x: Tensor, dtype: str) -> Tensor:
-    return x if "float" in x.dtype else cast(x, dtype)
+    return x if is_float(x.dtype) else cast(x, dtype)
 
 
 @converts(*_REPEATED)
@@ -72,7 +73,7 @@ def _xor(node: Node) -> Tensor:
 def _sign(node: Node) -> Tensor:
     x = node[0]
     rest = x if x.dtype.startswith("u") else apply("where", apply("less", x, 0), -1, x)
-    return apply("minimum", apply("ceil", rest) if "float" in x.dtype else rest, 1)
+    return apply("minimum", apply("ceil", rest) if is_float(x.dtype) else rest, 1)
 
 
 @converts("Greater", "GreaterOrEqual")
@@ -116,12 +117,12 @@ def _power(node: Node) -> Tensor:
     x, exponent = node.inputs
     if exponent.scalar in (2, 3, 4) and exponent.rank <= x.rank:
         return functools.reduce(functools.partial(apply, "multiply"), [x] * int(exponent.scalar))
-    whole = "int" in exponent.dtype or float(exponent.scalar or 0.5).is_integer()
-    if "int" in x.dtype and whole:
+    whole = is_integer(exponent.dtype) or float(exponent.scalar or 0.5).is_integer()
+    if is_integer(x.dtype) and whole:
         working = x.dtype if x.dtype == exponent.dtype else "int64"
     else:
         # float32 would round a large whole exponent, and with it the sign of a negative base's power.
-        narrow = "float" in exponent.dtype or abs(exponent.scalar or math.inf) <= 2**24
+        narrow = is_float(exponent.dtype) or abs(exponent.scalar or math.inf) <= 2**24
         working = "float32" if narrow and x.dtype in FLOATS and exponent.dtype != "float64" else "float64"
     return cast(apply("power", cast(x, working), cast(exponent, working)), x.dtype)
 

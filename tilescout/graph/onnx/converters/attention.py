@@ -8,8 +8,9 @@ from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, broadcast, cast, reshape, transpose
 from tilescout.graph.kernels import kernel, matmul
 from tilescout.graph.onnx.converters.reductions import softmax
-from tilescout.graph.onnx.node import FLOATS, Node, converts
+from tilescout.graph.onnx.node import Node, converts
 from tilescout.graph.tensor import Tensor, constant, filled
+from tilescout.ir.dtypes import FLOATS
 from tilescout.ops import Attention
 
 # Between [batch, heads, length, dim] and [batch, length, heads, dim].

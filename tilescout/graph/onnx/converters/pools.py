@@ -8,6 +8,7 @@ from tilescout.graph.algebra import apply, cast, channels_first, channels_last, 
 from tilescout.graph.onnx.converters.products import Window
 from tilescout.graph.onnx.node import Node, converts
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
+from tilescout.ir.dtypes import is_integer
 from tilescout.ops import layers
 
 
@@ -22,7 +23,7 @@ def _pool(node: Node) -> Tensor:
     image = cast(channels_last(x), "float64" if x.dtype == "float64" else "float32")
     if node.op == "MaxPool":
         result = _pooled("max", image, window, out_size)
-        if "int" in x.dtype and not _taps_inside(window, out_size, False).data.all():
+        if is_integer(x.dtype) and not _taps_inside(window, out_size, False).data.all():
             # A window of nothing but padding gives -inf.
             result = apply("maximum", result, np.iinfo(x.dtype).min)
     elif node.op == "AveragePool":

@@ -9,8 +9,9 @@ import numpy as np
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, channels_first, channels_last
 from tilescout.graph.kernels import kernel, matmul, with_vectors
-from tilescout.graph.onnx.node import FLOATS, Node, converts, require
+from tilescout.graph.onnx.node import Node, converts, require
 from tilescout.graph.tensor import Shape, Tensor, filled
+from tilescout.ir.dtypes import FLOATS
 from tilescout.ops import Conv2d, Conv2dTranspose
 
 

@@ -13,19 +13,20 @@ from tilescout.graph.algebra import along, apply, cast, reduce, reshape, widened
 from tilescout.graph.onnx.converters.arithmetic import is_nan
 from tilescout.graph.onnx.node import Node, axis_of, converts
 from tilescout.graph.tensor import Tensor, constant, filled
+from tilescout.ir.dtypes import TYPES, is_float
 from tilescout.ops import layers
 
 Axes = Sequence[int]
 
 
 def _floats(x: Tensor) -> Tensor:
-    return widened(x) if "float" in x.dtype else cast(x, "float64")
+    return widened(x) if is_float(x.dtype) else cast(x, "float64")
 
 
 def _extreme(kind: str, x: Tensor, axes: Axes) -> Tensor:
     result = reduce(kind, widened(x), axes)
     # Of no elements it is the limit of x's own type.
-    return result if x.size else filled(result.shape, algebra.limits_of(x.dtype)[kind == "min"], x.dtype)
+    return result if x.size else filled(result.shape, TYPES[x.dtype].limits[kind == "min"], x.dtype)
 
 
 def _mean(x: Tensor, axes: Axes) -> Tensor:
@@ -89,7 +90,7 @@ def _place_of(kind: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
         raise ValueError(f"an empty axis has no {kind}imum")
     x = widened(x)
     found = apply("equal", x, reduce(kind, x, [axis]))
-    found = apply("or", found, is_nan(x)) if "float" in x.dtype else found
+    found = apply("or", found, is_nan(x)) if is_float(x.dtype) else found
     places = apply("where", found, algebra.positions(x.shape, axis, "int32"), 0 if last else x.shape[axis])
     return reduce("max" if last else "min", places, [axis])
 

@@ -11,9 +11,10 @@ from typing import Any
 
 from tilescout.graph.algebra import cast, reshape
 from tilescout.graph.onnx.inference import TensorType, fits, infer_types, model_of
-from tilescout.graph.onnx.node import FLOATS, Node
+from tilescout.graph.onnx.node import Node
 from tilescout.graph.onnx.reader import onnx
 from tilescout.graph.tensor import Tensor, constant, filled
+from tilescout.ir.dtypes import FLOATS
 
 # One float32 accumulator stays within about 2e-5 of a sum this long.
 _LONGEST_FLOAT32_SUM = 2048

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.graph.algebra import along, apply, cast, limits_of
+from tilescout.graph.algebra import along, apply, cast
 from tilescout.graph.onnx.converters.indexing import gather
-from tilescout.graph.onnx.node import FLOATS, Node, axis_of, converts
+from tilescout.graph.onnx.node import Node, axis_of, converts
 from tilescout.graph.tensor import Tensor, constant
+from tilescout.ir.dtypes import FLOATS, TYPES, is_integer
 
 # Where output pixel x lies in the input, from the two sizes and the scale, which is up / down. With whole numbers
 # only the last division rounds, so a place that is exactly on a pixel, or halfway between two, comes out so.
@@ -41,7 +42,7 @@ def _resize(node: Node) -> Tensor:
     scales = sizes or node.numbers(1 if early else 2, "scales")
     nearest = node.get("mode", "nearest") == "nearest"
     # float32 does not hold every 32-bit integer.
-    working = "float32" if x.dtype in FLOATS or x.dtype.endswith(("int8", "int16")) else "float64"
+    working = "float32" if x.dtype in FLOATS or (is_integer(x.dtype) and TYPES[x.dtype].bits <= 16) else "float64"
     for axis, up in zip(axes, scales, strict=True):
         old = x.shape[axis]
         new, down = (up, old) if sizes else (math.floor(np.float32(old) * np.float32(up)), 1)
@@ -62,9 +63,9 @@ def _resize(node: Node) -> Tensor:
 
 def _saturated(x: Tensor, dtype: str) -> Tensor:
     """An integer image is rounded, and stops at its type's limits where a cubic overshoots."""
-    if x.dtype == dtype or "int" not in dtype:
+    if x.dtype == dtype or not is_integer(dtype):
         return cast(x, dtype)
-    lowest, highest = limits_of(dtype)
+    lowest, highest = TYPES[dtype].limits
     # As a float, the greatest 64-bit integer rounds up and out of range.
     highest = highest if float(highest) == highest else math.nextafter(highest, 0)
     return cast(apply("minimum", apply("maximum", apply("round", x), lowest), highest), dtype)

@@ -8,9 +8,10 @@ import numpy as np
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.onnx.converters.indexing import gather
-from tilescout.graph.onnx.node import FLOATS, Node, axis_of, converts
+from tilescout.graph.onnx.node import Node, axis_of, converts
 from tilescout.graph.onnx.reader import dtype_of
 from tilescout.graph.tensor import Tensor, constant, filled
+from tilescout.ir.dtypes import FLOATS
 
 
 @converts("Identity")
