@@ -43,6 +43,13 @@ def test_equal_workloads_are_counted_once():
     assert sorted(counts.values()) == [1, 1, 1, 3]
 
 
+def test_tuning_a_model_can_rule_winograd_out(cli, tmp_path):
+    proto = model("(float[1, 16, 8, 8] x) => (float[] y)", "y = Conv(x, w)", w=normal(16, 16, 3, 3))
+    onnx.save(proto, tmp_path / "conv.onnx")
+    [result] = cli("tune", "conv.onnx", "--no-winograd", "--trials", 1, "--threads", 1, "--json").json
+    assert ts.workload(result["workload"]).algo == "no_winograd"
+
+
 def test_images_stay_channels_last_and_batch_norm_folds():
     compiled = agrees(*classifier())
     assert operators(compiled) == ["copy", "conv2d", "max_pool", "conv2d", "concat", "mean", "matmul", "softmax"]
