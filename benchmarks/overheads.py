@@ -19,6 +19,7 @@ import tilescout as ts
 from tilescout.measure import timing
 
 LAYER = "matmul:m=128,n=1536,k=384,const_b=1,bias=1,act=gelu"
+WITHOUT_SHIPPED_RECORDS = str(Path(__file__).with_name("empty_log.py"))
 LOAD = """
 import sys, time
 import numpy, tvm_ffi
@@ -32,7 +33,7 @@ print(time.perf_counter() - start)
 def watch_tuning(work: str, logs: Path) -> tuple[float, int]:
     """Seconds from the command's start to its first record, and the peak memory of all its processes."""
     started, peak = time.time(), 0
-    command = [sys.executable, "-m", "tilescout", "tune", work, "--seconds", "12", "--logs", str(logs)]
+    command = [sys.executable, WITHOUT_SHIPPED_RECORDS, "tune", work, "--seconds", "12", "--logs", str(logs)]
     job = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while job.poll() is None:
         with suppress(psutil.Error):  # a compiler may have ended
