@@ -18,6 +18,7 @@ from tilescout.graph.onnx.converters import resize
 from tilescout.graph.onnx.node import CONVERTERS
 from tilescout.graph.passes import attention as attention_pass
 from tilescout.graph.passes import epilogues
+from tilescout.graph.tensor import constant
 
 
 def compiled(example, target="cpu", **options):
@@ -188,3 +189,23 @@ def test_an_uneven_ratio_excuses_only_the_pixels_at_an_edge(ratio, operands, mon
     monkeypatch.setitem(resize._ROUNDINGS, "round_prefer_floor", np.floor)
     with pytest.raises(ts.BuildError, match="the Resize node y is wrong"):
         ts.compile(proto)
+
+
+def test_a_fault_that_only_left_padding_shows(monkeypatch):
+    right, first = attention_pass._combined_mask, np.arange(8) == 0
+    monkeypatch.setattr(attention_pass, "_combined_mask", lambda *given: apply("or", right(*given), constant(first)))
+    body = "s = MatMul(q, k) h = Where(mask, s, hidden) p = Softmax(h) y = MatMul(p, v)"
+    signature = "(float[8, 4] q, float[4, 8] k, float[8, 4] v, bool[1, 8] mask) => (float[8, 4] y)"
+    with pytest.raises(ts.BuildError, match="first layer that differs"):
+        ts.compile(model(signature, body, hidden=-np.inf), threads=1)
+
+
+def test_a_causal_row_that_left_padding_blinds_raises_no_alarm():
+    signature = "(float[1, 2, 8, 4] x, bool[1, 1, 1, 8] mask) => (float[1, 2, 8, 4] y)"
+    proto = model(signature, "y = Attention<is_causal=1>(x, x, x, mask)", 23)
+    assert ts.compile(proto, threads=1).checked.startswith("every layer")
+
+
+def test_the_mean_of_no_integers_raises_no_alarm():
+    proto = model("(int32[2, 0] x) => (int32[2, 1] y)", "y = ReduceMean<axes=[1]>(x)")
+    assert ts.compile(proto)(np.zeros((2, 0), np.int32))["y"].tolist() == [[0], [0]]

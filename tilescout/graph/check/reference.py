@@ -142,7 +142,11 @@ def _anonymous(node: Any, given: Mapping[str, np.ndarray]) -> tuple[Any, Arrays]
     single.ClearField("metadata_props")
     single.input[:] = [name and f"x{number}" for number, name in enumerate(node.input)]
     single.output[:] = [name and f"y{number}" for number, name in enumerate(node.output)]
-    return single, {new: given[old] for new, old in zip(single.input, node.input, strict=True) if old}
+    feeds = {new: given[old] for new, old in zip(single.input, node.input, strict=True) if old}
+    if node.op_type == "Attention" and not node.domain and "x3" in feeds:
+        # ONNX Runtime refuses a mask that the queries share, and the evaluator takes its one row for the first query.
+        feeds["x3"] = np.broadcast_to(feeds["x3"], np.broadcast_shapes(feeds["x3"].shape, (feeds["x0"].shape[-2], 1)))
+    return single, feeds
 
 
 def _make_unsigned(node: Any, feeds: Arrays) -> bool:

@@ -59,7 +59,7 @@ class Comparator:
     dtypes: Collection[str]
 
     def wrong(self, actual: np.ndarray) -> np.ndarray:
-        """The elements that rounding does not explain. Where the reference has NaN, anything goes."""
+        """The elements that rounding does not explain. Where a reference has NaN, anything goes."""
         expected = self.segment.values[self.segment.name]
         if self._close(actual.reshape(-1), expected.reshape(-1)):
             return np.zeros((), bool)
@@ -72,7 +72,7 @@ class Comparator:
         # ONNX Runtime has faults and long float32 sums of its own.
         with contextlib.suppress(NoReference):
             if wrong.any() and (second := self.segment.rerun(self.reference.run_precisely)).shape == actual.shape:
-                wrong = wrong & (_distance(actual, second) > self._precision.allowed(second))
+                wrong = wrong & (_distance(actual, second) > self._precision.allowed(second)) & (second == second)
         return wrong
 
     def undefined(self, wrong: np.ndarray) -> str | None:
@@ -86,6 +86,8 @@ class Comparator:
                 return "the sample inputs lead to NaN or infinity"
             if node.op_type in ("Div", "Mod") and not is_float(inputs[1]) and not inputs[1].all():
                 return "the sample inputs lead to an integer division by zero"
+            if node.op_type == "ReduceMean" and not is_float(inputs[0]) and not inputs[0].size:
+                return "the mean of no integers is undefined"
             if node.op_type.startswith("Cast") and not _fits(inputs[0], values[node.output[0]].dtype):
                 return "the sample inputs lead to a cast out of range"
             if fault := _fault_of_references(node, inputs, self.reference.file.opsets.get("", 1)):

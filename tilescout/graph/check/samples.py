@@ -40,8 +40,10 @@ def _may_be_mask(name: str, tensor: Tensor) -> bool:
 
 
 def _mask(tensor: Tensor, generator: np.random.Generator) -> np.ndarray:
-    """The first key stays visible, so that a causal row sees something, and the last is hidden."""
+    """Random holes. The last row is padded on the right and, if it is long enough, on the left too."""
     visible = np.atleast_1d(generator.random(tensor.shape) < 0.7)
     visible.flat[-1:] = False
     visible[..., :1] = True
+    if visible.size and visible.shape[-1] > 2:
+        visible.reshape(-1, visible.shape[-1])[-1, :2] = False, True
     return visible.reshape(tensor.shape)
