@@ -39,6 +39,22 @@ def test_an_integer_gets_its_widest_safe_range(element, dtype, lowest, highest):
     assert "elements against" in ts.build(work, threads=1).checked
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda a, b: a * 4, lambda t, a: t // 2),
+        (lambda a, b: a + b, lambda t, a: (t > a).astype("int32")),
+        (lambda a, b: a * 3 + b, lambda t, a: t % 3),
+    ],
+    ids=["quotient", "comparison", "remainder"],
+)
+def test_an_overflow_that_the_compiler_assumes_away_is_no_alarm(first, second):
+    a, b = (te.placeholder((64,), "int32", name) for name in "ab")
+    between = te.compute((64,), lambda i: first(a[i], b[i]))
+    kernel = ts.build([a, b, te.compute((64,), lambda i: second(between[i], a[i]))], threads=1)
+    assert "wide integers" in kernel.checked
+
+
 def test_an_index_is_followed_through_an_intermediate():
     table, numbers = te.placeholder((50,), name="table"), te.placeholder((64,), "int32", "numbers")
     places = te.compute((64,), lambda i: 49 - numbers[i])

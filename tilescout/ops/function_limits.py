@@ -16,6 +16,8 @@ _STOP = "tilescout.outside_limits"
 # These amplify an argument's rounding, so two right schedules disagree on a large one.
 _SENSITIVE = ("exp", "exp2", "exp10", "sin", "cos", "tan", "sinh", "cosh")
 _MOST_ARGUMENT = 16
+# The larger a float, the more often its own rounding changes the integer that it is cast to.
+_MOST_CAST = 256
 
 
 @tvm_ffi.register_global_func(_STOP, override=True)
@@ -34,14 +36,10 @@ def limited(function: Any, most_steps: int, portable: bool) -> Any:
     def require(value: Any, holds: Any) -> Any:
         if not from_data(value) or value.ty.dtype.lanes > 1:
             return value
-        return tirx.if_then_else(holds(value), value, tirx.Cast(str(value.ty.dtype), tirx.call_packed(_STOP)))
+        return _or_stop(value, holds(value))
 
     def within(value: Any, lowest: Any, highest: Any) -> Any:
-        def holds(number: Any) -> Any:
-            wide = tirx.Cast("float64", number)
-            return tirx.all(wide >= tirx.const(lowest, "float64"), wide <= tirx.const(highest, "float64"))
-
-        return require(value, holds)
+        return require(value, lambda number: _between(tirx.Cast("float64", number), lowest, highest))
 
     def inside(buffer: Any, indices: Any) -> list[Any]:
         sizes = (int(size) if isinstance(size, tirx.IntImm) else most_steps for size in buffer.ty.shape)
@@ -65,8 +63,17 @@ def limited(function: Any, most_steps: int, portable: bool) -> Any:
     def cast(node: Any) -> Any:
         if not _is_integer(node) or not is_float(str(node.value.ty.dtype)):
             return node
-        limits = np.iinfo(str(node.ty.dtype).partition("x")[0])
-        return tirx.Cast(str(node.ty.dtype), within(node.value, float(limits.min), float(limits.max)))
+        lowest, highest = _limits(node)
+        return tirx.Cast(str(node.ty.dtype), within(node.value, max(lowest, -_MOST_CAST), min(highest, _MOST_CAST)))
+
+    def arithmetic(node: Any) -> Any:
+        """TVM and LLVM simplify on the assumption that a signed integer does not overflow."""
+        if not str(node.ty.dtype).startswith("int") or node.ty.dtype.lanes > 1 or not from_data(node):
+            return node
+        a, b = (tirx.Var(name, str(node.ty.dtype)) for name in "ab")
+        exact, (lowest, highest) = type(node)(tirx.Cast("float64", a), tirx.Cast("float64", b)), _limits(node)
+        checked = _or_stop(type(node)(a, b), _between(exact, lowest, highest))
+        return tirx.Let(a, node.a, tirx.Let(b, node.b, checked))
 
     def call(node: Any) -> Any:
         name = getattr(node.op, "name", "").rpartition(".")[2]
@@ -82,7 +89,7 @@ def limited(function: Any, most_steps: int, portable: bool) -> Any:
     ]
     if portable:
         shifts = (tirx.LShift, tirx.RShift), lambda node: type(node)(node.a, within(node.b, 0, node.ty.dtype.bits - 1))
-        rewrites += [shifts, (tirx.Cast, cast), (tvm.ir.Call, call)]
+        rewrites += [shifts, (tirx.Cast, cast), (tvm.ir.Call, call), ((tirx.Add, tirx.Sub, tirx.Mul), arithmetic)]
     return function.with_body(tvm_ffi.structural_map(function.body, rewrites))
 
 
@@ -98,6 +105,19 @@ def nodes_of(root: Any, kind: type, read: Any = lambda node: node) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (kind, lambda node: found.append(read(node))))
     return found
+
+
+def _or_stop(value: Any, holds: Any) -> Any:
+    return tirx.if_then_else(holds, value, tirx.Cast(str(value.ty.dtype), tirx.call_packed(_STOP)))
+
+
+def _between(wide: Any, lowest: float, highest: float) -> Any:
+    return tirx.all(wide >= tirx.const(lowest, "float64"), wide <= tirx.const(highest, "float64"))
+
+
+def _limits(node: Any) -> tuple[float, float]:
+    limits = np.iinfo(str(node.ty.dtype).partition("x")[0])
+    return float(limits.min), float(limits.max)
 
 
 def _is_integer(node: Any) -> bool:
