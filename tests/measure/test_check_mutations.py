@@ -31,6 +31,16 @@ def test_build_rejects(fault):
         ts.build(text, CPU, family="wrong")
 
 
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [("dtype=bfloat16", "through float16"), ("dtype=int8,out_dtype=int8", "first tile")],
+)
+def test_build_rejects_a_large_kernel(text, fault):
+    wrong_families.register("matmul", fault)
+    with pytest.raises(ts.BuildError, match=r"with (large sums|clipping)"):
+        ts.build(f"matmul:m=1100,n=2000,k=4,{text}", CPU, family="wrong")
+
+
 @pytest.mark.parametrize("text", WORKLOADS)
 def test_tune_rejects_every_fault_and_keeps_the_right_program(text, monkeypatch):
     # Starting a runner again after each wrong kernel would take most of the time, and these stay within the guards.

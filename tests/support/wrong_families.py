@@ -36,6 +36,10 @@ WRONG = {
     "no maximum": (f"{_HEAD},q_len=4,kv_len=32", "with large scores"),
     "one key ahead": (f"{_HEAD},q_len=4,kv_len=8192,causal=1,dtype=bfloat16", "are wrong"),
     "one key behind": (f"{_HEAD},q_len=4,kv_len=8192,causal=1,dtype=bfloat16", "are wrong"),
+    "maximum from zero": (f"{_HEAD},q_len=4,kv_len=32", "with low scores"),
+    "finite fill": (f"{_HEAD},q_len=2,kv_len=32,mask=1", "with low scores"),
+    "empty row": (f"{_HEAD},q_len=2,kv_len=32,mask=1", "with no visible key"),
+    "whole page": (f"{_HEAD},q_len=1,kv_len=16,page=8", "with short lengths"),
     "mask": (f"{_HEAD},q_len=2,kv_len=32,mask=1", "are wrong"),
     "added mask": (f"{_HEAD},q_len=2,kv_len=32,mask=1", "with hidden keys"),
     "table": (f"{_HEAD},q_len=1,kv_len=16,page=8", "are wrong"),
@@ -113,7 +117,13 @@ def _matmul(work, fault, a, b, bias=None, scale=None):
             x = x.astype("float64") * scale[j].astype("float64")
             x = (tirx.floor(x + 0.5) if fault == "ties away" else tirx.nearbyint(x)).astype("int64")
             x = x if fault in ("wraps", "no lower clip") else tirx.max(x, 0 if fault == "late relu" else -128)
-            x = x if fault == "wraps" else tirx.min(x, 127)
+            x = (
+                x
+                if fault == "wraps"
+                else tirx.Select(j < 16, x, tirx.min(x, 127))
+                if fault == "first tile"
+                else tirx.min(x, 127)
+            )
         return x.astype(work.out_dtype)
 
     return te.compute(work.output.shape, finish)
@@ -122,7 +132,9 @@ def _matmul(work, fault, a, b, bias=None, scale=None):
 def _attention(work, fault, q, k, v, mask=None, lengths=None, table=None):
     length = lengths[0] if work.lengths and fault != "lengths" else work.kv_len
     length = tirx.max(length, 1) if fault == "empty sequence" else length
-    hidden = tirx.const(-math.inf, "float32")
+    length = tirx.Select(length == work.page, length - 1, length) if fault == "whole page" else length
+    hidden = tirx.const(-1e4 if fault == "finite fill" else -math.inf, "float32")
+    least_peak, least_total = 0.0 if fault == "maximum from zero" else -1e30, 0.0 if fault == "empty row" else 1e-30
 
     def cached(cache, key, feature):
         page = (key // work.page if fault == "table" else table[0, key // work.page]) if work.page else 0
@@ -144,12 +156,12 @@ def _attention(work, fault, q, k, v, mask=None, lengths=None, table=None):
     masked = te.compute(shape, hide)
     peak = te.compute(shape[:1], lambda i: te.max(masked[i, first], first))
     weights = te.compute(
-        shape, lambda i, j: tirx.exp(masked[i, j] - (0 if fault == "no maximum" else tirx.max(peak[i], -1e30)))
+        shape, lambda i, j: tirx.exp(masked[i, j] - (0 if fault == "no maximum" else tirx.max(peak[i], least_peak)))
     )
     total = te.compute(shape[:1], lambda i: te.sum(weights[i, second], second))
     mixed = te.compute((work.q_len, work.v_dim), lambda i, d: te.sum(weights[i, third] * cached(v, third, d), third))
     return te.compute(
-        work.output.shape, lambda b, h, i, d: (mixed[i, d] / tirx.max(total[i], 1e-30)).astype(work.out_dtype)
+        work.output.shape, lambda b, h, i, d: (mixed[i, d] / tirx.max(total[i], least_total)).astype(work.out_dtype)
     )
 
 

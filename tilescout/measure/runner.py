@@ -160,7 +160,7 @@ class Runner(ABC):
         if problem:
             return Verdict(verdict.checked, verdict.error, problem)
         names = ", ".join(dict.fromkeys(case.name for case in self.edge_cases))
-        where = " in a corner" if any(case.place is not ... for case in self.edge_cases) else ""
+        where = " in the corners" if any(case.place is not ... for case in self.edge_cases) else ""
         cases = f", and{where}: {names}" if names else ""
         return Verdict(f"{verdict.checked}; {FULLY_CHECKED}{cases}", verdict.error)
 

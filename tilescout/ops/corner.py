@@ -1,4 +1,4 @@
-"""The last corner of a large workload's output, as a workload of its own whose reference is quick."""
+"""The corners of a large workload's output, as a workload of its own whose reference is quick."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ Subproblem = tuple[Workload, dict[str, Any]]
 
 # Up to these sizes, a run and its reference take a few milliseconds.
 _SMALL_FLOPS, _SMALL_BYTES = 2**26, 2**21
-_ROWS, _COLUMNS, _CHANNELS, _SEQUENCES = 64, 128, 16, 3
+_ROWS, _COLUMNS, _CHANNELS, _SEQUENCES = 64, 128, 16, 4
 
 
 def is_small(work: Workload) -> bool:
@@ -32,39 +32,53 @@ def corner_of(work: Workload) -> Subproblem:
     return _attention(work) if isinstance(work, Attention) else (work, {})
 
 
+def _ends(size: int, count: int, block: int = 1) -> np.ndarray:
+    """About `count` indices from both ends, since a kernel has other code for its whole tiles than for its last."""
+    tail = max(0, size - (count + 1) // 2) // block * block
+    return np.r_[: min(count // 2, tail), tail:size]
+
+
+def _crossed(part: tuple[Any, ...]) -> tuple[Any, ...]:
+    """NumPy would pair the rows with the columns."""
+    return (*part[:-2], *np.ix_(*part[-2:])) if sum(isinstance(each, np.ndarray) for each in part) == 2 else part
+
+
 def _matmul(work: Matmul) -> Subproblem:
     # Block floats share an exponent among sixteen columns.
-    top, left = max(0, work.m - _ROWS), max(0, work.n - _COLUMNS) // 16 * 16
-    batch, rows, columns, terms = () if work.batch is None else (np.s_[-1:],), np.s_[top:], np.s_[left:], np.s_[:]
+    rows, columns = _ends(work.m, _ROWS), _ends(work.n, _COLUMNS, 16)
+    batch, terms = () if work.batch is None else (np.s_[-1:],), np.s_[:]
     places = {
         "a": (*batch, rows),
         "b": (*batch, columns, terms) if work.trans_b else (*batch, terms, columns),
-        **work.epilogue.parts((*batch, rows, columns)),
+        **{name: _crossed(part) for name, part in work.epilogue.parts((*batch, rows, columns)).items()},
     }
-    return work.replace(batch=work.batch and 1, m=work.m - top, n=work.n - left), places
+    return work.replace(batch=work.batch and 1, m=len(rows), n=len(columns)), places
 
 
 def _convolution(work: Convolution) -> Subproblem:
-    """The last output channels of the last image, in whole groups if there are several."""
-    groups = min(work.groups, max(1, _CHANNELS // work.group_oc))
-    ic, oc = groups * work.group_ic, min(work.oc, _CHANNELS) if work.groups == 1 else groups * work.group_oc
+    """The first and last output channels of the last image, in whole groups if there are several."""
+    groups = _ends(work.groups, max(1, _CHANNELS // work.group_oc))
+    members = _ends(work.oc, _CHANNELS) if work.groups == 1 else np.arange(work.group_oc)
+    ic = np.add.outer(groups * work.group_ic, np.arange(work.group_ic)).ravel()
+    oc = np.add.outer(groups * work.group_oc, members).ravel()
     image, whole = np.s_[-1:], np.s_[:]
     places = {
-        "x": work.in_layout(image, np.s_[-ic:], whole, whole),
-        "weight": np.s_[-oc:] if isinstance(work, Conv2d) else np.s_[-ic:, -(oc // groups) :],
-        **work.epilogue.parts(work.in_layout(image, np.s_[-oc:], whole, whole)),
+        "x": work.in_layout(image, ic, whole, whole),
+        "weight": oc if isinstance(work, Conv2d) else np.ix_(ic, members),
+        **work.epilogue.parts(work.in_layout(image, oc, whole, whole)),
     }
-    return work.replace(n=1, ic=ic, oc=oc, groups=groups), places
+    return work.replace(n=1, ic=len(ic), oc=len(oc), groups=len(groups)), places
 
 
 def _attention(work: Attention) -> Subproblem:
-    """The last queries of the last head of the last sequences. A causal mask counts from the end, so it holds."""
-    batch, q_len = min(work.batch, _SEQUENCES), min(work.q_len, _ROWS)
-    sequences, head, rows, whole = np.s_[-batch:], np.s_[-1:], np.s_[-q_len:], np.s_[:]
+    """The last queries, where a causal mask counts from, of the last head of the first and last sequences."""
+    # The first sequences between them have every short length of the edge cases.
+    sequences, q_len = np.unique([*range(min(work.batch, _SEQUENCES)), work.batch - 1]), min(work.q_len, _ROWS)
+    head, rows, whole = np.s_[-1:], np.s_[-q_len:], np.s_[:]
     places = {
         **dict.fromkeys(("q", "out"), work.in_layout(sequences, head, rows, whole)),
         **dict.fromkeys("kv", work.in_layout(whole if work.page else sequences, head, whole, whole)),
         **dict.fromkeys(("lengths", "table"), sequences),
         "mask": (sequences, whole, rows),
     }
-    return work.replace(batch=batch, heads=1, kv_heads=1, q_len=q_len, pages=work.pages), places
+    return work.replace(batch=len(sequences), heads=1, kv_heads=1, q_len=q_len, pages=work.pages), places

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tilescout.ir.dtypes import BYTES, TYPES
-from tilescout.ops.attention import Attention
+from tilescout.ops.attention import FILL, Attention
 from tilescout.ops.contraction import NARROW_WEIGHTS, Contraction
-from tilescout.ops.corner import corner_of, is_small
+from tilescout.ops.corner import corner_of
 from tilescout.ops.function import Function
 from tilescout.ops.workload import Workload
 
@@ -39,7 +39,7 @@ class Case:
 
 
 def edge_cases(work: Workload, samples: Arrays) -> Iterator[Case]:
-    """Variations on the sample inputs. The reference of a large workload covers only a corner of its output."""
+    """Variations on the sample inputs. The reference of a large workload covers only the corners of its output."""
     part, places = corner_of(work)
     for name, changes, tolerance in _recipes(work, samples, np.random.default_rng(1)):
         inputs = samples | changes
@@ -50,8 +50,11 @@ def edge_cases(work: Workload, samples: Arrays) -> Iterator[Case]:
 def _recipes(work: Workload, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
     if isinstance(work, Attention):
         yield _large_scores(work, samples)
+        yield _low_scores(work, samples)
         yield from _needles(work, samples, generator)
         yield from _hidden_keys(work, samples)
+        if work.mask:
+            yield "no visible key", {"mask": _mask_of(work, np.array(False))}, work.tolerance
     elif isinstance(work, Function):
         if changes := work.widened(samples):
             yield "wide integers", changes, work.tolerance
@@ -63,13 +66,8 @@ def _float_sums(work: Contraction, samples: Arrays, generator: np.random.Generat
     """Scaling by a power of two changes no rounding, so the tolerance scales with it."""
     name, root = work.factors[0], math.sqrt(work.terms)
     activations = samples[name]
-    if not work.epilogue.is_affine or is_small(work):
-        large = _power_of_two(max(1, 400 / root)) if "float16" in (work.dtype, work.out_dtype) else 2.0**20
-        yield (
-            "large sums",
-            {name: _times(activations, large)},
-            lambda expected: large * work.tolerance(expected / large),
-        )
+    large = _power_of_two(max(1, 400 / root)) if "float16" in (work.dtype, work.out_dtype) else 2.0**20
+    yield "large sums", {name: _times(activations, large)}, lambda expected: large * work.tolerance(expected / large)
     if work.epilogue.is_curved:
         factor = _power_of_two(max(1, 5 / root))
         few = np.zeros_like(activations)
@@ -113,6 +111,35 @@ def _large_scores(work: Attention, samples: Arrays) -> _Recipe:
     return "large scores", {"q": _times(samples["q"], factor)}, lambda expected: 0.02 + rounding
 
 
+def _low_scores(work: Attention, samples: Arrays) -> _Recipe:
+    """Equal scores near -20,000, where a maximum that starts at 0, or a finite score for hidden keys, takes over.
+
+    The values are ones, but zeros at some keys that are hidden, so the scores' rounding hardly shows.
+    """
+    factor = _power_of_two(np.clip(2**9 / max(abs(work.scale) * work.dim, 1e-9), 2**-10, 2**13))
+    keys, length = np.arange(work.kv_len), max(1, work.kv_len - work.lengths)
+    shown = keys % 3 != 1 if work.mask else keys >= 0
+    values = np.ones((work.pages or work.batch, work.page or work.kv_len), work.dtype)
+    zeros = np.tile(~shown | (keys >= length - 1), (work.batch, 1))
+    values[_stored_at(work, samples.get("table"), *np.nonzero(zeros))] = 0
+    fills = {
+        "q": -math.copysign(factor, work.scale),
+        "k": 64,
+        "v": values[work.in_layout(np.s_[:], None, np.s_[:], None)],
+    }
+    fills |= {"lengths": length} if work.lengths else {}
+    changes = {
+        name: np.broadcast_to(np.asarray(fill, samples[name].dtype), samples[name].shape)
+        for name, fill in fills.items()
+    }
+    return "low scores", changes | ({"mask": _mask_of(work, shown)} if work.mask else {}), lambda expected: 0.2
+
+
+def _mask_of(work: Attention, shown: np.ndarray) -> np.ndarray:
+    mask = np.where(shown, 0, -np.inf).astype(work.dtype) if work.adds_mask else shown
+    return np.broadcast_to(mask, (work.batch, 1, work.q_len, work.kv_len))
+
+
 def _needles(work: Attention, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
     """Equal scores, and values that are zero but for a few keys. One key too many or too few then stands out."""
     changes = {name: np.zeros(samples[name].shape, samples[name].dtype) for name in "qv"}
@@ -139,12 +166,14 @@ def _hidden_keys(work: Attention, samples: Arrays) -> Iterator[_Recipe]:
     """Short sequences, with NaN in every key that no query sees, and in every value past a sequence's end."""
     if not (work.lengths or work.mask in (True, "fill")):
         return
-    short = dict.fromkeys(min(length, work.kv_len) for length in (work.q_len + 2, 0, 1))
+    short = dict.fromkeys(min(length, work.kv_len) for length in (work.q_len + 2, 0, 1, work.page or 32))
     for number, lengths in enumerate(_covering(list(short) if work.lengths else [work.kv_len], work.batch, np.int32)):
         changes = {"lengths": lengths} if work.lengths else {}
         exists = seen = np.arange(work.kv_len) < lengths[:, None]
         if work.mask in (True, "fill"):
             shown, hidden = np.arange(work.kv_len) % 3 != 1, -np.inf if work.adds_mask else False
+            if work.mask == "fill" and work.dtype != "float16":
+                hidden = 10 * FILL
             changes["mask"] = np.where(shown, samples["mask"], np.array(hidden, samples["mask"].dtype))
             seen = exists & shown
         if number == 0 and samples["k"].nbytes <= _MOST_POISONED_BYTES:

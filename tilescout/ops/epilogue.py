@@ -96,10 +96,6 @@ class Epilogue:
         return isinstance(self.expression, Load) and self.expression.name == ACCUMULATOR
 
     @property
-    def is_affine(self) -> bool:
-        return set(self.expression.operations) <= {"add", "subtract", "multiply", "cast"}
-
-    @property
     def is_curved(self) -> bool:
         """Whether it has a function that a kernel could approximate, or bend at the wrong place."""
         plain = {"add", "subtract", "multiply", "cast"}
@@ -125,7 +121,7 @@ class Epilogue:
         }
         return DefinitionEmitter().lower(self.expression, (loaded | {ACCUMULATOR: accumulator}).__getitem__)
 
-    def parts(self, output_part: Sequence[slice]) -> dict[str, tuple[slice, ...]]:
+    def parts(self, output_part: Sequence[Any]) -> dict[str, tuple[Any, ...]]:
         """The part of each operand that a part of the output needs, and that part itself as "out"."""
         parts = {"out": tuple(output_part)}
         for each in self.operands:
