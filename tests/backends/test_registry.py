@@ -53,6 +53,9 @@ def test_a_new_backend_takes_a_models_kernels_and_its_host_the_rest(toy, tmp_pat
     assert [layer["schedule"].startswith("unrolled") for layer in compiled.layers] == [True, False]
     x = np.arange(16, dtype="f").reshape(4, 4) / 16
     np.testing.assert_allclose(compiled(x)["y"], np.exp(x @ x) / np.exp(x @ x).sum(1, keepdims=True), rtol=1e-5)
+    explanation = ts.explain(tmp_path / "model.onnx", toy)
+    assert "unrolled" in repr(explanation)
+    assert [layer["op"] for layer in explanation.to_json()["layers"]] == ["matmul", "softmax"]
 
 
 def test_tuning_starts_and_kernels_are_timed_without_the_compiler():

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tilescout.graph.tensor import Graph
     from tilescout.logs.record import Record
     from tilescout.measure.runner import Runner
+    from tilescout.measure.timing import Call
     from tilescout.ops import Workload
     from tilescout.search.build import Choice
 
@@ -71,6 +72,14 @@ class Backend(ABC, Generic[TargetT]):
     @abstractmethod
     def explain(self, choice: Choice, records: Sequence[Record], profile: bool) -> dict[str, Any]:
         """The fields to add to a kernel's explanation. `records` are its workload's trials on this target."""
+
+    def limit_probes(self, work: Workload, target: TargetT) -> dict[str, tuple[Call, float]]:
+        """For `bench`: a call that runs at each of the machine's limits, and how many the workload amounts to."""
+        return {}
+
+    def layer_details(self, choice: Choice) -> dict[str, Any]:
+        """The fields to add to a kernel's entry in a model's `layers`."""
+        return {}
 
     def explain_model(self, graph: Graph, layers: list[dict[str, Any]], target: TargetT) -> dict[str, Any]:
         """The fields to add to a model's explanation. Unless they hold `seconds`, the model is timed."""

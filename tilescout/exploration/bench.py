@@ -10,7 +10,6 @@ from typing import Any
 
 from tilescout import backends, ops
 from tilescout.backends import Target, backend_of
-from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import Error, TargetError
 from tilescout.logs.store import Folder, Store
 from tilescout.measure import timing
@@ -107,7 +106,7 @@ def time_choice(
 ) -> Benchmark:
     work, machine = runner.work, runner.target
     calls = {OURS: runner.prepare_call(choice.kernel()), **others}
-    probes = _probes(work, machine) if limits else {}
+    probes = backend_of(machine).limit_probes(work, machine) if limits else {}
     samples = time_in_turns(runner, calls | {name: call for name, (call, _) in probes.items()}, rounds)
 
     def summary(name: str) -> Timing:
@@ -150,17 +149,3 @@ def time_in_turns(runner: Runner, calls: dict[str, timing.Call], rounds: int) ->
     with timing.threads_apart():
         *_, samples = itertools.islice(timing.take_turns(calls, _TURN_SECONDS, runner.clock, pause=True), rounds)
     return samples
-
-
-def _probes(work: Workload, target: Target) -> dict[str, tuple[timing.Call, float]]:
-    """Each limit's kernel, and how many calls of it the workload amounts to."""
-    if not isinstance(target, Cpu):
-        return {}
-    from tilescout.backends.cpu import limits
-
-    arithmetic = limits.arithmetic_probe(target, limits.unit_of(work, target))
-    bandwidth = limits.bandwidth_probe(target, work.bytes)
-    return {
-        "arithmetic": (arithmetic.call, work.flops / arithmetic.amount),
-        "bandwidth": (bandwidth.call, work.bytes / bandwidth.amount),
-    }

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from tilescout.backends.cpu.target import Cpu
     from tilescout.logs.record import Record
     from tilescout.measure.runner import Runner
+    from tilescout.measure.timing import Call
+    from tilescout.ops import Workload
     from tilescout.search.build import Choice
 
 
@@ -50,6 +52,16 @@ class CpuBackend(Backend["Cpu"]):
         from tilescout.backends.cpu.explanation.kernel import details
 
         return details(choice, records)
+
+    def limit_probes(self, work: Workload, target: Cpu) -> dict[str, tuple[Call, float]]:
+        from tilescout.backends.cpu import limits
+
+        arithmetic = limits.arithmetic_probe(target, limits.unit_of(work, target))
+        bandwidth = limits.bandwidth_probe(target, work.bytes)
+        return {
+            "arithmetic": (arithmetic.call, work.flops / arithmetic.amount),
+            "bandwidth": (bandwidth.call, work.bytes / bandwidth.amount),
+        }
 
     def schedule_function(self, function: Any, target: Cpu) -> Any:
         from tilescout.schedules.cpu.rows.layers import schedule_function

@@ -6,7 +6,7 @@ import time
 from ctypes import c_float, c_void_p
 
 from tilescout.backends.cuda.lock import exclusive
-from tilescout.deploy.cuda import driver as driver
+from tilescout.deploy.cuda import driver
 from tilescout.measure.timing import Call
 
 _FEWEST_CALLS, _MOST_CALLS = 3, 200

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from tilescout.deploy.cuda import driver as driver
+from tilescout.deploy.cuda import driver
 
 # Not TMPDIR, which differs from one user or batch job to the next.
 _COMMON_FOLDER = Path("/tmp")

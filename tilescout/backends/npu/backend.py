@@ -47,6 +47,11 @@ class NpuBackend(Backend["Npu"]):
 
         return details(choice)
 
+    def layer_details(self, choice: Choice) -> dict[str, Any]:
+        from tilescout.backends.npu.estimate import placement
+
+        return {"modelled": placement(choice)}
+
     def explain_model(self, graph: Graph, layers: list[dict[str, Any]], target: Npu) -> dict[str, Any]:
         from tilescout.backends.npu.explanation.model import split
 

@@ -13,6 +13,7 @@ from tilescout.errors import ScheduleError
 from tilescout.family import Knobs
 from tilescout.ops import Workload
 from tilescout.schedules.npu.family import NpuFamily
+from tilescout.search.build import Choice
 from tilescout.search.space import Space
 
 
@@ -70,3 +71,15 @@ def _estimate(work: Workload, target: Npu, held: tuple[tuple[str, Any], ...], on
     if not found:
         raise ScheduleError(f"No schedule of {work} on {target} has the knobs {dict(held)}.{''.join(reasons)}")
     return min(found, key=lambda each: each.seconds)
+
+
+def placement(choice: Choice) -> dict[str, Any]:
+    """A kernel's time and where its operands lie, from which the moves between kernels are planned."""
+    details, knobs = choice.artifact.details, choice.candidate.knobs
+    return {
+        "seconds": details["seconds"],
+        "layout": getattr(choice.space.families[choice.candidate.family], "layout", "tiles"),
+        "layout_seconds": details["seconds"] * details["stalls"]["layout"] / details["cycles"],
+        "sharding": knobs.get("sharding", "height"),
+        **{name: knobs.get(name, "dram") for name in ("input_in", "out_in")},
+    }

@@ -23,7 +23,7 @@ from tilescout.logs.store import Store
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 from tilescout.ops.layers import Layer, Signature
-from tilescout.search.build import Choice, choose
+from tilescout.search.build import choose
 
 
 @dataclass(frozen=True)
@@ -98,22 +98,9 @@ def _kernel_code(work: Workload, target: Target, store: Store, require: str | No
     choice = choose(work, target, store, require)
     artifact = choice.artifact
     about = _about(work.op, str(choice.candidate), work) | {"origin": choice.origin, "checked": choice.checked}
-    if target.modelled:
-        about["modelled"] = _modelled(choice)
+    about |= backend_of(target).layer_details(choice)
     about["scratch_bytes"] = artifact.details.get("scratch_bytes", 0)
     return Code(artifact.library, "main", (*work.inputs, work.output), about, artifact)
-
-
-def _modelled(choice: Choice) -> dict[str, Any]:
-    """What planning the moves between an NPU's kernels needs to know about one."""
-    details, knobs = choice.artifact.details, choice.candidate.knobs
-    return {
-        "seconds": details["seconds"],
-        "layout": getattr(choice.space.families[choice.candidate.family], "layout", "tiles"),
-        "layout_seconds": details["seconds"] * details["stalls"]["layout"] / details["cycles"],
-        "sharding": knobs.get("sharding", "height"),
-        **{name: knobs.get(name, "dram") for name in ("input_in", "out_in")},
-    }
 
 
 def _layer_code(layers: list[Layer], target: Target) -> dict[Layer, Code]:
