@@ -30,10 +30,10 @@ def ratios(page: str, table: int, column: int) -> list[float]:
 
 def main() -> None:
     figure, axes = plt.subplots(figsize=(7.5, 3.2), layout="constrained")
-    for place, (_, *source) in enumerate(ROWS):
+    for row, (_, *source) in enumerate(ROWS):
         values = ratios(*source)
-        dots = axes.scatter(values, [place] * len(values), color="#0072B2", alpha=0.6)
-        mean = axes.scatter(statistics.geometric_mean(values), place, color="#D55E00", marker="|", s=300, linewidth=2)
+        dots = axes.scatter(values, [row] * len(values), color="#0072B2", alpha=0.6)
+        mean = axes.scatter(statistics.geometric_mean(values), row, color="#D55E00", marker="|", s=300, linewidth=2)
     axes.axvline(1, color="0.4", linewidth=1)
     axes.set_xscale("log")
     ticks = [0.8, 1, 1.5, 2, 3, 4]

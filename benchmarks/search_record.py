@@ -49,7 +49,7 @@ class CpuTimeRunner(CpuRunner):
 
 
 def reduced(space: Space, family: str, most: int) -> list[Candidate]:
-    """A grid of up to `most` legal points. From the default, each knob in turn gains one value, drawn blind."""
+    """A grid of up to `most` legal points. From the default, each knob in turn gains one random value."""
     generator, full = random.Random(f"{space.work} {family}"), space.ranges[family]
     grid = copy.copy(space)
     grid.ranges = {family: {name: [value] for name, value in space.nearest(family, {}).knobs.items()}}

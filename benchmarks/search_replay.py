@@ -1,4 +1,4 @@
-"""Compare strategies on the spaces that search_record.py measured. It runs no kernel, so it needs no quiet.
+"""Compare strategies on the spaces that search_record.py measured. It runs no kernel, so a busy machine will do.
 
 python benchmarks/search_replay.py spaces --plot search_replay.svg
 """
@@ -42,12 +42,12 @@ def curve(work, target, timings, others, strategy: str, seed: int) -> np.ndarray
 
 
 def trials_to_goal(ratios: np.ndarray, points: int) -> int:
-    """A search that has not arrived by its end is charged the whole space."""
+    """A search that never gets there counts as having tried the whole space."""
     return int(np.argmax(ratios <= GOAL)) + 1 if ratios[-1] <= GOAL else points
 
 
 def correlation(work, target, timings, others) -> float:
-    """Spearman's, between the measured speeds and a model that has seen only the other shapes."""
+    """Spearman's correlation between measured speeds and a cost model trained only on the other shapes."""
     with tempfile.TemporaryDirectory() as folder:
         space = Space(work, target)
         predicted = CostModel(space, neighbours(space, fill(folder, others))).predict(list(timings))

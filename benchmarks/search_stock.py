@@ -74,7 +74,7 @@ PARTS = {"stock": run_stock, "ours": run_ours, "race": run_race}
 
 
 def leaders(points: list) -> list:
-    return [each for place, each in enumerate(points) if all(each[1] < earlier[1] for earlier in points[:place])]
+    return [each for index, each in enumerate(points) if all(each[1] < earlier[1] for earlier in points[:index])]
 
 
 def path_of(options, number: int, part: str) -> Path:

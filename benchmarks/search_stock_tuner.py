@@ -90,7 +90,7 @@ def definition(work):
 
 def tune(work, target, trials: int):
     """The best scheduled module, and the moment and the time of each trial that ran."""
-    constants = [place for place, operand in enumerate(work.inputs) if operand.constant and len(operand.shape) > 1]
+    constants = [index for index, operand in enumerate(work.inputs) if operand.constant and len(operand.shape) > 1]
     module = tvm.IRModule({"main": definition(work).with_attr("layout_free_buffers", constants)})
     # TuneContext imports this for int8 and tensor-core rules, which float32 on a CPU does not use.
     sys.modules["tvm.s_tir.tensor_intrin"] = type(sys)("tensor_intrin")

@@ -16,7 +16,7 @@ from tilescout.errors import Error
 
 File = str | os.PathLike[str]
 MOST_FILE_BYTES = 4 << 20
-# Of tables and lists within each other, in TOML or JSON. Python's own printing and comparing of them is recursive.
+# The deepest nesting allowed in TOML or JSON, since Python prints and compares nested values recursively.
 MOST_DEPTH = 32
 _MOST_PROBLEMS_SHOWN = 1000
 _DELIMITERS = ",;\t|"
@@ -115,14 +115,14 @@ def _split(text: str, delimiter: str, path: File, error: type[Error]) -> Iterato
 
 
 def _tidy(text: str) -> str:
-    """Without the no-break and zero-width spaces that pasting brings."""
+    """Strip whitespace, and the no-break and zero-width spaces of pasted text."""
     if not text.isascii():
         text = "".join(each for each in unicodedata.normalize("NFKC", text) if unicodedata.category(each) != "Cf")
     return text.strip()
 
 
 def _name(heading: str) -> str:
-    """pandas calls an index that it has read back "Unnamed: 0"."""
+    """A column's name in snake case. It is empty for an index that pandas saved as "Unnamed: 0"."""
     name = re.sub(r"[\s-]+", "_", heading.lower().lstrip("# "))
     return "" if name.startswith("unnamed:") else name
 

@@ -1,4 +1,4 @@
-"""TOML that is safe to walk and to print, and the line numbers that tomllib does not keep."""
+"""Read TOML with limits on nesting and on integers, and find the line numbers that tomllib does not keep."""
 
 import bisect
 import re
@@ -21,7 +21,7 @@ _ITEM = re.compile(r'\{[^{}]*+\}|"[\w-]*+"')
 
 def parse(text: str, path: File, error: type[Error] = Error) -> dict[str, Any]:
     too_deep = error(f"{path} nests tables or lists too deeply: the limit is {MOST_DEPTH} levels.")
-    if _DEEP_KEY.search(_bare(text)):
+    if _DEEP_KEY.search(_without_strings(text)):
         raise too_deep
     try:
         document = tomllib.loads(text)
@@ -41,20 +41,20 @@ class Lines:
     """Where a valid document's top-level keys and their items are."""
 
     def __init__(self, text: str) -> None:
-        self._bare = _bare(text)
-        self._ends = [found.start() for found in re.finditer("\n", self._bare)]
+        self._text = _without_strings(text)
+        self._ends = [found.start() for found in re.finditer("\n", self._text)]
         self._keys: dict[str, list[re.Match[str]]] = {}
-        for found in _KEY.finditer(self._bare):
+        for found in _KEY.finditer(self._text):
             self._keys.setdefault(found[2], []).append(found)
 
     def of_key(self, key: str) -> int:
         return self._line(self._keys[key][0]) if key in self._keys else 1
 
     def of_items(self, key: str) -> Iterator[int]:
-        """The line of each table or text that a key lists, and then the key's own for ever."""
+        """The line of each table or text that a key lists, followed endlessly by the key's own line."""
         if found := self._keys.get(key):
             headers = [each for each in found if each[1]]
-            yield from map(self._line, headers or _ITEM.finditer(self._bare, found[0].end() + 1))
+            yield from map(self._line, headers or _ITEM.finditer(self._text, found[0].end() + 1))
         while True:
             yield self.of_key(key)
 
@@ -62,7 +62,7 @@ class Lines:
         return bisect.bisect_left(self._ends, found.start()) + 1
 
 
-def _bare(text: str) -> str:
+def _without_strings(text: str) -> str:
     """The same lines without comments, and with every string empty unless it is one word, as a key may be."""
 
     def blank(found: re.Match[str]) -> str:

@@ -119,14 +119,14 @@ def test_onnx_alone_is_enough(monkeypatch):
 
 
 def test_a_layer_that_no_reference_runs_is_owned_up_to(monkeypatch):
-    right = reference._anonymous
+    right = reference._canonical
 
     def unknown_softmax(node, given):
         single, feeds = right(node, given)
         single.op_type = single.op_type.replace("Softmax", "Unheard")
         return single, feeds
 
-    monkeypatch.setattr(reference, "_anonymous", unknown_softmax)
+    monkeypatch.setattr(reference, "_canonical", unknown_softmax)
     result = ts.compile(model("(float[9] x) => (float[9] y)", "p = Softmax(x) y = Tanh(p)"))
     assert result.checked.startswith("1 of 2 layers")
     assert "no reference can run the Softmax node p" in result.checked

@@ -44,7 +44,7 @@ def require_match(operand: Operand, shape: tuple[int, ...], dtype: str) -> None:
 
 
 def dense(array: np.ndarray) -> np.ndarray:
-    """The array itself if compiled code can read it in place, else a copy that it can."""
+    """The array itself if compiled code can read it in position, else a copy that it can."""
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
@@ -77,9 +77,9 @@ def require_bounds(indices: Mapping[Operand, np.ndarray]) -> None:
         if bounds.upto is not None:
             outside &= np.arange(values.shape[-1]) * bounds.step < by_name[bounds.upto][:, None]
         if outside.any():
-            place = tuple(int(index) for index in np.argwhere(outside)[0])
+            position = tuple(int(index) for index in np.argwhere(outside)[0])
             raise OperandError(
-                f"Operand {operand.name} holds {values[place]} at {list(place)}, "
+                f"Operand {operand.name} holds {values[position]} at {list(position)}, "
                 f"but its values must be from {bounds.lowest} to {bounds.highest}."
             )
 

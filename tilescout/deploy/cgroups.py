@@ -30,7 +30,7 @@ def _groups() -> Iterator[tuple[Path, str]]:
         mount, _, source = line.partition(" - ")
         if (system := source.partition(" ")[0]) in paths:
             root, point = (Path(_unescaped(each)) for each in mount.split(" ")[3:5])
-            # A container may be shown only its own group, under a name from outside.
+            # In a container the mount may hold only its own group, while /proc gives the host's path for it.
             inside = paths[system].relative_to(root) if paths[system].is_relative_to(root) else Path()
             yield from ((point / each, system) for each in (inside, *inside.parents))
 

@@ -1,4 +1,4 @@
-"""What one inference runs, as plain data. docs/models.md has the format."""
+"""A model's execution plan: the buffers and the calls of one inference. docs/models.md has the format."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from tilescout.ir.operand import Operand
 
 @dataclass(frozen=True)
 class TensorSlot(Operand):
-    """A tensor at the start of a buffer or of one of the archive's constants."""
+    """A tensor that is stored at offset 0 of `memory`: a buffer's name, or a constant's in the archive."""
 
     memory: str = ""
 
@@ -24,7 +24,7 @@ class TensorSlot(Operand):
 
 @dataclass(frozen=True)
 class Step:
-    """A call of one function of a library, which is a constant of bytes."""
+    """A call of one function. `library` names the archive's constant that holds the machine code."""
 
     library: str
     function: str
@@ -44,9 +44,9 @@ class ExecutionPlan:
     buffers: dict[str, int]
     inputs: tuple[TensorSlot, ...]
     outputs: tuple[TensorSlot, ...]
-    # Indices, named after the node that used them, and the length of the axis that they must lie within.
+    # Checked after each run: a tensor of indices, named after its node, and the length of the axis that it indexes.
     guards: tuple[tuple[TensorSlot, int], ...]
-    # Run once, on loading: they lay out the weights that the compiling machine could not.
+    # Run once, on loading, to pack the weights that the compiling machine could not.
     setup: tuple[Step, ...]
     steps: tuple[Step, ...]
     # How the model was checked whole, if it was.

@@ -1,4 +1,4 @@
-"""What this machine's CPU is and has."""
+"""This machine's CPU: its architecture, features and usable cores."""
 
 import functools
 import os
@@ -40,12 +40,12 @@ def cpu_features() -> frozenset[str]:
 
 
 def allowed_cpus() -> int:
-    """Those that the process may run on."""
+    """The number of CPUs in the process's affinity mask."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def usable_cpus() -> int:
-    """Those that it can keep busy, which in a container may be fewer."""
+    """The allowed CPUs, limited by a container's CPU quota."""
     return min(allowed_cpus(), cgroups.cpu_quota() or MOST_THREADS)
 
 

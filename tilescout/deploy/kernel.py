@@ -1,7 +1,6 @@
 """A compiled kernel as a Python callable."""
 
 import copy
-import importlib
 import os
 from typing import Any, Self
 
@@ -17,7 +16,7 @@ from tilescout.ir.operand import Operand
 
 
 class Kernel:
-    """Call it with its operands, in order or by name. Get one from `tilescout.build` or `tilescout.deploy.load`."""
+    """A compiled kernel. Get one from `tilescout.build` or `tilescout.deploy.load`, and call it with its operands."""
 
     def __init__(self, artifact: Artifact, about: dict[str, Any], threads: int | None = None) -> None:
         self._artifact = artifact
@@ -28,13 +27,15 @@ class Kernel:
         self._main = self._library["main"] if self._library is not None else None
         self._prepared = {operand.name: operand for operand in artifact.prepared}
         self._output_shape, self._output_type = artifact.output.shape, numpy_type(artifact.output.dtype)
-        self._hold({})
+        self._set_constants({})
 
     @staticmethod
     def create(artifact: Artifact, about: dict[str, Any], threads: int | None = None) -> "Kernel":
         """A kernel of the class that suits the artifact's device."""
         if artifact.device == "cuda":
-            return importlib.import_module("tilescout.deploy.cuda.kernel").CudaKernel(artifact, about, threads)
+            from tilescout.deploy.cuda.kernel import CudaKernel
+
+            return CudaKernel(artifact, about, threads)
         return Kernel(artifact, about, threads)
 
     @staticmethod
@@ -44,11 +45,12 @@ class Kernel:
             kernel = Kernel.create(artifact, archive.content["about"], threads)
         except (KeyError, TypeError, RuntimeError, AttributeError) as error:
             raise ArchiveError(f"The file's kernel cannot be loaded ({error}). Export it again.") from None
-        kernel._hold(archive.constants)
+        kernel._set_constants(archive.constants)
         return kernel
 
     @property
     def workload(self) -> str:
+        """The workload that it computes, as text."""
         return self._about["workload"]
 
     @property
@@ -58,34 +60,47 @@ class Kernel:
 
     @property
     def family(self) -> str:
+        """The name of the schedule's family."""
         return self._about["family"]
 
     @property
     def knobs(self) -> dict[str, Any]:
+        """The value of each of the family's knobs."""
         return dict(self._about["knobs"])
 
     @property
     def checked(self) -> str:
-        """What was done to prove the kernel right."""
+        """How the kernel was checked against the reference."""
         return self._about["checked"]
 
     @property
     def operands(self) -> tuple[str, ...]:
         """The names of the operands that a call takes, in order."""
-        return tuple(operand.name for _, operand, _ in self._free)
+        return tuple(operand.name for _, operand, _ in self._unbound)
 
     def __repr__(self) -> str:
         return f"<Kernel ({', '.join(self.operands)}) {self.workload}: {self.origin} {self.family} {self.knobs}>"
 
     def __call__(self, *values: Any, out: Any = None, **named: Any) -> Any:
-        if named or len(values) != len(self._free):
+        """Run the kernel, and return its result.
+
+        Args:
+            values: The operands in the order of `operands`: NumPy arrays or DLPack tensors.
+            out: An array to write the result to. By default a new one is made.
+            named: The operands by name.
+        """
+        if named or len(values) != len(self._unbound):
             values = self._in_order(values, named)
         return self._run(values, out)
 
     def bind(self, **constants: Any) -> Self:
-        """A kernel that holds a copy of these operands, laid out once, and takes the rest."""
-        free = {operand.name: operand for _, operand, _ in self._free}
-        held = dict(self._constants)
+        """A new kernel that holds some operands, and takes only the rest.
+
+        Args:
+            constants: Operands by name, usually weights. Each is copied, and packed once into the kernel's layout.
+        """
+        free = {operand.name: operand for _, operand, _ in self._unbound}
+        stored = dict(self._constants)
         for name, value in constants.items():
             if name not in free:
                 raise OperandError(f"There is no operand {name} to bind. {suggest(name, free)}")
@@ -93,35 +108,42 @@ class Kernel:
                 raise OperandError(f"Operand {name} holds indices that are checked on every call, and cannot be bound.")
             if free[name].bounds:
                 arrays.require_bounds({free[name]: arrays.as_numpy(value, free[name])})
-            held[name] = self._laid_out(value, free[name])
+            stored[name] = self._laid_out(value, free[name])
         bound = copy.copy(self)
-        bound._hold(held)
+        bound._set_constants(stored)
         return bound
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the kernel and its bound operands as one .tsk file."""
+        """Write the kernel and its bound operands as one .tsk file, which `tilescout.deploy.load` opens.
+
+        Args:
+            path: The file to write. One that exists is replaced.
+        """
         artifact = self._artifact
         content = {"artifact": artifact.to_json(), "about": self._about}
-        Archive("kernel", content, artifact.library, self._constants, artifact.architecture, artifact.features).write(
-            path
-        )
+        machine = artifact.architecture, artifact.features
+        Archive("kernel", content, artifact.library, self._constants, *machine).write(path)
 
     def _load(self) -> Any:
         return runtime.load_library(self._artifact.library)
 
-    def _resident(self, array: np.ndarray) -> Any:
+    def _as_argument(self, array: np.ndarray) -> Any:
         """A constant as a tensor in the memory that the kernel reads."""
         return arrays.as_tensor(array)
 
-    def _hold(self, constants: dict[str, np.ndarray]) -> None:
-        """Work out once what every call needs: the bound arguments, and the places of the others."""
+    def _set_constants(self, constants: dict[str, np.ndarray]) -> None:
+        """Precompute what every call needs: the bound arguments, and the positions of the unbound ones."""
         inputs = self._artifact.inputs
         self._constants = constants
-        self._arguments = [self._resident(constants[each.name]) if each.name in constants else None for each in inputs]
-        self._free = [
-            (place, each, numpy_type(each.dtype)) for place, each in enumerate(inputs) if each.name not in constants
+        self._arguments = [
+            self._as_argument(constants[each.name]) if each.name in constants else None for each in inputs
         ]
-        self._bounded = [operand for _, operand, _ in self._free if operand.bounds]
+        self._unbound = [
+            (position, each, numpy_type(each.dtype))
+            for position, each in enumerate(inputs)
+            if each.name not in constants
+        ]
+        self._bounded = [operand for _, operand, _ in self._unbound if operand.bounds]
 
     def _in_order(self, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         names = self.operands
@@ -142,7 +164,7 @@ class Kernel:
         return self._library[name]
 
     def _laid_out(self, value: Any, operand: Operand) -> np.ndarray:
-        """A private copy of an operand, in the form that `main` reads."""
+        """A private copy of an operand, packed into the layout that `main` reads."""
         array = arrays.dense(arrays.as_numpy(value, operand))
         form = self._prepared.get(operand.name, operand)
         result = arrays.aligned_empty(form.shape, form.dtype)
@@ -160,13 +182,13 @@ class Kernel:
         destination = None if out is None else self._destination(out)
         # Compiled code assumes a dense output that overlaps no input.
         direct = destination is not None and destination.flags.carray and destination.dtype.isnative
-        for (place, operand, dtype), array in zip(self._free, values):  # noqa: B905  (strict costs 0.3 microseconds)
+        for (position, operand, dtype), array in zip(self._unbound, values):  # noqa: B905  (strict costs 0.3 microseconds)
             if operand.name in self._prepared:
                 array = self._laid_out(array, operand)
             elif type(array) is not np.ndarray or array.shape != operand.shape or array.dtype is not dtype:
                 array = arrays.as_numpy(array, operand)
             direct = direct and not np.may_share_memory(destination, array)
-            arguments[place] = arrays.as_argument(array)
+            arguments[position] = arrays.as_argument(array)
         if self._bounded:
             given = dict(zip(self.operands, values, strict=True))
             arrays.require_bounds({each: arrays.as_numpy(given[each.name], each) for each in self._bounded})

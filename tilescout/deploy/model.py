@@ -16,9 +16,9 @@ from tilescout.ir.dtypes import numpy_type
 
 
 class Model:
-    """Call it with its inputs, in order or by name, for a dict of new arrays by output name.
+    """A compiled model. Get one from `tilescout.compile` or `tilescout.deploy.load`, and call it with its inputs.
 
-    Get one from `tilescout.compile` or `tilescout.deploy.load`. Calls from several threads take turns.
+    It owns its buffers, so calls from several threads run one at a time.
     """
 
     def __init__(self, archive: Archive, threads: int | None = None, runnable: bool = True) -> None:
@@ -42,6 +42,7 @@ class Model:
 
     @property
     def outputs(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and the type of each output."""
         return {slot.name: (slot.shape, slot.dtype) for slot in self._plan.outputs}
 
     @property
@@ -51,7 +52,7 @@ class Model:
 
     @property
     def checked(self) -> str | None:
-        """How the model was checked whole when it was compiled, or None if it was not."""
+        """How the whole model was checked when it was compiled, or None if it was not."""
         return self._plan.checked
 
     def __repr__(self) -> str:
@@ -59,6 +60,12 @@ class Model:
         return f"<Model {plan.name} {signature}: {len(plan.steps)} layers for {plan.target}>"
 
     def __call__(self, /, *values: Any, **named: Any) -> dict[str, np.ndarray]:
+        """Run one inference, and return a new array for each output, by name.
+
+        Args:
+            values: The inputs in the order of `inputs`: NumPy arrays, or DLPack tensors in host memory.
+            named: The inputs by name.
+        """
         plan, executor = self._plan, self._executor
         if executor is None:
             raise TargetError(f"This machine cannot run a model for {plan.target}. Export it, and run it there.")
@@ -74,11 +81,15 @@ class Model:
             return {slot.name: executor.read(slot) for slot in plan.outputs}
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the code, the plan and the weights as one .tsk file."""
+        """Write the code, the execution plan and the weights as one .tsk file, which `tilescout.deploy.load` opens.
+
+        Args:
+            path: The file to write. One that exists is replaced.
+        """
         self._archive.write(path)
 
     def _record_check(self, summary: str, by_step: list[str]) -> None:
-        """A kernel keeps the account of its own check."""
+        """Record the whole model's check. A step whose kernel was checked by itself keeps that note."""
         steps = (
             dataclasses.replace(step, about=step.about | {"checked": step.about["checked"] or checked})
             for step, checked in zip(self._plan.steps, by_step, strict=True)

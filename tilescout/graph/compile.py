@@ -62,7 +62,7 @@ def rule_out_winograd(graph: Graph) -> None:
 
 
 def _check(model: Model, file: OnnxFile, graph: Graph, target: Target, store: Store) -> None:
-    """Where the model itself cannot run, its graph still can: built for this CPU, it shows a wrong rewrite."""
+    """If the model cannot run here, check the same graph built for this CPU, which still finds a wrong rewrite."""
     obstacle = _obstacle(graph, target)
     runs = compile_graph(graph, file.name, backends.resolve("cpu", None), store) if obstacle else model
     findings = verify(file, graph, runs)

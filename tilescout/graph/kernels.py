@@ -16,7 +16,7 @@ ProductFunction = Callable[..., Tensor]
 
 
 def kernel(work: Workload, shape: Shape, **operands: Tensor) -> Tensor:
-    """The channels of a matmul or a convolution are always the last axis of `shape`."""
+    """A workload's result, folded if its operands are constant. Output channels are the last axis of `shape`."""
     inputs = tuple(operands[each.name] for each in work.inputs)
     for tensor, operand in zip(inputs, work.inputs, strict=True):
         if (tensor.size, tensor.dtype) != (operand.size, operand.dtype):
@@ -34,7 +34,7 @@ def operands_of(tensor: Tensor) -> dict[str, Tensor]:
 
 
 def revised(tensor: Tensor, fields: dict[str, Any], **operands: Tensor) -> Tensor:
-    """A kernel with other fields and operands."""
+    """A copy of a kernel with some fields and operands replaced."""
     result = kernel(tensor["work"].replace(**fields), tensor.shape, **(operands_of(tensor) | operands))
     result.credit(tensor.source)
     return result
@@ -70,11 +70,11 @@ def integer_product(product: ProductFunction, x: Tensor, x_zero: Tensor, weight:
     Kernels take int8 weights around zero, and one constant zero point for x. Since the product is bilinear, anything
     else is a correction by products with ones, which fold away where their other operand is constant.
     """
-    x_zero, weight_zero = _simplest(cast(x_zero, "int32")), _simplest(cast(weight_zero, "int32"))
+    x_zero, weight_zero = _scalar_if_uniform(cast(x_zero, "int32")), _scalar_if_uniform(cast(weight_zero, "int32"))
     if weight.dtype == "uint8":
         weight = cast(apply("subtract", cast(weight, "int32"), 128), "int8")
         weight_zero = apply("subtract", weight_zero, 128)
-    # A matmul's sums are the same for every row of ones, and for every column.
+    # For a matmul, one row and one column of ones are enough, since the result broadcasts.
     rows, columns = ((1, x.shape[-1]), (x.shape[-1], 1)) if product is matmul else (x.shape, weight.shape)
 
     def centred(weights: Tensor) -> Tensor:
@@ -88,5 +88,5 @@ def integer_product(product: ProductFunction, x: Tensor, x_zero: Tensor, weight:
     return apply("subtract", centred(weight), apply("multiply", centred(filled(columns, 1, "int8")), weight_zero))
 
 
-def _simplest(x: Tensor) -> Tensor:
+def _scalar_if_uniform(x: Tensor) -> Tensor:
     return constant(x.data.flat[0]) if x.known and x.size and (x.data == x.data.flat[0]).all() else x

@@ -1,4 +1,4 @@
-"""A model as a graph of pure operations, each of which is the one tensor that it computes."""
+"""A model as a dataflow graph. Each node is a `Tensor`: a pure operation and its one result."""
 
 import math
 from collections import Counter
@@ -50,6 +50,7 @@ class Tensor:
 
     @property
     def known(self) -> bool:
+        """Whether its value is known at compile time."""
         return self.op == "constant"
 
     @property
@@ -69,13 +70,13 @@ class Tensor:
         return f"<{self.op} {self.dtype}{list(self.shape)} {self.source}>"
 
     def become(self, other: "Tensor") -> None:
-        """Compute the same values another way. Every user sees the change."""
+        """Replace this node, in place, with one that computes the same values."""
         other.credit(self.source)
         self.op, self.inputs, self.attributes, self.data = other.op, other.inputs, other.attributes, other.data
         self.source = other.source
 
     def credit(self, source: str) -> None:
-        """Name the origin of this tensor, and of the new ones that it is made from."""
+        """Set `source` on this tensor and its ancestors, where they have none."""
         if not self.source and source:
             self.source = source
             for each in self.inputs:
@@ -108,7 +109,7 @@ class Graph:
         return in_order(self.roots)
 
     def computed(self) -> list[Tensor]:
-        """Those that take a step of their own."""
+        """The tensors that need a step in the execution plan."""
         return [tensor for tensor in self.order() if tensor.op not in ("input", "constant", "reshape")]
 
     def uses(self) -> Counter[Tensor]:
@@ -116,7 +117,7 @@ class Graph:
 
 
 def in_order(roots: Iterable[Tensor]) -> list[Tensor]:
-    # Without recursion: a deep network is thousands of tensors long.
+    """A topological sort, without recursion, since a deep network is thousands of tensors long."""
     done: dict[Tensor, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:

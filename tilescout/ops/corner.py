@@ -9,7 +9,7 @@ from tilescout.ops.conv2d import Conv2d, Convolution
 from tilescout.ops.matmul import Matmul
 from tilescout.ops.workload import Workload
 
-# A smaller workload, and the part of each array that it has, where that is not all of it.
+# A smaller workload, and the slice of each array that it uses. An array that is not listed is used whole.
 Subproblem = tuple[Workload, dict[str, Any]]
 
 # Up to these sizes, a run and its reference take a few milliseconds.
@@ -47,12 +47,12 @@ def _matmul(work: Matmul) -> Subproblem:
     # Block floats share an exponent among sixteen columns.
     rows, columns = _ends(work.m, _ROWS), _ends(work.n, _COLUMNS, 16)
     batch, terms = () if work.batch is None else (np.s_[-1:],), np.s_[:]
-    places = {
+    slices = {
         "a": (*batch, rows),
         "b": (*batch, columns, terms) if work.trans_b else (*batch, terms, columns),
         **{name: _crossed(part) for name, part in work.epilogue.parts((*batch, rows, columns)).items()},
     }
-    return work.replace(batch=work.batch and 1, m=len(rows), n=len(columns)), places
+    return work.replace(batch=work.batch and 1, m=len(rows), n=len(columns)), slices
 
 
 def _convolution(work: Convolution) -> Subproblem:
@@ -62,12 +62,12 @@ def _convolution(work: Convolution) -> Subproblem:
     ic = np.add.outer(groups * work.group_ic, np.arange(work.group_ic)).ravel()
     oc = np.add.outer(groups * work.group_oc, members).ravel()
     image, whole = np.s_[-1:], np.s_[:]
-    places = {
+    slices = {
         "x": work.in_layout(image, ic, whole, whole),
         "weight": oc if isinstance(work, Conv2d) else np.ix_(ic, members),
         **work.epilogue.parts(work.in_layout(image, oc, whole, whole)),
     }
-    return work.replace(n=1, ic=len(ic), oc=len(oc), groups=len(groups)), places
+    return work.replace(n=1, ic=len(ic), oc=len(oc), groups=len(groups)), slices
 
 
 def _attention(work: Attention) -> Subproblem:
@@ -75,10 +75,10 @@ def _attention(work: Attention) -> Subproblem:
     # The first sequences between them have every short length of the edge cases.
     sequences, q_len = np.unique([*range(min(work.batch, _SEQUENCES)), work.batch - 1]), min(work.q_len, _ROWS)
     head, rows, whole = np.s_[-1:], np.s_[-q_len:], np.s_[:]
-    places = {
+    slices = {
         **dict.fromkeys(("q", "out"), work.in_layout(sequences, head, rows, whole)),
         **dict.fromkeys("kv", work.in_layout(whole if work.page else sequences, head, whole, whole)),
         **dict.fromkeys(("lengths", "table"), sequences),
         "mask": (sequences, whole, rows),
     }
-    return work.replace(batch=len(sequences), heads=1, kv_heads=1, q_len=q_len, pages=work.pages), places
+    return work.replace(batch=len(sequences), heads=1, kv_heads=1, q_len=q_len, pages=work.pages), slices

@@ -65,7 +65,7 @@ class Function(Workload):
         return first
 
     def sample_inputs(self, seed: int = 0) -> dict[str, np.ndarray]:
-        """Signed ones if they will do. A logarithm needs positive ones, and an index or a divisor a narrow range."""
+        """The first inputs that give a finite result: signed, else positive, then with narrower integer ranges."""
         signed, generator = super().sample_inputs(seed), np.random.default_rng(seed)
         positive = {name: np.abs(array) for name, array in signed.items()}
         highest = self._shortest_axis - 1
@@ -179,10 +179,10 @@ def as_workload(value: Any) -> Workload:
 def _unscheduled(source: str, most_steps: int | None, portable: bool) -> Any:
     import tvm
 
-    from tilescout.ops.function_limits import limited
+    from tilescout.ops.function_limits import with_range_checks
 
     function = tvm.ir.load_json(source)
-    return tvm.tirx.build(function if most_steps is None else limited(function, most_steps, portable), "llvm")
+    return tvm.tirx.build(function if most_steps is None else with_range_checks(function, most_steps, portable), "llvm")
 
 
 def _draw(generator: np.random.Generator, operand: Operand, lowest: int, highest: int) -> np.ndarray:

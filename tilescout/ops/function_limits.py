@@ -1,6 +1,6 @@
-"""Make a user's function stop where its operands' values would crash it, so that any integers can be tried on it.
+"""Add run-time range checks to a user's function, so that it can be run safely on any integers.
 
-That tells an index from a packed word without asking: each operand gets the widest range that the function survives.
+An integer operand may be an index or packed data. The checks find the widest range of values that each one allows.
 """
 
 from typing import Any
@@ -25,9 +25,9 @@ def _stop() -> int:
     raise IndexError("An index, a divisor, a shift or a loop's length is out of its range.")
 
 
-def limited(function: Any, most_steps: int, portable: bool) -> Any:
+def with_range_checks(function: Any, most_steps: int, portable: bool) -> Any:
     """A copy that raises IndexError. With `portable`, also where the result would depend on the compiler."""
-    # Indices that follow from the loops alone are the function's own affair.
+    # Only values that depend on the operands' data are checked.
     named = set(nodes_of(function.body, tirx.Bind, lambda binding: binding.var))
 
     def from_data(value: Any) -> bool:
@@ -94,7 +94,7 @@ def limited(function: Any, most_steps: int, portable: bool) -> Any:
 
 
 def is_opaque(function: Any) -> bool:
-    """Whether it has a while loop, or takes an address, so that no limit can be put on what its operands make it do."""
+    """Whether it has a while loop, or takes an address, which range checks cannot make safe."""
     names = nodes_of(function.body, tvm.ir.Call, lambda call: getattr(call.op, "name", ""))
     return bool(nodes_of(function.body, tirx.While)) or any(
         word in name for name in names for word in ("call_", "address_of", "access_ptr")

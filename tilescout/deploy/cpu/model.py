@@ -1,4 +1,4 @@
-"""Run a plan on the CPU, in one native call."""
+"""Run an execution plan on the CPU, in one native call."""
 
 from collections.abc import Callable, Sequence
 

@@ -15,7 +15,7 @@ from tilescout.errors import TargetError
 
 
 class _Caller(threading.local):
-    """Each calling thread has its own workers."""
+    """The size of the calling thread's pool. Each calling thread has its own."""
 
     threads = 0
 

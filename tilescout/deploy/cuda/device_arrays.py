@@ -51,7 +51,7 @@ class DeviceArray:
 
 
 class DeviceView(NamedTuple):
-    """Where a caller's tensor lies."""
+    """The address and the GPU of a caller's tensor."""
 
     address: int
     ordinal: int

@@ -24,8 +24,8 @@ _ATTRIBUTES = {
     "shared_per_multiprocessor": 81,
     "shared_bytes": 97,
 }
-_NON_BLOCKING = 1
-_RELAXED_CAPTURE = 2
+NON_BLOCKING = 1
+RELAXED_CAPTURE = 2
 
 
 class DriverError(Error):
@@ -50,7 +50,7 @@ def call(name: str, *arguments: Any) -> None:
 
 
 def result(name: str, *arguments: Any, kind: Any = c_void_p) -> Any:
-    """For the many functions that answer through their first argument."""
+    """Call a function whose first parameter is an output, and return that."""
     answer = kind()
     call(name, byref(answer), *arguments)
     return answer
@@ -90,7 +90,7 @@ class Device:
     def own_stream(self) -> int:
         """For setting memory up without touching a stream that is being captured."""
         with self.outside_capture():
-            return result("cuStreamCreate", _NON_BLOCKING).value
+            return result("cuStreamCreate", NON_BLOCKING).value
 
     def wait(self, stream: int) -> None:
         with self.outside_capture():
@@ -98,9 +98,9 @@ class Device:
 
     @contextmanager
     def outside_capture(self) -> Iterator[None]:
-        """While a graph is being captured, the driver refuses to allocate or to load code unless it is told this."""
+        """Relaxed capture mode, in which allocating and loading code are allowed while a CUDA graph is captured."""
         with self:
-            mode = c_int(_RELAXED_CAPTURE)
+            mode = c_int(RELAXED_CAPTURE)
             call("cuThreadExchangeStreamCaptureMode", byref(mode))
             try:
                 yield
@@ -108,7 +108,7 @@ class Device:
                 call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
     def release(self, function: str, handle: c_void_p) -> None:
-        """The driver first waits for the work that may use it. After a fault there is nothing left to free."""
+        """Free a handle with `function`. Errors are ignored: after a kernel's fault, every call fails."""
         with suppress(DriverError), self.outside_capture():
             call(function, handle)
 

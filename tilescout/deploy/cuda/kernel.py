@@ -23,7 +23,7 @@ _ALIGNMENT = 16
 
 
 class CudaKernel(Kernel):
-    """Tensors on a GPU are used in place, on their library's current stream. NumPy arrays are copied there and back.
+    """Tensors on a GPU are used in position, on their library's current stream. NumPy arrays are copied there and back.
 
     Nothing touches a GPU before the first call, so a machine without one can bind constants and export.
     """
@@ -46,37 +46,37 @@ class CudaKernel(Kernel):
     def _load(self) -> None:
         return None
 
-    def _resident(self, array: Any) -> None:
+    def _as_argument(self, array: Any) -> None:
         return None
 
-    def _hold(self, constants: dict[str, Any]) -> None:
-        super()._hold(constants)
-        self._placed: dict[int, dict[str, driver.Memory]] = {}
+    def _set_constants(self, constants: dict[str, Any]) -> None:
+        super()._set_constants(constants)
+        self._device_constants: dict[int, dict[str, driver.Memory]] = {}
 
     def _laid_out(self, value: Any, operand: Operand) -> Any:
-        """A private copy in the operand's own form. Each GPU lays it out on its first call."""
-        if (seen := self._view(value, operand)) is None:
+        """A private copy, not yet packed: each GPU packs it on its first call."""
+        if (view := self._view(value, operand)) is None:
             return np.array(arrays.dense(arrays.as_numpy(value, operand)))
-        held = DeviceArray.zeros(operand.shape, operand.dtype, seen.ordinal)
-        stream = device_arrays.current_stream(value, seen.ordinal)
-        held.memory.copy_from(seen.address, stream)
-        held.memory.device.wait(stream)
-        return held
+        copied = DeviceArray.zeros(operand.shape, operand.dtype, view.ordinal)
+        stream = device_arrays.current_stream(value, view.ordinal)
+        copied.memory.copy_from(view.address, stream)
+        copied.memory.device.wait(stream)
+        return copied
 
     def _run(self, values: tuple[Any, ...], out: Any) -> Any:
         output = self._artifact.output
-        given = [(operand, value) for (_, operand, _), value in zip(self._free, values, strict=True)]
+        given = [(operand, value) for (_, operand, _), value in zip(self._unbound, values, strict=True)]
         views = [self._view(value, operand) for operand, value in given]
         destination = None if out is None else device_arrays.view(out, output)
         if destination and not destination.contiguous:
             return self._run_into_strided(values, out)
-        on_gpu = [(value, seen) for value, seen in zip((*values, out), (*views, destination), strict=True) if seen]
+        on_gpu = [(value, view) for value, view in zip((*values, out), (*views, destination), strict=True) if view]
         ordinal = on_gpu[0][1].ordinal if on_gpu else 0
-        if any(seen.ordinal != ordinal for _, seen in on_gpu):
+        if any(view.ordinal != ordinal for _, view in on_gpu):
             raise OperandError("The operands are on different GPUs. Move them to one.")
-        leader = next((value for value, _ in on_gpu if not isinstance(value, DeviceArray)), None)
+        library_tensor = next((value for value, _ in on_gpu if not isinstance(value, DeviceArray)), None)
         if out is None and on_gpu:
-            out = device_arrays.empty_like(leader, output, ordinal)
+            out = device_arrays.empty_like(library_tensor, output, ordinal)
             destination = device_arrays.view(out, output)
         if self._bounded:
             self._require_bounds(given, views)
@@ -84,17 +84,11 @@ class CudaKernel(Kernel):
 
         with StreamOrder(on_gpu, ordinal, self._captured) as stream, self._lock:
             launcher = self._launcher(ordinal)
-            addresses = {name: memory.address for name, memory in self._constants_on(launcher).items()}
-            for (operand, value), seen in zip(given, views, strict=True):
-                addresses[operand.name] = self._readable(launcher, stream, operand, value, seen)
-                if form := self._prepared.get(operand.name):
-                    name = f"{operand.name}_prepared"
-                    addresses[name] = self._scratch(launcher, stream, name, form).address
-                    launcher.run(addresses, stream, f"prepare_{operand.name}")
-            if destination and self._writable(destination, given, views):
+            addresses = self._stage_inputs(launcher, stream, given, views)
+            if destination and self._can_write_directly(destination, given, views):
                 launcher.run(addresses | {"out": destination.address}, stream)
                 return out
-            staged = self._scratch(launcher, stream, "out", output)
+            staged = self._staging_buffer(launcher, stream, "out", output)
             launcher.run(addresses | {"out": staged.address}, stream)
             if destination:
                 staged.copy_to(destination.address, stream)
@@ -113,65 +107,82 @@ class CudaKernel(Kernel):
         return out
 
     def _view(self, value: Any, operand: Operand) -> DeviceView | None:
-        seen = device_arrays.view(value, operand)
-        if seen is None or seen.contiguous:
-            return seen
+        view = device_arrays.view(value, operand)
+        if view is None or view.contiguous:
+            return view
         if not device_arrays.is_torch(value):
             raise OperandError(f"Operand {operand.name} is not contiguous. Pass a contiguous copy.")
         return device_arrays.view(value.contiguous(), operand)
 
     def _require_bounds(self, given: list[tuple[Operand, Any]], views: list[DeviceView | None]) -> None:
         """Reading indices back from a GPU would stall its stream, so there the kernel clamps them instead."""
-        bounded = [(pair, seen) for pair, seen in zip(given, views, strict=True) if pair[0].bounds]
-        if not any(seen for _, seen in bounded):
+        bounded = [(pair, view) for pair, view in zip(given, views, strict=True) if pair[0].bounds]
+        if not any(view for _, view in bounded):
             arrays.require_bounds({operand: arrays.as_numpy(value, operand) for (operand, value), _ in bounded})
 
-    def _readable(self, launcher: Launcher, stream: int, operand: Operand, value: Any, seen: DeviceView | None) -> int:
-        if seen and seen.address % _ALIGNMENT == 0:
-            return seen.address
-        staged = self._scratch(launcher, stream, operand.name, operand)
-        if seen:
-            staged.copy_from(seen.address, stream)
+    def _stage_inputs(
+        self, launcher: Launcher, stream: int, given: list[tuple[Operand, Any]], views: list[DeviceView | None]
+    ) -> dict[str, int]:
+        """The address of every input on the GPU, after queueing the copies and the packing that they need."""
+        addresses = {name: memory.address for name, memory in self._upload_constants(launcher).items()}
+        for (operand, value), view in zip(given, views, strict=True):
+            addresses[operand.name] = self._input_address(launcher, stream, operand, value, view)
+            if form := self._prepared.get(operand.name):
+                name = f"{operand.name}_prepared"
+                addresses[name] = self._staging_buffer(launcher, stream, name, form).address
+                launcher.run(addresses, stream, f"prepare_{operand.name}")
+        return addresses
+
+    def _input_address(
+        self, launcher: Launcher, stream: int, operand: Operand, value: Any, view: DeviceView | None
+    ) -> int:
+        if view and view.address % _ALIGNMENT == 0:
+            return view.address
+        staged = self._staging_buffer(launcher, stream, operand.name, operand)
+        if view:
+            staged.copy_from(view.address, stream)
         else:
             staged.write(arrays.dense(arrays.as_numpy(value, operand)), stream)
         return staged.address
 
-    def _writable(
+    def _can_write_directly(
         self, destination: DeviceView, given: list[tuple[Operand, Any]], views: list[DeviceView | None]
     ) -> bool:
         """Compiled code assumes an aligned output that overlaps no input."""
         start, end = destination.address, destination.address + self._sizes["out"]
         overlaps = (
-            seen and seen.address < end and start < seen.address + self._sizes[operand.name]
-            for (operand, _), seen in zip(given, views, strict=True)
+            view and view.address < end and start < view.address + self._sizes[operand.name]
+            for (operand, _), view in zip(given, views, strict=True)
         )
         return start % _ALIGNMENT == 0 and not any(overlaps)
 
-    def _scratch(self, launcher: Launcher, stream: int, name: str, form: Operand) -> driver.Memory:
+    def _staging_buffer(self, launcher: Launcher, stream: int, name: str, form: Operand) -> driver.Memory:
         key = (launcher.device.ordinal, stream, name)
         if key not in self._staging:
             self._staging[key] = driver.Memory(launcher.device, form.bytes)
         return self._staging[key]
 
-    def _constants_on(self, launcher: Launcher) -> dict[str, driver.Memory]:
-        device = launcher.device
-        if device.ordinal not in self._placed:
-            placed = {}
-            for name, value in self._constants.items():
-                if isinstance(value, DeviceArray) and value.memory.device is device:
-                    memory = value.memory
-                else:
-                    memory = driver.Memory(device, (array := _on_host(value)).nbytes)
-                    memory.write(array, device.own_stream)
-                if form := self._prepared.get(name):
-                    placed[f"{name}_prepared"] = laid_out = driver.Memory(device, form.bytes)
-                    addresses = {name: memory.address, f"{name}_prepared": laid_out.address}
-                    launcher.run(addresses, device.own_stream, f"prepare_{name}")
-                    device.wait(device.own_stream)
-                else:
-                    placed[name] = memory
-            self._placed[device.ordinal] = placed
-        return self._placed[device.ordinal]
+    def _upload_constants(self, launcher: Launcher) -> dict[str, driver.Memory]:
+        """The bound operands on the launcher's GPU, uploaded and packed on first use."""
+        ordinal = launcher.device.ordinal
+        if ordinal not in self._device_constants:
+            self._device_constants[ordinal] = dict(self._upload(launcher, name) for name in self._constants)
+        return self._device_constants[ordinal]
+
+    def _upload(self, launcher: Launcher, name: str) -> tuple[str, driver.Memory]:
+        """A bound operand's name in the launch plan, and its memory."""
+        device, value = launcher.device, self._constants[name]
+        if isinstance(value, DeviceArray) and value.memory.device is device:
+            memory = value.memory
+        else:
+            memory = driver.Memory(device, (array := _on_host(value)).nbytes)
+            memory.write(array, device.own_stream)
+        if name not in self._prepared:
+            return name, memory
+        packed = driver.Memory(device, self._prepared[name].bytes)
+        launcher.run({name: memory.address, f"{name}_prepared": packed.address}, device.own_stream, f"prepare_{name}")
+        device.wait(device.own_stream)
+        return f"{name}_prepared", packed
 
     def _launcher(self, ordinal: int) -> Launcher:
         if ordinal not in self._launchers:

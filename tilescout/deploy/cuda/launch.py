@@ -1,4 +1,4 @@
-"""Load a kernel's code on a GPU, and launch its plan on a stream."""
+"""Load a kernel's code on a GPU, and run its launch plan on a stream."""
 
 import ctypes
 import weakref
@@ -17,21 +17,21 @@ from tilescout.ir.dtypes import TYPES
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
 _MOST_DYNAMIC_SHARED = 8
-_CLUSTER, _OVERLAPS = 4, 6
+_CLUSTER, _PROGRAMMATIC_LAUNCH = 4, 6
 _MAP_BYTES = 128
 
 
-class _Attribute(ctypes.Structure):
+class _LaunchAttribute(ctypes.Structure):
     _fields_ = (("kind", c_uint), ("padding", c_uint), ("value", c_uint * 16))
 
 
-class _Configuration(ctypes.Structure):
+class _LaunchConfig(ctypes.Structure):
     _fields_ = (
         ("grid", c_uint * 3),
         ("block", c_uint * 3),
         ("shared_bytes", c_uint),
         ("stream", c_void_p),
-        ("attributes", POINTER(_Attribute)),
+        ("attributes", POINTER(_LaunchAttribute)),
         ("count", c_uint),
     )
 
@@ -43,7 +43,7 @@ class Launcher:
         self.plan, image = unpack(library)
         self.device = device
         self._workspaces: dict[tuple[str, int], driver.Memory] = {}
-        self._needs = {
+        self._stage_workspaces = {
             name: {_memory(each) for launch in stage for each in launch.arguments} & self.plan.workspaces.keys()
             for name, stage in self.plan.stages.items()
         }
@@ -55,13 +55,13 @@ class Launcher:
                 return
             except driver.DriverError as error:
                 reason = str(error)
-        raise self._unfit(reason)
+        raise self._load_error(reason)
 
     def run(self, addresses: Mapping[str, int], stream: int = 0, stage: str = "main") -> None:
         """Queue a stage's launches. `addresses` has each operand's and "out", all aligned to 16 bytes."""
         with self._lock, self.device:
-            if self._needs[stage]:
-                addresses = {**addresses, **{name: self._workspace(name, stream) for name in self._needs[stage]}}
+            if workspaces := self._stage_workspaces[stage]:
+                addresses = {**addresses, **{name: self._workspace(name, stream) for name in workspaces}}
             for launch in self._stages[stage]:
                 launch.start(addresses, stream)
 
@@ -69,15 +69,17 @@ class Launcher:
         device = self.device
         needed = max((launch.shared_bytes for stage in self.plan.stages.values() for launch in stage), default=0)
         if needed > (allowed := device.facts["shared_bytes"]):
-            raise self._unfit(
+            raise self._load_error(
                 f"It needs {needed:,} bytes of shared memory for a block, and the GPU allows {allowed:,}."
             )
         with device.outside_capture():
             module = driver.result("cuModuleLoadData", image)
             weakref.finalize(self, device.release, "cuModuleUnload", module).atexit = False
-            self._stages = {name: [_Ready(module, each) for each in stage] for name, stage in self.plan.stages.items()}
+            self._stages = {
+                name: [_PreparedLaunch(module, each) for each in stage] for name, stage in self.plan.stages.items()
+            }
 
-    def _unfit(self, reason: str) -> TargetError:
+    def _load_error(self, reason: str) -> TargetError:
         name, architecture = self.device.name, f"sm_{self.device.capability}"
         return TargetError(f"This kernel does not load on the {name} ({architecture}). {reason} Build it for that GPU.")
 
@@ -87,26 +89,28 @@ class Launcher:
         return self._workspaces[name, stream].address
 
 
-class _Ready:
-    """A launch in the driver's own structures, of which a call rewrites only what has changed."""
+class _PreparedLaunch:
+    """A launch in the driver's structures. Each call rewrites only the arguments whose address has changed."""
 
     def __init__(self, module: c_void_p, launch: Launch) -> None:
         self._function = driver.result("cuModuleGetFunction", module, launch.kernel.encode())
         if launch.shared_bytes:
             driver.call("cuFuncSetAttribute", self._function, _MOST_DYNAMIC_SHARED, launch.shared_bytes)
-        wanted = [(_CLUSTER, launch.cluster)] * (max(launch.cluster) > 1) + [(_OVERLAPS, (1,))] * launch.overlaps
-        self._attributes = (_Attribute * 2)(*(_Attribute(kind, 0, value) for kind, value in wanted))
-        self._configuration = _Configuration(
+        wanted = [(_CLUSTER, launch.cluster)] if max(launch.cluster) > 1 else []
+        if launch.overlaps:
+            wanted.append((_PROGRAMMATIC_LAUNCH, (1,)))
+        self._attributes = (_LaunchAttribute * 2)(*(_LaunchAttribute(kind, 0, value) for kind, value in wanted))
+        self._configuration = _LaunchConfig(
             launch.grid, launch.block, launch.shared_bytes, None, self._attributes, len(wanted)
         )
         self._storage = aligned_empty((len(launch.arguments), _MAP_BYTES), "uint8")
-        places = [row.ctypes.data for row in self._storage]
-        self._pointers = (c_void_p * len(places))(*places)
+        addresses = [row.ctypes.data for row in self._storage]
+        self._pointers = (c_void_p * len(addresses))(*addresses)
         self._slots = [
-            (_memory(each), each, c_uint64.from_address(place))
-            for each, place in zip(launch.arguments, places, strict=True)
+            (_memory(each), each, c_uint64.from_address(address))
+            for each, address in zip(launch.arguments, addresses, strict=True)
         ]
-        self._last = [-1] * len(places)
+        self._last = [-1] * len(addresses)
 
     def start(self, addresses: Mapping[str, int], stream: int) -> None:
         for number, (name, argument, slot) in enumerate(self._slots):

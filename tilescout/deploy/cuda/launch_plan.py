@@ -1,4 +1,4 @@
-"""What one call of a CUDA kernel launches, as plain data beside the machine code."""
+"""The launch plan: the launches of one call of a CUDA kernel, stored as JSON beside the machine code."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ IMAGE_SEPARATOR = b"\0tilescout: next image\0"
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A view of global memory for the tensor memory accelerator. Axes are listed innermost first, as CUDA does."""
+    """A view of global memory for TMA (a CUtensorMap). Axes are listed innermost first, as CUDA does."""
 
     # An operand or a workspace.
     memory: str
@@ -42,7 +42,7 @@ class Launch:
     arguments: tuple[str | TensorMap, ...]
     shared_bytes: int = 0
     cluster: tuple[int, ...] = (1, 1, 1)
-    # It may start before the launch ahead of it ends, and waits for that one's results with griddepcontrol.wait.
+    # Programmatic dependent launch: it may start early, and waits for the previous launch with griddepcontrol.wait.
     overlaps: bool = False
 
 

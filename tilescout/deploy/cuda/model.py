@@ -1,4 +1,4 @@
-"""Run a plan on a GPU, as one CUDA graph."""
+"""Run an execution plan on a GPU, as one CUDA graph."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,15 +13,13 @@ from tilescout.deploy.cuda.launch import Launcher
 from tilescout.deploy.execution_plan import ExecutionPlan, Step, TensorSlot
 from tilescout.ir.dtypes import numpy_type
 
-_RELAXED_CAPTURE = 2
-
 
 class CudaExecutor:
     def __init__(self, plan: ExecutionPlan, archive: Archive) -> None:
         self._device = device = driver.device(0)
         # A stream of its own, since another model's launches must not fall into this one's capture.
         with device:
-            stream = driver.result("cuStreamCreate", 1)
+            stream = driver.result("cuStreamCreate", driver.NON_BLOCKING)
         weakref.finalize(self, device.release, "cuStreamDestroy_v2", stream).atexit = False
         self._stream: int = stream.value
         names = dict.fromkeys(step.library for step in (*plan.setup, *plan.steps))
@@ -34,7 +32,7 @@ class CudaExecutor:
         self._launch(plan.setup)
         device.wait(self._stream)
         slots = (*plan.inputs, *plan.outputs, *(x for step in plan.steps for x in step.arguments))
-        # That frees the weights which have now been laid out.
+        # Frees the original weights, of which only the packed copies are read.
         self._memories = {slot.memory: self._memories[slot.memory] for slot in slots}
 
     def write(self, slot: TensorSlot, array: np.ndarray) -> None:
@@ -52,20 +50,20 @@ class CudaExecutor:
         self._launch(steps)
         with device:
             graph = c_void_p()
-            driver.call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
+            driver.call("cuStreamBeginCapture_v2", stream, driver.RELAXED_CAPTURE)
             try:
                 self._launch(steps)
             finally:
                 driver.call("cuStreamEndCapture", stream, byref(graph))
-            ready = driver.result("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
+            executable = driver.result("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
             driver.call("cuGraphDestroy", graph)
 
         def run() -> None:
             with device:
-                driver.call("cuGraphLaunch", ready, stream)
+                driver.call("cuGraphLaunch", executable, stream)
             device.wait(self._stream)
 
-        weakref.finalize(run, device.release, "cuGraphExecDestroy", ready).atexit = False
+        weakref.finalize(run, device.release, "cuGraphExecDestroy", executable).atexit = False
         return run
 
     def _launch(self, steps: Sequence[Step]) -> None:

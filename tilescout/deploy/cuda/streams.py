@@ -1,4 +1,4 @@
-"""Queue a call after the work that makes its operands, and keep them alive until it has run."""
+"""Synchronise a call with its operands' streams, and keep the operands alive until it has run."""
 
 import functools
 import queue
@@ -18,8 +18,8 @@ _EVENT_FLAGS = 3
 class StreamOrder:
     """`with StreamOrder(...) as stream:` gives the stream for a call: the first tensor's that is not the default one.
 
-    Every library reuses memory in the order of its own stream, so the other streams wait for the call as it does for
-    them. Where that stream is unknown, the tensor is held instead. `captured` keeps those that a graph will read.
+    The call waits for the other operands' streams, and they wait for it, since their allocators are stream-ordered.
+    A tensor whose stream is unknown is kept alive until the call ends, or in `captured` if a CUDA graph will read it.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class StreamOrder:
         streams = dict.fromkeys(device_arrays.current_stream(value, ordinal) for value in libraries)
         self._stream, *self._others = sorted(streams, key=bool, reverse=True) or [0]
         self._device = driver.device(ordinal)
-        self._foreign = [(value, seen) for value, seen in tensors if seen.foreign]
+        self._foreign = [(value, view) for value, view in tensors if view.foreign]
         if (self._others or self._foreign) and (capturing := next(filter(self._capturing, streams), None)):
             # Nothing runs during a capture, and waiting for a stream outside it would end it.
             captured += self._foreign
@@ -37,14 +37,14 @@ class StreamOrder:
 
     def __enter__(self) -> int:
         for other in self._others:
-            self._follow(self._stream, other)
+            self._wait_for(self._stream, other)
         return self._stream
 
     def __exit__(self, *_: object) -> None:
         if self._foreign:
-            _held().put((self._device, self._mark(self._stream), self._foreign))
+            _release_queue().put((self._device, self._record_event(self._stream), self._foreign))
         for other in self._others:
-            self._follow(other, self._stream)
+            self._wait_for(other, self._stream)
 
     def _capturing(self, stream: int) -> bool:
         """The default stream cannot be captured, and asking about it during another's capture is an error."""
@@ -54,34 +54,34 @@ class StreamOrder:
                 driver.call("cuStreamIsCapturing", c_void_p(stream), byref(status))
         return bool(status.value)
 
-    def _mark(self, stream: int) -> c_void_p:
+    def _record_event(self, stream: int) -> c_void_p:
         with self._device:
             event = driver.result("cuEventCreate", _EVENT_FLAGS)
             driver.call("cuEventRecord", event, c_void_p(stream))
         return event
 
-    def _follow(self, stream: int, earlier: int) -> None:
-        event = self._mark(earlier)
+    def _wait_for(self, stream: int, earlier: int) -> None:
+        event = self._record_event(earlier)
         with self._device:
             driver.call("cuStreamWaitEvent", c_void_p(stream), event, 0)
             driver.call("cuEventDestroy_v2", event)
 
 
 @functools.cache
-def _held() -> queue.SimpleQueue[Any]:
-    """A thread drops the tensors, since the kernel may never be called again."""
-    held: queue.SimpleQueue[Any] = queue.SimpleQueue()
+def _release_queue() -> queue.SimpleQueue[Any]:
+    """A background thread releases finished calls' tensors, since there may be no next call to do it."""
+    pending: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def serve() -> None:
         while True:
-            _drop_after(*held.get())
+            _release_after(*pending.get())
 
     threading.Thread(target=serve, name="tilescout-cuda-release", daemon=True).start()
-    return held
+    return pending
 
 
-def _drop_after(device: driver.Device, event: c_void_p, tensors: list[Any]) -> None:
-    """Outside capture, or the wait and the owner's free would end one in another thread."""
+def _release_after(device: driver.Device, event: c_void_p, tensors: list[Any]) -> None:
+    """In relaxed capture mode, so that waiting and freeing do not invalidate another thread's capture."""
     with suppress(driver.DriverError), device.outside_capture():
         driver.call("cuEventSynchronize", event)
         driver.call("cuEventDestroy_v2", event)

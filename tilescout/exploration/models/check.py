@@ -104,20 +104,20 @@ def check_model(
         rule_out_winograd(graph)
     compiled = compile_graph(graph, file.name, machine, store)
     feeds = _accepted_inputs(compiled, graph, inputs)
-    probe, reference = Stepper(graph, compiled, feeds), Reference(other)
-    names = _shown(graph, probe.holders)
+    stepper, reference = Stepper(graph, compiled, feeds), Reference(other)
+    names = _shown(graph, stepper.holders)
     counterparts = {name: (name, 1.0, 0.0) for name in names} | ({} if against is None else float_counterparts(file))
     theirs = _reference_values(reference, feeds, {counterparts[name][0] for name in names})
 
     operators = {node.name or node.output[0]: node.op_type for node in file.proto.graph.node if node.output}
     layers = []
     for name in names:
-        (counterpart, scale, zero), values = counterparts[name], probe.take(name)
+        (counterpart, scale, zero), values = counterparts[name], stepper.take(name)
         if (expected := theirs.get(counterpart)) is None or expected.shape != values.shape:
             continue
         # Bytes whose scale is not known cannot be compared with floats.
         if values.dtype.kind not in "iu" or expected.dtype.kind != "f" or scale != 1:
-            layer = probe.holders[name].source
+            layer = stepper.holders[name].source
             figures = _agreement((values.astype(np.float64) - zero) * scale, expected.astype(np.float64))
             layers.append(Agreement(layer, operators.get(layer, "input"), name, *figures))
     if not layers:

@@ -1,4 +1,4 @@
-"""What one ONNX node gives, by ONNX Runtime or ONNX's own evaluator. No converter or rewrite has a part in it."""
+"""Run one ONNX node with ONNX Runtime or ONNX's own evaluator, independently of the converters and the rewrites."""
 
 import textwrap
 import warnings
@@ -16,7 +16,7 @@ from tilescout.ir.dtypes import HALVES
 
 Arrays = dict[str, np.ndarray]
 RUNTIME, EVALUATOR = "ONNX Runtime", "onnx.reference"
-# Where each integer product has its bytes and their zero points, and its result's zero point.
+# For each integer product, the input numbers of (factor, zero point) twice, and of the result's zero point.
 _BYTES = {
     **dict.fromkeys(("MatMulInteger", "ConvInteger"), (((0, 2), (1, 3)), None)),
     **dict.fromkeys(("QLinearMatMul", "QLinearConv"), (((0, 2), (3, 5)), 7)),
@@ -53,7 +53,7 @@ class Reference:
 
     @property
     def description(self) -> str:
-        """The references that have answered."""
+        """The references that have been used."""
         return " and ".join(sorted(self._used)) or RUNTIME
 
     def run(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
@@ -62,13 +62,13 @@ class Reference:
             return {node.output[0]: self.file.array(node.attribute[0].t)}
         half = next((each.dtype for each in given.values() if each.dtype.name in HALVES), None)
         if half is None or node.op_type == "If":
-            return self._first_answer(node, given)
+            return self._run_first_able(node, given)
         widened = {name: x.astype(np.float32) if x.dtype.name in HALVES else x for name, x in given.items()}
-        forms = self.infer_types(node, {name: Tensor("input", (), x.shape, x.dtype.name) for name, x in given.items()})
+        types = self.infer_types(node, {name: Tensor("input", (), x.shape, x.dtype.name) for name, x in given.items()})
         with np.errstate(all="ignore"):
             return {
-                name: x.astype(forms[name][0] if name in forms else half) if x.dtype == np.float32 else x
-                for name, x in self._first_answer(node, widened).items()
+                name: x.astype(types[name][0] if name in types else half) if x.dtype == np.float32 else x
+                for name, x in self._run_first_able(node, widened).items()
             }
 
     def run_precisely(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
@@ -82,17 +82,17 @@ class Reference:
         """The type and the shape of each output, as far as ONNX infers them from the node alone."""
         tensors, wanted = [inputs.get(name) for name in node.input], list(map(bool, node.output))
         try:
-            forms = infer_types(node, Node(node.op_type, node.name, tensors, {}, wanted, 0, Graph()), self.file.opsets)
+            types = infer_types(node, Node(node.op_type, node.name, tensors, {}, wanted, 0, Graph()), self.file.opsets)
         except ValueError:
             return {}
-        return {node.output[number]: form for number, form in forms.items()}
+        return {node.output[number]: inferred for number, inferred in types.items()}
 
-    def _first_answer(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
-        ways: dict[str, Callable[..., Arrays]] = {RUNTIME: self._by_runtime, EVALUATOR: self._by_evaluator}
+    def _run_first_able(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
+        runners: dict[str, Callable[..., Arrays]] = {RUNTIME: self._by_runtime, EVALUATOR: self._by_evaluator}
         problems = []
-        for name in [EVALUATOR] if _could_crash(node, given) else ways:
+        for name in [EVALUATOR] if _could_crash(node, given) else runners:
             try:
-                results = ways[name](node, given)
+                results = runners[name](node, given)
             except Exception as error:  # their errors share no narrower base
                 problems.append(textwrap.shorten(str(error), 200, placeholder=" ..."))
             else:
@@ -103,7 +103,7 @@ class Reference:
     def _by_runtime(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
         import onnxruntime
 
-        single, feeds = _anonymous(node, given)
+        single, feeds = _canonical(node, given)
         signed_result = _make_unsigned(single, feeds)
         if (model := self._model(single, feeds).SerializeToString()) not in self._sessions:
             options = onnxruntime.SessionOptions()
@@ -117,7 +117,7 @@ class Reference:
     def _by_evaluator(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
         from onnx.reference import ReferenceEvaluator
 
-        single, feeds = _anonymous(node, given)
+        single, feeds = _canonical(node, given)
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             # Some of its operators write to their inputs.
             copies = {name: each.copy() for name, each in feeds.items()}
@@ -131,8 +131,8 @@ class Reference:
         return onnx.helper.make_model(body, opset_imports=self._imports, ir_version=10)
 
 
-def _anonymous(node: Any, given: Mapping[str, np.ndarray]) -> tuple[Any, Arrays]:
-    """The node and its inputs under names that equal nodes share."""
+def _canonical(node: Any, given: Mapping[str, np.ndarray]) -> tuple[Any, Arrays]:
+    """The node and its inputs under canonical names, so that equal nodes share a session."""
     single = onnx.NodeProto()
     single.CopyFrom(node)
     # Its branches know the tensors around them by name.
@@ -165,7 +165,7 @@ def _make_unsigned(node: Any, feeds: Arrays) -> bool:
 
 
 def _could_crash(node: Any, given: Mapping[str, np.ndarray]) -> bool:
-    """ONNX Runtime trusts these operands, and would end the process."""
+    """ONNX Runtime does not validate these operands, and would crash the process."""
     if node.op_type in ("Div", "Mod") and not is_float(divisor := given[node.input[1]]):
         return bool(np.isin(divisor, (0, -1)).any())
     return node.op_type == "MaxUnpool" or (node.op_type != "Resize" and not all(x.size for x in given.values()))

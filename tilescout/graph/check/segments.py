@@ -1,4 +1,4 @@
-"""Run an ONNX graph by the reference, cut at some of its tensors, holding only what is still to be read."""
+"""Run an ONNX graph with the reference, in segments that end at chosen tensors (cuts). Dead tensors are freed."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Segment:
     nodes: list[Any]
     # What they read from outside.
     boundary: list[str]
-    # Shared with the later segments, which read whatever is put in the place of `name`.
+    # Shared by all segments: replacing `values[name]` changes what the later ones read.
     values: Arrays
     # Why `values` lacks `name`, if it does.
     failure: str | None
@@ -35,8 +35,8 @@ def segments(reference: Reference, feeds: Mapping[str, np.ndarray], cuts: Collec
     body = reference.file.proto.graph
     nodes, weights = list(body.node), {each.name: each for each in body.initializer}
     inputs = list(map(reads, nodes))
-    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
-    parts = {name: _upstream(makers[name], inputs, makers, cuts) for name in makers if name in cuts}
+    producers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    parts = {name: _upstream(producers[name], inputs, producers, cuts) for name in producers if name in cuts}
     touched = {
         name: {each for number in part for each in (*inputs[number], *nodes[number].output)}
         for name, part in parts.items()
@@ -45,7 +45,7 @@ def segments(reference: Reference, feeds: Mapping[str, np.ndarray], cuts: Collec
     values = dict(feeds)
     for name, part in parts.items():
         read = dict.fromkeys(each for number in part for each in inputs[number])
-        boundary = [each for each in read if each in cuts or each not in makers]
+        boundary = [each for each in read if each in cuts or each not in producers]
         values |= {each: reference.file.array(weights[each]) for each in boundary if each not in values}
         own, failure = [nodes[number] for number in part], None
         try:
@@ -58,10 +58,10 @@ def segments(reference: Reference, feeds: Mapping[str, np.ndarray], cuts: Collec
                 values.pop(each, None)
 
 
-def _upstream(last: int, inputs: list[list[str]], makers: dict[str, int], cuts: Collection[str]) -> list[int]:
+def _upstream(last: int, inputs: list[list[str]], producers: dict[str, int], cuts: Collection[str]) -> list[int]:
     found, stack = {last}, [last]
     while stack:
-        new = {makers[name] for name in inputs[stack.pop()] if name in makers and name not in cuts} - found
+        new = {producers[name] for name in inputs[stack.pop()] if name in producers and name not in cuts} - found
         found |= new
         stack += new
     return sorted(found)

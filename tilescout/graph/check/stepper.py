@@ -1,4 +1,4 @@
-"""Read the ONNX graph's tensors out of a compiled model, as its own plan writes them."""
+"""Run a compiled model one step at a time, and read out the tensors of its ONNX graph."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from tilescout.ir.dtypes import HALVES, numpy_type
 
 
 def holders(graph: Graph) -> dict[str, Tensor]:
-    """For each name of the ONNX graph whose values outlast fusion, the tensor whose memory holds them."""
+    """For each ONNX name whose values are still stored after fusion, the tensor whose memory holds them."""
     stored = {*graph.computed(), *graph.inputs.values()}
     found = {}
     for name, tensor in (graph.named | graph.outputs).items():
@@ -24,7 +24,7 @@ def holders(graph: Graph) -> dict[str, Tensor]:
 
 
 def step_tensors(graph: Graph, model: Model) -> list[Tensor]:
-    """The tensor that each step serves. A step that lays an operand out comes before its kernel's."""
+    """The tensor that each step computes. A step that packs an operand counts as the kernel that follows it."""
     computed, served = graph.computed()[::-1], []
     for step in model._plan.steps:
         served.append(computed[-1] if step.function.startswith("prepare_") else computed.pop())

@@ -1,10 +1,11 @@
-"""Check a compiled model whole: each layer against the nodes that it stands for, on the inputs that it received.
+"""Check each layer of a compiled model against the ONNX nodes that it replaces, on the inputs that it received.
 
 The reference starts afresh from every tensor that the model stores, so rounding does not spread from layer to layer.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +17,7 @@ from tilescout.graph.check.rounding import Comparator
 from tilescout.graph.check.samples import sample_inputs
 from tilescout.graph.check.segments import Segment, segments
 from tilescout.graph.check.stepper import Stepper, holders
+from tilescout.graph.check.undefined import why_undefined
 from tilescout.graph.onnx.inference import TensorType, fits
 from tilescout.graph.onnx.reader import OnnxFile
 from tilescout.graph.tensor import Graph, Tensor
@@ -23,15 +25,15 @@ from tilescout.graph.tensor import Graph, Tensor
 
 @dataclass(frozen=True)
 class Findings:
-    # Who gave the expected values.
+    # The references that gave the expected values.
     against: str
-    # The layers that could not be judged, each with the reason.
+    # The layers that could not be checked, each with the reason.
     doubts: dict[Tensor, str]
 
 
 def verify(file: OnnxFile, graph: Graph, model: Model) -> Findings:
     """Raises BuildError at the first layer that differs."""
-    check = _Check(file, graph, model)
+    check = _ModelCheck(file, graph, model)
     doubts = check.run(sample_inputs(graph))
     if doubts:
         doubts = {name: why for name, why in check.run(sample_inputs(graph, mild=True)).items() if name in doubts}
@@ -41,7 +43,7 @@ def verify(file: OnnxFile, graph: Graph, model: Model) -> Findings:
     return Findings(check.reference.description, by_layer | unseen)
 
 
-class _Check:
+class _ModelCheck:
     def __init__(self, file: OnnxFile, graph: Graph, model: Model) -> None:
         self.reference, self.holders = Reference(file), holders(graph)
         self._file, self._graph, self._model = file, graph, model
@@ -49,17 +51,17 @@ class _Check:
         self._constants = {name for name, tensor in graph.named.items() if tensor.known}
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, str]:
-        """The tensors that these inputs cannot judge, each with the reason."""
-        probe, doubts, written = Stepper(self._graph, self._model, feeds), {}, {}
+        """The tensors that these inputs cannot check, each with the reason."""
+        stepper, doubts, written = Stepper(self._graph, self._model, feeds), {}, {}
         for segment in segments(self.reference, feeds, self.holders):
-            actual = probe.take(segment.name)
-            self._require_inferred_forms(segment)
-            if doubt := segment.failure or self._judge(segment, actual):
+            actual = stepper.take(segment.name)
+            self._require_inferred_types(segment)
+            if doubt := segment.failure or self._compare(segment, actual):
                 doubts[segment.name] = doubt
             segment.values[segment.name] = actual
             if segment.name in self._graph.outputs:
                 written[segment.name] = actual
-        for name, returned in probe.outputs().items():
+        for name, returned in stepper.outputs().items():
             if name in written and returned.tobytes() != written[name].tobytes():
                 self._fail(name, "is overwritten by a later layer")
         return doubts
@@ -74,38 +76,39 @@ class _Check:
                 stack += [each.storage for each in tensor.inputs if each.storage not in self._stored]
         return list(found)[::-1]
 
-    def _judge(self, segment: Segment, actual: np.ndarray) -> str | None:
+    def _compare(self, segment: Segment, actual: np.ndarray) -> str | None:
         name, expected = segment.name, segment.values[segment.name]
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-            return self._judge_form(segment, actual)
+            return self._compare_types(segment, actual)
         dtypes = {each.dtype for layer in self.layers_behind(name) for each in (layer, *layer.inputs)}
         dtypes |= {segment.values[each].dtype.name for each in (name, *_read_by(segment))}
-        judge = Comparator(self.reference, segment, self._constants, dtypes)
-        if not (wrong := judge.wrong(actual)).any():
+        comparator = Comparator(self.reference, segment, self._constants, dtypes)
+        undefined = partial(why_undefined, segment, self._constants, self._file.opsets.get("", 1))
+        if not (wrong := comparator.wrong(actual)).any():
             blind = is_float(expected) and np.count_nonzero(expected != expected) > expected.size // 2
-            return judge.undefined(wrong) if blind else None
-        if doubt := judge.undefined(wrong):
+            return undefined(wrong) if blind else None
+        if doubt := undefined(wrong):
             return doubt
-        place = tuple(np.argwhere(wrong)[0].tolist())
-        values = f"at {list(place)} it is {actual[place]!s}, and should be {expected[place]!s}"
+        position = tuple(np.argwhere(wrong)[0].tolist())
+        values = f"at {list(position)} it is {actual[position]!s}, and should be {expected[position]!s}"
         self._fail(name, f"is wrong in {np.count_nonzero(wrong):,} of {wrong.size:,} values: {values}")
 
-    def _judge_form(self, segment: Segment, actual: np.ndarray) -> str:
-        """Where ONNX's inference sides with the model against the reference, there is nothing to compare."""
+    def _compare_types(self, segment: Segment, actual: np.ndarray) -> str:
+        """The shapes or types differ. That is an error unless ONNX's shape inference agrees with the model."""
         expected = segment.values[segment.name]
         if self._inferred(segment.nodes[-1]).get(segment.name) == (actual.dtype.name, actual.shape):
             return "the reference gives another shape or type than ONNX infers"
-        forms = (_spell(each.shape, each.dtype.name) for each in (actual, expected))
-        self._fail(segment.name, "is {}, and should be {}".format(*forms))
+        types = (_spell(each.shape, each.dtype.name) for each in (actual, expected))
+        self._fail(segment.name, "is {}, and should be {}".format(*types))
 
-    def _require_inferred_forms(self, segment: Segment) -> None:
+    def _require_inferred_types(self, segment: Segment) -> None:
         wanted = {segment.name, *_read_by(segment)}
         for node in segment.nodes:
             for name, (dtype, shape) in self._inferred(node).items():
                 ours, theirs = self._graph.named.get(name), segment.values.get(name)
                 if ours is None or name not in wanted or (ours.dtype == dtype and fits(ours.shape, shape)):
                     continue
-                # Inference has faults too, which running the node shows.
+                # Shape inference can be wrong too, so the reference's result overrules it.
                 if theirs is None or (theirs.shape, theirs.dtype.name) != (ours.shape, ours.dtype):
                     self._fail(name, f"is {_spell(ours.shape, ours.dtype)}, and ONNX infers {_spell(shape, dtype)}")
 

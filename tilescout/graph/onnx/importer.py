@@ -34,7 +34,7 @@ def import_graph(file: OnnxFile, shapes: Shapes | None) -> Graph:
     for value, (name, shape) in zip(file.inputs, file.input_shapes(shapes).items(), strict=True):
         try:
             tensor = Tensor("input", (), shape, dtype_of(value.type.tensor_type.elem_type), source=name)
-            graph.inputs[name] = graph.named[name] = _usable(tensor)
+            graph.inputs[name] = graph.named[name] = _validated(tensor)
         except (KeyError, ValueError) as error:
             raise ModelError(f"The input {name} of {file.name} cannot be used: {error}.") from None
     results = _Scope(file, graph, graph.named, file.opsets).convert_graph(proto.graph)
@@ -111,14 +111,14 @@ class _Scope:
 
     def convert_node(self, proto: Any) -> None:
         label = self.owner or _name(proto)
-        inputs = [_settled(self._find(name, f"node {label}")) if name else None for name in proto.input]
+        inputs = [_constant_if_empty(self._find(name, f"node {label}")) if name else None for name in proto.input]
         attributes = {each.name: _attribute(self.file, each) for each in proto.attribute}
         wanted = [bool(name) for name in proto.output]
         node = Node(proto.op_type, label, inputs, attributes, wanted, self.opsets.get("", 1), self.graph)
         results = self._results(proto, _with_modern_broadcasting(node))
         for number, name in enumerate(proto.output):
             if name:
-                self.names[name] = _settled(results[number])
+                self.names[name] = _constant_if_empty(results[number])
                 self.names[name].credit(label)
 
     def _find(self, name: str, user: str) -> Tensor:
@@ -127,14 +127,14 @@ class _Scope:
         return self.names[name]
 
     def _results(self, proto: Any, node: Node) -> list[Tensor]:
-        """By the first that can: a converter, ONNX's reference on constants, ONNX's definition, or Relax."""
+        """Try in order: a converter, constant folding, the operator's function definition in ONNX, and Relax."""
         if node.op == "Constant":
             ((kind, value),) = node.attributes.items()
             return [constant(value, "float32" if kind.startswith("value_float") else None)]
         if node.op == "If":
             if not node[0].known:
                 raise ValueError("its condition depends on the values of the inputs")
-            # What a branch names is its own, and may hide a name outside it.
+            # A branch has its own scope, whose names may shadow outer ones.
             branch = replace(self, names=ChainMap({}, self.names))
             return branch.convert_graph(node.get("then_branch" if node[0].scalar else "else_branch"))
         if converter := CONVERTERS.get(_full_name(proto)):
@@ -146,7 +146,7 @@ class _Scope:
             if node.op in _LOSSES:
                 return self._expand_widened(proto, node)
             if all(each.known for each in filter(None, node.inputs)) and not node.op.startswith(_RANDOM):
-                return _evaluate(proto, node, self.opsets)
+                return _fold_constant_node(proto, node, self.opsets)
             if function := definition_of(proto, node):
                 return self._expand(function, node)
         if not relax_converts(_domain(proto), node.op):
@@ -177,17 +177,17 @@ def _with_modern_broadcasting(node: Node) -> Node:
     return replace(node, inputs=[first, reshape(second, second.shape + (1,) * (first.rank - axis - second.rank))])
 
 
-def _evaluate(proto: Any, node: Node, opsets: dict[str, int]) -> list[Any]:
+def _fold_constant_node(proto: Any, node: Node, opsets: dict[str, int]) -> list[Any]:
     """Fold a node of constants with ONNX's own reference, which often gives a wider type than it should."""
     from onnx.reference import ReferenceEvaluator
 
-    # The reference takes more than inference does, such as a Range of vectors with one element.
-    forms, (model, parameters) = infer_types(proto, node, opsets, strict=False), model_of(proto, node, opsets)
+    # Not strict: the evaluator accepts more than shape inference does, such as a Range of 1-D tensors.
+    types, (model, parameters) = infer_types(proto, node, opsets, strict=False), model_of(proto, node, opsets)
     with np.errstate(all="ignore"):
         values = ReferenceEvaluator(model).run(None, {name: np.array(each.data) for name, each in parameters.items()})
     results: list[Any] = [None] * len(node.wanted)
     for number, value in zip(np.flatnonzero(node.wanted).tolist(), map(constant, values), strict=True):
-        dtype, sizes = forms.get(number, (value.dtype, None))
+        dtype, sizes = types.get(number, (value.dtype, None))
         if not fits(value.shape, sizes):
             raise ValueError(f"ONNX's reference gives the shape {value.shape}, and its inference {sizes}")
         results[number] = cast(value, dtype)
@@ -201,12 +201,12 @@ def _attribute(file: OnnxFile, attribute: Any) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _settled(tensor: Tensor) -> Tensor:
+def _constant_if_empty(tensor: Tensor) -> Tensor:
     """A tensor of no elements is a constant, so that no layer reads or writes one."""
-    return tensor if _usable(tensor).size else filled(tensor.shape, 0, tensor.dtype)
+    return tensor if _validated(tensor).size else filled(tensor.shape, 0, tensor.dtype)
 
 
-def _usable(tensor: Tensor) -> Tensor:
+def _validated(tensor: Tensor) -> Tensor:
     if tensor.dtype not in _TYPES:
         raise ValueError(f"the type {tensor.dtype} is unsupported")
     if tensor.size > MOST_ELEMENTS:

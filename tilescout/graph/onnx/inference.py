@@ -1,4 +1,4 @@
-"""One node as a model of its own, and the types and shapes that ONNX infers for it."""
+"""ONNX's type and shape inference, run on one node at a time."""
 
 from typing import Any
 
@@ -41,17 +41,17 @@ def model_of(proto: Any, node: Node, opsets: dict[str, int]) -> tuple[Any, dict[
 
 
 def infer_types(proto: Any, node: Node, opsets: dict[str, int], strict: bool = True) -> dict[int, TensorType]:
-    """By the number of the output. Those that ONNX knows nothing of are left out."""
+    """Each output's type and shape, by its number. Outputs that ONNX cannot infer are left out."""
     try:
         model = onnx.shape_inference.infer_shapes(model_of(proto, node, opsets)[0], strict_mode=strict)
     except onnx.shape_inference.InferenceError as error:
         raise ValueError(f"ONNX finds it invalid: {str(error).strip().rpartition('Error] ')[2]}") from None
-    forms: dict[int, TensorType] = {}
+    types: dict[int, TensorType] = {}
     for value in (*model.graph.output, *model.graph.value_info):
-        if (form := value.type.tensor_type).elem_type:
-            sizes = tuple(each.dim_value if each.HasField("dim_value") else None for each in form.shape.dim)
-            forms[int(value.name[1:])] = dtype_of(form.elem_type), sizes if form.HasField("shape") else None
-    return forms
+        if (declared := value.type.tensor_type).elem_type:
+            sizes = tuple(each.dim_value if each.HasField("dim_value") else None for each in declared.shape.dim)
+            types[int(value.name[1:])] = dtype_of(declared.elem_type), sizes if declared.HasField("shape") else None
+    return types
 
 
 def fits(shape: tuple[int, ...], sizes: tuple[int | None, ...] | None) -> bool:

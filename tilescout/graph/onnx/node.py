@@ -8,7 +8,7 @@ from tilescout.graph.tensor import Graph, IndexGuard, Tensor
 
 
 class Declined(Exception):
-    """A converter leaves this form of its operator to Relax's importer."""
+    """Raised by a converter to pass a node on to the importer's fallbacks."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Node:
         return tensor.data.reshape(-1).tolist()
 
     def guard(self, indices: Tensor, extent: int) -> None:
+        """Check indices against an axis: at once if they are constant, else after each run."""
         if not indices.known:
             self.graph.guards.append(IndexGuard(indices, extent, self.name))
         elif (outside := indices.data[(indices.data < -extent) | (indices.data >= extent)]).size:

@@ -18,13 +18,13 @@ def has_family(work: Workload, target: Target) -> bool:
 
 
 def on_npu(work: Workload, target: Target) -> Workload | None:
-    """The workload in the first type that the NPU takes it in. Units have no float32."""
-    return next((each for each in _retyped(work) if has_family(each, target)), None)
+    """The workload in a type that the NPU supports, or None. Its matmul unit has no float32."""
+    return next((each for each in _in_npu_types(work) if has_family(each, target)), None)
 
 
 def refusal(work: Workload, target: Target) -> str:
     """Why a workload stays on the CPU."""
-    declined = Space(_retyped(work)[-1], target).declined
+    declined = Space(_in_npu_types(work)[-1], target).declined
     return " ".join(dict.fromkeys(declined.values())) or f"No schedule for this {work.op} fits the NPU."
 
 
@@ -39,7 +39,7 @@ def move_to_npu(graph: Graph, target: Target) -> None:
             tensor.become(cast(moved, tensor.dtype))
 
 
-def _retyped(work: Workload) -> list[Workload]:
+def _in_npu_types(work: Workload) -> list[Workload]:
     if work.dtype != "float32":
         return [work]
     try:

@@ -20,7 +20,7 @@ SWAP_HEADS = (0, 2, 1, 3)
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool = False, fills: bool = False
 ) -> Tensor:
-    """Of operands that are [batch, heads, length, dim], and a mask that broadcasts to the scores.
+    """An attention kernel. q, k and v are [batch, heads, length, dim], and the mask broadcasts to the scores.
 
     `fills` says that a mask of floats hides keys by replacing their scores, which may be NaN.
     """
@@ -52,17 +52,17 @@ def _attention(node: Node) -> list[Tensor | None]:
         k, v = algebra.concat([node[4], k], 2), algebra.concat([node[5], v], 2)
     q_len, kv_len, scale = q.shape[2], k.shape[2], node.get("scale", q.shape[3] ** -0.5)
 
-    whole = not (node.get("softcap") or any(node.wanted[3:]))
+    fusable = not (node.get("softcap") or any(node.wanted[3:]))
     # The workload's causal mask ends at the last key. ONNX's starts after the past, which is not always the same.
-    causal = bool(whole and node.get("is_causal") and node[6] is None and past + q_len == kv_len)
+    causal = bool(fusable and node.get("is_causal") and node[6] is None and past + q_len == kv_len)
     mask = _mask(node, q_len, kv_len, past, causal)
-    if whole:
-        result, shown = attention(q, k, cast(v, q.dtype), mask, scale, causal), None
+    if fusable:
+        result, qk_output = attention(q, k, cast(v, q.dtype), mask, scale, causal), None
     else:
-        result, shown = _step_by_step(node, q, k, v, mask, scale)
+        result, qk_output = _unfused(node, q, k, v, mask, scale)
     if node[0].rank == 3:
         result = reshape(transpose(result, SWAP_HEADS), (q.shape[0], q_len, q.shape[1] * v.shape[3]))
-    return [result, k, v, shown]
+    return [result, k, v, qk_output]
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
@@ -106,9 +106,7 @@ def _mask(node: Node, q_len: int, kv_len: int, past: int, kernel_is_causal: bool
     return mask
 
 
-def _step_by_step(
-    node: Node, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
+def _unfused(node: Node, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """The result, and the scores at the stage that the node asks to see."""
     k, v = (_repeat_heads(cast(each, "float32"), q.shape[1]) for each in (k, v))
     capped = scores = apply("multiply", matmul(cast(q, "float32"), algebra.swap_last(k)), scale)
@@ -119,5 +117,5 @@ def _step_by_step(
         boolean = mask.dtype == "bool"
         masked = apply("where", mask, capped, -np.inf) if boolean else apply("add", capped, cast(mask, "float32"))
     weights = softmax(masked)
-    shown = (scores, capped, masked, weights)[node.get("qk_matmul_output_mode", 0)]
-    return cast(matmul(weights, v), q.dtype), cast(shown, q.dtype)
+    qk_output = (scores, capped, masked, weights)[node.get("qk_matmul_output_mode", 0)]
+    return cast(matmul(weights, v), q.dtype), cast(qk_output, q.dtype)

@@ -1,4 +1,4 @@
-"""Converters for operators that take indices or coordinates. No value of those can reach outside a tensor."""
+"""Converters for operators that take indices or coordinates. No value of theirs causes an access out of bounds."""
 
 import functools
 import math
@@ -60,7 +60,7 @@ def _scatter_rows(node: Node) -> Tensor:
 
 
 def _rows(node: Node) -> tuple[Tensor, Shape]:
-    """With the data as a list of rows: the number of each row that the node names, and a row's shape."""
+    """View the data as a list of rows. Returns the flat index of each row that the node selects, and a row's shape."""
     x, indices = node[0], node[1]
     if node.op.endswith("ND"):
         batch, (*shape, depth) = node.get("batch_dims", 0), indices.shape
@@ -68,13 +68,13 @@ def _rows(node: Node) -> tuple[Tensor, Shape]:
         given, rank = dict(enumerate(parts, batch)), batch + depth
     else:
         given, rank, shape = {axis_of(node.get("axis", 0), x.rank): indices}, x.rank, list(indices.shape)
-    walked = [axis for axis in range(rank) if axis not in given]
+    implicit = [axis for axis in range(rank) if axis not in given]
     uneven = len(shape) != rank and not node.op.endswith("ND")
-    if rank > x.rank or uneven or any(shape[axis] > x.shape[axis] for axis in walked):
+    if rank > x.rank or uneven or any(shape[axis] > x.shape[axis] for axis in implicit):
         raise ValueError(f"indices of shape {indices.shape} do not suit data of shape {x.shape}")
-    places = {axis: positions(tuple(shape), axis) for axis in walked}
-    places |= {axis: _checked(node, each, x.shape[axis]) for axis, each in given.items()}
-    offsets = (apply("multiply", place, math.prod(x.shape[axis + 1 : rank])) for axis, place in places.items())
+    coordinates = {axis: positions(tuple(shape), axis) for axis in implicit}
+    coordinates |= {axis: _normalised(node, each, x.shape[axis]) for axis, each in given.items()}
+    offsets = (apply("multiply", index, math.prod(x.shape[axis + 1 : rank])) for axis, index in coordinates.items())
     return algebra.broadcast(functools.reduce(functools.partial(apply, "add"), offsets), shape), x.shape[rank:]
 
 
@@ -94,8 +94,8 @@ def _scatter(kind: str | None, x: Tensor, rows: Tensor, updates: Tensor) -> Tens
     return cast(result, x.dtype)
 
 
-def _checked(node: Node, indices: Tensor, extent: int) -> Tensor:
-    """Guarded, and counted from the start of the axis."""
+def _normalised(node: Node, indices: Tensor, extent: int) -> Tensor:
+    """Range-checked indices, with negative ones wrapped."""
     node.guard(indices, extent)
     indices = cast(indices, "int64")
     return apply("where", apply("less", indices, 0), apply("add", indices, extent), indices)
@@ -110,7 +110,7 @@ def _max_unpool(node: Node) -> Tensor:
     zeros = filled(node.numbers(2, default=(*x.shape[:2], *sizes)), 0, x.dtype)
     if node[1].shape != x.shape:
         raise ValueError(f"indices of shape {node[1].shape} do not suit data of shape {x.shape}")
-    return _scatter(None, zeros, _checked(node, node[1], zeros.size), x)
+    return _scatter(None, zeros, _normalised(node, node[1], zeros.size), x)
 
 
 @converts("OneHot")
@@ -126,13 +126,13 @@ def _one_hot(node: Node) -> Tensor:
 
 @converts("RoiAlign")
 def _roi_align(node: Node) -> Tensor:
-    """Relax's code for this and the next two trusts its operands, so they are brought into range on their way to it."""
+    """Relax checks no bounds in RoiAlign, MaxRoiPool or GridSample, so their operands are clipped first."""
     corners = _corners(node, node[1])
     centred = node.get("coordinate_transformation_mode", "half_pixel" if node.opset >= 16 else "") == "half_pixel"
     if centred:
         # Relax takes the half pixel off before it scales the corners, and ONNX after.
         corners = apply("add", corners, 0.5 - 0.5 / node.get("spatial_scale", 1.0))
-    node.inputs[1:] = corners, _images(node, node[2])
+    node.inputs[1:] = corners, _batch_indices(node, node[2])
     (result,) = through_relax(onnx.helper.make_node(node.op, [], [], **node.attributes), node, {"": node.opset})
     if not centred or node.get("sampling_ratio"):
         return result
@@ -143,7 +143,7 @@ def _roi_align(node: Node) -> Tensor:
 
 @converts("MaxRoiPool")
 def _roi_pool(node: Node) -> Any:
-    images = _images(node, _bounded(narrow(node[1], 1, range(1)), node[0].shape[0] + 1))
+    images = _batch_indices(node, _clipped(narrow(node[1], 1, range(1)), node[0].shape[0] + 1))
     corners = _corners(node, narrow(node[1], 1, range(1, 5)))
     node.inputs[1] = algebra.concat([cast(images, corners.dtype), corners], 1)
     raise Declined
@@ -151,23 +151,23 @@ def _roi_pool(node: Node) -> Any:
 
 @converts("GridSample")
 def _grid_sample(node: Node) -> Any:
-    node.inputs[1] = _bounded(node[1], 2**29 // max(1, *node[0].shape[2:]))
+    node.inputs[1] = _clipped(node[1], 2**29 // max(1, *node[0].shape[2:]))
     raise Declined
 
 
-def _images(node: Node, indices: Tensor) -> Tensor:
+def _batch_indices(node: Node, indices: Tensor) -> Tensor:
     count = node[0].shape[0]
-    return apply("minimum", apply("maximum", _checked(node, cast(indices, "int64"), count), 0), count - 1)
+    return apply("minimum", apply("maximum", _normalised(node, cast(indices, "int64"), count), 0), count - 1)
 
 
 def _corners(node: Node, corners: Tensor) -> Tensor:
     reach = math.ceil(_REGION_REACH * max(64, *node[0].shape[2:]) / node.get("spatial_scale", 1.0))
-    bounded = _bounded(corners, reach + 1)
+    bounded = _clipped(corners, reach + 1)
     node.guard(cast(bounded, "int64"), reach)
     return bounded
 
 
-def _bounded(values: Tensor, limit: int) -> Tensor:
+def _clipped(values: Tensor, limit: int) -> Tensor:
     """Floats clipped to ±limit, with the lower limit for a NaN."""
     values = algebra.widened(values)
     return apply("where", is_nan(values), -limit, apply("minimum", apply("maximum", values, -limit), limit))

@@ -12,7 +12,7 @@ from tilescout.ops import layers
 
 
 @converts("QuantizeLinear", "DequantizeLinear")
-def _scaling(node: Node) -> Tensor:
+def _quantise_or_dequantise(node: Node) -> Tensor:
     x, scale, asked = node[0], node[1], node.get("output_dtype")
     if node.get("block_size"):
         raise ValueError("blocked quantisation is unsupported")
@@ -39,7 +39,7 @@ def _dynamic_quantise(node: Node) -> list[Tensor]:
 
 @converts("MatMulInteger")
 def _matmul_integer(node: Node) -> Tensor:
-    return with_vectors(lambda a, b: _matmul_sums(a, node[2], b, node[3]), node[0], node[1])
+    return with_vectors(lambda a, b: _integer_matmul(a, node[2], b, node[3]), node[0], node[1])
 
 
 @converts("QLinearMatMul")
@@ -48,29 +48,29 @@ def _qlinear_matmul(node: Node) -> Tensor:
 
     def product(a: Tensor, b: Tensor) -> Tensor:
         try:
-            sums = _matmul_sums(a, a_zero, b, b_zero)
+            accumulator = _integer_matmul(a, a_zero, b, b_zero)
         except WorkloadError:
-            sums = matmul(_centred(a, _by_row(a_zero)), _centred(b, b_zero))
-        return _requantised(sums, _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero))
+            accumulator = matmul(_centred(a, _by_row(a_zero)), _centred(b, b_zero))
+        return _requantised(accumulator, _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero))
 
     return with_vectors(product, a, b)
 
 
 @converts("ConvInteger")
 def _conv_integer(node: Node) -> Tensor:
-    return channels_first(_convolution_sums(node, node[2], node[1], node[3]))
+    return channels_first(_integer_convolution(node, node[2], node[1], node[3]))
 
 
 @converts("QLinearConv")
 def _qlinear_conv(node: Node) -> Tensor:
     _, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero = node.inputs[:8]
     try:
-        sums = _convolution_sums(node, x_zero, weight, weight_zero)
+        accumulator = _integer_convolution(node, x_zero, weight, weight_zero)
     except WorkloadError:
         floats = _centred(channels_last(node[0]), x_zero), _centred(weight, along(weight_zero, 0, weight.rank))
-        sums = convolution(node, weight.shape)(*floats)
-    sums = sums if node[8] is None else apply("add", sums, cast(node[8], sums.dtype))
-    return channels_first(_requantised(sums, x_scale, weight_scale, scale, zero))
+        accumulator = convolution(node, weight.shape)(*floats)
+    accumulator = accumulator if node[8] is None else apply("add", accumulator, cast(node[8], accumulator.dtype))
+    return channels_first(_requantised(accumulator, x_scale, weight_scale, scale, zero))
 
 
 def _centred(x: Tensor, zero: Tensor) -> Tensor:
@@ -82,17 +82,17 @@ def _by_row(x: Tensor) -> Tensor:
     return reshape(x, (x.size, 1)) if x.rank == 1 and x.size > 1 else x
 
 
-def _matmul_sums(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
+def _integer_matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
     return integer_product(matmul, a, _by_row(a_zero or constant(0)), b, b_zero or constant(0))
 
 
-def _convolution_sums(node: Node, x_zero: Tensor | None, weight: Tensor, weight_zero: Tensor | None) -> Tensor:
+def _integer_convolution(node: Node, x_zero: Tensor | None, weight: Tensor, weight_zero: Tensor | None) -> Tensor:
     if node[0].rank not in (3, 4):
         raise ValueError("quantised convolution is supported in one and two dimensions")
     product, image = convolution(node, weight.shape), channels_last(node[0])
     return integer_product(product, image, x_zero or constant(0), weight, weight_zero or constant(0))
 
 
-def _requantised(sums: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+def _requantised(accumulator: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     both = apply("multiply", cast(first, "float32"), cast(second, "float32"))
-    return apply("quantise", apply("multiply", cast(sums, "float32"), both), cast(scale, "float32"), zero)
+    return apply("quantise", apply("multiply", cast(accumulator, "float32"), both), cast(scale, "float32"), zero)

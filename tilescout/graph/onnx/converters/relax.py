@@ -20,7 +20,7 @@ from tilescout.ir.dtypes import FLOATS
 _LONGEST_FLOAT32_SUM = 2048
 # Their results have no fixed shape, are not tensors, or need a library beyond the runtime.
 _DYNAMIC = ("Sequence", "Optional", "NonZero", "Unique", "Compress", "NonMaxSuppression", "AllClassNMS", "TopK")
-# Relax accepts these forms, and gives other values than ONNX's own tests expect.
+# Relax accepts these types, and gives other values than ONNX's own tests expect.
 _WRONG_WHEN: dict[str, Callable[[Node], Any]] = {"RoiAlign": lambda node: node.get("mode") == "max"}
 
 
@@ -33,25 +33,25 @@ def _operators() -> set[str]:
 
 
 def relax_converts(domain: str, op: str) -> bool:
-    """Only ONNX's own operators, since its inference is what their results are held against."""
+    """Only ONNX's own operators, since Relax's results are checked against ONNX's shape inference."""
     return not domain and op in _operators()
 
 
 def through_relax(proto: Any, node: Node, opsets: dict[str, int]) -> list[Any]:
     if node.op in _WRONG_WHEN and _WRONG_WHEN[node.op](node):
         raise ValueError("this combination of its attributes is unsupported")
-    forms = infer_types(proto, node, opsets)
-    if any(wanted and number not in forms for number, wanted in enumerate(node.wanted)):
+    types = infer_types(proto, node, opsets)
+    if any(wanted and number not in types for number, wanted in enumerate(node.wanted)):
         raise ValueError("ONNX cannot infer the types of its outputs")
-    dtype, sizes = forms[0]
-    if len(forms) == 1 and sizes and 0 in sizes and None not in sizes:
+    dtype, sizes = types[0]
+    if len(types) == 1 and sizes and 0 in sizes and None not in sizes:
         return [filled([size or 0 for size in sizes], 0, dtype)]
     # Relax sums in one accumulator of its operands' type.
     working = "float64" if node.op == "Einsum" and _einsum_terms(node) > _LONGEST_FLOAT32_SUM else "float32"
     widened = [cast(each, working) if each and each.dtype in FLOATS else each for each in node.inputs]
     results = dict(enumerate(_lower(proto, dataclasses.replace(node, inputs=widened), opsets)))
     return [
-        _held(results.get(number), number, forms[number], working) if wanted else None
+        _validated(results.get(number), number, types[number], working) if wanted else None
         for number, wanted in enumerate(node.wanted)
     ]
 
@@ -66,9 +66,9 @@ def _einsum_terms(node: Node) -> int:
     return math.prod(size for label, size in sizes.items() if (label not in kept if arrow else given.count(label) > 1))
 
 
-def _held(result: Tensor | None, number: int, form: TensorType, working: str) -> Tensor:
+def _validated(result: Tensor | None, number: int, inferred: TensorType, working: str) -> Tensor:
     """A result of Relax's, if it has the type and the shape that ONNX infers."""
-    dtype, sizes = form
+    dtype, sizes = inferred
     if result is None:
         raise ValueError(f"its output {number} is unsupported")
     if result.dtype != (working if dtype in FLOATS else dtype) or not fits(result.shape, sizes):
@@ -119,10 +119,10 @@ def _translate(value: Any, values: dict[Any, Any], module: Any) -> Any:
     if name != "relax.call_tir" or len(value.args) != 2:
         raise ValueError(f"Relax lowers it to {name}, which has no kernel of a fixed shape")
     function, inputs = module[value.args[0]], tuple(_translate(value.args[1], values, module))
-    forms = [(tuple(map(int, each.ty.shape)), str(each.ty.dtype.dtype)) for each in function.params]
-    inputs = tuple(reshape(tensor, shape) for tensor, (shape, _) in zip(inputs, forms, strict=False))
+    types = [(tuple(map(int, each.ty.shape)), str(each.ty.dtype.dtype)) for each in function.params]
+    inputs = tuple(reshape(tensor, shape) for tensor, (shape, _) in zip(inputs, types, strict=False))
     results = [
         Tensor("relax", inputs, shape, dtype, {"function": function, "result": number, "name": value.args[0].name_hint})
-        for number, (shape, dtype) in enumerate(forms[len(inputs) :])
+        for number, (shape, dtype) in enumerate(types[len(inputs) :])
     ]
     return results if isinstance(value.ty, relax.TupleType) else results[0]

@@ -14,8 +14,8 @@ from tilescout.graph.tensor import Tensor, constant
 from tilescout.ir.dtypes import FLOATS, TYPES, is_integer
 
 # Where output pixel x lies in the input, from the two sizes and the scale, which is up / down. With whole numbers
-# only the last division rounds, so a place that is exactly on a pixel, or halfway between two, comes out so.
-_PLACES: dict[str, Callable[..., Any]] = {
+# only the last division rounds, so a coordinate on a pixel, or halfway between two, is exact.
+_COORDINATES: dict[str, Callable[..., Any]] = {
     "asymmetric": lambda x, up, down, old, new: x * down / up,
     "half_pixel": lambda x, up, down, old, new: (x + 0.5) * down / up - 0.5,
     "pytorch_half_pixel": lambda x, up, down, old, new: (x + 0.5) * down / up - 0.5 if new > 1 else 0 * x,
@@ -24,8 +24,8 @@ _PLACES: dict[str, Callable[..., Any]] = {
     "align_corners": lambda x, up, down, old, new: x * (old - 1) / max(1, new - 1),
 }
 _ROUNDINGS: dict[str, Callable[..., Any]] = {
-    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
+    "round_prefer_floor": lambda coordinate: np.ceil(coordinate - 0.5),
+    "round_prefer_ceil": lambda coordinate: np.floor(coordinate + 0.5),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -35,7 +35,11 @@ _ROUNDINGS: dict[str, Callable[..., Any]] = {
 def _resize(node: Node) -> Tensor:
     x, early = node[0], node.op == "Upsample" or node.opset < 11
     rule = node.get("coordinate_transformation_mode", "asymmetric" if early else "half_pixel")
-    if rule not in _PLACES or node.get("antialias") or node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+    if (
+        rule not in _COORDINATES
+        or node.get("antialias")
+        or node.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+    ):
         raise ValueError("antialiasing, cropping and keeping the aspect ratio are unsupported")
     axes = [axis_of(axis, x.rank) for axis in node.get("axes", range(x.rank))]
     sizes = None if early else node.numbers(3)
@@ -50,14 +54,14 @@ def _resize(node: Node) -> Tensor:
             continue
         # A scale is rounded already, and only float32 undoes that: in float64, 3 / 0.6 falls just short of pixel 5.
         pixels = np.arange(new, dtype=np.float32 if nearest and not sizes else np.float64)
-        places = _PLACES[rule](pixels, up, down, old, new)
+        coordinates = _COORDINATES[rule](pixels, up, down, old, new)
         if nearest:
             # Before opset 11 the rounding was up for a smaller image, and down for a larger one.
             usual = "round_prefer_floor" if not early else "ceil" if up < down else "floor"
             rounding = _ROUNDINGS[node.get("nearest_mode", usual)]
-            x = gather(x, constant(np.clip(rounding(places), 0, old - 1), "int64"), axis)
+            x = gather(x, constant(np.clip(rounding(coordinates), 0, old - 1), "int64"), axis)
         else:
-            x = _interpolate(node, cast(x, working), axis, places)
+            x = _interpolate(node, cast(x, working), axis, coordinates)
     return _saturated(x, node[0].dtype)
 
 
@@ -71,10 +75,10 @@ def _saturated(x: Tensor, dtype: str) -> Tensor:
     return cast(apply("minimum", apply("maximum", apply("round", x), lowest), highest), dtype)
 
 
-def _interpolate(node: Node, x: Tensor, axis: int, places: np.ndarray) -> Tensor:
+def _interpolate(node: Node, x: Tensor, axis: int, coordinates: np.ndarray) -> Tensor:
     cubic, last = node.get("mode") == "cubic", x.shape[axis] - 1
-    taps = np.floor(places) + np.array([-1, 0, 1, 2] if cubic else [0, 1])[:, None]
-    gap, a = np.abs(taps - places), node.get("cubic_coeff_a", -0.75)
+    taps = np.floor(coordinates) + np.array([-1, 0, 1, 2] if cubic else [0, 1])[:, None]
+    gap, a = np.abs(taps - coordinates), node.get("cubic_coeff_a", -0.75)
     weights = 1 - gap
     if cubic:
         weights = np.where(gap <= 1, ((a + 2) * gap - a - 3) * gap**2 + 1, a * (((gap - 5) * gap + 8) * gap - 4))
