@@ -11,7 +11,6 @@ from tilescout.graph.onnx.reader import OnnxFile, Shapes, Source
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.graph.tensor import Graph
 from tilescout.logs.store import Folder, Store
-from tilescout.ops import Conv2d
 
 # The host simulates this much of an NPU's arithmetic in about five seconds.
 _MOST_SIMULATED_FLOPS = 2e10
@@ -41,9 +40,7 @@ def compile(
         winograd: Whether convolutions may use Winograd's algorithm, which rounds more than direct sums.
     """
     machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(model)
-    graph = optimised_graph(file, shapes, machine, store)
-    if not winograd:
-        rule_out_winograd(graph)
+    graph = optimised_graph(file, shapes, machine, store, winograd)
     compiled = compile_graph(graph, file.name, machine, store, require)
     if check:
         _check(compiled, file, graph, machine, store)
@@ -53,12 +50,6 @@ def compile(
 def compile_graph(graph: Graph, name: str, target: Target, store: Store, require: str | None = None) -> Model:
     codes = code_for(graph.computed(), target, store, require)
     return Model(assemble(graph, codes, target, name), runnable=target.runnable)
-
-
-def rule_out_winograd(graph: Graph) -> None:
-    for tensor in graph.computed():
-        if isinstance(work := tensor.attributes.get("work"), Conv2d):
-            tensor.attributes = tensor.attributes | {"work": work.replace(algo="no_winograd")}
 
 
 def _check(model: Model, file: OnnxFile, graph: Graph, target: Target, store: Store) -> None:

@@ -4,7 +4,6 @@ from collections import Counter
 
 from tilescout import backends
 from tilescout.backends import Target
-from tilescout.graph.compile import rule_out_winograd
 from tilescout.graph.onnx.reader import OnnxFile, Source, parse_shape_options
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.graph.passes.partition import has_family
@@ -16,8 +15,6 @@ def model_workloads(
 ) -> dict[Workload, float]:
     """Each distinct workload that the target has a family for, and how many times one inference runs it."""
     machine = backends.resolve(target) if isinstance(target, str) else target
-    graph = optimised_graph(OnnxFile.read(path), parse_shape_options(shape_options), machine, None)
-    if not winograd:
-        rule_out_winograd(graph)
+    graph = optimised_graph(OnnxFile.read(path), parse_shape_options(shape_options), machine, None, winograd)
     works = [tensor["work"] for tensor in graph.order() if tensor.op == "kernel"]
     return {work: float(count) for work, count in Counter(works).items() if has_family(work, machine)}

@@ -17,7 +17,7 @@ from tilescout.graph.check.reference import Reference
 from tilescout.graph.check.samples import sample_inputs
 from tilescout.graph.check.segments import segments
 from tilescout.graph.check.stepper import Stepper
-from tilescout.graph.compile import compile_graph, rule_out_winograd
+from tilescout.graph.compile import compile_graph
 from tilescout.graph.onnx.reader import OnnxFile, Shapes, Source
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.graph.tensor import Graph, Tensor
@@ -96,12 +96,10 @@ def check_model(
     machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(model)
     other = file if against is None else OnnxFile.read(against)
     known = {name: array.shape for name, array in (inputs or {}).items()}
-    graph = optimised_graph(file, {**known, **(shapes or {})}, machine, store)
+    graph = optimised_graph(file, {**known, **(shapes or {})}, machine, store, winograd)
     if least_sqnr is None:
         types = {tensor.dtype for tensor in graph.order()}
         least_sqnr = min((limit for dtype, limit in _LEAST_SQNR.items() if dtype in types), default=_MOST_SQNR)
-    if not winograd:
-        rule_out_winograd(graph)
     compiled = compile_graph(graph, file.name, machine, store)
     feeds = _accepted_inputs(compiled, graph, inputs)
     stepper, reference = Stepper(graph, compiled, feeds), Reference(other)

@@ -14,7 +14,7 @@ from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ir.elementwise import OPERATIONS
 from tilescout.logs.store import Store
-from tilescout.ops import Workload
+from tilescout.ops import Conv2d, Workload
 
 # A separate pass over a kernel's output is no faster than this, in bytes a second through a core's L2.
 _PASS_BANDWIDTH = 40e9
@@ -32,7 +32,9 @@ _REWRITES = (
 _KERNEL_VARIANTS = (attention.token_major_attention, patterns.transposed_operand, quantisation.narrow_weights)
 
 
-def optimised_graph(file: OnnxFile, shapes: Shapes | None, target: Target, store: Store | None) -> Graph:
+def optimised_graph(
+    file: OnnxFile, shapes: Shapes | None, target: Target, store: Store | None, winograd: bool = True
+) -> Graph:
     """A graph of nothing but inputs, constants, reshapes, kernels, layers and Relax's functions."""
     graph = import_graph(file, shapes)
     _eliminate_common_subexpressions(graph)
@@ -49,6 +51,8 @@ def optimised_graph(file: OnnxFile, shapes: Shapes | None, target: Target, store
         move_to_npu(graph, target)
         _eliminate_common_subexpressions(graph)
     make_layers(graph)
+    if not winograd:
+        _rule_out_winograd(graph)
     return graph
 
 
@@ -65,6 +69,12 @@ def _choose_kernel_variants(graph: Graph, target: Target) -> None:
                 tensor.become(equal)
         if tensor.op == "view" and tensor.inputs[0].op == "view":
             _compose_views(tensor)
+
+
+def _rule_out_winograd(graph: Graph) -> None:
+    for tensor in graph.computed():
+        if isinstance(work := tensor.attributes.get("work"), Conv2d):
+            tensor.attributes = tensor.attributes | {"work": work.replace(algo="no_winograd")}
 
 
 def _available(original: Tensor, variant: Tensor, target: Target) -> bool:

@@ -22,20 +22,20 @@ def _qlinear(node: Node) -> Tensor:
     op = node.op.removeprefix("QLinear")
     count = 2 if op in ("Add", "Mul") else 1
     inputs = [_dequantised(node, 3 * number) for number in range(count)]
-    return _quantised(node, _convert_as(op, node, inputs), 3 * count, node[0].dtype)
+    return _quantised(node, _convert(op, node, inputs), 3 * count, node[0].dtype)
 
 
 @converts(f"{_PREFIX}QLinearConcat")
 def _concat(node: Node) -> Tensor:
     inputs = [_dequantised(node, first) for first in range(2, len(node.inputs), 3)]
-    return _quantised(node, _convert_as("Concat", node, inputs), 0, node[2].dtype)
+    return _quantised(node, _convert("Concat", node, inputs), 0, node[2].dtype)
 
 
 @converts(f"{_PREFIX}QGemm")
 def _gemm(node: Node) -> Tensor:
     axis = 0 if node.get("transB") else 1
     weights = apply("dequantise", node[3], along(node[4], axis, 2), along(node[5], axis, 2))
-    result = _convert_as("Gemm", node, [_dequantised(node, 0), weights])
+    result = _convert("Gemm", node, [_dequantised(node, 0), weights])
     if node[6] is not None:
         step = apply("multiply", apply("multiply", node[1], node[4]), node.get("alpha", 1.0))
         result = apply("add", result, apply("multiply", cast(node[6], "float32"), step))
@@ -45,17 +45,14 @@ def _gemm(node: Node) -> Tensor:
 @converts(*(f"{_PREFIX}{op}" for op in ("Gelu", "BiasGelu", "FastGelu")))
 def _gelu(node: Node) -> Tensor:
     x = node[0] if node[1] is None else apply("add", node[0], node[1])
-    return _convert_as("Gelu", node, [x], approximate="tanh" if node.op == "FastGelu" else "none")
+    return _convert("Gelu", node, [x], approximate="tanh" if node.op == "FastGelu" else "none")
 
 
 @converts(f"{_PREFIX}SkipLayerNormalization")
 def _skip_layer_normalization(node: Node) -> list[Tensor]:
     total = apply("add", node[0], node[1])
     total = total if node[4] is None else apply("add", total, node[4])
-    return [
-        *_convert_as("LayerNormalization", node, [total, node[2], node[3]], epsilon=node.get("epsilon", 1e-12)),
-        total,
-    ]
+    return [*_convert("LayerNormalization", node, [total, node[2], node[3]], epsilon=node.get("epsilon", 1e-12)), total]
 
 
 @converts(f"{_PREFIX}MatMulInteger16")
@@ -69,7 +66,7 @@ def _matmul_integer(node: Node) -> list[Tensor]:
 def _attention(node: Node) -> list[Tensor]:
     if node[4] or node[6] or node.get("do_rotary") or node.get("past_present_share_buffer"):
         raise ValueError("a past and rotary embedding are unsupported")
-    packed, heads = _convert_as("MatMul", node, node.inputs[:2]), node.get("num_heads")
+    packed, heads = _convert("MatMul", node, node.inputs[:2]), node.get("num_heads")
     packed = packed if node[2] is None else apply("add", packed, node[2])
     edges = itertools.accumulate(node.get("qkv_hidden_sizes", [packed.shape[2] // 3] * 3), initial=0)
     q, k, v = (algebra.narrow(packed, 2, range(*pair)) for pair in itertools.pairwise(edges))
@@ -82,13 +79,13 @@ def _attention(node: Node) -> list[Tensor]:
         bias = fill if bias is None else apply("add", bias, fill)
     scale = node.get("scale") or (q.shape[2] // heads) ** -0.5
     options = {"q_num_heads": heads, "kv_num_heads": heads, "is_causal": node.get("unidirectional"), "scale": scale}
-    result, *present, _ = _convert_as("Attention", node, [q, k, v, bias], **options)
+    result, *present, _ = _convert("Attention", node, [q, k, v, bias], **options)
     if not any(node.wanted[1:]):
         return [result]
     return [result, algebra.concat([algebra.with_rank(each, 5) for each in present], 0)]
 
 
-def _convert_as(op: str, node: Node, inputs: list[Any], **attributes: Any) -> Any:
+def _convert(op: str, node: Node, inputs: list[Any], **attributes: Any) -> Any:
     opset, attributes = node.get("opset", node.opset), node.attributes | attributes
     return CONVERTERS[op](dataclasses.replace(node, op=op, inputs=inputs, attributes=attributes, opset=opset))
 

@@ -20,7 +20,7 @@ from tilescout.ir.dtypes import FLOATS
 _LONGEST_FLOAT32_SUM = 2048
 # Their results have no fixed shape, are not tensors, or need a library beyond the runtime.
 _DYNAMIC = ("Sequence", "Optional", "NonZero", "Unique", "Compress", "NonMaxSuppression", "AllClassNMS", "TopK")
-# Relax accepts these types, and gives other values than ONNX's own tests expect.
+# Relax accepts these forms, and gives other values than ONNX's own tests expect.
 _WRONG_WHEN: dict[str, Callable[[Node], Any]] = {"RoiAlign": lambda node: node.get("mode") == "max"}
 
 

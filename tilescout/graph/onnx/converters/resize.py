@@ -15,7 +15,7 @@ from tilescout.ir.dtypes import FLOATS, TYPES, is_integer
 
 # Where output pixel x lies in the input, from the two sizes and the scale, which is up / down. With whole numbers
 # only the last division rounds, so a coordinate on a pixel, or halfway between two, is exact.
-_COORDINATES: dict[str, Callable[..., Any]] = {
+_TRANSFORMS: dict[str, Callable[..., Any]] = {
     "asymmetric": lambda x, up, down, old, new: x * down / up,
     "half_pixel": lambda x, up, down, old, new: (x + 0.5) * down / up - 0.5,
     "pytorch_half_pixel": lambda x, up, down, old, new: (x + 0.5) * down / up - 0.5 if new > 1 else 0 * x,
@@ -35,11 +35,7 @@ _ROUNDINGS: dict[str, Callable[..., Any]] = {
 def _resize(node: Node) -> Tensor:
     x, early = node[0], node.op == "Upsample" or node.opset < 11
     rule = node.get("coordinate_transformation_mode", "asymmetric" if early else "half_pixel")
-    if (
-        rule not in _COORDINATES
-        or node.get("antialias")
-        or node.get("keep_aspect_ratio_policy", "stretch") != "stretch"
-    ):
+    if rule not in _TRANSFORMS or node.get("antialias") or node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise ValueError("antialiasing, cropping and keeping the aspect ratio are unsupported")
     axes = [axis_of(axis, x.rank) for axis in node.get("axes", range(x.rank))]
     sizes = None if early else node.numbers(3)
@@ -54,7 +50,7 @@ def _resize(node: Node) -> Tensor:
             continue
         # A scale is rounded already, and only float32 undoes that: in float64, 3 / 0.6 falls just short of pixel 5.
         pixels = np.arange(new, dtype=np.float32 if nearest and not sizes else np.float64)
-        coordinates = _COORDINATES[rule](pixels, up, down, old, new)
+        coordinates = _TRANSFORMS[rule](pixels, up, down, old, new)
         if nearest:
             # Before opset 11 the rounding was up for a smaller image, and down for a larger one.
             usual = "round_prefer_floor" if not early else "ceil" if up < down else "floor"
