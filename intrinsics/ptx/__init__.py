@@ -1,6 +1,6 @@
 """One PTX instruction as a TensorIR call, which TVM's CUDA back end emits as an inline function.
 
-    instruction("ld.shared.v2.f32 $pair, [$address];", pair=Written(sums[:2]), address=address)
+    instruction("ld.shared.v2.f32 $pair, [$address];", pair=Written(accumulators[:2]), address=address)
     value("ex2.approx.ftz.f32 $result, $x;", "float32", x=score)
 
 A list becomes `{%0, %1}`. A Python number is a 32-bit operand: put what must be an immediate in the text itself.
@@ -79,7 +79,7 @@ def _helper(text: str, dtype: str | None, volatile: bool, memory: bool, forms: t
     parameters: list[str] = []
     outputs = [f'"={_TYPES[dtype][1]}"(result)'] if dtype else []
     inputs: list[str] = []
-    places = {"result": "%0"} if dtype else {}
+    placeholders = {"result": "%0"} if dtype else {}
     for operand, prefix, listed, types in forms:
         numbers = []
         for member, each in enumerate(types):
@@ -87,8 +87,8 @@ def _helper(text: str, dtype: str | None, volatile: bool, memory: bool, forms: t
             numbers.append(f"%{len(outputs) + len(inputs)}")
             parameters.append(f"{_TYPES[each][0]}{'&' if prefix else ''} {variable}")
             (outputs if prefix else inputs).append(f'"{prefix}{_TYPES[each][1]}"({variable})')
-        places[operand] = "{" + ", ".join(numbers) + "}" if listed else numbers[0]
-    assembly = Template(" ".join(text.replace("%", "%%").split())).substitute(places)
+        placeholders[operand] = "{" + ", ".join(numbers) + "}" if listed else numbers[0]
+    assembly = Template(" ".join(text.replace("%", "%%").split())).substitute(placeholders)
     clobbers = ' : "memory"' if memory else ""
     body = f'asm{" volatile" * volatile}("{assembly}" : {", ".join(outputs)} : {", ".join(inputs)}{clobbers});'
     returned = _TYPES[dtype][0] if dtype else "void"

@@ -77,7 +77,7 @@ def join(stored: Sequence[Expression]) -> Expression:
     if str(stored[0].ty.dtype) == "int8":
         # TVM refuses to fold a negative constant, such as a zero point, into an unsigned type.
         stored = [tirx.Cast("int32", each) & 0xFF for each in stored]
-    parts = [tirx.Cast("uint32", tirx.Cast(f"uint{bits}", each)) << (bits * place) for place, each in enumerate(stored)]
+    parts = [tirx.Cast("uint32", tirx.Cast(f"uint{bits}", each)) << (bits * index) for index, each in enumerate(stored)]
     return functools.reduce(lambda total, part: total | part, parts)
 
 

@@ -121,10 +121,10 @@ class Attention(Workload):
         for sequence, kv_head in itertools.product(range(self.batch), range(self.kv_heads)):
             length = int(arrays["lengths"][sequence]) if self.lengths else self.kv_len
             tokens = np.arange(length)
-            place: Any = (sequence, kv_head, slice(length))
+            index: Any = (sequence, kv_head, slice(length))
             if self.page:
-                place = (arrays["table"][sequence, tokens // self.page], kv_head, tokens % self.page)
-            keys, values = (arrays[name][place].astype(np.float64) for name in "kv")
+                index = (arrays["table"][sequence, tokens // self.page], kv_head, tokens % self.page)
+            keys, values = (arrays[name][index].astype(np.float64) for name in "kv")
             for member, start in itertools.product(range(self.group), range(0, self.q_len, step)):
                 rows = (sequence, kv_head * self.group + member, slice(start, start + step))
                 scores = arrays["q"][rows].astype(np.float64) @ keys.T * self.scale
@@ -133,14 +133,14 @@ class Attention(Workload):
                     scores = self._masked(scores, mask)
                 if self.causal:
                     scores[tokens > np.arange(self.q_len)[rows[2], None] + length - self.q_len] = -np.inf
-                peak = scores.max(axis=1, keepdims=True, initial=np.finfo(np.float64).min)
-                weights = np.exp(scores - peak)
-                # The peak's own weight is 1, so a sum below that means a query that sees no key.
-                result[rows] = weights @ values / np.maximum(weights.sum(axis=1, keepdims=True), 1)
+                row_max = scores.max(axis=1, keepdims=True, initial=np.finfo(np.float64).min)
+                probabilities = np.exp(scores - row_max)
+                # The row max contributes 1, so a smaller row sum means a query that sees no key.
+                result[rows] = probabilities @ values / np.maximum(probabilities.sum(axis=1, keepdims=True), 1)
         return out
 
     def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
-        # A row's size shows how many keys it averages. Tensor cores round the weights to the input type.
+        # A row's size shows how many keys it averages. Tensor cores round the probabilities to the input type.
         size = np.sqrt(np.mean(np.square(expected), axis=-1, keepdims=True)) + 1 / math.sqrt(self.kv_len)
         scores = 16 * TYPES["float32"].epsilon * (4 + abs(self.scale) * self.dim)
         return (2 * TYPES[self.dtype].epsilon + scores) * size + TYPES[self.out_dtype].epsilon * np.abs(expected) + 1e-6
@@ -165,7 +165,7 @@ class Attention(Workload):
         if operand.name == "table":
             return np.resize(generator.permutation(self.pages), operand.shape).astype(np.int32)
         values = super()._sample(operand, generator)
-        # Larger queries spread the scores, so that a wrong running maximum shows.
+        # Larger queries spread the scores, so that a wrong row max shows.
         return (values * 2).astype(numpy_type(self.dtype)) if operand.name == "q" else values
 
     def _implied(self) -> dict[str, Any]:
@@ -182,8 +182,10 @@ class Attention(Workload):
         self._require((self.pages > 0) == (self.page > 0), "a paged cache needs page and pages to be at least 1.")
 
     def _compute(self, tensors: dict[str, Any]) -> Any:
-        """Matmul, softmax, matmul."""
+        """Matmul, softmax, matmul. Logged schedules find the stages by their names, so those are fixed."""
         from tvm import te, tirx
+
+        from tilescout.ops.scores import add_mask
 
         lowest = tirx.min_value("float32")
         shape = (self.batch, self.heads, self.q_len, self.kv_len)
@@ -198,12 +200,11 @@ class Attention(Workload):
             value = tensors[name][self.in_layout(block, head // self.group, slot, feature)].astype("float32")
             return tirx.if_then_else(token < length(sequence), value, 0.0) if self.lengths else value
 
-        def hide(sequence: Any, head: Any, query: Any, key: Any) -> Any:
+        def masked_score(sequence: Any, head: Any, query: Any, key: Any) -> Any:
             score = scores[sequence, head, query, key] * self.scale
             visible = [key < length(sequence)]
             if self.adds_mask:
-                term = tensors["mask"][sequence, 0, query, key].astype("float32")
-                score = tirx.Select(term <= FILL, term, score + term) if self.mask == "fill" else score + term
+                score = add_mask(self, score, tensors["mask"][sequence, 0, query, key].astype("float32"))
             elif self.mask:
                 visible.append(tensors["mask"][sequence, 0, query, key])
             if self.causal:
@@ -220,20 +221,20 @@ class Attention(Workload):
             ),
             name="scores",
         )
-        masked = te.compute(shape, hide, name="masked")
-        peak = te.compute(shape[:3], lambda b, h, i: te.max(masked[b, h, i, first], first), name="peak")
-        weights = te.compute(
-            shape, lambda b, h, i, j: tirx.exp(masked[b, h, i, j] - tirx.max(peak[b, h, i], lowest)), name="weights"
+        masked = te.compute(shape, masked_score, name="masked")
+        row_max = te.compute(shape[:3], lambda b, h, i: te.max(masked[b, h, i, first], first), name="peak")
+        probabilities = te.compute(
+            shape, lambda b, h, i, j: tirx.exp(masked[b, h, i, j] - tirx.max(row_max[b, h, i], lowest)), name="weights"
         )
-        total = te.compute(shape[:3], lambda b, h, i: te.sum(weights[b, h, i, second], second), name="total")
-        mixed = te.compute(
+        row_sum = te.compute(shape[:3], lambda b, h, i: te.sum(probabilities[b, h, i, second], second), name="total")
+        accumulator = te.compute(
             (*shape[:3], self.v_dim),
-            lambda b, h, i, d: te.sum(weights[b, h, i, third] * cached("v", b, h, third, d), third),
+            lambda b, h, i, d: te.sum(probabilities[b, h, i, third] * cached("v", b, h, third, d), third),
             name="mixed",
         )
 
         def divide(b: Any, h: Any, i: Any, d: Any) -> Any:
-            place = self.in_layout(b, h, i, d)
-            return (mixed[place] / tirx.max(total[place[:3]], 1.0)).astype(self.out_dtype)
+            index = self.in_layout(b, h, i, d)
+            return (accumulator[index] / tirx.max(row_sum[index[:3]], 1.0)).astype(self.out_dtype)
 
         return te.compute(self.output.shape, divide, name="attention")

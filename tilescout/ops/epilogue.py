@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tilescout.ir.dtypes import working_type
 from tilescout.ir.elementwise import operation
-from tilescout.ir.expression import Expression, Load, evaluate, working_type
+from tilescout.ir.expression import Expression, Load, evaluate
 from tilescout.ir.operand import Operand
 
 # The name under which an epilogue loads the sum of products.

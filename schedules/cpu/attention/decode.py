@@ -1,7 +1,7 @@
-"""Attention for a few queries, where reading the cache is the limit.
+"""Flash-Decoding on a CPU: attention for a few queries, where reading the cache is the limit.
 
-Threads take parts of the keys, all the queries that share a head of keys read it together, and a last pass merges the
-parts' softmax states.
+Threads take splits of the keys (split-KV), all the queries that share a head of keys read it together, and a last pass
+merges the splits' accumulators, row maxima and row sums.
 """
 
 from dataclasses import dataclass
@@ -16,13 +16,14 @@ from tilescout.ir.builder import Index, ceil_div, round_up, smaller
 from tilescout.ir.vectors import shuffle, splat
 from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.attention.heads import Heads
-from tilescout.schedules.cpu.attention.softmax import NO_PEAK, normaliser, weigh_row, weight
+from tilescout.schedules.cpu.attention.softmax import INITIAL_MAX, normaliser, probability, softmax_row
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.matrix import Matrix, fill_with, padded_stride
 from tilescout.schedules.cpu.tasks import each_item, each_task_with, useful_threads
 
 _MOST_ROWS = 128
+_LINE_BYTES = 64
 
 
 def _tiles(work: Attention, target: Cpu) -> TileSpace:
@@ -63,9 +64,8 @@ class Decode(Family[Attention, Cpu]):
     def schedule(self, work: Attention, target: Cpu, knobs: Knobs) -> Program:
         heads, lanes, splits, block = Heads(work), target.lanes, knobs["splits"], knobs["key_block"]
         writer, rows, tasks = heads.writer, work.group * work.q_len, work.batch * work.kv_heads * splits
-        # A row of a part's state: the weighted sum of values, then the peak, then the sum of weights.
-        peak = round_up(work.v_dim, lanes)
-        stride = padded_stride(peak + 2)
+        # A row of a split's state: the accumulator, then the row max, then the row sum.
+        stride = padded_stride(round_up(work.v_dim, lanes) + 2)
         states = Matrix(writer.scratch("states", tasks * rows * stride), 0, stride)
 
         def allocate() -> list[Matrix]:
@@ -76,15 +76,15 @@ class Decode(Family[Attention, Cpu]):
         for task, (queries, scores) in each_task_with(writer, tasks, threads, allocate):
             sequence, kv_head, split = writer.unflatten(task, sequence=work.batch, kv_head=work.kv_heads, split=splits)
             length = heads.length(sequence)
-            part = _Part(heads, knobs, lanes, sequence, kv_head, length, queries, scores, states.at(task * rows, 0))
+            part = _Split(heads, knobs, lanes, sequence, kv_head, length, queries, scores, states.at(task * rows, 0))
             part.start()
             first, end = (writer.let("key", length * each // splits) for each in (split, split + 1))
             for number in writer.loop("block", ceil_div(end - first, block)):
                 start = writer.let("start", first + number * block)
                 keys = writer.let("keys", smaller(block, end - start))
                 part.score(start, keys)
-                part.weigh(start, keys)
-                part.mix(start, keys)
+                part.softmax(start, keys)
+                part.accumulate(start, keys)
 
         extents = {"sequence": work.batch, "kv_head": work.kv_heads, "row": rows}
         for sequence, kv_head, row in each_item(writer, threads, 4 * splits * work.output.size, **extents):
@@ -99,7 +99,7 @@ class Decode(Family[Attention, Cpu]):
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Split:
     """One task: the queries of one head of keys, a row each, against some of those keys."""
 
     heads: Heads
@@ -117,7 +117,7 @@ class _Part:
         return self.heads.work.group * self.heads.work.q_len
 
     @property
-    def peak(self) -> int:
+    def max_column(self) -> int:
         return round_up(self.heads.work.v_dim, self.lanes)
 
     def start(self) -> None:
@@ -127,8 +127,8 @@ class _Part:
             for feature, valid in writer.pieces("feature", work.dim, lanes):
                 value = source.floats(row % work.q_len, feature, lanes, valid)
                 self.queries.store(row, feature, value * splat(work.scale, lanes))
-            fill_with(writer, self.state.array, self.state.offset(row, 0), self.peak + 2, splat(0.0, 1), lanes)
-            self.state.store(row, self.peak, splat(NO_PEAK, 1))
+            fill_with(writer, self.state.array, self.state.offset(row, 0), self.max_column + 2, splat(0.0, 1), lanes)
+            self.state.store(row, self.max_column, splat(INITIAL_MAX, 1))
 
     def score(self, start: Index, keys: Index) -> None:
         """Dot products along the features: `lanes` of them at a time, so that one tree of sums gives a vector."""
@@ -140,75 +140,75 @@ class _Part:
             own = [start + smaller(group * count + key, keys - 1) for key in range(count)]
             sources = [self._cached("k", key) for key in own]
             for key in own:
-                self._fetch_ahead("k", key, work.dim)
+                self._prefetch("k", key, work.dim)
             for top, _ in writer.pieces("row", self.rows, rows):
-                sums = [writer.variable("sum", splat(0.0, lanes)) for _ in range(lanes)]
+                dots = [writer.variable("dot", splat(0.0, lanes)) for _ in range(lanes)]
                 for feature, valid in writer.pieces("feature", work.dim, lanes):
-                    for lane, total in enumerate(sums):
+                    for lane, dot in enumerate(dots):
                         query = self.queries.floats(top + lane // count, feature, lanes)
                         key = sources[lane % count].floats(0, feature, lanes, valid)
-                        total.set(multiply_add(query, key, total.value))
-                scores = writer.let("scores", sum_each(writer.let, [total.value for total in sums]))
+                        dot.set(multiply_add(query, key, dot.value))
+                scores = writer.let("scores", sum_each(writer.let, [dot.value for dot in dots]))
                 for row in range(rows):
                     self.scores.store(
                         top + row, group * count, shuffle([scores], range(row * count, (row + 1) * count))
                     )
 
-    def weigh(self, start: Index, keys: Index) -> None:
+    def softmax(self, start: Index, keys: Index) -> None:
         heads, writer, lanes, state = self.heads, self.heads.writer, self.lanes, self.state
         for row in writer.loop("row", self.rows):
             query, scores = row % heads.work.q_len, self.scores.at(row, 0)
             heads.apply_mask(scores, self.sequence, query, start, keys, lanes)
-            before = writer.let("before", state.floats(row, self.peak))
-            visible = smaller(keys, heads.visible(self.length, query) - start)
-            peak, total = weigh_row(writer, scores, keys, visible, before, lanes)
-            factor = writer.let("factor", weight(writer.let, before, peak))
-            for feature, _ in writer.pieces("feature", self.peak, lanes):
+            old_max = writer.let("old_max", state.floats(row, self.max_column))
+            visible = smaller(keys, heads.key_end(self.length, query) - start)
+            row_max, row_sum = softmax_row(writer, scores, keys, visible, old_max, lanes)
+            factor = writer.let("factor", probability(writer.let, old_max, row_max))
+            for feature, _ in writer.pieces("feature", self.max_column, lanes):
                 state.store(row, feature, state.floats(row, feature, lanes) * splat(factor, lanes))
-            state.store(row, self.peak, peak)
-            state.store(row, self.peak + 1, state.floats(row, self.peak + 1) * factor + total)
+            state.store(row, self.max_column, row_max)
+            state.store(row, self.max_column + 1, state.floats(row, self.max_column + 1) * factor + row_sum)
 
-    def mix(self, start: Index, keys: Index) -> None:
+    def accumulate(self, start: Index, keys: Index) -> None:
         writer, lanes = self.heads.writer, self.lanes
         for feature, columns in writer.pieces("feature", self.heads.work.v_dim, self.knobs["vectors"] * lanes):
             for top, rows in writer.pieces("row", self.rows, self.knobs["rows"]):
                 tile = RegisterTile(writer, lanes, rows, columns)
                 for key in writer.loop("key", keys):
                     values = self._cached("v", start + key).at(0, feature)
-                    self._fetch_ahead("v", start + key, columns, feature)
+                    self._prefetch("v", start + key, columns, feature)
                     tile.accumulate(
                         lambda row: self.scores.floats(top + row, key),  # noqa: B023
                         lambda vector: values.floats(0, vector * lanes, lanes, tile.widths[vector]),  # noqa: B023
                     )
                 for row, vector in tile.indices():
-                    place = (top + row, feature + vector * lanes)
-                    self.state.store(*place, self.state.floats(*place, lanes) + tile[row, vector])
+                    position = (top + row, feature + vector * lanes)
+                    self.state.store(*position, self.state.floats(*position, lanes) + tile[row, vector])
 
     def _cached(self, name: str, key: Index) -> Matrix:
         return self.heads.cached(name, self.sequence, self.kv_head, self.heads.writer.let("key", key))
 
-    def _fetch_ahead(self, name: str, key: Index, features: int, first: Index = 0) -> None:
+    def _prefetch(self, name: str, key: Index, features: int, first: Index = 0) -> None:
         """A hardware prefetcher stops at the end of each 4 KiB page, which holds only a few keys."""
         if self.knobs["prefetch"]:
             row = self._cached(name, smaller(key + self.knobs["prefetch"], self.length - 1))
-            for feature in range(0, features, 16 if row.array.dtype == "float32" else 32):
+            for feature in range(0, features, _LINE_BYTES // row.array.itemsize):
                 self.heads.writer.evaluate(prefetch(row.array.address(row.offset(0, first + feature))))
 
 
 def _merge(heads: Heads, parts: Matrix, splits: int, out: Matrix, lanes: int) -> None:
-    """Bring one query's parts to their highest peak, add them, and divide by the sum of weights."""
-    writer, peak = heads.writer, round_up(heads.work.v_dim, lanes)
-    highest, total = writer.variable("highest", splat(NO_PEAK, 1)), writer.variable("total", splat(0.0, 1))
+    """Rescale one query's splits to their common row max, add them, and divide by the row sum."""
+    writer, max_column = heads.writer, round_up(heads.work.v_dim, lanes)
+    row_max, row_sum = writer.variable("row_max", splat(INITIAL_MAX, 1)), writer.variable("row_sum", splat(0.0, 1))
     for part in writer.loop("part", splits):
-        highest.set(tirx.max(parts.floats(part, peak), highest.value))
+        row_max.set(tirx.max(parts.floats(part, max_column), row_max.value))
     for part in writer.loop("part", splits):
-        # The factor takes the peak's place.
-        parts.store(part, peak, weight(writer.let, parts.floats(part, peak), highest.value))
-        total.set(total.value + parts.floats(part, peak) * parts.floats(part, peak + 1))
+        # The split's factor overwrites its row max.
+        parts.store(part, max_column, probability(writer.let, parts.floats(part, max_column), row_max.value))
+        row_sum.set(row_sum.value + parts.floats(part, max_column) * parts.floats(part, max_column + 1))
     for feature, valid in writer.pieces("feature", heads.work.v_dim, lanes):
         result = writer.variable("result", splat(0.0, lanes))
         for part in writer.loop("part", splits):
-            factor = splat(parts.floats(part, peak), lanes)
+            factor = splat(parts.floats(part, max_column), lanes)
             result.set(multiply_add(factor, parts.floats(part, feature, lanes), result.value))
-        value = result.value * splat(normaliser(total.value), lanes)
+        value = result.value * splat(normaliser(row_sum.value), lanes)
         out.array.store(out.offset(0, feature), narrow(writer.let, value, out.array.dtype), valid)

@@ -1,4 +1,4 @@
-"""Attention with an online softmax, which holds the scores of one block of keys at a time.
+"""FlashAttention on a CPU: an online softmax, which holds the scores of one block of keys at a time.
 
 Vectors run along the queries, so the softmax needs no sum across lanes, and keys and values are read where they lie.
 """
@@ -9,13 +9,14 @@ from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Family, Knobs, Program, Ranges, register
-from tilescout.intrinsics.cpu.elementary import LOG2_E, exp2
+from tilescout.intrinsics.cpu.elementary import exp2
 from tilescout.intrinsics.cpu.vector import narrow, transpose
 from tilescout.ir.builder import Index, Registers, ceil_div, larger, smaller
 from tilescout.ir.vectors import Expression, splat
 from tilescout.ops.attention import Attention
+from tilescout.ops.scores import in_base_two, score_scale
 from tilescout.schedules.cpu.attention.heads import HIDDEN, Heads
-from tilescout.schedules.cpu.attention.softmax import NO_PEAK, normaliser, weight
+from tilescout.schedules.cpu.attention.softmax import INITIAL_MAX, normaliser, probability
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
 from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
@@ -38,7 +39,7 @@ class Fused(Family[Attention, Cpu]):
         return _tiles(work, target).ranges() | {"key_block": sizes_up_to(work.kv_len, 32, 512), "unroll": [1, 2, 4]}
 
     def default(self, work: Attention, target: Cpu) -> Knobs:
-        """The scores take about half of L1. A narrow panel hides less behind the causal diagonal."""
+        """The scores take about half of L1. A narrow panel wastes less on the causal diagonal."""
         tiles = _tiles(work, target)
         rows, vectors = next(shape for shape in tiles.shapes() if shape[1] <= 4)
         return {
@@ -84,8 +85,8 @@ class _State:
 
     queries: Matrix
     scores: Matrix
-    results: Matrix
-    # Its rows are the peak, the sum of weights, the peak with this block, and the factor from the old to the new.
+    accumulator: Matrix
+    # Its rows are the row max, the row sum, the row max with this block, and the accumulator's rescale factor.
     softmax: Matrix
     mask: Matrix | None
     mask_start: Registers
@@ -103,7 +104,7 @@ class _State:
         return _State(
             matrix("queries", work.dim),
             matrix("scores", knobs["key_block"] + knobs["rows"]),
-            matrix("results", work.v_dim),
+            matrix("accumulator", work.v_dim),
             matrix("softmax", 4),
             matrix("mask", work.kv_len) if work.mask else None,
             writer.variable("mask_start", -1),
@@ -111,7 +112,7 @@ class _State:
         )
 
 
-_PEAK, _TOTAL, _NEXT_PEAK, _FACTOR = range(4)
+_ROW_MAX, _ROW_SUM, _NEXT_MAX, _FACTOR = range(4)
 
 
 @dataclass(frozen=True)
@@ -132,15 +133,15 @@ class _Panel:
         self._start()
         length = self.heads.length(self.sequence)
         # Blocks that no query of the panel sees are never visited.
-        end = writer.let("end", larger(self.heads.visible(length, self.first + (self.queries - 1)), 0))
+        end = writer.let("end", larger(self.heads.key_end(length, self.first + (self.queries - 1)), 0))
         for number in writer.loop("block", ceil_div(end, block)):
             start = writer.let("start", number * block)
             keys = (
                 block if isinstance(end, int) and end % block == 0 else writer.let("keys", smaller(block, end - start))
             )
             self._score(self._cached("k", start, keys), start, keys, length)
-            self._weigh(keys)
-            self._mix(self._cached("v", start, keys), keys)
+            self._softmax(keys)
+            self._accumulate(self._cached("v", start, keys), keys)
         self._finish()
 
     def _start(self) -> None:
@@ -148,7 +149,7 @@ class _Panel:
         source = heads.queries(self.sequence, self.head).at(self.first, 0)
 
         def scaled(query: Index, feature: Index, count: int) -> Expression:
-            return source.floats(query, feature, count) * splat(work.scale * (LOG2_E if self._in_bits else 1), count)
+            return source.floats(query, feature, count) * splat(score_scale(work), count)
 
         pack_transposed(writer, scaled, state.queries, work.dim, self.queries, self.lanes)
         if state.mask:
@@ -160,9 +161,11 @@ class _Panel:
                     return heads.mask(self.sequence, self.first + query, key, count)
 
                 pack_transposed(writer, mask, state.mask, work.kv_len, self.queries, self.lanes)
-        fill_with(writer, state.results.array, 0, work.v_dim * state.results.row_stride, splat(0.0, 1), self.lanes)
+        fill_with(
+            writer, state.accumulator.array, 0, work.v_dim * state.accumulator.row_stride, splat(0.0, 1), self.lanes
+        )
         for column in self._columns:
-            for row, value in ((_PEAK, NO_PEAK), (_TOTAL, 0.0), (_NEXT_PEAK, NO_PEAK)):
+            for row, value in ((_ROW_MAX, INITIAL_MAX), (_ROW_SUM, 0.0), (_NEXT_MAX, INITIAL_MAX)):
                 state.softmax.store(row, column, splat(value, self.lanes))
 
     def _cached(self, name: str, start: Index, keys: Index) -> Matrix:
@@ -175,72 +178,74 @@ class _Panel:
         return block
 
     def _score(self, source: Matrix, start: Index, keys: Index, length: Index) -> None:
-        state, writer, work, lanes, rows = (
-            self.state,
-            self.heads.writer,
-            self.heads.work,
-            self.lanes,
-            self.knobs["rows"],
-        )
+        state, writer, work = self.state, self.heads.writer, self.heads.work
+        lanes, rows = self.lanes, self.knobs["rows"]
         for strip in writer.loop("strip", ceil_div(keys, rows)):
-            # A strip that passes the last key repeats it, which changes no peak.
+            # A strip that passes the last key repeats it, which changes no row max.
             own = [writer.let("key", smaller(strip * rows + row, keys - 1)) for row in range(rows)]
             tile = RegisterTile(writer, lanes, rows, self.queries)
             micro_kernel(writer, tile, [source.at(key, 0) for key in own], state.queries, work.dim, self.knobs)
-            for row, vector in tile.indices() if state.mask else ():
-                assert state.mask
-                mask = state.mask.floats(start + own[row], vector * lanes, lanes)
-                tile[row, vector] = self.heads.masked(tile[row, vector], mask)
-            seen_by_all = self.heads.visible(length, self.first) - start
-            with writer.when(bool(work.causal) and own[-1] >= seen_by_all):
-                for row, vector in tile.indices():
-                    last_blind = index(own[row] - seen_by_all - vector * lanes).astype("int32")
-                    sees = tirx.Ramp(0, 1, lanes) > splat(last_blind, lanes)
-                    tile[row, vector] = tirx.Select(sees, tile[row, vector], splat(HIDDEN, lanes))
+            self._mask(tile, start, own, length)
             for vector, column in enumerate(self._columns):
-                peak = state.softmax.floats(_NEXT_PEAK, column, lanes)
+                row_max = state.softmax.floats(_NEXT_MAX, column, lanes)
                 for row in range(rows):
                     state.scores.store(strip * rows + row, column, tile[row, vector])
-                    peak = writer.let("peak", tirx.max(tile[row, vector], peak))
-                state.softmax.store(_NEXT_PEAK, column, peak)
+                    row_max = writer.let("row_max", tirx.max(tile[row, vector], row_max))
+                state.softmax.store(_NEXT_MAX, column, row_max)
 
-    def _weigh(self, keys: Index) -> None:
+    def _mask(self, scores: RegisterTile, start: Index, keys: list[Index], length: Index) -> None:
+        """Apply the mask and the causal diagonal to a tile whose rows are these keys, counted from `start`."""
+        heads, lanes = self.heads, self.lanes
+        if mask := self.state.mask:
+            for row, vector in scores.indices():
+                entries = mask.floats(start + keys[row], vector * lanes, lanes)
+                scores[row, vector] = heads.masked(scores[row, vector], entries)
+        if not heads.work.causal:
+            return
+        seen_by_all = heads.key_end(length, self.first) - start
+        with heads.writer.when(keys[-1] >= seen_by_all):
+            for row, vector in scores.indices():
+                last_hidden_lane = index(keys[row] - seen_by_all - vector * lanes).astype("int32")
+                visible = tirx.Ramp(0, 1, lanes) > splat(last_hidden_lane, lanes)
+                scores[row, vector] = tirx.Select(visible, scores[row, vector], splat(HIDDEN, lanes))
+
+    def _softmax(self, keys: Index) -> None:
         writer, softmax, scores, lanes = self.heads.writer, self.state.softmax, self.state.scores, self.lanes
-        peaks = [writer.let("peak", softmax.floats(_NEXT_PEAK, column, lanes)) for column in self._columns]
-        totals = []
-        for column, peak in zip(self._columns, peaks, strict=True):
-            factor = self._weight(softmax.floats(_PEAK, column, lanes), peak)
+        row_maxes = [writer.let("row_max", softmax.floats(_NEXT_MAX, column, lanes)) for column in self._columns]
+        row_sums = []
+        for column, row_max in zip(self._columns, row_maxes, strict=True):
+            factor = self._probability(softmax.floats(_ROW_MAX, column, lanes), row_max)
             softmax.store(_FACTOR, column, factor)
-            softmax.store(_PEAK, column, peak)
-            totals.append(writer.variable("total", softmax.floats(_TOTAL, column, lanes) * factor))
+            softmax.store(_ROW_MAX, column, row_max)
+            row_sums.append(writer.variable("row_sum", softmax.floats(_ROW_SUM, column, lanes) * factor))
         for key in writer.loop("key", keys):
-            for column, peak, total in zip(self._columns, peaks, totals, strict=True):
-                weights = self._weight(scores.floats(key, column, lanes), peak)
-                scores.store(key, column, weights)
-                total.set(total.value + weights)
-        for column, total in zip(self._columns, totals, strict=True):
-            softmax.store(_TOTAL, column, total.value)
+            for column, row_max, row_sum in zip(self._columns, row_maxes, row_sums, strict=True):
+                probabilities = self._probability(scores.floats(key, column, lanes), row_max)
+                scores.store(key, column, probabilities)
+                row_sum.set(row_sum.value + probabilities)
+        for column, row_sum in zip(self._columns, row_sums, strict=True):
+            softmax.store(_ROW_SUM, column, row_sum.value)
 
-    def _mix(self, values: Matrix, keys: Index) -> None:
+    def _accumulate(self, values: Matrix, keys: Index) -> None:
         state, writer, lanes = self.state, self.heads.writer, self.lanes
         for feature, rows in writer.pieces("feature", self.heads.work.v_dim, self.knobs["rows"]):
             tile = RegisterTile(writer, lanes, rows, self.queries)
             for row, vector in tile.indices():
                 factor = state.softmax.floats(_FACTOR, vector * lanes, lanes)
-                tile[row, vector] = state.results.floats(feature + row, vector * lanes, lanes) * factor
+                tile[row, vector] = state.accumulator.floats(feature + row, vector * lanes, lanes) * factor
             micro_kernel(
                 writer, tile, values.transposed.at(feature, 0).rows(writer, rows), state.scores, keys, self.knobs
             )
             for row, vector in tile.indices():
-                state.results.store(feature + row, vector * lanes, tile[row, vector])
+                state.accumulator.store(feature + row, vector * lanes, tile[row, vector])
 
     def _finish(self) -> None:
         state, writer, lanes = self.state, self.heads.writer, self.lanes
         out = self.heads.results(self.sequence, self.head).at(self.first, 0)
         for column, queries in writer.pieces("column", self.queries, lanes):
-            factor = writer.let("factor", normaliser(state.softmax.floats(_TOTAL, column, lanes)))
+            factor = writer.let("factor", normaliser(state.softmax.floats(_ROW_SUM, column, lanes)))
             for feature, features in writer.pieces("feature", self.heads.work.v_dim, lanes):
-                square = [state.results.floats(feature + lane, column, lanes) * factor for lane in range(features)]
+                square = [state.accumulator.floats(feature + lane, column, lanes) * factor for lane in range(features)]
                 for lane, result in enumerate(
                     transpose(writer.let, square + square[:1] * (lanes - features))[:queries]
                 ):
@@ -248,14 +253,12 @@ class _Panel:
                         out.offset(column + lane, feature), narrow(writer.let, result, out.array.dtype), features
                     )
 
-    def _weight(self, score: Expression, peak: Expression) -> Expression:
+    def _probability(self, score: Expression, row_max: Expression) -> Expression:
         let = self.heads.writer.let
-        return let("weight", exp2(let, score - peak) if self._in_bits else weight(let, score, peak))
-
-    @property
-    def _in_bits(self) -> bool:
-        """Whether scores are scaled for powers of two at the start. An added mask could overflow in those units."""
-        return not self.heads.work.adds_mask
+        return let(
+            "probability",
+            exp2(let, score - row_max) if in_base_two(self.heads.work) else probability(let, score, row_max),
+        )
 
     @property
     def _columns(self) -> range:

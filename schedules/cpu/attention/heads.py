@@ -1,12 +1,13 @@
-"""The frame of an attention program: its parameters, and where each head's rows lie."""
+"""The parameters of an attention program, where each head's rows lie, and which keys a query sees."""
 
 import math
 
 from tilescout.family import Program
 from tilescout.intrinsics.cpu.vector import widen
 from tilescout.ir.builder import Index, select
-from tilescout.ir.vectors import Expression, constant_like, convert, splat
-from tilescout.ops.attention import FILL, Attention
+from tilescout.ir.vectors import Expression, convert, splat
+from tilescout.ops.attention import Attention
+from tilescout.ops.scores import add_mask, mask_offset
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.writer import Writer, module
 
@@ -14,7 +15,7 @@ HIDDEN = float("-inf")
 
 
 class Heads:
-    """Opens `main`."""
+    """Starts the function `main`, with the workload's operands as its parameters."""
 
     def __init__(self, work: Attention) -> None:
         self.work, self.writer = work, Writer()
@@ -42,31 +43,28 @@ class Heads:
             return self.work.kv_len
         return self.writer.let("length", convert(self.arrays["lengths"].load(sequence), "int64"))
 
-    def visible(self, length: Index, query: Index) -> Index:
-        """The number of keys that a query may see before the mask applies. Below zero it means none."""
+    def key_end(self, length: Index, query: Index) -> Index:
+        """The first key that a query does not see, before any mask. It may be negative."""
         return length + (query + 1 - self.work.q_len) if self.work.causal else length
 
     def mask(self, sequence: Index, query: Index, key: Index, lanes: int) -> Expression:
-        """The mask of neighbouring keys, in the form that `masked` takes: a term to add, or a ceiling."""
+        """The mask of neighbouring keys, in the form that `masked` takes: a term to add, or an upper bound."""
         work = self.work
-        loaded = self.arrays["mask"].load((sequence * work.q_len + query) * work.kv_len + key, lanes)
+        loaded = self.arrays["mask"].load(mask_offset(work, sequence, query, key), lanes)
         if work.adds_mask:
             return widen(loaded, work.dtype)
         return select(loaded > splat(0, lanes, "uint8"), splat(math.inf, lanes), splat(HIDDEN, lanes))
 
     def masked(self, score: Expression, mask: Expression) -> Expression:
-        """Under a ceiling, a hidden NaN is gone. A visible one becomes infinity, whose weight is NaN again."""
-        if self.work.mask == "add":
-            return score + mask
-        if self.work.mask == "fill":
-            term = self.writer.let("term", mask)
-            return select(term <= constant_like(FILL, term), term, score + term)
+        """A boolean mask is a minimum with an infinity. A visible NaN becomes infinity, and NaN again later."""
+        if self.work.adds_mask:
+            return add_mask(self.work, score, mask, self.writer.let)
         score, ceiling = self.writer.let("score", score), self.writer.let("ceiling", mask)
         # One instruction on x86, as the addition is.
         return select(score < ceiling, score, ceiling)
 
     def apply_mask(self, scores: Matrix, sequence: Index, query: Index, first: Index, keys: Index, lanes: int) -> None:
-        """To one query's row of scores, which starts at the key `first`."""
+        """Mask one query's row of scores, which starts at the key `first`."""
         whole = keys // lanes
         for count, stop, start in ((lanes, whole, 0), (1, keys, whole * lanes)) if self.work.mask else ():
             for step in self.writer.loop("key", stop, start):

@@ -10,7 +10,7 @@ from tilescout.ir.builder import Index
 from tilescout.ir.vectors import splat
 from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.attention.heads import Heads
-from tilescout.schedules.cpu.attention.softmax import NO_PEAK, normaliser, weigh_row
+from tilescout.schedules.cpu.attention.softmax import INITIAL_MAX, normaliser, softmax_row
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm
 from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand, MicroPanel, PackedOperand, TileStore, write_gemm
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
@@ -59,7 +59,7 @@ class Plain(Family[Attention, Cpu]):
         heads, lanes, (first, second) = Heads(work), target.lanes, _products(work, target)
         writer, stride = heads.writer, padded_stride(work.kv_len)
         scores = Matrix(writer.scratch("scores", first.batches * work.q_len * stride), 0, stride)
-        totals = writer.scratch("totals", first.batches * work.q_len)
+        normalisers = writer.scratch("normalisers", first.batches * work.q_len)
 
         def multiply(
             product: CpuGemm, knobs: Knobs, left: Callable[[Index], Matrix], name: str, sink: TileStore
@@ -83,7 +83,7 @@ class Plain(Family[Attention, Cpu]):
         def store_results(tile: RegisterTile, batch: Index, query: Index, feature: Index) -> None:
             out = heads.results(batch // work.heads, batch % work.heads).at(query, feature)
             for row, vector in tile.indices():
-                result = tile[row, vector] * splat(totals.load(batch * work.q_len + query + row), lanes)
+                result = tile[row, vector] * splat(normalisers.load(batch * work.q_len + query + row), lanes)
                 out.array.store(
                     out.offset(row, vector * lanes), narrow(writer.let, result, work.out_dtype), tile.widths[vector]
                 )
@@ -92,8 +92,10 @@ class Plain(Family[Attention, Cpu]):
         for batch, query in each_item(writer, target.threads, work.flops // 4, batch=first.batches, query=work.q_len):
             row = scores.at(batch * work.q_len + query, 0)
             heads.apply_mask(row, batch // work.heads, query, 0, work.kv_len, lanes)
-            _, total = weigh_row(writer, row, work.kv_len, heads.visible(work.kv_len, query), splat(NO_PEAK, 1), lanes)
-            totals.store(batch * work.q_len + query, normaliser(total))
+            _, row_sum = softmax_row(
+                writer, row, work.kv_len, heads.key_end(work.kv_len, query), splat(INITIAL_MAX, 1), lanes
+            )
+            normalisers.store(batch * work.q_len + query, normaliser(row_sum))
         own = second.default(packs_b=True) | {name: knobs[name] for name in ("m_block", "order", "unroll")}
         multiply(second, own, lambda batch: scores.at(batch * work.q_len, 0), "v", store_results)
         return heads.program()

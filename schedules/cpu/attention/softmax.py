@@ -1,4 +1,4 @@
-"""The steps of a softmax that never overflows: every weight is taken relative to the highest score so far."""
+"""The steps of an online softmax. A probability is exp(score - row max): the row sum divides only the result."""
 
 from tvm import tirx
 
@@ -11,39 +11,41 @@ from tilescout.schedules.cpu.attention.heads import HIDDEN
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.writer import Writer
 
-# The peak before any score. It is finite, so that a hidden score's distance from it is -inf and not NaN.
-NO_PEAK = LOWEST_FLOAT32
+# The row max before any score. It is finite, so that a hidden score minus it is -inf and not NaN.
+INITIAL_MAX = LOWEST_FLOAT32
 
 
-def weight(let: Let, score: Expression, peak: Expression) -> Expression:
-    return exp2(let, (score - peak) * constant_like(LOG2_E, score))
+def probability(let: Let, score: Expression, row_max: Expression) -> Expression:
+    return exp2(let, (score - row_max) * constant_like(LOG2_E, score))
 
 
-def normaliser(total: Expression) -> Expression:
-    """The peak's own weight is 1, so a smaller total means a query that saw no key, whose result is zeros."""
-    return constant_like(1.0, total) / tirx.max(constant_like(1.0, total), total)
+def normaliser(row_sum: Expression) -> Expression:
+    """1 / row sum. The row max contributes 1, so a smaller sum means a query that saw no key, and gives zeros."""
+    return constant_like(1.0, row_sum) / tirx.max(constant_like(1.0, row_sum), row_sum)
 
 
-def weigh_row(
-    writer: Writer, row: Matrix, keys: Index, visible: Index, peak: Expression, lanes: int
+def softmax_row(
+    writer: Writer, row: Matrix, keys: Index, visible: Index, row_max: Expression, lanes: int
 ) -> tuple[Expression, Expression]:
-    """Turn a row of scores, padded to whole vectors, into weights. Gives the new peak and the weights' sum."""
+    """Turn a row of scores, padded to whole vectors, into probabilities. Gives the new row max and their sum."""
     array, vectors = row.array, ceil_div(keys, lanes)
-    highest = writer.variable("highest", splat(peak, lanes))
+    lane_max = writer.variable("lane_max", splat(row_max, lanes))
     for vector in writer.loop("vector", vectors):
-        place = row.start + vector * lanes
+        offset = row.start + vector * lanes
         shown = tirx.Ramp(0, 1, lanes) < splat(writer.let("shown", _as_int32(visible - vector * lanes)), lanes, "int32")
-        score = writer.let("score", tirx.Select(shown, array.load(place, lanes), splat(HIDDEN, lanes)))
-        array.store(place, score)
-        highest.set(tirx.max(score, highest.value))
-    peak = writer.let("peak", reduce_lanes(writer.let, highest.value, tirx.max))
-    total = writer.variable("total", splat(0.0, lanes))
+        score = writer.let("score", tirx.Select(shown, array.load(offset, lanes), splat(HIDDEN, lanes)))
+        array.store(offset, score)
+        lane_max.set(tirx.max(score, lane_max.value))
+    row_max = writer.let("row_max", reduce_lanes(writer.let, lane_max.value, tirx.max))
+    row_sum = writer.variable("row_sum", splat(0.0, lanes))
     for vector in writer.loop("vector", vectors):
-        place = row.start + vector * lanes
-        weights = writer.let("weights", weight(writer.let, array.load(place, lanes), splat(peak, lanes)))
-        array.store(place, weights)
-        total.set(total.value + weights)
-    return peak, writer.let("total", reduce_lanes(writer.let, total.value, lambda first, second: first + second))
+        offset = row.start + vector * lanes
+        probabilities = writer.let(
+            "probabilities", probability(writer.let, array.load(offset, lanes), splat(row_max, lanes))
+        )
+        array.store(offset, probabilities)
+        row_sum.set(row_sum.value + probabilities)
+    return row_max, writer.let("row_sum", reduce_lanes(writer.let, row_sum.value, lambda first, second: first + second))
 
 
 def _as_int32(value: Index) -> Index:

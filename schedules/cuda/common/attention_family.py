@@ -1,4 +1,4 @@
-"""The knobs, limits and launches that the fused attention families share."""
+"""The knobs, limits and launches that the FlashAttention families on mma and the ordinary cores share."""
 
 from abc import abstractmethod
 
@@ -42,7 +42,7 @@ class CudaAttention(Family[Attention, Cuda]):
         return ranges | {"split": [each for each in _SPLITS if each == 1 or 128 * each <= work.kv_len]}
 
     def default(self, work: Attention, target: Cuda) -> Knobs:
-        """The largest tile that fits and leaves few multiprocessors idle, or else the smallest, with its keys split."""
+        """The largest tile that fits and leaves few multiprocessors idle, or else the smallest, with split-KV."""
         points = [each | {"split": 1} for each in self.starting_points(work)]
         points = [each for each in points if self.footprint(work, each).resident(target)]
         points = [each for each in points if self.footprint(work, each).portable(target)] or points[-1:]

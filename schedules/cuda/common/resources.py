@@ -13,7 +13,7 @@ _ENOUGH_THREADS = 512
 @dataclass(frozen=True)
 class Footprint:
     threads: int
-    # An estimate for one thread: its sums and fragments, and some for addresses.
+    # An estimate for one thread: its accumulators and fragments, and some for addresses.
     registers: int
     shared_bytes: int
 

@@ -24,16 +24,16 @@ def aligned_run(most: int, *lengths: int) -> int:
     return math.gcd(most, *lengths)
 
 
-def load_run(writer: KernelWriter, array: Global, place: Index, count: int, valid: Any = True) -> list[Expression]:
-    """Floats as float32 and integers as int32, or zeros unless `valid`. `place` is a multiple of `count`."""
+def load_run(writer: KernelWriter, array: Global, offset: Index, count: int, valid: Any = True) -> list[Expression]:
+    """Floats as float32 and integers as int32, or zeros unless `valid`. `offset` is a multiple of `count`."""
     size = count * array.itemsize
     if size < 4:
-        stored = [writer.let("stored", array.load(place + each, valid)) for each in range(count)]
+        stored = [writer.let("stored", array.load(offset + each, valid)) for each in range(count)]
         return [tirx.Cast("int32", each) if array.itemsize == 1 else widen(each, array.dtype) for each in stored]
     words = writer.registers("words", size // 4, "uint32", fill=None if valid is True else 0)
     with writer.when(valid):
         for first in range(0, len(words), 4):
-            address = array.address(place + first * 4 // array.itemsize)
+            address = array.address(offset + first * 4 // array.itemsize)
             writer.evaluate(transfers.load("global", words[first : first + 4], address))
     return [number for word in words for number in unpack(word, array.dtype)]
 
@@ -44,13 +44,13 @@ def load_element(array: Global, offset: Index, valid: Any = True) -> Expression:
     return tirx.NE(stored, constant_like(0, stored)) if array.dtype == "bool" else widen(stored, array.dtype)
 
 
-def store_run(writer: KernelWriter, array: Global, place: Index, numbers: Sequence[Expression]) -> None:
-    """float32 or int32 values, as the array's type. `place` is a multiple of their count."""
+def store_run(writer: KernelWriter, array: Global, offset: Index, numbers: Sequence[Expression]) -> None:
+    """float32 or int32 values, as the array's type. `offset` is a multiple of their count."""
     per_word = 4 // array.itemsize
     if len(numbers) < per_word:
-        for offset, number in enumerate(numbers):
-            array.store(place + offset, narrow(number, array.dtype))
+        for each, number in enumerate(numbers):
+            array.store(offset + each, narrow(number, array.dtype))
         return
     words = [pack(numbers[first : first + per_word], array.dtype) for first in range(0, len(numbers), per_word)]
     for first in range(0, len(words), 4):
-        writer.evaluate(transfers.store("global", array.address(place + first * per_word), words[first : first + 4]))
+        writer.evaluate(transfers.store("global", array.address(offset + first * per_word), words[first : first + 4]))

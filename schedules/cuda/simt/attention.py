@@ -1,4 +1,4 @@
-"""Fused attention in float32 on the ordinary cores of any GPU, for every type and size of head."""
+"""FlashAttention in float32 on the ordinary cores of any GPU, for every type and size of head."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,8 +39,8 @@ class _Tile:
     def fill(self, name: str, locate: Callable[[Index], tuple[Index, Any]]) -> None:
         writer, run = self._writer, aligned_run(_RUN, self._width)
         count = self._rows * self.chunks
-        for turn in writer.loop("turn", ceil_div(count, writer.threads), unroll=8):
-            item = writer.let("item", turn * writer.threads + writer.thread)
+        for step in writer.loop("step", ceil_div(count, writer.threads), unroll=8):
+            item = writer.let("item", step * writer.threads + writer.thread)
             with writer.when(count % writer.threads == 0 or item < count):
                 row, chunk = writer.unflatten(item, self._rows, self.chunks)
                 (start, valid), numbers = locate(row), []
@@ -49,10 +49,10 @@ class _Tile:
                     numbers += load_run(writer, writer.array(name), start + column, run, inside)
                 writer.evaluate(transfers.store("shared", self.address(row, _RUN * chunk), numbers))
 
-    def read(self, places: list[tuple[Index, Index]]) -> Registers:
+    def read(self, positions: list[tuple[Index, Index]]) -> Registers:
         """The chunk at each of these rows and chunks."""
-        values = self._writer.registers("values", _RUN * len(places))
-        for each, (row, chunk) in enumerate(places):
+        values = self._writer.registers("values", _RUN * len(positions))
+        for each, (row, chunk) in enumerate(positions):
             address = self.address(row, _RUN * chunk)
             self._writer.evaluate(transfers.load("shared", values.run(_RUN * each, _RUN), address))
         return values
@@ -60,7 +60,7 @@ class _Tile:
 
 @register
 class SimtAttention(CudaAttention):
-    """16 threads share `thread_rows` rows. The weights pass through shared memory between the two products."""
+    """16 threads share `thread_rows` rows. Probabilities pass through shared memory between the two products."""
 
     name = "simt"
 
@@ -90,13 +90,13 @@ class SimtAttention(CudaAttention):
         rows, keys, own = knobs["rows"], knobs["keys"], knobs["thread_rows"]
         block = Block(writer, work, knobs, own, _LANES)
         q, k, v = _Tile(writer, rows, work.dim), _Tile(writer, keys, work.dim), _Tile(writer, keys, work.v_dim)
-        weights = _Tile(writer, rows, keys)
-        team, lane = writer.unflatten(writer.thread, rows // own, _LANES)
+        probabilities = _Tile(writer, rows, keys)
+        row_group, lane = writer.unflatten(writer.thread, rows // own, _LANES)
         own_keys, own_chunks = keys // _LANES, ceil_div(v.chunks, _LANES)
-        sums = writer.registers("sums", own * own_chunks * _RUN, fill=0.0)
+        accumulators = writer.registers("accumulators", own * own_chunks * _RUN, fill=0.0)
 
         def row_of(own_row: Index) -> Index:
-            return own_row * (rows // own) + team
+            return own_row * (rows // own) + row_group
 
         def write_scores(tile: Index) -> Registers:
             k.fill("k", lambda row: block.cached(tile * keys + row, work.dim))
@@ -107,40 +107,42 @@ class SimtAttention(CudaAttention):
                 left = q.read([(row_of(each), chunk) for each in range(own)])
                 right = k.read([(each * _LANES + lane, chunk) for each in range(own_keys)])
                 for term in writer.unrolled("term", _RUN):
-                    for place in writer.unrolled("place", len(scores)):
-                        product = left[place // own_keys * _RUN + term] * right[place % own_keys * _RUN + term]
-                        scores[place] = scores[place] + product
-            for score in block.hiding(tile):
-                for place in writer.unrolled("place", len(scores)):
-                    key = writer.let("key", tile * keys + place % own_keys * _LANES + lane)
-                    scores[place] = score(scores[place], row_of(place // own_keys), key)
+                    for index in writer.unrolled("index", len(scores)):
+                        product = left[index // own_keys * _RUN + term] * right[index % own_keys * _RUN + term]
+                        scores[index] = scores[index] + product
+            for score in block.score_masks(tile):
+                for index in writer.unrolled("index", len(scores)):
+                    key = writer.let("key", tile * keys + index % own_keys * _LANES + lane)
+                    scores[index] = score(scores[index], row_of(index // own_keys), key)
             return scores
 
         def add_values(chunk: Index) -> None:
-            left, width = weights.read([(row_of(each), chunk) for each in range(own)]), own_chunks * _RUN
+            left, width = probabilities.read([(row_of(each), chunk) for each in range(own)]), own_chunks * _RUN
             for term in writer.unrolled("term", _RUN):
                 key = _RUN * chunk + term
                 right = v.read([(key, smaller(each * _LANES + lane, v.chunks - 1)) for each in range(own_chunks)])
-                for place in writer.unrolled("place", len(sums)):
-                    sums[place] = sums[place] + left[place // width * _RUN + term] * right[place % width]
+                for index in writer.unrolled("index", len(accumulators)):
+                    accumulators[index] = (
+                        accumulators[index] + left[index // width * _RUN + term] * right[index % width]
+                    )
 
         q.fill("q", lambda row: (block.query(row), True))
         for tile in writer.loop("tile", block.end_tile, block.first_tile):
             scores = write_scores(tile)
             for row in writer.unrolled("row", own):
-                factor = block.soften(row, scores, [row * own_keys + each for each in range(own_keys)])
+                factor = block.online_softmax(row, scores, [row * own_keys + each for each in range(own_keys)])
                 for each in writer.unrolled("each", own_keys):
-                    address = weights.address(row_of(row), each * _LANES + lane)
+                    address = probabilities.address(row_of(row), each * _LANES + lane)
                     writer.evaluate(transfers.store("shared", address, [scores[row * own_keys + each]]))
                 for each in writer.unrolled("each", own_chunks * _RUN):
-                    place = writer.let("place", row * own_chunks * _RUN + each)
-                    sums[place] = sums[place] * factor
-            # A row's weights are written and read by one warp.
+                    index = writer.let("index", row * own_chunks * _RUN + each)
+                    accumulators[index] = accumulators[index] * factor
+            # A row's probabilities are written and read by one warp.
             writer.evaluate(transfers.synchronise_warp())
-            for chunk in writer.loop("chunk", weights.chunks, unroll=2):
+            for chunk in writer.loop("chunk", probabilities.chunks, unroll=2):
                 add_values(chunk)
             writer.synchronise()
         for row in writer.unrolled("row", own):
             with block.storing(row, row_of(row)) as store:
                 for each in writer.unrolled("each", own_chunks):
-                    store(_RUN * (each * _LANES + lane), sums.run(_RUN * (row * own_chunks + each), _RUN))
+                    store(_RUN * (each * _LANES + lane), accumulators.run(_RUN * (row * own_chunks + each), _RUN))

@@ -13,7 +13,7 @@ from tilescout.schedules.cuda.common.epilogue import each_item, store_results
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, per_chunk, store_run
 from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
 
-# Registers for a thread's sums and for one column of weights.
+# Registers for a thread's accumulators and for one column of weights.
 _MOST_VALUES = 128
 
 
@@ -48,7 +48,7 @@ class Depthwise(Family[Conv2d, Cuda]):
 
     def check(self, work: Conv2d, target: Cuda, knobs: Knobs) -> None:
         if knobs["channels"] * (knobs["pixels"] + work.kernel[0]) > _MOST_VALUES:
-            raise ScheduleError("its sums and weights do not fit a thread's registers.")
+            raise ScheduleError("its accumulators and weights do not fit a thread's registers.")
 
     def features(self, work: Conv2d, target: Cuda, knobs: Knobs) -> dict[str, float]:
         threads = work.output.size / (knobs["channels"] * knobs["pixels"])
@@ -69,26 +69,28 @@ class Depthwise(Family[Conv2d, Cuda]):
             image, *rest = writer.unflatten(item, *sizes)
             channel, top, column = rest if work.layout == "nchw" else (rest[2], *rest[:2])
             channel, top = writer.let("channel", channel * width), writer.let("top", top * height)
-            sums = writer.registers("sums", height * width, work.sum_dtype, fill=0)
+            accumulators = writer.registers("accumulators", height * width, work.sum_dtype, fill=0)
             for across in writer.loop("across", work.kernel[1], unroll=knobs["unroll"]):
                 starts = ((down * work.kernel[1] + across) * work.oc + channel for down in range(work.kernel[0]))
                 taps = [load_run(writer, writer.array(weights), start, width) for start in starts]
                 source = writer.let("source", column * work.stride[1] + across * work.dilation[1] - work.pad[1])
-                for offset, uses in _uses(work, height).items():
-                    row = top * work.stride[0] + (offset - work.pad[0])
+                for below, uses in _uses(work, height).items():
+                    row = top * work.stride[0] + (below - work.pad[0])
                     inputs = _load(writer, work, (image, channel, row, source), width)
                     for pixel, down in uses:
                         for each, number in enumerate(inputs):
-                            sums[pixel * width + each] = sums[pixel * width + each] + number * taps[down][each]
+                            accumulators[pixel * width + each] += number * taps[down][each]
             for pixel in writer.unrolled("pixel", height):
                 with writer.when(work.out_h % height == 0 or top + pixel < work.out_h):
-                    place = _flat(work.in_layout(image, channel, top + pixel, column), work.output.shape)
-                    store_results(writer, work, sums.run(pixel * width, width), writer.let("place", place), channel)
+                    offset = _flat(work.in_layout(image, channel, top + pixel, column), work.output.shape)
+                    store_results(
+                        writer, work, accumulators.run(pixel * width, width), writer.let("offset", offset), channel
+                    )
         return call.program()
 
 
 def _by_tap(call: Call, work: Conv2d) -> str:
-    """The weights with the channels innermost, in the type of the sums."""
+    """The weights with the channels innermost, in the type of the accumulators."""
     taps = work.kernel[0] * work.kernel[1]
     name = call.prepared("weight", (taps, work.oc), work.sum_dtype)
     with each_item(call, "copy_weight", taps * work.oc, prepares="weight") as (writer, item):
@@ -110,8 +112,8 @@ def _load(writer: KernelWriter, work: Conv2d, where: Sequence[Index], count: int
     """The inputs of neighbouring output channels, less the zero point."""
     image, channel, row, column = where
     valid: Any = writer.let("valid", both(row >= 0, row < work.h, column >= 0, column < work.w))
-    place = _flat(work.in_layout(image, divide(channel, work.group_oc)[0], row, column), work.inputs[0].shape)
-    numbers = load_run(writer, writer.array("x"), place, count, valid)
+    offset = _flat(work.in_layout(image, divide(channel, work.group_oc)[0], row, column), work.inputs[0].shape)
+    numbers = load_run(writer, writer.array("x"), offset, count, valid)
     zero = work.zero_point
     return [writer.let("input", each - select(valid, zero, 0) if zero else each) for each in numbers]
 

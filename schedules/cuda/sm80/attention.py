@@ -1,4 +1,4 @@
-"""Fused attention on mma: `mma` shares a block's queries among its warps, and `decode` shares its keys."""
+"""FlashAttention-2 on mma: `mma` splits a block's queries among its warps, and `decode` splits its keys."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ _DECODE_ROWS = 32
 
 @register
 class MmaAttention(CudaAttention):
-    """The scores stay in registers: one product's sums are laid out as the next one's left factor needs them."""
+    """The scores stay in registers: one mma's accumulators have the layout of the next one's A fragment."""
 
     name = "mma"
 
@@ -61,26 +61,26 @@ class MmaAttention(CudaAttention):
         warp, stages = _Warp(writer, work, knobs), knobs["stages"]
         first, end = warp.block.first_tile, warp.block.end_tile
 
-        def start_copies(turn: Index) -> None:
-            with writer.when(first + turn < end):
-                warp.copy(writer.let("tile", first + turn), writer.let("stage", divide(turn, stages)[1]))
+        def start_copies(step: Index) -> None:
+            with writer.when(first + step < end):
+                warp.copy(writer.let("tile", first + step), writer.let("stage", divide(step, stages)[1]))
             writer.evaluate(transfers.commit_copies())
 
         with writer.when(first < end):
             warp.copy_queries()
-        for turn in writer.loop("turn", stages - 1):
-            start_copies(turn)
-        for turn in writer.loop("turn", end - first):
+        for step in writer.loop("step", stages - 1):
+            start_copies(step)
+        for step in writer.loop("step", end - first):
             writer.evaluate(transfers.wait_for_copies(stages - 2))
             writer.synchronise()
-            start_copies(writer.let("ahead", turn + stages - 1))
-            warp.attend(writer.let("tile", first + turn), writer.let("stage", divide(turn, stages)[1]))
+            start_copies(writer.let("ahead", step + stages - 1))
+            warp.attend(writer.let("tile", first + step), writer.let("stage", divide(step, stages)[1]))
         warp.store()
 
 
 @register
 class MmaDecode(MmaAttention):
-    """For a few queries over a long cache. Deep stages keep enough bytes in flight to fill the memory's bandwidth."""
+    """Flash-Decoding, for a few queries over a long cache. Deep stages keep the memory's bandwidth in use."""
 
     name = "decode"
 
@@ -114,7 +114,7 @@ class _Warp:
             writer.thread, knobs["rows"] // own_rows, key_warps, 8, 4
         )
         self._row, self._key = warp * own_rows, self._key_warp * self._keys
-        self._sums = writer.registers("sums", 8 * self._down * self._value_pieces, fill=0.0)
+        self._accumulators = writer.registers("accumulators", 8 * self._down * self._value_pieces, fill=0.0)
 
     def copy_queries(self) -> None:
         self._q.fill(0, lambda row, chunk: self._chunk("q", self._work.dim, chunk, self.block.query(row), True))
@@ -133,10 +133,10 @@ class _Warp:
         scores = writer.registers("scores", 8 * self._down * pairs, fill=0.0)
         left, right = writer.registers("left", 4 * self._down, "uint32"), writer.registers("right", 4, "uint32")
 
-        def multiply(sums: Any, pair: Index) -> None:
+        def multiply(accumulators: Any, pair: Index) -> None:
             for down in range(self._down):
                 for half in (0, 1):
-                    fragment = sums.run(down * (len(sums) // self._down) + 8 * pair + 4 * half, 4)
+                    fragment = accumulators.run(down * (len(accumulators) // self._down) + 8 * pair + 4 * half, 4)
                     factors = left.run(4 * down, 4), right.run(2 * half, 2)
                     writer.evaluate(mma.multiply(fragment, *factors, self._work.dtype, self._work.dtype))
 
@@ -146,29 +146,34 @@ class _Warp:
             for pair in writer.unrolled("pair", pairs):
                 self._k.load_b(right[:], stage, self._key + _PIECE * pair, 2 * piece)
                 multiply(scores, pair)
-        for score in self.block.hiding(tile):
+        for score in self.block.score_masks(tile):
             for own_row in writer.unrolled("own_row", 2 * self._down):
                 for each in writer.unrolled("each", 4 * pairs):
-                    place = writer.let("place", _place(own_row, each, pairs))
+                    index = writer.let("index", _register(own_row, each, pairs))
                     key = tile * self._tile_keys + self._key + self._column(each)
-                    scores[place] = score(scores[place], self._tile_row(own_row), writer.let("key", key))
+                    scores[index] = score(scores[index], self._tile_row(own_row), writer.let("key", key))
         for own_row in writer.unrolled("own_row", 2 * self._down):
-            factor = self.block.soften(own_row, scores, [_place(own_row, each, pairs) for each in range(4 * pairs)])
+            factor = self.block.online_softmax(
+                own_row, scores, [_register(own_row, each, pairs) for each in range(4 * pairs)]
+            )
             for each in writer.unrolled("each", 4 * self._value_pieces):
-                place = writer.let("place", _place(own_row, each, self._value_pieces))
-                self._sums[place] = self._sums[place] * factor
+                index = writer.let("index", _register(own_row, each, self._value_pieces))
+                self._accumulators[index] = self._accumulators[index] * factor
         for pair in writer.unrolled("pair", pairs):
             for word in range(4 * self._down):
                 left[word] = pack(scores.run(8 * (word // 4 * pairs + pair) + word % 4 * 2, 2), self._work.dtype)
             for piece in writer.unrolled("piece", self._value_pieces):
                 self._v.load_b(right[:], stage, self._key + _PIECE * pair, 2 * piece, transposed=True)
-                multiply(self._sums, piece)
+                multiply(self._accumulators, piece)
 
     def store(self) -> None:
         for own_row in self._writer.unrolled("own_row", 2 * self._down):
             with self.block.storing(own_row, self._tile_row(own_row), self._key_warp) as store:
                 for each in self._writer.unrolled("each", 2 * self._value_pieces):
-                    store(self._column(2 * each), self._sums.run(_place(own_row, 2 * each, self._value_pieces), 2))
+                    store(
+                        self._column(2 * each),
+                        self._accumulators.run(_register(own_row, 2 * each, self._value_pieces), 2),
+                    )
 
     def _tile_row(self, own_row: Index) -> Index:
         return self._row + 8 * own_row + self._lane_row
@@ -181,6 +186,6 @@ class _Warp:
         return self._writer.array(name).address(start + chunk * _CHUNK), both(valid, inside)
 
 
-def _place(own_row: Index, each: Index, pieces: int) -> Index:
+def _register(own_row: Index, each: Index, pieces: int) -> Index:
     """The register of the value numbered `each` in one of a thread's rows."""
     return own_row // 2 * (8 * pieces) + each // 2 * 4 + own_row % 2 * 2 + each % 2

@@ -45,12 +45,12 @@ class AttentionBlocking:
     keys: int
     stages: int
     query_stages: int
-    # The consumers take turns on the tensor cores.
+    # Ping-pong: one consumer has the tensor cores while the others do their softmax.
     turns: int
-    # "steps": a consumer's softmax runs behind its own product of the previous weights and values. "tiles": so does
-    # the first softmax of each tile, behind the last product of the tile before.
+    # "steps": a consumer's softmax overlaps its own P @ V of the step before. "tiles": so does the first softmax of
+    # each tile, with the last P @ V of the tile before.
     overlap: str
-    # The sums are rescaled only when a row's peak has grown by much.
+    # The accumulator is rescaled only when a row max has grown by much.
     lazy: int
     # "once": a block for each tile of queries. "persistent": blocks stay and take tile after tile.
     # "paired": they take a long causal tile and a short one together, which makes all pieces of work equal.
@@ -91,23 +91,23 @@ class AttentionBlocking:
         return Warpgroups.threads(self.consumers, lending=True)
 
     @cached_property
-    def ring_bytes(self) -> int:
+    def pipeline_bytes(self) -> int:
         cached = tile_bytes(self.keys, self.work.dim) + tile_bytes(self.keys, self.work.v_dim)
         return self.query_stages * tile_bytes(self.queries, self.work.dim) + self.stages * cached + BARRIER_BYTES
 
     @cached_property
     def buffers(self) -> int:
-        fitting = staging_buffers(self.target.shared_bytes - self.ring_bytes, self.consumers, self.columns)
+        fitting = staging_buffers(self.target.shared_bytes - self.pipeline_bytes, self.consumers, self.columns)
         return fitting if self.store == "tma" else 0
 
     @cached_property
     def shared_bytes(self) -> int:
-        return self.ring_bytes + self.buffers * staging_bytes(self.consumers, self.columns)
+        return self.pipeline_bytes + self.buffers * staging_bytes(self.consumers, self.columns)
 
     @cached_property
     def registers(self) -> int:
-        weights = self.keys // 4 if self.overlap != "none" else self.keys // 16
-        return self.columns // 2 + self.keys // 2 + weights + _SPARE_REGISTERS + 16 * bool(self.work.mask)
+        probabilities = self.keys // 4 if self.overlap != "none" else self.keys // 16
+        return self.columns // 2 + self.keys // 2 + probabilities + _SPARE_REGISTERS + 16 * bool(self.work.mask)
 
     def problem(self) -> str | None:
         """Why these knobs cannot work together."""
@@ -118,7 +118,7 @@ class AttentionBlocking:
         if self.shared_bytes > self.target.shared_bytes:
             return f"the stages need {self.shared_bytes:,} bytes of shared memory, which is too much."
         if self.turns and self.consumers == 1:
-            return "turns needs several consumers."
+            return "ping-pong (turns=1) needs several consumers."
         if (self.query_stages > 1 or self.overlap == "tiles") and self.schedule == "once":
             return "with schedule=once a block has only one tile of queries."
         return None

@@ -63,7 +63,7 @@ class AttentionWgmma(Family[Attention, Cuda]):
     def priority(self, work: Attention, target: Cuda) -> float:
         result = output_of(work)
         tiles = result.batches * ceil_div(result.rows, wgmma.ROWS)
-        # Few queries with many keys would leave most of the GPU idle. The mma family can split the keys.
+        # Few queries with many keys would leave most of the GPU idle. The mma family has split-KV.
         return 1.8 if 3 * tiles < target.multiprocessors and work.kv_len >= max(2048, 4 * work.q_len) else 5
 
     def schedule(self, work: Attention, target: Cuda, knobs: Knobs) -> Program:

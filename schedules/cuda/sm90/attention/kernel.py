@@ -1,4 +1,4 @@
-"""Attention on the wgmma pipeline. Scores and weights never leave the consumers' registers.
+"""FlashAttention-3 on the wgmma pipeline. Scores and probabilities never leave the consumers' registers.
 
 A tile of queries walks its keys backwards from the last that it sees. So hidden keys are never fetched, only the first
 steps cross the diagonal, and the ragged step hangs over the start of the sequence, where TMA supplies zeros.
@@ -12,7 +12,8 @@ from typing import NamedTuple
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.intrinsics.ptx.arithmetic import unpack
 from tilescout.ir.builder import Index, Registers, both, ceil_div, larger, select, smaller
-from tilescout.schedules.cuda.common.attention_block import with_term
+from tilescout.ops.scores import add_mask, in_base_two, mask_offset
+from tilescout.schedules.cuda.common.key_range import KeyRange, clamp
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.attention.config import AttentionBlocking
 from tilescout.schedules.cuda.sm90.attention.softmax import HopperSoftmax
@@ -25,8 +26,8 @@ class Tile(NamedTuple):
     head: Index
     row: Index
     sequence: Index
-    # The keys in its sequence, those that its last query sees, and the steps that cover those.
-    length: Index
+    keys: KeyRange
+    # The number of keys that its last query sees, and the steps that cover those.
     seen: Index
     steps: Index
 
@@ -36,25 +37,25 @@ class AttentionKernel:
         self.blocking, self.work = blocking, blocking.work
         work, result = blocking.work, blocking.result
         self.writer = call.kernel("wgmma_attention", blocking.blocks, blocking.threads)
-        self.team = team = Warpgroups(self.writer, blocking.consumers)
+        self.warpgroups = warpgroups = Warpgroups(self.writer, blocking.consumers)
         queries = Matrices("q", work.dtype, result.batches, result.rows, work.dim, result.interleaved)
-        self.tiles = {"q": TmaTiles(team, queries, blocking.query_stages, blocking.queries, work.dim)}
+        self.tiles = {"q": TmaTiles(warpgroups, queries, blocking.query_stages, blocking.queries, work.dim)}
         for name, width in (("k", work.dim), ("v", work.v_dim)):
             interleaved = work.kv_heads if work.layout == "blhd" else 1
             cache = Matrices(name, work.dtype, work.batch * work.kv_heads, work.kv_len, width, interleaved)
-            self.tiles[name] = TmaTiles(team, cache, blocking.stages, blocking.keys, width)
-        self.store = TileStore(team, result, blocking.columns, blocking.buffers)
-        self.rings = {
+            self.tiles[name] = TmaTiles(warpgroups, cache, blocking.stages, blocking.keys, width)
+        self.store = TileStore(warpgroups, result, blocking.columns, blocking.buffers)
+        self.pipelines = {
             name: TmaPipeline(
-                team, blocking.query_stages if name == "q" else blocking.stages, tiles.bytes, blocking.consumers
+                warpgroups, blocking.query_stages if name == "q" else blocking.stages, tiles.bytes, blocking.consumers
             )
             for name, tiles in self.tiles.items()
         }
-        # A mask's terms, or a scale that would turn the order of the scores around, are applied before the peak.
-        self.folded = not work.adds_mask and work.scale > 1e-30
+        # The scale goes into the exponent, after the row max, unless it would change the order of the scores.
+        self.folded = in_base_two(work) and work.scale > 1e-30
 
     def write(self) -> None:
-        self.team.run(self._produce, self._consume)
+        self.warpgroups.run(self._produce, self._consume)
 
     def _each_tile(self) -> Iterator[Tile]:
         """Head by head, so that keys stay in L2, and the longest tiles of each first."""
@@ -71,73 +72,76 @@ class AttentionKernel:
         sequence = let("sequence", head // (blocking.result.batches // work.batch))
         seen = length = let("length", self.writer.array("lengths").load(sequence)) if work.lengths else work.kv_len
         if work.lengths:
-            seen = length = let("length", smaller(larger(length, 0), work.kv_len))
+            seen = length = let("length", clamp(length, work.kv_len))
+        keys = KeyRange(work, length)
         if blocking.causal:
-            seen = let("seen", larger(0, length - larger(0, work.q_len - blocking.queries - row)))
-        return Tile(head, row, sequence, length, seen, let("steps", larger(1, ceil_div(seen, blocking.keys))))
+            seen = let("seen", keys.tile_end(row, blocking.queries))
+        return Tile(head, row, sequence, keys, seen, let("steps", larger(1, ceil_div(seen, blocking.keys))))
 
     def _first_key(self, tile: Tile, step: Index) -> Index:
         return tile.seen - (step + 1) * self.blocking.keys
 
     def _produce(self) -> None:
-        cursors = {name: PipelineState(ring) for name, ring in self.rings.items()}
+        states = {name: PipelineState(pipeline) for name, pipeline in self.pipelines.items()}
 
-        def fetch(name: str, head: Index, row: Index) -> None:
-            with cursors[name].acquire() as stage:
+        def load(name: str, head: Index, row: Index) -> None:
+            with states[name].acquire() as stage:
                 self.tiles[name].load(stage, head, row, 0)
 
         for tile in self._each_tile():
             sharing = self.blocking.result.batches // (self.work.batch * self.work.kv_heads)
             head = self.writer.let("kv_head", tile.head // sharing)
             # In the order of their use: keys run one step ahead of values.
-            fetch("k", head, self._first_key(tile, 0))
-            fetch("q", tile.head, tile.row)
+            load("k", head, self._first_key(tile, 0))
+            load("q", tile.head, tile.row)
             for step in self.writer.loop("step", tile.steps, 1):
-                fetch("k", head, self._first_key(tile, step))
-                fetch("v", head, self._first_key(tile, step - 1))
-            fetch("v", head, self._first_key(tile, tile.steps - 1))
+                load("k", head, self._first_key(tile, step))
+                load("v", head, self._first_key(tile, step - 1))
+            load("v", head, self._first_key(tile, tile.steps - 1))
 
     def _consume(self) -> None:
-        team, blocking = self.team, self.blocking
-        with self.writer.when(both(bool(blocking.turns), team.group == blocking.consumers - 1)):
-            team.ping_pong_arrive()
+        warpgroups, blocking = self.warpgroups, self.blocking
+        with self.writer.when(both(bool(blocking.turns), warpgroups.group == blocking.consumers - 1)):
+            warpgroups.ping_pong_arrive()
         consumer = _Consumer(self)
         for tile in self._each_tile():
             consumer.attend(tile)
         if blocking.overlap == "tiles":
             consumer.finish()
-        # The last turn that was passed on has no taker.
-        with self.writer.when(both(bool(blocking.turns), team.group == 0)):
-            team.ping_pong_wait()
+        # The last consumer's final arrival at the ping-pong barrier still needs its wait.
+        with self.writer.when(both(bool(blocking.turns), warpgroups.group == 0)):
+            warpgroups.ping_pong_wait()
         self.store.drain()
 
-    def hide(self, scores: Registers, tile: Tile, step: Index) -> None:
+    def mask_scores(self, scores: Registers, tile: Tile, step: Index) -> None:
         """Apply the mask, and make the scores of keys that a query may not see minus infinity."""
-        writer, work, team = self.writer, self.work, self.team
+        writer, work, warpgroups = self.writer, self.work, self.warpgroups
         first_key = writer.let("first_key", self._first_key(tile, step))
-        down, across = wgmma.position(team.lane, 0)
+        down, across = wgmma.position(warpgroups.lane, 0)
         # This lane's first score: the others are at constant distances from it.
-        query, key = writer.let("query", tile.row + team.warp * wgmma.WARP_ROWS + down), first_key + across
+        query, key = writer.let("query", tile.row + warpgroups.warp * wgmma.WARP_ROWS + down), first_key + across
 
         def each_score() -> Iterator[tuple[Index, Index, Index]]:
-            for place in writer.unrolled("each", len(scores)):
-                yield place, *wgmma.position(0, place)
+            for index in writer.unrolled("each", len(scores)):
+                yield index, *wgmma.position(0, index)
 
         if not self.folded:
-            for place, *_ in each_score():
-                scores[place] *= work.scale
+            for index, *_ in each_score():
+                scores[index] *= work.scale
         if work.mask:
-            self._mask(scores, tile, query, key)
+            self._apply_mask_operand(scores, tile, query, key)
         if self.blocking.causal:
-            shift = tile.length - work.q_len
-            with writer.when(first_key + self.blocking.keys - 1 > tile.row + team.warp * wgmma.WARP_ROWS + shift):
-                reach = writer.let("reach", query + shift - key)
-                for place, down, across in each_score():
-                    scores[place] = select(across - down > reach, -math.inf, scores[place])
+            diagonal = tile.keys.diagonal
+            with writer.when(
+                first_key + self.blocking.keys - 1 > tile.row + warpgroups.warp * wgmma.WARP_ROWS + diagonal
+            ):
+                reach = writer.let("reach", query + diagonal - key)
+                for index, down, across in each_score():
+                    scores[index] = select(across - down > reach, -math.inf, scores[index])
         with writer.when(both(not self._starts_align(self.blocking.keys), first_key < 0)):
             before = writer.let("before", 0 - key)
-            for place, _, across in each_score():
-                scores[place] = select(across < before, -math.inf, scores[place])
+            for index, _, across in each_score():
+                scores[index] = select(across < before, -math.inf, scores[index])
 
     def _starts_align(self, multiple: int) -> bool:
         """Whether every step of every tile starts at a multiple of this. For whole steps, none starts before 0."""
@@ -146,112 +150,112 @@ class AttentionKernel:
             return False
         return not work.lengths and work.kv_len % multiple == 0
 
-    def _mask(self, scores: Registers, tile: Tile, query: Index, key: Index) -> None:
+    def _apply_mask_operand(self, scores: Registers, tile: Tile, query: Index, key: Index) -> None:
         writer, work = self.writer, self.work
-        lines = [tile.sequence * work.q_len + smaller(query + down, work.q_len - 1) for down in (0, 8)]
-        starts = [writer.let("mask_start", line * work.kv_len + key) for line in lines]
+        queries = [smaller(query + down, work.q_len - 1) for down in (0, 8)]
+        starts = [writer.let("mask_start", mask_offset(work, tile.sequence, each, key)) for each in queries]
         for group in writer.unrolled("group", len(scores) // 4):
             valid = [self._starts_align(self.blocking.keys) or key + group * 8 + each >= 0 for each in (0, 1)]
             for row, start in enumerate(starts):
                 pair = load_pair(writer.array("mask"), start, group * 8, valid, self._starts_align(2))
                 pair = writer.let("mask_pair", pair)
                 for each, term in enumerate(unpack(pair, work.dtype) if work.adds_mask else flags(pair)):
-                    place = group * 4 + (row * 2 + each)
-                    score = scores[place]
-                    scores[place] = with_term(work, score, term) if work.adds_mask else select(term, score, -math.inf)
+                    index = group * 4 + (row * 2 + each)
+                    score = scores[index]
+                    scores[index] = add_mask(work, score, term) if work.adds_mask else select(term, score, -math.inf)
 
 
 class _Consumer:
     def __init__(self, kernel: AttentionKernel) -> None:
         self.kernel, self.writer, self.blocking, self.work = kernel, kernel.writer, kernel.blocking, kernel.work
         self.types = self.work.dtype, self.work.dtype
-        self.cursors = {name: PipelineState(ring) for name, ring in kernel.rings.items()}
+        self.states = {name: PipelineState(pipeline) for name, pipeline in kernel.pipelines.items()}
         self.scores = self.writer.registers("scores", self.blocking.keys // 2)
-        self.weights = self.writer.registers("weights", self.blocking.keys // 4, "uint32")
-        self.mixed = self.writer.registers("mixed", self.blocking.columns // 2)
+        self.probabilities = self.writer.registers("probabilities", self.blocking.keys // 4, "uint32")
+        self.accumulator = self.writer.registers("accumulator", self.blocking.columns // 2)
         self.softmax = HopperSoftmax(self.writer, self.work.scale if kernel.folded else None, bool(self.blocking.lazy))
         self.query_stage = self.writer.variable("query_stage", 0)
-        # Where the sums in `mixed` belong. There are none at first.
-        self.head, self.row = self.writer.variable("mixed_head", -1), self.writer.variable("mixed_row", 0)
+        # The head and the row that the accumulator belongs to. At first there is none.
+        self.head, self.row = self.writer.variable("out_head", -1), self.writer.variable("out_row", 0)
 
     def attend(self, tile: Tile) -> None:
-        """With overlap=tiles, its last weights are left for the first step of the next tile, or for `finish`."""
+        """With overlap=tiles, its last P @ V is left for the first step of the next tile, or for `finish`."""
         writer, chained = self.writer, self.blocking.overlap == "tiles"
-        self.query_stage.set(self.cursors["q"].wait_and_advance())
+        self.query_stage.set(self.states["q"].wait_and_advance())
         for unfinished in writer.cases(both(chained, self.head.value >= 0)):
-            factors = self.softmax.factors() if unfinished else None
+            normalisers = self.softmax.normalisers() if unfinished else None
             self.softmax.restart()
-            self._step(tile, 0, mixing=unfinished)
-            if factors is not None:
-                self._store(factors)
-        self.mixed.fill(0.0)
+            self._step(tile, 0, with_values=unfinished)
+            if normalisers is not None:
+                self._store(normalisers)
+        self.accumulator.fill(0.0)
         self.head.set(tile.head)
-        self.row.set(tile.row + self.kernel.team.warp * wgmma.WARP_ROWS)
+        self.row.set(tile.row + self.kernel.warpgroups.warp * wgmma.WARP_ROWS)
         for step in writer.loop("step", tile.steps, 1):
-            self._step(tile, step, mixing=True)
-            self.softmax.rescale(self.mixed)
+            self._step(tile, step, with_values=True)
+            self.softmax.rescale(self.accumulator)
         if not chained:
             self.finish()
 
     def finish(self) -> None:
-        self._mix()
-        self._await_mix()
-        self._store(self.softmax.factors())
+        self._start_pv()
+        self._await_pv()
+        self._store(self.softmax.normalisers())
 
-    def _step(self, tile: Tile, step: Index, mixing: bool) -> None:
-        """Weigh the next keys, and if `mixing`, add in the values of the weights before."""
-        behind = mixing and self.blocking.overlap != "none"
-        with self._turn(mixing):
-            if mixing and not behind:
-                self._mix()
-                self._await_mix()
-            stage = self._score()
-            if behind:
-                self._mix()
-        self.writer.evaluate(wgmma.wait(int(behind), self.scores[:]))
-        self.kernel.rings["k"].release(stage)
-        self.kernel.rings["q"].release(self.query_stage.value, when=step == tile.steps - 1)
-        self.kernel.hide(self.scores, tile, step)
-        self.softmax.weigh(self.scores, first=isinstance(step, int) and step == 0)
-        if behind:
-            self._await_mix()
-        self.softmax.narrow(self.scores, self.weights, self.work.dtype)
+    def _step(self, tile: Tile, step: Index, with_values: bool) -> None:
+        """Q @ K and the softmax for the next keys, and if `with_values`, P @ V for the keys before."""
+        overlapped = with_values and self.blocking.overlap != "none"
+        with self._ping_pong(with_values):
+            if with_values and not overlapped:
+                self._start_pv()
+                self._await_pv()
+            stage = self._start_qk()
+            if overlapped:
+                self._start_pv()
+        self.writer.evaluate(wgmma.wait(int(overlapped), self.scores[:]))
+        self.kernel.pipelines["k"].release(stage)
+        self.kernel.pipelines["q"].release(self.query_stage.value, when=step == tile.steps - 1)
+        self.kernel.mask_scores(self.scores, tile, step)
+        self.softmax.update(self.scores, first=isinstance(step, int) and step == 0)
+        if overlapped:
+            self._await_pv()
+        self.softmax.narrow(self.scores, self.probabilities, self.work.dtype)
 
-    def _store(self, factors: Registers) -> None:
-        self.softmax.multiply(self.mixed, factors)
-        self.kernel.store.write(self.mixed, self.head.value, self.row.value, 0)
+    def _store(self, normalisers: Registers) -> None:
+        self.softmax.multiply(self.accumulator, normalisers)
+        self.kernel.store.write(self.accumulator, self.head.value, self.row.value, 0)
 
     @contextmanager
-    def _turn(self, wanted: bool) -> Iterator[None]:
+    def _ping_pong(self, wanted: bool) -> Iterator[None]:
         if wanted and self.blocking.turns:
-            self.kernel.team.ping_pong_wait()
+            self.kernel.warpgroups.ping_pong_wait()
         yield
         if wanted and self.blocking.turns:
-            self.kernel.team.ping_pong_arrive()
+            self.kernel.warpgroups.ping_pong_arrive()
 
-    def _score(self) -> Index:
-        """Start the product of the queries and the next keys, and give their stage."""
-        stage, tiles = self.cursors["k"].wait_and_advance(), self.kernel.tiles
+    def _start_qk(self) -> Index:
+        """Start Q @ K for the next keys, and give their stage."""
+        stage, tiles = self.states["k"].wait_and_advance(), self.kernel.tiles
         queries, keys = tiles["q"].descriptors(self.query_stage.value), tiles["k"].descriptors(stage)
         self.writer.evaluate(wgmma.fence())
         for feature in range(0, self.work.dim, wgmma.DEPTH):
-            left, right = queries(self.kernel.team.group * wgmma.ROWS, feature), keys(0, feature)
+            left, right = queries(self.kernel.warpgroups.group * wgmma.ROWS, feature), keys(0, feature)
             self.writer.evaluate(wgmma.multiply(self.scores[:], left, right, *self.types, int(feature > 0)))
         self.writer.evaluate(wgmma.commit())
         return stage
 
-    def _mix(self) -> None:
-        """Start the product of the weights and the next values."""
-        values = self.kernel.tiles["v"].descriptors(self.cursors["v"].wait(), transposed=True)
-        self.writer.evaluate(wgmma.fence([*self.mixed, *self.weights]))
+    def _start_pv(self) -> None:
+        """Start P @ V for the next values."""
+        values = self.kernel.tiles["v"].descriptors(self.states["v"].wait(), transposed=True)
+        self.writer.evaluate(wgmma.fence([*self.accumulator, *self.probabilities]))
         for key in range(0, self.blocking.keys, wgmma.DEPTH):
-            weights = self.weights.run(key // 4, 4)
-            self.writer.evaluate(wgmma.multiply(self.mixed[:], weights, values(key, 0), *self.types, 1))
+            probabilities = self.probabilities.run(key // 4, 4)
+            self.writer.evaluate(wgmma.multiply(self.accumulator[:], probabilities, values(key, 0), *self.types, 1))
         self.writer.evaluate(wgmma.commit())
 
-    def _await_mix(self) -> None:
-        # This second look at the barrier never waits. But it is a branch, and without one ptxas moves the wait below
+    def _await_pv(self) -> None:
+        # This second wait on the barrier passes at once. But it is a branch, and without one ptxas moves the wait below
         # ahead of the softmax that it is meant to follow.
-        stage = self.cursors["v"].wait_and_advance()
-        self.writer.evaluate(wgmma.wait(0, self.mixed[:]))
-        self.kernel.rings["v"].release(stage)
+        stage = self.states["v"].wait_and_advance()
+        self.writer.evaluate(wgmma.wait(0, self.accumulator[:]))
+        self.kernel.pipelines["v"].release(stage)
