@@ -70,6 +70,10 @@ def test_scalar_boolean_and_64_bit_operands_are_checked():
     assert "wide integers" in kernel.checked
 
 
+def test_a_function_without_inputs_is_checked():
+    assert ts.build([te.compute((4,), lambda i: i * 2)], threads=1)().tolist() == [0, 2, 4, 6]
+
+
 def test_a_function_that_no_integer_suits_is_refused():
     with pytest.raises(ts.WorkloadError, match="out of range"):
         ts.build(of_table(lambda table, n, j: table[n + 1000]), threads=1)

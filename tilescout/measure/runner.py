@@ -71,7 +71,7 @@ class Runner(ABC):
     @classmethod
     def memory_needed(cls, work: Workload) -> int:
         """Bytes at the peak: the operands, their variations and copies, and the reference's arrays of float64."""
-        return 5 * work.bytes + 8 * (2 * work.inputs[0].size + 4 * work.output.size)
+        return 5 * work.bytes + 8 * (2 * sum(each.size for each in work.inputs[:1]) + 4 * work.output.size)
 
     @cached_property
     def inputs(self) -> dict[str, np.ndarray]:
