@@ -8,9 +8,11 @@ import sys
 import warnings
 
 import pytest
+import wrong_families
 from families import SMALL, program
 
 import tilescout as ts
+from tilescout.backends.compiler import program_hash, write_program
 from tilescout.family import families
 from tilescout.logs import upkeep
 from tilescout.logs.record import Record
@@ -18,6 +20,7 @@ from tilescout.logs.store import Store
 from tilescout.measure.jobs import Built
 from tilescout.measure.runner import Leader, Measurement, Verdict
 from tilescout.measure.trial import Trial, TuningTask
+from tilescout.search.session import Session
 from tilescout.search.space import Space
 from tilescout.search.standing import RecordClassifier
 
@@ -83,6 +86,27 @@ def test_tune_times_the_leaders_again_and_only_once(work, target):
     assert [(each.trials, each.best) for each in upkeep.summarise(Store())] == [(4, result.best)]
     upkeep.prune(Store(), 1, judge=RecordClassifier())
     assert list(Store().records()) == [result.best]
+
+
+def test_a_leader_whose_program_has_changed_is_not_raced_before_it_is_checked():
+    log(old_records(2))
+    assert Session(Space(WORK, CPU), Store(), trials=2).task.logged_best is None
+    result = ts.tune(WORK, CPU, trials=2)
+    assert result.records[0].drift == pytest.approx(1)
+    assert Session(Space(WORK, CPU), Store(), trials=2).task.logged_best[1] == result.best.knobs
+
+
+def test_a_users_leader_that_passed_only_on_samples_gets_the_full_check():
+    work = ts.workload(wrong_families.WRONG["relu6"][0])
+    wrong_families.register("matmul", "relu6", "none")
+    family = families(work, CPU)["wrong"]
+    for record, fault in zip(old_records(2, work, CPU), ("relu6", "none"), strict=True):
+        knobs = {"fault": fault}
+        hashed = program_hash(write_program(family, work, CPU, knobs))
+        log([dataclasses.replace(record, family="wrong", knobs=knobs, program=hashed)])
+    result = ts.tune(work, CPU, trials=2, family="wrong")
+    assert {each.knobs["fault"]: each.outcome for each in result.records} == {"relu6": "wrong", "none": "ok"}
+    assert ts.tune(work, CPU, trials=2, family="wrong").records == result.records
 
 
 def test_pruning_keeps_the_fastest_record_whose_knobs_are_legal():

@@ -10,10 +10,11 @@ from functools import cached_property
 from typing import Any
 
 from tilescout.errors import Error
-from tilescout.family import Candidate
+from tilescout.family import Candidate, is_built_in
 from tilescout.logs.files import LogWarning
 from tilescout.logs.record import Record, fastest, ranked, without_replaced
 from tilescout.logs.store import LogWriter, Store
+from tilescout.measure.runner import FULLY_CHECKED
 from tilescout.measure.trial import Trial, TuningTask
 from tilescout.ops.function import Function
 from tilescout.search.space import Space
@@ -131,6 +132,14 @@ class Session:
     def _verify_leaders(self) -> None:
         while leaders := [each for each in ranked(self.records)[:_LEADERS] if id(each) in self._unverified]:
             self._verify(leaders[0])
+        if (best := self.best) and best.time in self._earlier and self._needs_full_check(best):
+            self._outdated.setdefault(best.candidate, best)
+
+    def _needs_full_check(self, record: Record) -> bool:
+        """A user's schedule that has passed on the samples alone may be wrong, and must not hold the lead so."""
+        family = self.space.families.get(record.family)
+        unchecked = FULLY_CHECKED not in (record.checked or "") and not record.modelled
+        return unchecked and family is not None and not is_built_in(family)
 
     def _verify(self, record: Record) -> None:
         """Drop a record that is void, and mark one whose program has changed to be timed again."""
@@ -171,10 +180,13 @@ class Session:
         """Take the records that count as this search's trials. New candidates will race the best of them."""
         logged = without_replaced(logged)
         if found := self._validator.best(lambda accept: fastest(filter(accept, logged))):
-            record, family, _ = found
-            self.task.logged_best = family, record.knobs, record.score
+            record, family, program = found
+            # A kernel that has not been checked could crash its rivals' trials, and its old time is not its own.
+            if is_current(record, program) and not self._needs_full_check(record):
+                self.task.logged_best = family, record.knobs, record.score
         self.records = list(filter(self._validator.is_valid, logged))
         self._unverified = {id(each): each for each in self.records if each.ok and each.family in self.space.families}
+        self._earlier = {each.time for each in self.records}
         self._verify_leaders()
         for name in self._validator.changed.keys() & self.space.families.keys():
             message = (
