@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tilescout.intrinsics.ptx import arithmetic, transfers
 from tilescout.ir.builder import Index, ceil_div
-from tilescout.ir.dtypes import BYTES, working_type
+from tilescout.ir.dtypes import BYTES, TYPES, working_type
 from tilescout.ir.vectors import Expression, convert, element_type
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.epilogue import ACCUMULATOR, EpilogueOperand
@@ -54,7 +54,7 @@ def _load(
     else:
         start = writer.let("start", operand.offset(offset, divide))
     # With a step of 1 the channels are its innermost axis, so the run is aligned in it too.
-    if step == 1 and array.dtype in arithmetic.PTX_TYPES:
+    if step == 1 and TYPES[array.dtype].ptx:
         return [convert(each, working_type(array.dtype)) for each in load_run(writer, array, start, count)]
     return [load_element(array, start + each * step) for each in range(count)]
 

@@ -1,4 +1,4 @@
-"""Fused attention on Hopper, after FlashAttention-3: the knobs. The kernel is in kernel.py."""
+"""The knobs of FlashAttention-3 on Hopper."""
 
 import itertools
 
