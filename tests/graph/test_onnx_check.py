@@ -209,3 +209,12 @@ def test_a_causal_row_that_left_padding_blinds_raises_no_alarm():
 def test_the_mean_of_no_integers_raises_no_alarm():
     proto = model("(int32[2, 0] x) => (int32[2, 1] y)", "y = ReduceMean<axes=[1]>(x)")
     assert ts.compile(proto)(np.zeros((2, 0), np.int32))["y"].tolist() == [[0], [0]]
+
+
+def test_a_threshold_after_a_resize_is_not_taken_for_its_rounding(monkeypatch):
+    body = 'wide = Resize<mode="linear">(x, , scales) y = Greater(wide, zero)'
+    proto = model("(float[8, 14] x) => (bool[8, 28] y)", body, scales=np.float32([1, 2]), zero=0.0)
+    ts.compile(proto)
+    spoil(monkeypatch, "Greater", lambda y: apply("not", y))
+    with pytest.raises(ts.BuildError, match="the Greater node y is wrong"):
+        ts.compile(proto)

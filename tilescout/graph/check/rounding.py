@@ -15,6 +15,7 @@ import numpy as np
 
 from tilescout.graph.check.reference import Arrays, NoReference, Reference, is_float
 from tilescout.graph.check.segments import Run, Segment
+from tilescout.graph.check.undefined import interpolates
 from tilescout.ir.dtypes import TYPES
 
 
@@ -94,7 +95,8 @@ class Comparator:
         if is_float(self.segment.values[self.segment.name]) or error.max() > 1:
             return False
         # ONNX Runtime truncates an interpolated integer, and ONNX's evaluator rounds it.
-        if any(node.op_type in ("Resize", "Upsample") for node in self.segment.nodes):
+        resized = (self.segment.values[node.output[0]] for node in self.segment.nodes if interpolates(node))
+        if not all(map(is_float, resized)):
             return True
         return any(map(_quantises, self.segment.nodes)) and bool(np.count_nonzero(error) <= error.size // 200)
 

@@ -9,6 +9,8 @@ import numpy as np
 from tilescout.graph.check.reference import Arrays, is_float
 from tilescout.graph.check.segments import Segment
 
+_RESIZES = ("Resize", "Upsample")
+
 
 def why_undefined(segment: Segment, constants: Collection[str], opset: int, wrong: np.ndarray) -> str | None:
     """Why correct runtimes may differ on the `wrong` elements, if they may."""
@@ -35,6 +37,10 @@ def why_undefined(segment: Segment, constants: Collection[str], opset: int, wron
     return None
 
 
+def interpolates(node: Any) -> bool:
+    return node.op_type in _RESIZES and any(each.name == "mode" and each.s != b"nearest" for each in node.attribute)
+
+
 def _fault_of_references(node: Any, inputs: list[np.ndarray], opset: int) -> str | None:
     """Where neither reference follows ONNX's specification."""
     attributes = {each.name: each for each in node.attribute}
@@ -51,7 +57,7 @@ def _at_pixel_edges(node: Any, values: Arrays) -> np.ndarray:
     """The results of a nearest Resize that lie within a rounding of the edge between two pixels."""
     edges = np.zeros((), bool)
     attributes = {each.name: each for each in node.attribute}
-    if node.op_type not in ("Resize", "Upsample") or ("mode" in attributes and attributes["mode"].s != b"nearest"):
+    if node.op_type not in _RESIZES or interpolates(node):
         return edges
     before, after = values[node.input[0]].shape, values[node.output[0]].shape
     axes = attributes["axes"].ints if "axes" in attributes else range(len(before))
