@@ -296,3 +296,28 @@ def test_nearest_pixels_in_old_opsets():
     rule = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
     cases = [Case("Resize", [image, [f32(0)] * 8, list(f32(scales[1]))], None, rule)]
     assert_cases(as_onnx_runtime(cases, 11), opset=11)
+
+
+def test_attention_with_no_queries_or_no_keys():
+    some, none = normal(1, 2, 3, 8), normal(1, 2, 0, 8)
+    cases = [Case("Attention", [some, none, none], np.zeros_like(some)), Case("Attention", [none, some, some], none)]
+    assert_cases(cases, opset=23)
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (Case("Add", [f32([1]), np.int64([1])]), "must have one type, not float32 and int64"),
+        (Case("Max", [f32([1]), f32([1]), np.float64([1])]), "must have one type, not float32 and float64"),
+        (Case("ScatterND", [f32([1]), np.int64([[0]]), f16([1])]), "must have one type, not float32 and float16"),
+        (Case("Where", [f32([1])] * 3), "input 0 is float32, which Where does not take"),
+        (Case("Div", [np.bool_([1])] * 2), "input 0 is bool, which Div does not take"),
+        (Case("QuantizeLinear", [f32([1])] * 3), "bytes or other integers, not float32"),
+        (Case("DequantizeLinear", [f32([1])] * 2), "bytes or other integers, not float32"),
+        (Case("Split", [f32([1, 2]), [5]]), "do not split an axis of 2"),
+        (Case("MaxPool", [f32([[[1, 2]]])], None, {"kernel_shape": [1], "pads": [-1, 0]}), "must not be negative"),
+    ],
+)
+def test_an_invalid_node_is_refused_with_the_reason(case, reason):
+    with pytest.raises(ts.ModelError, match=f"the {case.op} node y0 .*{reason}"):
+        run([case])

@@ -12,7 +12,7 @@ from tilescout.errors import Error, ModelError
 from tilescout.graph.algebra import cast, reshape, widened
 from tilescout.graph.onnx.converters.relax import relax_converts, through_relax
 from tilescout.graph.onnx.definitions import definition_of, is_defined
-from tilescout.graph.onnx.inference import fits, infer_types, model_of
+from tilescout.graph.onnx.inference import fits, infer_types, model_of, require_valid_types
 from tilescout.graph.onnx.node import CONVERTERS, Declined, Node, axis_of
 from tilescout.graph.onnx.reader import OnnxFile, Shapes, dtype_of, onnx
 from tilescout.graph.tensor import Graph, Tensor, constant, filled
@@ -39,6 +39,9 @@ def import_graph(file: OnnxFile, shapes: Shapes | None) -> Graph:
             raise ModelError(f"The input {name} of {file.name} cannot be used: {error}.") from None
     results = _Scope(file, graph, graph.named, file.opsets).convert_graph(proto.graph)
     graph.outputs = {each.name: result for each, result in zip(proto.graph.output, results, strict=True)}
+    for name, result in graph.outputs.items():
+        if result.dtype not in _TYPES:
+            raise ModelError(f"The output {name} of {file.name} has the type {result.dtype}, which is unsupported.")
     return graph
 
 
@@ -115,6 +118,8 @@ class _Scope:
         attributes = {each.name: _attribute(self.file, each) for each in proto.attribute}
         wanted = [bool(name) for name in proto.output]
         node = Node(proto.op_type, label, inputs, attributes, wanted, self.opsets.get("", 1), self.graph)
+        if not (self.owner or _domain(proto)):
+            require_valid_types(node)
         results = self._results(proto, _with_modern_broadcasting(node))
         for number, name in enumerate(proto.output):
             if name:

@@ -1,5 +1,6 @@
 """ONNX's type and shape inference, run on one node at a time."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,38 @@ def infer_types(proto: Any, node: Node, opsets: dict[str, int], strict: bool = T
             sizes = tuple(each.dim_value if each.HasField("dim_value") else None for each in declared.shape.dim)
             types[int(value.name[1:])] = dtype_of(declared.elem_type), sizes if declared.HasField("shape") else None
     return types
+
+
+def require_valid_types(node: Node) -> None:
+    """The operands that share a type in one of ONNX's operators must agree, and be of a kind that it takes.
+
+    Any width of that kind is taken, since it has only one meaning.
+    """
+    if not onnx.defs.has(node.op, node.opset):
+        return
+    formals, bound = onnx.defs.get_schema(node.op, node.opset).inputs, {}
+    for number, (formal, tensor) in enumerate(
+        zip([*formals, *formals[-1:] * len(node.inputs)], node.inputs, strict=False)
+    ):
+        if tensor is None:
+            continue
+        if _kind(tensor.dtype) not in _kinds_taken(node.op, formal.name):
+            raise ValueError(f"its input {number} is {tensor.dtype}, which {node.op} does not take")
+        if "(" not in formal.type_str and (first := bound.setdefault(formal.type_str, tensor.dtype)) != tensor.dtype:
+            raise ValueError(f"its inputs must have one type, not {first} and {tensor.dtype}")
+
+
+@functools.cache
+def _kinds_taken(op: str, operand: str) -> set[str]:
+    """In any version of the operator."""
+    schemas = (
+        onnx.defs.get_schema(op, at) for at in range(onnx.defs.onnx_opset_version() + 1) if onnx.defs.has(op, at)
+    )
+    return {_kind(name) for schema in schemas for each in schema.inputs if each.name == operand for name in each.types}
+
+
+def _kind(type_name: str) -> str:
+    return next((kind for kind in ("float", "int", "bool") if kind in type_name), "other")
 
 
 def fits(shape: tuple[int, ...], sizes: tuple[int | None, ...] | None) -> bool:

@@ -26,6 +26,8 @@ def attention(
     """
     (batch, heads, q_len, dim), (_, kv_heads, kv_len, v_dim) = q.shape, v.shape
     shape, operands = (batch, heads, q_len, v_dim), {"q": q, "k": k, "v": v}
+    if not (kv_len and math.prod(shape)):
+        return filled(shape, 0, q.dtype)
     fields = {"q_len": q_len, "kv_len": kv_len, "dim": dim, "v_dim": v_dim, "dtype": q.dtype, "causal": causal}
     # A scale that was stored as float32 is the default one, and shares its records.
     if not math.isclose(scale, dim**-0.5, rel_tol=5e-7):

@@ -17,6 +17,8 @@ def _pool(node: Node) -> Tensor:
     if any(node.wanted[1:]):
         raise ValueError("its output of indices is unsupported")
     x, window = node[0], Window.of(node, tuple(node.get("kernel_shape")))
+    if min(window.before + window.after) < 0:
+        raise ValueError("its pads must not be negative")
     out_size = _out_size(window, node.get("ceil_mode"))
     if min(out_size) < 1:
         raise ValueError(f"its window is larger than the padded image of shape {window.size}")

@@ -18,6 +18,8 @@ def _quantise_or_dequantise(node: Node) -> Tensor:
         raise ValueError("blocked quantisation is unsupported")
     quantises = node.op == "QuantizeLinear"
     zero = node[2] or constant(0, (dtype_of(asked) if asked else "uint8") if quantises else x.dtype)
+    if "int" not in zero.dtype:
+        raise ValueError(f"quantised values must be bytes or other integers, not {zero.dtype}")
     axis = axis_of(node.get("axis", 1), x.rank) if scale.size > 1 else 0
     factors = (along(each, axis, x.rank) for each in (scale, zero))
     result = apply("quantise" if quantises else "dequantise", x, *factors)
@@ -26,7 +28,7 @@ def _quantise_or_dequantise(node: Node) -> Tensor:
 
 @converts("DynamicQuantizeLinear")
 def _dynamic_quantise(node: Node) -> list[Tensor]:
-    x = node[0]
+    x = cast(node[0], "float32")
     if not x.size:
         return [cast(x, "uint8"), constant(1, "float32"), constant(0, "uint8")]
     stored = x.inputs[0] if algebra.layout_of(x) else x

@@ -112,7 +112,10 @@ def _slice(node: Node) -> Tensor:
 def _split(node: Node) -> list[Tensor]:
     x, count = node[0], len(node.wanted)
     axis = axis_of(node.get("axis", 0), x.rank)
-    sizes = node.numbers(1, "split") or [-(-x.shape[axis] // count)] * count
+    sizes = [int(size) for size in node.numbers(1, "split", ())]
+    if sizes and (sum(sizes), len(sizes)) != (x.shape[axis], count):
+        raise ValueError(f"the sizes {sizes} do not split an axis of {x.shape[axis]} into {count} parts")
+    sizes = sizes or [-(-x.shape[axis] // count)] * count
     edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [algebra.narrow(x, axis, range(x.shape[axis])[start:end]) for start, end in edges]
 
