@@ -37,7 +37,7 @@ def as_call(module, target):
 
 
 @derived_object
-class Builder(meta_schedule.builder.PyBuilder):
+class StockBuilder(meta_schedule.builder.PyBuilder):
     def __init__(self, workers: int) -> None:
         self.pool = PopenPoolExecutor(workers, timeout=30)
 
@@ -113,7 +113,7 @@ def tune(work, target, trials: int):
             work_dir=folder,
             max_trials_global=trials,
             num_trials_per_iter=min(trials, 64),
-            builder=Builder(cores),
+            builder=StockBuilder(cores),
             runner=meta_schedule.runner.LocalRunner(evaluator_config=brief, f_alloc_argument=allocate),
             measure_callbacks=[Clock(points), *meta_schedule.measure_callback.MeasureCallback.create("default")],
         )
