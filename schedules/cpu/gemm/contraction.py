@@ -8,7 +8,7 @@ from tilescout.intrinsics.cpu.vector import widen
 from tilescout.ir.operand import Operand
 from tilescout.ir.vectors import Expression, constant_like, convert
 from tilescout.ops.contraction import Contraction
-from tilescout.schedules.cpu.gemm.epilogue import Epilogue
+from tilescout.schedules.cpu.gemm.epilogue import CpuEpilogue
 from tilescout.schedules.cpu.gemm.packed_weights import activation_offset
 from tilescout.schedules.cpu.writer import Array, Writer, module
 
@@ -34,7 +34,7 @@ class Frame:
         if layout and pack and not given.constant:
             self.weights = self.writer.scratch(layout.name, layout.size, layout.dtype)
             pack(self.writer, parameters[1], self.weights)
-        self.epilogue = Epilogue(
+        self.epilogue = CpuEpilogue(
             self.writer, work, {each.name: array for each, array in zip(operands, parameters, strict=True)}
         )
 

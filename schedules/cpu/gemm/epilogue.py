@@ -9,7 +9,7 @@ from tilescout.ops.epilogue import ACCUMULATOR
 from tilescout.schedules.cpu.writer import Array, Writer
 
 
-class Epilogue:
+class CpuEpilogue:
     """Evaluates the workload's epilogue, and stores. `arrays` has the workload's operands by name."""
 
     def __init__(self, writer: Writer, work: Contraction, arrays: dict[str, Array]) -> None:
