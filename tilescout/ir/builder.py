@@ -7,7 +7,10 @@
             out.store(row, zero)
 
 A `with` writes its body once. A `for` runs its Python body once for each copy of the code that it writes.
-`Builder` is what the CPU's and CUDA's writers share.
+
+`Builder` is what the CPU's and CUDA's writers share. It does not use TVM's IRBuilder, which writes to whichever
+function is current and refuses a parameter inside a loop: a call's kernels stay open together, and each takes
+an operand as a parameter where it first uses it.
 """
 
 from collections.abc import Iterator
