@@ -178,7 +178,8 @@ class Builder:
 
     def unflatten(self, number: Index, *extents: int, **named: int) -> list[Index]:
         """A flat index that is not negative as one index for each axis, outermost first. Axes may be given names."""
-        (first_name, first_extent), *inner = [*(("index", extent) for extent in extents), *named.items()]
+        axes = [("index", extent) for extent in extents] + list(named.items())
+        (first_name, first_extent), *inner = axes
         indices = []
         for name, extent in reversed(inner):
             number, remainder = self._divide(number, extent)

@@ -74,6 +74,11 @@ class DType:
         return 2.0**-self.mantissa if self.mantissa else 0.0
 
     @property
+    def overflows_early(self) -> bool:
+        """Whether it is a float with a smaller range than float32's."""
+        return is_float(self.name) and self.bits - 1 - self.mantissa < 8
+
+    @property
     def limits(self) -> tuple[float, float]:
         """The least and the greatest value."""
         if is_integer(self.name):

@@ -66,7 +66,8 @@ def _float_sums(work: Contraction, samples: Arrays, generator: np.random.Generat
     """Scaling by a power of two changes no rounding, so the tolerance scales with it."""
     name, root = work.factors[0], math.sqrt(work.terms)
     activations = samples[name]
-    large = _power_of_two(max(1, 400 / root)) if "float16" in (work.dtype, work.out_dtype) else 2.0**20
+    small_range = any(TYPES[each].overflows_early for each in (work.dtype, work.weight_dtype, work.out_dtype))
+    large = _power_of_two(max(1, 400 / root)) if small_range else 2.0**20
     yield "large sums", {name: _times(activations, large)}, lambda expected: large * work.tolerance(expected / large)
     if work.epilogue.is_curved:
         factor = _power_of_two(max(1, 5 / root))
@@ -172,7 +173,7 @@ def _hidden_keys(work: Attention, samples: Arrays) -> Iterator[_Recipe]:
         exists = seen = np.arange(work.kv_len) < lengths[:, None]
         if work.mask in (True, "fill"):
             shown, hidden = np.arange(work.kv_len) % 3 != 1, -np.inf if work.adds_mask else False
-            if work.mask == "fill" and work.dtype != "float16":
+            if work.mask == "fill" and not TYPES[work.dtype].overflows_early:
                 hidden = 10 * FILL
             changes["mask"] = np.where(shown, samples["mask"], np.array(hidden, samples["mask"].dtype))
             seen = exists & shown

@@ -108,7 +108,11 @@ class Epilogue:
         for each in self.operands:
             flat = np.ascontiguousarray(arrays[each.name]).reshape(-1)
             shape = [size if axis in each.axes else 1 for axis, size in enumerate(accumulators.shape)]
-            spread[each.name] = np.lib.stride_tricks.as_strided(flat, shape, [s * flat.itemsize for s in each.strides])
+            strides = [stride * flat.itemsize for stride in each.strides]
+            # `as_strided` does not know all of ml_dtypes' types.
+            spread[each.name] = np.lib.stride_tricks.as_strided(flat.view(f"u{flat.itemsize}"), shape, strides).view(
+                flat.dtype
+            )
         result = evaluate(self.expression, spread, exact=True).astype(np.float64, copy=False)
         return result if result.shape == accumulators.shape else np.broadcast_to(result, accumulators.shape).copy()
 

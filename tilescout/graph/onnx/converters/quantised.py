@@ -8,6 +8,7 @@ from tilescout.graph.onnx.converters.products import convolution
 from tilescout.graph.onnx.node import Node, axis_of, converts
 from tilescout.graph.onnx.reader import dtype_of
 from tilescout.graph.tensor import Tensor, constant
+from tilescout.ir.dtypes import is_integer
 from tilescout.ops import layers
 
 
@@ -18,7 +19,7 @@ def _quantise_or_dequantise(node: Node) -> Tensor:
         raise ValueError("blocked quantisation is unsupported")
     quantises = node.op == "QuantizeLinear"
     zero = node[2] or constant(0, (dtype_of(asked) if asked else "uint8") if quantises else x.dtype)
-    if "int" not in zero.dtype:
+    if not is_integer(zero.dtype):
         raise ValueError(f"quantised values must be bytes or other integers, not {zero.dtype}")
     axis = axis_of(node.get("axis", 1), x.rank) if scale.size > 1 else 0
     factors = (along(each, axis, x.rank) for each in (scale, zero))
