@@ -15,6 +15,7 @@ import pytest
 from folders import FIXTURES, ROOT
 
 import tilescout as ts
+from tilescout import deploy
 
 # Written from the release by the functions in interface.py, and never regenerated.
 RELEASED = json.loads((FIXTURES / "interface_0.1.json").read_text())
@@ -129,3 +130,18 @@ def test_the_releases_commands_and_flags_remain():
     commands = interface.commands()
     for name, flags in RELEASED["commands"].items():
         assert flags.items() <= commands[name].items(), name
+
+
+def public_functions():
+    members = [getattr(module, name) for module in (ts, deploy) for name in module.__all__]
+    for owner in (deploy.Kernel, deploy.Model):
+        members += [getattr(owner, name) for name in ("__call__", "bind", "export") if hasattr(owner, name)]
+    return list(filter(inspect.isfunction, members))
+
+
+@pytest.mark.parametrize("function", public_functions(), ids=lambda function: function.__qualname__)
+def test_help_documents_every_argument(function):
+    summary, _, arguments = (inspect.getdoc(function) or "").partition("\nParameters\n----------\n")
+    documented = re.findall(r"^\**(\w+).*\n    \S", arguments, re.MULTILINE)
+    assert summary
+    assert sorted(documented) == sorted(inspect.signature(function).parameters.keys() - {"self"})

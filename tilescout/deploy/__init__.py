@@ -19,10 +19,12 @@ if TYPE_CHECKING:
 def load(path: str | os.PathLike[str], threads: int | None = None) -> "KernelOrModel":
     """Open a .tsk file, as a Kernel or a Model. It holds machine code: trust it as you would a program.
 
-    Args:
-        path: A file written by `Kernel.export`, `Model.export` or `tilescout export`.
-        threads: CPU threads to run on. By default the number that it was built for, or a container's CPU quota if
-            that is lower.
+    Parameters
+    ----------
+    path : path
+        A file written by `Kernel.export`, `Model.export` or `tilescout export`.
+    threads : int, optional
+        CPU threads to run on. By default the number that it was built for, or a container's CPU quota if that is lower.
     """
     archive = Archive.read(path)
     threads = _lower_quota(archive) if threads is None else threads

@@ -84,10 +84,14 @@ class Kernel:
     def __call__(self, *values: Any, out: Any = None, **named: Any) -> Any:
         """Run the kernel, and return its result.
 
-        Args:
-            values: The operands in the order of `operands`: NumPy arrays or DLPack tensors.
-            out: An array to write the result to. By default a new one is made.
-            named: The operands by name.
+        Parameters
+        ----------
+        *values
+            The operands in the order of `operands`: NumPy arrays or DLPack tensors.
+        out : array, optional
+            An array to write the result to. By default a new one is made.
+        **named
+            The operands by name.
         """
         if named or len(values) != len(self._unbound):
             values = self._in_order(values, named)
@@ -96,8 +100,10 @@ class Kernel:
     def bind(self, **constants: Any) -> Self:
         """A new kernel that holds some operands, and takes only the rest.
 
-        Args:
-            constants: Operands by name, usually weights. Each is copied, and packed once into the kernel's layout.
+        Parameters
+        ----------
+        **constants
+            Operands by name, usually weights. Each is copied, and packed once into the kernel's layout.
         """
         free = {operand.name: operand for _, operand, _ in self._unbound}
         stored = dict(self._constants)
@@ -116,8 +122,10 @@ class Kernel:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the kernel and its bound operands as one .tsk file, which `tilescout.deploy.load` opens.
 
-        Args:
-            path: The file to write. One that exists is replaced.
+        Parameters
+        ----------
+        path : path
+            The file to write. One that exists is replaced.
         """
         artifact = self._artifact
         content = {"artifact": artifact.to_json(), "about": self._about}

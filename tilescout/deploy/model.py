@@ -62,9 +62,12 @@ class Model:
     def __call__(self, /, *values: Any, **named: Any) -> dict[str, np.ndarray]:
         """Run one inference, and return a new array for each output, by name.
 
-        Args:
-            values: The inputs in the order of `inputs`: NumPy arrays, or DLPack tensors in host memory.
-            named: The inputs by name.
+        Parameters
+        ----------
+        *values
+            The inputs in the order of `inputs`: NumPy arrays, or DLPack tensors in host memory.
+        **named
+            The inputs by name.
         """
         plan, executor = self._plan, self._executor
         if executor is None:
@@ -83,8 +86,10 @@ class Model:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the code, the execution plan and the weights as one .tsk file, which `tilescout.deploy.load` opens.
 
-        Args:
-            path: The file to write. One that exists is replaced.
+        Parameters
+        ----------
+        path : path
+            The file to write. One that exists is replaced.
         """
         self._archive.write(path)
 

@@ -29,15 +29,24 @@ def compile(
 ) -> Model:
     """Compile an .onnx file or an `onnx.ModelProto`, without searching.
 
-    Args:
-        model: The path of an .onnx file, or an `onnx.ModelProto`.
-        target: The machine to compile for, such as "cpu", "cuda" or "npu:wormhole".
-        shapes: The shapes of inputs, or the sizes of named dimensions, by name.
-        threads: CPU threads to compile for. By default all that this process may use.
-        logs: The folder of tuning logs from which kernels are taken.
-        require: "tuned" raises an error for a kernel that the logs do not have, instead of choosing one.
-        check: Run the model once on sample inputs, and compare it with the graph as it is written.
-        winograd: Whether convolutions may use Winograd's algorithm, which rounds more than direct sums.
+    Parameters
+    ----------
+    model : path or ModelProto
+        The path of an .onnx file, or an `onnx.ModelProto`.
+    target : str or Target
+        The machine to compile for, such as "cpu", "cuda" or "npu:wormhole".
+    shapes : dict, optional
+        The shapes of inputs, or the sizes of named dimensions, by name.
+    threads : int, optional
+        CPU threads to compile for. By default all that this process may use.
+    logs : path, optional
+        The folder of tuning logs from which kernels are taken.
+    require : str, optional
+        "tuned" raises an error for a kernel that the logs do not have, instead of choosing one.
+    check : bool
+        Run the model once on sample inputs, and compare it with the graph as it is written.
+    winograd : bool
+        Whether convolutions may use Winograd's algorithm, which rounds more than direct sums.
     """
     machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(model)
     graph = optimised_graph(file, shapes, machine, store, winograd)

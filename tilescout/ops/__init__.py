@@ -23,8 +23,10 @@ def create(op: str, fields: dict[str, Any]) -> Workload:
 def parse(text: str | Workload) -> Workload:
     """Read a workload from its text.
 
-    Args:
-        text: `op:field=value,...`, as in "matmul:m=64,n=64,k=64". A workload is returned as it is.
+    Parameters
+    ----------
+    text : str or Workload
+        `op:field=value,...`, as in "matmul:m=64,n=64,k=64". A workload is returned as it is.
     """
     if isinstance(text, Workload):
         return text

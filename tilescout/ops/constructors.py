@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import textwrap
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast, get_args, get_origin
 
@@ -22,10 +21,8 @@ def _constructor(operator: Callable[Fields, Operator]) -> Callable[Fields, Opera
             raise TypeError(f"{cls.op}() takes its fields as keywords only.")
         return cls.create(values)
 
-    arguments = (
-        textwrap.fill(f"{each.name}: {each.metadata['doc']}", 100, subsequent_indent="    ") for each in fields
-    )
-    construct.__doc__ = f"{inspect.getdoc(cls)}\n\nArgs:\n" + textwrap.indent("\n".join(arguments), "    ")
+    arguments = "".join(f"{each.name}\n    {each.metadata['doc']}\n" for each in fields)
+    construct.__doc__ = f"{inspect.getdoc(cls)}\n\nParameters\n----------\n{arguments}"
     # Under its own name, so that it pickles.
     construct.__name__ = construct.__qualname__ = cls.op
     vars(construct)["__signature__"] = inspect.Signature(list(map(_parameter, fields)), return_annotation=cls)
