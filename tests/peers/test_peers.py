@@ -10,9 +10,11 @@ import pytest
 from folders import ROOT
 
 import tilescout as ts
+from tilescout.backends import backend_of
 from tilescout.backends.cpu.runner import CpuRunner
 from tilescout.backends.cuda.target import TYPICAL
 from tilescout.exploration.bench import checked_peers
+from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.logs import store
 from tilescout.peers import numpy_cpu
 
@@ -47,6 +49,27 @@ def test_a_peer_computes_the_workload(text, peer):
     if peer == "onnxruntime" and text.startswith("attention"):
         pytest.importorskip(peer, minversion="1.23")
     assert absent(text, peer) is None
+
+
+@pytest.mark.parametrize("peer", ["numpy", "onnxruntime", "openvino", "torch"])
+def test_a_peer_computes_every_activation(peer):
+    if not importlib.util.find_spec(peer):
+        pytest.skip(f"{peer} is not installed")
+    for act in ACTIVATIONS:
+        assert absent(f"{MATMUL},const_b=1,bias=1,act={act}", peer) is None, act
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("act", ACTIVATIONS)
+def test_gpu_peers_compute_every_activation(act):
+    if not ts.target("cuda:sm_90").runnable:
+        pytest.skip("needs a Hopper GPU")
+    pytest.importorskip("triton")
+    work, target = ts.workload(f"{MATMUL},dtype=float16,bias=1,act={act}"), ts.target("cuda")
+    with ExitStack() as stack:
+        runner = backend_of(target).runner_class()(work, target)
+        _calls, reasons = checked_peers(stack, runner, ["cublas", "cublas_fused", "triton"])
+    assert set(reasons) == (set() if act in ("relu", "gelu_tanh") else {"cublas_fused"}), reasons
 
 
 @pytest.mark.parametrize("stage", ["preparing", "calling"])

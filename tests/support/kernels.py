@@ -8,6 +8,7 @@ import mmap
 import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
+from scipy import special
 
 import tilescout as ts
 from tilescout import backends
@@ -16,6 +17,17 @@ from tilescout.search.space import Space
 # Every instruction set that this machine can run has its own vector width or multiply-add unit.
 RUNNABLE = [name for name in backends.names() if name.startswith("cpu:") and ts.target(name).runnable]
 FLOATS = ["float32", "float32", "float16", "bfloat16"]
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "sigmoid": special.expit,
+    "silu": lambda x: x * special.expit(x),
+    "tanh": np.tanh,
+    "hardswish": lambda x: np.where(x <= -3, 0, np.where(x >= 3, x, x * (x + 3) / 6)),
+    "relu6": lambda x: np.clip(x, 0, 6),
+}
 
 
 def build_drawn(draw, work, family):
@@ -41,7 +53,7 @@ def types_and_epilogue(draw, quantised=None):
             return fields | {"act": draw(st.sampled_from(["none", "relu"])), "out_zero_point": shift}
     else:
         fields |= {"dtype": draw(st.sampled_from(FLOATS)), "out_dtype": draw(st.sampled_from([None, None, "float32"]))}
-    return fields | {"act": draw(st.sampled_from(["none", "relu", "gelu"])), "residual": draw(st.booleans())}
+    return fields | {"act": draw(st.sampled_from(list(ACTIVATIONS))), "residual": draw(st.booleans())}
 
 
 def wide(array):
@@ -54,9 +66,7 @@ def finished(work, sums, inputs):
     value = sums * wide(inputs["scale"]) if floats and "scale" in inputs else sums
     value = value + wide(inputs["bias"]) if work.bias else value
     value = value + wide(inputs["residual"]) if work.residual else value
-    if work.act == "gelu":
-        return value * (1 + np.vectorize(math.erf, otypes=[float])(value / math.sqrt(2))) / 2
-    value = np.maximum(value, 0) if work.act == "relu" else value
+    value = ACTIVATIONS[work.act](value)
     if work.out_dtype in ("int8", "uint8"):
         limits = np.iinfo(work.out_dtype)
         return np.clip(np.round(value * wide(inputs["scale"])) + work.out_zero_point, limits.min, limits.max)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tilescout.backends import backend_of
 from tilescout.exploration.bench import Benchmark, checked_peers, time_choice
 from tilescout.family import Candidate, is_built_in
+from tilescout.ir.spellings import spelt_with
 from tilescout.logs.record import fastest
 from tilescout.logs.store import Store
 from tilescout.ops import Matmul
@@ -43,7 +44,11 @@ def fresh_gain(result: SearchResult) -> Gain:
         return logged
     runner = backend_of(target).runner_class()(work, target)
     # NumPy has no vectorised GELU, and SciPy's erf takes many times longer than the product.
-    left_out = work.act if isinstance(work, Matmul) and work.act not in ("none", "relu") else None
+    left_out = (
+        work.act
+        if isinstance(work, Matmul) and work.act != "none" and "erf" in spelt_with(work.act, ()).operations
+        else None
+    )
     with ExitStack() as stack:
         peers_runner = backend_of(target).runner_class()(work.replace(act="none"), target) if left_out else runner
         calls, absent = checked_peers(stack, peers_runner, ["numpy"])

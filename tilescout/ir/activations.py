@@ -128,7 +128,12 @@ ENTRIES = (
         forms={"cpu": lambda emit, x: emit.node("max", 0, x)},
         inline=True,
         spellings=(lambda f, x: f.maximum(x, 0.0),),
-        libraries={"onnx": ("Relu", {}), "openvino": ("relu", {}), "torch": ("relu", {"inplace": True})},
+        libraries={
+            "onnx": ("Relu", {}),
+            "torch": ("relu", {"inplace": True}),
+            "numpy": ("clip", {"a_min": 0, "a_max": None}),
+            "cublas": ("_addmm_activation", {"use_gelu": False}),
+        },
         exact=True,
     ),
     Operation(
@@ -143,7 +148,7 @@ ENTRIES = (
         },
         inline=True,
         spellings=(lambda f, x: 0.5 * x * (1.0 + f.erf(x * math.sqrt(0.5))),),
-        libraries={"onnx": ("Gelu", {}), "openvino": ("gelu", {"approximation_mode": "erf"}), "torch": ("gelu", {})},
+        libraries={"onnx": ("Gelu", {}), "torch": ("gelu", {})},
     ),
     Operation(
         "sigmoid",
@@ -152,7 +157,7 @@ ENTRIES = (
         cost=20,
         forms={"cpu": _sigmoid_cpu, "cuda": lambda emit, x: emit.reciprocal(1.0 + emit.exp2(x * -LOG2_E))},
         spellings=(lambda f, x: 1.0 / (1.0 + f.exp(-x)),),
-        libraries={"onnx": ("Sigmoid", {}), "openvino": ("sigmoid", {}), "torch": ("sigmoid", {})},
+        libraries={"onnx": ("Sigmoid", {}), "torch": ("sigmoid", {}), "triton": ("sigmoid", {})},
     ),
     Operation(
         "tanh",
@@ -161,7 +166,7 @@ ENTRIES = (
         cost=28,
         forms=dict.fromkeys(("cpu", "cuda"), _tanh_by_exp2),
         spellings=(lambda f, x: 2.0 * f.sigmoid(2.0 * x) - 1.0,),
-        libraries={"onnx": ("Tanh", {}), "openvino": ("tanh", {}), "torch": ("tanh", {})},
+        libraries={"onnx": ("Tanh", {}), "torch": ("tanh", {}), "numpy": ("tanh", {})},
     ),
     Operation(
         "silu",
@@ -169,7 +174,7 @@ ENTRIES = (
         lambda emit, x: x * emit.apply("sigmoid", x),
         cost=21,
         spellings=(lambda f, x: x * f.sigmoid(x), lambda f, x: x / (1.0 + f.exp(-x))),
-        libraries={"openvino": ("swish", {}), "torch": ("silu", {"inplace": True})},
+        libraries={"torch": ("silu", {"inplace": True})},
     ),
     Operation(
         "gelu_tanh",
@@ -182,8 +187,8 @@ ENTRIES = (
         ),
         libraries={
             "onnx": ("Gelu", {"approximate": "tanh"}),
-            "openvino": ("gelu", {"approximation_mode": "tanh"}),
             "torch": ("gelu", {"approximate": "tanh"}),
+            "cublas": ("_addmm_activation", {"use_gelu": True}),
         },
     ),
     Operation(
@@ -195,7 +200,7 @@ ENTRIES = (
             lambda f, x: x * f.minimum(f.relu(x / 6.0 + 0.5), 1.0),
             lambda f, x: x * f.relu6(x + 3.0) / 6.0,
         ),
-        libraries={"onnx": ("HardSwish", {}), "openvino": ("hswish", {}), "torch": ("hardswish", {"inplace": True})},
+        libraries={"onnx": ("HardSwish", {}), "torch": ("hardswish", {"inplace": True})},
     ),
     Operation(
         "relu6",
@@ -204,6 +209,10 @@ ENTRIES = (
         cost=2,
         inline=True,
         spellings=(lambda f, x: f.minimum(f.relu(x), 6.0), lambda f, x: f.relu(f.minimum(x, 6.0))),
-        libraries={"openvino": ("clamp", {"min_value": 0, "max_value": 6}), "torch": ("relu6", {"inplace": True})},
+        libraries={
+            "onnx": ("Clip", {"min": 0, "max": 6}),
+            "torch": ("relu6", {"inplace": True}),
+            "numpy": ("clip", {"a_min": 0, "a_max": 6}),
+        },
     ),
 )

@@ -13,7 +13,7 @@ _MULTIPLY_ADDS = re.compile(r"fmuladd|\.fma$|vpdp|[su]dot|pmadd")
 _FREE_CALLS = re.compile(
     r"address_of|reinterpret|prefetch|masked_|likely|buffer_data|access_ptr|type_annotation|if_then_else|cvta"
 )
-_LIBRARY_CALLS = re.compile(r"tirx\.(exp|erf|tanh|log|pow|sigmoid)")
+_LIBRARY_CALLS = re.compile(r"tirx\.(exp|erf|tanh|log|pow|sigmoid)|tanhf$")
 # A call to the C library's exp, for one element, takes about as long as this many instructions.
 _LIBRARY_CALL_COST = 20
 _ARITHMETIC = (tirx.Mul, tirx.Add, tirx.Sub, tirx.Div, tirx.Max, tirx.Min)

@@ -29,7 +29,7 @@ class Operation:
     # The rest is for activations. Each spelling is recognised in models, and the first stands in where a library has
     # no operator of its own.
     spellings: tuple[Spelling, ...] = ()
-    # That operator, with its options, for "onnx", "openvino" and "torch".
+    # That operator, with its options, for "onnx", "torch", "numpy", "triton" and "cublas".
     libraries: Mapping[str, tuple[str, Mapping[str, Any]]] = field(default_factory=dict)
-    # It is exact, and defined on integers too.
+    # It is exact on integers, and a positive factor passes through it, so it may come before requantisation.
     exact: bool = False

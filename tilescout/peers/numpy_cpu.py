@@ -1,16 +1,18 @@
 """NumPy, which means its BLAS."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from scipy.special import erf
 from threadpoolctl import threadpool_limits
 
+from tilescout.ir.elementwise import ACTIVATIONS
+from tilescout.ir.spellings import offered_by, spelt_with
 from tilescout.measure.timing import Call
 from tilescout.ops import Matmul, Workload
 from tilescout.peers import Unsupported
+from tilescout.peers.activations import interpret
 
 
 @contextmanager
@@ -19,19 +21,30 @@ def prepare(work: Workload, inputs: dict[str, np.ndarray], threads: int) -> Iter
         raise Unsupported("its BLAS has only float32 matmul")
     a, b = inputs["a"], inputs["b"].swapaxes(-1, -2) if work.trans_b else inputs["b"]
     out = np.empty(work.output.shape, np.float32)
-    spare = np.empty_like(out)
+    activate = _activation(work.act)
 
     def call() -> np.ndarray:
         np.matmul(a, b, out=out)
         for name in ("bias", "residual"):
             if name in inputs:
                 np.add(out, inputs[name], out=out)
-        if work.act == "relu":
-            np.maximum(out, 0, out=out)
-        elif work.act == "gelu":
-            erf(np.multiply(out, math.sqrt(0.5), out=spare), out=spare)
-            np.multiply(out, np.multiply(np.add(spare, 1, out=spare), 0.5, out=spare), out=out)
-        return out
+        return activate(out)
 
     with threadpool_limits(threads, "blas"):
         yield call
+
+
+def _activation(name: str) -> Callable[[np.ndarray], np.ndarray]:
+    if name == "none":
+        return lambda x: x
+    if name in offered_by("numpy"):
+        function, options = ACTIVATIONS[name].libraries["numpy"]
+        return lambda x: getattr(np, function)(x, **options, out=x)
+    expression = spelt_with(name, ())
+    return lambda x: interpret(expression, x, _call)
+
+
+def _call(op: str, *operands: np.ndarray) -> np.ndarray:
+    # An exponential may overflow on the way to a finite result.
+    with np.errstate(over="ignore"):
+        return (erf if op == "erf" else getattr(np, op))(*operands)

@@ -1,16 +1,21 @@
 """One workload as an ONNX model whose constants are initialisers, for the libraries that read ONNX."""
 
+import functools
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import defs, helper, numpy_helper
 
+from tilescout.ir.elementwise import ACTIVATIONS
+from tilescout.ir.spellings import offered_by, spelt_with
 from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
 from tilescout.ops.contraction import Contraction
 from tilescout.peers import Unsupported
+from tilescout.peers.activations import interpret
 
 # The first opsets with Gelu and with Attention. Older libraries read only older opsets.
 _OPSET, _ATTENTION_OPSET = 20, 23
+_NAMES = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max", "minimum": "Min"}
 
 
 class PeerGraph:
@@ -90,7 +95,20 @@ def _convolution(graph: PeerGraph, work: Conv2d | Conv2dTranspose) -> str:
 
 def _epilogue(graph: PeerGraph, work: Contraction, value: str) -> str:
     value = graph.add("Add", value, "residual") if work.residual else value
-    return value if work.act == "none" else graph.add(work.act.capitalize(), value)
+    return (
+        value
+        if work.act == "none"
+        else interpret(spelt_with(work.act, offered_by("onnx")), value, functools.partial(_elementwise, graph))
+    )
+
+
+def _elementwise(graph: Graph, name: str, *operands: str | float) -> str:
+    op, options = ACTIVATIONS[name].libraries["onnx"] if name in ACTIVATIONS else (_NAMES.get(name, name.title()), {})
+    # Options that are not attributes are further inputs, such as the bounds of Clip.
+    attributes = {key: value for key, value in options.items() if key in defs.get_schema(op, _OPSET).attributes}
+    inputs = [*operands, *(value for key, value in options.items() if key not in attributes)]
+    names = (each if isinstance(each, str) else graph.constant(each, graph.out.dtype.name) for each in inputs)
+    return graph.add(op, *names, **attributes)
 
 
 def _attention(graph: PeerGraph, work: Attention) -> str:

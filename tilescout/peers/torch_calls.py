@@ -1,6 +1,7 @@
 """Each operator as PyTorch's users write it, on whichever device the tensors are."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,13 @@ import torch
 from torch.nn import functional
 
 from tilescout.ir.dtypes import BYTES, TYPES, is_extension
+from tilescout.ir.elementwise import ACTIVATIONS
+from tilescout.ir.spellings import offered_by, spelt_with
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
 from tilescout.ops.contraction import Contraction
 from tilescout.peers import Unsupported
+from tilescout.peers.activations import interpret
 
 
 def as_torch(array: np.ndarray) -> Any:
@@ -33,13 +37,29 @@ def torch_call(work: Workload, tensors: dict[str, Any]) -> Call:
 
 
 def with_epilogue(work: Contraction, biased: Any, tensors: dict[str, Any]) -> Call:
+    activate = _activation(work.act)
+
     def call() -> Any:
         result = biased()
         if work.residual:
             result += tensors["residual"]
-        return result.relu_() if work.act == "relu" else functional.gelu(result) if work.act == "gelu" else result
+        return activate(result)
 
     return call if work.residual or work.act != "none" else biased
+
+
+def _activation(name: str) -> Callable[[Any], Any]:
+    if name == "none":
+        return lambda x: x
+    if name in offered_by("torch"):
+        function, options = ACTIVATIONS[name].libraries["torch"]
+        return functools.partial(getattr(functional, function), **options)
+    expression = spelt_with(name, ())
+
+    def call(op: str, *operands: Any) -> Any:
+        return getattr(torch, op)(*map(torch.as_tensor, operands))
+
+    return lambda x: interpret(expression, x, call)
 
 
 def _matmul(work: Matmul, tensors: dict[str, Any]) -> Call:

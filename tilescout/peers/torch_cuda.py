@@ -11,6 +11,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilescout.backends.cuda.lock import exclusive
+from tilescout.ir.elementwise import ACTIVATIONS
+from tilescout.ir.spellings import offered_by
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Conv2d, Matmul, Workload
 from tilescout.peers import Unsupported
@@ -26,12 +28,14 @@ def cublas(work: Workload, inputs: Inputs, threads: int) -> Prepared:
 
 
 def cublas_fused(work: Workload, inputs: Inputs, threads: int) -> Prepared:
-    """cuBLASLt's own epilogue. Its GELU is the cheaper tanh form."""
-    _require(isinstance(work, Matmul) and work.batch is None and _fusable(work), "there is no epilogue that it fuses")
+    """cuBLASLt's own epilogue. Its GELU is the tanh form."""
+    offered = isinstance(work, Matmul) and work.batch is None and work.act in offered_by("cublas")
+    _require(offered and _fusable(work), "there is no epilogue that it fuses")
 
     def fused(work: Any, tensors: dict[str, Any]) -> Call:
         a, b = tensors["a"], tensors["b"].mT if work.trans_b else tensors["b"]
-        return functools.partial(torch._addmm_activation, tensors["bias"], a, b, use_gelu=work.act == "gelu")
+        function, options = ACTIVATIONS[work.act].libraries["cublas"]
+        return functools.partial(getattr(torch, function), tensors["bias"], a, b, **options)
 
     return on_gpu(work, inputs, fused)
 

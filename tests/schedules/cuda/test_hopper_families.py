@@ -104,7 +104,7 @@ def workloads(draw):
         shape = {"batch": size(2), "heads": 2, "kv_heads": size(2), "q_len": size(200), "kv_len": size(200)}
         hiding = {"causal": either(0, 1), "mask": either(0, 0, 1, "add"), "lengths": either(0, 0, 1)}
         return ts.attention(**shape, **hiding, **common, dim=8 * size(10), layout=either("bhld", "blhd"))
-    common |= {"bias": either(0, 1), "residual": either(0, 1), "act": either("none", "relu", "gelu")}
+    common |= {"bias": either(0, 1), "residual": either(0, 1), "act": either(*kernels.ACTIVATIONS)}
     if op == "matmul":
         return ts.matmul(
             m=size(300), n=size(30) * either(7, 8), k=size(40) * either(7, 8), trans_b=either(0, 1), **common

@@ -9,6 +9,7 @@ from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.kernels import operands_of, revised
 from tilescout.graph.tensor import Tensor, constant, filled
 from tilescout.ir.dtypes import BYTES, FLOATS
+from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ops import Conv2d, Matmul, layers
 from tilescout.ops.contraction import Contraction
 
@@ -33,7 +34,7 @@ def absorbed(tensor: Tensor, side: int) -> Tensor | None:
         return dataclasses.replace(producer, shape=tensor.shape)
     if tensor.shape != producer.shape:
         return None
-    if tensor.op == "relu" or (tensor.op == "gelu" and work.out_dtype in FLOATS):
+    if tensor.op in ACTIVATIONS and (ACTIVATIONS[tensor.op].exact or work.out_dtype in FLOATS):
         return revised(producer, {"act": tensor.op})
     if tensor.op == "cast" and (work.out_dtype, tensor.dtype) == ("int32", "float32"):
         bias = {"bias": cast(operands_of(producer)["bias"], "float32")} if work.bias else {}
@@ -53,7 +54,10 @@ def requantised(tensor: Tensor, side: int) -> Tensor | None:
         return None
     operands = operands_of(producer)
     step, zero = _by_channel(tensor.inputs[1], producer), tensor.inputs[2].scalar
-    if not work.scaled or work.out_dtype != "float32" or work.residual or work.act == "gelu" or zero is None:
+    if not work.scaled or work.out_dtype != "float32" or work.residual or zero is None:
+        return None
+    # The activation moves before the scale.
+    if work.act != "none" and not ACTIVATIONS[work.act].exact:
         return None
     bias = operands.get("bias", constant(0.0))
     if step is None or not (step.known and operands["scale"].known and bias.known):

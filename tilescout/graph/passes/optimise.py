@@ -8,7 +8,7 @@ from tilescout.backends import Target, backend_of
 from tilescout.graph import algebra
 from tilescout.graph.onnx.importer import import_graph
 from tilescout.graph.onnx.reader import OnnxFile, Shapes
-from tilescout.graph.passes import attention, epilogues, patterns, quantisation
+from tilescout.graph.passes import activations, attention, epilogues, patterns, quantisation
 from tilescout.graph.passes.formulas import make_layers
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor
@@ -23,7 +23,7 @@ _NOISE = 1.05
 # A workload's best time in the log, if it has one.
 _Seconds = Callable[[Workload], float | None]
 _REWRITES = (
-    patterns.gelu,
+    activations.spelt_activation,
     patterns.normalisation,
     attention.fuse_attention,
     quantisation.integer_kernel,

@@ -3,28 +3,11 @@
 import math
 
 from tilescout.graph import algebra
-from tilescout.graph.algebra import apply
 from tilescout.graph.kernels import revised
 from tilescout.graph.onnx.converters.reductions import layer_norm
 from tilescout.graph.tensor import Tensor
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ops import Matmul
-
-
-def gelu(tensor: Tensor) -> Tensor | None:
-    """x * (1 + erf(x / sqrt(2))) / 2, with the half anywhere."""
-    if tensor.dtype not in FLOATS:
-        return None
-    product, outside = split_scale(tensor)
-    for value, rest in operand_orders(product, "multiply"):
-        gate, inside = split_scale(rest)
-        for curve, one in operand_orders(gate, "add"):
-            if curve.op == "erf" and one.scalar == 1:
-                x, slope = split_scale(curve.inputs[0])
-                same, before = (value, 1.0) if value is x else split_scale(value)
-                if same is x and _near(slope, math.sqrt(0.5)) and _near(outside * inside * before, 0.5):
-                    return apply("gelu", x)
-    return None
 
 
 def normalisation(tensor: Tensor) -> Tensor | None:
@@ -72,7 +55,3 @@ def _averaged(tensor: Tensor) -> Tensor | None:
     last = tensor.rank - 1
     found = tensor.op == "reduce" and tensor.attributes == {"kind": "mean", "first": last, "last": last}
     return tensor.inputs[0] if found else None
-
-
-def _near(value: float, wanted: float) -> bool:
-    return math.isclose(value, wanted, rel_tol=1e-6)

@@ -20,7 +20,7 @@ _PLAIN = {
     **{name: name.lower() for name in ("Abs", "Relu", "Not", "And", "Or")},
 }
 _OF_FLOATS = (
-    *("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "Sigmoid", "Softplus", "Floor", "Ceil", "Round"),
+    *("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "Sigmoid", "Softplus", "HardSwish", "Floor", "Ceil", "Round"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
 )
 _REPEATED = {"Add": "add", "Sum": "add", "Mean": "add", "Mul": "multiply", "Max": "maximum", "Min": "minimum"}
@@ -157,19 +157,12 @@ def _mish(node: Node) -> Tensor:
     return apply("multiply", node[0], apply("tanh", apply("softplus", node[0])))
 
 
-@converts("HardSigmoid", "HardSwish")
+@converts("HardSigmoid")
 def _hard_sigmoid(node: Node) -> Tensor:
-    x, swish = node[0], node.op == "HardSwish"
-    line = apply("add", apply("multiply", x, node.get("alpha", 1 / 6 if swish else 0.2)), node.get("beta", 0.5))
-    gate = apply("minimum", apply("relu", line), 1)
-    return apply("multiply", x, gate) if swish else gate
+    line = apply("add", apply("multiply", node[0], node.get("alpha", 0.2)), node.get("beta", 0.5))
+    return apply("minimum", apply("relu", line), 1)
 
 
 @converts("Gelu")
 def _gelu(node: Node) -> Tensor:
-    x = node[0]
-    if node.get("approximate", "none") == "none":
-        return apply("gelu", x)
-    cubic = apply("multiply", x, apply("add", apply("multiply", apply("multiply", x, x), 0.044715), 1))
-    # (1 + tanh(y)) / 2 is sigmoid(2y).
-    return apply("multiply", x, apply("sigmoid", apply("multiply", cubic, 2 * math.sqrt(2 / math.pi))))
+    return apply("gelu" if node.get("approximate", "none") == "none" else "gelu_tanh", node[0])
