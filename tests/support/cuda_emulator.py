@@ -188,8 +188,9 @@ class Grid:
 
     def AllocBuffer(self, node):
         if node.buffer.scope() == "local":
-            shape = (int(node.buffer.ty.shape[0]), self.thread.size)
-            self.cell(node.buffer)[0] = np.full(shape, -1, np.int32).view(str(node.buffer.ty.dtype.dtype))
+            dtype = np.dtype(str(node.buffer.ty.dtype.dtype))
+            shape = (int(node.buffer.ty.shape[0]), self.thread.size * dtype.itemsize)
+            self.cell(node.buffer)[0] = np.full(shape, POISON, np.uint8).view(dtype)
         return lambda mask: None
 
     def BufferStore(self, node):

@@ -44,11 +44,8 @@ def fresh_gain(result: SearchResult) -> Gain:
         return logged
     runner = backend_of(target).runner_class()(work, target)
     # NumPy has no vectorised GELU, and SciPy's erf takes many times longer than the product.
-    left_out = (
-        work.act
-        if isinstance(work, Matmul) and work.act != "none" and "erf" in spelt_with(work.act, ()).operations
-        else None
-    )
+    act = work.act if isinstance(work, Matmul) else "none"
+    left_out = act if act != "none" and "erf" in spelt_with(act, ()).operations else None
     with ExitStack() as stack:
         peers_runner = backend_of(target).runner_class()(work.replace(act="none"), target) if left_out else runner
         calls, absent = checked_peers(stack, peers_runner, ["numpy"])

@@ -158,7 +158,8 @@ class Builder:
         if isinstance(value, int | float | tirx.Var):
             return value
         if isinstance(value, tirx.IntImm):
-            return value.value
+            # A Python int is taken for an index, so a constant of another type, such as a half's bits, keeps its type.
+            return value.value if str(value.ty.dtype) in ("int32", "int64") else value
         variable = tirx.Var(name, value.ty)
         self.emit(tirx.Bind(variable, value))
         return variable

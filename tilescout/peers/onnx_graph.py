@@ -102,7 +102,7 @@ def _epilogue(graph: PeerGraph, work: Contraction, value: str) -> str:
     )
 
 
-def _elementwise(graph: Graph, name: str, *operands: str | float) -> str:
+def _elementwise(graph: PeerGraph, name: str, *operands: str | float) -> str:
     op, options = ACTIVATIONS[name].libraries["onnx"] if name in ACTIVATIONS else (_NAMES.get(name, name.title()), {})
     # Options that are not attributes are further inputs, such as the bounds of Clip.
     attributes = {key: value for key, value in options.items() if key in defs.get_schema(op, _OPSET).attributes}
