@@ -62,7 +62,8 @@ def require_valid_types(node: Node) -> None:
     """
     if not onnx.defs.has(node.op, node.opset):
         return
-    formals, bound = onnx.defs.get_schema(node.op, node.opset).inputs, {}
+    formals = onnx.defs.get_schema(node.op, node.opset).inputs
+    bound: dict[str, str] = {}
     for number, (formal, tensor) in enumerate(
         zip([*formals, *formals[-1:] * len(node.inputs)], node.inputs, strict=False)
     ):
