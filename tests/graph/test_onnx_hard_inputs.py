@@ -321,3 +321,8 @@ def test_attention_with_no_queries_or_no_keys():
 def test_an_invalid_node_is_refused_with_the_reason(case, reason):
     with pytest.raises(ts.ModelError, match=f"the {case.op} node y0 .*{reason}"):
         run([case])
+
+
+def test_a_long_sum_in_a_convolution_of_volumes():
+    flat = np.full((1, 64, 16, 16, 16), 10.1, f32)
+    assert_cases([Case("Conv", [flat, np.ones_like(flat)], np.full((1,) * 5, 10.1 * flat.size, f32))])

@@ -18,6 +18,8 @@ from tilescout.ir.dtypes import FLOATS
 
 # One float32 accumulator stays within about 2e-5 of a sum this long.
 _LONGEST_FLOAT32_SUM = 2048
+# A 3x3x3 window of 512 channels is shorter than this, and so keeps the speed of float32.
+_LONGEST_FLOAT32_WINDOW = 16384
 # Their results have no fixed shape, are not tensors, or need a library beyond the runtime.
 _DYNAMIC = ("Sequence", "Optional", "NonZero", "Unique", "Compress", "NonMaxSuppression", "AllClassNMS", "TopK")
 # Relax accepts these forms, and gives other values than ONNX's own tests expect.
@@ -47,13 +49,20 @@ def through_relax(proto: Any, node: Node, opsets: dict[str, int]) -> list[Any]:
     if len(types) == 1 and sizes and 0 in sizes and None not in sizes:
         return [filled([size or 0 for size in sizes], 0, dtype)]
     # Relax sums in one accumulator of its operands' type.
-    working = "float64" if node.op == "Einsum" and _einsum_terms(node) > _LONGEST_FLOAT32_SUM else "float32"
+    working = "float64" if _has_long_sums(node) else "float32"
     widened = [cast(each, working) if each and each.dtype in FLOATS else each for each in node.inputs]
     results = dict(enumerate(_lower(proto, dataclasses.replace(node, inputs=widened), opsets)))
     return [
         _validated(results.get(number), number, types[number], working) if wanted else None
         for number, wanted in enumerate(node.wanted)
     ]
+
+
+def _has_long_sums(node: Node) -> bool:
+    if node.op in ("Conv", "ConvTranspose"):
+        channels = node[0].shape[1] // node.get("group", 1)
+        return channels * math.prod(node[1].shape[2:]) > _LONGEST_FLOAT32_WINDOW
+    return node.op == "Einsum" and _einsum_terms(node) > _LONGEST_FLOAT32_SUM
 
 
 def _einsum_terms(node: Node) -> int:
