@@ -201,7 +201,9 @@ class Attention(Workload):
             return tirx.if_then_else(token < length(sequence), value, 0.0) if self.lengths else value
 
         def masked_score(sequence: Any, head: Any, query: Any, key: Any) -> Any:
-            score = scores[sequence, head, query, key] * self.scale
+            # The operator would fold a scale of 0, and drop the scores' stage.
+            score = scores[sequence, head, query, key]
+            score = score * self.scale if self.scale else tirx.Mul(score, tirx.const(0, "float32"))
             visible = [key < length(sequence)]
             if self.adds_mask:
                 score = add_mask(self, score, tensors["mask"][sequence, 0, query, key].astype("float32"))

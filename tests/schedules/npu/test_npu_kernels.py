@@ -106,6 +106,12 @@ def test_softmax_far_from_zero(family):
     np.testing.assert_allclose(actual, kernels.attention(work, inputs), atol=2e-3)
 
 
+def test_a_scale_of_zero_averages_the_values():
+    work = ts.workload("attention:batch=1,heads=1,q_len=2,kv_len=8,dim=8,scale=0,dtype=float16")
+    inputs = work.sample_inputs()
+    np.testing.assert_allclose(ts.build(work, "npu")(**inputs), kernels.attention(work, inputs), atol=2e-3)
+
+
 def test_attention_splits_where_a_row_of_scores_does_not_fit():
     def first_that_fits(length):
         work = ts.attention(batch=1, heads=1, q_len=64, kv_len=length, dim=32, dtype="float16")
