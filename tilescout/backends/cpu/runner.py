@@ -2,12 +2,18 @@
 
 import numpy as np
 
+from tilescout.deploy.cpu import runtime
 from tilescout.ir.operand import Operand
 from tilescout.measure import guards
 from tilescout.measure.runner import Runner
 
 
 class CpuRunner(Runner):
+    def warm_up(self) -> None:
+        super().warm_up()
+        # Loading TVM's runtime takes a second, which must not count against the first candidate's time limit.
+        runtime.ffi()
+
     def _place(self, array: np.ndarray) -> np.ndarray:
         return array.copy()
 
