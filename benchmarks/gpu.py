@@ -26,6 +26,7 @@ COLUMNS = {
     "matmul": {"cuBLAS": ("cublas", "cublas_fused"), "Triton": ("triton",)},
     "conv2d": {"cuDNN": ("cudnn", "cudnn_fused")},
     "attention": {"FlashAttention-2": ("flash_attention", "efficient_attention"), "cuDNN": ("cudnn",)},
+    **{op: {"PyTorch": ("aten",)} for op in ("rms_norm", "layer_norm", "softmax")},
 }
 
 

@@ -36,7 +36,7 @@ def main() -> None:
         ratios["tuned"].append(tuned.ratio)
         ratios["untuned"].append(untuned.ratio)
         cells = [
-            f"`{str(work).partition(':')[2]}`",
+            f"`{work}`",
             tuned.family,
             f"{units.duration(ours.seconds)} ±{ours.spread / 2:.0%}",
             f"{ours.gflops:.0f}",

@@ -1,86 +1,92 @@
-"""How a reduction combines its terms, on any target."""
+"""What the families that reduce share, on any target."""
 
-import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from tvm import tirx
-
 from tilescout.ir.builder import Builder, Index
-from tilescout.ir.dtypes import TYPES
-from tilescout.ir.vectors import Expression, constant_like, convert, splat
-from tilescout.ops.layers import Pool, Reduce
-from tilescout.schedules.formula import maximum, minimum
+from tilescout.ir.emitter import Emitter, Value
+from tilescout.ir.expression import Apply, Expression, Load
+from tilescout.ir.reducers import REDUCERS
+from tilescout.ir.vectors import lanes_of, splat
+from tilescout.ops.layers import Pool
 
-# Each takes the running total, then a term.
-COMBINE: dict[str, Callable[[Expression, Expression], Expression]] = {
-    "sum": operator.add,
-    "mean": operator.add,
-    "norm": operator.add,
-    "prod": operator.mul,
-    "max": maximum,
-    "min": minimum,
-    # One instruction each. They pass over a NaN on every target, with the operands in this order.
-    "max_number": lambda total, term: tirx.max(term, total),
-    "min_number": lambda total, term: tirx.min(term, total),
-}
+# Each takes the accumulator, then a term.
+COMBINE = {kind: partial(reducer.combine, Emitter()) for kind, reducer in REDUCERS.items()}
 # A sum's rounding grows with the additions to one accumulator. This many keep it near 1e-6 in float32.
 RUN = 128
 
 
-def identity(kind: str, dtype: str = "float32", lanes: int = 1) -> Expression:
+def identity(kind: str, dtype: str = "float32", lanes: int = 1) -> Value:
     """What an accumulator starts from."""
-    if not kind.startswith(("max", "min")):
-        return splat(int(kind == "prod"), lanes, dtype)
-    lowest, highest = TYPES[dtype].limits
-    return splat(lowest if kind.startswith("max") else highest, lanes, dtype)
+    return splat(REDUCERS[kind].identity(dtype), lanes, dtype)
 
 
-def accumulator_type(layer: Reduce) -> str:
-    """The square of a float32 may not fit in one."""
-    return "float64" if layer.kind == "norm" else layer.dtype
+class RowValues:
+    """The values that are the same all along a row: the reductions' results, and what follows from them alone.
 
+    With `lanes` above 1, each holds that many rows.
+    """
 
-def term_of(layer: Reduce, element: Expression) -> Expression:
-    wide = convert(element, accumulator_type(layer))
-    return wide * wide if layer.kind == "norm" else wide
+    def __init__(self, emitter: Emitter, lanes: int = 1) -> None:
+        self._emitter, self._lanes = emitter, lanes
+        self.known: dict[str, Value] = {}
+        self._hoisted: dict[Expression, Load] = {}
 
+    def hoist(self, expression: Expression, reused: Expression | None = None) -> Expression:
+        """Compute its parts that hold for the whole row here, and load them in their place. `reused` loads "term"."""
+        if expression == reused:
+            return Load("term", expression.dtype)
+        if not isinstance(expression, Apply) or not self.known:
+            return expression
+        if expression.dtype == "bool" or any(each.name not in self.known for each in expression.loads):
+            operands = tuple(self.hoist(each, reused) for each in expression.operands)
+            return Apply(expression.op, operands, expression.dtype)
+        if expression not in self._hoisted:
+            self._hoisted[expression] = load = Load(f"row value {len(self._hoisted)}", expression.dtype)
+            value = self._emitter.lower(expression, self.known.__getitem__, self._lanes)
+            self.known[load.name] = self._emitter.hold("row_value", value)
+        return self._hoisted[expression]
 
-def result_of(layer: Reduce, total: Expression) -> Expression:
-    if layer.kind == "mean":
-        return tirx.Div(total, constant_like(layer.extent, total))
-    return convert(tirx.sqrt(total), layer.dtype) if layer.kind == "norm" else total
+    def lower(self, expression: Expression, load: Callable[[str], Value], lanes: int = 1) -> Value:
+        """`load` gives an operand's elements."""
+
+        def value(name: str) -> Value:
+            if name not in self.known:
+                return load(name)
+            return self.known[name] if lanes_of(self.known[name]) == lanes else splat(self.known[name], lanes)
+
+        return self._emitter.lower(expression, value, lanes)
 
 
 def in_runs(
     writer: Builder,
-    variable: Callable[[str, Expression], Any],
     kind: str,
     length: Index,
-    fold: Callable[[Index, Index], list[Expression]],
-    zeros: list[Expression],
+    fold: Callable[[Index, Any], list[Value]],
+    zeros: list[Value],
     run: int = RUN,
-) -> list[Expression]:
+) -> list[Value]:
     """`fold(0, length)`, which gives totals typed as `zeros`. A sum of over `run` terms is a tree of shorter sums."""
 
-    def tree(first: Index, count: int) -> list[Expression]:
+    def tree(first: Index, count: int) -> list[Value]:
         if count <= run:
             return fold(first, count)
         size = run
         while size * RUN < count:
             size *= RUN
-        totals = [variable("sum", zero) for zero in zeros]
+        totals = [writer.variable("sum", zero) for zero in zeros]
         for start, part in writer.pieces("run", count, size):
             for total, value in zip(totals, tree(first + start, part), strict=True):
                 total.set(total.value + value)
         return [total.value for total in totals]
 
-    return tree(0, length) if COMBINE[kind] is operator.add else fold(0, length)
+    return tree(0, length) if kind == "sum" else fold(0, length)
 
 
-def taps(writer: Builder, layer: Pool, first: Index, count: int) -> Iterator[tuple[Index, Index]]:
+def taps(writer: Builder, pool: Pool, first: Index, count: int) -> Iterator[tuple[Index, Index]]:
     """The row and the column of each of a run of a window's taps."""
-    height, width = layer.kernel
+    height, width = pool.kernel
     if count == height * width:
         for row in writer.loop("tap_row", height):
             for column in writer.loop("tap_column", width):

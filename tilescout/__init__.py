@@ -27,6 +27,9 @@ _HOMES = {
     "conv2d": "ops.constructors:conv2d",
     "conv2d_transpose": "ops.constructors:conv2d_transpose",
     "attention": "ops.constructors:attention",
+    "rms_norm": "ops.constructors:rms_norm",
+    "layer_norm": "ops.constructors:layer_norm",
+    "softmax": "ops.constructors:softmax",
     "target": "backends:resolve",
     "list_targets": "exploration.targets:list_targets",
     "Family": "family:Family",
@@ -67,7 +70,10 @@ if TYPE_CHECKING:
     from tilescout.ops.constructors import attention as attention
     from tilescout.ops.constructors import conv2d as conv2d
     from tilescout.ops.constructors import conv2d_transpose as conv2d_transpose
+    from tilescout.ops.constructors import layer_norm as layer_norm
     from tilescout.ops.constructors import matmul as matmul
+    from tilescout.ops.constructors import rms_norm as rms_norm
+    from tilescout.ops.constructors import softmax as softmax
     from tilescout.report.frames import records as records
     from tilescout.search.build import build as build
 

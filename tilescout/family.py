@@ -42,7 +42,7 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
     name : str
         What logs and `family=` call it.
     op : str
-        The operator that it schedules, such as "matmul".
+        The operator that it schedules, such as "matmul", or a form that several share: "rows".
     target : str
         The kind of target: "cpu", "cuda" or "npu".
     algo : str, optional
@@ -113,7 +113,11 @@ def register(family: FamilyT) -> FamilyT:
 def families(work: Workload, target: Target) -> dict[str, Family[Any, Any]]:
     """Every family for this operator and kind of target, whether or not it takes the workload."""
     _load_built_in(target.kind)
-    return {name: family for (kind, op, name), family in _registry.items() if (kind, op) == (target.kind, work.op)}
+    return {
+        name: family
+        for (kind, op, name), family in _registry.items()
+        if kind == target.kind and op in (work.op, work.form)
+    }
 
 
 def is_built_in(family: Family[Any, Any]) -> bool:

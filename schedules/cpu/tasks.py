@@ -35,12 +35,20 @@ def each_task(writer: Writer, tasks: int, threads: int) -> Iterator[Index]:
 
 def each_item(writer: Writer, threads: int, work: int, **extents: int) -> Iterator[list[Index]]:
     """The indices of each item in a grid that takes `work` operations in all. Neighbours share a thread."""
-    items, threads = math.prod(extents.values()), useful_threads(threads, work)
+    for position, _ in each_item_with(writer, useful_threads(threads, work), lambda: None, **extents):
+        yield position
+
+
+def each_item_with(
+    writer: Writer, threads: int, setup: Callable[[], State], **extents: int
+) -> Iterator[tuple[list[Index], State]]:
+    """The same on exactly this many threads, with what `setup` made for the item's thread."""
+    items = math.prod(extents.values())
     tasks = min(items, _TASKS_FOR_A_THREAD * threads if threads > 1 else 1)
-    for task in each_task(writer, tasks, threads):
+    for task, state in each_task_with(writer, tasks, threads, setup):
         start, stop = share(items, tasks, task)
         for item in writer.loop("item", stop, start):
-            yield writer.unflatten(item, **extents)
+            yield writer.unflatten(item, **extents), state
 
 
 def each_task_with(

@@ -3,6 +3,8 @@
 import tilescout.schedules.cuda.simt.attention
 import tilescout.schedules.cuda.simt.depthwise
 import tilescout.schedules.cuda.simt.gemm
+import tilescout.schedules.cuda.simt.rows
+import tilescout.schedules.cuda.simt.small_families
 import tilescout.schedules.cuda.sm80.attention
 import tilescout.schedules.cuda.sm80.gemm
 import tilescout.schedules.cuda.sm90.attention.family

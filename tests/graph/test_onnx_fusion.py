@@ -40,7 +40,7 @@ def test_an_encoder_becomes_a_few_fused_kernels():
 
 def test_equal_workloads_are_counted_once():
     counts = model_workloads(encoder()[0], "cpu", ["batch=1", "length=8"])
-    assert sorted(counts.values()) == [1, 1, 1, 3]
+    assert sorted(counts.values()) == [1, 1, 1, 1, 3]
 
 
 def test_tuning_a_model_can_rule_winograd_out(cli, tmp_path):

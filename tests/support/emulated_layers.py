@@ -10,7 +10,7 @@ from tilescout.graph.onnx.reader import OnnxFile
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.ir.dtypes import numpy_type
 from tilescout.schedules.cuda.common.writer import PLAN
-from tilescout.schedules.cuda.simt.layers import layer_program
+from tilescout.search.space import Space
 
 TARGET = ts.target("cuda:sm_80")
 LIBRARY = {name: getattr(np, name) for name in ("exp", "log", "sqrt", "floor", "ceil", "fmod", "copysign")}
@@ -46,9 +46,12 @@ class Grid(cuda_emulator.Grid):
         return lambda mask: None
 
 
-def run_layer(layer, inputs):
-    module = layer_program({"main": layer}, TARGET).module
-    plan, (*operands, output) = LaunchPlan.from_text(module.attrs[PLAN]), layer.operands
+def run_layer(work, inputs, knobs=None):
+    """With the default knobs, or the legal ones nearest to those given."""
+    space = Space(work, TARGET)
+    ((name, family),) = space.families.items()
+    module = family.schedule(work, TARGET, space.nearest(name, knobs or {}).knobs).module
+    plan, operands, output = LaunchPlan.from_text(module.attrs[PLAN]), work.inputs, work.output
     memories = {each.name: np.array(x).reshape(-1).view(np.uint8) for each, x in zip(operands, inputs, strict=True)}
     for name, size in {**plan.workspaces, "out": output.bytes}.items():
         memories[name] = np.full(size, cuda_emulator.POISON, np.uint8)
@@ -63,8 +66,8 @@ def run(proto, inputs):
     values = {graph.inputs[name]: array for name, array in inputs.items()}
     for tensor in graph.order():
         operands = [values[each] for each in tensor.inputs]
-        if tensor.op == "layer":
-            values[tensor] = run_layer(tensor["layer"], operands).reshape(tensor.shape)
+        if tensor.op == "kernel":
+            values[tensor] = run_layer(tensor["work"], operands).reshape(tensor.shape)
         elif tensor.op != "input":
             values[tensor] = tensor.data if tensor.known else operands[0].reshape(tensor.shape)
     return {name: values[tensor] for name, tensor in graph.outputs.items()}

@@ -53,8 +53,10 @@ def operators(compiled):
     return [layer["op"] for layer in compiled.layers]
 
 
-def workloads(compiled):
-    return [ts.workload(layer["workload"]) for layer in compiled.layers if layer["workload"]]
+def workloads(compiled, light=False):
+    """The products and attentions or, with `light`, the norms and softmaxes."""
+    works = (ts.workload(layer["workload"]) for layer in compiled.layers if layer["workload"])
+    return [work for work in works if work.light == light]
 
 
 def encoder():

@@ -90,7 +90,7 @@ def _add_models(job: "JobSpec", models: list[str], shapes: list[str], winograd: 
         for work, runs in model_workloads(model, machine, shapes, winograd).items():
             job.add(work, runs)
     if not job.weights:
-        note(f"{', '.join(models)} has no matmul, convolution or attention to tune.")
+        note(f"{', '.join(models)} has no matmul, convolution, attention, norm or softmax to tune.")
 
 
 def _report_one(result: "SearchResult | Error", measured_here: bool, as_json: bool) -> None:

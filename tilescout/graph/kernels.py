@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from tilescout.errors import WorkloadError
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
+from tilescout.ir.dtypes import HALVES
 from tilescout.ops import Matmul, Workload
+from tilescout.ops.normalisations import Normalisation
 
 # The product of activations and weights, given further fields of its workload.
 ProductFunction = Callable[..., Tensor]
@@ -26,7 +29,34 @@ def kernel(work: Workload, shape: Shape, **operands: Tensor) -> Tensor:
     if all(each.known for each in inputs):
         arrays = {each.name: operands[each.name].data.reshape(each.shape) for each in work.inputs}
         return constant(work.reference(arrays).reshape(shape), work.out_dtype)
+    return computed_by(work, shape, *inputs)
+
+
+def computed_by(work: Workload, shape: Shape, *inputs: Tensor) -> Tensor:
+    """A step of the model, even if its inputs are constants."""
     return Tensor("kernel", inputs, shape, work.out_dtype, {"work": work})
+
+
+def normalised(
+    operator: type[Normalisation], x: Tensor, axis: int, dtype: str, epsilon: float | None = None
+) -> Tensor | None:
+    """Over the axes from `axis` on, with a weight of one and no bias: those that follow are folded in later.
+
+    None if the operator does not take the type or the epsilon.
+    """
+    x, row = unwidened(x), x.shape[axis:]
+    fields = {"rows": math.prod(x.shape[:axis]), "columns": math.prod(row), "dtype": x.dtype, "out_dtype": dtype}
+    try:
+        # ONNX holds a float32, and its shortest spelling is the one that a user's workload has.
+        work = operator.create(fields if epsilon is None else fields | {"epsilon": str(np.float32(epsilon))})
+    except WorkloadError:
+        return None
+    return kernel(work, x.shape, x=x, **{name: filled(row, name == "weight", dtype) for name in work.vectors})
+
+
+def unwidened(x: Tensor) -> Tensor:
+    """The half that a float32 was cast from, if it was."""
+    return x.inputs[0] if x.op == "cast" and x.dtype == "float32" and x.inputs[0].dtype in HALVES else x
 
 
 def operands_of(tensor: Tensor) -> dict[str, Tensor]:

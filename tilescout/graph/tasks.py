@@ -7,7 +7,7 @@ from tilescout.backends import Target
 from tilescout.graph.onnx.reader import OnnxFile, Source, parse_shape_options
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.graph.passes.partition import has_family
-from tilescout.ops import Workload
+from tilescout.ops import OPERATORS, Workload
 
 
 def model_workloads(
@@ -16,5 +16,5 @@ def model_workloads(
     """Each distinct workload that the target has a family for, and how many times one inference runs it."""
     machine = backends.resolve(target) if isinstance(target, str) else target
     graph = optimised_graph(OnnxFile.read(path), parse_shape_options(shape_options), machine, None, winograd)
-    works = [tensor["work"] for tensor in graph.order() if tensor.op == "kernel"]
+    works = [tensor["work"] for tensor in graph.order() if tensor.op == "kernel" and tensor["work"].op in OPERATORS]
     return {work: float(count) for work, count in Counter(works).items() if has_family(work, machine)}

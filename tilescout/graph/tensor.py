@@ -21,9 +21,8 @@ class Tensor:
     reshape           the same memory under another shape
     view              a transpose, slice or broadcast: see `algebra.view`
     kernel            the workload `work`; its operands and result may have any shape of the right size
-    layer             the `layer` from `ops.layers`, likewise
     relax             result number `result` of a TensorIR `function` from Relax's importer
-    concat, reduce    along `axis`; they become layers once no pass needs to look inside them
+    concat, reduce    along `axis`; they become kernels once no pass needs to look inside them
     any other         an elementwise operation, which broadcasts its inputs
     """
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -120,6 +121,10 @@ def _abs(emit: Emitter, x: Value) -> Value:
     return emit.select(emit.less(x, 0), emit.node("Sub", 0, x), x) if emit.is_signed(x) else x
 
 
+def _exp_by_exp2(emit: Emitter, x: Value) -> Value:
+    return emit.exp2(x * emit.constant(math.log2(math.e), x))
+
+
 def _expm1(emit: Emitter, x: Value) -> Value:
     series = one = emit.constant(1, x)
     for term in range(_EXPM1_TERMS[emit.type_of(x)], 1, -1):
@@ -213,6 +218,8 @@ ENTRIES = (
     Operation("floor", np.floor, _node("floor")),
     Operation("ceil", np.ceil, _node("ceil")),
     Operation("round", np.rint, _node("nearbyint")),
+    # Of a value that is known not to be positive, as a softmax's are.
+    Operation("exp_nonpositive", np.exp, _node("exp"), cost=12, forms=dict.fromkeys(("cpu", "cuda"), _exp_by_exp2)),
     Operation("expm1", np.expm1, _expm1, cost=_CALL),
     Operation("log1p", np.log1p, _log1p, cost=_CALL),
     Operation("softplus", lambda x: np.logaddexp(x, 0.0), _softplus, cost=2 * _CALL),

@@ -7,9 +7,13 @@ from tilescout.ops.attention import Attention
 from tilescout.ops.conv2d import Conv2d
 from tilescout.ops.conv2d_transpose import Conv2dTranspose
 from tilescout.ops.matmul import Matmul
+from tilescout.ops.normalisations import NORMALISATIONS
 from tilescout.ops.workload import Workload
 
-OPERATORS: dict[str, type[Workload]] = {each.op: each for each in (Matmul, Conv2d, Conv2dTranspose, Attention)}
+# The operators that have a text form, and so can be tuned and logged.
+OPERATORS: dict[str, type[Workload]] = {
+    each.op: each for each in (Matmul, Conv2d, Conv2dTranspose, Attention, *NORMALISATIONS)
+}
 _LONGEST_TEXT = 1000
 
 

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar, cast, get_args, get_origin
 
 from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
 from tilescout.ops.fields import Converted
+from tilescout.ops.normalisations import LayerNorm, RmsNorm, Softmax
 
 Fields = ParamSpec("Fields")
 Operator = TypeVar("Operator", bound=Workload)
@@ -39,3 +40,6 @@ matmul = _constructor(Matmul)
 conv2d = _constructor(Conv2d)
 conv2d_transpose = _constructor(Conv2dTranspose)
 attention = _constructor(Attention)
+rms_norm = _constructor(RmsNorm)
+layer_norm = _constructor(LayerNorm)
+softmax = _constructor(Softmax)

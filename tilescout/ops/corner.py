@@ -7,6 +7,7 @@ import numpy as np
 from tilescout.ops.attention import Attention
 from tilescout.ops.conv2d import Conv2d, Convolution
 from tilescout.ops.matmul import Matmul
+from tilescout.ops.normalisations import Normalisation
 from tilescout.ops.workload import Workload
 
 # A smaller workload, and the slice of each array that it uses. An array that is not listed is used whole.
@@ -25,6 +26,9 @@ def corner_of(work: Workload) -> Subproblem:
     """A small workload is its own corner, and so is a user's function."""
     if is_small(work) or not work.flops:
         return work, {}
+    if isinstance(work, Normalisation):
+        rows = _ends(work.rows, _SEQUENCES)
+        return work.replace(rows=len(rows)), dict.fromkeys(("x", "out"), (rows,))
     if isinstance(work, Matmul):
         return _matmul(work)
     if isinstance(work, Convolution):

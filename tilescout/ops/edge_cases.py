@@ -1,5 +1,6 @@
 """Inputs that reach what random samples do not: clipping, short lengths, large scores, and the edges of masks."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from tilescout.ops.attention import FILL, Attention
 from tilescout.ops.contraction import NARROW_WEIGHTS, Contraction
 from tilescout.ops.corner import corner_of
 from tilescout.ops.function import Function
+from tilescout.ops.normalisations import Normalisation
 from tilescout.ops.workload import Workload
 
 Arrays = dict[str, np.ndarray]
@@ -55,6 +57,9 @@ def _recipes(work: Workload, samples: Arrays, generator: np.random.Generator) ->
         yield from _hidden_keys(work, samples)
         if work.mask:
             yield "no visible key", {"mask": _mask_of(work, np.array(False))}, work.tolerance
+    elif isinstance(work, Normalisation) and work.output.size:
+        for name, x, growth in work.hard_inputs(samples["x"].astype(np.float32)):
+            yield name, {"x": x.astype(samples["x"].dtype)}, functools.partial(work.tolerance, growth=growth)
     elif isinstance(work, Function):
         if changes := work.widened(samples):
             yield "wide integers", changes, work.tolerance

@@ -158,14 +158,20 @@ def as_workload(value: Any) -> Workload:
     """A workload from its text, or from a user's function in any of the forms that TVM gives one."""
     if isinstance(value, str | Workload):
         return ops.parse(value)
+    function = _prim_func(value)
+    _operands(function)
+    _require_one_output(function)
+    return function_workload(function)
+
+
+def function_workload(function: Any) -> Function:
+    """Enough to compile a PrimFunc. If it writes other parameters than its last, it has no reference."""
     import tvm
     import tvm_ffi
 
-    function = _prim_func(value)
     name = re.sub(r"\W", "_", str(function.attrs.get("global_symbol", "main")), flags=re.ASCII)
     function = function.with_attr({"global_symbol": "main", "tirx.noalias": True})
     operands = _operands(function)
-    _require_one_output(function)
     return Function(
         name=name,
         hash=f"{tvm_ffi.structural_hash(function) % 2**64:016x}",

@@ -1,191 +1,275 @@
-"""The operators of a model that are too light to search for: each has one schedule for each kind of target.
-
-Their operands are flat, and float32 unless they say otherwise.
-"""
+"""The workloads that only a model makes. They have no text form, so no search or log knows them. Operands are flat."""
 
 import math
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from tilescout.ir.expression import Expression
+import numpy as np
+
+from tilescout.ir.expression import Expression, apply
 from tilescout.ir.operand import Operand
+from tilescout.ir.reducers import REDUCERS
+from tilescout.ops.fields import TypeName, workload_class
+from tilescout.ops.rows import Reduction, RowOutput, RowStatement, RowWorkload, StridedRead
+from tilescout.ops.workload import Workload, rounding_tolerance
 
 
-@dataclass(frozen=True)
-class Signature:
-    """As much of a workload as compiling a program needs."""
-
-    operands: tuple[Operand, ...]
-
-    @property
-    def inputs(self) -> tuple[Operand, ...]:
-        return self.operands[:-1]
-
-    @property
-    def output(self) -> Operand:
-        return self.operands[-1]
-
-
-class Layer(ABC):
-    @property
-    @abstractmethod
-    def operands(self) -> tuple[Operand, ...]:
-        """The inputs, then the output."""
-
-    @property
-    def label(self) -> str:
-        return type(self).__name__.lower()
-
-
-def _flat(dtype: str = "float32", **sizes: int) -> tuple[Operand, ...]:
+def _flat(dtype: str, **sizes: int) -> tuple[Operand, ...]:
     return tuple(Operand(name, (size,), dtype) for name, size in sizes.items())
 
 
-@dataclass(frozen=True)
-class Access:
-    """A strided walk over an input."""
+@workload_class
+class Elementwise(RowWorkload):
+    """An expression of strided inputs: arithmetic, broadcasts, slices and transposes in one pass."""
 
-    size: int
-    dtype: str
-    offset: int
-    strides: tuple[int, ...]
-
-    def place(self, position: Any) -> Any:
-        return sum((each * stride for each, stride in zip(position, self.strides, strict=False) if stride), self.offset)
-
-
-@dataclass(frozen=True)
-class Elementwise(Layer):
-    """A formula of strided inputs: arithmetic, broadcasts, slices and transposes in one pass."""
+    op = "elementwise"
 
     shape: tuple[int, ...]
-    accesses: tuple[Access, ...]
-    # It loads x0, x1 and so on.
-    formula: Expression
+    reads: tuple[StridedRead, ...]
+    value: Expression
+    out_dtype: TypeName = None
 
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        inputs = (Operand(f"x{number}", (each.size,), each.dtype) for number, each in enumerate(self.accesses))
-        return (*inputs, *_flat(self.formula.dtype, out=math.prod(self.shape)))
-
-    @property
-    def operations(self) -> list[str]:
-        return self.formula.operations
+    @cached_property
+    def statement(self) -> RowStatement:
+        (out,) = _flat(self.dtype, out=math.prod(self.shape))
+        return RowStatement(self.shape, self.reads, (), (RowOutput(out, self.value),))
 
     @property
     def label(self) -> str:
-        return "+".join(dict.fromkeys(self.operations)) or "copy"
+        return "+".join(dict.fromkeys(self.value.operations)) or "copy"
 
 
-@dataclass(frozen=True)
-class Concat(Layer):
-    rows: int
-    widths: tuple[int, ...]
-    dtype: str
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        sizes = {f"x{number}": self.rows * width for number, width in enumerate(self.widths)}
-        return _flat(self.dtype, **sizes, out=self.rows * sum(self.widths))
-
-
-@dataclass(frozen=True)
-class Gather(Layer):
-    """out[o, j, i] = x[o, indices[j], i]. A negative index counts from the end, and one out of range is clamped."""
-
-    outer: int
-    extent: int
-    inner: int
-    count: int
-    dtype: str
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        x, out = _flat(self.dtype, x=self.outer * self.extent * self.inner, out=self.outer * self.count * self.inner)
-        return x, *_flat("int64", indices=self.count), out
-
-
-@dataclass(frozen=True)
-class Scatter(Layer):
-    """A copy of x, then out[indices[j], i] = updates[j, i] for each j, with indices read as Gather reads them.
-
-    A `kind` of sum, prod, max or min combines each update with what is there.
-    """
-
-    kind: str | None
-    extent: int
-    inner: int
-    count: int
-    dtype: str
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        size = self.extent * self.inner
-        x, updates, out = _flat(self.dtype, x=size, updates=self.count * self.inner, out=size)
-        return x, *_flat("int64", indices=self.count), updates, out
-
-
-@dataclass(frozen=True)
-class Reduce(Layer):
+@workload_class
+class Reduce(RowWorkload):
     """The sum, mean, prod, max, min or Euclidean norm over the middle axis of three, in a type of 32 or 64 bits."""
+
+    op = "reduce"
 
     kind: str
     outer: int
     extent: int
     inner: int
-    dtype: str = "float32"
+    out_dtype: TypeName = None
 
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return _flat(self.dtype, x=self.outer * self.extent * self.inner, out=self.outer * self.inner)
+    @cached_property
+    def statement(self) -> RowStatement:
+        x, out = _flat(self.dtype, x=self.outer * self.extent * self.inner, out=self.outer * self.inner)
+        read = StridedRead(x, (self.extent * self.inner, 1, self.inner))
+        # The square of a float32 may not fit in one.
+        wide = read.element.astype("float64")
+        term = wide * wide if self.kind == "norm" else read.element
+        total = Reduction("total", self.kind if self.kind in REDUCERS else "sum", term)
+        value: Expression = total.result
+        if self.kind in ("mean", "norm"):
+            value = value / self.extent if self.kind == "mean" else apply("sqrt", value).astype(self.dtype)
+        return RowStatement((self.outer, self.inner, self.extent), (read,), (total,), (RowOutput(out, value, True),))
 
     @property
     def label(self) -> str:
         return self.kind
 
 
-@dataclass(frozen=True)
-class Extremes(Layer):
+@workload_class
+class FlatWorkload(Workload):
+    """What fits no form, and has a small family of its own on each backend."""
+
+    light = True
+
+    out_dtype: TypeName = None
+
+    @property
+    def flops(self) -> int:
+        return self.output.size
+
+    def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
+        return rounding_tolerance(expected, self.out_dtype)
+
+    def _out(self, size: int) -> Operand:
+        return Operand("out", (size,), self.dtype)
+
+    def _wide(self, array: np.ndarray) -> np.ndarray:
+        return array.astype(np.float64 if "float" in self.dtype else array.dtype).reshape(-1)
+
+
+@workload_class
+class Concat(FlatWorkload):
+    op = "concat"
+
+    rows: int
+    widths: tuple[int, ...]
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return _flat(self.dtype, **{f"x{number}": self.rows * width for number, width in enumerate(self.widths)})
+
+    @property
+    def output(self) -> Operand:
+        return self._out(self.rows * sum(self.widths))
+
+    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        return self._wide(np.concatenate([arrays[each.name].reshape(self.rows, -1) for each in self.inputs], 1))
+
+    def _compute(self, tensors: dict[str, Any]) -> Any:
+        from tvm import tirx
+
+        from tilescout.ops import stages
+
+        def joined(row: Any, column: Any, number: int = 0) -> Any:
+            width = self.widths[number]
+            own = stages.element(tensors[f"x{number}"], row * width + column)
+            if number == len(self.widths) - 1:
+                return own
+            return tirx.if_then_else(column < width, own, joined(row, column - width, number + 1))
+
+        return stages.output(self.output, (self.rows, sum(self.widths)), joined)
+
+
+@workload_class
+class Indexed(FlatWorkload):
+    """`count` indices into an axis of `extent`. A negative one counts from the end, and one out of range is clamped."""
+
+    extent: int
+    inner: int
+    count: int
+
+    def clamped(self, given: Any) -> Any:
+        """An int64 index, in TensorIR, as one that is safe to use."""
+        from tvm import tirx
+
+        forward = tirx.Select(given < 0, given + self.extent, given)
+        return tirx.min(tirx.max(forward, tirx.const(0, "int64")), tirx.const(self.extent - 1, "int64"))
+
+    def _picks(self, indices: np.ndarray) -> np.ndarray:
+        return np.where(indices < 0, indices + self.extent, indices).clip(0, self.extent - 1).reshape(-1)
+
+    def _sample(self, operand: Operand, generator: np.random.Generator) -> np.ndarray:
+        if operand.name != "indices":
+            return super()._sample(operand, generator)
+        # As few repeats as there can be, since the order of updates to one row is not defined.
+        return np.resize(generator.permutation(self.extent), self.count) - self.extent * (np.arange(self.count) % 2)
+
+
+@workload_class
+class Gather(Indexed):
+    """out[o, j, i] = x[o, indices[j], i]."""
+
+    op = "gather"
+
+    outer: int
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return *_flat(self.dtype, x=self.outer * self.extent * self.inner), *_flat("int64", indices=self.count)
+
+    @property
+    def output(self) -> Operand:
+        return self._out(self.outer * self.count * self.inner)
+
+    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        return self._wide(arrays["x"].reshape(self.outer, self.extent, self.inner)[:, self._picks(arrays["indices"])])
+
+    def _compute(self, tensors: dict[str, Any]) -> Any:
+        from tilescout.ops import stages
+
+        def picked(outer: Any, pick: Any, inner: Any) -> Any:
+            row = self.clamped(stages.element(tensors["indices"], pick))
+            return stages.element(tensors["x"], (outer * self.extent + row) * self.inner + inner)
+
+        return stages.output(self.output, (self.outer, self.count, self.inner), picked)
+
+
+@workload_class
+class Scatter(Indexed):
+    """A copy of x, then out[indices[j], i] = updates[j, i] for each j.
+
+    A `kind` of sum, prod, max or min combines each update with what is there.
+    """
+
+    op = "scatter"
+
+    kind: str | None
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        x, updates = _flat(self.dtype, x=self.output.size, updates=self.count * self.inner)
+        return x, *_flat("int64", indices=self.count), updates
+
+    @property
+    def output(self) -> Operand:
+        return self._out(self.extent * self.inner)
+
+    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        out, updates = (self._wide(arrays[name]).reshape(-1, self.inner) for name in ("x", "updates"))
+        if self.kind:
+            REDUCERS[self.kind].numpy.at(out, self._picks(arrays["indices"]), updates)
+        else:
+            out[self._picks(arrays["indices"])] = updates
+        return out.reshape(-1)
+
+    def _compute(self, tensors: dict[str, Any]) -> Any:
+        from tvm import te, tirx
+
+        from tilescout.ops import stages
+
+        pick = te.reduce_axis((0, self.count), "pick")
+
+        def update(number: Any, column: Any) -> Any:
+            return stages.element(tensors["updates"], number * self.inner + column)
+
+        def gathered(row: Any, column: Any) -> Any:
+            """The row's updates combined or, without a kind, the number of its last."""
+            hits = tirx.EQ(self.clamped(stages.element(tensors["indices"], pick)), row.astype("int64"))
+            return stages.reduced(self.kind or "max", update(pick, column) if self.kind else pick + 0, pick, hits)
+
+        found = te.compute((self.extent, self.inner), gathered, "updated")
+
+        def merged(row: Any, column: Any) -> Any:
+            old, new = stages.element(tensors["x"], row * self.inner + column), found(row, column)
+            if self.kind:
+                return REDUCERS[self.kind].combine(stages.EMITTER, old, new)
+            return tirx.if_then_else(new >= 0, update(new, column), old)
+
+        return stages.output(self.output, (self.extent, self.inner), merged)
+
+
+@workload_class
+class Extremes(FlatWorkload):
     """The least and the greatest of some values and zero, passing over NaN: the range of dynamic quantisation."""
+
+    op = "extremes"
+    kinds = ("min_number", "max_number")
 
     size: int
 
     @property
-    def operands(self) -> tuple[Operand, ...]:
-        return _flat(x=self.size, out=2)
-
-
-@dataclass(frozen=True)
-class Softmax(Layer):
-    """A row of nothing but -inf gives zeros."""
-
-    rows: int
-    width: int
+    def inputs(self) -> tuple[Operand, ...]:
+        return _flat(self.dtype, x=self.size)
 
     @property
-    def operands(self) -> tuple[Operand, ...]:
-        return _flat(x=self.rows * self.width, out=self.rows * self.width)
+    def output(self) -> Operand:
+        return self._out(2)
+
+    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        return np.array([REDUCERS[kind].numpy.reduce(self._wide(arrays["x"]), initial=0) for kind in self.kinds])
+
+    def _compute(self, tensors: dict[str, Any]) -> Any:
+        from tvm import te, tirx
+
+        from tilescout.ops import stages
+
+        def extreme(kind: str) -> Any:
+            axis = te.reduce_axis((0, self.size), "element")
+            found = te.compute((1,), lambda _: stages.reduced(kind, stages.element(tensors["x"], axis), axis), kind)
+            return REDUCERS[kind].combine(stages.EMITTER, 0.0, found(0))
+
+        return stages.output(self.output, (2,), lambda side: tirx.Select(side < 1, *map(extreme, self.kinds)))
 
 
-@dataclass(frozen=True)
-class LayerNorm(Layer):
-    rows: int
-    width: int
-    epsilon: float
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return _flat(x=self.rows * self.width, scale=self.width, shift=self.width, out=self.rows * self.width)
-
-    @property
-    def label(self) -> str:
-        return "layer_norm"
-
-
-@dataclass(frozen=True)
-class Pool(Layer):
+@workload_class
+class Pool(FlatWorkload):
     """The max or the sum over windows of channels-last images. Pixels outside the image take no part."""
+
+    op = "pool"
 
     kind: str
     images: int
@@ -197,17 +281,48 @@ class Pool(Layer):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     pad_before: tuple[int, ...]
-    dtype: str = "float32"
 
     @property
-    def operands(self) -> tuple[Operand, ...]:
-        planes = self.images * self.channels
-        return _flat(self.dtype, x=planes * math.prod(self.size), out=planes * math.prod(self.out_size))
+    def inputs(self) -> tuple[Operand, ...]:
+        return _flat(self.dtype, x=self.images * math.prod(self.size) * self.channels)
+
+    @property
+    def output(self) -> Operand:
+        return self._out(self.images * math.prod(self.out_size) * self.channels)
+
+    @property
+    def flops(self) -> int:
+        return self.output.size * math.prod(self.kernel)
 
     @property
     def label(self) -> str:
         return f"{self.kind}_pool"
 
-    def source(self, axis: int, place: Any, tap: Any) -> Any:
+    def source(self, axis: int, position: Any, tap: Any) -> Any:
         """The row or column of the image under one tap of a window."""
-        return place * self.stride[axis] + tap * self.dilation[axis] - self.pad_before[axis]
+        return position * self.stride[axis] + tap * self.dilation[axis] - self.pad_before[axis]
+
+    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        reducer, image = REDUCERS[self.kind], self._wide(arrays["x"]).reshape(self.images, *self.size, self.channels)
+        for axis, size in enumerate(self.size):
+            sources = self.source(axis, np.arange(self.out_size[axis])[:, None], np.arange(self.kernel[axis]))
+            inside = ((sources >= 0) & (sources < size)).reshape(*sources.shape, *[1] * (2 - axis))
+            windows = image.take(sources, axis + 1, mode="clip")
+            image = reducer.numpy.reduce(windows, axis + 2, initial=reducer.start, where=inside)
+        return image.reshape(-1)
+
+    def _compute(self, tensors: dict[str, Any]) -> Any:
+        from tvm import te, tirx
+
+        from tilescout.ops import stages
+
+        (height, width), shape = self.size, (self.images, *self.out_size, self.channels)
+        taps = [te.reduce_axis((0, size), name) for size, name in zip(self.kernel, ("down", "across"), strict=True)]
+
+        def window(image: Any, row: Any, column: Any, channel: Any) -> Any:
+            y, z = self.source(0, row, taps[0]), self.source(1, column, taps[1])
+            pixel = stages.element(tensors["x"], ((image * height + y) * width + z) * self.channels + channel)
+            return stages.reduced(self.kind, pixel, taps, tirx.all(y >= 0, y < height, z >= 0, z < width))
+
+        pooled = te.compute(shape, window, "pooled")
+        return stages.output(self.output, shape, lambda *position: pooled(*position))

@@ -9,9 +9,17 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from tilescout.errors import WorkloadError, suggest
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import TYPES, is_float, numpy_type
 from tilescout.ir.operand import Operand
 from tilescout.ops.fields import MOST_ELEMENTS, TypeName, spell, workload_class
+
+
+def rounding_tolerance(expected: np.ndarray, dtype: str, growth: float = 1.0) -> np.ndarray | float:
+    """For a few steps in float32, on values of about the results' size, that are then rounded to `dtype`."""
+    if not is_float(dtype) or not expected.size:
+        return 0.0
+    size, smallest = np.abs(expected), 2.0**-24 if dtype == "float16" else 0.0
+    return TYPES[dtype].epsilon * size + 1e-5 * growth * (size + size.mean()) + smallest
 
 
 @workload_class
@@ -19,6 +27,10 @@ class Workload(ABC):
     """An operator with all its sizes and options. `str()` gives the text that `tilescout.workload` reads."""
 
     op: ClassVar[str]
+    # A form that it shares with other operators. The families of that form take it too.
+    form: ClassVar[str | None] = None
+    # Memory bounds it and its default schedule is good, so a model builds it untuned, in one library with the like.
+    light: ClassVar[bool] = False
     # Fields that steer the search, and are no part of the workload's identity in a log.
     hints: ClassVar[tuple[str, ...]] = ()
     # The operator's own fields that its text gives after those that it shares.
@@ -34,7 +46,7 @@ class Workload(ABC):
                 self._set(field.name, field.default)
                 continue
             try:
-                self._set(field.name, field.metadata["read"](value))
+                self._set(field.name, field.metadata["read"](value) if field.metadata else value)
             except ValueError as problem:
                 raise WorkloadError(f"{self.op}: {field.name}={str(value)[:40]} {problem}") from None
         for name, value in self._implied().items():
@@ -83,6 +95,11 @@ class Workload(ABC):
 
     def __repr__(self) -> str:
         return f"workload({str(self)!r})"
+
+    @property
+    def label(self) -> str:
+        """What a model's list of layers calls it."""
+        return self.op
 
     @property
     @abstractmethod
@@ -137,8 +154,7 @@ class Workload(ABC):
     def _compute(self, tensors: dict[str, Any]) -> Any:
         """The output as a tensor expression over the inputs."""
 
-    @abstractmethod
-    def _validate(self) -> None:
+    def _validate(self) -> None:  # noqa: B027
         """Refuse fields that contradict each other."""
 
     def _implied(self) -> dict[str, Any]:

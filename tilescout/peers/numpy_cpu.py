@@ -1,4 +1,4 @@
-"""NumPy, which means its BLAS."""
+"""NumPy, which for a matmul means its BLAS."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,14 +11,19 @@ from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ir.spellings import offered_by, spelt_with
 from tilescout.measure.timing import Call
 from tilescout.ops import Matmul, Workload
+from tilescout.ops.rows import RowWorkload
 from tilescout.peers import Unsupported
 from tilescout.peers.activations import interpret
 
 
 @contextmanager
 def prepare(work: Workload, inputs: dict[str, np.ndarray], threads: int) -> Iterator[Call]:
+    if isinstance(work, RowWorkload) and {work.dtype, work.out_dtype} == {"float32"}:
+        # One call to NumPy for each step, as its users write it.
+        yield lambda: work.statement.evaluate(inputs, exact=False)[0]
+        return
     if not isinstance(work, Matmul) or {work.dtype, work.out_dtype} != {"float32"}:
-        raise Unsupported("its BLAS has only float32 matmul")
+        raise Unsupported("its BLAS has only float32 matmul, and its other arithmetic is fast only in float32")
     a, b = inputs["a"], inputs["b"].swapaxes(-1, -2) if work.trans_b else inputs["b"]
     out = np.empty(work.output.shape, np.float32)
     activate = _activation(work.act)

@@ -10,11 +10,12 @@ from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ir.spellings import offered_by, spelt_with
 from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
 from tilescout.ops.contraction import Contraction
+from tilescout.ops.normalisations import Norm, Normalisation
 from tilescout.peers import Unsupported
 from tilescout.peers.activations import interpret
 
-# The first opsets with Gelu and with Attention. Older libraries read only older opsets.
-_OPSET, _ATTENTION_OPSET = 20, 23
+# The first opsets with Gelu, and with Attention and RMSNormalization. Older libraries read only older opsets.
+_OPSET, _LATER_OPSET = 20, 23
 _NAMES = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max", "minimum": "Min"}
 
 
@@ -29,6 +30,9 @@ class PeerGraph:
         self.out = np.empty(work.output.shape, "float32" if dequantised else work.out_dtype)
         if isinstance(work, Attention):
             self.result = _attention(self, work)
+        elif isinstance(work, Normalisation):
+            options = {"epsilon": work.epsilon} if isinstance(work, Norm) else {}
+            self.result = self.add(work.onnx_name, "x", *work.vectors, **options)
         elif isinstance(work, Matmul):
             self.result = _epilogue(self, work, _matmul(self, work))
         elif isinstance(work, Conv2d | Conv2dTranspose) and (dequantised or not work.quantised):
@@ -52,7 +56,8 @@ class PeerGraph:
         inputs = [declare(*feed) for feed in self.feeds.items()]
         constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
         proto = helper.make_graph(self.nodes, self.work.op, inputs, [declare(self.result, self.out)], constants)
-        opset = helper.make_opsetid("", _ATTENTION_OPSET if isinstance(self.work, Attention) else _OPSET)
+        known = all(defs.has(node.op_type, _OPSET) for node in self.nodes)
+        opset = helper.make_opsetid("", _OPSET if known else _LATER_OPSET)
         return helper.make_model_gen_version(proto, opset_imports=[opset]).SerializeToString()
 
 

@@ -14,6 +14,7 @@ from tilescout.ir.spellings import offered_by, spelt_with
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
 from tilescout.ops.contraction import Contraction
+from tilescout.ops.normalisations import Norm, Normalisation
 from tilescout.peers import Unsupported
 from tilescout.peers.activations import interpret
 
@@ -29,6 +30,8 @@ def torch_call(work: Workload, tensors: dict[str, Any]) -> Call:
         raise Unsupported("it has no public kernel for these types")
     if isinstance(work, Attention):
         return _attention(work, tensors)
+    if isinstance(work, Normalisation):
+        return _normalisation(work, tensors)
     if isinstance(work, Matmul):
         return with_epilogue(work, _matmul(work, tensors), tensors)
     if isinstance(work, Conv2d | Conv2dTranspose):
@@ -83,6 +86,14 @@ def _convolution(work: Conv2d | Conv2dTranspose, tensors: dict[str, Any]) -> Cal
         function = functools.partial(functional.conv_transpose2d, output_padding=work.output_pad)
     convolve = functools.partial(function, x, weight, tensors.get("bias"), **options)
     return convolve if work.layout == "nchw" else lambda: convolve().permute(0, 2, 3, 1)
+
+
+def _normalisation(work: Normalisation, tensors: dict[str, Any]) -> Call:
+    if not hasattr(functional, work.op):
+        raise Unsupported(f"it has no {work.op}")
+    options = {"normalized_shape": (work.columns,), "eps": work.epsilon} if isinstance(work, Norm) else {"dim": -1}
+    vectors = {name: tensors[name] for name in work.vectors}
+    return functools.partial(getattr(functional, work.op), tensors["x"], **vectors, **options)
 
 
 def _attention(work: Attention, tensors: dict[str, Any]) -> Call:

@@ -15,6 +15,7 @@ from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ir.spellings import offered_by
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Conv2d, Matmul, Workload
+from tilescout.ops.normalisations import Normalisation
 from tilescout.peers import Unsupported
 from tilescout.peers.torch_calls import as_torch, torch_call
 
@@ -41,7 +42,7 @@ def cublas_fused(work: Workload, inputs: Inputs, threads: int) -> Prepared:
 
 
 def cudnn(work: Workload, inputs: Inputs, threads: int) -> Prepared:
-    _require(not isinstance(work, Matmul), "it has no matmul")
+    _require(not isinstance(work, Matmul | Normalisation), f"it has no {work.op}")
     return on_gpu(work, inputs, torch_call, SDPBackend.CUDNN_ATTENTION)
 
 
@@ -58,6 +59,12 @@ def cudnn_fused(work: Workload, inputs: Inputs, threads: int) -> Prepared:
         return lambda: torch.cudnn_convolution_relu(x, weight, *options).permute(work.in_layout(0, 1, 2, 3))
 
     return on_gpu(work, inputs, fused)
+
+
+def aten(work: Workload, inputs: Inputs, threads: int) -> Prepared:
+    """PyTorch's own kernels."""
+    _require(isinstance(work, Normalisation), "it is for norms and softmax")
+    return on_gpu(work, inputs, torch_call)
 
 
 def flash_attention(work: Workload, inputs: Inputs, threads: int) -> Prepared:

@@ -24,7 +24,9 @@ def aligned_run(most: int, *lengths: int) -> int:
     return math.gcd(most, *lengths)
 
 
-def load_run(writer: KernelWriter, array: Global, offset: Index, count: int, valid: Any = True) -> list[Expression]:
+def load_run(
+    writer: KernelWriter, array: Global, offset: Index, count: int, valid: Any = True, space: str = "global"
+) -> list[Expression]:
     """Floats as float32 and integers as int32, or zeros unless `valid`. `offset` is a multiple of `count`."""
     size = count * array.itemsize
     if size < 4:
@@ -34,7 +36,7 @@ def load_run(writer: KernelWriter, array: Global, offset: Index, count: int, val
     with writer.when(valid):
         for first in range(0, len(words), 4):
             address = array.address(offset + first * 4 // array.itemsize)
-            writer.evaluate(transfers.load("global", words[first : first + 4], address))
+            writer.evaluate(transfers.load(space, words[first : first + 4], address))
     return [number for word in words for number in unpack(word, array.dtype)]
 
 

@@ -10,7 +10,8 @@
 Indices and shared addresses are int32, and global addresses are uint64. Narrow floats are held as their bits.
 """
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import tvm
@@ -206,6 +207,21 @@ class Call:
         functions = {name: writer.function(name) for name, (_, writer) in self._kernels.items()}
         module = tvm.IRModule(functions, attrs={PLAN: LaunchPlan(stages, self._workspaces, self._prepared).to_text()})
         return Program(module, {"scratch_bytes": sum(self._workspaces.values())} | details)
+
+
+def merge(programs: Mapping[str, Program]) -> Program:
+    """One program with a stage of each name. Kernels and workspaces get that name too, to keep them apart."""
+    functions, whole = {}, LaunchPlan({})
+    for name, program in programs.items():
+        plan, launches = LaunchPlan.from_text(program.module.attrs[PLAN]), []
+        workspaces: dict[Any, str] = {each: f"{name}_{each}" for each in plan.workspaces}
+        whole.workspaces.update({workspaces[each]: size for each, size in plan.workspaces.items()})
+        for launch in plan.stages["main"]:
+            kernel, arguments = f"{launch.kernel}_{name}", tuple(workspaces.get(x, x) for x in launch.arguments)
+            functions[kernel] = program.module[launch.kernel].with_attr("global_symbol", kernel)
+            launches.append(dataclasses.replace(launch, kernel=kernel, arguments=arguments))
+        whole.stages[name] = tuple(launches)
+    return Program(tvm.IRModule(functions, attrs={PLAN: whole.to_text()}))
 
 
 def _three(sizes: int | Sequence[int]) -> tuple[int, ...]:

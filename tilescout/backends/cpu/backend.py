@@ -64,6 +64,6 @@ class CpuBackend(Backend["Cpu"]):
         }
 
     def schedule_function(self, function: Any, target: Cpu) -> Any:
-        from tilescout.schedules.cpu.rows.layers import schedule_function
+        from tilescout.schedules.cpu.fallback import schedule_function
 
         return schedule_function(function, target)

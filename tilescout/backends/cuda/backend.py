@@ -9,6 +9,7 @@ from tilescout.backends.backend import Backend, Compiler, Peer
 
 if TYPE_CHECKING:
     from tilescout.backends.cuda.target import Cuda
+    from tilescout.family import Program
     from tilescout.logs.record import Record
     from tilescout.measure.runner import Runner
     from tilescout.search.build import Choice
@@ -20,7 +21,7 @@ class CudaBackend(Backend["Cuda"]):
     most_builders = 32
     peers: ClassVar[Mapping[str, Peer]] = {
         name: Peer(f"tilescout.peers.torch_cuda:{name}", ("torch",))
-        for name in ("cublas", "cublas_fused", "cudnn", "cudnn_fused", "flash_attention", "efficient_attention")
+        for name in ("cublas", "cublas_fused", "cudnn", "cudnn_fused", "aten", "flash_attention", "efficient_attention")
     } | {"triton": Peer("tilescout.peers.triton_cuda:prepare", ("torch", "triton"))}
 
     def names(self) -> list[str]:
@@ -51,7 +52,12 @@ class CudaBackend(Backend["Cuda"]):
 
         return details(choice, profile)
 
+    def merge(self, programs: Mapping[str, Program]) -> Program:
+        from tilescout.schedules.cuda.common.writer import merge
+
+        return merge(programs)
+
     def schedule_function(self, function: Any, target: Cuda) -> Any:
-        from tilescout.schedules.cuda.simt.layers import schedule_function
+        from tilescout.schedules.cuda.fallback import schedule_function
 
         return schedule_function(function, target)

@@ -1,8 +1,7 @@
 """Machine code for each computed tensor of a graph."""
 
 import functools
-import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import tvm
 import tvm_ffi
 
 from tilescout.backends import Target, backend_of, host_of
-from tilescout.backends.compiler import compile_program
+from tilescout.backends.compiler import compile_program, write_program
 from tilescout.backends.cpu import toolchain
 from tilescout.deploy.artifact import Artifact
 from tilescout.errors import BuildError, Error, TuningError
@@ -21,9 +20,10 @@ from tilescout.graph.tensor import Tensor
 from tilescout.ir.operand import Operand
 from tilescout.logs.store import Store
 from tilescout.measure.worker import describe
-from tilescout.ops import Workload
-from tilescout.ops.layers import Layer, Signature
+from tilescout.ops import OPERATORS, Workload
+from tilescout.ops.function import function_workload
 from tilescout.search.build import choose
+from tilescout.search.space import Space
 
 
 @dataclass(frozen=True)
@@ -38,20 +38,20 @@ class Code:
 
 
 def code_for(tensors: Iterable[Tensor], target: Target, store: Store, require: str | None) -> dict[Tensor, Code]:
-    """Equal workloads and equal layers are compiled once."""
+    """Equal workloads are compiled once."""
     keys = {tensor: _key(tensor) for tensor in tensors}
     host = host_of(target)
-    light = [key for key in dict.fromkeys(keys.values()) if isinstance(key, Layer)]
-    codes: dict[Any, Code] = dict(_layer_code(light, host)) if light else {}
+    light = [key for key in dict.fromkeys(keys.values()) if isinstance(key, Workload) and key.light]
+    codes: dict[Any, Code] = dict(_shared_code([work for work in light if not _is_logged(work, store)], host))
     for tensor, key in keys.items():
         if key in codes:
             continue
         if isinstance(key, Workload):
-            codes[key] = _kernel_code(
-                key, target if tensor.attributes.get("npu") else host, store, require, tensor.source
-            )
+            machine = target if tensor.attributes.get("npu") else host
+            codes[key] = _kernel_code(key, machine, store, None if key.light else require, tensor.source)
         else:
-            codes[key] = _plain_code(tensor["function"], host, tensor.source, _about(tensor["name"], "from Relax"))
+            about = _about(tensor["name"], "from Relax")
+            codes[key] = _plain_code(function_workload(tensor["function"]), host, tensor.source, about)
     return {tensor: codes[key] for tensor, key in keys.items()}
 
 
@@ -66,7 +66,11 @@ def runner_library(target: Any) -> bytes:
 def _key(tensor: Tensor) -> Any:
     if tensor.op == "relax":
         return tvm_ffi.structural_hash(tensor["function"])
-    return tensor["work" if tensor.op == "kernel" else "layer"]
+    return tensor["work"]
+
+
+def _is_logged(work: Workload, store: Store) -> bool:
+    return work.op in OPERATORS and any(True for _ in store.with_shipped(work.key))
 
 
 def _about(op: str, schedule: str, work: Workload | None = None) -> dict[str, Any]:
@@ -81,12 +85,6 @@ def _about(op: str, schedule: str, work: Workload | None = None) -> dict[str, An
     }
 
 
-def _schedules(target: Target) -> Any:
-    return importlib.import_module(
-        "tilescout.schedules." + {"cpu": "cpu.rows", "cuda": "cuda.simt"}[target.kind] + ".layers"
-    )
-
-
 def _kernel_code(work: Workload, target: Target, store: Store, require: str | None, node: str) -> Code:
     if not has_family(work, target):
         if require not in (None, "default"):
@@ -94,7 +92,7 @@ def _kernel_code(work: Workload, target: Target, store: Store, require: str | No
                 f"The layer {node} cannot be {require}: no schedule family takes {work} on {target}. "
                 "Without `require` it runs as plain loops."
             )
-        return _plain_code(work.definition(), target, node, _about(work.op, "plain loops", work))
+        return _plain_code(work, target, node, _about(work.op, "plain loops", work))
     choice = choose(work, target, store, require)
     artifact = choice.artifact
     about = _about(work.op, str(choice.candidate), work) | {"origin": choice.origin, "checked": choice.checked}
@@ -103,32 +101,31 @@ def _kernel_code(work: Workload, target: Target, store: Store, require: str | No
     return Code(artifact.library, "main", (*work.inputs, work.output), about, artifact)
 
 
-def _layer_code(layers: list[Layer], target: Target) -> dict[Layer, Code]:
-    """They share one library, since starting the linker or nvcc costs more than compiling one."""
+def _shared_code(works: list[Workload], target: Target) -> Iterator[tuple[Workload, Code]]:
+    """Their default schedules in one library, since starting the linker or nvcc costs more than compiling one.
+
+    The check of the whole model covers them.
+    """
     # Every program has a `main`.
-    named = {f"layer_{number}" if number else "main": layer for number, layer in enumerate(layers)}
-    signature: Any = Signature(layers[0].operands)
-    library = compile_program(_schedules(target).layer_program(named, target), signature, target).library
-    return {
-        layer: Code(library, name, layer.operands, _about(layer.label, "built in")) for name, layer in named.items()
-    }
+    names = {work: f"layer_{number}" if number else "main" for number, work in enumerate(works)}
+    programs, abouts = {}, {}
+    for work, name in names.items():
+        space = Space(work, target, work.form or work.op)
+        (default,) = space.defaults()
+        programs[name] = write_program(space.families[default.family], work, target, default.knobs)
+        tunable = _about(work.op, str(default), work) | {"origin": "default"} if work.op in OPERATORS else None
+        abouts[name] = (tunable or _about(work.label, "built in")) | programs[name].details
+    library = compile_program(backend_of(target).merge(programs), works[0], target).library if works else b""
+    for work, name in names.items():
+        yield work, Code(library, name, (*work.inputs, work.output), abouts[name])
 
 
-def _plain_code(function: Any, target: Target, node: str, about: dict[str, Any]) -> Code:
-    operands = tuple(
-        Operand(
-            "out" if number == len(function.params) else f"x{number}",
-            tuple(map(int, each.ty.shape)),
-            str(each.ty.dtype.dtype),
-        )
-        for number, each in enumerate(function.params, 1)
-    )
-    signature: Any = Signature(operands)
+def _plain_code(work: Workload, target: Target, node: str, about: dict[str, Any]) -> Code:
     try:
-        scheduled = backend_of(target).schedule_function(function.with_attr("global_symbol", "main"), target)
-        artifact = compile_program(Program(tvm.IRModule({"main": scheduled})), signature, target)
+        scheduled = backend_of(target).schedule_function(work.definition().with_attr("global_symbol", "main"), target)
+        artifact = compile_program(Program(tvm.IRModule({"main": scheduled})), work, target)
     except Error:
         raise
     except Exception as error:
         raise BuildError(f"TVM cannot compile the node {node} for {target}: {describe(error)}") from error
-    return Code(artifact.library, "main", operands, about)
+    return Code(artifact.library, "main", (*work.inputs, work.output), about)

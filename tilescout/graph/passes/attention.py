@@ -11,8 +11,9 @@ from tilescout.graph.kernels import revised
 from tilescout.graph.onnx.converters.attention import SWAP_HEADS, attention
 from tilescout.graph.passes.patterns import is_plain_matmul, operand_orders, split_scale
 from tilescout.graph.tensor import Tensor, constant
-from tilescout.ops import Attention, layers
+from tilescout.ops import Attention
 from tilescout.ops.attention import FILL
+from tilescout.ops.normalisations import Softmax
 
 _MOST_MASKS = 3
 
@@ -31,7 +32,7 @@ def fuse_attention(tensor: Tensor) -> Tensor | None:
     weights, v = tensor.inputs
     weights = _without_nan_guard(weights)
     weights = weights.inputs[0] if weights.op == "cast" else weights
-    if not isinstance(weights.attributes.get("layer"), layers.Softmax) or weights.rank != tensor.rank:
+    if not isinstance(weights.attributes.get("work"), Softmax) or weights.rank != tensor.rank:
         return None
     scores = weights.inputs[0]
     found = _masked_product(scores.inputs[0] if scores.op == "cast" else scores, _MOST_MASKS)

@@ -1,4 +1,4 @@
-"""Fold what follows a matmul, a convolution or a LayerNorm into it."""
+"""Fold what follows a matmul, a convolution or a normalisation into it."""
 
 import dataclasses
 
@@ -7,11 +7,13 @@ import numpy as np
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.kernels import operands_of, revised
+from tilescout.graph.passes import normalisations
 from tilescout.graph.tensor import Tensor, constant, filled
 from tilescout.ir.dtypes import BYTES, FLOATS
 from tilescout.ir.elementwise import ACTIVATIONS
-from tilescout.ops import Conv2d, Matmul, layers
+from tilescout.ops import Conv2d, Matmul
 from tilescout.ops.contraction import Contraction
+from tilescout.ops.normalisations import Normalisation
 
 # A float bias this near to a whole number of the sum's own steps was one, before it was dequantised.
 _WHOLE_ENOUGH = 0.05
@@ -25,9 +27,9 @@ def absorbed(tensor: Tensor, side: int) -> Tensor | None:
     others = (*tensor.inputs[:side], *tensor.inputs[side + 1 :])
     if side and tensor.op not in ("add", "multiply"):
         return None
-    if isinstance(producer.attributes.get("layer"), layers.LayerNorm) and producer.shape == tensor.shape:
-        return _into_layer_norm(producer, tensor.op, others)
     work = producer.attributes.get("work")
+    if isinstance(work, Normalisation) and producer.shape == tensor.shape:
+        return normalisations.absorbed(producer, tensor, next(iter(others), None))
     if not isinstance(work, Contraction) or work.act != "none" or work.out_dtype in BYTES:
         return None
     if tensor.op == "reshape" and tensor.shape[-1:] == producer.shape[-1:]:
@@ -112,18 +114,6 @@ def _scaled(producer: Tensor, vector: Tensor) -> Tensor | None:
     if work.bias:
         changed["bias"] = apply("multiply", operands["bias"], vector)
     return revised(producer, {}, **changed) if all(map(_finite, changed.values())) else None
-
-
-def _into_layer_norm(producer: Tensor, op: str, others: tuple[Tensor, ...]) -> Tensor | None:
-    x, scale, shift = producer.inputs
-    if op not in ("add", "multiply") or others[0].size not in (1, scale.size):
-        return None
-    if others[0].size > 1 and others[0].shape[-scale.rank :] != scale.shape:
-        return None
-    operand = reshape(others[0], scale.shape if others[0].size > 1 else ())
-    scale = apply(op, scale, operand) if op == "multiply" else scale
-    shift = apply(op, shift, operand)
-    return dataclasses.replace(producer, inputs=(x, scale, shift)) if _finite(scale) and _finite(shift) else None
 
 
 def _finite(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from tilescout.backends import Target, backend_of
 from tilescout.graph import algebra
 from tilescout.graph.onnx.importer import import_graph
 from tilescout.graph.onnx.reader import OnnxFile, Shapes
-from tilescout.graph.passes import activations, attention, epilogues, patterns, quantisation
+from tilescout.graph.passes import activations, attention, epilogues, normalisations, patterns, quantisation
 from tilescout.graph.passes.formulas import make_layers
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor
@@ -24,7 +24,8 @@ _NOISE = 1.05
 _Seconds = Callable[[Workload], float | None]
 _REWRITES = (
     activations.spelt_activation,
-    patterns.normalisation,
+    normalisations.spelt_norm,
+    normalisations.spelt_softmax,
     attention.fuse_attention,
     quantisation.integer_kernel,
 )
@@ -35,7 +36,7 @@ _KERNEL_VARIANTS = (attention.token_major_attention, patterns.transposed_operand
 def optimised_graph(
     file: OnnxFile, shapes: Shapes | None, target: Target, store: Store | None, winograd: bool = True
 ) -> Graph:
-    """A graph of nothing but inputs, constants, reshapes, kernels, layers and Relax's functions."""
+    """A graph of nothing but inputs, constants, reshapes, kernels and Relax's functions."""
     graph = import_graph(file, shapes)
     _eliminate_common_subexpressions(graph)
     for rule in _REWRITES:
@@ -139,6 +140,8 @@ def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: 
 
 def _worth_fusing(plain: Workload, fused: Workload, target: Target, seconds: _Seconds) -> bool:
     """Fusion saves a pass over memory. Skip it only if no family runs the fused kernel, or the log shows it slower."""
+    if plain.light:
+        return True
     if not _stays_supported(plain, fused, target):
         return False
     if fused == plain or not ((together := seconds(fused)) and (apart := seconds(plain))):

@@ -31,7 +31,7 @@ def refusal(work: Workload, target: Target) -> str:
 def move_to_npu(graph: Graph, target: Target) -> None:
     """Mark the kernels that the NPU runs. Between two of them a tensor stays in the NPU's type."""
     for tensor in graph.order():
-        if tensor.op == "kernel" and (work := on_npu(tensor["work"], target)):
+        if tensor.op == "kernel" and not tensor["work"].light and (work := on_npu(tensor["work"], target)):
             given = operands_of(tensor)
             operands = {each.name: _as_type(given[each.name], each.dtype) for each in work.inputs}
             moved = kernel(work, tensor.shape, **operands)

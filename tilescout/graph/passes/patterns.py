@@ -4,24 +4,9 @@ import math
 
 from tilescout.graph import algebra
 from tilescout.graph.kernels import revised
-from tilescout.graph.onnx.converters.reductions import layer_norm
 from tilescout.graph.tensor import Tensor
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ops import Matmul
-
-
-def normalisation(tensor: Tensor) -> Tensor | None:
-    """(x - mean) / sqrt(variance + epsilon) over the last axis."""
-    if tensor.op != "divide" or tensor.inputs[0].op != "subtract" or tensor.inputs[1].op != "sqrt":
-        return None
-    centred, deviation = tensor.inputs
-    x, mean = centred.inputs
-    for variance, epsilon in operand_orders(deviation.inputs[0], "add"):
-        square = _averaged(variance)
-        squared = square is not None and square.op == "multiply" and square.inputs == (centred, centred)
-        if squared and _averaged(mean) is x and epsilon.scalar is not None:
-            return layer_norm(x, x.rank - 1, epsilon.scalar)
-    return None
 
 
 def transposed_operand(tensor: Tensor) -> Tensor | None:
@@ -49,9 +34,3 @@ def split_scale(tensor: Tensor) -> tuple[Tensor, float]:
         if factor.scalar and math.isfinite(factor.scalar) and x.shape == tensor.shape:
             return x, factor.scalar if tensor.op == "multiply" else 1 / factor.scalar
     return tensor, 1.0
-
-
-def _averaged(tensor: Tensor) -> Tensor | None:
-    last = tensor.rank - 1
-    found = tensor.op == "reduce" and tensor.attributes == {"kind": "mean", "first": last, "last": last}
-    return tensor.inputs[0] if found else None

@@ -42,7 +42,8 @@ def split(graph: Graph, layers: list[dict[str, Any]], target: Any) -> dict[str, 
             layer |= {"device": "npu", "seconds": whole_pass}
             moves.append(_move("layout change", tensor, users[0].source, "a transpose or slice", whole_pass, True))
         elif layer:
-            layer["reason"] = refusal(tensor["work"], target) if tensor.op == "kernel" else "No NPU kernel computes it."
+            heavy = tensor.op == "kernel" and not tensor["work"].light
+            layer["reason"] = refusal(tensor["work"], target) if heavy else "No NPU kernel computes it."
         across = [each.source for each in users if (each in resident) != (tensor in resident)]
         if across or (tensor in resident and tensor in results):
             detail = "NPU to CPU" if tensor in resident else "CPU to NPU"
@@ -104,8 +105,8 @@ def _sources(tensor: Tensor) -> list[Tensor]:
 
 
 def _only_moves(tensor: Tensor) -> bool:
-    layer = tensor.attributes.get("layer")
-    return isinstance(layer, Elementwise) and {*layer.operations} <= {"cast"}
+    work = tensor.attributes.get("work")
+    return isinstance(work, Elementwise) and {*work.value.operations} <= {"cast"}
 
 
 def _regions(layers: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, narrow, positions, reshape
+from tilescout.graph.kernels import computed_by
 from tilescout.graph.onnx.converters.arithmetic import is_nan
 from tilescout.graph.onnx.converters.relax import through_relax
 from tilescout.graph.onnx.node import Declined, Node, axis_of, converts
@@ -38,8 +39,9 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return reshape(algebra.narrow(x, axis, range(indices.scalar % extent, indices.scalar % extent + 1)), shape)
     if not extent and indices.size:
         raise ValueError("it gathers from an empty axis")
-    layer = layers.Gather(math.prod(x.shape[:axis]), extent, math.prod(x.shape[axis + 1 :]), indices.size, x.dtype)
-    return Tensor("layer", (x, cast(indices, "int64")), shape, x.dtype, {"layer": layer})
+    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    work = layers.Gather(outer=outer, extent=extent, inner=inner, count=indices.size, dtype=x.dtype)
+    return computed_by(work, shape, x, cast(indices, "int64"))
 
 
 @converts("GatherElements", "GatherND")
@@ -85,8 +87,8 @@ def _scatter(kind: str | None, x: Tensor, rows: Tensor, updates: Tensor) -> Tens
         raise ValueError("it scatters into an empty tensor")
     data, updates = (algebra.widened(each) if kind else each for each in (x, updates))
     inner = updates.size // rows.size
-    layer = layers.Scatter(kind, x.size // inner, inner, rows.size, data.dtype)
-    result = Tensor("layer", (data, rows, updates), x.shape, data.dtype, {"layer": layer})
+    work = layers.Scatter(kind=kind, extent=x.size // inner, inner=inner, count=rows.size, dtype=data.dtype)
+    result = computed_by(work, x.shape, data, rows, updates)
     if kind is None and all(each.known for each in result.inputs):
         values = data.data.reshape(-1, inner).copy()
         values[rows.data.reshape(-1)] = updates.data.reshape(-1, inner)

@@ -9,7 +9,7 @@ from tilescout.graph.algebra import along, apply, cast, reshape
 from tilescout.graph.onnx.converters.relax import through_relax
 from tilescout.graph.onnx.node import CONVERTERS, Node, converts
 from tilescout.graph.onnx.reader import onnx
-from tilescout.graph.tensor import Tensor, constant
+from tilescout.graph.tensor import Tensor, constant, filled
 
 _PREFIX = "com.microsoft."
 _QLINEAR = ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
@@ -53,6 +53,14 @@ def _skip_layer_normalization(node: Node) -> list[Tensor]:
     total = apply("add", node[0], node[1])
     total = total if node[4] is None else apply("add", total, node[4])
     return [*_convert("LayerNormalization", node, [total, node[2], node[3]], epsilon=node.get("epsilon", 1e-12)), total]
+
+
+@converts(f"{_PREFIX}SkipSimplifiedLayerNormalization")
+def _skip_rms_normalization(node: Node) -> list[Tensor]:
+    total = apply("add", node[0], node[1])
+    total = total if node[3] is None else apply("add", total, node[3])
+    result, factor = _convert("RMSNormalization", node, [total, node[2]], epsilon=node.get("epsilon", 1e-12))
+    return [result, filled(factor.shape, 0, "float32"), factor, total]
 
 
 @converts(f"{_PREFIX}MatMulInteger16")

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from tilescout.graph.algebra import apply, cast, channels_first, channels_last, reshape
+from tilescout.graph.kernels import computed_by
 from tilescout.graph.onnx.converters.products import Window
 from tilescout.graph.onnx.node import Node, converts
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
@@ -57,9 +58,19 @@ def _pooled(kind: str, image: Tensor, window: Window, out_size: Shape) -> Tensor
         sliding = (window.size, out_size, window.kernel, window.stride, window.dilation)
         size, pooled_size, kernel, stride, dilation = ((1, *each[start:end])[-2:] for each in sliding)
         outer, inner, before = image.shape[: start + 1], image.shape[end + 1 :], (0, *window.before[start:end])[-2:]
-        planes = math.prod(outer), math.prod(inner)
-        layer = layers.Pool(kind, *planes, size, pooled_size, kernel, stride, dilation, before, image.dtype)
-        image = Tensor("layer", (image,), (*outer, *out_size[start:end], *inner), image.dtype, {"layer": layer})
+        work = layers.Pool(
+            kind=kind,
+            images=math.prod(outer),
+            channels=math.prod(inner),
+            size=size,
+            out_size=pooled_size,
+            kernel=kernel,
+            stride=stride,
+            dilation=dilation,
+            pad_before=before,
+            dtype=image.dtype,
+        )
+        image = computed_by(work, (*outer, *out_size[start:end], *inner), image)
     return image
 
 

@@ -3,7 +3,7 @@
 from tilescout.errors import WorkloadError
 from tilescout.graph import algebra
 from tilescout.graph.algebra import along, apply, cast, channels_first, channels_last, reshape
-from tilescout.graph.kernels import integer_product, matmul, with_vectors
+from tilescout.graph.kernels import computed_by, integer_product, matmul, with_vectors
 from tilescout.graph.onnx.converters.products import convolution
 from tilescout.graph.onnx.node import Node, axis_of, converts
 from tilescout.graph.onnx.reader import dtype_of
@@ -33,7 +33,7 @@ def _dynamic_quantise(node: Node) -> list[Tensor]:
     if not x.size:
         return [cast(x, "uint8"), constant(1, "float32"), constant(0, "uint8")]
     stored = x.inputs[0] if algebra.layout_of(x) else x
-    extremes = Tensor("layer", (stored,), (2,), "float32", {"layer": layers.Extremes(x.size)})
+    extremes = computed_by(layers.Extremes(size=x.size, dtype="float32"), (2,), stored)
     lowest, highest = (algebra.view(extremes, (), ((None, side, 0),)) for side in (0, 1))
     scale = apply("where", apply("equal", lowest, highest), 1, apply("divide", apply("subtract", highest, lowest), 255))
     zero = apply("quantise", apply("subtract", 0, lowest), scale, constant(0, "uint8"))

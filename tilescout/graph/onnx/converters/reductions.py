@@ -10,11 +10,12 @@ from functools import partial
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import along, apply, cast, reduce, reshape, widened
+from tilescout.graph.kernels import normalised
 from tilescout.graph.onnx.converters.arithmetic import is_nan
 from tilescout.graph.onnx.node import Node, axis_of, converts
-from tilescout.graph.tensor import Tensor, constant, filled
+from tilescout.graph.tensor import Tensor, filled
 from tilescout.ir.dtypes import TYPES, is_float
-from tilescout.ops import layers
+from tilescout.ops.normalisations import LayerNorm, RmsNorm, Softmax
 
 Axes = Sequence[int]
 
@@ -102,12 +103,11 @@ def _kept(node: Node, result: Tensor, axes: Axes) -> Tensor:
 
 def softmax(x: Tensor) -> Tensor:
     """Over the last axis. A row of nothing but -inf gives zeros."""
-    if x.dtype == "float64":
-        peak = apply("maximum", reduce("max", x, [x.rank - 1]), -math.nextafter(math.inf, 0))
-        weights = apply("exp", apply("subtract", x, peak))
-        return apply("divide", weights, apply("maximum", reduce("sum", weights, [x.rank - 1]), 1))
-    layer = layers.Softmax(math.prod(x.shape[:-1]), x.shape[-1])
-    return cast(Tensor("layer", (cast(x, "float32"),), x.shape, "float32", {"layer": layer}), x.dtype)
+    if result := normalised(Softmax, x, x.rank - 1, x.dtype):
+        return result
+    row_max = apply("maximum", reduce("max", x, [x.rank - 1]), -math.nextafter(math.inf, 0))
+    weights = apply("exp", apply("subtract", x, row_max))
+    return apply("divide", weights, apply("maximum", reduce("sum", weights, [x.rank - 1]), 1))
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
@@ -165,6 +165,19 @@ def _layer_normalization(node: Node) -> list[Tensor]:
     return [cast(result, node[0].dtype), cast(mean, "float32"), cast(factor, "float32")]
 
 
+@converts("RMSNormalization", "SimplifiedLayerNormalization")
+def _rms_normalization(node: Node) -> list[Tensor]:
+    x, epsilon = widened(node[0]), node.get("epsilon", 1e-5)
+    axes = range(axis_of(node.get("axis", -1), x.rank), x.rank)
+    root = apply("sqrt", apply("add", reduce("mean", apply("multiply", x, x), axes), epsilon))
+    normal = normalised(RmsNorm, x, axes[0], x.dtype, epsilon) or apply("divide", x, root)
+    weight = widened(node[1])
+    return [
+        cast(_affine(cast(normal, weight.dtype), weight, None), node[1].dtype),
+        cast(apply("divide", 1, root), "float32"),
+    ]
+
+
 @converts("InstanceNormalization", "GroupNormalization")
 def _group_normalization(node: Node) -> Tensor:
     x = widened(node[0])
@@ -196,13 +209,11 @@ def _lp_normalization(node: Node) -> Tensor:
 
 
 def layer_norm(x: Tensor, axis: int, epsilon: float) -> Tensor:
-    """With a scale of one and no shift. Those that follow are folded in later."""
-    if x.dtype != "float32":
-        _, centred, variance = _moments(x, range(axis, x.rank))
-        return apply("divide", centred, apply("sqrt", apply("add", variance, epsilon)))
-    layer = layers.LayerNorm(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]), epsilon)
-    scale, shift = (algebra.broadcast(constant(value, "float32"), x.shape[axis:]) for value in (1, 0))
-    return Tensor("layer", (x, scale, shift), x.shape, x.dtype, {"layer": layer})
+    """With a weight of one and no bias."""
+    if result := normalised(LayerNorm, x, axis, x.dtype, epsilon):
+        return result
+    _, centred, variance = _moments(x, range(axis, x.rank))
+    return apply("divide", centred, apply("sqrt", apply("add", variance, epsilon)))
 
 
 def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:

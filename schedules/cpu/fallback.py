@@ -1,38 +1,14 @@
-"""The CPU's function for each light layer of a model, and a plain schedule for any other TensorIR."""
+"""A plain schedule for TensorIR that no family takes."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from tvm import s_tir, tirx
 
 from tilescout.backends.cpu.target import Cpu
-from tilescout.family import Program
-from tilescout.ops import layers
-from tilescout.schedules.cpu.rows import elementwise, reductions
-from tilescout.schedules.cpu.writer import Writer, module
 
-_WRITERS: dict[type, Callable[..., None]] = {
-    layers.Elementwise: elementwise.write_elementwise,
-    layers.Concat: elementwise.write_concat,
-    layers.Gather: elementwise.write_gather,
-    layers.Scatter: elementwise.write_scatter,
-    layers.LayerNorm: reductions.write_layer_norm,
-    layers.Softmax: reductions.write_softmax,
-    layers.Reduce: reductions.write_reduce,
-    layers.Extremes: reductions.write_extremes,
-    layers.Pool: reductions.write_pool,
-}
 # Fewer iterations than this do not repay waking the other threads.
 _PARALLEL_ITERATIONS = 8192
-
-
-def layer_program(named: dict[str, layers.Layer], target: Cpu) -> Program:
-    """A function of each name."""
-    writers = {name: Writer() for name in named}
-    for writer, layer in zip(writers.values(), named.values(), strict=True):
-        _WRITERS[type(layer)](writer, layer, target, *map(writer.parameter, layer.operands))
-    return Program(module(**writers))
 
 
 def schedule_function(function: Any, target: Cpu) -> Any:

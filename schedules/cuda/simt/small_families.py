@@ -1,0 +1,146 @@
+"""Concatenation, gathering, scattering, extremes and pooling on a GPU: a thread for each element, or a warp a run."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
+
+from tvm import tirx
+
+from tilescout.backends.cuda.target import WARP, Cuda
+from tilescout.family import Family, Knobs, Program, Ranges, register
+from tilescout.intrinsics.ptx import arithmetic
+from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.emitter import Value
+from tilescout.ir.vectors import constant, convert
+from tilescout.ops.layers import Concat, Extremes, FlatWorkload, Gather, Indexed, Pool, Scatter
+from tilescout.schedules.cuda.common.writer import Call, Global, KernelWriter, divide
+from tilescout.schedules.reduction import COMBINE, identity, in_runs, taps
+
+Flat = TypeVar("Flat", bound=FlatWorkload)
+# Takes a name and a number of items. It starts a kernel, and gives its writer and the thread's item.
+Items = Callable[..., Iterator[tuple[KernelWriter, Index]]]
+# Elements whose least and greatest one warp finds.
+_EXTREMES_RUN = 1024
+
+
+class _CudaThreads(Family[Flat, Cuda]):
+    target = "cuda"
+
+    def knobs(self, work: Flat, target: Cuda) -> Ranges:
+        return {"block": [128, 256, 512]}
+
+    def default(self, work: Flat, target: Cuda) -> Knobs:
+        return {"block": 256}
+
+    def priority(self, work: Flat, target: Cuda) -> float:
+        return 1
+
+    def schedule(self, work: Flat, target: Cuda, knobs: Knobs) -> Program:
+        def items(name: str, count: int, threads: int = 1) -> Iterator[tuple[KernelWriter, Index]]:
+            writer = call.kernel(name, blocks=ceil_div(count * threads, block), threads=block)
+            item = writer.let("item", writer.block[0] * (block // threads) + divide(writer.thread, threads)[0])
+            with writer.when(item < count):
+                yield writer, item
+
+        call, block = Call(work), knobs["block"]
+        self.write(call, work, items)
+        return call.program()
+
+    @abstractmethod
+    def write(self, call: Call, work: Flat, items: Items) -> None: ...
+
+
+@register
+class CudaConcat(_CudaThreads[Concat]):
+    name = op = "concat"
+
+    def write(self, call: Call, work: Concat, items: Items) -> None:
+        total = sum(work.widths)
+        for writer, offset in items("concat", work.rows * total):
+            row, column = writer.unflatten(offset, work.rows, total)
+            for number, width in enumerate(work.widths):
+                source, inside = writer.array(f"x{number}"), constant(column - sum(work.widths[:number]))
+                with writer.when(tirx.all(inside >= 0, inside < width)):
+                    writer.array("out").store(offset, source.load(row * width + inside))
+
+
+@register
+class CudaGather(_CudaThreads[Gather]):
+    name = op = "gather"
+
+    def write(self, call: Call, work: Gather, items: Items) -> None:
+        for writer, offset in items("gather", work.output.size):
+            outer, pick, inner = writer.unflatten(offset, work.outer, work.count, work.inner)
+            row = outer * work.extent + _picked(writer, work, pick)
+            writer.array("out").store(offset, writer.array("x").load(row * work.inner + inner))
+
+
+@register
+class CudaScatter(_CudaThreads[Scatter]):
+    name = op = "scatter"
+
+    def write(self, call: Call, work: Scatter, items: Items) -> None:
+        for writer, offset in items("scatter_copy", work.output.size):
+            writer.array("out").store(offset, writer.array("x").load(offset))
+        # Updates that combine may share an index, so one thread takes them all, in order, for each column.
+        shape = (1 if work.kind else work.count, work.inner)
+        for writer, item in items("scatter", math.prod(shape)):
+            (own, column), out = writer.unflatten(item, *shape), writer.array("out")
+            for pick in writer.loop("pick", work.count) if work.kind else [own]:
+                offset = writer.let("offset", _picked(writer, work, pick) * work.inner + column)
+                update = writer.array("updates").load(pick * work.inner + column)
+                out.store(offset, COMBINE[work.kind](out.load(offset), update) if work.kind else update)
+
+
+@register
+class CudaExtremes(_CudaThreads[Extremes]):
+    name = op = "extremes"
+
+    def write(self, call: Call, work: Extremes, items: Items) -> None:
+        runs = ceil_div(work.size, _EXTREMES_RUN)
+        found = call.workspace("found", 2 * runs)
+        for writer, run in items("extremes_runs", runs, WARP):
+            length = tirx.min(work.size - run * _EXTREMES_RUN, _EXTREMES_RUN)
+            for side, kind in enumerate(work.kinds):
+                extreme = _by_warp(writer, kind, writer.array("x"), run * _EXTREMES_RUN, length)
+                writer.array(found).store(side * runs + run, extreme)
+        for writer, _ in items("extremes", 1, WARP):
+            for side, kind in enumerate(work.kinds):
+                extreme = _by_warp(writer, kind, writer.array(found), side * runs, runs)
+                writer.array("out").store(side, COMBINE[kind](extreme, constant(0.0)))
+
+
+@register
+class CudaPool(_CudaThreads[Pool]):
+    name = op = "pool"
+
+    def write(self, call: Call, work: Pool, items: Items) -> None:
+        (height, width), start = work.size, identity(work.kind, work.dtype)
+
+        def window(writer: KernelWriter, position: list[Index], first: Index, count: int) -> list[Value]:
+            image, row, column, channel = position
+            accumulator = writer.variable("accumulator", start)
+            for tap_row, tap_column in taps(writer, work, first, count):
+                y, z = constant(work.source(0, row, tap_row)), constant(work.source(1, column, tap_column))
+                with writer.when(tirx.all(y >= 0, y < height, z >= 0, z < width)):
+                    element = writer.array("x").load(((image * height + y) * width + z) * work.channels + channel)
+                    accumulator.set(COMBINE[work.kind](accumulator.value, writer.let("element", element)))
+            return [accumulator.value]
+
+        for writer, offset in items("pool", work.output.size):
+            run = partial(window, writer, writer.unflatten(offset, work.images, *work.out_size, work.channels))
+            (total,) = in_runs(writer, work.kind, math.prod(work.kernel), run, [start])
+            writer.array("out").store(offset, total)
+
+
+def _picked(writer: KernelWriter, work: Indexed, pick: Index) -> Value:
+    return convert(work.clamped(writer.let("given", writer.array("indices").load(pick))), "int32")
+
+
+def _by_warp(writer: KernelWriter, kind: str, array: Global, start: Index, length: Index) -> Value:
+    accumulator = writer.variable("accumulator", identity(kind))
+    for column in writer.loop("column", length, divide(writer.thread, WARP)[1], WARP, unroll=4):
+        accumulator.set(COMBINE[kind](accumulator.value, writer.let("term", array.load(start + column))))
+    return arithmetic.across_lanes(writer.let, accumulator.value, COMBINE[kind], WARP)
