@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import tilescout as ts
-from tilescout.backends.compiler import write_program
+from tilescout.backends.compiler import compile_program, write_program
+from tilescout.backends.cuda import toolchain
 from tilescout.backends.cuda.target import TYPICAL
 from tilescout.ir import elementwise
 from tilescout.ir.expression import Load, apply
@@ -97,7 +98,7 @@ CASES = [
     (Conv2d, IMAGE | {"kernel": 3, "pad": 1}),
     (Conv2d, IMAGE | {"kernel": 1}),
     (Conv2d, IMAGE | {"kernel": 1, "layout": "nhwc", "dtype": "float16"}),
-    (Conv2d, IMAGE | {"kernel": 3, "ic": 2, "groups": 2, "layout": "nhwc"}),
+    (Conv2d, IMAGE | {"kernel": 3, "pad": 1, "ic": 2, "groups": 2, "layout": "nhwc"}),
     (Conv2dTranspose, IMAGE | {"kernel": 2, "stride": 2}),
 ]
 
@@ -168,3 +169,13 @@ def test_an_activation_from_its_bend_to_its_tails(act, place):
     else:
         actual = ts.build(work, place)(**inputs)
     np.testing.assert_allclose(actual[0], kernels.ACTIVATIONS[act](kernels.wide(x)), 5e-7, 1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("family", ["mma", "wgmma"])
+def test_any_epilogue_compiles_for_a_gpu(family):
+    if not toolchain.find_tool("nvcc"):
+        pytest.skip("compiling needs nvcc")
+    work, target = unusual(Matmul)(**CASES[1][1]), TYPICAL["sm_90"]
+    space = Space(work, target, family)
+    program = write_program(space.families[family], work, target, space.defaults()[0].knobs)
+    assert compile_program(program, work, target).inputs == work.inputs
