@@ -108,6 +108,8 @@ TYPES = {each.name: each for each in _ENTRIES}
 # The floats and the integers that the built-in operators take.
 FLOATS = tuple(name for name, each in TYPES.items() if is_float(name) and each.working == "float32")
 BYTES = tuple(name for name, each in TYPES.items() if is_integer(name) and each.bits == 8)
+# Those that are computed as float32, and those of them that have 16 bits.
+NARROW_FLOATS = tuple(name for name in FLOATS if TYPES[name].working != name)
 HALVES = tuple(name for name in FLOATS if TYPES[name].bits == 16)
 # Formats in which an NPU moves and multiplies floats. No array has one as its type.
 BLOCK_FLOATS = tuple(name for name, each in TYPES.items() if each.block)

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from tilescout.ir import vectors
-from tilescout.ir.dtypes import HALVES, is_float, working_type
+from tilescout.ir.dtypes import NARROW_FLOATS, is_float, working_type
 from tilescout.ir.elementwise import operation
 from tilescout.ir.expression import Apply, Constant, Expression, Load
 
@@ -142,7 +142,7 @@ class Emitter:
         if dtype == "bool":
             return tirx.Not(self.equal(value, 0))
         value = self.convert(self.as_number(value) if self.type_of(value) == "bool" else value, working_type(dtype))
-        return self.round_to(value, dtype) if dtype in HALVES else value
+        return self.round_to(value, dtype) if dtype in NARROW_FLOATS else value
 
     def _typed(self, values: Sequence[Value]) -> list[Value]:
         like = [each for each in values if not isinstance(each, int | float)][-1]

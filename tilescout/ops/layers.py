@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilescout.ir.dtypes import is_float
 from tilescout.ir.expression import Expression, apply
 from tilescout.ir.operand import Operand
 from tilescout.ir.reducers import REDUCERS
@@ -88,7 +89,7 @@ class FlatWorkload(Workload):
         return Operand("out", (size,), self.dtype)
 
     def _wide(self, array: np.ndarray) -> np.ndarray:
-        return array.astype(np.float64 if "float" in self.dtype else array.dtype).reshape(-1)
+        return array.astype(np.float64 if is_float(self.dtype) else array.dtype).reshape(-1)
 
 
 @workload_class

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.ir.dtypes import numpy_type, working_type
+from tilescout.ir.dtypes import is_float, numpy_type, working_type
 from tilescout.ir.expression import Expression, Load, evaluate
 from tilescout.ir.operand import Operand
 from tilescout.ir.reducers import REDUCERS
@@ -184,7 +184,7 @@ class RowWorkload(Workload):
 
     def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         (values,) = self.statement.evaluate(arrays)
-        return np.array(values, np.float64 if "float" in self.out_dtype else numpy_type(self.out_dtype))
+        return np.array(values, np.float64 if is_float(self.out_dtype) else numpy_type(self.out_dtype))
 
     def tolerance(self, expected: np.ndarray, growth: float = 1.0) -> np.ndarray | float:
         # In a short row, one rounding is a larger share of a reduction.

@@ -11,7 +11,7 @@ from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.elementary import CpuEmitter, to_working_type
 from tilescout.intrinsics.cpu.vector import narrow, prefetch, reduce_lanes
 from tilescout.ir.builder import Index, ceil_div
-from tilescout.ir.dtypes import HALVES, working_type
+from tilescout.ir.dtypes import NARROW_FLOATS, working_type
 from tilescout.ir.emitter import Value
 from tilescout.ir.expression import Expression
 from tilescout.ir.vectors import lanes_of, shuffle, splat
@@ -233,7 +233,7 @@ class _RowLoops:
         out, lanes = self.arrays[name], lanes_of(value)
         if out.dtype == "bool":
             value = tirx.Select(value, splat(1, lanes, "uint8"), splat(0, lanes, "uint8"))
-        out.store(offset, narrow(self.emitter.hold, value, out.dtype) if out.dtype in HALVES else value, valid)
+        out.store(offset, narrow(self.emitter.hold, value, out.dtype) if out.dtype in NARROW_FLOATS else value, valid)
 
 
 def fold(
