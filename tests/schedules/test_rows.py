@@ -193,6 +193,12 @@ def test_an_empty_workload(text):
     assert ts.build(work, CPU)(**work.sample_inputs()).shape == work.output.shape
 
 
+def test_the_verdict_does_not_take_a_softmax_for_a_matmul():
+    verdict = ts.explain("softmax:rows=256,columns=1000", CPU).to_json()["verdict"]
+    assert "peak" not in verdict["sentence"]
+    assert verdict["knobs"].keys() <= {"threads", "accumulators", "prefetch"}
+
+
 def test_an_npu_says_why_it_declines():
     with pytest.raises(ts.ScheduleError, match="no other family takes softmax on npu"):
         ts.build("softmax:rows=8,columns=64,dtype=float16", "npu")

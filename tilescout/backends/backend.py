@@ -85,14 +85,11 @@ class Backend(ABC, Generic[TargetT]):
         """The fields to add to a model's explanation. Unless they hold `seconds`, the model is timed."""
         return {}
 
-    def merge(self, programs: Mapping[str, Program]) -> Program:
-        """One program that has the `main` of each of these under its name. None of them lays an operand out."""
+    def merge(self, modules: Mapping[str, Any]) -> Any:
+        """One IRModule that has the `main` of each of these under its name. None of them lays an operand out."""
         import tvm
 
-        from tilescout.family import Program
-
-        functions = {name: each.module["main"].with_attr("global_symbol", name) for name, each in programs.items()}
-        return Program(tvm.IRModule(functions))
+        return tvm.IRModule({name: each["main"].with_attr("global_symbol", name) for name, each in modules.items()})
 
     def schedule_function(self, function: Any, target: TargetT) -> Any:
         """Schedule a model's PrimFunc that no family takes. By default it stays plain loops."""

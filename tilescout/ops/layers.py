@@ -10,7 +10,7 @@ from tilescout.ir.dtypes import is_float
 from tilescout.ir.expression import Expression, apply
 from tilescout.ir.operand import Operand
 from tilescout.ir.reducers import REDUCERS
-from tilescout.ops.fields import TypeName, workload_class
+from tilescout.ops.fields import TypeName, field, workload_class
 from tilescout.ops.rows import Reduction, RowOutput, RowStatement, RowWorkload, StridedRead
 from tilescout.ops.workload import Workload, rounding_tolerance
 
@@ -28,7 +28,7 @@ class Elementwise(RowWorkload):
     shape: tuple[int, ...]
     reads: tuple[StridedRead, ...]
     value: Expression
-    out_dtype: TypeName = None
+    out_dtype: TypeName = field(str, "By default `dtype`.", default=None)
 
     @cached_property
     def statement(self) -> RowStatement:
@@ -50,7 +50,7 @@ class Reduce(RowWorkload):
     outer: int
     extent: int
     inner: int
-    out_dtype: TypeName = None
+    out_dtype: TypeName = field(str, "By default `dtype`.", default=None)
 
     @cached_property
     def statement(self) -> RowStatement:
@@ -76,7 +76,7 @@ class FlatWorkload(Workload):
 
     light = True
 
-    out_dtype: TypeName = None
+    out_dtype: TypeName = field(str, "By default `dtype`.", default=None)
 
     @property
     def flops(self) -> int:

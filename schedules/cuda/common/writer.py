@@ -209,19 +209,19 @@ class Call:
         return Program(module, {"scratch_bytes": sum(self._workspaces.values())} | details)
 
 
-def merge(programs: Mapping[str, Program]) -> Program:
-    """One program with a stage of each name. Kernels and workspaces get that name too, to keep them apart."""
+def merge(modules: Mapping[str, Any]) -> Any:
+    """One module with a stage of each name. Kernels and workspaces get that name too, to keep them apart."""
     functions, whole = {}, LaunchPlan({})
-    for name, program in programs.items():
-        plan, launches = LaunchPlan.from_text(program.module.attrs[PLAN]), []
+    for name, module in modules.items():
+        plan, launches = LaunchPlan.from_text(module.attrs[PLAN]), []
         workspaces: dict[Any, str] = {each: f"{name}_{each}" for each in plan.workspaces}
         whole.workspaces.update({workspaces[each]: size for each, size in plan.workspaces.items()})
         for launch in plan.stages["main"]:
             kernel, arguments = f"{launch.kernel}_{name}", tuple(workspaces.get(x, x) for x in launch.arguments)
-            functions[kernel] = program.module[launch.kernel].with_attr("global_symbol", kernel)
+            functions[kernel] = module[launch.kernel].with_attr("global_symbol", kernel)
             launches.append(dataclasses.replace(launch, kernel=kernel, arguments=arguments))
         whole.stages[name] = tuple(launches)
-    return Program(tvm.IRModule(functions, attrs={PLAN: whole.to_text()}))
+    return tvm.IRModule(functions, attrs={PLAN: whole.to_text()})
 
 
 def _three(sizes: int | Sequence[int]) -> tuple[int, ...]:

@@ -9,7 +9,6 @@ from tilescout.backends.backend import Backend, Compiler, Peer
 
 if TYPE_CHECKING:
     from tilescout.backends.cuda.target import Cuda
-    from tilescout.family import Program
     from tilescout.logs.record import Record
     from tilescout.measure.runner import Runner
     from tilescout.search.build import Choice
@@ -52,10 +51,10 @@ class CudaBackend(Backend["Cuda"]):
 
         return details(choice, profile)
 
-    def merge(self, programs: Mapping[str, Program]) -> Program:
+    def merge(self, modules: Mapping[str, Any]) -> Any:
         from tilescout.schedules.cuda.common.writer import merge
 
-        return merge(programs)
+        return merge(modules)
 
     def schedule_function(self, function: Any, target: Cuda) -> Any:
         from tilescout.schedules.cuda.fallback import schedule_function

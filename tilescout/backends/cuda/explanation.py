@@ -91,12 +91,15 @@ def _verdict(work: Workload, target: Cuda, facts: dict[str, Any]) -> dict[str, A
         "dispatch": f"starting {facts['launches']} launch(es) takes about {share} of the time",
         "idle cores": f"{blocks} blocks for {count} multiprocessors",
     }
+    smaller = "more threads for a row" if work.form == "rows" else "a smaller tile"
     advice = {
-        "compute": "Tensor cores need float16, bfloat16 or int8." if facts["instruction"] == "fma" else "",
+        "compute": "Tensor cores need float16, bfloat16 or int8."
+        if facts["instruction"] == "fma" and not work.light
+        else "",
         "bandwidth": "A narrower type, or more work on the same operands, would help.",
         "dispatch": "Batch the calls, or capture them in a CUDA graph.",
-        "idle cores": "Try a smaller tile, or a larger split.",
+        "idle cores": f"Try {smaller}, or a larger split.",
     }[limit]
     if facts["spill_bytes"]:
-        advice = f"Registers spill {facts['spill_bytes']} bytes: try a smaller tile. {advice}".strip()
+        advice = f"Registers spill {facts['spill_bytes']} bytes: try {smaller}. {advice}".strip()
     return {"limit": limit, "sentence": f"Limited by {limit}: {sentences[limit]}.", "advice": advice, "seconds": costs}

@@ -106,6 +106,8 @@ def _shared_code(works: list[Workload], target: Target) -> Iterator[tuple[Worklo
 
     The check of the whole model covers them.
     """
+    if not works:
+        return
     # Every program has a `main`.
     names = {work: f"layer_{number}" if number else "main" for number, work in enumerate(works)}
     programs, abouts = {}, {}
@@ -115,7 +117,8 @@ def _shared_code(works: list[Workload], target: Target) -> Iterator[tuple[Worklo
         programs[name] = write_program(space.families[default.family], work, target, default.knobs)
         tunable = _about(work.op, str(default), work) | {"origin": "default"} if work.op in OPERATORS else None
         abouts[name] = (tunable or _about(work.label, "built in")) | programs[name].details
-    library = compile_program(backend_of(target).merge(programs), works[0], target).library if works else b""
+    merged = Program(backend_of(target).merge({name: each.module for name, each in programs.items()}))
+    library = compile_program(merged, works[0], target).library
     for work, name in names.items():
         yield work, Code(library, name, (*work.inputs, work.output), abouts[name])
 

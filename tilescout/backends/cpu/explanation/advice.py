@@ -30,6 +30,9 @@ _REMEDIES = {
         "for more accumulators",
         "a register tile: split the rows and columns, and unroll both inside the reduction",
     ),
+    "row arithmetic": _Remedy(
+        {"threads": 1, "prefetch": 1, "accumulators": 1}, "to overlap more of the work", "vectorize along the row"
+    ),
     "padding": _Remedy({"vectors": -1, "rows": -1}, "to pad less", "split by factors that divide the sizes"),
     "overhead": _Remedy({"k_block": 1, "unroll": 1, "prefetch": 1, "block": 1}, "for longer inner loops", _BLOCK),
     "l1": _Remedy({"rows": 1, "pixels": 1, "k_block": -1, "block": -1}, "to use each load more often", _BLOCK),
@@ -42,8 +45,12 @@ _REMEDIES = {
     "strided": _Remedy(
         {"pack_b": 1, "pack_a": 1}, "to read in order", "reorder, so that the inner loop runs along memory"
     ),
-    "launches": _Remedy({"block": 1}, "for fewer launches", "parallel on the outermost loop instead, or one thread"),
-    "idle": _Remedy({"tasks": 1, "split": 1, "block": -1}, "for more tasks", "fuse and parallel on the outer loops"),
+    "launches": _Remedy(
+        {"threads": -1, "block": 1}, "for fewer launches", "parallel on the outermost loop instead, or one thread"
+    ),
+    "idle": _Remedy(
+        {"threads": 1, "tasks": 1, "split": 1, "block": -1}, "for more tasks", "fuse and parallel on the outer loops"
+    ),
 }
 _NO_KNOB = {
     "none": "No knob has much to gain.",
@@ -67,6 +74,8 @@ def advise(space: Space, candidate: Candidate, fault: str, records: Sequence[Rec
     others = [name for name in space.families if name != candidate.family]
     if others and candidate.family in families(space.work, space.target):
         return f"This family has no knob left {remedy.purpose}. Try the family {others[0]}.", {}
+    if candidate.family == space.work.form and fault != "streaming":
+        return f"This family has no knob left {remedy.purpose}.", {}
     return f"Try {remedy.primitive}.", {}
 
 

@@ -16,6 +16,7 @@ from tilescout.ir.loops import LoopNest
 from tilescout.ir.outline import outline
 from tilescout.logs.record import Record
 from tilescout.measure import timing
+from tilescout.ops.rows import RowWorkload
 from tilescout.report import units
 from tilescout.search.build import Choice
 
@@ -34,6 +35,9 @@ def details(choice: Choice, records: Sequence[Record]) -> dict[str, Any]:
     runner = CpuRunner(work, target)
     nest = count_runs(lowered, choice.artifact, target, runner.inputs)
     demand = demand_of(nest, target)
+    if isinstance(work, RowWorkload) and work.bytes <= work.statement.rows * target.l2_bytes:
+        # Each pass is counted as if it were alone, but the later ones find the row in L2.
+        demand = dataclasses.replace(demand, l2_traffic=min(demand.l2_traffic, work.bytes))
     samples, measured = _measure(runner.prepare_call(choice.kernel()), choice, target)
     seconds = statistics.median(samples)
     return code | {

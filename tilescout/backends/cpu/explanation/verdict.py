@@ -53,7 +53,11 @@ def judge(
     # With one thread of two, idle time equals working time. The tie goes to the one that a schedule can mend.
     limit = max(costs, key=lambda name: costs[name] * (1.1 if name == "idle cores" else 1))
     least = space.work.bytes / limits.bytes_per_second
-    if limit == "bandwidth" and costs["compute"] > max(least, costs["bandwidth"] / _TRAFFIC_DOUBT):
+    if (
+        limit == "bandwidth"
+        and not space.work.light
+        and costs["compute"] > max(least, costs["bandwidth"] / _TRAFFIC_DOUBT)
+    ):
         limit = "compute"
     figures, fault = _figures(limit, space, demand, limits, seconds)
     advice, knobs = advise(space, candidate, fault, records)
@@ -118,6 +122,12 @@ def _figures(limit: str, space: Space, demand: Demand, limits: Limits, seconds: 
             return f"{fetched}, which takes {units.duration(moved / rate)} of {total}", fault
         reached = f"its {units.size(work.bytes)} of operands move at {share:.0%} of the measured {rate / 1e9:.3g} GB/s"
         return reached, "none" if share >= _NEAR_LIMIT else "streaming"
+    if work.light:
+        # Its steps are not all multiply-adds, so the share of that peak would mislead.
+        costs = _costs(space, demand, limits)
+        arithmetic, moving = (units.duration(costs[name]) for name in ("compute", "bandwidth"))
+        fault = "none" if costs["compute"] >= _NEAR_LIMIT * seconds else "row arithmetic"
+        return f"its vector arithmetic needs {arithmetic} and moving its operands {moving}, of {total}", fault
     done = demand.multiplied_lanes * limits.flops_per_instruction / target.lanes
     share = work.flops / limits.flops_per_second / seconds
     peak = units.rate(int(limits.flops_per_second), 1)
