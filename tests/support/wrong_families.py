@@ -22,12 +22,17 @@ WRONG = {
     "last term": ("matmul:m=4,n=4,k=4096", "are wrong"),
     "16-bit sums": ("matmul:m=8,n=16,k=512,dtype=float16", "are wrong"),
     "through float16": ("matmul:m=8,n=16,k=24,dtype=bfloat16", "with large sums"),
+    "truncates": ("matmul:m=8,n=16,k=24,dtype=bfloat16", "with small values"),
+    "truncates float16": ("matmul:m=8,n=16,k=512,dtype=float16", "with small values"),
+    "small activations": ("matmul:m=4,n=4,k=4096", "with small values"),
+    "small weights": ("matmul:m=4,n=4,k=4096", "with large sums"),
     "tanh": ("matmul:m=8,n=16,k=4096,act=gelu", "with the activation's bend"),
     "relu6": ("matmul:m=8,n=16,k=4,act=relu", "with large sums"),
     "zero point": (f"{_BYTES},zero_point=1", "are wrong"),
     "wraps": (_BYTES, "with clipping"),
     "no lower clip": (_BYTES, "with clipping"),
     "ties away": (_BYTES, "with clipping"),
+    "float32 scaling": (_BYTES, "with clipping"),
     "late relu": (f"{_BYTES},act=relu", "with clipping"),
     "float sums": ("matmul:m=4,n=8,k=2048,dtype=int8", "with the largest sums"),
     "16-bit bias": ("matmul:m=4,n=8,k=8,dtype=int8,bias=1", "with the largest sums"),
@@ -93,6 +98,10 @@ def _stray(work, fault):
     return module(main=writer)
 
 
+def _dropped(x):
+    return tirx.Select(tirx.abs(x) < 0.01, 0.0, x)
+
+
 def _matmul(work, fault, a, b, bias=None, scale=None):
     term = te.reduce_axis((0, work.k - (fault == "last term")))
     wide = {"16-bit sums": "float16", "float sums": "float32"}.get(fault, work.sum_dtype)
@@ -100,7 +109,9 @@ def _matmul(work, fault, a, b, bias=None, scale=None):
     def product(i, j):
         left = a[i, term].astype("float32").astype("float16") if fault == "through float16" else a[i, term]
         zero_point = 0 if fault == "zero point" else work.zero_point
-        return te.sum((left.astype(wide) - zero_point) * b[term, j].astype(wide), term)
+        left = _dropped(left) if fault == "small activations" else left
+        right = _dropped(b[term, j]) if fault == "small weights" else b[term, j]
+        return te.sum((left.astype(wide) - zero_point) * right.astype(wide), term)
 
     sums = te.compute(work.output.shape, product)
 
@@ -114,7 +125,7 @@ def _matmul(work, fault, a, b, bias=None, scale=None):
         if work.act == "relu" and fault != "late relu":
             x = tirx.min(tirx.max(x, 0), 6) if fault == "relu6" else tirx.max(x, 0)
         if work.scaled:
-            x = x.astype("float64") * scale[j].astype("float64")
+            x = x.astype("float32" if fault == "float32 scaling" else "float64") * scale[j]
             x = (tirx.floor(x + 0.5) if fault == "ties away" else tirx.nearbyint(x)).astype("int64")
             x = x if fault in ("wraps", "no lower clip") else tirx.max(x, 0 if fault == "late relu" else -128)
             x = (
@@ -124,6 +135,9 @@ def _matmul(work, fault, a, b, bias=None, scale=None):
                 if fault == "first tile"
                 else tirx.min(x, 127)
             )
+        if fault.startswith("truncates"):
+            kept = tirx.const(-(2**13) if work.out_dtype == "float16" else -(2**16), "int32")
+            x = tirx.reinterpret("float32", tirx.reinterpret("int32", x) & kept)
         return x.astype(work.out_dtype)
 
     return te.compute(work.output.shape, finish)

@@ -135,7 +135,7 @@ class Runner(ABC):
         return functools.partial(bound, *(self._to_device(name) for name in bound.operands), out=self._place(out))
 
     def compare(self, actual: np.ndarray, expected: np.ndarray, error_growth: float = 1.0) -> Verdict:
-        return _judge(actual, expected, error_growth * self.work.tolerance(expected))
+        return _judge(actual, expected, self.work.tolerance(expected), error_growth)
 
     def check_call(self, call: timing.Call, error_growth: float) -> Verdict:
         return self.compare(self._to_host(call()), self.expected, error_growth)
@@ -166,7 +166,7 @@ class Runner(ABC):
 
     def _check_case(self, program: Any, case: Case, error_growth: float, placed: dict[int, Any]) -> str | None:
         actual, problem = self._run_guarded(program, case.inputs, placed, again=True)
-        problem = problem or _judge(actual[case.place], case.expected, error_growth * case.tolerance).problem
+        problem = problem or _judge(actual[case.place], case.expected, case.tolerance, error_growth).problem
         # Reading large inputs back once, after the samples, is enough.
         return problem or (self._damage(case.inputs, placed) if is_small(self.work) else None)
 
@@ -181,10 +181,10 @@ class Runner(ABC):
         output, operands = self.work.output, {}
         for each in self.work.inputs:
             if (key := id(inputs[each.name])) not in placed:
-                placed[key] = self._place(guards.around_input(each, inputs[each.name]))
+                placed[key] = self._hand_over(guards.around_input(each, inputs[each.name]))
             operands[each.name] = self._inside(each, placed[key])
         numbers = again or numpy_type(output.dtype).kind in "iu"
-        raw = self._place(guards.around_output(output, guards.LARGE if numbers else guards.NAN))
+        raw = self._hand_over(guards.around_output(output, guards.LARGE if numbers else guards.NAN))
         call = self._bind(program, operands, self._inside(output, raw))
         for _ in range(2 if again and is_small(self.work) else 1):
             self._complete(call)
@@ -229,6 +229,10 @@ class Runner(ABC):
             self._on_device[name] = self._place(self.inputs[name])
         return self._on_device[name]
 
+    def _hand_over(self, array: np.ndarray) -> Any:
+        """Put an array that nothing else uses on the device."""
+        return self._place(array)
+
     @abstractmethod
     def _place(self, array: np.ndarray) -> Any:
         """Copy an array to the device."""
@@ -246,10 +250,13 @@ class Runner(ABC):
         return as_numpy(result, self.work.output)
 
 
-def _judge(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | float) -> Verdict:
-    difference = np.abs(actual.astype(np.float64) - expected)
+def _judge(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | float, growth: float) -> Verdict:
+    # In place: fresh memory costs more than the arithmetic.
+    difference = np.array(actual, np.float64)
+    np.abs(np.subtract(difference, expected, out=difference), out=difference)
+    allowed = tolerance if growth == 1 else growth * tolerance
     # Written so that NaN, which is what an unwritten element holds, fails.
-    wrong = actual != expected if expected.dtype.kind in "iu" else ~(difference <= tolerance)
+    wrong = actual != expected if expected.dtype.kind in "iu" else ~(difference <= allowed)
     checked = f"all {expected.size:,} elements against the NumPy reference"
     error = float(difference.max(initial=0))
     if not wrong.any():

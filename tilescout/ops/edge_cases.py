@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.ir.dtypes import BYTES, TYPES
+from tilescout.ir.dtypes import BYTES, NARROW_FLOATS, TYPES
+from tilescout.ir.elementwise import operation
 from tilescout.ops.attention import FILL, Attention
 from tilescout.ops.contraction import NARROW_WEIGHTS, Contraction
-from tilescout.ops.corner import corner_of
+from tilescout.ops.corner import corner_of, is_small
 from tilescout.ops.function import Function
 from tilescout.ops.normalisations import Normalisation
 from tilescout.ops.workload import Workload
@@ -20,10 +21,15 @@ Arrays = dict[str, np.ndarray]
 # What a case is called, the operands that it replaces, and the tolerance for an expected result.
 _Recipe = tuple[str, Arrays, Callable[[np.ndarray], Any]]
 
-# Powers of two give ties, and the large ones clip, even past the range of int16.
-_SCALES = (4.0, 0.5, -0.5, 0.25, 4096.0, -2.0)
+# Powers of two give ties, and the large ones clip, even past the range of int16. A sixth gives products so near
+# a tie that float32 rounds them onto it.
+_SCALES = (4.0, 0.5, -0.5, 1 / 6, 4096.0, -2.0, 0.25, -1 / 6)
 # With this many terms, a sum's rounding is far less than the gap between two forms of GELU.
 _FEW_TERMS = 64
+# With this many, it is far less than a step of float16.
+_FEWEST_TERMS = 8
+# Samples times this are below 0.01. float16 keeps their digits, and a large sum's factor over it stays finite.
+_SMALL = 2.0**-7
 # The keys on each side of a sequence's end that get a value.
 _NEEDLES = 4
 # Poisoning a larger cache would cost more than the rest of the check.
@@ -69,18 +75,36 @@ def _recipes(work: Workload, samples: Arrays, generator: np.random.Generator) ->
 
 def _float_sums(work: Contraction, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
     """Scaling by a power of two changes no rounding, so the tolerance scales with it."""
-    name, root = work.factors[0], math.sqrt(work.terms)
-    activations = samples[name]
+    (name, weight_name), root = work.factors, math.sqrt(work.terms)
     small_range = any(TYPES[each].overflows_early for each in (work.dtype, work.weight_dtype, work.out_dtype))
     large = _power_of_two(max(1, 400 / root)) if small_range else 2.0**20
-    yield "large sums", {name: _times(activations, large)}, lambda expected: large * work.tolerance(expected / large)
+    factors = {name: large / _SMALL, weight_name: _SMALL} if is_small(work) else {name: large}
+    changes = {each: _times(samples[each], factor) for each, factor in factors.items()}
+    yield "large sums", changes, lambda expected: large * work.tolerance(expected / large)
+    terms, factor = min(work.terms, 3 * _FEW_TERMS // 2), _power_of_two(max(1, 5 / root))
     if work.epilogue.is_curved:
-        factor = _power_of_two(max(1, 5 / root))
-        few = np.zeros_like(activations)
-        kept = _some(generator, few.size, _FEW_TERMS / work.terms)
-        few.flat[kept] = _times(activations.flat[kept], factor)
-        terms = min(work.terms, 3 * _FEW_TERMS // 2)
-        yield "the activation's bend", {name: few}, lambda expected: factor * work.tolerance(expected / factor, terms)
+        few = {name: _thinned(samples[name], factor, _FEW_TERMS / work.terms, generator)}
+        yield "the activation's bend", few, lambda expected: factor * work.tolerance(expected / factor, terms)
+    changes = {each: np.zeros_like(samples[each]) for each in ("bias", "residual") if each in samples}
+    changes[name] = _thinned(samples[name], _SMALL, _FEWEST_TERMS / work.terms, generator)
+    yield "small values", changes, functools.partial(_small_tolerance, work, terms, factor)
+
+
+def _small_tolerance(work: Contraction, terms: int, bend: float, expected: np.ndarray) -> np.ndarray | float:
+    """So few products add almost exactly in any order, which leaves a narrow result half a step to round by."""
+    if not all(each == "add" or operation(each).exact for each in work.epilogue.expression.operations):
+        return bend * work.tolerance(expected / bend, terms)
+    if work.out_dtype not in NARROW_FLOATS:
+        return _SMALL * work.tolerance(expected / _SMALL)
+    rounding = TYPES[work.out_dtype].epsilon / 2 + 4 * TYPES["float32"].epsilon
+    return _SMALL * work.tolerance(np.zeros(()), terms) + rounding * np.abs(expected)
+
+
+def _thinned(array: np.ndarray, factor: float, share: float, generator: np.random.Generator) -> np.ndarray:
+    """Zeros, but for a share of the values, which are scaled."""
+    result, kept = np.zeros_like(array), _some(generator, array.size, share)
+    result.flat[kept] = _times(array.flat[kept], factor)
+    return result
 
 
 def _integer_sums(work: Contraction, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:

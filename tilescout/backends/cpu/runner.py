@@ -17,6 +17,9 @@ class CpuRunner(Runner):
     def _place(self, array: np.ndarray) -> np.ndarray:
         return array.copy()
 
+    def _hand_over(self, array: np.ndarray) -> np.ndarray:
+        return array
+
     def _fetch(self, placed: np.ndarray) -> np.ndarray:
         return placed
 
