@@ -121,7 +121,7 @@ def test_cuda_families_pass_the_checks_edge_cases(text, target):
     cases = list(edge_cases(work, work.sample_inputs()))
     for family, run in each_family(work, target):
         for case in cases:
-            error = abs(run(case.inputs)[case.place].astype(float) - case.expected)
+            error = abs(run(case.inputs)[case.region].astype(float) - case.expected)
             assert (error <= case.tolerance).all(), (family, case.name)
 
 
@@ -143,4 +143,4 @@ def test_a_corners_reference_is_that_part_of_the_whole(text, monkeypatch):
     work = ts.workload(text)
     for case in edge_cases(work, work.sample_inputs()):
         assert 0 < case.expected.size < work.output.size
-        np.testing.assert_allclose(case.expected, work.reference(case.inputs)[case.place], rtol=1e-9, atol=1e-6)
+        np.testing.assert_allclose(case.expected, work.reference(case.inputs)[case.region], rtol=1e-9, atol=1e-6)

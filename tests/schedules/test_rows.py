@@ -87,7 +87,7 @@ def test_the_emulator_passes_the_edge_cases(op, shape, knobs):
     work = ts.workload(f"{op}:{shape}")
     for case in edge_cases(work, work.sample_inputs()):
         actual = emulated_layers.run_layer(work, case.inputs.values(), knobs).reshape(work.output.shape)
-        assert (np.abs(kernels.wide(actual[case.place]) - case.expected) <= case.tolerance).all(), case.name
+        assert (np.abs(kernels.wide(actual[case.region]) - case.expected) <= case.tolerance).all(), case.name
 
 
 @workload_class

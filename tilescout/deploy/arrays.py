@@ -44,7 +44,7 @@ def require_match(operand: Operand, shape: tuple[int, ...], dtype: str) -> None:
 
 
 def dense(array: np.ndarray) -> np.ndarray:
-    """The array itself if compiled code can read it in position, else a copy that it can."""
+    """The array itself if compiled code can read it in place, else a copy that it can."""
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")

@@ -43,7 +43,7 @@ def fresh_gain(result: SearchResult) -> Gain:
     if choice.candidate != best.candidate:
         return logged
     runner = backend_of(target).runner_class()(work, target)
-    # NumPy has no vectorised GELU, and SciPy's erf takes many times longer than the product.
+    # NumPy has no vectorised GELU, and SciPy's erf takes many times longer than the GEMM.
     act = work.act if isinstance(work, Matmul) else "none"
     left_out = act if act != "none" and "erf" in spelt_with(act, ()).operations else None
     with ExitStack() as stack:

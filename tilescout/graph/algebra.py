@@ -100,8 +100,8 @@ def compose(inner: Picks, outer: Picks) -> Picks:
 def strides(source: Shape, picks: Picks, rank: int) -> tuple[int, Shape]:
     """Where a view starts in its dense source, and how far each of its axes moves."""
     offset, steps = 0, [0] * rank
-    for place, (axis, start, step) in enumerate(picks):
-        stride = math.prod(source[place + 1 :])
+    for source_axis, (axis, start, step) in enumerate(picks):
+        stride = math.prod(source[source_axis + 1 :])
         offset += start * stride
         if axis is not None:
             steps[axis] += step * stride

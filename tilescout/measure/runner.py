@@ -132,7 +132,7 @@ class Runner(ABC):
         dtype = numpy_type(output.dtype)
         out = np.full(output.shape, np.iinfo(dtype).max - 5 if dtype.kind in "iu" else np.nan, dtype)
         bound = kernel.bind(**{each.name: self.inputs[each.name] for each in self.work.inputs if each.constant})
-        return functools.partial(bound, *(self._to_device(name) for name in bound.operands), out=self._place(out))
+        return functools.partial(bound, *(self._to_device(name) for name in bound.operands), out=self._upload(out))
 
     def compare(self, actual: np.ndarray, expected: np.ndarray, error_growth: float = 1.0) -> Verdict:
         return _judge(actual, expected, self.work.tolerance(expected), error_growth)
@@ -144,56 +144,56 @@ class Runner(ABC):
         """Later candidates share these inputs, and would take the blame for a change."""
         verdict = self.check_call(call, error_growth)
         for name in (each.name for each in self.work.inputs if not each.constant and each.bytes <= _WATCHED_BYTES):
-            if not guards.same_bits(self._fetch(self._to_device(name)), self.inputs[name]):
+            if not guards.same_bits(self._download(self._to_device(name)), self.inputs[name]):
                 return Verdict(verdict.checked, verdict.error, f"it changed its input {name}")
         return verdict
 
     def _check_fully(self, artifact: Artifact, error_growth: float, earlier: str | None = None) -> Verdict:
-        program, placed = self._load(artifact), dict[int, Any]()
-        actual, problem = self._run_guarded(program, self.inputs, placed)
+        program, uploaded = self._load(artifact), dict[int, Any]()
+        actual, problem = self._run_guarded(program, self.inputs, uploaded)
         verdict = Verdict(earlier) if earlier else self.compare(actual, self.expected, error_growth)
-        problem = problem or verdict.problem or self._damage(self.inputs, placed)
+        problem = problem or verdict.problem or self._damage(self.inputs, uploaded)
         for case in () if problem else self.edge_cases:
-            if problem := self._check_case(program, case, error_growth, dict(placed)):
+            if problem := self._check_case(program, case, error_growth, dict(uploaded)):
                 problem = f"with {case.name}, {problem}"
                 break
         if problem:
             return Verdict(verdict.checked, verdict.error, problem)
         names = ", ".join(dict.fromkeys(case.name for case in self.edge_cases))
-        where = " in the corners" if any(case.place is not ... for case in self.edge_cases) else ""
+        where = " in the corners" if any(case.region is not ... for case in self.edge_cases) else ""
         cases = f", and{where}: {names}" if names else ""
         return Verdict(f"{verdict.checked}; {FULLY_CHECKED}{cases}", verdict.error)
 
-    def _check_case(self, program: Any, case: Case, error_growth: float, placed: dict[int, Any]) -> str | None:
-        actual, problem = self._run_guarded(program, case.inputs, placed, again=True)
-        problem = problem or _judge(actual[case.place], case.expected, case.tolerance, error_growth).problem
+    def _check_case(self, program: Any, case: Case, error_growth: float, uploaded: dict[int, Any]) -> str | None:
+        actual, problem = self._run_guarded(program, case.inputs, uploaded, again=True)
+        problem = problem or _judge(actual[case.region], case.expected, case.tolerance, error_growth).problem
         # Reading large inputs back once, after the samples, is enough.
-        return problem or (self._damage(case.inputs, placed) if is_small(self.work) else None)
+        return problem or (self._damage(case.inputs, uploaded) if is_small(self.work) else None)
 
     def _run_guarded(
-        self, program: Any, inputs: dict[str, np.ndarray], placed: dict[int, Any], again: bool = False
+        self, program: Any, inputs: dict[str, np.ndarray], uploaded: dict[int, Any], again: bool = False
     ) -> tuple[np.ndarray, str | None]:
-        """The output, and any damage around it. `placed` keeps each input's guarded copy, by the array's identity.
+        """The output, and any damage around it. `uploaded` keeps each input's guarded copy, by the array's identity.
 
         With `again` the output starts as a number, which a maximum does not pass over as it may a NaN. And a small
         kernel runs twice, which shows what it has done to its workspace and its laid-out weights.
         """
         output, operands = self.work.output, {}
         for each in self.work.inputs:
-            if (key := id(inputs[each.name])) not in placed:
-                placed[key] = self._hand_over(guards.around_input(each, inputs[each.name]))
-            operands[each.name] = self._inside(each, placed[key])
+            if (key := id(inputs[each.name])) not in uploaded:
+                uploaded[key] = self._hand_over(guards.around_input(each, inputs[each.name]))
+            operands[each.name] = self._inside(each, uploaded[key])
         numbers = again or numpy_type(output.dtype).kind in "iu"
         raw = self._hand_over(guards.around_output(output, guards.LARGE if numbers else guards.NAN))
         call = self._bind(program, operands, self._inside(output, raw))
         for _ in range(2 if again and is_small(self.work) else 1):
             self._complete(call)
-        raw = self._fetch(raw)
+        raw = self._download(raw)
         return guards.contents(output, raw), guards.damage(output, raw)
 
-    def _damage(self, inputs: dict[str, np.ndarray], placed: dict[int, Any]) -> str | None:
+    def _damage(self, inputs: dict[str, np.ndarray], uploaded: dict[int, Any]) -> str | None:
         given = ((each, inputs[each.name]) for each in self.work.inputs)
-        problems = (guards.damage(each, self._fetch(placed[id(array)]), array) for each, array in given)
+        problems = (guards.damage(each, self._download(uploaded[id(array)]), array) for each, array in given)
         return next(filter(None, problems), None)
 
     def _race(self, calls: dict[str, timing.Call]) -> tuple[list[float], float]:
@@ -226,23 +226,23 @@ class Runner(ABC):
     def _to_device(self, name: str) -> Any:
         """One of the sample inputs, where timed kernels read it. It is a copy, since a wrong one may write there."""
         if name not in self._on_device:
-            self._on_device[name] = self._place(self.inputs[name])
+            self._on_device[name] = self._upload(self.inputs[name])
         return self._on_device[name]
 
     def _hand_over(self, array: np.ndarray) -> Any:
         """Put an array that nothing else uses on the device."""
-        return self._place(array)
+        return self._upload(array)
 
     @abstractmethod
-    def _place(self, array: np.ndarray) -> Any:
+    def _upload(self, array: np.ndarray) -> Any:
         """Copy an array to the device."""
 
     @abstractmethod
-    def _fetch(self, placed: Any) -> np.ndarray:
+    def _download(self, uploaded: Any) -> np.ndarray:
         """Read an array back from the device."""
 
     @abstractmethod
-    def _inside(self, operand: Operand, placed: Any) -> Any:
+    def _inside(self, operand: Operand, uploaded: Any) -> Any:
         """A view of the operand between its guard bytes on the device."""
 
     def _to_host(self, result: Any) -> np.ndarray:
@@ -251,7 +251,7 @@ class Runner(ABC):
 
 
 def _judge(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | float, growth: float) -> Verdict:
-    # In place: fresh memory costs more than the arithmetic.
+    # In position: fresh memory costs more than the arithmetic.
     difference = np.array(actual, np.float64)
     np.abs(np.subtract(difference, expected, out=difference), out=difference)
     allowed = tolerance if growth == 1 else growth * tolerance
@@ -261,9 +261,9 @@ def _judge(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | flo
     error = float(difference.max(initial=0))
     if not wrong.any():
         return Verdict(checked, error)
-    place = np.unravel_index(np.argmax(wrong), wrong.shape)
+    position = np.unravel_index(np.argmax(wrong), wrong.shape)
     problem = (
         f"{np.count_nonzero(wrong):,} of {wrong.size:,} elements are wrong: "
-        f"{list(map(int, place))} is {float(actual[place]):.7g}, and should be {expected[place]:.7g}"
+        f"{list(map(int, position))} is {float(actual[position]):.7g}, and should be {expected[position]:.7g}"
     )
     return Verdict(checked, error if np.isfinite(error) else None, problem)

@@ -51,9 +51,9 @@ class Conv2dTranspose(Convolution):
         taps = [te.reduce_axis((0, size), axis) for size, axis in zip(extents, ("ic", "kh", "kw"), strict=True)]
 
         def element(*index: Any) -> Any:
-            image, channel, *place = self._from_layout(index)
+            image, channel, *pixel = self._from_layout(index)
             source = channel // self.group_oc * self.group_ic + taps[0]
-            reach = [place[axis] + self.pad[axis] - taps[axis + 1] * self.dilation[axis] for axis in (0, 1)]
+            reach = [pixel[axis] + self.pad[axis] - taps[axis + 1] * self.dilation[axis] for axis in (0, 1)]
             row, column = (reach[axis] // self.stride[axis] for axis in (0, 1))
             on_grid = [reach[axis] % self.stride[axis] == 0 for axis in (0, 1)]
             value = tirx.if_then_else(

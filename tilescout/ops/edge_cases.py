@@ -41,18 +41,18 @@ class Case:
     name: str
     inputs: Arrays
     # The part of the output that `expected` covers.
-    place: Any
+    region: Any
     expected: np.ndarray
     tolerance: np.ndarray | float
 
 
 def edge_cases(work: Workload, samples: Arrays) -> Iterator[Case]:
     """Variations on the sample inputs. The reference of a large workload covers only the corners of its output."""
-    part, places = corner_of(work)
+    part, regions = corner_of(work)
     for name, changes, tolerance in _recipes(work, samples, np.random.default_rng(1)):
         inputs = samples | changes
-        expected = part.reference({key: array[places.get(key, ...)] for key, array in inputs.items()})
-        yield Case(name, inputs, places.get("out", ...), expected, tolerance(expected))
+        expected = part.reference({key: array[regions.get(key, ...)] for key, array in inputs.items()})
+        yield Case(name, inputs, regions.get("out", ...), expected, tolerance(expected))
 
 
 def _recipes(work: Workload, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
@@ -218,8 +218,8 @@ def _poisoned(work: Attention, samples: Arrays, name: str, kept: np.ndarray) -> 
     """The cache with NaN everywhere but at the tokens that `kept` marks for each sequence."""
     result = np.full_like(samples[name], np.nan)
     blocks, slots = _stored_at(work, samples.get("table"), *np.nonzero(kept))
-    place = work.in_layout(blocks, slice(None), slots, slice(None))
-    result[place] = samples[name][place]
+    region = work.in_layout(blocks, slice(None), slots, slice(None))
+    result[region] = samples[name][region]
     return result
 
 

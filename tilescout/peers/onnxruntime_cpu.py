@@ -15,7 +15,7 @@ from tilescout.peers.onnx_graph import PeerGraph
 @contextmanager
 def prepare(work: Workload, inputs: dict[str, np.ndarray], threads: int) -> Iterator[Call]:
     if (work.dtype, work.out_dtype) not in (("float32", "float32"), ("int8", "int32"), ("uint8", "int32")):
-        raise Unsupported("its CPU kernels are for float32, and for int8 with int32 sums")
+        raise Unsupported("its CPU kernels are for float32, and for int8 with an int32 result")
     graph = PeerGraph(work, inputs)
     options, out = onnxruntime.SessionOptions(), graph.out
     options.intra_op_num_threads, options.log_severity_level = threads, 3

@@ -16,7 +16,7 @@ from tilescout.peers import Unsupported
 from tilescout.peers.onnx_graph import PeerGraph
 
 _TELEMETRY = "openvino_telemetry"
-_PRODUCTS = ("FullyConnected", "MatMul", "Convolution", "Deconvolution")
+_GEMM_LAYERS = ("FullyConnected", "MatMul", "Convolution", "Deconvolution")
 # By default it takes bfloat16 or float16 where the CPU has them, and quantises activations and attention's cache.
 _SETTINGS = {
     "INFERENCE_PRECISION_HINT": "f32",
@@ -73,7 +73,7 @@ def prepare(work: Workload, inputs: dict[str, np.ndarray], threads: int) -> Iter
     if quantised and not _multiplies_bytes(request):
         raise Unsupported("it would multiply these bytes as floats")
     request.set_output_tensor(library().Tensor(out, shared_memory=True))
-    result = _WholeSums(out) if work.out_dtype == "int32" else out
+    result = _IntegerResult(out) if work.out_dtype == "int32" else out
 
     def call() -> Any:
         request.infer(share_outputs=True)
@@ -84,18 +84,18 @@ def prepare(work: Workload, inputs: dict[str, np.ndarray], threads: int) -> Iter
 
 def _multiplies_bytes(request: Any) -> bool:
     layers = (each.get_rt_info() for each in request.get_compiled_model().get_runtime_model().get_ops())
-    products = (each for each in layers if each["layerType"].astype(str) in _PRODUCTS)
-    return all(each["runtimePrecision"].astype(str) in ("u8", "i8") for each in products)
+    gemms = (each for each in layers if each["layerType"].astype(str) in _GEMM_LAYERS)
+    return all(each["runtimePrecision"].astype(str) in ("u8", "i8") for each in gemms)
 
 
-class _WholeSums:
-    """Its int8 kernels write their sums as float32. They are converted when they are checked, which is not timed."""
+class _IntegerResult:
+    """Its int8 kernels write float32. The result is converted when it is checked, which is not timed."""
 
-    def __init__(self, sums: np.ndarray) -> None:
-        self._sums = sums
+    def __init__(self, floats: np.ndarray) -> None:
+        self._floats = floats
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._sums.astype(np.int32).__dlpack__(**options)
+        return self._floats.astype(np.int32).__dlpack__(**options)
 
 
 def _attention(work: Attention) -> Any:

@@ -25,7 +25,7 @@ Prepared = AbstractContextManager[Call]
 
 def cublas(work: Workload, inputs: Inputs, threads: int) -> Prepared:
     _require(isinstance(work, Matmul), f"it has no {work.op}")
-    return on_gpu(work, inputs, _integer_product if work.dtype == "int8" else torch_call)
+    return on_gpu(work, inputs, _int8_gemm if work.dtype == "int8" else torch_call)
 
 
 def cublas_fused(work: Workload, inputs: Inputs, threads: int) -> Prepared:
@@ -101,8 +101,8 @@ def on_gpu(work: Workload, inputs: Inputs, make: Callable[..., Call], attention:
         yield call
 
 
-def _integer_product(work: Matmul, tensors: dict[str, Any]) -> Call:
-    _require(len(tensors) == 2 and work.act == "none" and not work.zero_point, "its int8 product has no epilogue")
+def _int8_gemm(work: Matmul, tensors: dict[str, Any]) -> Call:
+    _require(len(tensors) == 2 and work.act == "none" and not work.zero_point, "its int8 GEMM has no epilogue")
     return functools.partial(torch._int_mm, tensors["a"], tensors["b"].mT if work.trans_b else tensors["b"])
 
 

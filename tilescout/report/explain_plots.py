@@ -50,8 +50,8 @@ def _working_sets(facts: Facts) -> Chart:
     names = list(sets[0]["arrays"])
     for number, name in enumerate(names):
         # Arrays are often of one size, so each has a line of its own.
-        places = [row + 0.2 * (number - (len(names) - 1) / 2) for row in rows]
-        axes.plot([each["arrays"][name] / 1024 for each in sets], places, ls="", label=literal(name), **style(number))
+        heights = [row + 0.2 * (number - (len(names) - 1) / 2) for row in rows]
+        axes.plot([each["arrays"][name] / 1024 for each in sets], heights, ls="", label=literal(name), **style(number))
     for memory in facts["tiling"][1:]:
         axes.axvline(size := memory["capacity"] / 1024, color=GREY, ls="--", lw=1)
         axes.annotate(f" {memory['memory']}", (size, 1), xycoords=("data", "axes fraction"), va="top", fontsize=9)

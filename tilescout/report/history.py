@@ -47,8 +47,8 @@ class History(Displayable):
             return {}
         import xgboost
 
-        places = [_ranks([trial.knobs[name] for trial in trials]) for name in varied]
-        data = xgboost.DMatrix(np.array(places).T, label=np.log([each.score for each in trials]), nthread=1)
+        ranks = [_ranks([trial.knobs[name] for trial in trials]) for name in varied]
+        data = xgboost.DMatrix(np.array(ranks).T, label=np.log([each.score for each in trials]), nthread=1)
         trees = xgboost.train({"max_depth": 3, "eta": 0.1, "nthread": 1, "verbosity": 0}, data, 80)
         effects = np.expm1(np.abs(trees.predict(data, pred_contribs=True)[:, :-1]).mean(axis=0))
         return dict(sorted(zip(varied, effects.tolist(), strict=True), key=lambda pair: -pair[1]))

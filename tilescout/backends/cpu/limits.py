@@ -54,12 +54,12 @@ def arithmetic_probe(target: Cpu, unit: MultiplyAdd = FMA) -> Microbenchmark:
     for task in each_task(writer, tasks, target.threads):
         first = task * ((chains + 1) * lanes)
         factor = writer.let("factor", values.load(first + chains * lanes, lanes))
-        sums = [writer.variable("sum", values.load(first + chain * lanes, lanes)) for chain in range(chains)]
+        accumulators = [writer.variable("sum", values.load(first + chain * lanes, lanes)) for chain in range(chains)]
         for _ in writer.loop("step", _STEPS):
-            for total in sums:
+            for total in accumulators:
                 # Where the product is an instruction of its own, a constant one would be moved out of the loop.
                 total.set(unit.apply(total.value, total.value if unit.temporaries else factor, factor))
-        for chain, total in enumerate(sums):
+        for chain, total in enumerate(accumulators):
             values.store(first + chain * lanes, total.value)
     return Microbenchmark(_call(writer, operand, target), 2 * tasks * _STEPS * chains * lanes * unit.depth)
 
@@ -74,7 +74,7 @@ def bandwidth_probe(target: Cpu, size: int) -> Microbenchmark:
     passes = max(1, _LEAST_BYTES // operand.bytes)
     for task in (task for _ in writer.loop("pass", passes) for task in each_task(writer, tasks, target.threads)):
         starts = [(task * _STREAMS + stream) * (lines * 16) for stream in range(_STREAMS)]
-        sums = {
+        accumulators = {
             (stream, part): writer.variable("sum", splat(0.0, lanes))
             for stream in range(_STREAMS)
             for part in range(0, 16, lanes)
@@ -82,10 +82,11 @@ def bandwidth_probe(target: Cpu, size: int) -> Microbenchmark:
         for line in writer.loop("line", lines):
             for start in starts:
                 writer.evaluate(prefetch(values.address(start + line * 16 + _PREFETCH_FLOATS)))
-            for (stream, part), total in sums.items():
+            for (stream, part), total in accumulators.items():
                 total.set(total.value + values.load(starts[stream] + line * 16 + part, lanes))
         values.store(
-            starts[0], functools.reduce(operator.add, (total.value for total in sums.values())) * splat(0.0, lanes)
+            starts[0],
+            functools.reduce(operator.add, (total.value for total in accumulators.values())) * splat(0.0, lanes),
         )
     return Microbenchmark(_call(writer, operand, target), passes * operand.bytes)
 
@@ -105,7 +106,7 @@ def launch_probe(target: Cpu) -> Microbenchmark:
 @functools.cache
 def dispatch_probe(target: Cpu, inputs: int) -> Microbenchmark:
     """The public call of a kernel that takes this many inputs and does nothing."""
-    *operands, output = (Operand(f"operand{place}", (1,), "float32") for place in range(inputs + 1))
+    *operands, output = (Operand(f"operand{number}", (1,), "float32") for number in range(inputs + 1))
     writer = Writer()
     for operand in (*operands, output):
         writer.parameter(operand)

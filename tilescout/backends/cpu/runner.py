@@ -14,14 +14,14 @@ class CpuRunner(Runner):
         # Loading TVM's runtime takes a second, which must not count against the first candidate's time limit.
         runtime.ffi()
 
-    def _place(self, array: np.ndarray) -> np.ndarray:
+    def _upload(self, array: np.ndarray) -> np.ndarray:
         return array.copy()
 
     def _hand_over(self, array: np.ndarray) -> np.ndarray:
         return array
 
-    def _fetch(self, placed: np.ndarray) -> np.ndarray:
-        return placed
+    def _download(self, uploaded: np.ndarray) -> np.ndarray:
+        return uploaded
 
-    def _inside(self, operand: Operand, placed: np.ndarray) -> np.ndarray:
-        return guards.contents(operand, placed)
+    def _inside(self, operand: Operand, uploaded: np.ndarray) -> np.ndarray:
+        return guards.contents(operand, uploaded)

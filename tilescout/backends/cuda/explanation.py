@@ -63,7 +63,7 @@ def _tiling(facts: dict[str, Any], target: Cuda) -> list[dict[str, Any]]:
     levels = [
         (
             "registers",
-            f"one of {threads} threads' sums and fragments{spills}",
+            f"one of {threads} threads' accumulators and fragments{spills}",
             4 * facts["registers"],
             4 * MOST_REGISTERS,
         ),

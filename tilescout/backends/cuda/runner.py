@@ -52,9 +52,9 @@ class CudaRunner(Runner):
         result = np.empty(work.output.shape)
 
         def compute(share: Subproblem) -> None:
-            part, places = share
-            inputs = {name: array[places.get(name, ...)] for name, array in self.inputs.items()}
-            result[places["out"]] = part.reference(inputs)
+            part, regions = share
+            inputs = {name: array[regions.get(name, ...)] for name, array in self.inputs.items()}
+            result[regions["out"]] = part.reference(inputs)
 
         with threadpool_limits(1):
             _in_threads(compute, _heads(work) if isinstance(work, Attention) else _leading_shares(work))
@@ -120,17 +120,17 @@ class CudaRunner(Runner):
             clock.wait_at_most(_HANG_SECONDS + self.work.flops / _SLOWEST_RATE)
         return result
 
-    def _place(self, array: np.ndarray) -> DeviceArray:
+    def _upload(self, array: np.ndarray) -> DeviceArray:
         return DeviceArray.from_numpy(array)
 
-    def _inside(self, operand: Operand, placed: DeviceArray) -> DeviceArray:
-        # A copy frees nothing: `placed` owns the memory, and outlives it.
-        window = copy.copy(placed.memory)
+    def _inside(self, operand: Operand, uploaded: DeviceArray) -> DeviceArray:
+        # A copy frees nothing: `uploaded` owns the memory, and outlives it.
+        window = copy.copy(uploaded.memory)
         window.address, window.size = window.address + guards.guard_bytes(operand), operand.bytes
         return DeviceArray(window, operand.shape, operand.dtype)
 
-    def _fetch(self, placed: DeviceArray) -> np.ndarray:
-        return placed.numpy()
+    def _download(self, uploaded: DeviceArray) -> np.ndarray:
+        return uploaded.numpy()
 
     def _to_host(self, result: Any) -> np.ndarray:
         return super()._to_host(result.cpu().contiguous()) if device_arrays.is_torch(result) else result.numpy()

@@ -21,7 +21,7 @@ _SMALLEST, _LARGEST = 1e-6, 1e15
 
 @dataclass(frozen=True)
 class Unit:
-    """One call adds an m by k tile times a k by n tile to an m by n tile of sums."""
+    """One call adds an m by k tile times a k by n tile to an m by n accumulator tile."""
 
     dtype: str
     m: int

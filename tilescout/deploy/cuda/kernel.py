@@ -23,7 +23,7 @@ _ALIGNMENT = 16
 
 
 class CudaKernel(Kernel):
-    """Tensors on a GPU are used in position, on their library's current stream. NumPy arrays are copied there and back.
+    """Tensors on a GPU are used in place, on their library's current stream. NumPy arrays are copied there and back.
 
     Nothing touches a GPU before the first call, so a machine without one can bind constants and export.
     """

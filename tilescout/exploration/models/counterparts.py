@@ -21,8 +21,8 @@ def float_counterparts(file: OnnxFile) -> dict[str, tuple[str, float, float]]:
     for node in file.proto.graph.node:
         for name in node.output:
             counterparts[name] = (_original(name), 1.0, 0.0)
-        if (place := _SCALE_INPUT.get(node.op_type)) is not None:
-            factors = [file.array(weights[name]) for name in node.input[place : place + 2] if name in weights]
+        if (number := _SCALE_INPUT.get(node.op_type)) is not None:
+            factors = [file.array(weights[name]) for name in node.input[number : number + 2] if name in weights]
             if factors and all(each.size == 1 for each in factors):
                 source = node.input[0] if node.op_type == "QuantizeLinear" else node.output[0]
                 scale, zero, *_ = (*(float(each.item()) for each in factors), 0.0)

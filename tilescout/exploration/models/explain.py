@@ -104,8 +104,8 @@ def _layer_seconds(model: Model, inputs: dict[str, Any]) -> list[float]:
     samples: list[list[float]] = [[] for _ in calls]
     deadline = time.perf_counter() + _SECONDS
     for number in range(_MOST_PASSES):
-        for place in plan.inputs:
-            executor.write(place, inputs[place.name])
+        for slot in plan.inputs:
+            executor.write(slot, inputs[slot.name])
         for call, times in zip(calls, samples, strict=True):
             start = time.perf_counter()
             call()

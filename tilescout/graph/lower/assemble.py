@@ -76,7 +76,7 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
     constants: dict[str, np.ndarray] = {}
     libraries: dict[bytes, str] = {}
 
-    def place(tensor: Tensor, label: str, form: Any = None) -> TensorSlot:
+    def slot(tensor: Tensor, label: str, form: Any = None) -> TensorSlot:
         if (stored := tensor.storage) not in memories:
             memories[stored] = f"weight{len(constants)}"
             constants[memories[stored]] = _aligned(stored.data)
@@ -88,7 +88,7 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
             libraries[code.library] = f"library{len(libraries)}"
             constants[libraries[code.library]] = np.frombuffer(code.library, np.uint8)
         pairs = zip((*call.reads, *call.writes), code.operands, strict=True)
-        return Step(libraries[code.library], code.function, tuple(place(x, o.name, o) for x, o in pairs), code.about)
+        return Step(libraries[code.library], code.function, tuple(slot(x, o.name, o) for x, o in pairs), code.about)
 
     plan = ExecutionPlan(
         name,
@@ -96,9 +96,9 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
         target.kind,
         target.threads,
         buffers,
-        tuple(place(tensor, label) for label, tensor in graph.inputs.items()),
-        tuple(place(tensor, label) for label, tensor in graph.outputs.items()),
-        tuple((place(guard.indices, guard.node), guard.extent) for guard in graph.guards),
+        tuple(slot(tensor, label) for label, tensor in graph.inputs.items()),
+        tuple(slot(tensor, label) for label, tensor in graph.outputs.items()),
+        tuple((slot(guard.indices, guard.node), guard.extent) for guard in graph.guards),
         tuple(map(step, calls.setup)),
         tuple(map(step, calls.steps)),
     )

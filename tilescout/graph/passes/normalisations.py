@@ -18,8 +18,8 @@ from tilescout.ops.normalisations import LayerNorm, RmsNorm, Softmax
 def spelt_norm(tensor: Tensor) -> Tensor | None:
     """y / sqrt(mean(y * y) + epsilon) over the last axes. It is a LayerNorm of x if y is x - mean(x)."""
     for y, radicand in _over_roots(tensor):
-        sums = [(each, epsilon.scalar) for each, epsilon in operand_orders(radicand, "add")]
-        for variance, epsilon in [*sums, (radicand, 0.0)]:
+        with_epsilon = [(each, epsilon.scalar) for each, epsilon in operand_orders(radicand, "add")]
+        for variance, epsilon in [*with_epsilon, (radicand, 0.0)]:
             square, axis = _reduced(variance, "mean")
             if epsilon is None or square is None or square.op != "multiply" or square.shape != tensor.shape:
                 continue

@@ -42,10 +42,10 @@ def connect(address: str, target: str | Target, threads: int | None) -> tuple[Me
     asked = backends.resolve(target, threads)
     if not isinstance(asked, Cpu):
         raise TargetError(f"A board is measured through its CPU, and the target is {asked}. Use a cpu target.")
-    place = reach(address, "rpc", _HOW_TO_START)
+    server = reach(address, "rpc", _HOW_TO_START)
     choices = [each for each in INSTRUCTION_SETS.values() if asked.name == "cpu" or each is asked.instructions]
     architectures = sorted({each.architecture for each in choices}, key=lambda name: name != host.architecture())
-    session = _BoardSession.open(place, architectures)
+    session = _BoardSession.open(server, architectures)
     fits = [
         each for each in choices if each.architecture == session.architecture and session.features >= {*each.features}
     ]
@@ -54,8 +54,8 @@ def connect(address: str, target: str | Target, threads: int | None) -> tuple[Me
     count = asked.threads if threads or isinstance(target, Target) else session.threads
     if count > session.threads:
         raise TargetError(f"The board at {address} gives {session.threads} threads, not {count}. Ask for fewer.")
-    machine = board.resolve(f"{fits[0].name}@{asked.name.partition('@')[2] or place[0]}", count)
-    return LocalMeasurer(machine, make_runner=functools.partial(BoardRunner, place), machine=address), machine
+    machine = board.resolve(f"{fits[0].name}@{asked.name.partition('@')[2] or server[0]}", count)
+    return LocalMeasurer(machine, make_runner=functools.partial(BoardRunner, server), machine=address), machine
 
 
 class _BoardSession:
@@ -146,7 +146,7 @@ class BoardRunner(Runner):
         self._session = self._open()
         self._session.remote.get_function("runtime.config_threadpool")(1, target.threads)
         self._device = self._session.remote.cpu()
-        self._on_device = {name: self._place(array) for name, array in self.inputs.items()}
+        self._on_device = {name: self._upload(array) for name, array in self.inputs.items()}
 
     def measure(self, artifact: Artifact, error_growth: float = 1.0, leader: Leader | None = None) -> Measurement:
         try:
@@ -162,7 +162,7 @@ class BoardRunner(Runner):
         if artifact.library not in self._loaded:
             dtype = numpy_type(artifact.output.dtype)
             sentinel = np.iinfo(dtype).max - 5 if dtype.kind in "iu" else np.nan
-            out = self._place(np.full(artifact.output.shape, sentinel, dtype))
+            out = self._upload(np.full(artifact.output.shape, sentinel, dtype))
             module, _ = program = self._load(artifact)
             arguments = [*self._laid_out(program, self._on_device), out]
             self._loaded[artifact.library] = _RemoteCall(module, self._device, arguments)
@@ -177,17 +177,17 @@ class BoardRunner(Runner):
     def _laid_out(self, program: _Program, operands: dict[str, Any]) -> list[Any]:
         (module, prepared), arguments = program, dict(operands)
         for form in prepared:
-            arguments[form.name] = self._place(np.zeros(form.shape, numpy_type(form.dtype)))
+            arguments[form.name] = self._upload(np.zeros(form.shape, numpy_type(form.dtype)))
             self._session.call(module, f"prepare_{form.name}", operands[form.name], arguments[form.name])
         return list(arguments.values())
 
-    def _inside(self, operand: Operand, placed: Any) -> Any:
-        return placed._create_view(operand.shape, operand.dtype, guards.guard_bytes(operand))
+    def _inside(self, operand: Operand, uploaded: Any) -> Any:
+        return uploaded._create_view(operand.shape, operand.dtype, guards.guard_bytes(operand))
 
-    def _fetch(self, placed: Any) -> np.ndarray:
-        return placed.numpy()
+    def _download(self, uploaded: Any) -> np.ndarray:
+        return uploaded.numpy()
 
-    def _place(self, array: np.ndarray) -> Any:
+    def _upload(self, array: np.ndarray) -> Any:
         import tvm
 
         return tvm.runtime.tensor(array, self._device)

@@ -82,14 +82,14 @@ def _timed(row: tables.Row, target: Npu) -> Measured:
     machine = dataclasses.replace(target, **setup)
     shape = _shape(cells)
     work = Matmul.create({"m": shape.m, "n": shape.n, "k": shape.k, "dtype": unit.dtype})
-    places = {column: _choice(cells, column, ["dram", "l1"], "dram") for column in _STORAGE}
+    memories = {column: _choice(cells, column, ["dram", "l1"], "dram") for column in _STORAGE}
 
     if any(column in cells for column in _BLOCKS):
         plan = _given_plan(cells, machine, unit, shape)
     else:
-        held = tuple((knob, places[column]) for column, (_, knob) in _STORAGE.items())
+        held = tuple((knob, memories[column]) for column, (_, knob) in _STORAGE.items())
         [plan] = Blocked().plans(work, machine, Blocked().guess(work, machine, held))
-    resident = [operand for column, (operand, _) in _STORAGE.items() if places[column] == "l1"]
+    resident = [operand for column, (operand, _) in _STORAGE.items() if memories[column] == "l1"]
     schedule = Blocked().write_plan(work, plan, resident, bfp_out=unit.dtype in BLOCK_FLOATS)
     return Measured(row.line, work, read(schedule.mod["main"], work, machine), setup, _value(cells, "time_ns"), False)
 

@@ -79,7 +79,7 @@ def _taps_inside(window: Window, out_size: Shape, padding_counts: bool) -> Tenso
     counts = filled((), 1, "float32")
     for axis, size in enumerate(window.size):
         taps = np.arange(window.kernel[axis]) * window.dilation[axis] - window.before[axis]
-        places = np.arange(out_size[axis])[:, None] * window.stride[axis] + taps
-        inside = places < size + window.after[axis] if padding_counts else (places >= 0) & (places < size)
+        pixels = np.arange(out_size[axis])[:, None] * window.stride[axis] + taps
+        inside = pixels < size + window.after[axis] if padding_counts else (pixels >= 0) & (pixels < size)
         counts = constant(np.multiply.outer(counts.data, inside.sum(axis=1)), "float32")
     return reshape(counts, (*counts.shape, 1))

@@ -45,8 +45,8 @@ def _norm(x: Tensor, axes: Axes, order: float = 2) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
-    peak = reduce("max", x := _floats(x), axes)
-    shift = apply("where", apply("less", apply("abs", peak), math.inf), peak, 0)
+    row_max = reduce("max", x := _floats(x), axes)
+    shift = apply("where", apply("less", apply("abs", row_max), math.inf), row_max, 0)
     return apply("add", apply("log", reduce("sum", apply("exp", apply("subtract", x, shift)), axes)), shift)
 
 
@@ -81,19 +81,19 @@ def _global_lp_pool(node: Node) -> Tensor:
 @converts("ArgMax", "ArgMin")
 def _arg_extreme(node: Node) -> Tensor:
     axis = axis_of(node.get("axis", 0), node[0].rank)
-    place = _place_of(node.op[3:].lower(), node[0], axis, node.get("select_last_index"))
-    return _kept(node, cast(place, "int64"), [axis])
+    index = _index_of(node.op[3:].lower(), node[0], axis, node.get("select_last_index"))
+    return _kept(node, cast(index, "int64"), [axis])
 
 
-def _place_of(kind: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
+def _index_of(kind: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
     """Where the max or the min is. A NaN counts as either."""
     if not x.shape[axis]:
         raise ValueError(f"an empty axis has no {kind}imum")
     x = widened(x)
     found = apply("equal", x, reduce(kind, x, [axis]))
     found = apply("or", found, is_nan(x)) if is_float(x.dtype) else found
-    places = apply("where", found, algebra.positions(x.shape, axis, "int32"), 0 if last else x.shape[axis])
-    return reduce("max" if last else "min", places, [axis])
+    indices = apply("where", found, algebra.positions(x.shape, axis, "int32"), 0 if last else x.shape[axis])
+    return reduce("max" if last else "min", indices, [axis])
 
 
 def _kept(node: Node, result: Tensor, axes: Axes) -> Tensor:
@@ -116,18 +116,18 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    """The peak's own weight of 1 stays out of the sum, which would otherwise round the small weights away."""
+    """The maximum's own weight of 1 stays out of the sum, which would otherwise round the small weights away."""
     x = widened(x)
-    peak = reduce("max", x, [axis])
-    below = apply("subtract", x, peak)
-    at_peak = cast(apply("equal", below, 0), x.dtype)
-    rest = reduce("sum", apply("subtract", apply("exp", below), at_peak), [axis])
-    ties = apply("subtract", reduce("sum", at_peak, [axis]), 1)
+    row_max = reduce("max", x, [axis])
+    below = apply("subtract", x, row_max)
+    at_max = cast(apply("equal", below, 0), x.dtype)
+    rest = reduce("sum", apply("subtract", apply("exp", below), at_max), [axis])
+    ties = apply("subtract", reduce("sum", at_max, [axis]), 1)
     return apply("subtract", below, apply("log1p", apply("add", rest, ties)))
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    return apply("equal", algebra.positions(x.shape, axis, "int32"), _place_of("max", x, axis))
+    return apply("equal", algebra.positions(x.shape, axis, "int32"), _index_of("max", x, axis))
 
 
 _ALONG_AN_AXIS = {"Softmax": _softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}
