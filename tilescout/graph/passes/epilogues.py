@@ -9,7 +9,7 @@ from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.kernels import operands_of, revised
 from tilescout.graph.passes import normalisations
 from tilescout.graph.tensor import Tensor, constant, filled
-from tilescout.ir.dtypes import BYTES, FLOATS
+from tilescout.ir.dtypes import BYTES, FLOATS, TYPES
 from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ops import Conv2d, Matmul
 from tilescout.ops.contraction import Contraction
@@ -19,6 +19,12 @@ from tilescout.ops.normalisations import Normalisation
 _WHOLE_ENOUGH = 0.05
 # Rounding it may move the result by this share of the result's step.
 _HARMLESS_SHIFT = 1e-3
+# Adding a larger constant rounds away digits that count, which a model may do on purpose. So it keeps its place.
+_LARGEST_MOVED_BIAS = 1024
+# The same holds for a bias that the next one cancels to this share of its size.
+_CANCELLED = 2.0**-8
+# Weights that are all smaller than this are about to underflow.
+_SMALLEST_SCALED = 2.0**-100
 
 
 def absorbed(tensor: Tensor, side: int) -> Tensor | None:
@@ -87,10 +93,18 @@ def _by_channel(tensor: Tensor, producer: Tensor) -> Tensor | None:
     return algebra.broadcast(reshape(tensor, (tensor.size,)), producer.shape[-1:])
 
 
-def _biased(producer: Tensor, op: str, vector: Tensor) -> Tensor:
+def _biased(producer: Tensor, op: str, vector: Tensor) -> Tensor | None:
+    work = producer["work"]
     bias = operands_of(producer).get("bias", filled(vector.shape, 0, vector.dtype))
-    plain = op == "add" and not producer["work"].bias
-    return revised(producer, {"bias": True}, bias=vector if plain else apply(op, bias, vector))
+    total = vector if op == "add" and not work.bias else apply(op, bias, vector)
+    if vector.dtype in FLOATS and (work.bias or work.residual):
+        # The additions would change their order.
+        limit = min(_LARGEST_MOVED_BIAS, 1 / (8 * TYPES[vector.dtype].epsilon))
+        if any(each.known and _largest(each) > limit for each in (bias, vector)):
+            return None
+        if _largest(total) < _CANCELLED * _largest(bias) if total.known else op == "subtract" and not bias.known:
+            return None
+    return revised(producer, {"bias": True}, bias=total)
 
 
 def _scaled(producer: Tensor, vector: Tensor) -> Tensor | None:
@@ -111,9 +125,15 @@ def _scaled(producer: Tensor, vector: Tensor) -> Tensor | None:
             operands[name] = reshape(weight, (work.groups, work.group_ic, work.group_oc, *work.kernel))
             factor = reshape(vector, (work.groups, 1, work.group_oc, 1, 1))
     changed = {name: apply("multiply", operands[name], factor)}
+    if changed[name].known and _largest(changed[name]) < _SMALLEST_SCALED:
+        return None
     if work.bias:
         changed["bias"] = apply("multiply", operands["bias"], vector)
     return revised(producer, {}, **changed) if all(map(_finite, changed.values())) else None
+
+
+def _largest(tensor: Tensor) -> float:
+    return max(float(tensor.data.max(initial=0)), -float(tensor.data.min(initial=0)))
 
 
 def _finite(tensor: Tensor) -> bool:
