@@ -218,3 +218,21 @@ def test_a_threshold_after_a_resize_is_not_taken_for_its_rounding(monkeypatch):
     spoil(monkeypatch, "Greater", lambda y: apply("not", y))
     with pytest.raises(ts.BuildError, match="the Greater node y is wrong"):
         ts.compile(proto)
+
+
+@pytest.mark.parametrize(
+    ("last", "dtype", "change"),
+    [
+        ("Greater(wide, level)", "bool", lambda y: apply("not", y)),
+        ("Max(wide, level)", "uint8", lambda y: apply("maximum", y, 101)),
+        ("Cast<to=1>(wide)", "float", lambda y: apply("add", y, 1)),
+    ],
+)
+def test_a_resize_of_integers_excuses_only_its_own_rounding(last, dtype, change, monkeypatch):
+    body = f'wide = Resize<mode="linear">(x, , scales) y = {last}'
+    signature = f"(uint8[8, 14] x) => ({dtype}[16, 42] y)"
+    proto = model(signature, body, scales=np.float32([2, 3]), level=np.uint8(100))
+    assert ts.compile(proto).checked.startswith("every layer")
+    spoil(monkeypatch, last.split("(")[0].split("<")[0], change)
+    with pytest.raises(ts.BuildError, match="node y is wrong"):
+        ts.compile(proto)

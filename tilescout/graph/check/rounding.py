@@ -39,6 +39,8 @@ class _Precision(NamedTuple):
 _PRECISIONS = {name: _Precision(*each.precision) for name, each in TYPES.items() if each.precision}
 _CHUNK = 1 << 20
 _TRIALS = 4
+# The references compute a pixel's coordinates in float32, which moves an interpolated byte by less than this.
+_NEAR_TIE = 0.2
 # A few trials see only part of what rounding can do.
 _MARGIN = 8
 # From here on a value is usually a mask's fill, which says nothing of the size of its neighbours.
@@ -69,7 +71,11 @@ class Comparator:
         if not wrong.any() or self._only_ties(error):
             return np.zeros((), bool)
         with contextlib.suppress(NoReference):
-            wrong = self._beyond_sensitivity(wrong, error, allowed)
+            if any(map(self._resizes_integers, self.segment.nodes)):
+                for shift in (0, _NEAR_TIE, -_NEAR_TIE):
+                    wrong = wrong & (_distance(actual, self.segment.rerun(self._rounding_run(shift))) > allowed)
+            if wrong.any():
+                wrong = self._beyond_sensitivity(wrong, error, allowed)
         # ONNX Runtime has faults and long float32 sums of its own.
         with contextlib.suppress(NoReference):
             if wrong.any() and (second := self.segment.rerun(self.reference.run_precisely)).shape == actual.shape:
@@ -94,11 +100,25 @@ class Comparator:
         """A quantiser's results are one step apart wherever a value lies halfway."""
         if is_float(self.segment.values[self.segment.name]) or error.max() > 1:
             return False
-        # ONNX Runtime truncates an interpolated integer, and ONNX's evaluator rounds it.
-        resized = (self.segment.values[node.output[0]] for node in self.segment.nodes if interpolates(node))
-        if not all(map(is_float, resized)):
-            return True
         return any(map(_quantises, self.segment.nodes)) and bool(np.count_nonzero(error) <= error.size // 200)
+
+    def _resizes_integers(self, node: Any) -> bool:
+        return interpolates(node) and not is_float(self.segment.values[node.output[0]])
+
+    def _rounding_run(self, shift: float) -> Run:
+        """ONNX Runtime truncates an interpolated integer. This rounds it, after a shift that decides the ties."""
+
+        def run(node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
+            if not self._resizes_integers(node):
+                return self.reference.run(node, given)
+            image = given[node.input[0]]
+            floats, limits = {**given, node.input[0]: image.astype(np.float32)}, np.iinfo(image.dtype)
+            return {
+                name: np.rint(x.astype(np.float64) + shift).clip(limits.min, limits.max).astype(image.dtype)
+                for name, x in self.reference.run(node, floats).items()
+            }
+
+        return run
 
     def _beyond_sensitivity(self, wrong: np.ndarray, error: np.ndarray, allowed: np.ndarray) -> np.ndarray:
         expected, spread = self.segment.values[self.segment.name], np.zeros(error.shape)
