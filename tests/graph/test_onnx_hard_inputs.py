@@ -8,7 +8,7 @@ import pytest
 from onnx_models import agrees, model, normal, random, reference, workloads
 from onnx_models import setup_function as setup_function
 from scipy import special
-from single_nodes import PLACES, Case, assert_cases, model_of, run
+from single_nodes import PLACES, Case, assert_cases, model_of, run, type_of
 
 import tilescout as ts
 from tilescout.graph.onnx.converters import relax
@@ -326,3 +326,95 @@ def test_an_invalid_node_is_refused_with_the_reason(case, reason):
 def test_a_long_sum_in_a_convolution_of_volumes():
     flat = np.full((1, 64, 16, 16, 16), 10.1, f32)
     assert_cases([Case("Conv", [flat, np.ones_like(flat)], np.full((1,) * 5, 10.1 * flat.size, f32))])
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_means_and_norms_whose_sums_overflow(place):
+    big = 2**62
+    rows = np.int64([[big + 1, big + 2, big + 4], [-big, -big, -big - 2], [6, -1, -1], [-6, 1, 1], [2**63 - 1] * 3])
+    cases = [
+        Case("ReduceMean", [np.full(300, 3e38, f32)], f32([3e38])),
+        Case("ReduceMean", [np.full(3, 1.7e308)], np.float64([1.7e308])),
+        Case("GlobalAveragePool", [np.full((1, 2, 3, 3), -3e38, f32)], np.full((1, 2, 1, 1), -3e38, f32)),
+        Case("ReduceMean", [rows, [1]], np.int64([big + 2, -big, 1, -1, 2**63 - 1]), {"keepdims": 0}),
+        Case("ReduceMean", [np.uint64([2**64 - 1, 2**64 - 4])], np.uint64([2**64 - 3])),
+        # Means of means would round twice.
+        Case("ReduceMean", [np.int32([[[0, 1]], [[1, 2]]]), [0, 2]], np.int32([[[1]]])),
+        Case("LpPool", [f32([[[3e20, 4e20, 0]]])], f32([[[5e20, 4e20]]]), {"kernel_shape": [2]}),
+        Case("LpPool", [f32([[[3e-30, 4e-30]]])], f32([[[5e-30]]]), {"kernel_shape": [2]}),
+    ]
+    assert_cases(cases, place)
+
+
+def test_a_scatter_adds_many_updates_to_one_element():
+    zeros, places, updates = np.zeros(2, f32), np.zeros(100_000, np.int64), np.full(100_000, 0.1, f32)
+    given = {"ScatterElements": places, "ScatterND": places[:, None]}
+    assert_cases([Case(op, [zeros, at, updates], f32([1e4, 0]), {"reduction": "add"}) for op, at in given.items()])
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_cast_to_a_half_rounds_once(place):
+    cases = []
+    for name, step, least in (("float16", 2.0**-10, 2.0**-24), ("bfloat16", 2.0**-7, 2.0**-133)):
+        ties = [1 + step / 2, 1 + 1.5 * step, least / 2]
+        below, above = [1, 1 + step, 0], [1 + step, 1 + 2 * step, least]
+        x = np.outer([1 + 2.0**-45, 1 - 2.0**-45, -1 - 2.0**-30, 1], ties)
+        expected = np.array([above, below, np.negative(above), [1, 1 + 2 * step, 0]]).astype(type_of(name))
+        cases.append(Case("Cast", [x], expected, {"to": getattr(onnx.TensorProto, name.upper())}))
+    integers, rounded = np.int32([2**30 + 2**22 + 1, 2**30 + 2**22]), f32([2**30 + 2**23, 2**30])
+    cases.append(Case("Cast", [integers], rounded.astype(type_of("bfloat16")), {"to": onnx.TensorProto.BFLOAT16}))
+    for case, actual in zip(cases, run(cases, place), strict=True):
+        np.testing.assert_array_equal(actual.astype(float), case.expected.astype(float))
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 9])
+def test_local_response_normalization_of_any_size(size):
+    x = 30 * normal(2, 6, 3)
+    sums = [np.square(x[:, max(0, at - (size - 1) // 2) : at + size // 2 + 1]).sum(1) for at in range(6)]
+    assert_cases([Case("LRN", [x], x / (1 + f32(1e-4 / size) * np.stack(sums, 1)) ** f32(0.75), {"size": size})])
+
+
+def test_grids_with_an_axis_of_one():
+    grid, reflecting = 2 * normal(1, 3, 4, 2), {"padding_mode": "reflection", "align_corners": 1}
+    cases = [
+        Case("AffineGrid", [normal(1, 2, 3), [1, 1, 3, 4]], None, {"align_corners": 1}),
+        Case("AffineGrid", [normal(2, 2, 3), [2, 1, 1, 4]]),
+        Case("AffineGrid", [normal(1, 3, 4), [1, 1, 2, 1, 3]]),
+    ]
+    image = normal(1, 2, 1, 5)
+    [doubled] = as_onnx_runtime([Case("GridSample", [image.repeat(3, 2), grid], None, reflecting)])
+    assert_cases([*as_onnx_runtime(cases), Case("GridSample", [image, grid], doubled.expected, reflecting, 1e-5)])
+    with pytest.raises(ts.ModelError, match="an axis of one pixel"):
+        run([Case("AffineGrid", [normal(2, 2, 3), [2, 1, 1, 4]], None, {"align_corners": 1})])
+
+
+def test_pad_and_tile_of_the_first_opset():
+    x = normal(2, 3)
+    pad = Case("Pad", [x], np.pad(x, ((0, 2), (1, 0)), constant_values=5), {"paddings": [0, 1, 2, 0], "value": 5.0})
+    assert_cases([pad, Case("Tile", [x, [f32(2)], [f32(1)]], np.tile(x, (1, 2)))], opset=1)
+
+
+def test_an_empty_list_of_axes_squeezes_nothing():
+    proto = model("(float[1, 3, 1] x) => (float[] y)", "y = Squeeze(x, axes)", axes=np.int64([]))
+    assert ts.compile(proto)(normal(1, 3, 1))["y"].shape == (1, 3, 1)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "s = Add(p, c) y = Sub(s, c)",
+        "r = Add(p, b) s = Add(r, c) y = Sub(s, c)",
+        "r = Add(p, x) s = Add(r, c) y = Sub(s, c)",
+        "s = Add(p, given) y = Sub(s, given)",
+    ],
+)
+def test_a_large_constant_that_is_added_and_taken_away_rounds(steps):
+    c, x, w, b = f32(1.5 * 2**23), np.rint(8 * normal(5, 8)) / 8, np.rint(8 * normal(8, 8)) / 8, np.full(8, 0.375, f32)
+    proto = model("(float[5, 8] x, float given) => (float[5, 8] y)", f"p = MatMul(x, w) {steps}", w=w, b=b, c=c)
+    inputs = {"x": x, "given": np.array(c)}
+    np.testing.assert_array_equal(ts.compile(proto)(**inputs)["y"], reference(proto, inputs)["y"])
+
+
+def test_a_scale_that_would_underflow_the_weights_stays_apart():
+    body, w = "p = MatMul(x, w) y = Mul(p, scale)", f32(1e-25) * normal(8, 8)
+    agrees(model("(float[5, 8] x) => (float[5, 8] y)", body, w=w, scale=1e-25), {"x": f32(1e30) * normal(5, 8)})

@@ -11,18 +11,22 @@ from typing import Any
 import numpy as np
 
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
-from tilescout.ir.dtypes import TYPES, is_float, numpy_type
+from tilescout.ir.dtypes import TYPES, converted, is_float
 from tilescout.ir.elementwise import operation, result_type
 
 # For each axis of a view's source: the axis of the view that walks it (None to stay put), the start and the step.
 Picks = tuple[tuple[int | None, int, int], ...]
 
 
-_divide = operation("divide").numpy
+def _mean(x: np.ndarray, axes: Shape) -> np.ndarray:
+    count = math.prod(x.shape[axis] for axis in axes)
+    return _wide(x).sum(axes) / count if x.dtype != np.float64 or not count else (x / count).sum(axes)
+
+
 # What each reduction means, for the types that `reduce` takes. schedules/reduction.py writes the same ones as code.
 REDUCTIONS: dict[str, Callable[[np.ndarray, Shape], Any]] = {
     "sum": lambda x, axes: _wide(x).sum(axes),
-    "mean": lambda x, axes: _divide(_wide(x).sum(axes), np.array(math.prod(x.shape[at] for at in axes), x.dtype)),
+    "mean": _mean,
     "norm": lambda x, axes: np.sqrt(np.square(_wide(x)).sum(axes)),
     "prod": lambda x, axes: x.prod(axes),
     "max": lambda x, axes: x.max(axes, initial=TYPES[x.dtype.name].limits[0]),
@@ -53,7 +57,7 @@ def fold(tensor: Tensor) -> Tensor:
         return tensor
     with np.errstate(all="ignore"):
         values = operation(tensor.op).numpy(*(each.data for each in tensor.inputs))
-        return constant(np.asarray(values).astype(numpy_type(tensor.dtype), copy=False))
+        return constant(converted(np.asarray(values), tensor.dtype))
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -113,6 +114,8 @@ NARROW_FLOATS = tuple(name for name in FLOATS if TYPES[name].working != name)
 HALVES = tuple(name for name in FLOATS if TYPES[name].bits == 16)
 # Formats in which an NPU moves and multiplies floats. No array has one as its type.
 BLOCK_FLOATS = tuple(name for name, each in TYPES.items() if each.block)
+# The bits of a float64 below the twelve that decide how it rounds to a half. float32 holds the others exactly.
+BELOW_HALVES = 2**40 - 1
 LOWEST_FLOAT32 = float(np.finfo(np.float32).min)
 
 
@@ -127,6 +130,28 @@ def numpy_type(name: str) -> np.dtype:
 
         return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
+
+
+def rounds_twice(source: str, narrow: str) -> bool:
+    """Whether a cast through float32 could land on a tie of the narrow float that the value itself is beside."""
+    if narrow not in NARROW_FLOATS:
+        return False
+    # An integer that float32 rounds is past the range of float16.
+    long_integer = is_integer(source) and source.endswith(("32", "64"))
+    return source == "float64" or (long_integer and not TYPES[narrow].overflows_early)
+
+
+def rounded_to_odd(bits: Any, dropped: Any, kept: Any) -> Any:
+    """A float's bits without the mask `dropped`, and with the lowest of `kept` set if that lost anything."""
+    return (bits | ((bits & dropped) + dropped)) & kept
+
+
+def converted(values: np.ndarray, name: str) -> np.ndarray:
+    """`astype`, with one rounding."""
+    if rounds_twice(values.dtype.name, name):
+        bits = values.astype(np.float64).view(np.int64)
+        values = np.asarray(rounded_to_odd(bits, BELOW_HALVES, ~BELOW_HALVES)).view(np.float64)
+    return values.astype(numpy_type(name), copy=False)
 
 
 def is_extension(name: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from tilescout.ir import vectors
-from tilescout.ir.dtypes import NARROW_FLOATS, is_float, working_type
+from tilescout.ir.dtypes import BELOW_HALVES, NARROW_FLOATS, is_float, rounded_to_odd, rounds_twice, working_type
 from tilescout.ir.elementwise import operation
 from tilescout.ir.expression import Apply, Constant, Expression, Load
 
@@ -141,6 +141,10 @@ class Emitter:
     def _cast(self, value: Value, dtype: str) -> Value:
         if dtype == "bool":
             return tirx.Not(self.equal(value, 0))
+        if rounds_twice(self.type_of(value), dtype):
+            bits = self.let("bits", self.bits_as(self.convert(value, "float64"), "int64"))
+            masks = (self.constant(mask, bits) for mask in (BELOW_HALVES, ~BELOW_HALVES))
+            value = self.bits_as(rounded_to_odd(bits, *masks), "float64")
         value = self.convert(self.as_number(value) if self.type_of(value) == "bool" else value, working_type(dtype))
         return self.round_to(value, dtype) if dtype in NARROW_FLOATS else value
 

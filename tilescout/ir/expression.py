@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.ir.dtypes import NARROW_FLOATS, is_float, numpy_type, working_type
+from tilescout.ir.dtypes import NARROW_FLOATS, converted, is_float, working_type
 from tilescout.ir.elementwise import operation, result_type
 
 
@@ -128,14 +128,10 @@ def evaluate(expression: Expression, arrays: Mapping[str, Any], exact: bool = Fa
         for node in expression.nodes:
             if isinstance(node, Apply):
                 value = np.asarray(operation(node.op).numpy(*(values[each] for each in node.operands)))
-                value = _rounded(value, node.dtype) if node.op == "cast" and node.dtype in NARROW_FLOATS else value
+                value = converted(value, node.dtype) if node.op == "cast" and node.dtype in NARROW_FLOATS else value
             else:
                 value = np.asarray(arrays[node.name] if isinstance(node, Load) else vars(node)["value"])
-            values[node] = _rounded(value, "float64" if exact and is_float(node.dtype) else node.dtype)
+            values[node] = converted(value, "float64" if exact and is_float(node.dtype) else node.dtype)
             # The arrays may be large.
             values = {each: kept for each, kept in values.items() if last_use.get(each) != node}
     return values[expression]
-
-
-def _rounded(values: np.ndarray, dtype: str) -> np.ndarray:
-    return values.astype(numpy_type(dtype), copy=False)

@@ -40,9 +40,17 @@ class Elementwise(RowWorkload):
         return "+".join(dict.fromkeys(self.value.operations)) or "copy"
 
 
+def _mean_scale(count: int) -> float:
+    """Times this, so many floats have a finite sum. It is a power of two, which changes no rounding."""
+    return 2.0 ** -count.bit_length()
+
+
 @workload_class
 class Reduce(RowWorkload):
-    """The sum, mean, prod, max, min or Euclidean norm over the middle axis of three, in a type of 32 or 64 bits."""
+    """The sum, prod, max or min, or of floats the mean or the Euclidean norm, over the middle axis of three.
+
+    The type has 32 or 64 bits.
+    """
 
     op = "reduce"
 
@@ -59,10 +67,12 @@ class Reduce(RowWorkload):
         # The square of a float32 may not fit in one.
         wide = read.element.astype("float64")
         term = wide * wide if self.kind == "norm" else read.element
+        share = _mean_scale(self.extent)
+        term = term * share if self.kind == "mean" else term
         total = Reduction("total", self.kind if self.kind in REDUCERS else "sum", term)
         value: Expression = total.result
         if self.kind in ("mean", "norm"):
-            value = value / self.extent if self.kind == "mean" else apply("sqrt", value).astype(self.dtype)
+            value = value / (self.extent * share) if self.kind == "mean" else apply("sqrt", value).astype(self.dtype)
         return RowStatement((self.outer, self.inner, self.extent), (read,), (total,), (RowOutput(out, value, True),))
 
     @property

@@ -48,6 +48,8 @@ def _fault_of_references(node: Any, inputs: list[np.ndarray], opset: int) -> str
         return "the references differ on a constant NaN"
     if node.op_type == "Pow" and not is_float(inputs[0]):
         return "the references round the powers of integers"
+    if node.op_type == "ReduceMean" and not is_float(inputs[0]) and np.abs(inputs[0].astype(float)).sum() >= 2**53:
+        return "the references overflow or round a sum of large integers"
     if opset < 9 and ({"broadcast", "axis"} <= {*attributes} or "spatial" in attributes or node.op_type == "PRelu"):
         return f"the references do not broadcast as opset {opset} does"
     return None

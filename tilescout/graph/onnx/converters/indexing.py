@@ -14,11 +14,14 @@ from tilescout.graph.onnx.converters.relax import through_relax
 from tilescout.graph.onnx.node import Declined, Node, axis_of, converts
 from tilescout.graph.onnx.reader import onnx
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
+from tilescout.ir.dtypes import FLOATS
 from tilescout.ops import layers
 
 _SCATTER_KINDS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 # A region of interest takes time in proportion to its area, so its corners must lie within this many images.
 _REGION_REACH = 16
+# One float32 accumulator stays within about 2e-4 of a sum this long, even if its terms are equal.
+_MOST_FLOAT32_UPDATES = 16384
 
 
 @converts("Gather")
@@ -58,7 +61,17 @@ def _scatter_rows(node: Node) -> Tensor:
         raise ValueError(f"its updates have the shape {node[2].shape}, and its indices need {rows.shape + row_shape}")
     if (reduction := node.get("reduction", "none")) not in _SCATTER_KINDS:
         raise ValueError(f"the reduction {reduction} is unsupported")
-    return _scatter(_SCATTER_KINDS[reduction], node[0], rows, node[2])
+    x, updates = node[0], node[2]
+    if reduction == "add" and x.dtype in FLOATS and _most_updates(node, rows) > _MOST_FLOAT32_UPDATES:
+        x, updates = cast(x, "float64"), cast(updates, "float64")
+    return cast(_scatter(_SCATTER_KINDS[reduction], x, rows, updates), node[0].dtype)
+
+
+def _most_updates(node: Node, rows: Tensor) -> int:
+    """How many updates one element can get."""
+    if rows.known:
+        return int(np.unique(rows.data, return_counts=True)[1].max(initial=0))
+    return rows.size if node.op.endswith("ND") else rows.shape[node.get("axis", 0)]
 
 
 def _rows(node: Node) -> tuple[Tensor, Shape]:
@@ -153,8 +166,30 @@ def _roi_pool(node: Node) -> Any:
 
 @converts("GridSample")
 def _grid_sample(node: Node) -> Any:
+    x = node[0]
+    if node.get("padding_mode") == "reflection" and node.get("align_corners"):
+        # Relax divides by the distance between an axis's ends. Two equal pixels reflect as one does.
+        node.inputs[0] = algebra.broadcast(x, (*x.shape[:2], *(2 if size == 1 else size for size in x.shape[2:])))
     node.inputs[1] = _clipped(node[1], 2**29 // max(1, *node[0].shape[2:]))
     raise Declined
+
+
+@converts("AffineGrid")
+def _affine_grid(node: Node) -> Tensor:
+    theta, (images, _, *sizes), aligned = algebra.widened(node[0]), node.numbers(1), node.get("align_corners")
+    rank = len(sizes)
+    if theta.shape != (images, rank, rank + 1):
+        raise ValueError(f"matrices of shape {theta.shape} do not suit {images} images of shape {tuple(sizes)}")
+    if aligned and 1 in sizes:
+        raise ValueError("with align_corners, an axis of one pixel would have to lie at both -1 and 1")
+    columns = (narrow(theta, 2, range(column, column + 1)) for column in range(rank + 1))
+    *factors, grid = (reshape(column, (images, *[1] * rank, rank)) for column in columns)
+    # The first column is for the last axis.
+    for axis, (size, factor) in enumerate(zip(sizes, reversed(factors), strict=True), 1):
+        centres = np.linspace(-1, 1, size) if aligned else (2 * np.arange(size) + 1) / size - 1
+        places = algebra.along(constant(centres, theta.dtype), axis, rank + 2)
+        grid = apply("add", grid, apply("multiply", factor, places))
+    return cast(grid, node[0].dtype)
 
 
 def _batch_indices(node: Node, indices: Tensor) -> Tensor:

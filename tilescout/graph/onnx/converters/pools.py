@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tilescout.graph.algebra import apply, cast, channels_first, channels_last, reshape
+from tilescout.graph.algebra import apply, cast, channels_first, channels_last, reshape, widened
 from tilescout.graph.kernels import computed_by
 from tilescout.graph.onnx.converters.products import Window
 from tilescout.graph.onnx.node import Node, converts
@@ -36,9 +36,26 @@ def _pool(node: Node) -> Tensor:
             raise ValueError("ONNX's tests and its runtime disagree on a 3-D window that hangs over the padding")
         result = apply("divide", _pooled("sum", image, window, out_size), cast(counts, image.dtype))
     else:
-        powers = apply("power", apply("abs", image), order := node.get("p", 2))
+        # A power of a float32 may not fit in one.
+        order = node.get("p", 2)
+        powers = apply("power", apply("abs", image if order == 1 else cast(image, "float64")), order)
         result = apply("power", _pooled("sum", powers, window, out_size), 1 / order)
     return channels_first(cast(result, x.dtype))
+
+
+@converts("LRN")
+def _local_response_normalization(node: Node) -> Tensor:
+    x, size = widened(node[0]), node.get("size")
+    if size < 1 or x.rank < 2:
+        raise ValueError("it needs a positive size, and an input with channels")
+    if not x.size:
+        return node[0]
+    channels = x.shape[1:2]
+    window = Window(channels, (size,), (1,), (1,), ((size - 1) // 2,), (size // 2,))
+    squares = reshape(apply("multiply", x, x), (*x.shape[:2], math.prod(x.shape[2:])))
+    sums = reshape(_pooled("sum", squares, window, channels), x.shape)
+    base = apply("add", apply("multiply", sums, node.get("alpha", 1e-4) / size), node.get("bias", 1.0))
+    return cast(apply("divide", x, apply("power", base, node.get("beta", 0.75))), node[0].dtype)
 
 
 def _out_size(window: Window, ceiling: bool) -> Shape:

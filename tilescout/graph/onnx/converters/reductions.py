@@ -31,8 +31,20 @@ def _extreme(kind: str, x: Tensor, axes: Axes) -> Tensor:
 
 
 def _mean(x: Tensor, axes: Axes) -> Tensor:
-    """The sum of 32-bit integers may overflow where their mean does not."""
-    return reduce("mean", cast(x, "int64") if x.dtype in ("int32", "uint32") else widened(x), axes)
+    """The sum of integers may overflow where their mean does not. The mean is rounded towards zero."""
+    if is_float(x.dtype):
+        return reduce("mean", widened(x), axes)
+    count = math.prod(x.shape[axis] for axis in axes)
+    if TYPES[x.dtype].bits < 64:
+        return apply("divide", reduce("sum", cast(x, "int64"), axes), count)
+    quotient, rest = (reduce("sum", apply(op, x, count), axes) for op in ("divide", "fmod"))
+    quotient, rest = apply("add", quotient, apply("divide", rest, count)), apply("fmod", rest, count)
+    # A remainder of the other sign takes the mean a fraction nearer to zero.
+    up, down = (
+        cast(apply("and", apply("less", negative, 0), apply("less", 0, positive)), x.dtype)
+        for negative, positive in ((quotient, rest), (rest, quotient))
+    )
+    return apply("subtract", apply("add", quotient, up), down)
 
 
 def _norm(x: Tensor, axes: Axes, order: float = 2) -> Tensor:

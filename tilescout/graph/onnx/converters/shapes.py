@@ -85,7 +85,13 @@ def _expand(node: Node) -> Tensor:
 
 @converts("Tile")
 def _tile(node: Node) -> Tensor:
-    pairs = list(zip(node.numbers(1), node[0].shape, strict=True))
+    repeats, rank = node.numbers(1), node[0].rank
+    if node.opset < 6:
+        # It had one count, and an axis.
+        repeats = algebra.resized((1,) * rank, axis_of(int(node.numbers(2)[0]), rank), int(repeats[0]))
+    if len(repeats) != rank:
+        raise ValueError(f"it has {len(repeats)} repeats for {rank} axes")
+    pairs = list(zip(repeats, node[0].shape, strict=True))
     spaced = reshape(node[0], [each for _, size in pairs for each in (1, size)])
     return reshape(algebra.broadcast(spaced, list(itertools.chain(*pairs))), list(map(math.prod, pairs)))
 
@@ -127,7 +133,7 @@ def _concat(node: Node) -> Tensor:
 
 @converts("Pad")
 def _pad(node: Node) -> Tensor:
-    x, pads = node[0], node.numbers(1, "pads")
+    x, pads = node[0], node.numbers(1, "pads" if node.opset > 1 else "paddings")
     mode = node.get("mode", "constant")
     value = constant(node.get("value", 0), x.dtype) if node[2] is None else reshape(node[2], ())
     axes = [axis_of(axis, x.rank) for axis in node.numbers(3, default=range(x.rank))]
