@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from tvm.s_tir import TensorIntrin
 from tvm.script import tirx as T
 
 from tilescout.backends.npu.target import Npu
+from tilescout.intrinsics import register
 from tilescout.ir.dtypes import BLOCK_FLOATS, TYPES, working_type
 from tilescout.ops import Workload
 
@@ -71,11 +71,16 @@ def intrinsic(work: Workload, target: Npu, sums: str = ACCUMULATOR) -> str:
 
     It takes both operands in the scope `L1`, and its accumulator in the scope `sums`.
     """
-    instruction = instruction_for(work, target)
-    name = f"{instruction.name}.{sums}"
-    if TensorIntrin.get(name, allow_missing=True) is None:
-        TensorIntrin.register(name, *_meaning_and_call(instruction, sums))
-    return name
+    return register(f"{instruction_for(work, target).name}.{sums}")
+
+
+def define(name: str) -> tuple[Any, Any]:
+    """The meaning and the implementation of the intrinsic of this name."""
+    unit, _, scope = name.partition(".")
+    instruction = NpuInstruction.named(unit)
+    if instruction is None or instruction.dtype not in TYPES or not scope:
+        raise ValueError(name)
+    return _meaning_and_call(instruction, scope)
 
 
 def host_model(instructions: Iterable[NpuInstruction]) -> str:

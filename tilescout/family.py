@@ -49,6 +49,8 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
         For a convolution, the value of `algo` that selects this family.
     error_growth : float
         A multiple of the workload's tolerance, for an algorithm that rounds more than a plain sum does.
+    on_request : bool
+        Whether it joins a search or a build only when `family=` names it. Its records count wherever they replay.
 
     Parameters
     ----------
@@ -65,6 +67,7 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
     target: ClassVar[str]
     algo: ClassVar[str | None] = None
     error_growth: ClassVar[float] = 1.0
+    on_request: ClassVar[bool] = False
 
     @abstractmethod
     def knobs(self, work: WorkloadT, target: TargetT) -> Ranges:

@@ -11,14 +11,14 @@ from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program
 from tilescout.faults import require_sound_machine
 from tilescout.ops import Workload
-from tilescout.schedules import stock_trace
+from tilescout.schedules import layouts, stock_trace
 
 
 def write_program(family: Family[Any, Any], work: Workload, target: Target, knobs: Knobs) -> Program:
     """Whatever the family returns, as a Program."""
     result = family.schedule(work, target, dict(knobs))
     if isinstance(result, tvm.s_tir.Schedule):
-        return Program(result.mod, trace=_replayable_trace(result, work))
+        return Program(layouts.hoist(result.mod, work), trace=_replayable_trace(result, work))
     if isinstance(result, tvm.IRModule):
         return Program(result)
     if isinstance(result, tvm.tirx.PrimFunc):

@@ -12,12 +12,17 @@ from tilescout.logs.record import Record
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
 from tilescout.report import units
-from tilescout.report.display import Block, Displayable, Table
+from tilescout.report.display import Block, Displayable, Listing, Paragraph, Table
 from tilescout.report.history import brief_cause
 from tilescout.search.build import Choice
 from tilescout.search.space import Space
 from tilescout.search.trials import FunctionFamily
 from tilescout.search.validity import RecordValidator
+
+NOT_KEPT = (
+    "`build` cannot return this schedule, because a log keeps only steps that start from the definition and carry no "
+    "code. Use the attempt's kernel(), or register the function as a family."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +43,13 @@ class Attempt(Displayable):
     def seconds(self) -> float | None:
         return self.record.seconds if self.ok else None
 
+    @property
+    def python(self) -> str | None:
+        """The steps as the source of a function that `attempt` takes. None if the log could not keep them."""
+        from tilescout.schedules import stock_trace
+
+        return None if self.record.trace is None else stock_trace.to_python(self.record.trace, self.workload)
+
     def kernel(self) -> Kernel:
         return self._choice().kernel()
 
@@ -48,6 +60,8 @@ class Attempt(Displayable):
         from tilescout.backends.compiler import compile_program
 
         space = Space(work, target)
+        if record.family in space.on_request:
+            space.require_family(record.family)
         found = RecordValidator(space).best(lambda accept: record if accept(record) else None) or self._from_function()
         if found is None:
             raise BuildError(f"{record.candidate} no longer gives the program that was timed. Attempt it again.")
@@ -74,3 +88,8 @@ class Attempt(Displayable):
             speed = f"{units.duration(self.seconds)}, {units.rate(self.workload.flops, self.seconds)}"
             rows[1:] = [("speed", speed + " (modelled)" * record.modelled), ("checked", str(record.checked))]
         yield Table((), rows)
+        if self.ok and self._function and record.trace is None:
+            yield Paragraph(NOT_KEPT)
+        # A function's author has its steps already.
+        if self.ok and not self._function and (python := self.python):
+            yield Listing("Steps", python)

@@ -21,6 +21,7 @@ from tilescout.measure import timing
 from tilescout.ops import Workload
 from tilescout.search.build import Choice, choose
 from tilescout.search.result import SearchResult
+from tilescout.search.space import Space
 
 
 def compare(
@@ -56,7 +57,7 @@ def compare(
     # Each contender's name, and its library if it is one.
     order: dict[str, str | None] = {}
     choices = {}
-    for label, contender in _labelled(given or [*explorer.families, *known]):
+    for label, contender in _labelled(given or [*Space(explorer.workload, explorer.target).families, *known]):
         library = isinstance(contender, str) and contender in known
         choice = None if library else _choice(explorer, contender)
         base = label or (choice.candidate.family if choice else contender)

@@ -27,7 +27,7 @@ from tilescout.search.result import SearchResult
 _PLACED = {
     *("workload", "target", "origin", "family", "knobs", "checked", "seconds", "spread", "modelled", "gflops"),
     *("verdict", "roof", "tiling", "working_sets", "timeline", "steps", "loops", "tensorir", "source", "language"),
-    *("flops", "bytes"),
+    *("flops", "bytes", "python"),
 }
 _MOST_LINES = 32
 _FAIRLY_EXPLAINED = 0.5
@@ -82,7 +82,7 @@ class Explanation(Displayable):
         for name, draw in explain_plots.available(facts).items():
             yield Picture(name.capitalize(), lambda draw=draw: draw(facts))  # type: ignore[misc]
         if facts["steps"]:
-            yield Listing("Steps", "\n".join(facts["steps"]))
+            yield Listing("Steps", facts["python"] or "\n".join(facts["steps"]))
         if facts["loops"]:
             yield Listing("Loops (operations as count x lanes)", facts["loops"])
         if facts.get("language") == "assembly" and (inner := _inner_loop(facts["source"])):
@@ -161,6 +161,8 @@ def _shape_options(shapes: Any) -> list[str]:
 
 
 def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Explanation:
+    from tilescout.schedules import stock_trace
+
     work, target = choice.space.work, choice.space.target
     backend = backend_of(target)
     if profile and not backend.has_profiler:
@@ -178,6 +180,7 @@ def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Expla
         "modelled": target.modelled,
         "verdict": None,
         "steps": _steps(choice),
+        "python": choice.program.trace and stock_trace.to_python(choice.program.trace, work),
         "scratch_bytes": choice.artifact.details.get("scratch_bytes"),
     }
     records = without_replaced(each for each in store.with_shipped(work.key) if each.measured_on(target))

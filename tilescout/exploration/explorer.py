@@ -93,8 +93,11 @@ class Explorer(Displayable):
         return History(str(self.workload), without_replaced(records))
 
     def _space(self) -> Space:
-        """Made afresh, since a later cell may register a family."""
-        return Space(self.workload, self.target)
+        """Made afresh, since a later cell may register a family. Those that a search leaves out are shown too."""
+        space = Space(self.workload, self.target)
+        for family in space.on_request.values():
+            space.admit(family)
+        return space
 
     def _try_function(self, function: Callable[..., Any], knobs: Knobs) -> Record:
         return try_function(self.workload, self.target, self._store, function, _name(function), knobs)
@@ -114,7 +117,8 @@ class Explorer(Displayable):
         yield Paragraph(f"The schedules of {self.workload} on {self.target}")
         for family in space.families:
             default = space.nearest(family, {})
-            yield Paragraph(f"{family}: {space.size(family):,} combinations", strong=True)
+            named = ", searched only when named" * (family in space.on_request)
+            yield Paragraph(f"{family}: {space.size(family):,} combinations{named}", strong=True)
             ranges = space.ranges[family].items()
             if rows := [(name, default.knobs[name] if default else "-", _spell(values)) for name, values in ranges]:
                 yield Table(("knob", "default", "values"), rows)

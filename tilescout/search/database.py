@@ -22,7 +22,7 @@ from tilescout.logs.store import Store
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 from tilescout.ops.function import Function, as_workload
-from tilescout.schedules import stock_trace
+from tilescout.schedules import layouts, stock_trace
 
 _FILES = ("database_workload.json", "database_tuning_record.json")
 
@@ -72,7 +72,7 @@ def _require_trace(record: Record, target: Target) -> None:
 
 def _commit(database: Any, record: Record, work: Workload, target: Target) -> None:
     schedule = stock_trace.replay(record.trace, work)
-    if program_hash(Program(schedule.mod)) != record.program:
+    if program_hash(Program(layouts.hoist(schedule.mod, work))) != record.program:
         raise Error("The trace no longer gives the program that was measured.")
     definition = work.definition()
     workload = database.commit_workload(tvm.IRModule({"main": definition}))

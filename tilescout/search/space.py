@@ -30,8 +30,11 @@ class Space:
         self.narrowed = only is not None or getattr(work, "algo", "auto") != "auto"
         self._wanted: dict[str, Knobs] = {}
         offered = families(work, target)
+        # These join when they are named.
+        self.on_request = {name: family for name, family in offered.items() if family.on_request}
         for family in offered.values():
-            self.admit(family)
+            if not family.on_request:
+                self.admit(family)
         if not offered:
             self._admit_stock()
         if only is not None:
@@ -60,10 +63,13 @@ class Space:
     def require_family(self, family: str) -> None:
         if family == STOCK and family not in self.families:
             self._admit_stock()
+        if family in self.on_request and family not in self.families:
+            self.admit(self.on_request[family])
         if family in self.declined:
             raise ScheduleError(f"The family {family} declines {self.work}: {self.declined[family]}")
         if family not in self.families:
-            raise ScheduleError(f"There is no family {family} for {self.work.op}. {suggest(family, self.families)}")
+            hint = suggest(family, self.families | self.on_request)
+            raise ScheduleError(f"There is no family {family} for {self.work.op}. {hint}")
 
     def size(self, family: str) -> int:
         """The number of combinations, legal or not."""

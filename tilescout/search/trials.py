@@ -71,7 +71,8 @@ def try_function(
     knobs: Knobs | None = None,
 ) -> Record:
     """One trial of `function(schedule, **knobs)`, which edits a Schedule of the definition or returns another."""
-    if name in Space(work, target).families:
+    space = Space(work, target)
+    if name in space.families | space.on_request:
         raise ScheduleError(f"There is already a family {name}. Give your schedule another name.")
     family = FunctionFamily(name, function)
     [record] = run_trials(work, target, store, [Candidate(name, knobs or {})], families={name: family}, again=True)
