@@ -1,7 +1,6 @@
 """The `tilescout` command: a file for each subcommand."""
 
 import importlib
-import importlib.util
 import json
 import sys
 import warnings
@@ -16,12 +15,11 @@ from tilescout.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for name in ("tune", "bench", "explain", "report", "export", "check", "logs", "validate", "targets"):
-    if importlib.util.find_spec(f"tilescout.cli.{name}"):
-        command = getattr(importlib.import_module(f"tilescout.cli.{name}"), name)
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
-        else:
-            app.command(name)(command)
+    command = getattr(importlib.import_module(f"tilescout.cli.{name}"), name)
+    if isinstance(command, typer.Typer):
+        app.add_typer(command, name=name)
+    else:
+        app.command(name)(command)
 
 
 @app.callback(invoke_without_command=True)

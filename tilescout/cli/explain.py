@@ -20,9 +20,7 @@ def explain(
     knobs: Annotated[
         list[str] | None, typer.Option("--knobs", "--knob", metavar="NAME=VALUE,...", help="The family's knobs.")
     ] = None,
-    shapes: Annotated[
-        list[str] | None, typer.Option("--shape", metavar="INPUT=1x128", help="The shape of a model's input.")
-    ] = None,
+    shapes: options.Shapes = None,
     code: Annotated[bool, typer.Option("--code", help="Print all the TensorIR and the generated code.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="On a GPU, add Nsight Compute's counters.")] = False,
     timeline: Annotated[

@@ -155,7 +155,7 @@ def _cells(result: "SearchResult", gain: "Gain") -> tuple[object, ...]:
 def _summarise(result: "SearchResult", gain: "Gain") -> None:
     best, flops, fresh = result.best, result.workload.flops, gain.fresh
     seconds = fresh.timings["tilescout"].seconds if fresh else best.seconds
-    speed = f"{units.duration(seconds)}, {units.rate(flops, seconds)}" + (" (modelled)" if best.modelled else "")
+    speed = units.speed(flops, seconds, best.modelled)
     failed = sum(not record.ok for record in result.records)
     say(str(result.workload))
     say(f"  target   {result.target}, threads={result.target.threads}")

@@ -7,6 +7,7 @@ import typer
 
 from tilescout.cli import options
 from tilescout.cli.output import note, say, say_json, say_table
+from tilescout.drafts import replacing
 from tilescout.errors import Error
 
 
@@ -29,7 +30,8 @@ def validate(
 
     result = compare(file, target, fit)
     if output:
-        _write(output, result["fit"]["description"])
+        with replacing(output) as draft:
+            draft.write_text(result["fit"]["description"], encoding="utf-8")
     for row in result["rows"]:
         if row["overflow"]:
             note(f"warning: {file}, line {row['line']} does not fit the description: {row['overflow']}.")
@@ -37,16 +39,6 @@ def validate(
         say_json(result)
     else:
         _show(result, output)
-
-
-def _write(path: Path, text: str) -> None:
-    """Through a new file, since the old one may be the description that was fitted."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    except OSError as problem:
-        raise Error(f"Cannot write {path}: {problem.strerror}.") from None
 
 
 def _show(result: dict[str, Any], output: Path | None) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import sys
 import zipfile
 import zlib
@@ -14,6 +13,7 @@ import numpy as np
 
 from tilescout.deploy import host
 from tilescout.deploy.arrays import aligned_empty
+from tilescout.drafts import replacing
 from tilescout.errors import ArchiveError
 from tilescout.ir.operand import Operand
 from tilescout.version import VERSION, tvm_version
@@ -37,7 +37,6 @@ class Archive:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Replace `path` in one step, so that a failure leaves the old file whole."""
-        path = Path(path)
         manifest = {
             "format": FORMAT_VERSION,
             "kind": self.kind,
@@ -52,19 +51,11 @@ class Archive:
             ],
             "content": self.content,
         }
-        partial = path.parent / f".tilescout-{secrets.token_hex(4)}.partial"
-        try:
-            with zipfile.ZipFile(partial, "w") as file:
-                file.writestr("manifest.json", json.dumps(manifest, indent=1))
-                file.writestr("library.so", self.library)
-                for number, array in enumerate(self.constants.values()):
-                    file.writestr(f"constants/{number}", array.reshape(-1).view(np.uint8).data)
-            partial.replace(path)
-        except OSError as error:
-            raise ArchiveError(f"Cannot write {path}: {error.strerror}.") from None
-        finally:
-            if partial.exists():
-                partial.unlink()
+        with replacing(Path(path), ArchiveError) as draft, zipfile.ZipFile(draft, "w") as file:
+            file.writestr("manifest.json", json.dumps(manifest, indent=1))
+            file.writestr("library.so", self.library)
+            for number, array in enumerate(self.constants.values()):
+                file.writestr(f"constants/{number}", array.reshape(-1).view(np.uint8).data)
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:

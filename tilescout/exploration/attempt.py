@@ -85,8 +85,8 @@ class Attempt(Displayable):
         record = self.record
         rows = [("schedule", str(record.candidate)), (record.outcome.replace("_", " "), brief_cause(record))]
         if self.ok:
-            speed = f"{units.duration(self.seconds)}, {units.rate(self.workload.flops, self.seconds)}"
-            rows[1:] = [("speed", speed + " (modelled)" * record.modelled), ("checked", str(record.checked))]
+            speed = units.speed(self.workload.flops, self.seconds, record.modelled)
+            rows[1:] = [("speed", speed), ("checked", str(record.checked))]
         yield Table((), rows)
         if self.ok and self._function and record.trace is None:
             yield Paragraph(NOT_KEPT)

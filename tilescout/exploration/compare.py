@@ -1,6 +1,5 @@
 """`tilescout.compare`: schedules and libraries, timed in turns."""
 
-import dataclasses
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
@@ -89,14 +88,11 @@ def _contenders(samples: dict[str, list[float]], choices: dict[str, Choice], exa
     found = {}
     for name, each in samples.items():
         ratio = max(1.0, timing.paired_ratio(each, least))
-        found[name] = Contender(statistics.median(each), timing.spread(each), ratio, is_tie(each, least, exact), each)
+        schedule: tuple[Any, ...] = ()
         if choice := choices.get(name):
-            family, knobs, scratch = (
-                choice.candidate.family,
-                choice.candidate.knobs,
-                choice.artifact.details.get("scratch_bytes"),
-            )
-            found[name] = dataclasses.replace(found[name], family=family, knobs=knobs, scratch_bytes=scratch)
+            schedule = choice.candidate.family, choice.candidate.knobs, choice.artifact.details.get("scratch_bytes")
+        tied = is_tie(each, least, exact)
+        found[name] = Contender(statistics.median(each), timing.spread(each), ratio, tied, each, *schedule)
     return found
 
 

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tilescout import backends
 from tilescout.backends import Target, backend_of
 from tilescout.errors import Error, TargetError
 from tilescout.exploration.attempt import Attempt
+from tilescout.family import Candidate
 from tilescout.logs.record import without_replaced
 from tilescout.logs.store import Folder, Store
 from tilescout.ops.function import as_workload
@@ -93,13 +92,11 @@ class Explanation(Displayable):
 
     def _summary(self) -> Iterator[tuple[str, str]]:
         facts = self._facts
-        knobs = (f"{name}={value}" for name, value in facts["knobs"].items())
-        yield "schedule", " ".join([facts["family"], *knobs])
+        yield "schedule", str(Candidate(facts["family"], facts["knobs"]))
         yield "origin", facts["origin"]
         yield "checked", facts["checked"]
         if seconds := facts["seconds"]:
-            modelled = " (modelled)" if facts["modelled"] else ""
-            yield "speed", f"{units.duration(seconds)}, {units.rate(facts['flops'], seconds)}{modelled}"
+            yield "speed", units.speed(facts["flops"], seconds, facts["modelled"])
         if roof := facts.get("roof"):
             peaks = f"{units.rate(roof['flops_per_second'], 1)}, {roof['bytes_per_second'] / 1e9:,.1f} GB/s"
             yield "roof", f"{peaks} ({roof['method']})"
@@ -146,18 +143,11 @@ def explain(
             raise Error("A family, knobs and a profile are for one workload. Explain that layer's workload instead.")
         from tilescout.exploration.models.explain import explain_model
 
-        return explain_model(Path(workload), target, _shape_options(shapes), threads, logs)
+        return explain_model(Path(workload), target, shapes, threads, logs)
     if shapes:
         raise Error("Shapes are for an ONNX model. A workload has its sizes in its fields.")
     work, machine, store = as_workload(workload), backends.resolve(target, threads), Store(logs)
     return explain_choice(choose(work, machine, store, None, family, knobs), store, profile)
-
-
-def _shape_options(shapes: Any) -> list[str]:
-    """As the command line writes them."""
-    if not isinstance(shapes, Mapping):
-        return list(shapes or ())
-    return [f"{name}={'x'.join(map(str, np.atleast_1d(sizes)))}" for name, sizes in shapes.items()]
 
 
 def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Explanation:

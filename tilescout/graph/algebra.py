@@ -5,33 +5,20 @@ that view from its input to its output, where the next convolution's own transpo
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
-from tilescout.ir.dtypes import TYPES, converted, is_float
+from tilescout.ir.dtypes import converted, is_float
 from tilescout.ir.elementwise import operation, result_type
+from tilescout.ir.operand import strided_view
+from tilescout.ops.layers import Reduce
 
 # For each axis of a view's source: the axis of the view that walks it (None to stay put), the start and the step.
 Picks = tuple[tuple[int | None, int, int], ...]
 
 
-def _mean(x: np.ndarray, axes: Shape) -> np.ndarray:
-    count = math.prod(x.shape[axis] for axis in axes)
-    return _wide(x).sum(axes) / count if x.dtype != np.float64 or not count else (x / count).sum(axes)
-
-
-# What each reduction means, for the types that `reduce` takes. schedules/reduction.py writes the same ones as code.
-REDUCTIONS: dict[str, Callable[[np.ndarray, Shape], Any]] = {
-    "sum": lambda x, axes: _wide(x).sum(axes),
-    "mean": _mean,
-    "norm": lambda x, axes: np.sqrt(np.square(_wide(x)).sum(axes)),
-    "prod": lambda x, axes: x.prod(axes),
-    "max": lambda x, axes: x.max(axes, initial=TYPES[x.dtype.name].limits[0]),
-    "min": lambda x, axes: x.min(axes, initial=TYPES[x.dtype.name].limits[1]),
-}
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
 
 
@@ -81,9 +68,8 @@ def view(x: Tensor, shape: Shape, picks: Picks) -> Tensor:
     if not math.prod(shape):
         return filled(shape, 0, x.dtype)
     if x.known:
-        data = np.ascontiguousarray(x.data).reshape(-1)
         offset, steps = strides(x.shape, picks, len(shape))
-        return constant(np.lib.stride_tricks.as_strided(data[offset:], shape, [s * data.itemsize for s in steps]))
+        return constant(strided_view(x.data, shape, steps, offset))
     if shape == x.shape and picks == identity(shape):
         return x
     return Tensor("view", (x,), shape, x.dtype, {"picks": picks})
@@ -164,11 +150,13 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """One of `REDUCTIONS` over some axes, which stay with one element each. The type has 32 or 64 bits."""
+    """One of `Reduce`'s kinds over some axes, which stay with one element each. The type has 32 or 64 bits."""
     if x.known:
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        extent = math.prod(x.shape[axis] for axis in axes)
+        work = Reduce(kind=kind, outer=1, extent=extent, inner=math.prod(shape), dtype=x.dtype)
         with np.errstate(all="ignore"):
-            values = np.asarray(REDUCTIONS[kind](x.data, tuple(axes))).astype(x.dtype)
-        return constant(np.expand_dims(values, tuple(axes)))
+            return constant(work.reference({"x": np.moveaxis(x.data, axes, range(len(axes)))}).reshape(shape), x.dtype)
     if order := layout_of(x):
         return in_layout(reduce(kind, x.inputs[0], [order[axis] for axis in axes]), order)
     remaining = sorted(axes)
@@ -232,7 +220,3 @@ def _stored(x: Tensor, order: Shape) -> Tensor:
     if layout_of(x) == order:
         return x.inputs[0]
     return transpose(with_rank(x, len(order)), [order.index(axis) for axis in range(len(order))])
-
-
-def _wide(x: np.ndarray) -> np.ndarray:
-    return x.astype(np.float64) if x.dtype.kind == "f" else x

@@ -7,7 +7,8 @@ import tvm
 from tvm import tirx
 
 from tilescout.ir.dtypes import is_float
-from tilescout.ir.loops import Loop, callee, lanes_of
+from tilescout.ir.loops import Loop, callee
+from tilescout.ir.vectors import lanes_of
 
 _MULTIPLY_ADDS = re.compile(r"fmuladd|\.fma$|vpdp|[su]dot|pmadd")
 _FREE_CALLS = re.compile(

@@ -12,6 +12,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tilescout.errors import ScheduleError
+from tilescout.ir.vectors import lanes_of
 
 _KINDS = {tirx.ForKind.PARALLEL: "parallel", tirx.ForKind.VECTORIZED: "vectorised", tirx.ForKind.UNROLLED: "unrolled"}
 _INDEX_OPERATORS: dict[type, Any] = {
@@ -205,11 +206,6 @@ class LoopNest:
 def identity(node: Any) -> int:
     """A key for a node, since == on expressions builds another expression."""
     return node.__chandle__()
-
-
-def lanes_of(expression: Any) -> int:
-    dtype = getattr(expression.ty, "dtype", None)
-    return max(1, dtype.lanes) if dtype is not None else 1
 
 
 def callee(node: Any) -> str:

@@ -1,8 +1,11 @@
 """An array that a kernel reads or writes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+
+import numpy as np
 
 from tilescout.ir.dtypes import numpy_type
 
@@ -39,3 +42,10 @@ class Operand:
     def from_json(cls, data: dict[str, Any]) -> Self:
         bounds = Bounds(**data["bounds"]) if data["bounds"] else None
         return cls(data["name"], tuple(data["shape"]), data["dtype"], data["constant"], bounds)
+
+
+def strided_view(array: np.ndarray, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> np.ndarray:
+    """A view of an array's elements in row-major order. The strides and the offset count elements."""
+    # As bits, since `as_strided` does not know all of ml_dtypes' types.
+    bits = np.ascontiguousarray(array).reshape(-1)[offset:].view(f"u{array.itemsize}")
+    return np.lib.stride_tricks.as_strided(bits, shape, [each * bits.itemsize for each in strides]).view(array.dtype)

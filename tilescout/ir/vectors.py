@@ -19,7 +19,8 @@ def element_type(value: Expression) -> str:
 
 
 def lanes_of(value: Expression) -> int:
-    return value.ty.dtype.lanes
+    """1 for a pointer, and for a call that gives nothing."""
+    return max(1, value.ty.dtype.lanes) if hasattr(value.ty, "dtype") else 1
 
 
 def constant(number: Any, dtype: str | None = None) -> Expression:

@@ -29,6 +29,12 @@ def around_output(operand: Operand, byte: int) -> np.ndarray:
     return raw
 
 
+def unwritten(operand: Operand) -> np.ndarray:
+    """An output that fails its check wherever a kernel leaves it as it is."""
+    dtype = numpy_type(operand.dtype)
+    return np.full(operand.shape, np.iinfo(dtype).max - 5 if dtype.kind in "iu" else np.nan, dtype)
+
+
 def contents(operand: Operand, raw: np.ndarray) -> np.ndarray:
     guard = guard_bytes(operand)
     return raw[guard:-guard].view(numpy_type(operand.dtype)).reshape(operand.shape)

@@ -128,9 +128,7 @@ class Runner(ABC):
 
     def prepare_call(self, kernel: Kernel) -> timing.Call:
         """The public call on the sample inputs, with the constants bound and an output that starts as a sentinel."""
-        output = self.work.output
-        dtype = numpy_type(output.dtype)
-        out = np.full(output.shape, np.iinfo(dtype).max - 5 if dtype.kind in "iu" else np.nan, dtype)
+        out = guards.unwritten(self.work.output)
         bound = kernel.bind(**{each.name: self.inputs[each.name] for each in self.work.inputs if each.constant})
         return functools.partial(bound, *(self._to_device(name) for name in bound.operands), out=self._upload(out))
 

@@ -10,7 +10,7 @@ import numpy as np
 from tilescout.ir.dtypes import working_type
 from tilescout.ir.elementwise import operation
 from tilescout.ir.expression import Expression, Load, evaluate
-from tilescout.ir.operand import Operand
+from tilescout.ir.operand import Operand, strided_view
 
 # The name under which an epilogue loads the sum of products.
 ACCUMULATOR = "accumulator"
@@ -106,13 +106,8 @@ class Epilogue:
         """In float64, and not rounded to the output's type."""
         spread = {ACCUMULATOR: accumulators}
         for each in self.operands:
-            flat = np.ascontiguousarray(arrays[each.name]).reshape(-1)
             shape = [size if axis in each.axes else 1 for axis, size in enumerate(accumulators.shape)]
-            strides = [stride * flat.itemsize for stride in each.strides]
-            # `as_strided` does not know all of ml_dtypes' types.
-            spread[each.name] = np.lib.stride_tricks.as_strided(flat.view(f"u{flat.itemsize}"), shape, strides).view(
-                flat.dtype
-            )
+            spread[each.name] = strided_view(arrays[each.name], shape, each.strides)
         result = evaluate(self.expression, spread, exact=True).astype(np.float64, copy=False)
         return result if result.shape == accumulators.shape else np.broadcast_to(result, accumulators.shape).copy()
 

@@ -116,10 +116,16 @@ def _elementwise(graph: PeerGraph, name: str, *operands: str | float) -> str:
     return graph.add(op, *names, **attributes)
 
 
-def _attention(graph: PeerGraph, work: Attention) -> str:
+def causal_from_start(work: Attention) -> bool:
+    """Whether to ask for a causal mask, which these libraries align with the first key and not the last."""
     causal = work.causal and work.q_len > 1
     if work.lengths or work.page or (causal and work.q_len != work.kv_len):
         raise Unsupported("it has no paged cache, and aligns its causal mask the other way")
+    return causal
+
+
+def _attention(graph: PeerGraph, work: Attention) -> str:
+    causal = causal_from_start(work)
 
     def swapped(name: str) -> str:
         return name if work.layout == "bhld" else graph.add("Transpose", name, perm=[0, 2, 1, 3])

@@ -13,7 +13,7 @@ from tilescout.ir.dtypes import BYTES
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Workload
 from tilescout.peers import Unsupported
-from tilescout.peers.onnx_graph import PeerGraph
+from tilescout.peers.onnx_graph import PeerGraph, causal_from_start
 
 _TELEMETRY = "openvino_telemetry"
 _GEMM_LAYERS = ("FullyConnected", "MatMul", "Convolution", "Deconvolution")
@@ -100,9 +100,7 @@ class _IntegerResult:
 
 def _attention(work: Attention) -> Any:
     """With its own operator, which broadcasts grouped keys where its reading of ONNX's copies them."""
-    causal = work.causal and work.q_len > 1
-    if work.lengths or work.page or (causal and work.q_len != work.kv_len):
-        raise Unsupported("it has no paged cache, and aligns its causal mask the other way")
+    causal = causal_from_start(work)
     op, order, groups = library().opset13, list(work.in_layout(0, 1, 2, 3)), work.batch * work.kv_heads
     given = {each.name: op.parameter(list(each.shape), np.dtype(each.dtype), name=each.name) for each in work.inputs}
     operands = [op.transpose(given[name], order) for name in "qkv"]

@@ -1,7 +1,6 @@
 """`tilescout report`: one HTML page from a log, which needs no other file and no network."""
 
 import base64
-import contextlib
 import hashlib
 import itertools
 import math
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilescout import backends
+from tilescout.drafts import replacing
 from tilescout.errors import Error, LogError
 from tilescout.exploration import baseline
 from tilescout.exploration.bench import Benchmark, bench
@@ -137,16 +137,9 @@ afresh in turns: past the bar's tick, tilescout is faster than every library.</p
 
 
 def write(path: Path, text: str) -> None:
-    """An earlier report stays whole if this one cannot be written."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+    with replacing(path) as draft:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        raise Error(f"Cannot write {path}: {error.strerror}.") from None
+        draft.write_text(text, encoding="utf-8")
 
 
 def _row(number: int, entry: PageEntry, widest: float) -> str:

@@ -22,5 +22,9 @@ def rate(flops: int, seconds: float | None) -> str:
     return f"{_three_figures(giga / 1000)} TFLOP/s" if giga >= 10_000 else f"{_three_figures(giga)} GFLOP/s"
 
 
+def speed(flops: int, seconds: float | None, modelled: bool) -> str:
+    return f"{duration(seconds)}, {rate(flops, seconds)}" + " (modelled)" * modelled
+
+
 def _three_figures(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"

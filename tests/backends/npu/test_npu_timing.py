@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from tvm.s_tir import Schedule
 
 import tilescout as ts
-from tilescout.backends.npu.estimate import estimate, move_seconds
+from tilescout.backends.npu.estimate import move_seconds, placement
 from tilescout.backends.npu.model.pipeline import Pipeline
 from tilescout.backends.npu.model.reader import read
 from tilescout.backends.npu.model.timing import time_program
 from tilescout.family import Family, register
 from tilescout.intrinsics import npu
+from tilescout.logs.store import Store
+from tilescout.search.build import choose
 from tilescout.search.space import Space
 
 CUBE = "matmul:m=1024,n=1024,k=1024,dtype=float16,out_dtype=float32"
@@ -182,9 +184,12 @@ def test_the_search_runs_on_the_model():
     np.testing.assert_array_equal(kernel(a, b), a.astype(np.int32) @ b.astype(np.int32))
 
 
-def test_estimates_hold_the_given_knobs():
+def test_a_placement_has_the_kernels_layout_sharding_and_time():
     work, target = ts.workload("conv2d:n=1,ic=64,h=56,w=56,oc=64,kernel=3,pad=1,dtype=float16"), machine()
-    free, held = estimate(work, target), estimate(work, target, {"sharding": "width"})
-    assert (free.layout, held.sharding) == ("nc1hwc0", "width")
-    assert 0 < free.layout_seconds < free.seconds < held.seconds
+    choice = choose(work, target, Store(None), None, "direct")
+    family = choice.space.families["direct"]
+    knobs = family.guess(work, target, (("sharding", "width"),))
+    free, held = placement(choice), placement(choose(work, target, Store(None), None, "direct", knobs))
+    assert (free["layout"], held["sharding"]) == ("nc1hwc0", "width")
+    assert 0 < free["layout_seconds"] < free["seconds"] < held["seconds"]
     assert move_seconds(target, 512e6) == pytest.approx(2e-3, rel=1e-3)

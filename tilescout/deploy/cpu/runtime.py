@@ -35,14 +35,14 @@ def ffi() -> Any:
 
 
 @functools.cache
-def load_runtime(name: str = "tvm_runtime") -> None:
-    """Load one of the runtime libraries in TVM's wheel, with its symbols visible to kernels."""
+def load_runtime() -> None:
+    """Load the runtime library in TVM's wheel, with its symbols visible to kernels."""
     ffi()  # loads the library that the runtime links against
     package = importlib.util.find_spec("tvm")
     if package is None or package.origin is None:
         raise TargetError("TVM's runtime is missing. Install apache-tvm.")
     suffix = "dylib" if sys.platform == "darwin" else "so"
-    ctypes.CDLL(str(Path(package.origin).parent / "lib" / f"lib{name}.{suffix}"), ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(str(Path(package.origin).parent / "lib" / f"libtvm_runtime.{suffix}"), ctypes.RTLD_GLOBAL)
 
 
 @functools.cache

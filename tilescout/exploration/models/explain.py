@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,14 +68,12 @@ class ModelExplanation(Displayable):
 
 
 def explain_model(
-    path: Source,
-    target: str | Target = "cpu",
-    shape_options: list[str] | None = None,
-    threads: int | None = None,
-    logs: Folder = None,
+    path: Source, target: str | Target = "cpu", shapes: Any = None, threads: int | None = None, logs: Folder = None
 ) -> ModelExplanation:
+    """`shapes` is a dict, as in `compile`, or the values of `--shape`."""
     machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(path)
-    graph = optimised_graph(file, parse_shape_options(shape_options), machine, store)
+    shapes = shapes if isinstance(shapes, Mapping) else parse_shape_options(shapes)
+    graph = optimised_graph(file, shapes, machine, store)
     model = compile_graph(graph, file.name, machine, store)
     inputs = sample_inputs(graph, mild=True)
     times: Any = _layer_seconds(model, inputs) if machine.runnable else [None] * len(model.layers)

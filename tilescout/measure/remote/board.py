@@ -160,9 +160,7 @@ class BoardRunner(Runner):
 
     def _call(self, artifact: Artifact) -> timing.Call:
         if artifact.library not in self._loaded:
-            dtype = numpy_type(artifact.output.dtype)
-            sentinel = np.iinfo(dtype).max - 5 if dtype.kind in "iu" else np.nan
-            out = self._upload(np.full(artifact.output.shape, sentinel, dtype))
+            out = self._upload(guards.unwritten(artifact.output))
             module, _ = program = self._load(artifact)
             arguments = [*self._laid_out(program, self._on_device), out]
             self._loaded[artifact.library] = _RemoteCall(module, self._device, arguments)
