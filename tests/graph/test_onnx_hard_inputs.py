@@ -38,6 +38,7 @@ def test_formulas_that_overflow_or_cancel(place):
         Case("ReduceL2", [f32([3e30, 4e30])], f32([5e30])),
         Case("ReduceMean", [hundreds], f16([[100]])),
         Case("ReduceMean", [np.int32([2**31 - 1] * 3)], np.int32([2**31 - 1])),
+        Case("ReduceMean", [np.int32([[[1, 2]], [[2, 3]]]), [0, 2]], np.int32([[[2]]])),
         Case("ReduceLogSum", [hundreds], f16([[np.log(76800)]])),
         Case("LpNormalization", [tens], np.full((1, 768), 768**-0.5, f16)),
         Case("LpNormalization", [hundreds], np.full((1, 768), 1 / 768, f16), {"p": 1}),
@@ -186,6 +187,22 @@ def test_onnx_runtimes_own_operators(mask):
     proto = model(signature, body, w=normal(8, 24, scale=0.3), b=normal(24), row=normal(8))
     proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     agrees(proto, {"x": normal(2, 5, 8), "mask": np.broadcast_to(np.int32([1, 1, 1, 0, 0]), mask).copy()})
+
+
+@pytest.mark.parametrize("bias", ["", ", row"])
+def test_onnx_runtimes_rms_norm_and_quick_gelu(bias):
+    body = f"""
+        n, , , total = com.microsoft.SkipSimplifiedLayerNormalization<epsilon=0.25>(x, skip, row{bias})
+        p = MatMul(n, w) s = com.microsoft.QuickGelu<alpha=1.0>(p) y = com.microsoft.QuickGelu(s)"""
+    signature = "(float[2, 5, 9] x, float[2, 5, 9] skip) => (float[] y, float[] total)"
+    proto = model(signature, body, w=normal(9, 7), row=normal(9))
+    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    compiled = agrees(proto, {"x": normal(2, 5, 9), "skip": normal(2, 5, 9)})
+    found = [*workloads(compiled, light=True), *workloads(compiled)]
+    assert list(map(str, found)) == [
+        "rms_norm:rows=10,columns=9,epsilon=0.25",
+        "matmul:m=10,n=7,k=9,const_b=1,act=silu",
+    ]
 
 
 @pytest.mark.parametrize("index", [99, -99, 2**62, -(2**63)])

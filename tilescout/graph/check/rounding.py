@@ -47,7 +47,7 @@ _MARGIN = 8
 _FILL = 1e4
 # Their error is absolute, not relative to the result.
 _SATURATING = (
-    *("Gelu", "FastGelu", "BiasGelu", "Erf", "Tanh", "Sigmoid", "Sin", "Cos"),
+    *("Gelu", "FastGelu", "BiasGelu", "QuickGelu", "Erf", "Tanh", "Sigmoid", "Sin", "Cos"),
     *("Softplus", "Mish", "LogSoftmax", "Elu", "Selu", "Celu"),
 )
 

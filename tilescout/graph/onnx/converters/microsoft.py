@@ -48,6 +48,12 @@ def _gelu(node: Node) -> Tensor:
     return _convert("Gelu", node, [x], approximate="tanh" if node.op == "FastGelu" else "none")
 
 
+@converts(f"{_PREFIX}QuickGelu")
+def _quick_gelu(node: Node) -> Tensor:
+    """With an alpha of 1, this is how ONNX Runtime's optimiser writes SiLU."""
+    return apply("multiply", node[0], apply("sigmoid", apply("multiply", node[0], node.get("alpha", 1.702))))
+
+
 @converts(f"{_PREFIX}SkipLayerNormalization")
 def _skip_layer_normalization(node: Node) -> list[Tensor]:
     total = apply("add", node[0], node[1])
