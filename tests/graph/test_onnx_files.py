@@ -232,7 +232,8 @@ def test_check_names_the_layer_that_was_quantised_badly(cli, tmp_path):
 
 
 def test_explain_gives_each_layer_and_the_memory(linear):
-    facts = explain_model(linear, shapes=["N=16"], threads=1).to_json()
+    facts = (explanation := explain_model(linear, shapes={"N": 16}, threads=1)).to_json()
+    assert explanation.facts == facts and explanation.layers == facts["layers"]
     (layer,) = facts["layers"]
     assert (layer["workload"], layer["share"]) == ("matmul:m=16,n=30,k=40,const_b=1", 1)
     assert layer["origin"] in ("default", "transferred")

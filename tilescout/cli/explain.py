@@ -31,22 +31,23 @@ def explain(
 ) -> None:
     """Show the schedule that build picks, its generated code, and what limits it."""
     options.skip_torch()
-    from tilescout.exploration.explain import Explanation, write_timeline
+    from tilescout.exploration.explain import write_timeline
 
     options.load_plugins(plugins)
     given: dict[str, Any] = {"family": family, "knobs": _knobs(knobs), "shapes": shapes, "profile": profile}
     result = tilescout.explain(workload, target, threads=threads, logs=logs, **given)
+    facts = result.to_json()
+    is_model = "layers" in facts
     if timeline:
-        if not isinstance(result, Explanation):
+        if is_model:
             raise Error("A timeline is for one workload. Explain that layer's workload instead.")
         write_timeline(result, timeline)
         note(f"Wrote {timeline}. Open it in Perfetto.")
     if as_json:
-        say_json(result.to_json())
+        say_json(facts)
         return
     say(str(result))
-    if isinstance(result, Explanation):
-        facts = result.to_json()
+    if not is_model:
         # Assembly runs to thousands of lines, and its inner loop has been shown.
         if code or facts.get("language") != "assembly":
             say(f"\nGenerated code\n{facts['source']}" if facts.get("source") else "")

@@ -112,7 +112,7 @@ def explain(
     knobs: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Any] | None = None,
     profile: bool = False,
-) -> Any:
+) -> Explanation:
     """Show the schedule that `build` picks, its generated code, and what limits its speed.
 
     Parameters

@@ -3,14 +3,14 @@
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tilescout import backends
 from tilescout.backends import Target
 from tilescout.backends.npu.explanation.model import region_blocks
 from tilescout.deploy.model import Model
+from tilescout.exploration.explain import Explanation
 from tilescout.graph.check.samples import sample_inputs
 from tilescout.graph.compile import compile_graph
 from tilescout.graph.onnx.reader import OnnxFile, Source, parse_shape_options
@@ -18,20 +18,20 @@ from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.logs.store import Folder, Store
 from tilescout.measure import timing
 from tilescout.report import units
-from tilescout.report.display import Block, Displayable, Paragraph, Table
+from tilescout.report.display import Block, Paragraph, Table
 
 _SECONDS = 0.5
 _LEAST_PASSES, _MOST_PASSES = 3, 50
 
 
-@dataclass(frozen=True, repr=False)
-class ModelExplanation(Displayable):
-    facts: dict[str, Any]
+class ModelExplanation(Explanation):
+    """Its keys are `seconds`, `layers`, `memory` and so on."""
 
-    def to_json(self) -> dict[str, Any]:
-        return self.facts
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self._facts
 
-    def _blocks(self) -> Iterable[Block]:
+    def _blocks(self) -> Iterator[Block]:
         facts, layers, memory = self.facts, self.facts["layers"], self.facts["memory"]
         split = "regions" in facts
         total = "not timed, since this machine cannot run it" if facts["seconds"] is None else "an inference takes "
