@@ -51,14 +51,15 @@ def run_layer(work, inputs, knobs=None):
     space = Space(work, TARGET)
     ((name, family),) = space.families.items()
     module = family.schedule(work, TARGET, space.nearest(name, knobs or {}).knobs).module
-    plan, operands, output = LaunchPlan.from_text(module.attrs[PLAN]), work.inputs, work.output
+    plan, operands = LaunchPlan.from_text(module.attrs[PLAN]), work.inputs
     memories = {each.name: np.array(x).reshape(-1).view(np.uint8) for each, x in zip(operands, inputs, strict=True)}
-    for name, size in {**plan.workspaces, "out": output.bytes}.items():
+    for name, size in {**plan.workspaces, **{each.name: each.bytes for each in work.outputs}}.items():
         memories[name] = np.full(size, cuda_emulator.POISON, np.uint8)
     with np.errstate(all="ignore"):
         for launch in plan.stages["main"]:
             Grid(module[launch.kernel], launch, memories)
-    return memories["out"].view(numpy_type(output.dtype))
+    results = [memories[each.name].view(numpy_type(each.dtype)) for each in work.outputs]
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def run(proto, inputs):

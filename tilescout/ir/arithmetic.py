@@ -79,6 +79,15 @@ def _mod(emit: Emitter, first: Value, second: Value) -> Value:
     return emit.select(emit.equal(rest, 0), signed_zero, moved)
 
 
+def _floor_divide(emit: Emitter, first: Value, second: Value) -> Value:
+    """Of integers."""
+    quotient, rest = emit.hold("quotient", _divide(emit, first, second)), emit.hold("rest", _fmod(emit, first, second))
+    if not emit.is_signed(first):
+        return quotient
+    opposed = emit.select(emit.less(rest ^ second, 0), quotient - emit.constant(1, first), quotient)
+    return emit.select(emit.equal(rest, 0), quotient, opposed)
+
+
 def _shift(left: bool, emit: Emitter, value: Value, count: Value) -> Value:
     """A count that is negative or too large shifts every bit out. The hardware would take it modulo the width."""
     last = value.ty.dtype.bits - 1
@@ -210,6 +219,11 @@ ENTRIES = (
     Operation("minimum", np.minimum, partial(_extreme, "LT"), cost=3, arity=2),
     Operation("mod", np.mod, _mod, cost=_CALL, arity=2),
     Operation("fmod", np.fmod, _fmod, cost=_CALL, arity=2),
+    Operation("floor_divide", np.floor_divide, _floor_divide, cost=10, arity=2),
+    *(
+        Operation(f"bitwise_{name}", getattr(np, f"bitwise_{name}"), _node(f"bitwise_{name}"), arity=2)
+        for name in ("and", "or", "xor")
+    ),
     Operation("shift_left", np.left_shift, partial(_shift, True), cost=5, arity=2),
     Operation("shift_right", np.right_shift, partial(_shift, False), cost=5, arity=2),
     Operation("power", _numpy_power, _power, cost=_CALL, arity=2),

@@ -6,7 +6,7 @@
 `evaluate` gives the values with NumPy, and `Emitter.lower` gives TensorIR.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -78,6 +78,14 @@ class Load(Expression):
 
 
 @dataclass(frozen=True)
+class Position(Load):
+    """The position along a named axis, from 0 to `extent` - 1. It is evaluated and lowered by name, as any load is."""
+
+    dtype: str = field(default="int32", init=False, repr=False)
+    extent: int
+
+
+@dataclass(frozen=True)
 class Constant(Expression):
     value: float = field(compare=False)
     dtype: str
@@ -115,6 +123,26 @@ def apply(op: str, *operands: Expression | float, dtype: str | None = None) -> E
     if len(typed) == 2 and working_type(typed[0].dtype) != working_type(typed[1].dtype):
         raise ValueError(f"{op} takes operands of one type, not {typed[0].dtype} and {typed[1].dtype}. Use astype.")
     return Apply(op, typed, dtype or result_type(op, *(each.dtype for each in typed)))
+
+
+def rewrite(expression: Expression, rule: Callable[[Expression], Expression]) -> Expression:
+    """From the leaves up, each node becomes what `rule` gives for it, once its operands have been rewritten."""
+    done: dict[Expression, Expression] = {}
+    for node in expression.nodes:
+        operands = tuple(done[each] for each in node.operands) if isinstance(node, Apply) else ()
+        done[node] = rule(Apply(node.op, operands, node.dtype) if isinstance(node, Apply) else node)
+    return done[expression]
+
+
+def replace(expression: Expression, changes: Mapping[Any, Expression]) -> Expression:
+    """Each subexpression that is a key of `changes` becomes its value. The outermost wins."""
+    done: dict[Expression, Expression] = {}
+    for node in expression.nodes:
+        if node in changes or not isinstance(node, Apply):
+            done[node] = changes.get(node, node)
+        else:
+            done[node] = Apply(node.op, tuple(done[each] for each in node.operands), node.dtype)
+    return done[expression]
 
 
 def evaluate(expression: Expression, arrays: Mapping[str, Any], exact: bool = False) -> np.ndarray:

@@ -4,37 +4,57 @@ A workload of this form gives only its `RowStatement`. Its definition and its re
 backend's family `rows` schedules it.
 """
 
+import hashlib
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
 from tilescout.ir.dtypes import is_float, numpy_type, working_type
-from tilescout.ir.expression import Expression, Load, evaluate
+from tilescout.ir.expression import Expression, Load, Position, evaluate
 from tilescout.ir.operand import Operand
 from tilescout.ir.reducers import REDUCERS
 from tilescout.ops.fields import workload_class
 from tilescout.ops.workload import Workload, rounding_tolerance
 
 
+class Strided:
+    """Something that moves by one stride for each axis of the statement."""
+
+    strides: tuple[int, ...]
+    offset: int
+
+    def offset_of(self, position: Sequence[Any]) -> Any:
+        """Axes that `position` leaves out are at zero."""
+        return sum((each * stride for each, stride in zip(position, self.strides, strict=False) if stride), self.offset)
+
+
 @dataclass(frozen=True)
-class StridedRead:
+class StridedPosition(Strided):
+    """A position as a value, for a mask or an angle."""
+
+    element: Position
+    strides: tuple[int, ...]
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class StridedRead(Strided):
     """An operand, walked with one stride for each axis of the statement. That covers slices and transposes too."""
 
     operand: Operand
     strides: tuple[int, ...]
     offset: int = 0
+    # The walk leaves the operand, as padding does, where a `where` discards the value. A kernel then reads any element.
+    clamped: bool = False
 
     @property
     def element(self) -> Load:
         return Load(self.operand.name, self.operand.dtype)
-
-    def offset_of(self, position: Sequence[Any]) -> Any:
-        """Axes that `position` leaves out are at zero."""
-        return sum((each * stride for each, stride in zip(position, self.strides, strict=False) if stride), self.offset)
 
 
 @dataclass(frozen=True)
@@ -58,6 +78,8 @@ class RowOutput:
     operand: Operand
     value: Expression
     per_row: bool = False
+    # Only if a row is not its innermost axis, as in a softmax along the first. Neighbouring rows are then adjacent.
+    strides: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +90,18 @@ class RowStatement:
     reads: tuple[StridedRead, ...]
     reductions: tuple[Reduction, ...]
     outputs: tuple[RowOutput, ...]
+    positions: tuple[StridedPosition, ...] = ()
+
+    @property
+    def walks(self) -> dict[str, StridedRead | StridedPosition]:
+        """The reads and the positions, by the names that expressions load."""
+        every: tuple[StridedRead | StridedPosition, ...] = (*self.reads, *self.positions)
+        return {each.element.name: each for each in every}
+
+    def axis_order(self, output: RowOutput) -> list[int]:
+        """The axes that an output has, from its outermost to its innermost."""
+        axes, strides = range(len(self.shape) - output.per_row), output.strides
+        return sorted(axes, key=lambda axis: -strides[axis]) if strides else list(axes)
 
     @property
     def rows(self) -> int:
@@ -97,6 +131,7 @@ class RowStatement:
     def evaluate(self, arrays: Mapping[str, np.ndarray], exact: bool = True) -> list[np.ndarray]:
         """The outputs by NumPy. With `exact`, floats are float64."""
         values = {each.operand.name: self._view(each, arrays[each.operand.name]) for each in self.reads}
+        values |= {each.element.name: each.offset_of(np.indices(self.shape, sparse=True)) for each in self.positions}
         for reduction in self.reductions:
             reducer, terms = REDUCERS[reduction.kind], evaluate(reduction.term, values, exact)
             with np.errstate(all="ignore"):
@@ -107,26 +142,34 @@ class RowStatement:
                     keepdims=True,
                     initial=reducer.identity(reduction.term.dtype),
                 )
-        shapes = [(*self.shape[:-1], 1) if each.per_row else self.shape for each in self.outputs]
-        return [
-            np.broadcast_to(evaluate(each.value, values, exact), shape).reshape(each.operand.shape)
-            for each, shape in zip(self.outputs, shapes, strict=True)
-        ]
+
+        def written(output: RowOutput) -> np.ndarray:
+            shape = (*self.shape[:-1], 1) if output.per_row else self.shape
+            result = np.broadcast_to(evaluate(output.value, values, exact), shape)
+            return (result.transpose(self.axis_order(output)) if output.strides else result).reshape(
+                output.operand.shape
+            )
+
+        return list(map(written, self.outputs))
 
     def compute(self, tensors: Mapping[str, Any]) -> list[Any]:
         """The outputs in TE, with a stage for each reduction."""
-        from tvm import te
+        from tvm import te, tirx
 
         from tilescout.ops import stages
 
         totals: dict[str, Any] = {}
-        reads = {each.operand.name: each for each in self.reads}
 
         def lowered(expression: Expression, position: Sequence[Any]) -> Any:
             def load(name: str) -> Any:
                 if name in totals:
                     return totals[name](*position[: len(self.shape) - 1])
-                return stages.element(tensors[name], reads[name].offset_of(position))
+                walk = self.walks[name]
+                offset = walk.offset_of(position)
+                if isinstance(walk, StridedPosition):
+                    return tirx.Cast("int32", offset)
+                inside = tirx.max(tirx.min(offset, walk.operand.size - 1), 0) if walk.clamped else offset
+                return stages.element(tensors[name], inside)
 
             return stages.EMITTER.lower(expression, load)
 
@@ -139,8 +182,12 @@ class RowStatement:
             )
 
         def written(output: RowOutput) -> Any:
-            shape = self.shape[:-1] if output.per_row else self.shape
-            return stages.output(output.operand, shape, lambda *position: lowered(output.value, position))
+            order = self.axis_order(output)
+            return stages.output(
+                output.operand,
+                [self.shape[axis] for axis in order],
+                lambda *position: lowered(output.value, [position[order.index(axis)] for axis in sorted(order)]),
+            )
 
         for reduction in self.reductions:
             totals[reduction.name] = total(reduction)
@@ -150,9 +197,11 @@ class RowStatement:
         """An axis that it is broadcast along has one element."""
         flat = np.ascontiguousarray(array).reshape(-1)
         shape = [size if stride else min(size, 1) for size, stride in zip(self.shape, read.strides, strict=True)]
-        return np.lib.stride_tricks.as_strided(
-            flat[read.offset :], shape, [stride * flat.itemsize for stride in read.strides], writeable=False
-        )
+        if read.clamped:
+            return flat.take(read.offset_of(np.indices(shape, sparse=True)), mode="clip")
+        # `as_strided` does not know all of ml_dtypes' types.
+        bits, strides = flat[read.offset :].view(f"u{flat.itemsize}"), [each * flat.itemsize for each in read.strides]
+        return np.lib.stride_tricks.as_strided(bits, shape, strides, writeable=False).view(flat.dtype)
 
 
 @workload_class
@@ -170,8 +219,11 @@ class RowWorkload(Workload):
 
     @property
     def output(self) -> Operand:
-        (only,) = self.statement.outputs
-        return only.operand
+        return self.outputs[0]
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return tuple(each.operand for each in self.statement.outputs)
 
     @property
     def flops(self) -> int:
@@ -182,14 +234,49 @@ class RowWorkload(Workload):
         operations = sum(not isinstance(node, Load) and not loads.isdisjoint(node.loads) for node in nodes)
         return math.prod(statement.shape) * (operations + len(statement.reductions))
 
-    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
-        (values,) = self.statement.evaluate(arrays)
-        return np.array(values, np.float64 if is_float(self.out_dtype) else numpy_type(self.out_dtype))
+    def definition(self) -> Any:
+        from tvm import te
+
+        tensors = {each.name: te.placeholder(each.shape, each.dtype, each.name) for each in self.inputs}
+        return te.create_prim_func([*tensors.values(), *self.statement.compute(tensors)])
+
+    def reference(self, arrays: dict[str, np.ndarray]) -> Any:
+        """Several outputs give a tuple."""
+        results = [
+            np.array(values, np.float64 if is_float(each.dtype) else numpy_type(each.dtype))
+            for each, values in zip(self.outputs, self.statement.evaluate(arrays), strict=True)
+        ]
+        return tuple(results) if len(results) > 1 else results[0]
 
     def tolerance(self, expected: np.ndarray, growth: float = 1.0) -> np.ndarray | float:
         # In a short row, one rounding is a larger share of a reduction.
         return rounding_tolerance(expected, self.out_dtype, growth * (1 + 16 / max(1, self.statement.columns)))
 
     def _compute(self, tensors: dict[str, Any]) -> Any:
-        (only,) = self.statement.compute(tensors)
-        return only
+        return self.statement.compute(tensors)[0]
+
+
+@workload_class
+class StatedRows(RowWorkload):
+    """Any row statement, as it was recognised in a user's definition. It has no text form."""
+
+    op = "rows"
+
+    stated: RowStatement
+
+    @classmethod
+    def of(cls, statement: RowStatement) -> Self:
+        return cls(stated=statement, dtype=statement.operands[0].dtype, out_dtype=statement.outputs[0].operand.dtype)
+
+    @property
+    def statement(self) -> RowStatement:
+        return self.stated
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        digest = hashlib.sha256(repr(self.stated).encode()).hexdigest()[:16]
+        return {"rows": self.stated.rows, "columns": self.stated.columns, "hash": digest}
+
+    @property
+    def label(self) -> str:
+        return "+".join(each.kind.removesuffix("_number") for each in self.stated.reductions) or "elementwise"

@@ -110,6 +110,10 @@ class Workload(ABC):
     def output(self) -> Operand: ...
 
     @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return (self.output,)
+
+    @property
     @abstractmethod
     def flops(self) -> int:
         """Useful arithmetic, with a multiply-add counted as two."""

@@ -1,6 +1,7 @@
 """The family that schedules any row statement on a CPU. A row comes from memory once, and stays in the cache."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -14,11 +15,11 @@ from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import NARROW_FLOATS, working_type
 from tilescout.ir.emitter import Value
 from tilescout.ir.expression import Expression
-from tilescout.ir.vectors import lanes_of, shuffle, splat
-from tilescout.ops.rows import Reduction, RowStatement, RowWorkload
+from tilescout.ir.vectors import convert, lanes_of, shuffle, splat
+from tilescout.ops.rows import Reduction, RowStatement, RowWorkload, StridedPosition
 from tilescout.schedules.cpu.matrix import along_row
 from tilescout.schedules.cpu.tasks import each_item_with, useful_threads
-from tilescout.schedules.cpu.writer import Array, Writer, module
+from tilescout.schedules.cpu.writer import Array, Writer, index, module
 from tilescout.schedules.reduction import COMBINE, RUN, RowValues, identity, in_runs
 
 # An element that passes through the caches costs as much as this many multiply-adds.
@@ -77,7 +78,8 @@ class CpuRows(Family[RowWorkload, Cpu]):
 def _runs_across(statement: RowStatement) -> bool:
     """Whether a vector's lanes should be neighbouring rows, since a row's own elements are far apart."""
     strided = any(each.strides[-1] not in (0, 1) for each in statement.reads)
-    return strided and len(statement.shape) > 1 and all(each.per_row for each in statement.outputs)
+    per_row = len(statement.shape) > 1 and all(each.per_row for each in statement.outputs)
+    return (strided and per_row) or any(each.strides for each in statement.outputs)
 
 
 class _RowLoops:
@@ -85,7 +87,7 @@ class _RowLoops:
         self.statement, self.knobs, self.lanes, self.writer = statement, knobs, target.lanes, Writer()
         self.emitter = CpuEmitter(lambda name, value: self.writer.variable(name, value).value)
         self.arrays = {each.name: self.writer.parameter(each) for each in statement.operands}
-        self.reads = {each.operand.name: each for each in statement.reads}
+        self.walks = statement.walks
         # Of the row that is being written: its number, where each operand's part starts, and its own values.
         self.row: Index = 0
         self.starts: dict[str, Index] = {}
@@ -122,6 +124,7 @@ class _RowLoops:
                 self._enter([*position, vector * self.lanes], self.lanes)
                 for reduction in self.statement.reductions:
                     self.values.known[reduction.name] = self._reduce_across(reduction, valid)
+                self._write_elements_across([*position, vector * self.lanes], valid)
                 self._write_row_outputs(self.lanes, valid)
 
     def _each(
@@ -134,7 +137,7 @@ class _RowLoops:
     def _enter(self, position: list[Index], lanes: int = 1) -> None:
         outer = self.statement.shape[:-1]
         self.row = self.writer.let("row", sum(each * math.prod(outer[at + 1 :]) for at, each in enumerate(position)))
-        self.starts = {name: self.writer.let("start", read.offset_of(position)) for name, read in self.reads.items()}
+        self.starts = {name: self.writer.let("start", each.offset_of(position)) for name, each in self.walks.items()}
         self.values = RowValues(self.emitter, lanes)
 
     def _scratch_for_terms(self) -> Array | None:
@@ -205,6 +208,14 @@ class _RowLoops:
         elif outputs:
             along_row(self.writer, columns, self.lanes, store)
 
+    def _write_elements_across(self, position: list[Index], valid: int) -> None:
+        outputs = [(each, self.values.hoist(each.value)) for each in self.statement.outputs if each.strides]
+        for column in self.writer.loop("column", self.statement.columns) if outputs else ():
+            load = partial(self._load, column, self.lanes, valid=valid, axis=-2)
+            for output, expression in outputs:
+                offset = sum(map(operator.mul, [*position, column], output.strides or ()))
+                self._store(output.operand.name, offset, self.values.lower(expression, load, self.lanes), valid)
+
     def _write_row_outputs(self, lanes: int, valid: int | None = None) -> None:
         load = partial(self._load, 0, lanes, valid=valid, axis=-2 if lanes > 1 else -1)
         for output in self.statement.outputs:
@@ -212,28 +223,44 @@ class _RowLoops:
                 self._store(output.operand.name, self.row, self.values.lower(output.value, load, lanes), valid)
 
     def _prefetch(self, number: int, column: Index, lanes: int) -> None:
-        for name, read in self.reads.items() if self.knobs["prefetch"] and number == 1 and lanes > 1 else ():
-            if read.strides[-1] == 1 and read.strides[-2]:
+        for read in self.statement.reads if self.knobs["prefetch"] and number == 1 and lanes > 1 else ():
+            if read.strides[-1] == 1 and read.strides[-2] and not read.clamped:
+                name = read.operand.name
                 self.writer.evaluate(prefetch(self.arrays[name].address(self.starts[name] + read.strides[-2] + column)))
 
     def _load(self, column: Index, lanes: int, name: str, valid: int | None = None, axis: int = -1) -> Value:
         """Elements of an operand that are neighbours along `axis`, in their working type."""
-        array, strides = self.arrays[name], self.reads[name].strides
-        offset, stride = self.starts[name] + column * strides[-1], strides[axis]
-        if stride == 1 or lanes == 1:
-            value = array.load(offset, lanes, valid)
-        elif stride == 0:
-            value = splat(array.load(offset), lanes)
-        else:
-            loaded = [array.load(offset + lane * stride) for lane in range(valid or lanes)]
-            value = shuffle(loaded + loaded[:1] * (lanes - len(loaded)), range(lanes))
-        return to_working_type(value, array.dtype)
+        walk = self.walks[name]
+        offset, stride = self.starts[name] + column * walk.strides[-1], walk.strides[axis]
+        if isinstance(walk, StridedPosition):
+            first = self.emitter.hold("position", convert(index(offset), "int32"))
+            return tirx.Ramp(first, stride, lanes) if stride and lanes > 1 else splat(first, lanes)
+        array = self.arrays[name]
+        if not walk.clamped:
+            return to_working_type(_strided(array, offset, stride, lanes, valid), array.dtype)
+        value, last = self.writer.variable("loaded", array.zeros(lanes)), walk.operand.size - 1
+        lowest, highest = sorted((0, stride * (lanes - 1)))
+        with self.writer.when(tirx.all(index(offset) + lowest >= 0, index(offset) + highest <= last)):
+            value.set(_strided(array, offset, stride, lanes, valid))
+        with self.writer.otherwise():
+            inside = [tirx.max(tirx.min(index(offset) + lane * stride, last), 0) for lane in range(lanes)]
+            value.set(shuffle(list(map(array.load, inside)), range(lanes)) if lanes > 1 else array.load(inside[0]))
+        return to_working_type(value.value, array.dtype)
 
     def _store(self, name: str, offset: Index, value: Value, valid: int | None = None) -> None:
         out, lanes = self.arrays[name], lanes_of(value)
         if out.dtype == "bool":
             value = tirx.Select(value, splat(1, lanes, "uint8"), splat(0, lanes, "uint8"))
         out.store(offset, narrow(self.emitter.hold, value, out.dtype) if out.dtype in NARROW_FLOATS else value, valid)
+
+
+def _strided(array: Array, offset: Index, stride: int, lanes: int, valid: int | None) -> Value:
+    if stride == 1 or lanes == 1:
+        return array.load(offset, lanes, valid)
+    if stride == 0:
+        return splat(array.load(offset), lanes)
+    loaded = [array.load(offset + lane * stride) for lane in range(valid or lanes)]
+    return shuffle(loaded + loaded[:1] * (lanes - len(loaded)), range(lanes))
 
 
 def fold(

@@ -165,7 +165,7 @@ class Call:
 
     def __init__(self, work: Workload) -> None:
         self.work = work
-        self.memories = {operand.name: operand for operand in (*work.inputs, work.output)}
+        self.memories = {operand.name: operand for operand in (*work.inputs, *work.outputs)}
         self._workspaces: dict[str, int] = {}
         self._prepared: dict[str, tuple[tuple[int, ...], str]] = {}
         self._kernels: dict[str, tuple[str, KernelWriter]] = {}

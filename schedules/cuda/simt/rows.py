@@ -1,8 +1,10 @@
 """The family that schedules any row statement on a GPU. Memory bounds it, so it reads each element once if it can."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from tvm import tirx
 
@@ -10,12 +12,12 @@ from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.ptx import arithmetic, transfers
-from tilescout.ir.builder import Index, Registers, both, ceil_div, equal, smaller
+from tilescout.ir.builder import Index, Registers, both, ceil_div, equal, larger, smaller
 from tilescout.ir.dtypes import FLOATS, HALVES, numpy_type
 from tilescout.ir.emitter import Value
 from tilescout.ir.expression import Expression
 from tilescout.ir.vectors import constant_like, convert
-from tilescout.ops.rows import Reduction, RowStatement, RowWorkload
+from tilescout.ops.rows import Reduction, RowOutput, RowStatement, RowWorkload, StridedPosition, StridedRead
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, per_chunk, store_run
 from tilescout.schedules.cuda.common.writer import Call, Global, divide
 from tilescout.schedules.reduction import COMBINE, RUN, RowValues, identity, in_runs
@@ -127,10 +129,13 @@ def _widest_vector(statement: RowStatement) -> int:
     """Floats that are neighbours in memory are moved up to 16 bytes at a time."""
     reads = [each for each in statement.reads if each.strides[-1]]
     types = [each.operand.dtype for each in reads] + [x.operand.dtype for x in statement.outputs if not x.per_row]
-    if any(each.strides[-1] != 1 for each in reads) or not types or not {*types} <= {*FLOATS}:
+    spread = any(each.strides[-1] != 1 for each in reads) or any(each.strides for each in statement.outputs)
+    if spread or not types or not {*types} <= {*FLOATS}:
         return 1
     starts = (start for each in reads for start in (each.offset, *each.strides[:-1]))
-    return aligned_run(max(map(per_chunk, types)), statement.columns, *starts)
+    # A vector is then wholly inside a clamped operand, or wholly outside.
+    ends = (each.operand.size for each in reads if each.clamped)
+    return aligned_run(max(map(per_chunk, types)), statement.columns, *starts, *ends)
 
 
 def _kept(statement: RowStatement) -> list[str]:
@@ -147,12 +152,15 @@ def _fits(statement: RowStatement, knobs: Knobs) -> bool:
 
 def _cut(statement: RowStatement, columns: int) -> RowStatement:
     """Without a reduction, any run of elements can be a row."""
-    reads = tuple(
-        dataclasses.replace(each, strides=(*each.strides[:-1], each.strides[-1] * columns, each.strides[-1]))
-        for each in statement.reads
-    )
+
+    def cut(walks: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(
+            dataclasses.replace(each, strides=(*each.strides[:-1], each.strides[-1] * columns, each.strides[-1]))
+            for each in walks
+        )
+
     shape = (*statement.shape[:-1], statement.columns // columns, columns)
-    return dataclasses.replace(statement, shape=shape, reads=reads)
+    return dataclasses.replace(statement, shape=shape, reads=cut(statement.reads), positions=cut(statement.positions))
 
 
 def _partials(reduction: Reduction) -> str:
@@ -177,8 +185,8 @@ class _RowLaunch:
         self.group = writer.let("group", smaller(group, groups - 1)) if statement.reductions else group
         self.row, self.part = writer.unflatten(self.group, statement.rows, self.split)
         position = writer.unflatten(self.row, *statement.shape[:-1] or (1,))[: len(statement.shape) - 1]
-        self.reads = {each.operand.name: each for each in statement.reads}
-        self.starts = {name: writer.let("start", read.offset_of(position)) for name, read in self.reads.items()}
+        self.position, self.reads = position, {each.operand.name: each for each in statement.reads}
+        self.starts = {name: writer.let("start", each.offset_of(position)) for name, each in statement.walks.items()}
         self.part_columns = ceil_div(statement.columns // self.vector, self.split) * self.vector
         # How many vectors each thread has, and the registers that hold them.
         self.slots = ceil_div(statement.columns, self.threads * self.vector)
@@ -233,10 +241,13 @@ class _RowLaunch:
                 continue
             with writer.when(self.active):
                 for slot, column in self._vectors(0, self.part_columns):
-                    self._write_vector(out, expression, slot, column)
+                    self._write_vector(output, expression, slot, column)
 
-    def _write_vector(self, out: Global, expression: Expression, slot: Index, column: Index) -> None:
-        offset, elements = self.row * self.statement.columns + column, self._elements(expression, slot, column)
+    def _write_vector(self, output: RowOutput, expression: Expression, slot: Index, column: Index) -> None:
+        out, elements = self.writer.array(output.operand.name), self._elements(expression, slot, column)
+        offset = self.row * self.statement.columns + column
+        if output.strides:
+            offset = sum(map(operator.mul, [*self.position, column], output.strides))
         if self.vector == 1:
             for _, load in elements:
                 _store(out, offset, self.values.lower(expression, load))
@@ -290,15 +301,18 @@ class _RowLaunch:
             registers[slot] = self._load(column, name)
             return
         # As read-only data, which lets the assembler start a load before earlier stores.
-        numbers = load_run(
-            self.writer, self.writer.array(name), self.starts[name] + column, self.vector, space="global.nc"
-        )
+        offset = _inside(self.reads[name], self.starts[name] + column, self.vector)
+        numbers = load_run(self.writer, self.writer.array(name), offset, self.vector, space="global.nc")
         for each, number in enumerate(numbers):
             registers[slot * self.vector + each] = number
 
     def _load(self, column: Index, name: str) -> Value:
+        walk = self.statement.walks[name]
+        offset = self.starts[name] + column * walk.strides[-1]
+        if isinstance(walk, StridedPosition):
+            return tirx.const(offset, "int32") if isinstance(offset, int) else convert(offset, "int32")
         array = self.writer.array(name)
-        stored = array.load(self.starts[name] + column * self.reads[name].strides[-1])
+        stored = array.load(_inside(walk, offset, 1))
         if array.dtype == "bool":
             return tirx.NE(stored, constant_like(0, stored))
         return arithmetic.widen(stored, array.dtype)
@@ -317,6 +331,10 @@ class _RowLaunch:
         other, source = writer.registers("other", 1, dtype), divide(warp, warps)[0] * warps + divide(lane, warps)[1]
         writer.evaluate(transfers.load("shared", other[:], totals + 4 * source))
         return self._across_lanes(kind, other.value, warps)
+
+
+def _inside(read: StridedRead, offset: Index, count: int) -> Index:
+    return larger(smaller(offset, read.operand.size - count), 0) if read.clamped else offset
 
 
 def _store(out: Global, offset: Index, value: Value) -> None:
