@@ -87,3 +87,10 @@ def test_every_bit_of_a_users_integer_is_tried(nibbles):
     work = as_workload(wrong_families.unpacking())
     verdict = CpuRunner(work, CPU).check(compiled(work, te.create_prim_func(wrong_families.unpacking(nibbles))))
     assert (verdict.problem is None) == (nibbles == 8)
+
+
+def test_inputs_that_one_kernel_damaged_are_not_given_to_the_next():
+    work = ts.workload(WRONG["changed input"][0])
+    right, wrong = (compiled(work, wrong_families.program(work, fault)) for fault in ("none", "changed input"))
+    runner = CpuRunner(work, CPU)
+    assert [runner.check(each).problem for each in (right, wrong, right)] == [None, "it changed its input a", None]

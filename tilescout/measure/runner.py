@@ -67,6 +67,8 @@ class Runner(ABC):
         self.work, self.target = work, target
         self._loaded: dict[bytes, timing.Call] = {}
         self._on_device: dict[str, Any] = {}
+        # A small workload's guarded inputs, which the last check left intact.
+        self._intact: dict[int, Any] = {}
 
     @classmethod
     def memory_needed(cls, work: Workload) -> int:
@@ -147,44 +149,52 @@ class Runner(ABC):
         return verdict
 
     def _check_fully(self, artifact: Artifact, error_growth: float, earlier: str | None = None) -> Verdict:
-        program, uploaded = self._load(artifact), dict[int, Any]()
+        uploaded, self._intact = self._intact, {}
+        program, small = self._load(artifact), is_small(self.work)
         actual, problem = self._run_guarded(program, self.inputs, uploaded)
         verdict = Verdict(earlier) if earlier else self.compare(actual, self.expected, error_growth)
         problem = problem or verdict.problem or self._damage(self.inputs, uploaded)
         for case in () if problem else self.edge_cases:
-            if problem := self._check_case(program, case, error_growth, dict(uploaded)):
+            if problem := self._check_case(program, case, error_growth, uploaded if small else dict(uploaded)):
                 problem = f"with {case.name}, {problem}"
                 break
         if problem:
             return Verdict(verdict.checked, verdict.error, problem)
+        self._intact = uploaded if small else {}
         names = ", ".join(dict.fromkeys(case.name for case in self.edge_cases))
         where = " in the corners" if any(case.region is not ... for case in self.edge_cases) else ""
         cases = f", and{where}: {names}" if names else ""
         return Verdict(f"{verdict.checked}; {FULLY_CHECKED}{cases}", verdict.error)
 
     def _check_case(self, program: Any, case: Case, error_growth: float, uploaded: dict[int, Any]) -> str | None:
-        actual, problem = self._run_guarded(program, case.inputs, uploaded, again=True)
+        # A second run shows what a kernel has done to its workspace and its laid-out weights.
+        runs = 2 if case is self.edge_cases[0] and is_small(self.work) else 1
+        actual, problem = self._run_guarded(program, case.inputs, uploaded, runs, numbers=True)
         problem = problem or _judge(actual[case.region], case.expected, case.tolerance, error_growth).problem
         # Reading large inputs back once, after the samples, is enough.
         return problem or (self._damage(case.inputs, uploaded) if is_small(self.work) else None)
 
     def _run_guarded(
-        self, program: Any, inputs: dict[str, np.ndarray], uploaded: dict[int, Any], again: bool = False
+        self,
+        program: Any,
+        inputs: dict[str, np.ndarray],
+        uploaded: dict[int, Any],
+        runs: int = 1,
+        numbers: bool = False,
     ) -> tuple[np.ndarray, str | None]:
         """The output, and any damage around it. `uploaded` keeps each input's guarded copy, by the array's identity.
 
-        With `again` the output starts as a number, which a maximum does not pass over as it may a NaN. And a small
-        kernel runs twice, which shows what it has done to its workspace and its laid-out weights.
+        With `numbers` the output starts as a number, which a maximum does not pass over as it may a NaN.
         """
         output, operands = self.work.output, {}
         for each in self.work.inputs:
             if (key := id(inputs[each.name])) not in uploaded:
                 uploaded[key] = self._hand_over(guards.around_input(each, inputs[each.name]))
             operands[each.name] = self._inside(each, uploaded[key])
-        numbers = again or numpy_type(output.dtype).kind in "iu"
+        numbers = numbers or numpy_type(output.dtype).kind in "iu"
         raw = self._hand_over(guards.around_output(output, guards.LARGE if numbers else guards.NAN))
         call = self._bind(program, operands, self._inside(output, raw))
-        for _ in range(2 if again and is_small(self.work) else 1):
+        for _ in range(runs):
             self._complete(call)
         raw = self._download(raw)
         return guards.contents(output, raw), guards.damage(output, raw)

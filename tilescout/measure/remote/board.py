@@ -154,7 +154,7 @@ class BoardRunner(Runner):
         except RuntimeError as error:
             # A board that is gone is no fault of the kernel, and raises here. The old session has to end first.
             self._loaded, self._on_device, self._session, self._device = {}, {}, None, None  # type: ignore[assignment]
-            cause = describe(error)
+            self._intact, cause = {}, describe(error)
         self._open()
         raise BuildError(f"its session on the board ended: {cause}")
 
