@@ -22,7 +22,7 @@ _HOMES = {
     "TargetError": "errors:TargetError",
     "TuningError": "errors:TuningError",
     "WorkloadError": "errors:WorkloadError",
-    "workload": "ops:parse",
+    "workload": "ops.function:as_workload",
     "matmul": "ops.constructors:matmul",
     "conv2d": "ops.constructors:conv2d",
     "conv2d_transpose": "ops.constructors:conv2d_transpose",
@@ -66,7 +66,6 @@ if TYPE_CHECKING:
     from tilescout.family import Family as Family
     from tilescout.family import register as register
     from tilescout.graph.compile import compile as compile
-    from tilescout.ops import parse as _workload
     from tilescout.ops.constructors import attention as attention
     from tilescout.ops.constructors import conv2d as conv2d
     from tilescout.ops.constructors import conv2d_transpose as conv2d_transpose
@@ -74,6 +73,7 @@ if TYPE_CHECKING:
     from tilescout.ops.constructors import matmul as matmul
     from tilescout.ops.constructors import rms_norm as rms_norm
     from tilescout.ops.constructors import softmax as softmax
+    from tilescout.ops.function import as_workload as _workload
     from tilescout.report.frames import records as records
     from tilescout.search.build import build as build
 

@@ -51,6 +51,10 @@ class Array(FlatArray):
             self.store(offset + done, shuffle([value], range(done, done + count)))
             done += count
 
+    @property
+    def pointer(self) -> Expression:
+        return self._buffer.data
+
     def address(self, offset: Index) -> Expression:
         return tirx.address_of(self.load(offset))
 

@@ -7,11 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from tilescout.backends.target import Target
+from tilescout.errors import ScheduleError
 
 if TYPE_CHECKING:
     from tilescout.deploy.artifact import Artifact
-    from tilescout.family import Program
+    from tilescout.family import Family, Program
     from tilescout.graph.tensor import Graph
+    from tilescout.ir.operand import Operand
+    from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
     from tilescout.measure.runner import Runner
     from tilescout.measure.timing import Call
@@ -94,3 +97,17 @@ class Backend(ABC, Generic[TargetT]):
     def schedule_function(self, function: Any, target: TargetT) -> Any:
         """Schedule a model's PrimFunc that no family takes. By default it stays plain loops."""
         return function
+
+    def fallback_family(self) -> Family[Any, Any] | None:
+        """The family for the stages of a user's function that no other takes."""
+        return None
+
+    def laid_out(self, module: Any, work: Workload) -> dict[str, Operand]:
+        """The form in which a program's `main` takes each operand that it lays out ahead."""
+        from tilescout.ir.routine import laid_out
+
+        return laid_out(module, work.inputs)
+
+    def link(self, routines: Mapping[str, Routine], target: TargetT) -> Any:
+        """One IRModule with a function of each name, for the parts of a user's function."""
+        raise ScheduleError(f"{target} cannot link the parts of a function. Register a family for the op function.")

@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from tilescout import backends, ops
+from tilescout import backends
 from tilescout.backends import Target, backend_of
 from tilescout.errors import Error, TargetError
 from tilescout.logs.store import Folder, Store
 from tilescout.measure import timing
 from tilescout.measure.runner import Runner
-from tilescout.ops import Workload
+from tilescout.ops.function import as_workload
 from tilescout.peers import failure, prepare_peers
 from tilescout.search.build import Choice, choose
 
@@ -63,7 +63,7 @@ class Benchmark:
 
 
 def bench(
-    workload: str | Workload,
+    workload: Any,
     target: str | Target = "cpu",
     *,
     threads: int | None = None,
@@ -76,8 +76,8 @@ def bench(
 
     Parameters
     ----------
-    workload : str or Workload
-        What to compute, such as "matmul:m=128,n=1536,k=384".
+    workload : str, Workload, PrimFunc or list of TE tensors
+        What to compute, such as "matmul:m=128,n=1536,k=384", or a function of your own.
     target : str or Target
         A machine that runs here, such as "cpu" or "cuda".
     threads : int, optional
@@ -91,7 +91,7 @@ def bench(
     limits : bool
         On a CPU, also measure its peak arithmetic and bandwidth, and the share that the kernel reaches.
     """
-    work, machine = ops.parse(workload), backends.resolve(target, threads)
+    work, machine = as_workload(workload), backends.resolve(target, threads)
     if machine.modelled or not machine.runnable:
         raise TargetError(f"bench times kernels on this machine, which {machine} is not. Use tune for a modelled time.")
     require_rounds(rounds)

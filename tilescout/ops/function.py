@@ -1,21 +1,28 @@
 """A user's own TE or TensorIR function as a workload. Its unscheduled form is its reference."""
 
+import dataclasses
 import functools
 import itertools
 import math
 import re
+from collections.abc import Collection, Iterable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilescout import ops
-from tilescout.errors import WorkloadError
+from tilescout.errors import WorkloadError, suggest
 from tilescout.ir.dtypes import FLOATS, TYPES, numpy_type
 from tilescout.ir.operand import Operand
 from tilescout.ops.fields import TypeName, field, workload_class
 from tilescout.ops.workload import Workload
 
+if TYPE_CHECKING:
+    from tilescout.ops.recognise import Buffer, Part
+
+_LONGEST_NAME = 100
+_SLOWER_ELSEWHERE, _OPERATIONS_PER_BYTE = 8, 16
 _FORMS = "a PrimFunc, an IRModule of one, or a list of TE tensors with the output last"
 
 
@@ -30,24 +37,53 @@ class Function(Workload):
     source: str = field(str, "The PrimFunc as TVM's JSON, which is how it reaches the workers.")
     dtype: TypeName = field(str, "The type of its first parameter.")
     out_dtype: TypeName = field(str, "The type of its last parameter.")
+    constants: tuple[str, ...] = field(tuple, "The inputs that a schedule may lay out ahead.", default=())
+    output_count: int = field(int, "How many of its last parameters are outputs.", default=1)
 
     @cached_property
     def fields(self) -> dict[str, Any]:
-        return {"name": self.name, "hash": self.hash}
+        return {"name": self.name, "hash": self.hash} | (
+            {"constants": "+".join(self.constants)} if self.constants else {}
+        )
+
+    @property
+    def label(self) -> str:
+        return self.name
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        return self._operands[:-1]
+        return self._operands[: -self.output_count]
 
     @property
     def output(self) -> Operand:
-        return self._operands[-1]
+        return self.outputs[0]
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return self._operands[-self.output_count :]
+
+    @cached_property
+    def parts(self) -> tuple["Part", ...]:
+        """What was recognised in it. They are pickled with it, so workers do not look for them again."""
+        from tilescout.ops.recognise import recognise
+
+        return recognise(self.definition(), self.constants)
+
+    @property
+    def principal(self) -> Workload:
+        return (self.parts and max(self.parts, key=cost_of).workload) or self
+
+    def memory_of(self, buffer: "Buffer") -> Operand:
+        """The operand that a part's buffer is, or an intermediate whose name no operand has."""
+        if buffer.parameter is None:
+            return Operand(f"intermediate {buffer.name}", buffer.shape, buffer.dtype)
+        return self._operands[buffer.parameter]
 
     @cached_property
     def flops(self) -> int:
-        import tvm
-
-        return max(1, int(tvm.s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": self.definition()}))))
+        if self.parts and all(part.workload for part in self.parts):
+            return max(1, sum(part.workload.flops for part in self.parts if part.workload))
+        return _operations(self.definition())
 
     def definition(self) -> Any:
         import tvm
@@ -145,7 +181,7 @@ class Function(Workload):
 
     @cached_property
     def _operands(self) -> tuple[Operand, ...]:
-        return _operands(self.definition())
+        return _operands(self.definition(), self.constants, self.output_count)
 
     def _compute(self, tensors: dict[str, Any]) -> Any:
         raise WorkloadError(f"{self.name} is TensorIR, and has no tensor expression.")
@@ -154,31 +190,87 @@ class Function(Workload):
         self._require(self.output.size, "its output is empty.")
 
 
-def as_workload(value: Any) -> Workload:
-    """A workload from its text, or from a user's function in any of the forms that TVM gives one."""
-    if isinstance(value, str | Workload):
-        return ops.parse(value)
-    function = _prim_func(value)
+@workload_class
+class Remainder(Function):
+    """Stages that no family takes. Nothing is looked for in them."""
+
+    @cached_property
+    def parts(self) -> tuple["Part", ...]:
+        return ()
+
+
+def as_workload(text: Any, *, name: str | None = None, constants: Iterable[str] = ()) -> Workload:
+    """A workload from its text, or from a definition of your own.
+
+    Parameters
+    ----------
+    text : str, Workload, list of TE tensors, PrimFunc or IRModule
+        `op:field=value,...`, as in "matmul:m=64,n=64,k=64", or a definition with fixed shapes. A workload is returned
+        as it is.
+    name : str, optional
+        What logs and reports call a definition. By default its global symbol.
+    constants : list of str
+        The names of a definition's inputs that do not change between calls. `bind` lays them out once.
+    """
+    if isinstance(text, str | Workload):
+        if name is not None or constants:
+            raise WorkloadError("name and constants are for a definition. An operator has fields, such as const_b=1.")
+        return ops.parse(text)
+    if name is not None and not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME):
+        raise WorkloadError(f"name must be text of 1 to {_LONGEST_NAME} characters, not {name!r:.60}.")
+    function = _prim_func(text)
     _operands(function)
     _require_one_output(function)
-    return function_workload(function)
+    work = function_workload(function if name is None else function.with_attr("global_symbol", name))
+    return dataclasses.replace(work, constants=_constants(constants, work)) if constants else work
 
 
-def function_workload(function: Any) -> Function:
-    """Enough to compile a PrimFunc. If it writes other parameters than its last, it has no reference."""
+def function_workload(function: Any, output_count: int = 1, kind: type[Function] = Function) -> Function:
+    """A PrimFunc whose last parameters are its outputs."""
     import tvm
     import tvm_ffi
 
     name = re.sub(r"\W", "_", str(function.attrs.get("global_symbol", "main")), flags=re.ASCII)
     function = function.with_attr({"global_symbol": "main", "tirx.noalias": True})
     operands = _operands(function)
-    return Function(
+    return kind(
         name=name,
         hash=f"{tvm_ffi.structural_hash(function) % 2**64:016x}",
         source=tvm.ir.save_json(function),
         dtype=operands[0].dtype,
         out_dtype=operands[-1].dtype,
+        output_count=output_count,
     )
+
+
+def remainder(function: Any, output_count: int) -> Function:
+    return function_workload(function, output_count, Remainder)
+
+
+def cost_of(part: "Part") -> float:
+    """A rough time, in operations of a matmul: enough to tell the parts that matter from those that do not."""
+    operations = part.workload.flops if part.workload else _operations(part.function)
+    dense = part.workload is not None and not part.workload.light
+    return operations * (1 if dense else _SLOWER_ELSEWHERE) + _OPERATIONS_PER_BYTE * sum(x.bytes for x in part.buffers)
+
+
+def _operations(function: Any) -> int:
+    import tvm
+
+    return max(1, int(tvm.s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": function}))))
+
+
+def _constants(given: Any, work: Function) -> tuple[str, ...]:
+    """In the order of the inputs, so that a log knows the workload however they are listed."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise WorkloadError(f'constants must be a list of names, as in ["weight"], not {given!r:.60}.')
+    wanted, names = list(given), [each.name for each in work.inputs]
+    for name in wanted:
+        if not isinstance(name, str) or name not in names:
+            raise WorkloadError(f"{work.name} has no input {name!s:.60} to make constant. {suggest(str(name), names)}")
+        if not re.fullmatch(r"[\w.]+", name, re.ASCII):
+            raise WorkloadError(f"A constant's name must be letters, digits, _ and dots. Rename {name!r:.60}.")
+    return tuple(name for name in names if name in wanted)
 
 
 @functools.lru_cache(maxsize=8)
@@ -232,7 +324,7 @@ def _prim_func(value: Any) -> Any:
     return value
 
 
-def _operands(function: Any) -> tuple[Operand, ...]:
+def _operands(function: Any, constants: Collection[str] = (), output_count: int = 1) -> tuple[Operand, ...]:
     from tvm import tirx
 
     operands: dict[str, Operand] = {}
@@ -242,8 +334,10 @@ def _operands(function: Any) -> tuple[Operand, ...]:
         name = str(parameter.name)
         # TE calls every unnamed input "placeholder", and a kernel keeps `out` for its result.
         name += f"_{len(operands)}" if name in (*operands, "out") else ""
-        operands[name] = Operand(name, tuple(map(int, parameter.ty.shape)), str(parameter.ty.dtype.dtype))
+        operands[name] = Operand(
+            name, tuple(map(int, parameter.ty.shape)), str(parameter.ty.dtype.dtype), name in constants
+        )
     if not operands:
         raise WorkloadError("The function has no parameters. Its last one must be its output.")
-    *inputs, output = operands.values()
-    return *inputs, Operand("out", output.shape, output.dtype)
+    *others, last = operands.values()
+    return *others, dataclasses.replace(last, name="out") if output_count == 1 else last

@@ -53,7 +53,7 @@ class Workload(ABC):
             if getattr(self, name) is None:
                 self._set(name, value)
         self._validate()
-        for operand in (*self.inputs, self.output):
+        for operand in (*self.inputs, *self.outputs):
             if operand.size > MOST_ELEMENTS:
                 raise WorkloadError(
                     f"{self.op}: {operand.name} would have {operand.size:,} elements, {operand.bytes / 2**30:,.1f} GiB "
@@ -102,6 +102,11 @@ class Workload(ABC):
         return self.op
 
     @property
+    def principal(self) -> "Workload":
+        """The operator that most of its time goes to, which for all but a user's function is itself."""
+        return self
+
+    @property
     @abstractmethod
     def inputs(self) -> tuple[Operand, ...]: ...
 
@@ -121,7 +126,7 @@ class Workload(ABC):
     @property
     def bytes(self) -> int:
         """The least memory traffic: every operand once."""
-        return sum(operand.bytes for operand in (*self.inputs, self.output))
+        return sum(operand.bytes for operand in (*self.inputs, *self.outputs))
 
     def definition(self) -> Any:
         """The unscheduled TensorIR function, whose parameters are the inputs and then the output."""

@@ -20,7 +20,7 @@ class Features:
         self.space = space
         self._rows: dict[Candidate, Row] = {}
         self._defaults = {each.family: each.knobs for each in space.defaults()}
-        work = space.work
+        work = space.work.principal
         self._shape = {"work flops": math.log2(work.flops + 1), "work intensity": work.flops / max(1, work.bytes)}
         for field in dataclasses.fields(work):
             value = getattr(work, field.name)

@@ -11,6 +11,7 @@ from tilescout.backends import Target, backend_of
 from tilescout.errors import Error, ScheduleError, suggest
 from tilescout.family import STOCK, Candidate, Family, Knobs, Ranges, families
 from tilescout.ops import Workload
+from tilescout.ops.function import Function
 
 
 class Space:
@@ -35,7 +36,9 @@ class Space:
         for family in offered.values():
             if not family.on_request:
                 self.admit(family)
-        if not offered:
+        if isinstance(work, Function):
+            self._admit_parts(work)
+        elif not offered:
             self._admit_stock()
         if only is not None:
             self.require_family(only)
@@ -152,6 +155,17 @@ class Space:
 
     def features(self, candidate: Candidate) -> dict[str, float]:
         return self._ask(self.families[candidate.family], "features", candidate.knobs)
+
+    def _admit_parts(self, work: Function) -> None:
+        from tilescout.search.parts import linked_families
+
+        linked, declined = linked_families(work, self.target, Space) if work.parts else ([], {})
+        self.declined |= declined
+        for family in linked:
+            if family.name not in self.families:
+                self.admit(family)
+        if not self.families and (fallback := backend_of(self.target).fallback_family()):
+            self.admit(fallback)
 
     def _admit_stock(self) -> None:
         from tilescout.schedules.stock import Stock

@@ -11,6 +11,7 @@ from tilescout.family import Candidate
 from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
+from tilescout.ops.function import Function
 from tilescout.search.space import Space
 
 # Fields that change only the epilogue, and so hardly change which schedule is best.
@@ -36,7 +37,7 @@ def distance(first: Workload, second: Workload) -> float:
     if first.op != second.op:
         return math.inf
     total = 0.0
-    for name in first.fields.keys() | second.fields.keys():
+    for name in filter(lambda each: hasattr(first, each) and hasattr(second, each), first.fields | second.fields):
         one, other = getattr(first, name), getattr(second, name)
         if one == other:
             continue
@@ -54,7 +55,7 @@ def distance(first: Workload, second: Workload) -> float:
 
 def size_of(value: object) -> float | None:
     """A field's value as one positive number, if it is a size or several."""
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and value and all(isinstance(each, int) for each in value):
         return max(1.0, sum(value) / len(value))
     return max(1, value or 1) if isinstance(value, int | None) else None
 
@@ -62,9 +63,11 @@ def size_of(value: object) -> float | None:
 def neighbours(space: Space, store: Store, *more: Store) -> list[Neighbour]:
     """The operator's records on machines with this one's instructions, nearest first, without the search's own."""
     work, ours = space.work, space.target.identity
-    lines = {one: one.workloads(work.op) for one in (*store.and_shipped(), *more)}
+    # A function of one part has the families of that operator, and so learns from its records.
+    like = work.principal if isinstance(work, Function) and len(work.parts) == 1 else work
+    lines = {one: one.workloads(work.op) | one.workloads(like.op) for one in (*store.and_shipped(), *more)}
     known = {key: each for counts in lines.values() for key in counts if (each := _parse(key))} | {work.key: work}
-    apart = {key: distance(work, each) for key, each in known.items()}
+    apart = {key: 0.0 if each is work else distance(like, each) for key, each in known.items()}
     nearest = sorted(apart, key=lambda key: (apart[key], key))
     found: list[Neighbour] = []
     # The nearest may all have been tuned for other machines, so the net widens until it is full.

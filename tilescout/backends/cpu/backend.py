@@ -9,6 +9,8 @@ from tilescout.backends.backend import Backend, Compiler, Peer
 
 if TYPE_CHECKING:
     from tilescout.backends.cpu.target import Cpu
+    from tilescout.family import Family
+    from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
     from tilescout.measure.runner import Runner
     from tilescout.measure.timing import Call
@@ -67,3 +69,13 @@ class CpuBackend(Backend["Cpu"]):
         from tilescout.schedules.cpu.fallback import schedule_function
 
         return schedule_function(function, target)
+
+    def fallback_family(self) -> Family[Any, Any]:
+        from tilescout.schedules.stock import Stock
+
+        return Stock()
+
+    def link(self, routines: Mapping[str, Routine], target: Cpu) -> Any:
+        from tilescout.backends.cpu.linking import link
+
+        return link(routines, target)

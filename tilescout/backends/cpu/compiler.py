@@ -4,6 +4,7 @@ from tilescout.backends.cpu import toolchain
 from tilescout.backends.cpu.target import Cpu
 from tilescout.deploy.artifact import Artifact
 from tilescout.family import Program
+from tilescout.ir.routine import laid_out
 from tilescout.ops import Workload
 
 
@@ -14,7 +15,7 @@ def compile_program(program: Program, work: Workload, target: Cpu) -> Artifact:
         library,
         work.inputs,
         work.output,
-        toolchain.prepared_operands(program.module, work),
+        tuple(laid_out(program.module, work.inputs).values()),
         "cpu",
         instructions.architecture,
         instructions.features,

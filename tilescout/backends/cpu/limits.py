@@ -42,7 +42,7 @@ class Microbenchmark:
 
 
 def unit_of(work: Workload, target: Cpu) -> MultiplyAdd:
-    return unit_for(work, target) if isinstance(work, Contraction) else FMA
+    return unit_for(work.principal, target) if isinstance(work.principal, Contraction) else FMA
 
 
 @functools.cache

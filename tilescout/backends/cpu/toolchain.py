@@ -22,9 +22,9 @@ from tilescout.deploy import host
 from tilescout.deploy.cpu import glibc
 from tilescout.errors import TargetError
 from tilescout.ir.dtypes import numpy_type
-from tilescout.ir.operand import Operand
-from tilescout.ops import Workload
 from tilescout.schedules.cpu.writer import FLAT
+
+_CONVENTION = ["tirx.MakePackedAPI", "tirx.BF16StorageLegalize"]
 
 
 def _flat_pipeline() -> tuple[Any, Any, Any]:
@@ -92,15 +92,13 @@ def c_compiler(architecture: str) -> list[str]:
     raise TargetError("No C compiler was found to link kernels with. Install gcc or clang, or set CC.")
 
 
-def prepared_operands(module: Any, work: Workload) -> tuple[Operand, ...]:
-    """The forms that the module's `prepare_` functions write."""
-    functions = {name.name_hint: function for name, function in module.functions.items()}
-    forms = {
-        each.name: functions[name].params[1].ty for each in work.inputs if (name := f"prepare_{each.name}") in functions
-    }
-    return tuple(
-        Operand(name, tuple(map(int, form.shape)), str(form.dtype.dtype), True) for name, form in forms.items()
-    )
+def flattened(function: Any, target: Any) -> Any:
+    """A function as flat loops with explicit vectors, like those that a Writer gives."""
+    if FLAT in function.attrs:
+        return function
+    module = tvm.IRModule({"main": _any_alignment(function).with_attr("global_symbol", "main")})
+    with tvm.transform.PassContext(config=tvm.transform.PassContext.current().config, disabled_pass=_CONVENTION):
+        return tirx.get_tir_pipeline("default")[0](tirx.transform.BindTarget(target.with_host(target))(module))["main"]
 
 
 def _any_alignment(function: Any) -> Any:

@@ -9,8 +9,12 @@ from tilescout.backends.backend import Backend, Compiler, Peer
 
 if TYPE_CHECKING:
     from tilescout.backends.cuda.target import Cuda
+    from tilescout.family import Family
+    from tilescout.ir.operand import Operand
+    from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
     from tilescout.measure.runner import Runner
+    from tilescout.ops import Workload
     from tilescout.search.build import Choice
 
 
@@ -60,3 +64,18 @@ class CudaBackend(Backend["Cuda"]):
         from tilescout.schedules.cuda.fallback import schedule_function
 
         return schedule_function(function, target)
+
+    def fallback_family(self) -> Family[Any, Any]:
+        from tilescout.schedules.cuda.fallback import Dlight
+
+        return Dlight()
+
+    def link(self, routines: Mapping[str, Routine], target: Cuda) -> Any:
+        from tilescout.backends.cuda.linking import link
+
+        return link(routines, target)
+
+    def laid_out(self, module: Any, work: Workload) -> dict[str, Operand]:
+        from tilescout.backends.cuda.linking import laid_out
+
+        return laid_out(module)

@@ -24,7 +24,7 @@ def details(choice: Choice, profile: bool = False) -> dict[str, Any]:
     launches = plan.stages["main"]
     instruction = next((each for each in ("wgmma", "mma") if f"{each}." in source), "fma")
     roof = {
-        "flops_per_second": target.peak_flops(work.dtype if instruction != "fma" else "float32"),
+        "flops_per_second": target.peak_flops(work.principal.dtype if instruction != "fma" else "float32"),
         "bytes_per_second": target.bytes_per_second,
         "method": "from the description",
     }
@@ -91,10 +91,10 @@ def _verdict(work: Workload, target: Cuda, facts: dict[str, Any]) -> dict[str, A
         "dispatch": f"starting {facts['launches']} launch(es) takes about {share} of the time",
         "idle cores": f"{blocks} blocks for {count} multiprocessors",
     }
-    smaller = "more threads for a row" if work.form == "rows" else "a smaller tile"
+    smaller = "more threads for a row" if work.principal.form == "rows" else "a smaller tile"
     advice = {
         "compute": "Tensor cores need float16, bfloat16 or int8."
-        if facts["instruction"] == "fma" and not work.light
+        if facts["instruction"] == "fma" and not work.principal.light
         else "",
         "bandwidth": "A narrower type, or more work on the same operands, would help.",
         "dispatch": "Batch the calls, or capture them in a CUDA graph.",

@@ -47,7 +47,7 @@ def generate(module: Any, work: Workload | None, target: Cuda) -> tuple[str, Lau
         if work:
             present = {variable.name_hint for variable in module.functions}
             main = [each.name + "_prepared" * (f"prepare_{each.name}" in present) for each in work.inputs]
-            names["main"] = (*main, "out")
+            names["main"] = (*main, *(each.name for each in work.outputs))
         kernels, plan = lower(module, tvm_target, names)
     source = _source_of(kernels, tvm_target)
     return source if target.capability >= 80 else before_sm_80(source), plan

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilescout.backends.backend import Backend, Compiler
@@ -10,6 +10,7 @@ from tilescout.backends.backend import Backend, Compiler
 if TYPE_CHECKING:
     from tilescout.backends.npu.target import Npu
     from tilescout.graph.tensor import Graph
+    from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
     from tilescout.measure.runner import Runner
     from tilescout.search.build import Choice
@@ -56,3 +57,14 @@ class NpuBackend(Backend["Npu"]):
         from tilescout.backends.npu.explanation.model import split
 
         return split(graph, layers, target)
+
+    def link(self, routines: Mapping[str, Routine], target: Npu) -> Any:
+        """The steps side by side. The model times each alone, and the host joins them only to run them."""
+        import tvm
+
+        functions = {
+            f"{name}_{number}" if number else name: step.module[step.entry]
+            for name, routine in routines.items()
+            for number, step in enumerate(routine.steps)
+        }
+        return tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in functions.items()})

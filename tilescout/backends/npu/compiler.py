@@ -4,6 +4,7 @@ import functools
 import math
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 
@@ -12,6 +13,8 @@ from tilescout.backends.npu.target import Npu
 from tilescout.deploy.artifact import Artifact
 from tilescout.errors import BuildError
 from tilescout.family import Program
+from tilescout.ir.operand import Operand
+from tilescout.ir.routine import laid_out
 from tilescout.ops import Workload
 from tilescout.ops.fields import MOST_ELEMENTS
 
@@ -19,51 +22,66 @@ from tilescout.ops.fields import MOST_ELEMENTS
 class NpuArtifact(Artifact):
     """Most candidates are only timed, so the library is compiled when something first asks for it."""
 
-    module_json: str
+    # A pickle of the module, or of the routines to link, which is opened only to compile it.
+    code: bytes
     # The family's name, and the family with its knobs as a pickle, if they can be applied to a smaller workload.
     origin: tuple[str, bytes] | None
+    # For a user's function, each part by itself.
+    parts: tuple[tuple[Workload, "NpuArtifact"], ...]
 
     @functools.cached_property
     def library(self) -> bytes:
-        return _compile(self.module_json)
+        return _compile(cloudpickle.loads(self.code))
 
 
-def compile_program(program: Program, work: Workload, target: Npu) -> Artifact:
+def compile_program(program: Program, work: Workload, target: Npu) -> NpuArtifact:
     # Imported here because the runner needs this module, and often does not need the compiler.
-    import tvm
-
-    from tilescout.backends.cpu.toolchain import prepared_operands
-    from tilescout.backends.npu.model.timing import time_program
+    from tilescout.backends.npu.model.timing import in_sequence, time_program
     from tilescout.schedules.npu.family import NpuProgram
+    from tilescout.schedules.parts import LinkedProgram
 
-    host = resolve("", 1).instructions
-    details = program.details | time_program(program.module, work, target)
-    prepared = prepared_operands(program.module, work)
+    if isinstance(program, LinkedProgram):
+        parts = tuple((part, compile_program(own, part, target)) for part, own in program.parts)
+        figures = in_sequence([artifact.details for _, artifact in parts], target)
+        forms = (each.parameters for name, each in program.routines.items() if name != "main")
+        prepared = tuple(Operand(given.name, form.shape, form.dtype, True) for given, form in forms)
+        code, origin = program.routines, (program.family, b"")
+    else:
+        parts, figures, code = (), time_program(program.module, work, target), program.module
+        prepared = tuple(laid_out(program.module, work.inputs).values())
+        ours = isinstance(program, NpuProgram)
+        origin = (program.family.name, cloudpickle.dumps((program.family, program.knobs))) if ours else None
+    host, details = resolve("", 1).instructions, program.details | figures
     artifact = NpuArtifact(b"", work.inputs, work.output, prepared, "cpu", host.architecture, host.features, 1, details)
-    own = isinstance(program, NpuProgram) and (program.family.name, cloudpickle.dumps((program.family, program.knobs)))
     del vars(artifact)["library"]
-    vars(artifact).update(module_json=tvm.ir.save_json(program.module), origin=own or None)
+    vars(artifact).update(code=cloudpickle.dumps(code), origin=origin, parts=parts)
     return artifact
 
 
-def _compile(module_json: str) -> bytes:
+def _compile(code: Any) -> bytes:
     """The host runs the tensorized program itself: its loops and copies through LLVM, its unit through a C model."""
     import tvm
 
-    from tilescout.backends.cpu import toolchain
+    from tilescout.backends.cpu import linking, toolchain
     from tilescout.backends.npu.model.statements import unit_source
 
-    module, host = tvm.ir.load_json(module_json), resolve("", 1)
-    for buffer in getattr(getattr(module["main"].body, "block", None), "alloc_buffers", ()):
+    host, linked = resolve("", 1), isinstance(code, dict)
+    functions = [step.module["main"] for each in code.values() for step in each.steps] if linked else [code["main"]]
+    for function in functions:
+        _require_room(function)
+    # That pass lets buffers of different types share an allocation, and the unit's pointers then fail to lower.
+    with tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True}):
+        built = toolchain.build_for_cpu(linking.link(code, host) if linked else code, host.tvm_target())
+    with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
+        unit = Path(folder, "unit.c")
+        unit.write_text(unit_source(*functions))
+        return toolchain.link(built, host.instructions.architecture, [unit])
+
+
+def _require_room(function: Any) -> None:
+    for buffer in getattr(getattr(function.body, "block", None), "alloc_buffers", ()):
         if buffer.ty.storage_scope == "global" and (size := math.prod(map(int, buffer.ty.shape))) > MOST_ELEMENTS:
             raise BuildError(
                 f"The host cannot run this schedule: its buffer {buffer.name} has {size:,} elements, and the limit is "
                 f"{MOST_ELEMENTS:,}. `explain` and `tune` can still time it. To run it, split the workload."
             )
-    # That pass lets buffers of different types share an allocation, and the unit's pointers then fail to lower.
-    with tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True}):
-        built = toolchain.build_for_cpu(module, host.tvm_target())
-    with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
-        unit = Path(folder, "unit.c")
-        unit.write_text(unit_source(module["main"]))
-        return toolchain.link(built, host.instructions.architecture, [unit])

@@ -39,6 +39,8 @@ class NpuRunner(CpuRunner):
         useful = 1 - artifact.details["padding_waste"]
         if _small(self.work) and self.work.flops / 2 <= _MOST_PRODUCTS * useful:
             return super().check(artifact, error_growth, earlier)
+        if artifact.parts:
+            return self._check_parts(artifact, error_growth)
         if artifact.origin is None:
             return Verdict(f"not run, being too large for the host: {_READ}")
         family, knobs = cloudpickle.loads(artifact.origin[1])
@@ -60,6 +62,12 @@ class NpuRunner(CpuRunner):
         if family:
             self._best[family] = seconds
         return Measurement(verdict, (seconds,), seconds)
+
+    def _check_parts(self, artifact: NpuArtifact, error_growth: float) -> Verdict:
+        verdicts = [NpuRunner(work, self.target).check(own, error_growth) for work, own in artifact.parts]
+        checked = "too large to run whole, so only each recognised part was checked, and not the definition: "
+        problem = next((each.problem for each in verdicts if each.problem), None)
+        return Verdict(checked + "; then ".join(each.checked for each in verdicts), verdicts[-1].error, problem)
 
 
 def _small(work: Workload) -> bool:

@@ -8,9 +8,12 @@ from tilescout.backends.npu.model.reader import read
 from tilescout.backends.npu.model.statements import unit_source
 from tilescout.backends.npu.model.tasks import CoreProgram
 from tilescout.backends.npu.target import Npu
+from tilescout.family import Program
 from tilescout.intrinsics.npu import unit_type
+from tilescout.ops import Workload
 from tilescout.report import units
 from tilescout.schedules.npu.family import NpuProgram
+from tilescout.schedules.parts import LinkedProgram
 from tilescout.search.build import Choice
 
 # For each bottleneck: the kind of limit, its name in a sentence, and what to try.
@@ -33,8 +36,16 @@ _STALL_ADVICE = {
 
 
 def details(choice: Choice) -> dict[str, Any]:
+    """For a user's function, the totals, and the rest from the part that takes longest."""
     work, target, scheduled = choice.space.work, choice.space.target, choice.program
     assert isinstance(target, Npu)
+    if not isinstance(scheduled, LinkedProgram):
+        return _details(work, target, scheduled)
+    whole = timing.in_sequence([_details(part, target, own) for part, own in scheduled.parts], target)
+    return whole | {"verdict": _verdict(whole, target)}
+
+
+def _details(work: Workload, target: Npu, scheduled: Program) -> dict[str, Any]:
     program = read(scheduled.module["main"], work, target)
     figures, unit = timing.figures(program, work, target), target.unit(unit_type(work))
     peak = target.cores * 2 * unit.m * unit.n * unit.k / target.seconds(unit.call_cycles)

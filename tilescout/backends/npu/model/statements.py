@@ -66,9 +66,10 @@ def statements(function: Any) -> list[NpuStatement]:
     return found
 
 
-def unit_source(function: Any) -> str:
-    """C that defines each instruction that the function calls."""
-    return npu.host_model(dict.fromkeys(each.instruction for each in statements(function) if each.instruction))
+def unit_source(*functions: Any) -> str:
+    """C that defines each instruction that the functions call."""
+    called = (each.instruction for function in functions for each in statements(function) if each.instruction)
+    return npu.host_model(dict.fromkeys(called))
 
 
 def _untimed(node: Any) -> ScheduleError:

@@ -65,6 +65,20 @@ def figures(program: CoreProgram, work: Workload, target: Npu) -> dict[str, Any]
     }
 
 
+def in_sequence(parts: list[dict[str, Any]], target: Npu) -> dict[str, Any]:
+    """The figures of programs that run one after another. What does not add up is that of the longest."""
+    whole = dict(max(parts, key=lambda each: each["cycles"]))
+    whole |= {name: sum(each[name] for each in parts) for name in ("cycles", "unit_calls", "unit_cycles")}
+    for name in ("bytes_moved", "stalls", "busy"):
+        keys = dict.fromkeys(key for each in parts for key in each[name])
+        whole[name] = {key: sum(each[name].get(key, 0) for each in parts) for key in keys}
+    return whole | {
+        "seconds": target.seconds(whole["cycles"]),
+        "utilisation": sum(each["utilisation"] * each["cycles"] for each in parts) / whole["cycles"],
+        "peak_local_bytes": max(each["peak_local_bytes"] for each in parts),
+    }
+
+
 def timeline(program: CoreProgram, target: Npu) -> dict[str, Any]:
     """The busiest core in Chrome's trace format, which Perfetto opens. Times are in microseconds."""
     events = Pipeline(program, target, in_full=_SLICES, record=True).events or []

@@ -1,0 +1,59 @@
+"""Join CPU programs into one module, with each routine's steps inlined in one function."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tilescout.backends.cpu.target import Cpu
+from tilescout.backends.cpu.toolchain import flattened
+from tilescout.ir.builder import sequence
+from tilescout.ir.routine import Routine, Step
+from tilescout.schedules.cpu.writer import Writer
+
+
+def link(routines: Mapping[str, Routine], target: Cpu) -> Any:
+    functions = {name: _as_it_is(routine) or _inlined(routine, target) for name, routine in routines.items()}
+    return tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in functions.items()})
+
+
+def _as_it_is(routine: Routine) -> Any:
+    """The function of a lone step that takes the routine's very parameters, in any order."""
+    if len(routine.steps) != 1:
+        return None
+    function, arguments = routine.steps[0].module[routine.steps[0].entry], routine.steps[0].arguments.values()
+    taken = {(each.name, _shape(own)): own for each, own in zip(arguments, function.params, strict=True)}
+    wanted = [(each.name, each.shape) for each in routine.parameters]
+    if len(taken) != len(arguments) or taken.keys() != set(wanted):
+        return None
+    return tirx.PrimFunc([taken[each] for each in wanted], function.body, attrs=function.attrs)
+
+
+def _inlined(routine: Routine, target: Cpu) -> Any:
+    writer = Writer()
+    arrays = {each.name: writer.parameter(each) for each in routine.parameters}
+    arrays |= {each.name: writer.scratch("intermediate", each.size, each.dtype) for each in routine.scratch}
+    for number, step in enumerate(routine.steps):
+        # LLVM takes two buffers of one function for separate memory, so each step is compiled as its own function.
+        with writer.annotated("compute_scope", tvm.ir.StringImm(f"{step.entry}_{number}")):
+            writer.emit(_body(step, {name: array.pointer for name, array in arrays.items()}, target))
+    return writer.function("main")
+
+
+def _body(step: Step, pointers: Mapping[str, Any], target: Cpu) -> Any:
+    """A step's statements, after declaring its parameters as flat views of the routine's memory."""
+    function = flattened(step.module[step.entry], target.tvm_target())
+    views, declarations = {}, []
+    for own, memory in zip(function.params, step.arguments.values(), strict=True):
+        shape = own.ty.shape if len(own.ty.shape) == 1 else (memory.size,)
+        options = {"data_alignment": own.ty.data_alignment, "layout": None}
+        views[own] = tirx.decl_buffer(shape, str(own.ty.dtype.dtype), own.name, **options)
+        declarations.append(tirx.DeclBuffer(views[own], data=pointers[memory.name]))
+    body = tvm_ffi.structural_map(function.body, [(tvm.ir.Var, lambda variable: views.get(variable, variable))])
+    return sequence([*declarations, body])
+
+
+def _shape(buffer: Any) -> tuple[int, ...]:
+    return tuple(map(int, buffer.ty.shape))

@@ -1,0 +1,56 @@
+"""Which families a user's function gets, from the spaces of its parts."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tilescout.backends import Target
+from tilescout.family import STOCK, is_built_in
+from tilescout.ops import Workload
+from tilescout.ops.function import Function, cost_of, remainder
+from tilescout.ops.recognise import Part
+from tilescout.schedules.parts import Linked, Member
+
+# A part that should take less than this share of the time keeps its default, so that the trials go to the others.
+_WORTH_TUNING = 0.02
+SpaceOf = Callable[[Workload, Target], Any]
+
+
+def linked_families(work: Function, target: Target, space_of: SpaceOf) -> tuple[list[Linked], dict[str, str]]:
+    """The families to search, and the reasons of those that declined."""
+    least, declined = _WORTH_TUNING * sum(map(cost_of, work.parts)), dict[str, str]()
+    options = [_members(work, part, target, space_of, cost_of(part) >= least, declined) for part in work.parts]
+    # `stock` alone is applied to the function itself, which keeps its traces.
+    if not all(options) or all(members[0].family.name == STOCK for members in options):
+        return [], declined
+    if len(options) == 1:
+        return [Linked([each], each.family.priority(each.work, target)) for each in options[0]], declined
+    # Beside the usual choice, each other family stands in for one part, and for all the parts that it takes.
+    usual = {number: members[0] for number, members in enumerate(options)}
+    others = [(number, each) for number, members in enumerate(options) for each in members[1:] if each.tuned]
+    swaps = [{}, *({number: each} for number, each in others)]
+    swaps += [{number: each for number, each in others if each.family is one.family} for _, one in others]
+    found = (Linked(list((usual | swap).values()), 1 / (1 + len(swap))) for swap in swaps)
+    return list({each.name: each for each in found}.values()), {}
+
+
+def _members(
+    work: Function, part: Part, target: Target, space_of: SpaceOf, tuned: bool, declined: dict[str, str]
+) -> list[Member]:
+    """The part under each built-in family that takes it, best first, or else under the backend's fallback."""
+
+    def accepted(space: Any) -> list[Member]:
+        memories = tuple(map(work.memory_of, part.buffers))
+        offered = ((space.families[each.family], each) for each in space.defaults())
+        return [Member(space.work, memories, *each, tuned) for each in offered if is_built_in(each[0])]
+
+    if part.workload:
+        space = space_of(part.workload, target)
+        declined |= {name: reason for name, reason in space.declined.items() if name != STOCK}
+        if members := accepted(space):
+            return members
+    function = part.workload.definition() if part.workload else part.function
+    members = accepted(space_of(remainder(function, len(part.writes)), target))
+    if not members and target.modelled:
+        why = part.reason or "no family takes it"
+        declined[f"stage {', '.join(part.stages)}"] = f"{target} cannot model it: {why}."
+    return members
