@@ -23,7 +23,7 @@ def distances(terms=24):
 
 
 def test_a_function_is_tuned_built_and_exported_for_stock_metaschedule(tmp_path):
-    result = ts.tune(distances(), trials=5, threads=1)
+    result = ts.tune(distances(), trials=5, threads=1, family="stock")
     assert [(record.family, record.outcome) for record in result.records] == [("stock", "ok")] * 5
     function = te.create_prim_func(distances())
     kernel = ts.build(function, threads=1, require="tuned")

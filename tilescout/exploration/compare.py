@@ -18,6 +18,7 @@ from tilescout.logs.record import Record
 from tilescout.logs.store import Folder
 from tilescout.measure import timing
 from tilescout.ops import Workload
+from tilescout.ops.function import is_definition
 from tilescout.search.build import Choice, choose
 from tilescout.search.result import SearchResult
 from tilescout.search.space import Space
@@ -101,7 +102,7 @@ def _setting(given: list[Any], target: str | Target, threads: int | None, logs: 
     first = given[0] if given else None
     if isinstance(first, Explorer):
         return first, given[1:]
-    if isinstance(first, Workload) or (isinstance(first, str) and ":" in first):
+    if isinstance(first, Workload) or (isinstance(first, str) and ":" in first) or is_definition(first):
         return explore(first, target, threads=threads, logs=logs), given[1:]
     for _, each in _labelled(given):
         if isinstance(each, Attempt):

@@ -225,6 +225,14 @@ def as_workload(text: Any, *, name: str | None = None, constants: Iterable[str] 
     return dataclasses.replace(work, constants=_constants(constants, work)) if constants else work
 
 
+def is_definition(value: Any) -> bool:
+    import tvm
+    from tvm import te
+
+    listed = isinstance(value, list | tuple) and any(isinstance(each, te.Tensor) for each in value)
+    return listed or isinstance(value, tvm.IRModule | tvm.tirx.PrimFunc)
+
+
 def function_workload(function: Any, output_count: int = 1, kind: type[Function] = Function) -> Function:
     """A PrimFunc whose last parameters are its outputs."""
     import tvm

@@ -19,7 +19,7 @@ from tilescout.measure.memory import require_memory
 from tilescout.measure.runner import FULLY_CHECKED, Runner
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
-from tilescout.ops.function import as_workload
+from tilescout.ops.function import Function, as_workload
 from tilescout.search.model import CostModel
 from tilescout.search.space import Space
 from tilescout.search.strategies import guesses
@@ -225,3 +225,8 @@ def _guesses(space: Space, store: Store, hints: list[Record]) -> Iterator[tuple[
             seen.add(candidate)
             yield candidate, "transferred"
     yield from ((candidate, "default") for candidate in space.defaults() if candidate not in seen)
+    # If no recognised kernel passes the check, a function can still be scheduled as it is written.
+    fallback = backend_of(space.target).fallback_family() if isinstance(space.work, Function) else None
+    if fallback and not space.narrowed and fallback.name not in space.families:
+        space.admit(fallback)
+        yield from ((candidate, "default") for candidate in [space.nearest(fallback.name, {})] if candidate)

@@ -39,6 +39,8 @@ def _inlined(routine: Routine, target: Cpu) -> Any:
         # LLVM takes two buffers of one function for separate memory, so each step is compiled as its own function.
         with writer.annotated("compute_scope", tvm.ir.StringImm(f"{step.entry}_{number}")):
             writer.emit(_body(step, {name: array.pointer for name, array in arrays.items()}, target))
+    # TVM leaves LLVM's debug location in the inner function until the next statement, and LLVM refuses a return there.
+    writer.emit(tirx.Bind(tirx.Var("end", "int32"), tirx.const(0, "int32")))
     return writer.function("main")
 
 

@@ -24,7 +24,7 @@ from tilescout.errors import TargetError
 from tilescout.ir.dtypes import numpy_type
 from tilescout.schedules.cpu.writer import FLAT
 
-_CONVENTION = ["tirx.MakePackedAPI", "tirx.BF16StorageLegalize"]
+_CONVENTION = ["tirx.MakePackedAPI", "tirx.BF16StorageLegalize", "tirx.FP8StorageLegalize"]
 
 
 def _flat_pipeline() -> tuple[Any, Any, Any]:
