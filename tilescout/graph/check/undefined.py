@@ -27,6 +27,9 @@ def why_undefined(segment: Segment, constants: Collection[str], opset: int, wron
             return "the mean of no integers is undefined"
         if node.op_type.startswith("Cast") and not _cast_in_range(inputs[0], values[node.output[0]].dtype):
             return "the sample inputs lead to a cast out of range"
+        # ONNX Runtime refuses it, and before onnx 1.24 the evaluator wraps round.
+        if node.op_type == "GatherElements" and not _indices_in_range(node, *inputs):
+            return "the sample inputs lead to an index out of range"
         if fault := _fault_of_references(node, inputs, opset):
             return fault
         # A later node may spread the difference anywhere.
@@ -78,6 +81,11 @@ def _at_pixel_edges(node: Any, values: Arrays) -> np.ndarray:
             near = np.isclose(coordinates, np.rint(coordinates), rtol=1e-6).any(axis=0)
             edges = edges | near.reshape(-1, *[1] * (len(after) - 1 - axis % len(after)))
     return edges
+
+
+def _indices_in_range(node: Any, data: np.ndarray, indices: np.ndarray) -> bool:
+    extent = data.shape[next((each.i for each in node.attribute if each.name == "axis"), 0)]
+    return bool(((indices >= -extent) & (indices < extent)).all())
 
 
 def _cast_in_range(values: np.ndarray, dtype: np.dtype) -> bool:
