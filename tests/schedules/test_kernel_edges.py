@@ -70,15 +70,18 @@ def test_relu_comes_before_a_negative_scale(target):
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_80", "cuda:sm_90"])
-def test_an_activation_that_a_target_lacks_is_refused(target):
+def test_an_activation_that_the_table_lacks_is_refused(target):
     work = ts.matmul(m=8, n=8, k=8, dtype="float16", act="relu")
-    object.__setattr__(work, "act", "silu")
-    with pytest.raises(KeyError, match="silu"):
-        work.reference(work.sample_inputs())
-    space = Space(work, ts.target(target))
+    space, inputs = Space(work, ts.target(target)), work.sample_inputs()
+    # Past the field's own check, as a new spelling without an entry would be.
+    unknown = ts.matmul(**work.fields)
+    vars(unknown).pop("epilogue", None)
+    object.__setattr__(unknown, "act", "softsign")
+    with pytest.raises(ValueError, match="'softsign' is not an elementwise operation"):
+        unknown.reference(inputs)
     for candidate in space.defaults():
-        with pytest.raises(ts.ScheduleError, match="no form of act=silu"):
-            write_program(space.families[candidate.family], work, space.target, candidate.knobs)
+        with pytest.raises(ValueError, match="'softsign' is not an elementwise operation"):
+            write_program(space.families[candidate.family], unknown, space.target, candidate.knobs)
 
 
 @pytest.mark.parametrize(
