@@ -133,7 +133,8 @@ def upsampler():
 def long_tail():
     """Operators that go through Relax, through ONNX's own definitions, and through the other converters."""
     body = """
-        best = ArgMax<axis=1>(x) local = LRN<size=3>(x) angle = Atan(local) elu = Elu(angle)
+        best = ArgMax<axis=1>(x) local = LRN<size=3>(x) pairs = Einsum<equation="abcd,abed->abce">(local, x)
+        angle = Atan(pairs) elu = Elu(angle)
         wide = Resize<mode="linear">(elu, , scales)
         half = Cast<to=10>(wide) again = Cast<to=1>(half) positive = Greater(x, zero) y = Tanh(again)"""
     signature = "(float[1, 5, 6, 7] x) => (int64[a, b, c, d] best, float[a, e, f, g] y, bool[1, 5, 6, 7] positive)"
