@@ -124,6 +124,17 @@ def _extreme(beats: str, emit: Emitter, first: Value, second: Value) -> Value:
     return emit.select(emit.equal(second, second), chosen, second) if emit.is_float(first) else chosen
 
 
+def _chosen(name: str, beats: str, numpy: np.ufunc, node: str) -> Operation:
+    """The second operand if either is NaN, which is one instruction of a CPU, and TensorIR's own `max` there."""
+    return Operation(
+        name,
+        lambda first, second: np.where(numpy(first, second), first, second),
+        lambda emit, first, second: emit.select(emit.node(beats, first, second), first, second),
+        arity=2,
+        forms=dict.fromkeys(("cpu", "te"), _node(node)),
+    )
+
+
 def _abs(emit: Emitter, x: Value) -> Value:
     if emit.is_float(x):
         return emit.node("abs", x)
@@ -217,6 +228,8 @@ ENTRIES = (
     Operation("divide", _numpy_divide, _divide, cost=5, arity=2),
     Operation("maximum", np.maximum, partial(_extreme, "GT"), cost=3, arity=2),
     Operation("minimum", np.minimum, partial(_extreme, "LT"), cost=3, arity=2),
+    _chosen("larger", "GT", np.greater, "max"),
+    _chosen("smaller", "LT", np.less, "min"),
     Operation("mod", np.mod, _mod, cost=_CALL, arity=2),
     Operation("fmod", np.fmod, _fmod, cost=_CALL, arity=2),
     Operation("floor_divide", np.floor_divide, _floor_divide, cost=10, arity=2),

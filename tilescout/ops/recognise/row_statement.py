@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilescout.ir.expression import Apply, Constant, Expression, Position, apply, replace, rewrite
 from tilescout.ir.operand import Operand
 from tilescout.ops.recognise.indices import Index, digits, in_digits
+from tilescout.ops.recognise.simplify import as_in_tensorir
 from tilescout.ops.recognise.stages import Buffer, Declined, accesses, at
 from tilescout.ops.rows import Reduction, RowOutput, RowStatement, StridedPosition, StridedRead
 
@@ -27,7 +28,7 @@ def as_statement(row: Row) -> tuple[RowStatement, tuple[Buffer, ...]]:
     written = [offset for _, offset, _ in row.outputs]
     axes = [*row.rows, *([row.column] if row.column else [])]
     finer = digits(axes, [*written, *(each.offset for value in expressions for each in accesses(value))])
-    expressions = [at(each, in_digits(finer)) for each in expressions]
+    expressions = [rewrite(at(each, in_digits(finer)), as_in_tensorir) for each in expressions]
     written = [each.at(in_digits(finer)) for each in written]
     if row.column and len(finer[row.column]) > 1:
         raise Declined("the elements of a row are not evenly spaced")
@@ -47,7 +48,7 @@ def as_statement(row: Row) -> tuple[RowStatement, tuple[Buffer, ...]]:
 
     reads = {
         (buffer, offset): StridedRead(
-            Operand(f"x{number}", buffer.shape, buffer.dtype, buffer.constant),
+            Operand(f"x{number}", (buffer.size,), buffer.dtype, buffer.constant),
             strides(offset),
             offset.constant,
             clamped=offset.bounds[0] < 0 or offset.bounds[1] >= buffer.size,

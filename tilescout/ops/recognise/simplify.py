@@ -38,6 +38,13 @@ def simplified(node: Expression) -> Expression:
     return _narrowed(node) or _decided(node) or node
 
 
+def as_in_tensorir(node: Expression) -> Expression:
+    """The table's maximum and minimum keep a NaN, at a cost. TensorIR's do not promise that."""
+    if isinstance(node, Apply) and node.op in ("maximum", "minimum"):
+        return Apply("larger" if node.op == "maximum" else "smaller", node.operands, node.dtype)
+    return node
+
+
 def as_index(node: Expression) -> Index | None:
     """An integer expression of positions as an index, if it is one."""
     if isinstance(node, Position | Constant):

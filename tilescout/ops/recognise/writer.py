@@ -6,9 +6,10 @@ from typing import Any
 from tvm import te, tirx
 
 from tilescout.ir.dtypes import working_type
-from tilescout.ir.expression import Apply, Constant, Expression, Load, Position, apply, replace
+from tilescout.ir.expression import Apply, Constant, Expression, Load, Position, apply, replace, rewrite
 from tilescout.ops import stages
 from tilescout.ops.recognise.indices import Index
+from tilescout.ops.recognise.simplify import as_in_tensorir
 from tilescout.ops.recognise.stages import Access, Stage, accesses
 
 
@@ -21,7 +22,13 @@ def as_function(stage: Stage) -> Any:
     guarded = any(isinstance(each, Apply) and each.op == "where" for each in value.nodes)
 
     def element(*position: Any) -> Any:
-        known = {axis.name: each for axis, each in (*zip(stage.axes, position, strict=True), *along.items())}
+        known = {
+            axis.name: each
+            for axis, each in (
+                *zip(stage.axes, position, strict=True),
+                *((axis, each.var) for axis, each in along.items()),
+            )
+        }
 
         def load(name: str) -> Any:
             if name in known:
@@ -29,8 +36,7 @@ def as_function(stage: Stage) -> Any:
             access = numbered[name]
             return tensors[access.buffer](*_indices(access, known, guarded)).astype(working_type(access.dtype))
 
-        term = stages.EMITTER.lower(value, load)
-        term = term.var if isinstance(term, tirx.IterVar) else term
+        term = stages.EMITTER.lower(rewrite(value, as_in_tensorir), load)
         return stages.reduced(stage.reducer, term, list(along.values())) if stage.reducer and along else term
 
     def finished(*position: Any) -> Any:
