@@ -107,9 +107,7 @@ def _int8_gemm(work: Matmul, tensors: dict[str, Any]) -> Call:
 
 
 def _fusable(work: Any) -> bool:
-    return (
-        work.bias and work.act != "none" and not work.residual and not work.quantised and work.dtype == work.out_dtype
-    )
+    return work.bias and not work.residual and not work.quantised and work.dtype == work.out_dtype
 
 
 def _require(condition: object, reason: str) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from tilescout.graph.onnx.inference import TensorType, infer_types
 from tilescout.graph.onnx.node import Node
-from tilescout.graph.onnx.reader import OnnxFile, onnx
-from tilescout.graph.tensor import Graph, Shape, Tensor
+from tilescout.graph.onnx.reader import OnnxFile, onnx, type_proto
+from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ir import dtypes
 from tilescout.ir.dtypes import HALVES
 
@@ -124,7 +124,7 @@ class Reference:
             return _by_name(node, ReferenceEvaluator(self._model(single, feeds)).run(None, copies))
 
     def _model(self, node: Any, feeds: Arrays) -> Any:
-        inputs = [onnx.helper.make_value_info(name, _type(each.shape, each.dtype)) for name, each in feeds.items()]
+        inputs = [onnx.helper.make_value_info(name, type_proto(each)) for name, each in feeds.items()]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
         # ONNX Runtime refuses a newer container than it knows, even if the operators in it are old.
         body = onnx.helper.make_graph([node], "node", inputs, outputs)
@@ -173,7 +173,3 @@ def _could_crash(node: Any, given: Mapping[str, np.ndarray]) -> bool:
 
 def _by_name(node: Any, results: list[Any]) -> Arrays:
     return dict(zip(filter(None, node.output), map(np.asarray, results), strict=True))
-
-
-def _type(shape: Shape, dtype: Any) -> Any:
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)

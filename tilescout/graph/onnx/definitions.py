@@ -3,8 +3,7 @@
 from typing import Any
 
 from tilescout.graph.onnx.node import Node
-from tilescout.graph.onnx.reader import onnx
-from tilescout.ir.dtypes import numpy_type
+from tilescout.graph.onnx.reader import onnx, type_proto
 
 
 def is_defined(op: str, opset: int) -> bool:
@@ -21,7 +20,7 @@ def definition_of(proto: Any, node: Node) -> Any:
     if version in fixed:
         text = schema.get_function_with_opset_version(version)
     else:
-        types = [_type(each).SerializeToString() for each in node.inputs]
+        types = [type_proto(each).SerializeToString() for each in node.inputs]
         text = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), types)
     function = onnx.FunctionProto.FromString(text)
     values = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
@@ -43,10 +42,3 @@ def _schema(op: str, opset: int) -> Any:
     except onnx.defs.SchemaError:
         return None
     return schema if schema.function_opset_versions or schema.context_dependent_function_opset_versions else None
-
-
-def _type(tensor: Any) -> Any:
-    if tensor is None:
-        return onnx.TypeProto()
-    element = onnx.helper.np_dtype_to_tensor_dtype(numpy_type(tensor.dtype))
-    return onnx.helper.make_tensor_type_proto(element, tensor.shape)

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from tilescout.graph.onnx.node import Node
-from tilescout.graph.onnx.reader import dtype_of, onnx
+from tilescout.graph.onnx.reader import dtype_of, onnx, type_proto
 from tilescout.graph.tensor import Tensor
-from tilescout.ir.dtypes import numpy_type
 
 # A type, and a shape in which None is a size that is not known. The whole shape is None if its rank is not.
 TensorType = tuple[str, tuple[int | None, ...] | None]
@@ -32,8 +31,7 @@ def model_of(proto: Any, node: Node, opsets: dict[str, int]) -> tuple[Any, dict[
         if tensor.known and tensor.size <= _MOST_INLINE_ELEMENTS:
             weights.append(onnx.numpy_helper.from_array(np.array(tensor.data), name))
         else:
-            element = onnx.helper.np_dtype_to_tensor_dtype(numpy_type(tensor.dtype))
-            declared.append(onnx.helper.make_tensor_value_info(name, element, tensor.shape))
+            declared.append(onnx.helper.make_value_info(name, type_proto(tensor)))
             parameters[name] = tensor
     outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in single.output if name]
     graph = onnx.helper.make_graph([single], "node", declared, outputs, weights)

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilescout.errors import ModelError, suggest
 from tilescout.graph.tensor import Shape
+from tilescout.ir.dtypes import numpy_type
 from tilescout.ops.fields import MOST_ELEMENTS
 
 try:
@@ -148,6 +149,14 @@ def parse_shape_options(options: Iterable[str] | None) -> dict[str, str]:
 
 def dtype_of(element_type: int) -> str:
     return onnx.helper.tensor_dtype_to_np_dtype(element_type).name
+
+
+def type_proto(tensor: Any) -> Any:
+    """Of a graph's tensor, an array, or None for an input that is left out."""
+    if tensor is None:
+        return onnx.TypeProto()
+    dtype = numpy_type(tensor.dtype) if isinstance(tensor.dtype, str) else tensor.dtype
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), tensor.shape)
 
 
 def _parse(path: Path) -> Any:
