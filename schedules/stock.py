@@ -33,6 +33,15 @@ def tune_context(module: Any, target: Any, generator: Any, strategy: Any = None,
     return context
 
 
+def rules_target(target: Target) -> Any:
+    """The rules for a named CPU differ only by int8 intrinsics, whose import is the slow one."""
+    return _plain_cpu(target.threads) if target.kind == "cpu" else target.tvm_target()
+
+
+def _plain_cpu(threads: int) -> Any:
+    return tvm.target.Target({"kind": "llvm", "num-cores": threads})
+
+
 def _rules_without_fusion() -> list[Any]:
     """The usual tiling moves a sum's consumer into its loops, and raises if that also reads a later block."""
     tiling = meta_schedule.schedule_rule.MultiLevelTiling
@@ -43,8 +52,7 @@ def _rules_without_fusion() -> list[Any]:
 class _Sketches:
     def __init__(self, work: Workload, threads: int) -> None:
         self.module = tvm.IRModule({"main": work.definition()})
-        # The rules for a named CPU differ only by int8 intrinsics, whose import is the slow one.
-        target = tvm.target.Target({"kind": "llvm", "num-cores": threads})
+        target = _plain_cpu(threads)
         for rules in ("llvm", _rules_without_fusion()):
             self.generator = meta_schedule.space_generator.PostOrderApply(sch_rules=rules)
             with contextlib.suppress(tvm.s_tir.ScheduleError):

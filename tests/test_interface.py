@@ -13,9 +13,10 @@ from pathlib import Path
 import interface
 import pytest
 from folders import FIXTURES, ROOT
+from tvm.s_tir import meta_schedule
 
 import tilescout as ts
-from tilescout import deploy
+from tilescout import deploy, metaschedule
 
 # Written from the release by the functions in interface.py, and never regenerated.
 RELEASED = json.loads((FIXTURES / "interface_0.1.json").read_text())
@@ -132,8 +133,25 @@ def test_the_releases_commands_and_flags_remain():
         assert flags.items() <= commands[name].items(), name
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("Builder", "Builder"),
+        ("CostModel", "CostModel"),
+        ("Database", "Database"),
+        ("Runner", "Runner"),
+        ("Space", "SpaceGenerator"),
+        ("Strategy", "SearchStrategy"),
+    ],
+)
+def test_each_adapter_is_a_documented_part_of_metaschedule(name, kind):
+    part = getattr(metaschedule, name)
+    assert name in metaschedule.__all__ and isinstance(part(), getattr(meta_schedule, kind))
+    assert all(f"\n{each} : " in inspect.getdoc(part) for each in inspect.signature(part._cls).parameters)
+
+
 def public_functions():
-    members = [getattr(module, name) for module in (ts, deploy) for name in module.__all__]
+    members = [getattr(module, name) for module in (ts, deploy, metaschedule) for name in module.__all__]
     for owner in (deploy.Kernel, deploy.Model):
         members += [getattr(owner, name) for name in ("__call__", "bind", "export") if hasattr(owner, name)]
     return list(filter(inspect.isfunction, members))

@@ -35,13 +35,12 @@ def test_a_function_is_tuned_built_and_exported_for_stock_metaschedule(tmp_path)
     ts.tune(SMALL, trials=2, threads=1, family="stock")
     target = ts.target("cpu", 1)
     report = export_database(Store(), tmp_path / "database", target)
-    [left_out] = report["left_out"]
-    assert report["exported"] == 7 and left_out["records"] == 1 and "no trace" in left_out["reason"]
+    assert report["exported"] == 8 and not report["left_out"]
     with pytest.raises(ts.LogError, match="already holds"):
         export_database(Store(), tmp_path / "database", target)
 
     database = meta_schedule.database.JSONDatabase(work_dir=str(tmp_path / "database"))
-    assert len(database) == 7
+    assert len(database) == 8
     assert database.query_schedule(tvm.IRModule({"main": ts.workload(SMALL).definition()}), target.tvm_target(), "main")
     schedule = meta_schedule.tir_integration.compile_tir(database, function, target.tvm_target())
     out = tvm.runtime.empty((20, 12), "float32")

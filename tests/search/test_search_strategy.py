@@ -14,7 +14,6 @@ from tilescout.backends.cpu.target import INSTRUCTION_SETS, Cpu
 from tilescout.logs import store as stores
 from tilescout.logs.store import Store
 from tilescout.measure.trial import OutOfTime
-from tilescout.search import metaschedule
 from tilescout.search.job import Job
 from tilescout.search.model import CostModel
 from tilescout.search.replay import ReplayMeasurer, replay
@@ -103,7 +102,7 @@ def run_job(weights, seconds, trials, stop_after=None):
         if len(records) == stop_after:
             raise OutOfTime
 
-    metaschedule.search(Job(weights, measurer, lambda work: Session(space(work), Store(), trials), keep))
+    Job(weights, measurer, lambda work: Session(space(work), Store(), trials), keep).run()
     return records
 
 

@@ -1,5 +1,6 @@
 """The registry of backends: one for each kind of target. Nothing else chooses code by a target's kind."""
 
+import sys
 from typing import Any
 
 from tilescout.backends.backend import Backend
@@ -17,6 +18,7 @@ BACKENDS: dict[str, Backend[Any]] = {
 
 
 def backend_of(target: str | Target) -> Backend[Any]:
+    target = from_tvm(target)[0]
     kind = target.kind if isinstance(target, Target) else str(target).strip().partition(":")[0].lower()
     if kind not in BACKENDS:
         raise TargetError(f"There is no target {str(target)[:80]!r}. {suggest(target, names())}")
@@ -28,16 +30,31 @@ def resolve(target: str | Target = "cpu", threads: int | None = None) -> Target:
 
     Parameters
     ----------
-    target : str or Target
+    target : str, Target or tvm.target.Target
         `kind` or `kind:variant`, such as "cpu", "cpu:avx2", "cuda:sm_90" or "npu:wormhole". `list_targets` names them.
     threads : int, optional
         How many CPU threads a kernel uses. By default, every CPU that the process may use.
     """
+    target, threads = from_tvm(target, threads)
     if not isinstance(target, Target):
         return backend_of(target).resolve(str(target).strip().partition(":")[2], threads)
     if threads not in (None, target.threads):
         raise TargetError(f"threads={threads} contradicts the target, which has {target.threads}. Leave it out.")
     return target
+
+
+def from_tvm(target: Any, threads: int | None = None) -> tuple[str | Target, int | None]:
+    """A `tvm.target.Target` as a name and a thread count. Any other target is left as it is."""
+    # Only a process that has loaded TVM can have made one.
+    if "tvm.target" not in sys.modules or type(target) is not sys.modules["tvm.target"].Target:
+        return target, threads
+    name = next(filter(None, (backend.name_for(target) for backend in BACKENDS.values())), None)
+    if name is None:
+        raise TargetError(f"tilescout has no backend for TVM's target {target.kind.name}. Use llvm or cuda.")
+    cores = int(target.attrs.get("num-cores", 0))
+    if cores > 0 and threads not in (None, cores):
+        raise TargetError(f"threads={threads} contradicts the target, which has num-cores {cores}. Leave it out.")
+    return name, cores if cores > 0 else threads
 
 
 def names() -> list[str]:

@@ -76,6 +76,10 @@ class Backend(ABC, Generic[TargetT]):
     def explain(self, choice: Choice, records: Sequence[Record], profile: bool) -> dict[str, Any]:
         """The fields to add to a kernel's explanation. `records` are its workload's trials on this target."""
 
+    def name_for(self, tvm_target: Any) -> str | None:
+        """The name of the target that a `tvm.target.Target` describes, if it is of this backend's kind."""
+        return None
+
     def limit_probes(self, work: Workload, target: TargetT) -> dict[str, tuple[Call, float]]:
         """For `bench`: a call that runs at each of the machine's limits, and how many the workload amounts to."""
         return {}

@@ -8,7 +8,7 @@ import typer
 import tilescout
 from tilescout.cli import options
 from tilescout.cli.output import note, say, say_json
-from tilescout.errors import Error, ScheduleError
+from tilescout.errors import Error
 
 
 def explain(
@@ -17,9 +17,7 @@ def explain(
     threads: options.Threads = None,
     logs: options.Logs = None,
     family: Annotated[str | None, typer.Option(metavar="NAME", help="Explain this family's schedule.")] = None,
-    knobs: Annotated[
-        list[str] | None, typer.Option("--knobs", "--knob", metavar="NAME=VALUE,...", help="The family's knobs.")
-    ] = None,
+    knobs: options.Knobs = None,
     shapes: options.Shapes = None,
     code: Annotated[bool, typer.Option("--code", help="Print all the TensorIR and the generated code.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="On a GPU, add Nsight Compute's counters.")] = False,
@@ -34,7 +32,12 @@ def explain(
     from tilescout.exploration.explain import write_timeline
 
     options.load_plugins(plugins)
-    given: dict[str, Any] = {"family": family, "knobs": _knobs(knobs), "shapes": shapes, "profile": profile}
+    given: dict[str, Any] = {
+        "family": family,
+        "knobs": options.parse_knobs(knobs),
+        "shapes": shapes,
+        "profile": profile,
+    }
     result = tilescout.explain(workload, target, threads=threads, logs=logs, **given)
     facts = result.to_json()
     is_model = "layers" in facts
@@ -52,17 +55,3 @@ def explain(
         if code or facts.get("language") != "assembly":
             say(f"\nGenerated code\n{facts['source']}" if facts.get("source") else "")
         say(f"\nTensorIR\n{facts['tensorir']}" if code else "\n--code prints all the TensorIR and the generated code.")
-
-
-def _knobs(texts: list[str] | None) -> dict[str, Any] | None:
-    if not texts:
-        return None
-    knobs: dict[str, Any] = {}
-    for pair in " ".join(texts).replace(",", " ").split():
-        name, _, value = pair.partition("=")
-        if not name or not value:
-            raise ScheduleError(f"Write each knob as NAME=VALUE, as in rows=6, and not as {pair[:40]!r}.")
-        if name in knobs:
-            raise ScheduleError(f"The knob {name[:40]} is given twice.")
-        knobs[name] = int(value) if value.removeprefix("-").isdecimal() and len(value) < 20 else value
-    return knobs

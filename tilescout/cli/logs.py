@@ -1,7 +1,7 @@
 """`tilescout logs`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -49,18 +49,34 @@ def list_records(logs: options.Logs = None, as_json: options.Json = False) -> No
 
 @logs.command()
 def merge(
-    sources: Annotated[list[Path], typer.Argument(metavar="DIR|FILE...", help="Logs to read. They are not changed.")],
+    sources: Annotated[
+        list[Path],
+        typer.Argument(metavar="DIR|FILE...", help="Logs, or MetaSchedule databases, to read. They are not changed."),
+    ],
+    target: Annotated[
+        str | None, typer.Option(metavar="T", help="Where to time a database's schedules. Default: its own target.")
+    ] = None,
+    threads: options.Threads = None,
     logs: options.Logs = None,
     as_json: options.Json = False,
 ) -> None:
-    """Add other logs' records to this one, leaving out those that it has."""
+    """Add other logs' records to this one, leaving out those that it has. A database's are checked and timed first."""
     from tilescout.logs import upkeep
     from tilescout.logs.store import Store
 
-    counts = upkeep.merge(sources, store := Store(logs))
+    store, databases = Store(logs), {each: folder for each in sources if (folder := upkeep.database_folder(each))}
+    others = [each for each in sources if each not in databases or (each.is_dir() and Store(each).paths())]
+    report: dict[str, Any] = dict(upkeep.merge(others, store)) if others else {"added": 0, "duplicates": 0}
+    for folder in dict.fromkeys(databases.values()):
+        options.skip_torch()
+        from tilescout.search.database import merge_database
+
+        for name, value in merge_database(folder, store, target, threads).items():
+            report[name] = report[name] + value if name in report else value
     if as_json:
-        return say_json(counts)
-    say(f"Added {counts['added']:,} records to {store.folder}; it already had {counts['duplicates']:,}.")
+        return say_json(report)
+    say(f"Added {report['added']:,} records to {store.folder}; it already had {report['duplicates']:,}.")
+    _say_left_out(report)
 
 
 @logs.command()
@@ -90,7 +106,7 @@ def export(
     logs: options.Logs = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write one target's records whose traces replay as a database for stock MetaSchedule."""
+    """Write one target's records as a database for stock MetaSchedule."""
     options.skip_torch()
     store, machine = _existing(logs), tilescout.target(target, threads)
     from tilescout.search.database import export_database
@@ -99,7 +115,11 @@ def export(
     if as_json:
         return say_json(report)
     say(f"Exported {report['exported']:,} records for {machine}, threads={machine.threads}, to {folder}.")
-    if report["left_out"]:
+    _say_left_out(report)
+
+
+def _say_left_out(report: dict[str, Any]) -> None:
+    if report.get("left_out"):
         say("Left out:")
         say_table(("workload", "family", "records", "reason"), (list(each.values()) for each in report["left_out"]))
 

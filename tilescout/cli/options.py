@@ -2,11 +2,11 @@
 
 import runpy
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from tilescout.errors import Error
+from tilescout.errors import Error, ScheduleError
 from tilescout.measure.imports import skip_torch as skip_torch
 
 Workloads = Annotated[
@@ -23,9 +23,26 @@ Winograd = Annotated[bool, typer.Option(help="Let a model's 3x3 convolutions use
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="NAME=1x128", help="The size of a model's input or dimension.")
 ]
+Knobs = Annotated[
+    list[str] | None, typer.Option("--knobs", "--knob", metavar="NAME=VALUE,...", help="Knobs to hold at these values.")
+]
 Plugins = Annotated[
     list[Path] | None, typer.Option("--plugin", metavar="FILE.py", help="Run a file that registers your own families.")
 ]
+
+
+def parse_knobs(texts: list[str] | None) -> dict[str, Any] | None:
+    if not texts:
+        return None
+    knobs: dict[str, Any] = {}
+    for pair in " ".join(texts).replace(",", " ").split():
+        name, _, value = pair.partition("=")
+        if not name or not value:
+            raise ScheduleError(f"Write each knob as NAME=VALUE, as in rows=6, and not as {pair[:40]!r}.")
+        if name in knobs:
+            raise ScheduleError(f"The knob {name[:40]} is given twice.")
+        knobs[name] = int(value) if value.removeprefix("-").isdecimal() and len(value) < 20 else value
+    return knobs
 
 
 def load_plugins(paths: list[Path] | None) -> None:

@@ -37,6 +37,7 @@ def tune(
     logs: options.Logs = None,
     seed: Annotated[int | None, _option("N", "Default: 0.")] = None,
     family: Annotated[str | None, _option("NAME", "Search only this family.")] = None,
+    knobs: options.Knobs = None,
     strategy: Annotated[str | None, _option("NAME", "xgboost, the default, or random.")] = None,
     ray: Annotated[str | None, _option("ADDRESS", "Spread the trials over a Ray cluster.")] = None,
     rpc: Annotated[str | None, _option("HOST:PORT", "Measure on a board that runs TVM's RPC server.")] = None,
@@ -59,8 +60,15 @@ def tune(
         # It takes up to a second, and only a model's constants become TVM's arrays in this process.
         hide_from_tvm("ml_dtypes")
     job = read_job(each for each in workloads if each not in models)
-    flags = {"target": target, "trials": trials, "seconds": seconds, "threads": threads, "logs": logs, "seed": seed}
-    flags |= {"family": family, "strategy": strategy, "ray": ray, "rpc": rpc}
+    flags: dict[str, Any] = {
+        "target": target,
+        "trials": trials,
+        "seconds": seconds,
+        "threads": threads,
+        "logs": logs,
+        "seed": seed,
+    }
+    flags |= {"family": family, "strategy": strategy, "ray": ray, "rpc": rpc, "knobs": options.parse_knobs(knobs)}
     settings: dict[str, Any] = job.settings | {name: value for name, value in flags.items() if value is not None}
     options.load_plugins(plugins)
     _add_models(job, models, shapes or [], winograd, settings)

@@ -1,7 +1,7 @@
 """`tilescout.tune`: one workload's search, with a line of progress in a notebook and a result that draws itself."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -64,10 +64,13 @@ def tune(
     logs: Folder = None,
     seed: int = 0,
     family: str | None = None,
-    strategy: str = "xgboost",
+    strategy: Any = "xgboost",
     ray: str | None = None,
     rpc: str | None = None,
     progress: Callable[[Progress], None] | None = None,
+    knobs: Mapping[str, Any] | None = None,
+    space: Any = None,
+    cost_model: Any = None,
 ) -> Result:
     """Search for a fast schedule, and log every trial. A repeated call resumes.
 
@@ -89,17 +92,25 @@ def tune(
         Seeds the search's random choices.
     family : str, optional
         Search only this schedule family.
-    strategy : str
-        "xgboost", which a cost model guides, or "random".
+    strategy : str or SearchStrategy
+        "xgboost", which a cost model guides, "random", or one of MetaSchedule's strategies.
     ray : str, optional
         The address of a Ray cluster to spread the trials over.
     rpc : str, optional
         HOST:PORT of a board that runs TVM's RPC server, to measure on.
     progress : callable, optional
         Called after each trial with a `Progress`. Without it, a notebook shows a line of progress.
+    knobs : dict, optional
+        Knobs to hold at these values. Families that lack one are left out.
+    space : SpaceGenerator, optional
+        One of MetaSchedule's spaces, to search in place of the families.
+    cost_model : CostModel, optional
+        One of MetaSchedule's cost models, to guide the strategy in place of tilescout's.
     """
     work = as_workload(workload)
-    options = SearchOptions(target, trials, seconds, threads, logs, seed, family, strategy, ray, rpc)
+    options = SearchOptions(
+        target, trials, seconds, threads, logs, seed, family, strategy, ray, rpc, knobs, space, cost_model
+    )
     with ExitStack() as stack:
         outcome = tune_many({work: 1.0}, options, progress or _shown_by(stack.enter_context(status_line())))[work]
     if isinstance(outcome, Error):

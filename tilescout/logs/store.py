@@ -89,11 +89,11 @@ class Store:
                 best, bound = record, record.score
         return best
 
-    def workloads(self, op: str) -> Counter[str]:
-        """How many lines each of the operator's workloads has, on all targets."""
+    def workloads(self, op: str | None = None) -> Counter[str]:
+        """How many lines each workload has on all targets, of one operator or of all."""
         found = (_WORKLOAD.search(line) for path in self.paths() for _, line in files.lines(path))
         names = (each[1].decode(errors="replace") for each in found if each)
-        return Counter(name for name in names if name.startswith(f"{op}:"))
+        return Counter(name for name in names if op is None or name.startswith(f"{op}:"))
 
     def and_shipped(self) -> list["Store"]:
         """This store, and then the shipped records unless it is those."""

@@ -18,6 +18,8 @@ from tilescout.logs.record import Record, fastest, may_replace, replaced
 from tilescout.logs.store import Store
 
 _LINES_A_WRITE = 2000
+# Those of MetaSchedule's JSONDatabase.
+DATABASE_FILES = ("database_workload.json", "database_tuning_record.json")
 # A built-in family's knobs are legal or not. A user's family may have been edited since any of its records.
 Standing = Literal["legal", "illegal", "editable"]
 
@@ -51,6 +53,12 @@ def summarise(store: Store) -> list[Summary]:
         summary.failures += not record.ok
         summary.best = fastest(filter(None, (summary.best, record)))
     return list(summaries.values())
+
+
+def database_folder(source: Path) -> Path | None:
+    """The folder of the MetaSchedule database that `source` is, or is a file of."""
+    folder = source.parent if source.name in DATABASE_FILES else source
+    return folder if os.path.isfile(folder / DATABASE_FILES[1]) else None  # noqa: PTH113  (as in Store)
 
 
 def merge(sources: Sequence[Path], store: Store) -> dict[str, int]:

@@ -95,6 +95,9 @@ class LocalMeasurer(Measurer):
         for builder in self._working:
             if not builder.busy and not self._has_state(builder, self._builder_state):
                 self._start(builder, self._builder_state, jobs.load_compiler, self._target, self._streaming)
+        self._get_runner_ready(work)
+
+    def _get_runner_ready(self, work: Workload) -> None:
         # A modelled target's runner remembers what it has run, which must not carry over to another search.
         state = work, self._target, self._make_runner, self if self._target.modelled else None
         if not self._runner.busy and not self._has_state(self._runner, state):
@@ -119,7 +122,8 @@ class LocalMeasurer(Measurer):
             self._unbuilt.append(rebuilt := Trial(task, family, Candidate(family.name, knobs)))
             self._rebuilding[rebuilt] = seconds
         self._in_flight |= dict.fromkeys(trials, time.monotonic() if self._warm else None)
-        self._unbuilt += trials
+        self._unbuilt += [trial for trial in trials if not trial.built]
+        self._built += [(trial, trial.built) for trial in trials if trial.built]
         self._dispatch()
 
     def next_finished(self) -> Trial:
@@ -236,6 +240,16 @@ class LocalMeasurer(Measurer):
     @staticmethod
     def _has_state(worker: Worker, state: object) -> bool:
         return worker.alive and worker.state == state
+
+
+class LocalBuilders(LocalMeasurer):
+    """Stops short of the runner, and leaves each trial's code in `built`."""
+
+    def _get_runner_ready(self, work: Workload) -> None:
+        """It has none."""
+
+    def _measure(self, trial: Trial, built: Built) -> None:
+        trial.built, trial.findings = built, {"outcome": "built"}
 
 
 def trial_seconds() -> float | None:

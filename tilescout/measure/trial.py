@@ -43,6 +43,8 @@ class Trial:
     # When it has finished: the fields of its record, or an error that is no fault of the candidate.
     findings: dict[str, Any] | None = None
     error: Error | None = None
+    # Its code, if that was compiled before it was submitted.
+    built: Built | None = None
 
     def conclude(self, result: Measurement, built: Built) -> None:
         task = self.task
@@ -101,6 +103,14 @@ class Measurer(ABC):
 
     def __exit__(self, *exception: object) -> None:  # noqa: B027
         """Nothing to release, unless a subclass has."""
+
+
+def require_runnable(target: Target) -> None:
+    if not target.runnable:
+        raise TargetError(
+            f"This machine can compile for {target} but cannot run it, so it cannot tune for it. "
+            "Tune where it runs, or measure there with --ray or --rpc."
+        )
 
 
 def reach(address: str, option: str, remedy: str) -> tuple[str, int]:

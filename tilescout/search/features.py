@@ -35,12 +35,13 @@ class Features:
         if candidate not in self._rows:
             family = candidate.family
             row = self._shape | self.space.features(candidate)
-            row |= {f"family={family}": 1.0, "family rank": list(self.space.families).index(family)}
+            row |= {f"family={family}": 1.0, "family rank": [*self.space.families, family].index(family)}
+            ranges = self.space.ranges.get(family, {})
             moved = 0
             for name, value in candidate.knobs.items():
                 row |= {f"{name}={value}": 1.0} if isinstance(value, str) else {f"knob {name}": value}
                 # A default is worked out from the machine and the shape, so steps from it carry over between shapes.
-                values, default = self.space.ranges[family][name], self._defaults.get(family, {}).get(name)
+                values, default = ranges.get(name, ()), self._defaults.get(family, {}).get(name)
                 if value in values and default in values:
                     row[f"steps {name}"] = values.index(value) - values.index(default)
                     moved += value != default

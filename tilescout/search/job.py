@@ -1,5 +1,6 @@
 """Share one measurer, and one budget of time, among the searches of many workloads."""
 
+import contextlib
 import math
 import time
 import warnings
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from tilescout.errors import Error, LogError
 from tilescout.faults import is_shortage, require_sound_machine
 from tilescout.logs.record import Record, fastest
-from tilescout.measure.trial import Measurer, Trial
+from tilescout.measure.trial import Measurer, OutOfTime, Trial
 from tilescout.ops import Workload
 from tilescout.search.session import Session
 
@@ -74,7 +75,23 @@ class Job:
         first, *later = self._result_times
         return (later[-1] - first) / len(later) if len(later) >= 4 else 0.25
 
-    def propose(self) -> list[Trial]:
+    def run(self) -> None:
+        """Keep the measurer full until there is nothing more to propose, or the time is up.
+
+        This takes the place of MetaSchedule's task scheduler, which has one batch of a task in flight at a time, sets
+        every task up before the first trial, and has no deadline.
+        """
+        with contextlib.suppress(OutOfTime):
+            while (trials := self._propose()) or self.in_flight:
+                if trials:
+                    self.measurer.submit(trials)
+                else:
+                    self._collect()
+        for entry in self.entries:
+            if entry.session and not entry.error:
+                entry.session.finish()
+
+    def _propose(self) -> list[Trial]:
         """The next trials, all of one workload. There are none while the measurer is full, or when the job is over."""
         while (
             (room := self.measurer.room())
@@ -102,7 +119,7 @@ class Job:
                 return trials
         return []
 
-    def collect(self) -> Trial:
+    def _collect(self) -> None:
         """Wait for the next trial to finish, and log it. Raises OutOfTime at the deadline."""
         trial = self.measurer.next_finished()
         entry, now = self.in_flight.pop(trial), time.monotonic()
@@ -118,7 +135,6 @@ class Job:
             entry.error = entry.error or trial.error
         else:
             self._on_record(entry, entry.session.log(trial))
-        return trial
 
     def _next_entry(self) -> JobEntry | None:
         if self._current and self._current.wants_trials and self._turn_left > 0:

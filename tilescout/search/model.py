@@ -6,7 +6,7 @@ then learn from this workload's own trials where the prior is wrong, which is qu
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -44,6 +44,11 @@ class _Trees:
 
     def predict(self, rows: Sequence[Row]) -> np.ndarray:
         return self._booster.inplace_predict(matrix(rows, self._columns))
+
+
+class Predictor(Protocol):
+    def predict(self, candidates: Sequence[Candidate]) -> np.ndarray:
+        """A score for each, the higher the faster."""
 
 
 class CostModel:

@@ -11,7 +11,7 @@ from tilescout.logs.record import Record
 from tilescout.logs.store import Store
 from tilescout.measure.trial import Measurer, Trial
 from tilescout.ops import Workload
-from tilescout.search import metaschedule
+from tilescout.search.components import Components
 from tilescout.search.job import Job
 from tilescout.search.session import Session
 from tilescout.search.space import Space
@@ -76,11 +76,11 @@ def replay(
     records: list[Record] = []
 
     def open_session(work: Workload) -> Session:
-        session = Session(RecordedSpace(work, target, timings[work]), store, trials, seed, strategy)
+        session = Session(RecordedSpace(work, target, timings[work]), store, trials, seed, Components(strategy))
         # They may hold the very shape that a comparison leaves out.
         session.priors = []
         return session
 
     weights = dict.fromkeys(timings, 1.0)
-    metaschedule.search(Job(weights, ReplayMeasurer(timings), open_session, lambda _, record: records.append(record)))
+    Job(weights, ReplayMeasurer(timings), open_session, lambda _, record: records.append(record)).run()
     return records

@@ -1,13 +1,11 @@
 """The state of one workload's search, all of which comes from the log and goes back to it."""
 
 import base64
-import itertools
 import time
 import warnings
 import zlib
 from collections.abc import Iterable
-from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilescout.errors import Error
 from tilescout.family import Candidate, is_built_in
@@ -17,10 +15,12 @@ from tilescout.logs.store import LogWriter, Store
 from tilescout.measure.runner import FULLY_CHECKED
 from tilescout.measure.trial import Trial, TuningTask
 from tilescout.ops.function import Function
+from tilescout.search.components import Components
 from tilescout.search.space import Space
-from tilescout.search.strategies import GuidedSearch, RandomSearch, Strategy
-from tilescout.search.transfer import neighbours
 from tilescout.search.validity import RecordValidator, is_current
+
+if TYPE_CHECKING:
+    from tilescout.search.metaschedule.proposer import Proposer
 
 # A search stops when it has made this many trials and none works.
 _HOPELESS = 32
@@ -29,9 +29,12 @@ _LEADERS = 3
 
 
 class Session:
-    def __init__(self, space: Space, store: Store, trials: float, seed: int = 0, strategy: str = "xgboost") -> None:
+    def __init__(
+        self, space: Space, store: Store, trials: float, seed: int = 0, components: Components | None = None
+    ) -> None:
         self.space, self.trial_limit = space, trials
-        self._store, self._seed, self._strategy_name = store, seed, strategy
+        self.store, self.components, self._seed = store, components or Components(), seed
+        self._proposer: Proposer | None = None
         self.writer = LogWriter(store, space.work.key, space.target.kind)
         self.task = TuningTask(space.work, space.target)
         self.priors = [Store.priors()]
@@ -45,7 +48,7 @@ class Session:
         # The records that are to be timed again, by the candidate that will replace each.
         self._outdated: dict[Candidate, Record] = {}
         self._resume(list(store.records(space.work.key)))
-        self._resumed_with, self._learnt = len(self.records), 0
+        self._resumed_with = len(self.records)
         # The best record at the time that the strategy had nothing more to propose.
         self._exhausted: tuple[Record | None] | None = None
 
@@ -65,40 +68,37 @@ class Session:
             return 0
         return max(0, self.trial_limit - len(self.records) - len(self.in_flight))
 
-    @cached_property
-    def strategy(self) -> Strategy:
-        self.writer.require_writable()
-        # A resumed search must not repeat the random draws that it has already made.
-        seed = self._seed + 7919 * len(self.records)
-        if self._strategy_name == "random":
-            return RandomSearch(self.space, seed)
+    def hints(self) -> list[Candidate]:
+        """The best knobs of a family that has been edited since."""
         hint = (stale := self._validator.hint) and self.space.nearest(stale.family, stale.knobs)
-        near = neighbours(self.space, self._store, *self.priors)
-        return GuidedSearch(self.space, seed, near, [hint] if hint else [])
-
-    def learn(self) -> None:
-        if not self._to_time_again() and self.room and self._learnt < len(self.records):
-            self.strategy.learn(self.records)
-            self._learnt = len(self.records)
+        return [hint] if hint else []
 
     def propose(self, count: int, time_spent: float = 0.0) -> list[Trial]:
         """`time_spent` is a share of the time allowed."""
         if waiting := self._to_time_again():
             self.writer.require_writable()
-            return self.trials_of(waiting[:count], itertools.repeat(None))
-        if not self._learnt:
-            self.learn()
+            return self.trials_of(waiting[:count])
+        if self._proposer is None:
+            from tilescout.search.metaschedule.proposer import Proposer
+
+            self.writer.require_writable()
+            # A resumed search must not repeat the random draws that it has already made.
+            self._proposer = Proposer(self, self._seed + 7919 * len(self.records))
         taken = {record.candidate for record in self.records} | {*self.in_flight, *self.passed_over}
         spent = max(time_spent, len(taken) / self.trial_limit)
-        candidates = self.strategy.propose(self.records, taken, int(min(count, self.room)), spent)
-        if not candidates:
+        trials = self._proposer.propose(int(min(count, self.room)), spent, taken)
+        if not trials:
             self._exhausted = (self.best,)
-        return self.trials_of(candidates, self.strategy.seconds(candidates))
+        self.in_flight += [each.candidate for each in trials]
+        return trials
 
-    def trials_of(self, candidates: list[Candidate], predictions: Iterable[float | None]) -> list[Trial]:
+    def finish(self) -> None:
+        if self._proposer:
+            self._proposer.finish()
+
+    def trials_of(self, candidates: list[Candidate]) -> list[Trial]:
         self.in_flight += candidates
-        pairs = zip(candidates, predictions, strict=False)
-        return [Trial(self.task, self.space.families[each.family], each, predicted) for each, predicted in pairs]
+        return [Trial(self.task, self.space.families[each.family], each) for each in candidates]
 
     def log(self, trial: Trial, again: bool = False) -> Record:
         """Record a finished trial, unless another job has meanwhile made the same one or used up the trials."""

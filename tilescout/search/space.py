@@ -15,9 +15,14 @@ from tilescout.ops.function import Function
 
 
 class Space:
-    """The schedules for one workload on one target: those of every family, or `only` of one."""
+    """The schedules for one workload on one target: those of every family, or `only` of one.
 
-    def __init__(self, work: Workload, target: Target, only: str | None = None) -> None:
+    `pinned` holds some knobs at one value each, and leaves out the families that lack them.
+    """
+
+    def __init__(
+        self, work: Workload, target: Target, only: str | None = None, pinned: Mapping[str, Any] | None = None
+    ) -> None:
         block_float = getattr(work, "block_float", "none")
         if block_float != "none" and not backend_of(target).has_block_floats:
             raise ScheduleError(f"{block_float} is an NPU's type, and {target} lacks it. Use the target npu:wormhole.")
@@ -29,6 +34,7 @@ class Space:
         self.declined: dict[str, str] = {}
         # Whether the caller has left some of the workload's families out.
         self.narrowed = only is not None or getattr(work, "algo", "auto") != "auto"
+        self._pinned: Knobs = {}
         self._wanted: dict[str, Knobs] = {}
         offered = families(work, target)
         # These join when they are named.
@@ -43,6 +49,8 @@ class Space:
         if only is not None:
             self.require_family(only)
             self.families, self.ranges = {only: self.families[only]}, {only: self.ranges[only]}
+        if pinned is not None:
+            self._pin(pinned)
 
     def admit(self, family: Family[Any, Any]) -> None:
         """Add a family, which need not be registered, unless it declines."""
@@ -112,6 +120,11 @@ class Space:
         """Each family's default, highest priority first."""
         return [candidate for family in self.families if (candidate := self.nearest(family, {}))]
 
+    def covers(self, candidate: Candidate) -> bool:
+        """Whether a record of this point counts in a search of the space, be it legal today or not."""
+        ours = candidate.family in self.families or not self.narrowed
+        return ours and self._pinned.items() <= candidate.knobs.items()
+
     def contains(self, candidate: Candidate) -> bool:
         ranges = self.ranges.get(candidate.family)
         if ranges is None or ranges.keys() != candidate.knobs.keys():
@@ -166,6 +179,23 @@ class Space:
                 self.admit(family)
         if not self.families and (fallback := backend_of(self.target).fallback_family()):
             self.admit(fallback)
+
+    def _pin(self, pinned: Mapping[str, Any]) -> None:
+        if not isinstance(pinned, Mapping):
+            raise ScheduleError(f"knobs must be a dict of names and values, not {pinned!r}.")
+        self.require_any()
+        for name, value in pinned.items():
+            having = {family: ranges[name] for family, ranges in self.ranges.items() if name in ranges}
+            if not having:
+                names = dict.fromkeys(itertools.chain(*self.ranges.values()))
+                raise ScheduleError(f"None of {', '.join(self.families)} has a knob {name}. {suggest(name, names)}")
+            kept = {family: [values[values.index(value)]] for family, values in having.items() if value in values}
+            if not kept:
+                values = list(dict.fromkeys(itertools.chain(*having.values())))
+                raise ScheduleError(f"{name}={value!r} is outside the knob's range: {_list(values)}.")
+            self.ranges = {family: self.ranges[family] | {name: values} for family, values in kept.items()}
+            self.families = {each: family for each, family in self.families.items() if each in kept}
+            self._pinned[name], self.narrowed = value, True
 
     def _admit_stock(self) -> None:
         from tilescout.schedules.stock import Stock

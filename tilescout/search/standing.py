@@ -29,13 +29,18 @@ class RecordClassifier:
 
 def _space_of(record: Record) -> Space | None:
     """None for another machine, or for a user's function, whose knobs' ranges cannot be known here."""
-    for target in _targets(
-        record.target["kind"], threads if type(threads := record.target.get("threads")) is int else 1
-    ):
-        if record.measured_on(target):
-            with contextlib.suppress(Error):
-                return Space(ops.parse(record.workload), target)
+    if target := target_of(record):
+        with contextlib.suppress(Error):
+            return Space(ops.parse(record.workload), target)
     return None
+
+
+def target_of(record: Record) -> Target | None:
+    """The target that the record's time holds for, if this machine knows it by a name."""
+    threads = record.target.get("threads")
+    return next(
+        filter(record.measured_on, _targets(record.target["kind"], threads if type(threads) is int else 1)), None
+    )
 
 
 @functools.cache

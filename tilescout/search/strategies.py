@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
+from tilescout.errors import TuningError, suggest
 from tilescout.family import Candidate
 from tilescout.logs.record import Record, ranked
-from tilescout.search.model import CostModel
+from tilescout.search.model import Predictor
 from tilescout.search.space import Space
 from tilescout.search.transfer import Neighbour, best_knobs
 
@@ -28,6 +29,11 @@ _DESCENT_FROM = 0.8
 _PATIENCE = 96
 
 
+def require_name(name: str) -> None:
+    if name not in NAMES:
+        raise TuningError(f"There is no strategy {name!r}. {suggest(name, NAMES)}")
+
+
 class Strategy(ABC):
     def __init__(self, space: Space, seed: int) -> None:
         self._space, self._random = space, random.Random(seed)
@@ -37,13 +43,6 @@ class Strategy(ABC):
         self, records: Sequence[Record], taken: Collection[Candidate], count: int, spent: float
     ) -> list[Candidate]:
         """Up to `count` candidates that are not `taken`; none ends the search. `spent` is a share of the budget."""
-
-    def learn(self, records: Sequence[Record]) -> None:  # noqa: B027
-        """Take in the trials so far."""
-
-    def seconds(self, candidates: Sequence[Candidate]) -> list[float | None]:
-        """Each candidate's predicted time, if there is a prediction."""
-        return [None] * len(candidates)
 
     @cached_property
     def _small_families(self) -> dict[str, list[Candidate]]:
@@ -77,17 +76,13 @@ class RandomSearch(Strategy):
 class GuidedSearch(Strategy):
     """The log's best guesses and the defaults, then what the model ranks highest, then a descent from the leader."""
 
-    def __init__(self, space: Space, seed: int, near: list[Neighbour], hints: Sequence[Candidate] = ()) -> None:
+    def __init__(
+        self, space: Space, seed: int, near: list[Neighbour], model: Predictor, hints: Sequence[Candidate] = ()
+    ) -> None:
         super().__init__(space, seed)
-        self.model = CostModel(space, near, seed)
+        self.model = model
         defaults, borrowed = space.defaults(), best_knobs(space, near, _REACH, 3)
         self._starts = list(dict.fromkeys([*hints, *guesses(space, near, self.model)[:2], *defaults, *borrowed]))
-
-    def learn(self, records: Sequence[Record]) -> None:
-        self.model.fit(records)
-
-    def seconds(self, candidates: Sequence[Candidate]) -> list[float | None]:
-        return self.model.seconds(candidates)
 
     def propose(
         self, records: Sequence[Record], taken: Collection[Candidate], count: int, spent: float
@@ -140,7 +135,7 @@ class GuidedSearch(Strategy):
         return points
 
 
-def guesses(space: Space, near: list[Neighbour], model: CostModel, reach: float = _REACH) -> list[Candidate]:
+def guesses(space: Space, near: list[Neighbour], model: Predictor, reach: float = _REACH) -> list[Candidate]:
     """The near shapes' best knobs and the defaults, in the model's order."""
     borrowed = best_knobs(space, near, reach, 6)
     # Knobs that were measured on this very shape, or nearly, count for more than the model's opinion.

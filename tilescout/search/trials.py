@@ -12,11 +12,10 @@ from tilescout.logs.record import Record
 from tilescout.logs.store import Store
 from tilescout.measure.local import LocalMeasurer
 from tilescout.measure.memory import require_memory
-from tilescout.measure.trial import Measurer, Trial
+from tilescout.measure.trial import Measurer, Trial, require_runnable
 from tilescout.ops import Workload
 from tilescout.search.session import Session
 from tilescout.search.space import Space
-from tilescout.search.tune import require_runnable
 
 
 def run_trials(
@@ -49,7 +48,7 @@ def run_trials(
     with measurer or LocalMeasurer(target) as measurer:
         in_flight: list[Trial] = []
         while True:
-            if trials := session.trials_of(list(itertools.islice(waiting, measurer.room())), itertools.repeat(None)):
+            if trials := session.trials_of(list(itertools.islice(waiting, measurer.room()))):
                 measurer.submit(trials)
                 in_flight += trials
             if not in_flight:

@@ -6,21 +6,21 @@ import numbers
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tilescout import backends
 from tilescout.backends import Target
-from tilescout.errors import Error, TargetError, TuningError, suggest
+from tilescout.errors import Error, TuningError
 from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Folder, Store
 from tilescout.measure.local import LocalMeasurer
 from tilescout.measure.memory import require_memory
-from tilescout.measure.trial import Measurer
+from tilescout.measure.trial import Measurer, require_runnable
 from tilescout.ops import Workload
-from tilescout.search import strategies
+from tilescout.search.components import Components
 from tilescout.search.job import Job, JobEntry
 from tilescout.search.result import Progress, SearchResult
 from tilescout.search.session import Session
-from tilescout.search.space import Space
 
 DEFAULT_TRIALS = 64
 
@@ -36,9 +36,12 @@ class SearchOptions:
     logs: Folder = None
     seed: int = 0
     family: str | None = None
-    strategy: str = "xgboost"
+    strategy: Any = "xgboost"
     ray: str | None = None
     rpc: str | None = None
+    knobs: Mapping[str, Any] | None = None
+    space: Any = None
+    cost_model: Any = None
 
     def __post_init__(self) -> None:
         if self.trials is not None and not (isinstance(self.trials, numbers.Integral) and self.trials >= 1):
@@ -47,8 +50,6 @@ class SearchOptions:
             raise TuningError(f"seconds must be a positive number, not {self.seconds!r}.")
         if not isinstance(self.seed, numbers.Integral):
             raise TuningError(f"seed must be a whole number, not {self.seed!r}.")
-        if self.strategy not in strategies.NAMES:
-            raise TuningError(f"There is no strategy {self.strategy!r}. {suggest(self.strategy, strategies.NAMES)}")
         if self.ray is not None and self.rpc is not None:
             raise TuningError("Measure either on a Ray cluster or on a board: give ray or rpc, not both.")
 
@@ -65,47 +66,39 @@ def tune_many(
     `trials` is for each workload. `seconds` is for them all, and goes where most run time can be saved.
     """
     started, store = time.monotonic(), Store(options.logs)
+    components = Components(options.strategy, options.cost_model, options.space)
     measurer, machine = _connect(options)
     measurer.deadline = started + (options.seconds or math.inf)
 
     def open_session(work: Workload) -> Session:
         if options.ray is None:
             require_memory(work, machine)
-        space = Space(work, machine, options.family)
+        space = components.space_for(work, machine, options.family, options.knobs)
         space.require_any()
-        return Session(space, store, options.trial_limit, int(options.seed), options.strategy)
+        return Session(space, store, options.trial_limit, int(options.seed), components)
 
     with measurer:
         if weights and options.ray is None:
             _warm_up(measurer, next(iter(weights)), machine, store, options.trial_limit)
-        from tilescout.search import metaschedule
-
         job = Job(weights, measurer, open_session, lambda entry, record: progress(_progress(job, entry, record)))
-        metaschedule.search(job)
+        job.run()
     return {entry.work: _result(entry, machine, store, options.seconds) for entry in job.entries}
 
 
 def _connect(options: SearchOptions) -> tuple[Measurer, Target]:
     """The measurer that runs the trials, and the target as it is on that machine."""
+    target, threads = backends.from_tvm(options.target, options.threads)
     if options.ray is not None:
         from tilescout.measure.remote import cluster
 
-        return cluster.connect(options.ray, options.target, options.threads)
+        return cluster.connect(options.ray, target, threads)
     if options.rpc is not None:
         from tilescout.measure.remote import board
 
-        return board.connect(options.rpc, options.target, options.threads)
-    machine = backends.resolve(options.target, options.threads)
+        return board.connect(options.rpc, target, threads)
+    machine = backends.resolve(target, threads)
     require_runnable(machine)
     return LocalMeasurer(machine), machine
-
-
-def require_runnable(target: Target) -> None:
-    if not target.runnable:
-        raise TargetError(
-            f"This machine can compile for {target} but cannot run it, so it cannot tune for it. "
-            "Tune where it runs, or measure there with --ray or --rpc."
-        )
 
 
 def _warm_up(measurer: Measurer, work: Workload, target: Target, store: Store, limit: float) -> None:

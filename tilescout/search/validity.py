@@ -43,9 +43,11 @@ class RecordValidator:
             return False
         if record.ok and self._is_rejected(record):
             return False
+        if not self._space.covers(record.candidate):
+            return False
         family = self._space.families.get(record.family)
         if family is None:
-            return not self._space.narrowed
+            return True
         if not record.ok:
             return record.revision == self.revision(family, record.outcome)
         return not is_built_in(family) or self.candidate(record) is not None

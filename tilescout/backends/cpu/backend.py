@@ -37,6 +37,11 @@ class CpuBackend(Backend["Cpu"]):
 
         return (board if "@" in variant else target).resolve(variant, threads)
 
+    def name_for(self, tvm_target: Any) -> str | None:
+        from tilescout.backends.cpu.target import name_for
+
+        return name_for(tvm_target) if tvm_target.kind.name == "llvm" else None
+
     def load_families(self) -> None:
         import tilescout.schedules.cpu  # noqa: F401
 

@@ -42,6 +42,8 @@ INSTRUCTION_SETS = {
         InstructionSet("neon", "aarch64", (), "generic", ("+neon",), 4, 32),
     )
 }
+# The features that LLVM spells otherwise.
+_LLVM_NAMES = {"bmi1": "bmi", "abm": "lzcnt", "avx512_vnni": "avx512vnni", "avx_vnni": "avxvnni", "asimddp": "dotprod"}
 # Bytes of L1, L2 and L3 for a machine that does not say: small enough to fit nearly any.
 _ASSUMED_CACHES = (32 << 10, 512 << 10, 8 << 20)
 
@@ -116,6 +118,19 @@ def resolve(variant: str, threads: int | None) -> Cpu:
     name = f"cpu:{instructions.name}" if variant else "cpu"
     device, caches = (_host_name(), _host_caches()) if _host_has(instructions) else ("generic", _ASSUMED_CACHES)
     return Cpu(name, device, instructions, caches[0], caches[1], caches[2], host.thread_count(threads))
+
+
+def name_for(tvm_target: Any) -> str:
+    """The most capable level that an LLVM target has. One that names no CPU and no features is this machine."""
+    from tvm.target import codegen
+
+    machine = str(tvm_target.attrs.get("mtriple", host.architecture())).partition("-")[0].replace("arm64", "aarch64")
+    if machine == host.architecture() and not (tvm_target.attrs.get("mcpu") or tvm_target.attrs.get("mattr")):
+        return "cpu"
+    for each in (each for each in INSTRUCTION_SETS.values() if each.architecture == machine):
+        if all(codegen.target_has_features(_LLVM_NAMES.get(name, name), tvm_target) for name in each.features):
+            return f"cpu:{each.name}"
+    raise TargetError(f"TVM's target is for {machine[:40]}. tilescout generates code for x86_64 and aarch64.")
 
 
 def _host_has(instructions: InstructionSet) -> bool:

@@ -37,6 +37,11 @@ class CudaBackend(Backend["Cuda"]):
 
         return resolve(variant, threads)
 
+    def name_for(self, tvm_target: Any) -> str | None:
+        from tilescout.backends.cuda.target import name_for
+
+        return name_for(tvm_target) if tvm_target.kind.name == "cuda" else None
+
     def load_families(self) -> None:
         import tilescout.schedules.cuda  # noqa: F401
 

@@ -1,5 +1,6 @@
 """CUDA GPUs: a compute capability, a number of multiprocessors, and their shared memory."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
@@ -130,6 +131,15 @@ def resolve(variant: str, threads: int | None) -> Cuda:
     if typical is None:
         return local
     return dataclasses.replace(local, name=typical.name) if local.capability == typical.capability else typical
+
+
+def name_for(tvm_target: Any) -> str:
+    """This machine's GPU if it has the architecture, which need not be one of the typical ones."""
+    architecture = str(tvm_target.attrs.get("arch", "")).removesuffix("a")
+    with contextlib.suppress(TargetError, driver.DriverError):
+        if architecture == f"sm_{_this_machine().capability}":
+            return "cuda"
+    return f"cuda:{architecture}" if architecture else "cuda"
 
 
 def _this_machine() -> Cuda:
