@@ -5,8 +5,12 @@ import pickle
 import numpy as np
 import pytest
 import recognised
+import tvm
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import special
-from tvm import te, tirx, topi
+from tvm import relax, te, tirx, topi
+from tvm.script import tirx as T
 
 CASES = {}
 
@@ -185,3 +189,213 @@ def test_a_definition_becomes_rows(name):
     inputs = samples(shapes, dtype)
     for how in (recognised.by_reference, recognised.by_definition, recognised.on_the_cpu, recognised.on_the_emulator):
         assert_same(recognised.run(parts, inputs, how), expected(*(each.astype(float) for each in inputs)))
+
+
+def test_an_intermediate_with_several_readers_is_computed_once():
+    x, picks = te.placeholder((6, 40)), te.placeholder((4,), "int32")
+    weights = topi.nn.softmax(x)
+    picked = te.compute((4, 40), lambda i, j: weights[picks[i], j], "picked")
+    parts = recognised.parts_of([x, picks, topi.exp(picked), topi.sum(weights, 0)])
+    assert sorted(part.workload.label if part.workload else part.stages[0] for part in parts) == [
+        *("elementwise", "max+sum", "picked", "sum")
+    ]
+    inputs = [*samples([(6, 40)], "float32"), np.int32([5, 0, 0, 2])]
+    expected = special.softmax(inputs[0].astype(float), 1)
+    assert_same(recognised.run(parts, inputs), [np.exp(expected[inputs[1]]), expected.sum(0)])
+
+
+def test_what_follows_from_constants_is_constant():
+    x, weight = te.placeholder((6, 40), name="x"), te.placeholder((40, 50), name="weight")
+    first, second = recognised.parts_of([x, weight, x * topi.max(weight, 1)], ["weight"])
+    assert [each.constant for each in (*first.buffers, *second.buffers)] == [True, True, False, True, False]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_relax_s_operators(fused):
+    builder, shapes = relax.BlockBuilder(), [(1, 5, 24), (24,), (24,)]
+    x, w, b = (relax.Var(name, relax.TensorType(shape, "float32")) for name, shape in zip("xwb", shapes, strict=True))
+    with builder.function("main", [x, w, b]):
+        with builder.dataflow():
+            norm = relax.op.nn.layer_norm(relax.op.nn.gelu(x), w, b, -1)
+            result = builder.emit_output(relax.op.nn.softmax(relax.op.nn.rms_norm(relax.op.nn.silu(norm), w), 1))
+        builder.emit_func_output(result)
+    steps = ["LegalizeOps", *(["AnnotateTIROpPattern", "FuseOps", "FuseTIR"] if fused else [])]
+    module = tvm.transform.Sequential([getattr(relax.transform, each)() for each in steps])(builder.get())
+    operations = set()
+    for function in (each for each in module.functions.values() if isinstance(each, tirx.PrimFunc)):
+        (part,) = recognised.parts_of(function)
+        operations |= {op for each in part.workload.statement.passes for value in each for op in value.operations}
+        inputs = samples([tuple(map(int, each.ty.shape)) for each in function.params[:-1]], "float32")
+        expected = recognised.called(tvm.tirx.build(function.with_attr("global_symbol", "main")), inputs, part.writes)
+        assert_same(recognised.run([part], inputs, recognised.on_the_cpu), list(expected))
+    assert {"gelu", "silu", "exp_nonpositive"} <= operations
+
+
+def along_rows(x, term, reducer=te.sum):
+    k = te.reduce_axis((0, x.shape[1]))
+    return te.compute(x.shape[:1], lambda i: reducer(term(i, k), axis=k))
+
+
+def another_row_s_maximum(x):
+    highest = topi.max(x, 1)
+    return te.compute(x.shape, lambda i, j: te.exp(x[i, j] - highest[j]))
+
+
+def the_maximum_of_something_else(x):
+    return topi.exp(x - topi.max(x * 0.01 - 3, 1, keepdims=True))
+
+
+def nearly_gelu(x):
+    return x * 0.5 * (1 + topi.erf(x * 0.7))
+
+
+def nearly_silu(x):
+    return x * topi.sigmoid(topi.transpose(x))
+
+
+def a_sum_that_starts_from_five(x):
+    return along_rows(x, lambda i, k: x[i, k], te.comm_reducer(lambda a, b: a + b, lambda _: tirx.const(5.0)))
+
+
+def a_maximum_that_starts_from_one_and_a_half(x):
+    return along_rows(x, lambda i, k: x[i, k], te.comm_reducer(lambda a, b: te.max(a, b), lambda _: tirx.const(1.5)))
+
+
+def a_decaying_sum(x):
+    return along_rows(x, lambda i, k: x[i, k], te.comm_reducer(lambda a, b: a * 0.5 + b, lambda _: tirx.const(0.0)))
+
+
+def a_running_sum(x):
+    k = te.reduce_axis((0, 6))
+    return te.compute(x.shape, lambda i, j: te.sum(x[i, k], axis=k, where=k <= j))
+
+
+def a_rotation(x):
+    doubled = x * 2
+    return te.compute(x.shape, lambda i, j: te.if_then_else(j > 0, doubled[i, j - 1], doubled[(i + 5) % 6, 5]))
+
+
+def a_rounding_to_a_half(x):
+    return (x.astype("float16").astype("float32") - x) * 1e4
+
+
+def positions_past_int32(x):
+    return te.compute(x.shape, lambda i, j: x[i, j] * (j.astype("int64") * 2**30 > i).astype("float32"))
+
+
+def the_place_of_the_maximum(x):
+    return topi.argmax(x, 1)
+
+
+NEAR_MISSES = {
+    another_row_s_maximum: "",
+    the_maximum_of_something_else: "",
+    nearly_gelu: "",
+    nearly_silu: "",
+    a_sum_that_starts_from_five: "",
+    a_maximum_that_starts_from_one_and_a_half: "",
+    a_rounding_to_a_half: "",
+    positions_past_int32: "",
+    a_decaying_sum: "no sum, product, maximum or minimum",
+    the_place_of_the_maximum: "no sum, product, maximum or minimum",
+    a_running_sum: "its loops",
+    a_rotation: "does not walk placeholder in even strides",
+}
+
+
+@pytest.mark.parametrize("function", NEAR_MISSES)
+def test_a_near_miss_keeps_its_own_meaning(function):
+    x, inputs = te.placeholder((6, 6)), samples([(6, 6)], "float32")
+    definition = te.create_prim_func([x, function(x)])
+    parts = recognised.parts_of(definition)
+    reasons = "".join(part.reason for part in parts)
+    assert NEAR_MISSES[function] in reasons and bool(reasons) == bool(NEAR_MISSES[function])
+    statements = [part.workload.statement for part in parts if part.workload]
+    operations = {op for each in statements for output in each.outputs for op in output.value.operations}
+    assert operations.isdisjoint(["exp_nonpositive", "gelu", "silu"])
+    expected = recognised.called(tvm.tirx.build(definition), inputs, parts[-1].writes)
+    assert_same(recognised.run(parts, inputs, recognised.on_the_cpu), list(expected))
+
+
+def test_a_buffer_that_is_written_twice_leaves_the_function_whole():
+    @T.prim_func(s_tir=True)
+    def twice(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
+        for i in range(8):
+            y[i] = x[i]
+        for i in range(4):
+            y[i] = y[i] + 1
+
+    (part,) = recognised.parts_of(twice)
+    assert "writes y in several places" in part.reason
+    assert recognised.run([part], [np.zeros(8, np.float32)])[0].tolist() == [1] * 4 + [0] * 4
+
+
+def test_a_scheduled_function_is_left_as_it_is():
+    x = te.placeholder((8, 8))
+    schedule = tvm.s_tir.Schedule(te.create_prim_func([x, te.compute(x.shape, lambda i, j: x[j, i], "y")]))
+    schedule.split(schedule.get_loops(schedule.get_sblock("y"))[0], [None, 3])
+    assert [part.reason for part in recognised.parts_of(schedule.mod["main"])] == ["its loops are scheduled already"]
+
+
+@st.composite
+def steps(draw, tensor, array, earlier):
+    """One more operator, in TOPI and in NumPy. `earlier` has the pairs so far."""
+    shape, rank = array.shape, array.ndim
+    axis, order = draw(st.integers(0, rank - 1)), draw(st.permutations(range(rank)))
+    axes = tuple(sorted({axis, draw(st.integers(0, rank - 1))}))
+    other, others = draw(st.sampled_from([each for each in earlier if each[1].shape == shape]))
+    factor = draw(st.sampled_from([each for each in range(1, array.size + 1) if array.size % each == 0]))
+    margin = [int(each == axis) for each in range(rank)]
+    choices = [
+        lambda: (topi.tanh(tensor) * other, np.tanh(array) * others),
+        lambda: (topi.maximum(tensor, 0.25) - other, np.maximum(array, 0.25) - others),
+        lambda: (topi.nn.softmax(tensor, axis), special.softmax(array, axis)),
+        lambda: (other - topi.min(tensor, axes, True), others - array.min(axes, keepdims=True)),
+        lambda: (topi.sum(tensor, axes, True), array.sum(axes, keepdims=True)),
+        lambda: (topi.transpose(tensor, order), array.transpose(order)),
+        lambda: (topi.reshape(tensor, (factor, 1, array.size // factor)), array.reshape(factor, 1, -1)),
+        lambda: (topi.flip(tensor, axis), np.flip(array, axis)),
+        lambda: (topi.nn.pad(tensor, margin, margin, 0.5), np.pad(array, np.c_[margin, margin], constant_values=0.5)),
+        lambda: (topi.concatenate([tensor, other], axis), np.concatenate([array, others], axis)),
+    ]
+    return draw(st.sampled_from(choices))()
+
+
+@given(st.lists(st.sampled_from([1, 2, 3, 4, 6, 11]), min_size=1, max_size=3), st.data())
+def test_any_chain_of_operators(shape, data):
+    inputs = samples([shape], "float32")
+    chain = [(te.placeholder(shape), inputs[0].astype(float))]
+    for _ in range(data.draw(st.integers(1, 4))):
+        chain.append(data.draw(steps(*chain[-1], chain)))
+    outputs = [each for each in chain[1:-1] if data.draw(st.booleans())] + chain[-1:]
+    parts = recognised.parts_of([chain[0][0], *(tensor for tensor, _ in outputs)])
+    for how in (
+        recognised.by_reference,
+        data.draw(st.sampled_from([recognised.on_the_cpu, recognised.on_the_emulator])),
+    ):
+        for result, (_, expected) in zip(recognised.run(parts, inputs, how), outputs, strict=True):
+            np.testing.assert_allclose(result, expected, 1e-4, 1e-4)
+
+
+@given(st.lists(st.booleans(), min_size=6, max_size=6), st.sampled_from(["int32", "int64"]))
+def test_it_does_not_matter_where_the_stages_are_cut(cuts, index_type):
+    shape = [tirx.const(each, index_type) for each in (5, 12)]
+    x, inputs = te.placeholder(shape), samples([(5, 12)], "float32")
+
+    def parts(cuts):
+        def stage(element):
+            return te.compute(shape, element) if next(cuts) else element
+
+        shifted = stage(lambda i, j: x[i, j] + (j - i).astype("float32"))
+        negated = stage(lambda i, j: -shifted(i, j))
+        gate = stage(lambda i, j: 1 / (1 + te.exp(negated(i, j))))
+        active = stage(lambda i, j: shifted(i, j) * gate(i, j))
+        squared = stage(lambda i, j: active(i, j) * active(i, j))
+        total = along_rows(x, squared)
+        scale = stage(lambda i, j: te.rsqrt(total[i] / 12 + 1e-5))
+        return recognised.parts_of([x, te.compute(shape, lambda i, j: active(i, j) * scale(i, j))])
+
+    (cut,), (whole,) = parts(iter(cuts)), parts(iter([False] * 6))
+    assert cut.workload == whole.workload and "silu" in cut.workload.statement.outputs[0].value.operations
+    shifted = inputs[0] + np.arange(12) - np.arange(5)[:, None]
+    assert_same(recognised.run([cut], inputs), rms(shifted * special.expit(shifted)))

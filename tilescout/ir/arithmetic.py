@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilescout.ir import exponentials
 from tilescout.ir.operation import Form, Operation
 
 if TYPE_CHECKING:
@@ -150,7 +151,7 @@ def _expm1(emit: Emitter, x: Value) -> Value:
     for term in range(_EXPM1_TERMS[emit.type_of(x)], 1, -1):
         series = one + series * (x * emit.constant(1 / term, x))
     small = emit.less(emit.node("abs", x), _EXPM1_REACH)
-    return emit.select(small, x * series, emit.hold("exp", emit.node("exp", x)) - one)
+    return emit.select(small, x * series, emit.hold("exp", emit.apply("exp", x)) - one)
 
 
 def _log1p(emit: Emitter, x: Value) -> Value:
@@ -158,11 +159,11 @@ def _log1p(emit: Emitter, x: Value) -> Value:
     one = emit.constant(1, x)
     rounded = emit.hold("rounded", one + x)
     correction = emit.select(x < one, emit.node("Div", x, rounded - one), one)
-    return emit.select(emit.equal(rounded, one), x, emit.node("log", rounded) * correction)
+    return emit.select(emit.equal(rounded, one), x, emit.apply("log", rounded) * correction)
 
 
 def _softplus(emit: Emitter, x: Value) -> Value:
-    decay = emit.hold("decay", emit.node("exp", emit.node("Sub", 0, emit.node("abs", x))))
+    decay = emit.hold("decay", emit.apply("exp", emit.node("Sub", 0, emit.node("abs", x))))
     return emit.select(emit.less(x, 0), 0, x) + _log1p(emit, decay)
 
 
@@ -250,8 +251,10 @@ ENTRIES = (
     Operation("expm1", np.expm1, _expm1, cost=_CALL),
     Operation("log1p", np.log1p, _log1p, cost=_CALL),
     Operation("softplus", lambda x: np.logaddexp(x, 0.0), _softplus, cost=2 * _CALL),
-    Operation("erf", _numpy_erf, _library("erf"), cost=_CALL),
-    *(Operation(name, getattr(np, name), _node(name), cost=_CALL) for name in ("exp", "log", "sin", "cos")),
+    Operation("erf", _numpy_erf, _library("erf"), cost=32, forms={"cpu": exponentials.erf}),
+    Operation("exp", np.exp, _node("exp"), cost=22, forms={"cpu": exponentials.exp}),
+    Operation("log", np.log, _node("log"), cost=28, forms={"cpu": exponentials.log}),
+    *(Operation(name, getattr(np, name), _node(name), cost=_CALL) for name in ("sin", "cos")),
     *(Operation(name, getattr(np, name), _library(name), cost=_CALL) for name in ("tan", "sinh", "cosh")),
     *(
         Operation(f"a{name}", getattr(np, f"arc{name}"), _library(f"a{name}"), cost=_CALL)
