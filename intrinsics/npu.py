@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tvm.script import tirx as T
 
-from tilescout.backends.npu.target import Npu
+from tilescout.backends.npu.target import Npu, Unit
 from tilescout.intrinsics import register
 from tilescout.ir.dtypes import BLOCK_FLOATS, TYPES, working_type
 from tilescout.ops import Workload
@@ -59,6 +59,11 @@ class NpuInstruction:
 def unit_type(work: Workload) -> str:
     block_float = getattr(work, "block_float", "none")
     return work.dtype if block_float == "none" else block_float
+
+
+def unit_for(work: Workload, target: Npu) -> Unit:
+    """Rows never call it, so they take any type. Its tile is still the size of a transfer."""
+    return target.units[0] if work.form == "rows" and work.dtype not in target.types else target.unit(unit_type(work))
 
 
 def instruction_for(work: Workload, target: Npu) -> NpuInstruction:

@@ -30,7 +30,7 @@ class NpuProgram(Program):
     """Keeps its family and knobs, so that they can be checked on a smaller workload."""
 
     schedule: Any
-    family: "NpuFamily[Any]"
+    family: Family[Any, Npu]
     knobs: Knobs
 
 

@@ -89,7 +89,7 @@ class Stages(dict[str, Stage]):
             (real.batches, padded.k, padded.n),
             lambda z, r, j: operand(weight, types[1], (z, 0, j, r), within("n", j), *k_within(r)),
         )
-        axes = [*spatial_axes((real.batches, padded.m, padded.n)), _axis(padded.k, "r", tirx.IterVar.CommReduce)]
+        axes = [*spatial_axes((real.batches, padded.m, padded.n)), reduction_axis(padded.k)]
         z, i, j, r = (axis.var for axis in axes)
         accumulator = tirx.decl_buffer((real.batches, padded.m, padded.n), types[2], f"{name}_sums")
         product = (a.buffer[z, i, r].astype(types[2]) - zero_point) * b.buffer[z, r, j].astype(types[2])
@@ -140,6 +140,10 @@ def compute(name: str, extents: Sequence[int], value: Callable[..., Any]) -> Sta
 
 def spatial_axes(extents: Sequence[int]) -> list[Any]:
     return [_axis(extent, f"v{number}", tirx.IterVar.DataPar) for number, extent in enumerate(extents)]
+
+
+def reduction_axis(extent: int) -> Any:
+    return _axis(extent, "r", tirx.IterVar.CommReduce)
 
 
 def replace_loads(expression: Any, buffer: Any, value: Callable[[list[Any]], Any]) -> Any:

@@ -187,7 +187,7 @@ def test_a_definition_becomes_rows(name):
     assert {*pickle.loads(pickle.dumps(parts))} == {*parts}
     assert {*ops} <= {op for each in parts[-1].workload.statement.outputs for op in each.value.operations}
     inputs = samples(shapes, dtype)
-    for how in (recognised.by_reference, recognised.by_definition, recognised.on_the_cpu, recognised.on_the_emulator):
+    for how in (recognised.by_reference, recognised.by_definition, *recognised.ON_TARGETS):
         assert_same(recognised.run(parts, inputs, how), expected(*(each.astype(float) for each in inputs)))
 
 
@@ -267,7 +267,7 @@ def a_decaying_sum(x):
 
 def a_running_sum(x):
     k = te.reduce_axis((0, 6))
-    return te.compute(x.shape, lambda i, j: te.sum(x[i, k], axis=k, where=k <= j))
+    return te.compute(x.shape, lambda i, j: te.sum(te.if_then_else(k <= j, x[i, k], 0.0), axis=k))
 
 
 def a_rotation(x):
@@ -298,7 +298,7 @@ NEAR_MISSES = {
     positions_past_int32: "",
     a_decaying_sum: "no sum, product, maximum or minimum",
     the_place_of_the_maximum: "no sum, product, maximum or minimum",
-    a_running_sum: "its loops",
+    a_running_sum: "",
     a_rotation: "does not walk placeholder in even strides",
 }
 
@@ -371,7 +371,7 @@ def test_any_chain_of_operators(shape, data):
     parts = recognised.parts_of([chain[0][0], *(tensor for tensor, _ in outputs)])
     for how in (
         recognised.by_reference,
-        data.draw(st.sampled_from([recognised.on_the_cpu, recognised.on_the_emulator])),
+        data.draw(st.sampled_from(recognised.ON_TARGETS)),
     ):
         for result, (_, expected) in zip(recognised.run(parts, inputs, how), outputs, strict=True):
             np.testing.assert_allclose(result, expected, 1e-4, 1e-4)

@@ -199,9 +199,18 @@ def test_the_verdict_does_not_take_a_softmax_for_a_matmul():
     assert verdict["knobs"].keys() <= {"threads", "accumulators", "prefetch"}
 
 
-def test_an_npu_says_why_it_declines():
-    with pytest.raises(ts.ScheduleError, match="no other family takes softmax on npu"):
-        ts.build("softmax:rows=8,columns=64,dtype=float16", "npu")
+@pytest.mark.parametrize(("op", "dtype"), list(zip(OPERATORS, ["float32", "float16", "bfloat16"], strict=True)))
+def test_on_an_npu(op, dtype):
+    work = ts.workload(f"{op}:rows=1001,columns=70,dtype={dtype}")
+    kernels.assert_matches(ts.build(work, "npu"), reference)
+
+
+def test_an_npu_moves_a_row_once_if_it_fits():
+    def passes(columns):
+        work = ts.softmax(rows=4096, columns=columns, dtype="float16")
+        return ts.explain(work, "npu").bytes_moved["dram"] / work.output.bytes
+
+    assert (passes(1024), round(passes(2**18))) == (2, 4)
 
 
 @pytest.mark.skipif(find_compiler() is None, reason="needs a CUDA compiler")

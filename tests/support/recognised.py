@@ -7,11 +7,12 @@ from tvm import te
 
 import tilescout as ts
 from tilescout.backends.cpu import toolchain
+from tilescout.backends.npu.model.timing import time_program
 from tilescout.ir.dtypes import numpy_type
 from tilescout.ops.recognise import recognise
 from tilescout.search.space import Space
 
-CPU = ts.target("cpu", 1)
+CPU, NPU = ts.target("cpu", 1), ts.target("npu")
 
 
 def parts_of(tensors, constants=()):
@@ -32,14 +33,26 @@ def by_definition(work, inputs):
     return called(tvm.tirx.build(work.definition(), "llvm"), inputs, work.outputs)
 
 
+def scheduled(work, target):
+    space = Space(work, target)
+    return space.families["rows"].schedule(work, target, space.nearest("rows", {}).knobs).module
+
+
 def on_the_cpu(work, inputs):
-    space = Space(work, CPU)
-    module = space.families["rows"].schedule(work, CPU, space.nearest("rows", {}).knobs).module
+    return called(toolchain.build_for_cpu(scheduled(work, CPU), CPU.tvm_target()), inputs, work.outputs)
+
+
+def on_the_npu(work, inputs):
+    module = scheduled(work, NPU)
+    assert time_program(module, work, NPU)["bytes_moved"]["dram"] >= sum(each.bytes for each in work.outputs)
     return called(toolchain.build_for_cpu(module, CPU.tvm_target()), inputs, work.outputs)
 
 
 def on_the_emulator(work, inputs):
     return emulated_layers.run_layer(work, inputs)
+
+
+ON_TARGETS = (on_the_cpu, on_the_emulator, on_the_npu)
 
 
 def run(parts, inputs, how=by_reference):

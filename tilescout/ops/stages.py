@@ -16,7 +16,7 @@ EMITTER = DefinitionEmitter()
 
 def element(tensor: Any, offset: Any) -> Any:
     """In its working type."""
-    value = tensor(*_position(offset, list(map(int, tensor.shape))))
+    value = tensor(*unflatten(offset, list(map(int, tensor.shape))))
     return value.astype(working_type(EMITTER.type_of(value)))
 
 
@@ -32,12 +32,12 @@ def output(operand: Operand, shape: Sequence[int], value: Callable[..., Any]) ->
 
     def stored(*index: Any) -> Any:
         offset = sum(each * math.prod(operand.shape[axis + 1 :]) for axis, each in enumerate(index))
-        position = index if tuple(shape) == operand.shape else _position(offset, shape)
+        position = index if tuple(shape) == operand.shape else unflatten(offset, shape)
         return value(*position).astype(operand.dtype)
 
     return te.compute(operand.shape, stored, operand.name)
 
 
-def _position(offset: Any, shape: Sequence[int]) -> list[Any]:
+def unflatten(offset: Any, shape: Sequence[int]) -> list[Any]:
     steps = [offset // max(1, math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
     return [each % max(1, shape[axis]) if axis else each for axis, each in enumerate(steps)]

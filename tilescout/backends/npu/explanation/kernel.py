@@ -9,7 +9,7 @@ from tilescout.backends.npu.model.statements import unit_source
 from tilescout.backends.npu.model.tasks import CoreProgram
 from tilescout.backends.npu.target import Npu
 from tilescout.family import Program
-from tilescout.intrinsics.npu import unit_type
+from tilescout.intrinsics.npu import unit_for
 from tilescout.ops import Workload
 from tilescout.report import units
 from tilescout.schedules.npu.family import NpuProgram
@@ -47,7 +47,7 @@ def details(choice: Choice) -> dict[str, Any]:
 
 def _details(work: Workload, target: Npu, scheduled: Program) -> dict[str, Any]:
     program = read(scheduled.module["main"], work, target)
-    figures, unit = timing.figures(program, work, target), target.unit(unit_type(work))
+    figures, unit = timing.figures(program, work, target), unit_for(work, target)
     peak = target.cores * 2 * unit.m * unit.n * unit.k / target.seconds(unit.call_cycles)
     steps = scheduled.schedule.trace.as_python() if isinstance(scheduled, NpuProgram) else None
     return figures | {
@@ -95,8 +95,13 @@ def _verdict(figures: dict[str, Any], target: Npu) -> dict[str, Any]:
     elif bottleneck == "compute" and stalls[wait] > cycles / 10:
         advice = f"The unit also waits {stalls[wait] / cycles:.0%} of the time ({wait}). Try {_STALL_ADVICE[wait]}."
     sentence = (
-        f"Limited by {name}, which takes {figures['busy'][bottleneck] / cycles:.0%} of {cycles:,} modelled cycles. "
-        f"{figures['cores']} of {target.cores} cores work, at {figures['utilisation']:.0%} of the grid's peak, "
-        f"and {figures['padding_waste']:.0%} of the unit's work is padding."
+        f"Limited by {name}, which takes {figures['busy'][bottleneck] / cycles:.0%} of {cycles:,} modelled cycles."
     )
+    if figures["unit_calls"]:
+        sentence += (
+            f" {figures['cores']} of {target.cores} cores work, at {figures['utilisation']:.0%} of the grid's peak, "
+            f"and {figures['padding_waste']:.0%} of the unit's work is padding."
+        )
+    elif limit in ("bandwidth", "layout"):
+        advice = "Only the vector units work. Fewer passes over memory, or a narrower type, would help."
     return {"limit": limit, "sentence": sentence, "advice": advice}

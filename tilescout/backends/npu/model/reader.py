@@ -34,7 +34,7 @@ def read(function: Any, work: Workload, target: Npu) -> CoreProgram:
 class _TaskReader:
     def __init__(self, function: Any, work: Workload, target: Npu) -> None:
         self._target = target
-        self._unit = target.unit(npu.unit_type(work))
+        self._unit = npu.unit_for(work, target)
         operands = list(zip(function.params, (*work.inputs, work.output), strict=False))
         self._statements = _after_preparation(
             statements(function), {buffer for buffer, operand in operands if operand.constant}, function.params[-1]
