@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilescout.backends import Target, backend_of
-from tilescout.family import Candidate, Family, Knobs, Program, Ranges
+from tilescout.family import RECOGNISED, Candidate, Family, Knobs, Program, Ranges
 from tilescout.ir.operand import Operand
 from tilescout.ir.routine import Routine, Step, routines
 from tilescout.ops import Workload
@@ -87,7 +87,7 @@ class Linked(Family[Function, Target]):
         scratch += sum(program.details.get("scratch_bytes") or 0 for _, program in parts)
         details = (parts[0][1].details if len(parts) == 1 else {}) | {"scratch_bytes": scratch}
         if not any(isinstance(each.work, Function) for each in self.members.values()):
-            details["recognised"] = True
+            details[RECOGNISED] = True
         return LinkedProgram(backend.link(linked, target), details, routines=linked, family=self.name, parts=parts)
 
     def _shares(self, knobs: Knobs) -> Iterator[tuple[str, Member, Knobs]]:

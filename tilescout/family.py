@@ -17,6 +17,8 @@ TargetT = TypeVar("TargetT", bound=Target)
 FamilyT = TypeVar("FamilyT", bound="type[Family[Any, Any]]")
 # The family that serves every operator. It joins a space when it is asked for, or when the operator has no other.
 STOCK = "stock"
+# In the details of a program for a user's function: every part of it was recognised.
+RECOGNISED = "recognised"
 
 
 @dataclass(frozen=True)

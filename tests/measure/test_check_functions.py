@@ -1,4 +1,4 @@
-"""Users' functions: integer operands get the widest range that is safe, and a second output is refused."""
+"""Users' functions: integer operands get the widest range that is safe, and outputs must be written whole."""
 
 import numpy as np
 import pytest
@@ -96,14 +96,12 @@ def writing(target):
     return function
 
 
-def test_a_second_output_is_refused():
-    a = te.placeholder((8,), name="a")
-    b = te.compute((8,), lambda i: a[i] + 1, name="b")
-    c = te.compute((8,), lambda i: b[i] * 2, name="c")
-    for function, name in (([a, b, c], "b"), ([b, a], "b"), (writing("first"), "a"), (writing("both"), "a")):
-        for verb in (ts.build, ts.tune):
-            with pytest.raises(ts.WorkloadError, match=f"writes {name}, which is not its last parameter"):
-                verb(function)
-    with pytest.raises(ts.WorkloadError, match="whatever that held before"):
-        ts.build(writing("in place"))
-    np.testing.assert_array_equal(ts.build([a, c], threads=1)(np.ones(8, np.float32)), 4)
+@pytest.mark.parametrize("target", ["both", "in place"])
+def test_a_function_that_reads_what_its_output_held_is_refused(target):
+    with pytest.raises(ts.WorkloadError, match="whatever the outputs held before"):
+        ts.build(writing(target), threads=1)
+
+
+def test_an_output_may_come_first():
+    kernel = ts.build(writing("first"), threads=1)
+    assert kernel.operands == ("b",) and kernel(np.arange(8, dtype=np.float32)).tolist() == list(range(8))

@@ -51,7 +51,7 @@ def test_a_function_is_tuned_built_and_exported_for_stock_metaschedule(tmp_path)
 def test_the_check_of_a_function_catches_one_dropped_term():
     runner = CpuRunner(as_workload(distances()), ts.target("cpu", 1))
     assert runner.compare(as_workload(distances(23)).reference(runner.inputs), runner.expected).problem
-    assert not runner.compare(runner.expected.astype(np.float32), runner.expected).problem
+    assert not runner.compare(runner.work.reference(runner.inputs).astype(np.float32), runner.expected).problem
 
 
 def test_a_function_that_needs_positive_inputs_is_checked_on_them():

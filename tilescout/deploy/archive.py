@@ -18,7 +18,8 @@ from tilescout.errors import ArchiveError
 from tilescout.ir.operand import Operand
 from tilescout.version import VERSION, tvm_version
 
-FORMAT_VERSION = 1
+# Format 2 is a kernel with several outputs. Every other file is written as format 1, which every release reads.
+FORMAT_VERSION = 2
 # Small enough to stay in the cache between the checksum and the copy.
 _CHUNK_BYTES = 1 << 18
 # What a file with arbitrary damage can make zipfile, json or a look-up in the manifest raise.
@@ -38,7 +39,7 @@ class Archive:
     def write(self, path: str | os.PathLike[str]) -> None:
         """Replace `path` in one step, so that a failure leaves the old file whole."""
         manifest = {
-            "format": FORMAT_VERSION,
+            "format": 2 if "more_outputs" in self.content.get("artifact", ()) else 1,
             "kind": self.kind,
             "tilescout": VERSION,
             "tvm": tvm_version(),

@@ -9,7 +9,7 @@ from tilescout.ir.operand import Operand
 
 @dataclass(frozen=True)
 class Artifact:
-    """The library exports `main(*inputs, output)`, and `prepare_NAME(operand, laid_out)` for each of `prepared`."""
+    """The library exports `main(*inputs, *outputs)`, and `prepare_NAME(operand, laid_out)` for each of `prepared`."""
 
     library: bytes = field(repr=False)
     inputs: tuple[Operand, ...]
@@ -23,11 +23,19 @@ class Artifact:
     threads: int
     # Figures from the compiler, such as scratch bytes or registers.
     details: dict[str, Any] = field(default_factory=dict)
+    # The outputs after the first, of a user's function that has several.
+    more_outputs: tuple[Operand, ...] = ()
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return self.output, *self.more_outputs
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the library."""
         data = dataclasses.asdict(self)
         del data["library"]
+        if not self.more_outputs:
+            del data["more_outputs"]
         return data
 
     @classmethod
@@ -42,4 +50,5 @@ class Artifact:
             tuple(data["features"]),
             data["threads"],
             data["details"],
+            tuple(map(Operand.from_json, data.get("more_outputs", ()))),
         )

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -82,19 +83,21 @@ class Kernel:
         return f"<Kernel ({', '.join(self.operands)}) {self.workload}: {self.origin} {self.family} {self.knobs}>"
 
     def __call__(self, *values: Any, out: Any = None, **named: Any) -> Any:
-        """Run the kernel, and return its result.
+        """Run the kernel, and return its result: an array, or a tuple of them for a function with several outputs.
 
         Parameters
         ----------
         *values
             The operands in the order of `operands`: NumPy arrays or DLPack tensors.
-        out : array, optional
-            An array to write the result to. By default a new one is made.
+        out : array or tuple, optional
+            An array to write the result to, or a tuple with one for each output. By default a new one is made.
         **named
             The operands by name.
         """
         if named or len(values) != len(self._unbound):
             values = self._in_order(values, named)
+        if self._artifact.more_outputs:
+            return self._run_several(values, self._each_out(out))
         return self._run(values, out)
 
     def bind(self, **constants: Any) -> Self:
@@ -187,7 +190,7 @@ class Kernel:
     def _run(self, values: tuple[Any, ...], out: Any) -> Any:
         main = self._main or self._function("main")
         arguments = self._arguments.copy()
-        destination = None if out is None else self._destination(out)
+        destination = None if out is None else self._destination(out, self._artifact.output)
         # Compiled code assumes a dense output that overlaps no input.
         direct = destination is not None and destination.flags.carray and destination.dtype.isnative
         for (position, operand, dtype), array in zip(self._unbound, values):  # noqa: B905  (strict costs 0.3 microseconds)
@@ -211,10 +214,47 @@ class Kernel:
             destination[...] = result
         return out
 
-    def _destination(self, out: Any) -> np.ndarray:
-        output = self._artifact.output
-        if type(out) is not np.ndarray or out.shape != output.shape or out.dtype != self._output_type:
+    def _run_several(self, values: tuple[Any, ...], outs: Sequence[Any]) -> tuple[Any, ...]:
+        main, arguments = self._function("main"), self._arguments.copy()
+        given = {
+            operand: arrays.as_numpy(value, operand)
+            for (_, operand, _), value in zip(self._unbound, values, strict=True)
+        }
+        arrays.require_bounds({each: given[each] for each in self._bounded})
+        for position, operand, _ in self._unbound:
+            array = self._laid_out(given[operand], operand) if operand.name in self._prepared else given[operand]
+            arguments[position] = arrays.as_argument(array)
+        outputs = self._artifact.outputs
+        destinations = [
+            None if out is None else self._destination(out, each) for out, each in zip(outs, outputs, strict=True)
+        ]
+        results, taken = [], list(given.values())
+        for destination, output in zip(destinations, outputs, strict=True):
+            direct = destination is not None and destination.flags.carray and destination.dtype.isnative
+            direct = direct and not any(np.may_share_memory(destination, each) for each in taken)
+            results.append(
+                destination if destination is not None and direct else np.empty(output.shape, numpy_type(output.dtype))
+            )
+            taken.append(results[-1])
+        if self._artifact.threads > 1:
+            runtime.use_threads(self.threads)
+        main(*arguments, *map(arrays.as_argument, results))
+        for destination, result in zip(destinations, results, strict=True):
+            if destination is not None and destination is not result:
+                destination[...] = result
+        return tuple(result if out is None else out for out, result in zip(outs, results, strict=True))
+
+    def _each_out(self, out: Any) -> Sequence[Any]:
+        names = [each.name for each in self._artifact.outputs]
+        if out is not None and not (isinstance(out, tuple | list) and len(out) == len(names)):
+            raise OperandError(
+                f"This kernel writes ({', '.join(names)}), so out must be a tuple of {len(names)} arrays."
+            )
+        return out or [None] * len(names)
+
+    def _destination(self, out: Any, output: Operand) -> np.ndarray:
+        if type(out) is not np.ndarray or out.shape != output.shape or out.dtype != numpy_type(output.dtype):
             out = arrays.as_numpy(out, output)
         if not out.flags.writeable:
-            raise OperandError("Operand out is read-only. Pass a writeable array, or leave it out.")
+            raise OperandError(f"Operand {output.name} is read-only. Pass a writeable array, or leave it out.")
         return out

@@ -17,6 +17,11 @@ def guard_bytes(operand: Operand) -> int:
     return min(operand.bytes // _PAGE * _PAGE + _PAGE, _MOST_GUARD)
 
 
+def sentinel(output: Operand) -> int:
+    """The byte that an output starts as."""
+    return LARGE if numpy_type(output.dtype).kind in "iu" else NAN
+
+
 def around_input(operand: Operand, array: np.ndarray) -> np.ndarray:
     raw = _guarded(operand, _input_guard(operand))
     contents(operand, raw)[...] = array

@@ -13,12 +13,15 @@ from tilescout.backends import Target
 from tilescout.deploy.arrays import as_numpy
 from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.kernel import Kernel
-from tilescout.ir.dtypes import numpy_type
+from tilescout.errors import OperandError
+from tilescout.family import RECOGNISED
+from tilescout.ir.dtypes import is_float
 from tilescout.ir.operand import Operand
 from tilescout.measure import guards, timing
 from tilescout.ops import Workload
 from tilescout.ops.corner import is_small
-from tilescout.ops.edge_cases import Case, edge_cases
+from tilescout.ops.edge_cases import Case, FunctionCase, edge_cases, function_cases
+from tilescout.ops.function import Function
 
 _TURN_SECONDS = 0.002
 # After this many rounds, a candidate this many times slower than the leader is dropped. The last entry ends any race.
@@ -69,23 +72,33 @@ class Runner(ABC):
         self._on_device: dict[str, Any] = {}
         # A small workload's guarded inputs, which the last check left intact.
         self._intact: dict[int, Any] = {}
+        # Whether the kernel being checked may add in halves, as a user's definition says. A recognised one never does.
+        self._narrow_sums = True
 
     @classmethod
     def memory_needed(cls, work: Workload) -> int:
         """Bytes at the peak: the operands, their variations and copies, and the reference's arrays of float64."""
-        return 5 * work.bytes + 8 * (2 * sum(each.size for each in work.inputs[:1]) + 4 * work.output.size)
+        return 5 * work.bytes + 8 * (
+            2 * sum(each.size for each in work.inputs[:1]) + 4 * sum(each.size for each in work.outputs)
+        )
 
     @cached_property
     def inputs(self) -> dict[str, np.ndarray]:
         return self.work.sample_inputs()
 
     @cached_property
-    def expected(self) -> np.ndarray:
-        return self.work.reference(self.inputs)
+    def expected(self) -> Any:
+        """The reference's array, or a user's function's `Expectation`."""
+        if not isinstance(self.work, Function):
+            return self.work.reference(self.inputs)
+        from tilescout.ops.function_check import Expectation
+
+        return Expectation(self.work, self.inputs)
 
     @cached_property
-    def edge_cases(self) -> list[Case]:
-        return list(edge_cases(self.work, self.inputs))
+    def edge_cases(self) -> list[Case | FunctionCase]:
+        work = self.work
+        return [*function_cases(work, self.inputs)] if isinstance(work, Function) else [*edge_cases(work, self.inputs)]
 
     def warm_up(self) -> None:
         """Do the slow work that is no candidate's fault, before any candidate's time limit starts."""
@@ -105,6 +118,7 @@ class Runner(ABC):
         # Keep the leader loaded, and drop the last candidate unless it has become the leader.
         self._loaded = {key: call for key, call in self._loaded.items() if leader and key == leader.artifact.library}
         calls, at_once = {"candidate": self._call(artifact)}, leader is None or is_small(self.work)
+        self._narrow_sums = not artifact.details.get(RECOGNISED)
         if at_once:
             verdict = self._check_fully(artifact, error_growth)
         else:
@@ -130,15 +144,17 @@ class Runner(ABC):
 
     def prepare_call(self, kernel: Kernel) -> timing.Call:
         """The public call on the sample inputs, with the constants bound and an output that starts as a sentinel."""
-        out = guards.unwritten(self.work.output)
+        out = one_or_tuple([self._upload(guards.unwritten(each)) for each in self.work.outputs])
         bound = kernel.bind(**{each.name: self.inputs[each.name] for each in self.work.inputs if each.constant})
-        return functools.partial(bound, *(self._to_device(name) for name in bound.operands), out=self._upload(out))
+        return functools.partial(bound, *(self._to_device(name) for name in bound.operands), out=out)
 
-    def compare(self, actual: np.ndarray, expected: np.ndarray, error_growth: float = 1.0) -> Verdict:
+    def compare(self, actual: Any, expected: Any, error_growth: float = 1.0) -> Verdict:
+        if isinstance(self.work, Function):
+            return Verdict(expected.checked, *expected.judge(as_tuple(actual), error_growth, self._narrow_sums))
         return _judge(actual, expected, self.work.tolerance(expected), error_growth)
 
     def check_call(self, call: timing.Call, error_growth: float) -> Verdict:
-        return self.compare(self._to_host(call()), self.expected, error_growth)
+        return self.compare(self._on_host(call()), self.expected, error_growth)
 
     def _check_quickly(self, call: timing.Call, error_growth: float) -> Verdict:
         """Later candidates share these inputs, and would take the blame for a change."""
@@ -150,10 +166,12 @@ class Runner(ABC):
 
     def _check_fully(self, artifact: Artifact, error_growth: float, earlier: str | None = None) -> Verdict:
         uploaded, self._intact = self._intact, {}
+        self._narrow_sums = not artifact.details.get(RECOGNISED)
         program, small = self._load(artifact), is_small(self.work)
         actual, problem = self._run_guarded(program, self.inputs, uploaded)
         verdict = Verdict(earlier) if earlier else self.compare(actual, self.expected, error_growth)
         problem = problem or verdict.problem or self._damage(self.inputs, uploaded)
+        problem = problem or self._unwritten_integers(program, actual, uploaded)
         for case in () if problem else self.edge_cases:
             if problem := self._check_case(program, case, error_growth, uploaded if small else dict(uploaded)):
                 problem = f"with {case.name}, {problem}"
@@ -162,15 +180,33 @@ class Runner(ABC):
             return Verdict(verdict.checked, verdict.error, problem)
         self._intact = uploaded if small else {}
         names = ", ".join(dict.fromkeys(case.name for case in self.edge_cases))
-        where = " in the corners" if any(case.region is not ... for case in self.edge_cases) else ""
+        where = (
+            " in the corners"
+            if any(isinstance(case, Case) and case.region is not ... for case in self.edge_cases)
+            else ""
+        )
         cases = f", and{where}: {names}" if names else ""
         return Verdict(f"{verdict.checked}; {FULLY_CHECKED}{cases}", verdict.error)
 
-    def _check_case(self, program: Any, case: Case, error_growth: float, uploaded: dict[int, Any]) -> str | None:
+    def _unwritten_integers(self, program: Any, actual: Any, uploaded: dict[int, Any]) -> str | None:
+        """No integer stands out as NaN does, so outputs that are only sampled are written again over other bytes."""
+        exact = [number for number, each in enumerate(self.work.outputs) if not is_float(each.dtype)]
+        if not (exact and isinstance(self.work, Function) and self.expected.sampled):
+            return None
+        first, second = as_tuple(actual), as_tuple(self._run_guarded(program, self.inputs, uploaded, fill=0)[0])
+        count = sum(np.count_nonzero(first[number] != second[number]) for number in exact)
+        return f"{count:,} elements are unwritten" if count else None
+
+    def _check_case(
+        self, program: Any, case: Case | FunctionCase, error_growth: float, uploaded: dict[int, Any]
+    ) -> str | None:
         # A second run shows what a kernel has done to its workspace and its laid-out weights.
         runs = 2 if case is self.edge_cases[0] and is_small(self.work) else 1
-        actual, problem = self._run_guarded(program, case.inputs, uploaded, runs, numbers=True)
-        problem = problem or _judge(actual[case.region], case.expected, case.tolerance, error_growth).problem
+        actual, problem = self._run_guarded(program, case.inputs, uploaded, runs, guards.LARGE)
+        if isinstance(case, Case):
+            problem = problem or _judge(actual[case.region], case.expected, case.tolerance, error_growth).problem
+        else:
+            problem = problem or self.compare(actual, case.expected, error_growth).problem
         # Reading large inputs back once, after the samples, is enough.
         return problem or (self._damage(case.inputs, uploaded) if is_small(self.work) else None)
 
@@ -180,24 +216,27 @@ class Runner(ABC):
         inputs: dict[str, np.ndarray],
         uploaded: dict[int, Any],
         runs: int = 1,
-        numbers: bool = False,
-    ) -> tuple[np.ndarray, str | None]:
-        """The output, and any damage around it. `uploaded` keeps each input's guarded copy, by the array's identity.
+        fill: int | None = None,
+    ) -> tuple[Any, str | None]:
+        """The result, and any damage around it. `uploaded` keeps each input's guarded copy, by the array's identity.
 
-        With `numbers` the output starts as a number, which a maximum does not pass over as it may a NaN.
+        Outputs start as bytes of `fill`, or else as NaN if they can. A maximum may pass over a NaN, but not a number.
         """
-        output, operands = self.work.output, {}
+        operands, raws = {}, {}
         for each in self.work.inputs:
             if (key := id(inputs[each.name])) not in uploaded:
                 uploaded[key] = self._hand_over(guards.around_input(each, inputs[each.name]))
             operands[each.name] = self._inside(each, uploaded[key])
-        numbers = numbers or numpy_type(output.dtype).kind in "iu"
-        raw = self._hand_over(guards.around_output(output, guards.LARGE if numbers else guards.NAN))
-        call = self._bind(program, operands, self._inside(output, raw))
+        for each in self.work.outputs:
+            raws[each] = self._hand_over(guards.around_output(each, guards.sentinel(each) if fill is None else fill))
+        call = self._bind(program, operands, one_or_tuple([self._inside(each, raw) for each, raw in raws.items()]))
         for _ in range(runs):
             self._complete(call)
-        raw = self._download(raw)
-        return guards.contents(output, raw), guards.damage(output, raw)
+        raws = {each: self._download(raw) for each, raw in raws.items()}
+        problems = (guards.damage(each, raw) for each, raw in raws.items())
+        return one_or_tuple([guards.contents(each, raw) for each, raw in raws.items()]), next(
+            filter(None, problems), None
+        )
 
     def _damage(self, inputs: dict[str, np.ndarray], uploaded: dict[int, Any]) -> str | None:
         given = ((each, inputs[each.name]) for each in self.work.inputs)
@@ -253,9 +292,24 @@ class Runner(ABC):
     def _inside(self, operand: Operand, uploaded: Any) -> Any:
         """A view of the operand between its guard bytes on the device."""
 
-    def _to_host(self, result: Any) -> np.ndarray:
-        """What a kernel or a library returned, as a NumPy array."""
-        return as_numpy(result, self.work.output)
+    def _on_host(self, result: Any) -> Any:
+        """What a kernel or a library returned, as NumPy arrays."""
+        results, outputs = as_tuple(result), self.work.outputs
+        if len(results) != len(outputs):
+            raise OperandError(f"It gave {len(results)} results, and the workload has {len(outputs)}.")
+        return one_or_tuple(list(map(self._to_host, results, outputs)))
+
+    def _to_host(self, result: Any, output: Operand) -> np.ndarray:
+        return as_numpy(result, output)
+
+
+def one_or_tuple(outputs: list[Any]) -> Any:
+    """As a kernel takes and gives its outputs."""
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
 def _judge(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | float, growth: float) -> Verdict:

@@ -23,7 +23,7 @@ def is_small(work: Workload) -> bool:
 
 
 def corner_of(work: Workload) -> Subproblem:
-    """A small workload is its own corner, and so is a user's function."""
+    """A small workload is its own corner."""
     if is_small(work) or not work.flops:
         return work, {}
     if isinstance(work, Normalisation):

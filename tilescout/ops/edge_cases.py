@@ -1,13 +1,15 @@
 """Inputs that reach what random samples do not: clipping, short lengths, large scores, and the edges of masks."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilescout.errors import WorkloadError
 from tilescout.ir.dtypes import BYTES, NARROW_FLOATS, TYPES
 from tilescout.ir.elementwise import operation
 from tilescout.ops.attention import FILL, Attention
@@ -16,6 +18,9 @@ from tilescout.ops.corner import corner_of, is_small
 from tilescout.ops.function import Function
 from tilescout.ops.normalisations import Normalisation
 from tilescout.ops.workload import Workload
+
+if TYPE_CHECKING:
+    from tilescout.ops.function_check import Expectation
 
 Arrays = dict[str, np.ndarray]
 # What a case is called, the operands that it replaces, and the tolerance for an expected result.
@@ -46,6 +51,13 @@ class Case:
     tolerance: np.ndarray | float
 
 
+@dataclass(frozen=True)
+class FunctionCase:
+    name: str
+    inputs: Arrays
+    expected: "Expectation"
+
+
 def edge_cases(work: Workload, samples: Arrays) -> Iterator[Case]:
     """Variations on the sample inputs. The reference of a large workload covers only the corners of its output."""
     part, regions = corner_of(work)
@@ -53,6 +65,30 @@ def edge_cases(work: Workload, samples: Arrays) -> Iterator[Case]:
         inputs = samples | changes
         expected = part.reference({key: array[regions.get(key, ...)] for key, array in inputs.items()})
         yield Case(name, inputs, regions.get("out", ...), expected, tolerance(expected))
+
+
+def function_cases(work: Function, samples: Arrays) -> Iterator[FunctionCase]:
+    """Wide integers, and the cases of each part that reads the function's inputs, if the definition is finite there."""
+    from tilescout.ops.function_check import Expectation
+
+    if changes := work.widened(samples):
+        yield FunctionCase("wide integers", samples | changes, Expectation(work, samples | changes, brief=True))
+    # A case's tolerance is for its part's own output, and says nothing of what a later part would make of that.
+    part = work.parts[-1] if work.parts and len(work.outputs) == 1 else None
+    if not part or not part.workload or len({*part.reads}) < len(part.reads):
+        return
+    memories = {each.name: work.memory_of(read) for each, read in zip(part.workload.inputs, part.reads, strict=True)}
+    elsewhere = {work.memory_of(read) for other in work.parts[:-1] for read in other.reads}
+    if not all(each in work.inputs and each not in elsewhere for each in memories.values()):
+        return
+    own = {each.name: samples[memories[each.name].name].reshape(each.shape) for each in part.workload.inputs}
+    for name, changes, tolerance in _recipes(part.workload, own, np.random.default_rng(1)):
+        inputs = samples | {
+            memories[key].name: np.reshape(array, memories[key].shape) for key, array in changes.items()
+        }
+        with contextlib.suppress(WorkloadError):
+            if (expected := Expectation(work, inputs, brief=True, least=tolerance)).finite:
+                yield FunctionCase(name, inputs, expected)
 
 
 def _recipes(work: Workload, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
@@ -66,9 +102,6 @@ def _recipes(work: Workload, samples: Arrays, generator: np.random.Generator) ->
     elif isinstance(work, Normalisation) and work.output.size:
         for name, x, growth in work.hard_inputs(samples["x"].astype(np.float32)):
             yield name, {"x": x.astype(samples["x"].dtype)}, functools.partial(work.tolerance, growth=growth)
-    elif isinstance(work, Function):
-        if changes := work.widened(samples):
-            yield "wide integers", changes, work.tolerance
     elif isinstance(work, Contraction) and work.flops:
         yield from (_integer_sums if work.quantised else _float_sums)(work, samples, generator)
 

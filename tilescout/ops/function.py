@@ -1,7 +1,6 @@
 """A user's own TE or TensorIR function as a workload. Its unscheduled form is its reference."""
 
 import dataclasses
-import functools
 import itertools
 import math
 import re
@@ -13,22 +12,25 @@ import numpy as np
 
 from tilescout import ops
 from tilescout.errors import WorkloadError, suggest
-from tilescout.ir.dtypes import FLOATS, TYPES, numpy_type
+from tilescout.ir.dtypes import FLOATS, TYPES, is_float, numpy_type
 from tilescout.ir.operand import Operand
 from tilescout.ops.fields import TypeName, field, workload_class
 from tilescout.ops.workload import Workload
 
 if TYPE_CHECKING:
+    from tilescout.ops.function_runs import Evaluator
     from tilescout.ops.recognise import Buffer, Part
 
+# Loop iterations for a look at the function on other inputs than the samples.
+BRIEF_BUDGET = 1e7
 _LONGEST_NAME = 100
 _SLOWER_ELSEWHERE, _OPERATIONS_PER_BYTE = 8, 16
-_FORMS = "a PrimFunc, an IRModule of one, or a list of TE tensors with the output last"
+_FORMS = "a PrimFunc, an IRModule of one, or a list of TE tensors"
 
 
 @workload_class
 class Function(Workload):
-    """Its last parameter is its output. A log knows it by its name and structural hash, and cannot parse it back."""
+    """Its outputs are its last parameters. A log knows it by its name and structural hash, and cannot parse it back."""
 
     op = "function"
 
@@ -90,15 +92,23 @@ class Function(Workload):
 
         return tvm.ir.load_json(self.source)
 
-    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
-        dtype = numpy_type(self.out_dtype)
-        starts = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-3e4 * (dtype.kind != "b"), 2e4)
-        first, second = (self._run(arrays, start) for start in starts)
-        if first is None or second is None:
+    @property
+    def evaluator(self) -> "Evaluator":
+        from tilescout.ops.function_runs import evaluator
+
+        return evaluator(self.name, self.source, self.inputs, self.outputs)
+
+    @cached_property
+    def steps(self) -> float:
+        """Operations for each element of the smallest output."""
+        return _operations(self.definition()) / min(each.size for each in self.outputs)
+
+    def reference(self, arrays: dict[str, np.ndarray]) -> Any:
+        """The whole function, as it is written. Several outputs give a tuple."""
+        if (results := self.evaluator.run(arrays)) is None:
             raise WorkloadError(f"These inputs give {self.name} an index, a divisor or a loop that is out of range.")
-        if not np.array_equal(first, second, equal_nan=True):
-            raise WorkloadError(f"{self.name} must write all of its last parameter, whatever that held before.")
-        return first
+        self.evaluator.require_whole_outputs(arrays)
+        return tuple(each.values for each in results) if len(results) > 1 else results[0].values
 
     def sample_inputs(self, seed: int = 0) -> dict[str, np.ndarray]:
         """The first inputs that give a finite result: signed, else positive, then with narrower integer ranges."""
@@ -136,12 +146,11 @@ class Function(Workload):
 
     def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
         """A schedule may reorder sums, whose rounding errors then differ as a random walk does."""
-        if numpy_type(self.out_dtype).kind in "iub":
+        if not any(is_float(each.dtype) for each in self.outputs):
             return 0.0
         types = (operand.dtype for operand in self._operands)
         epsilon = max(TYPES[dtype if dtype in FLOATS else "float64"].epsilon for dtype in types)
-        steps = self.flops / max(1, self.output.size)
-        return 2 * epsilon * (math.sqrt(steps) + 4) * (np.abs(expected) + np.sqrt(np.mean(expected**2)))
+        return 2 * epsilon * (math.sqrt(self.steps) + 4) * (np.abs(expected) + np.sqrt(np.mean(expected**2)))
 
     def _sample(self, operand: Operand, generator: np.random.Generator) -> np.ndarray:
         dtype = numpy_type(operand.dtype)
@@ -151,25 +160,8 @@ class Function(Workload):
         return super()._sample(operand, generator)
 
     def _is_finite(self, arrays: dict[str, np.ndarray], portable: bool = False) -> bool:
-        result = self._run(arrays, 0, portable)
-        return result is not None and bool(np.isfinite(result).all())
-
-    def _run(self, arrays: dict[str, np.ndarray], start: float, portable: bool = False) -> np.ndarray | None:
-        """The unscheduled function, on an output that holds `start`. None if the inputs are outside its limits."""
-        import tvm
-
-        most_steps = max(each.size for each in self._operands) if self._integers else None
-        tensors = {each.name: tvm.runtime.tensor(arrays[each.name]) for each in self.inputs}
-        out = tvm.runtime.tensor(np.full(self.output.shape, start, numpy_type(self.out_dtype)))
-        try:
-            _unscheduled(self.source, most_steps, portable)["main"](*tensors.values(), out)
-        except IndexError:
-            return None
-        for name, tensor in tensors.items():
-            if tensor.numpy().tobytes() != arrays[name].tobytes():
-                raise _second_output(name)
-        # float64 would lose the low bits of these.
-        return out.numpy() if self.out_dtype in ("int64", "uint64") else out.numpy().astype(np.float64)
+        results = self.evaluator.run(arrays, BRIEF_BUDGET, portable=portable)
+        return results is not None and all(np.isfinite(each.values).all() for each in results)
 
     @property
     def _integers(self) -> list[Operand]:
@@ -187,7 +179,7 @@ class Function(Workload):
         raise WorkloadError(f"{self.name} is TensorIR, and has no tensor expression.")
 
     def _validate(self) -> None:
-        self._require(self.output.size, "its output is empty.")
+        self._require(all(each.size for each in self.outputs), "its output is empty.")
 
 
 @workload_class
@@ -220,8 +212,8 @@ def as_workload(text: Any, *, name: str | None = None, constants: Iterable[str] 
         raise WorkloadError(f"name must be text of 1 to {_LONGEST_NAME} characters, not {name!r:.60}.")
     function = _prim_func(text)
     _operands(function)
-    _require_one_output(function)
-    work = function_workload(function if name is None else function.with_attr("global_symbol", name))
+    function, output_count = _outputs_last(function if name is None else function.with_attr("global_symbol", name))
+    work = function_workload(function, output_count)
     return dataclasses.replace(work, constants=_constants(constants, work)) if constants else work
 
 
@@ -281,37 +273,22 @@ def _constants(given: Any, work: Function) -> tuple[str, ...]:
     return tuple(name for name in names if name in wanted)
 
 
-@functools.lru_cache(maxsize=8)
-def _unscheduled(source: str, most_steps: int | None, portable: bool) -> Any:
-    import tvm
-
-    from tilescout.ops.function_limits import with_range_checks
-
-    function = tvm.ir.load_json(source)
-    return tvm.tirx.build(function if most_steps is None else with_range_checks(function, most_steps, portable), "llvm")
-
-
 def _draw(generator: np.random.Generator, operand: Operand, lowest: int, highest: int) -> np.ndarray:
     return np.asarray(generator.integers(lowest, highest, operand.shape, numpy_type(operand.dtype), endpoint=True))
 
 
-def _require_one_output(function: Any) -> None:
-    """A store through another name for a parameter's memory shows only when the reference runs."""
-    from tvm import tirx
+def _outputs_last(function: Any) -> tuple[Any, int]:
+    """The function with the parameters that it writes at the end, and their count. If it shows none, its last."""
+    from tvm import s_tir, tirx
 
     from tilescout.ops.function_limits import nodes_of
 
-    written = nodes_of(function.body, tirx.BufferStore, lambda store: store.buffer)
-    for parameter in function.params[:-1]:
-        if any(parameter.same_as(each) for each in written):
-            raise _second_output(parameter.name)
-
-
-def _second_output(name: str) -> WorkloadError:
-    return WorkloadError(
-        f"The function writes {name}, which is not its last parameter. A kernel has one output, which comes last, "
-        "and leaves its inputs as they are. Leave intermediates out, or build a kernel for each output."
-    )
+    written = {*nodes_of(function.body, tirx.BufferStore, lambda store: store.buffer)}
+    blocks = nodes_of(function.body, s_tir.SBlock)
+    written |= {match.source.source for block in blocks for match in block.match_buffers if match.buffer in written}
+    outputs = [each for each in function.params if each in written] or [function.params[-1]]
+    parameters = [*(each for each in function.params if each not in {*outputs}), *outputs]
+    return tirx.PrimFunc(parameters, function.body, function.ret_type, function.attrs), len(outputs)
 
 
 def _prim_func(value: Any) -> Any:
@@ -346,6 +323,6 @@ def _operands(function: Any, constants: Collection[str] = (), output_count: int 
             name, tuple(map(int, parameter.ty.shape)), str(parameter.ty.dtype.dtype), name in constants
         )
     if not operands:
-        raise WorkloadError("The function has no parameters. Its last one must be its output.")
+        raise WorkloadError("The function has no parameters. It needs one for each output.")
     *others, last = operands.values()
     return *others, dataclasses.replace(last, name="out") if output_count == 1 else last

@@ -101,6 +101,11 @@ def is_opaque(function: Any) -> bool:
     )
 
 
+def stops(statement: Any) -> bool:
+    """Whether it has a range check."""
+    return _STOP in nodes_of(statement, tvm.ir.StringImm, lambda text: text.value)
+
+
 def nodes_of(root: Any, kind: type, read: Any = lambda node: node) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (kind, lambda node: found.append(read(node))))

@@ -21,4 +21,5 @@ def compile_program(program: Program, work: Workload, target: Cpu) -> Artifact:
         instructions.features,
         target.threads,
         program.details,
+        work.outputs[1:],
     )

@@ -31,7 +31,9 @@ def compile_program(program: Program, work: Workload, target: Cuda) -> Artifact:
     inputs = tuple(dataclasses.replace(each, bounds=None) if each.dtype == "int8" else each for each in work.inputs)
     library = launch_plan.pack(plan, image)
     details = program.details | details | {"architecture": target.architecture}
-    return Artifact(library, inputs, work.output, prepared, "cuda", host.architecture(), (), 1, details)
+    return Artifact(
+        library, inputs, work.output, prepared, "cuda", host.architecture(), (), 1, details, work.outputs[1:]
+    )
 
 
 def _resources(plan: launch_plan.LaunchPlan, usage: dict[str, dict[str, int]], target: Cuda) -> dict[str, Any]:

@@ -19,13 +19,13 @@ from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.cuda import device_arrays, driver, launch_plan
 from tilescout.deploy.cuda.device_arrays import DeviceArray
 from tilescout.deploy.kernel import Kernel
-from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.operand import Operand
 from tilescout.measure import guards, timing
-from tilescout.measure.runner import Leader, Measurement, Runner, Verdict
+from tilescout.measure.runner import Leader, Measurement, Runner, Verdict, as_tuple, one_or_tuple
 from tilescout.ops import Attention, Matmul, Workload
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.corner import Subproblem
+from tilescout.ops.function import Function
 
 # Elements to compare at a time: few enough that NumPy's temporaries stay in a core's cache.
 _PIECE = 1 << 17
@@ -41,14 +41,14 @@ class CudaRunner(Runner):
     def __init__(self, work: Workload, target: Target) -> None:
         super().__init__(work, target)
         # Schedules that add in the same order give the same bits, which need no second comparison.
-        self._passed: tuple[np.ndarray, float, Verdict] | None = None
+        self._passed: tuple[Any, float, Verdict] | None = None
 
     @cached_property
-    def expected(self) -> np.ndarray:
+    def expected(self) -> Any:
         """The workload's own reference, on a share of the output in each thread."""
         work = self.work
         if not isinstance(work, Contraction | Attention) or (work.flops < _SMALL_FLOPS and work.bytes < _SMALL_BYTES):
-            return work.reference(self.inputs)
+            return super().expected
         result = np.empty(work.output.shape)
 
         def compute(share: Subproblem) -> None:
@@ -75,22 +75,27 @@ class CudaRunner(Runner):
 
     def prepare_call(self, kernel: Kernel) -> timing.Call:
         bound = kernel.bind(**{each.name: self._to_device(each.name) for each in self.work.inputs if each.constant})
-        return functools.partial(bound, *map(self._to_device, bound.operands), out=self._output)
+        return functools.partial(bound, *map(self._to_device, bound.operands), out=one_or_tuple(self._outputs))
 
     def check_call(self, call: timing.Call, error_growth: float) -> Verdict:
         expected = self.expected
-        self._output.memory.fill(guards.LARGE if numpy_type(self._output.dtype).kind in "iu" else guards.NAN, 0)
-        actual = self._to_host(self._complete(call))
-        if self._passed and self._passed[1] <= error_growth and guards.same_bits(actual, self._passed[0]):
+        for output, array in zip(self.work.outputs, self._outputs, strict=True):
+            array.memory.fill(guards.sentinel(output), 0)
+        actual = self._on_host(self._complete(call))
+        if (
+            self._passed
+            and self._passed[1] <= error_growth
+            and all(map(guards.same_bits, as_tuple(actual), as_tuple(self._passed[0])))
+        ):
             return self._passed[2]
         verdict = self.compare(actual, expected, error_growth)
         if verdict.problem is None:
             self._passed = actual, error_growth, verdict
         return verdict
 
-    def compare(self, actual: np.ndarray, expected: np.ndarray, error_growth: float = 1.0) -> Verdict:
+    def compare(self, actual: Any, expected: Any, error_growth: float = 1.0) -> Verdict:
         whole = super().compare
-        if expected.size <= _PIECE:
+        if isinstance(self.work, Function) or expected.size <= _PIECE:
             return whole(actual, expected, error_growth)
         rows = [each.reshape(-1, expected.shape[-1]) for each in (actual, expected)]
         step = max(1, _PIECE // expected.shape[-1])
@@ -105,8 +110,8 @@ class CudaRunner(Runner):
         )
 
     @cached_property
-    def _output(self) -> DeviceArray:
-        return DeviceArray.zeros(self.work.output.shape, self.work.output.dtype)
+    def _outputs(self) -> list[DeviceArray]:
+        return [DeviceArray.zeros(each.shape, each.dtype) for each in self.work.outputs]
 
     def _race(self, calls: dict[str, timing.Call]) -> tuple[list[float], float]:
         # A first call loads the code and lays the weights out, which is no part of its time.
@@ -132,8 +137,8 @@ class CudaRunner(Runner):
     def _download(self, uploaded: DeviceArray) -> np.ndarray:
         return uploaded.numpy()
 
-    def _to_host(self, result: Any) -> np.ndarray:
-        return super()._to_host(result.cpu().contiguous()) if device_arrays.is_torch(result) else result.numpy()
+    def _to_host(self, result: Any, output: Operand) -> np.ndarray:
+        return super()._to_host(result.cpu().contiguous() if device_arrays.is_torch(result) else result.numpy(), output)
 
 
 def _leading_shares(work: Contraction) -> Iterator[Subproblem]:

@@ -52,7 +52,9 @@ def compile_program(program: Program, work: Workload, target: Npu) -> NpuArtifac
         ours = isinstance(program, NpuProgram)
         origin = (program.family.name, cloudpickle.dumps((program.family, program.knobs))) if ours else None
     host, details = resolve("", 1).instructions, program.details | figures
-    artifact = NpuArtifact(b"", work.inputs, work.output, prepared, "cpu", host.architecture, host.features, 1, details)
+    artifact = NpuArtifact(
+        b"", work.inputs, work.output, prepared, "cpu", host.architecture, host.features, 1, details, work.outputs[1:]
+    )
     del vars(artifact)["library"]
     vars(artifact).update(code=cloudpickle.dumps(code), origin=origin, parts=parts)
     return artifact

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tilescout.deploy.cuda.streams import StreamOrder
 from tilescout.deploy.kernel import Kernel
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import OperandError, TargetError
+from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.operand import Operand
 
 # Vector loads and tensor maps need operands to start on this many bytes.
@@ -34,7 +36,7 @@ class CudaKernel(Kernel):
         self._staging: dict[tuple[int, int, str], driver.Memory] = {}
         self._captured: list[Any] = []
         self._lock = fork_safe_lock()
-        self._sizes = {each.name: each.bytes for each in artifact.inputs} | {"out": artifact.output.bytes}
+        self._sizes = {each.name: each.bytes for each in (*artifact.inputs, *artifact.outputs)}
         super().__init__(artifact, about, threads)
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -64,47 +66,64 @@ class CudaKernel(Kernel):
         return copied
 
     def _run(self, values: tuple[Any, ...], out: Any) -> Any:
-        output = self._artifact.output
+        return self._run_several(values, (out,))[0]
+
+    def _run_several(self, values: tuple[Any, ...], outs: Sequence[Any]) -> tuple[Any, ...]:
+        outputs = self._artifact.outputs
         given = [(operand, value) for (_, operand, _), value in zip(self._unbound, values, strict=True)]
         views = [self._view(value, operand) for operand, value in given]
-        destination = None if out is None else device_arrays.view(out, output)
-        if destination and not destination.contiguous:
-            return self._run_into_strided(values, out)
-        on_gpu = [(value, view) for value, view in zip((*values, out), (*views, destination), strict=True) if view]
+        destinations = [
+            None if out is None else device_arrays.view(out, each) for out, each in zip(outs, outputs, strict=True)
+        ]
+        for number, destination in enumerate(destinations):
+            if destination and not destination.contiguous:
+                return self._run_into_strided(values, list(outs), number)
+        on_gpu = [(value, view) for value, view in zip((*values, *outs), (*views, *destinations), strict=True) if view]
         ordinal = on_gpu[0][1].ordinal if on_gpu else 0
         if any(view.ordinal != ordinal for _, view in on_gpu):
             raise OperandError("The operands are on different GPUs. Move them to one.")
         library_tensor = next((value for value, _ in on_gpu if not isinstance(value, DeviceArray)), None)
-        if out is None and on_gpu:
-            out = device_arrays.empty_like(library_tensor, output, ordinal)
-            destination = device_arrays.view(out, output)
+        results, on_host = list(outs), {}
+        for number, output in enumerate(outputs):
+            if outs[number] is None and on_gpu:
+                results[number] = device_arrays.empty_like(library_tensor, output, ordinal)
+                destinations[number] = device_arrays.view(results[number], output)
+            elif outs[number] is None:
+                results[number] = on_host[number] = np.empty(output.shape, numpy_type(output.dtype))
+            elif not destinations[number]:
+                on_host[number] = self._destination(outs[number], output)
         if self._bounded:
             self._require_bounds(given, views)
-        on_host = None if destination or out is None else self._destination(out)
 
         with StreamOrder(on_gpu, ordinal, self._captured) as stream, self._lock:
             launcher = self._launcher(ordinal)
-            addresses = self._stage_inputs(launcher, stream, given, views)
-            if destination and self._can_write_directly(destination, given, views):
-                launcher.run(addresses | {"out": destination.address}, stream)
-                return out
-            staged = self._staging_buffer(launcher, stream, "out", output)
-            launcher.run(addresses | {"out": staged.address}, stream)
-            if destination:
-                staged.copy_to(destination.address, stream)
-                return out
-            result = np.empty(self._output_shape, self._output_type)
-            staged.read(result, stream)
-        if on_host is None:
-            return result
-        on_host[...] = result
-        return out
+            addresses, staged = self._stage_inputs(launcher, stream, given, views), {}
+            taken = [(operand, view) for (operand, _), view in zip(given, views, strict=True) if view]
+            for number, (output, destination) in enumerate(zip(outputs, destinations, strict=True)):
+                if destination and self._can_write_directly(output, destination, taken):
+                    addresses[output.name] = destination.address
+                    taken.append((output, destination))
+                else:
+                    staged[number] = self._staging_buffer(launcher, stream, output.name, output)
+                    addresses[output.name] = staged[number].address
+            launcher.run(addresses, stream)
+            for number, memory in staged.items():
+                if destination := destinations[number]:
+                    memory.copy_to(destination.address, stream)
+                else:
+                    memory.read(dense := arrays.dense(on_host[number]), stream)
+                    if dense is not on_host[number]:
+                        on_host[number][...] = dense
+        return tuple(results)
 
-    def _run_into_strided(self, values: tuple[Any, ...], out: Any) -> Any:
-        if not device_arrays.is_torch(out):
-            raise OperandError("Operand out is not contiguous. Pass a contiguous array, or leave it out.")
-        out.detach().copy_(self._run(values, out.new_empty(out.shape)))
-        return out
+    def _run_into_strided(self, values: tuple[Any, ...], outs: list[Any], number: int) -> tuple[Any, ...]:
+        if not device_arrays.is_torch(out := outs[number]):
+            name = self._artifact.outputs[number].name
+            raise OperandError(f"Operand {name} is not contiguous. Pass a contiguous array, or leave it out.")
+        outs[number] = out.new_empty(out.shape)
+        results = self._run_several(values, outs)
+        out.detach().copy_(results[number])
+        return (*results[:number], out, *results[number + 1 :])
 
     def _view(self, value: Any, operand: Operand) -> DeviceView | None:
         view = device_arrays.view(value, operand)
@@ -146,14 +165,11 @@ class CudaKernel(Kernel):
         return staged.address
 
     def _can_write_directly(
-        self, destination: DeviceView, given: list[tuple[Operand, Any]], views: list[DeviceView | None]
+        self, output: Operand, destination: DeviceView, taken: list[tuple[Operand, DeviceView]]
     ) -> bool:
-        """Compiled code assumes an aligned output that overlaps no input."""
-        start, end = destination.address, destination.address + self._sizes["out"]
-        overlaps = (
-            view and view.address < end and start < view.address + self._sizes[operand.name]
-            for (operand, _), view in zip(given, views, strict=True)
-        )
+        """Compiled code assumes an aligned output that overlaps no other operand."""
+        start, end = destination.address, destination.address + self._sizes[output.name]
+        overlaps = (view.address < end and start < view.address + self._sizes[operand.name] for operand, view in taken)
         return start % _ALIGNMENT == 0 and not any(overlaps)
 
     def _staging_buffer(self, launcher: Launcher, stream: int, name: str, form: Operand) -> driver.Memory:

@@ -25,7 +25,7 @@ from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.operand import Operand
 from tilescout.measure import guards, timing
 from tilescout.measure.local import LocalMeasurer
-from tilescout.measure.runner import Leader, Measurement, Runner
+from tilescout.measure.runner import Leader, Measurement, Runner, as_tuple, one_or_tuple
 from tilescout.measure.trial import Measurer, reach
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
@@ -123,12 +123,12 @@ def _guard(architecture: str) -> bytes:
 
 
 class _RemoteCall:
-    def __init__(self, module: Any, device: Any, arguments: list[Any]) -> None:
-        self._module, self._device, self._arguments = module, device, arguments
+    def __init__(self, module: Any, device: Any, inputs: list[Any], outputs: list[Any]) -> None:
+        self._module, self._device, self._arguments, self._outputs = module, device, [*inputs, *outputs], outputs
 
-    def __call__(self) -> np.ndarray:
+    def __call__(self) -> Any:
         self._module["main"](*self._arguments)
-        return self._arguments[-1].numpy()
+        return one_or_tuple([each.numpy() for each in self._outputs])
 
     def seconds(self, turn_seconds: float) -> float:
         """By the board's own clock, after a call that warms it up, so that the network is no part of the time."""
@@ -160,17 +160,19 @@ class BoardRunner(Runner):
 
     def _call(self, artifact: Artifact) -> timing.Call:
         if artifact.library not in self._loaded:
-            out = self._upload(guards.unwritten(artifact.output))
+            outputs = [self._upload(guards.unwritten(each)) for each in artifact.outputs]
             module, _ = program = self._load(artifact)
-            arguments = [*self._laid_out(program, self._on_device), out]
-            self._loaded[artifact.library] = _RemoteCall(module, self._device, arguments)
+            inputs = self._laid_out(program, self._on_device)
+            self._loaded[artifact.library] = _RemoteCall(module, self._device, inputs, outputs)
         return self._loaded[artifact.library]
 
     def _load(self, artifact: Artifact) -> _Program:
         return self._session.load(artifact.library), artifact.prepared
 
     def _bind(self, program: _Program, operands: dict[str, Any], out: Any) -> timing.Call:
-        return functools.partial(self._session.call, program[0], "main", *self._laid_out(program, operands), out)
+        return functools.partial(
+            self._session.call, program[0], "main", *self._laid_out(program, operands), *as_tuple(out)
+        )
 
     def _laid_out(self, program: _Program, operands: dict[str, Any]) -> list[Any]:
         (module, prepared), arguments = program, dict(operands)
