@@ -5,7 +5,7 @@ import importlib
 from tilescout.errors import ScheduleError
 
 # The module whose `define` makes the intrinsics whose names start so.
-_DEFINERS = {"npu_mac_": "npu"}
+_DEFINERS = {"npu_mac_": "npu", "mma_": "ptx.warp_tile"}
 
 
 def register(name: str) -> str:

@@ -5,8 +5,10 @@ import tilescout.schedules.cuda.simt.depthwise
 import tilescout.schedules.cuda.simt.gemm
 import tilescout.schedules.cuda.simt.rows
 import tilescout.schedules.cuda.simt.small_families
+import tilescout.schedules.cuda.simt.traced
 import tilescout.schedules.cuda.sm80.attention
 import tilescout.schedules.cuda.sm80.gemm
+import tilescout.schedules.cuda.sm80.traced
 import tilescout.schedules.cuda.sm90.attention.family
 import tilescout.schedules.cuda.sm90.gemm.conv
 import tilescout.schedules.cuda.sm90.gemm.matmul  # noqa: F401
