@@ -260,6 +260,9 @@ class Instruction:
     def ex2(self, mask, value):
         return np.exp2(value)
 
+    def tanh(self, mask, value):
+        return np.tanh(value)
+
     def max(self, mask, a, b):
         return np.fmax(a, b)
 

@@ -294,6 +294,7 @@ MEANINGS = {
     "shfl.sync.idx": lambda self, mask, x: x[::32].repeat(32),
     "vote.sync.any": lambda self, mask, x: x.reshape(-1, 32).max(axis=1).repeat(32),
     "rcp.approx": lambda self, mask, x: 1 / x,
+    "tanh.approx": lambda self, mask, x: np.tanh(x),
 } | dict.fromkeys(
     ("fence", "prefetch", "setmaxnreg", "griddepcontrol", "barrier.cluster.arrive"), lambda self, mask, **operands: None
 )

@@ -108,12 +108,14 @@ def attention(work, inputs):
     for sequence, head, query in np.ndindex(result.shape[:3]):
         length = inputs["lengths"][sequence] if work.lengths else work.kv_len
         keys = np.arange(length - (work.q_len - 1 - query) * work.causal)
-        mask = inputs["mask"][sequence, 0, query] if work.mask else None
+        keys = keys[-work.window :]
+        mask = inputs["mask"][sequence, head if work.mask_heads else 0, query] if work.mask else None
         keys = keys[mask[keys]] if work.mask is True else keys
         if len(keys):
             terms = wide(mask[keys]) if work.mask in ("add", "fill") else 0
             place = (sequence, head // (work.heads // work.kv_heads), keys)
-            scores = k[place] @ q[sequence, head, query] * work.scale + terms
+            scores = k[place] @ q[sequence, head, query] * work.scale
+            scores = (work.softcap * np.tanh(scores / work.softcap) if work.softcap else scores) + terms
             scores = np.where(terms <= -1e30, terms, scores) if work.mask == "fill" else scores
             weights = np.exp(scores - scores.max())
             result[sequence, head, query] = weights @ v[place] / weights.sum()

@@ -2,13 +2,17 @@
 
 import itertools
 import math
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from tilescout.ir.dtypes import FLOATS, TYPES, numpy_type
+from tilescout.ir.dtypes import FLOATS, TYPES, is_float, numpy_type
+from tilescout.ir.expression import Expression, apply
 from tilescout.ir.operand import Bounds, Operand
 from tilescout.ops.fields import Converted, Flag, TypeName, choice, field, flag, real, whole, workload_class
+from tilescout.ops.scoring import HEAD, KEY, LENGTH, PRODUCT, QUERY, SEQUENCE, Scoring, conjunction, positions_at
+from tilescout.ops.visibility import Visibility, visibility
 from tilescout.ops.workload import Workload
 
 # The reference holds this many scores at a time, so that its memory too is linear in the length.
@@ -32,6 +36,8 @@ class Attention(Workload):
     """Scaled dot-product attention: softmax(q @ k.T * scale) @ v, with `q` [batch,heads,q_len,dim]."""
 
     op = "attention"
+    # Not a field here: only `ScoredAttention` has another.
+    scoring = Scoring()
 
     batch: int = field(whole(1), "Sequences in the batch.")
     heads: int = field(whole(1), "Query heads.")
@@ -66,6 +72,32 @@ class Attention(Workload):
         "The order of batch, heads, length and dim in `q`, `k`, `v` and the result.",
         default="bhld",
     )
+    window: int = field(
+        whole(0), "A query sees only the last so many keys, its own included. It implies `causal`.", default=0
+    )
+    softcap: float = field(
+        real, "Bounds each scaled score s, before the mask: softcap * tanh(s / softcap).", default=0.0
+    )
+    mask_heads: Flag = field(flag, "The operand `mask` has a mask for each head.", default=False)
+
+    @cached_property
+    def score(self) -> Expression:
+        """What becomes of the scaled product, before the operand `mask` and whatever hides keys."""
+        return apply("tanh", PRODUCT / self.softcap) * self.softcap if self.softcap else self.scoring.score
+
+    @cached_property
+    def shown(self) -> Expression | None:
+        """The mask of positions, beside `causal` and `lengths`, which the families test in their own ways."""
+        behind = (QUERY + LENGTH if self.q_len > 1 else LENGTH) - KEY - self.q_len
+        return conjunction([behind < self.window if self.window else None, self.scoring.mask])
+
+    def visibility(self, mask: Expression | None) -> Visibility:
+        assert mask is not None
+        return visibility(mask, self.batch, self.heads, self.q_len, self.kv_len)
+
+    def starting_at(self, sequence: int, head: int, query: int) -> Self:
+        """This workload as the part of a larger one that starts there."""
+        return self
 
     @property
     def group(self) -> int:
@@ -73,8 +105,17 @@ class Attention(Workload):
         return self.heads // self.kv_heads
 
     @property
+    def least_row_sum(self) -> float:
+        """The row max contributes 1, so a smaller row sum means a query that sees no key. With 1 it gives zeros."""
+        return 0.0 if self.scoring.unguarded else 1.0
+
+    @property
     def adds_mask(self) -> bool:
         return self.mask in _ADDED_MASKS
+
+    @property
+    def mask_shape(self) -> tuple[int, ...]:
+        return self.batch, self.heads if self.mask_heads else 1, self.q_len, self.kv_len
 
     @property
     def table_width(self) -> int:
@@ -93,13 +134,13 @@ class Attention(Workload):
         ]
         if self.mask:
             dtype = self.dtype if self.adds_mask else "bool"
-            operands.append(Operand("mask", (self.batch, 1, self.q_len, self.kv_len), dtype))
+            operands.append(Operand("mask", self.mask_shape, dtype))
         if self.lengths:
             operands.append(Operand("lengths", (self.batch,), "int32", bounds=Bounds(0, self.kv_len)))
         if self.page:
             bounds = Bounds(0, self.pages - 1, "lengths" if self.lengths else None, self.page)
             operands.append(Operand("table", (self.batch, self.table_width), "int32", bounds=bounds))
-        return tuple(operands)
+        return (*operands, *self.scoring.operands)
 
     @property
     def output(self) -> Operand:
@@ -107,9 +148,24 @@ class Attention(Workload):
 
     @property
     def flops(self) -> int:
-        rows = min(self.q_len, self.kv_len)
-        pairs = rows * self.kv_len - rows * (rows - 1) // 2 if self.causal else self.q_len * self.kv_len
-        return 2 * self.batch * self.heads * pairs * (self.dim + self.v_dim)
+        return 2 * round(self.batch * self.heads * self._pairs) * (self.dim + self.v_dim)
+
+    @property
+    def _pairs(self) -> float:
+        """Of a query and a key that it sees, in one head."""
+        if self.scoring.mask is not None:
+            return self.visibility(conjunction([self.shown, self._end > KEY])).mean.sum()
+
+        def under_diagonal(keys: int) -> int:
+            rows = min(self.q_len, max(keys, 0))
+            return rows * keys - rows * (rows - 1) // 2
+
+        too_old = under_diagonal(self.kv_len - self.window) if self.window else 0
+        return under_diagonal(self.kv_len) - too_old if self.causal else self.q_len * self.kv_len
+
+    @property
+    def _end(self) -> Expression:
+        return QUERY + LENGTH - (self.q_len - 1) if self.causal else LENGTH
 
     def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         out = np.zeros(self.output.shape)
@@ -127,23 +183,30 @@ class Attention(Workload):
             keys, values = (arrays[name][index].astype(np.float64) for name in "kv")
             for member, start in itertools.product(range(self.group), range(0, self.q_len, step)):
                 rows = (sequence, kv_head * self.group + member, slice(start, start + step))
-                scores = arrays["q"][rows].astype(np.float64) @ keys.T * self.scale
+                given = arrays | positions_at(*rows[:2], np.arange(self.q_len)[rows[2], None], tokens, length)
+                given[PRODUCT.name] = arrays["q"][rows].astype(np.float64) @ keys.T * self.scale
+                scores = self.scoring.evaluate(self.score, given)
                 if self.mask:
-                    mask = arrays["mask"][sequence, 0, rows[2], :length]
-                    scores = self._masked(scores, mask)
-                if self.causal:
-                    scores[tokens > np.arange(self.q_len)[rows[2], None] + length - self.q_len] = -np.inf
+                    scores = self._masked(scores, arrays["mask"][sequence, rows[1] * self.mask_heads, rows[2], :length])
+                if visible := conjunction([self._end > KEY if self.causal else None, self.shown]):
+                    scores = np.where(self.scoring.evaluate(visible, given), scores, -np.inf)
                 row_max = scores.max(axis=1, keepdims=True, initial=np.finfo(np.float64).min)
                 probabilities = np.exp(scores - row_max)
-                # The row max contributes 1, so a smaller row sum means a query that sees no key.
-                result[rows] = probabilities @ values / np.maximum(probabilities.sum(axis=1, keepdims=True), 1)
+                row_sum = np.maximum(probabilities.sum(axis=1, keepdims=True), self.least_row_sum)
+                with np.errstate(invalid="ignore"):
+                    result[rows] = probabilities @ values / row_sum
         return out
 
     def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
         # A row's size shows how many keys it averages. Tensor cores round the probabilities to the input type.
-        size = np.sqrt(np.mean(np.square(expected), axis=-1, keepdims=True)) + 1 / math.sqrt(self.kv_len)
+        size = np.sqrt(np.mean(np.square(expected), axis=-1, keepdims=True)) + 1 / math.sqrt(self._fewest_keys)
         scores = 16 * TYPES["float32"].epsilon * (4 + abs(self.scale) * self.dim)
         return (2 * TYPES[self.dtype].epsilon + scores) * size + TYPES[self.out_dtype].epsilon * np.abs(expected) + 1e-6
+
+    @property
+    def _fewest_keys(self) -> int:
+        """A few values may cancel by chance, and leave a row far smaller than its rounding."""
+        return 1 if self.scoring != Attention.scoring else min(self.window or self.kv_len, self.kv_len)
 
     def _masked(self, scores: np.ndarray, mask: np.ndarray) -> np.ndarray:
         if not self.adds_mask:
@@ -154,7 +217,7 @@ class Attention(Workload):
     def _sample(self, operand: Operand, generator: np.random.Generator) -> np.ndarray:
         if operand.name == "mask" and not self.adds_mask:
             mask = generator.random(operand.shape, np.float32) < 0.8
-            if self.q_len > 2:
+            if self.q_len > 2 and not self.scoring.unguarded:
                 mask[0, 0, 1] = False
             return mask
         if operand.name == "lengths":
@@ -164,6 +227,9 @@ class Attention(Workload):
             return lengths
         if operand.name == "table":
             return np.resize(generator.permutation(self.pages), operand.shape).astype(np.int32)
+        if operand in self.scoring.operands and not is_float(operand.dtype):
+            # Few values, so that some are equal, as the numbers of documents are.
+            return generator.integers(0, 3, operand.shape).astype(numpy_type(operand.dtype))
         values = super()._sample(operand, generator)
         # Larger queries spread the scores, so that a wrong row max shows.
         return (values * 2).astype(numpy_type(self.dtype)) if operand.name == "q" else values
@@ -180,12 +246,21 @@ class Attention(Workload):
     def _validate(self) -> None:
         self._require(self.heads % self.kv_heads == 0, f"kv_heads={self.kv_heads} does not divide heads={self.heads}.")
         self._require((self.pages > 0) == (self.page > 0), "a paged cache needs page and pages to be at least 1.")
+        self._require(
+            self.softcap == 0 or 1e-6 <= self.softcap <= 1e6, "softcap must be from 1e-6 to 1e6, or 0 for none."
+        )
+        self._require(self.mask or not self.mask_heads, "mask_heads=1 needs a mask: add mask=1, add or fill.")
+        if self.window:
+            self._set("causal", True)
+            # One that holds every key hides none.
+            self._set("window", self.window if self.window < self.kv_len else 0)
 
     def _compute(self, tensors: dict[str, Any]) -> Any:
         """Matmul, softmax, matmul. Logged schedules find the stages by their names, so those are fixed."""
         from tvm import te, tirx
 
-        from tilescout.ops.scores import add_mask
+        from tilescout.ops.scores import ScoreSite, add_mask, origin_of
+        from tilescout.ops.stages import EMITTER, element
 
         lowest = tirx.min_value("float32")
         shape = (self.batch, self.heads, self.q_len, self.kv_len)
@@ -204,11 +279,14 @@ class Attention(Workload):
             # The operator would fold a scale of 0, and drop the scores' stage.
             score = scores[sequence, head, query, key]
             score = score * self.scale if self.scale else tirx.Mul(score, tirx.const(0, "float32"))
-            visible = [key < length(sequence)]
+            origin = origin_of(sequence, head, query, key, length(sequence))
+            site = ScoreSite(self, EMITTER, lambda name, offset: element(tensors[name], offset), origin)
+            score, entry = site.lower(self.score, score), (sequence, head if self.mask_heads else 0, query, key)
+            visible = [key < length(sequence), *([site.lower(self.shown)] if self.shown else [])]
             if self.adds_mask:
-                score = add_mask(self, score, tensors["mask"][sequence, 0, query, key].astype("float32"))
+                score = add_mask(self, score, tensors["mask"][entry].astype("float32"))
             elif self.mask:
-                visible.append(tensors["mask"][sequence, 0, query, key])
+                visible.append(tensors["mask"][entry])
             if self.causal:
                 visible.append(key <= query + length(sequence) - self.q_len)
             return tirx.Select(tirx.all(*visible), score, tirx.const(-math.inf, "float32"))
@@ -237,6 +315,18 @@ class Attention(Workload):
 
         def divide(b: Any, h: Any, i: Any, d: Any) -> Any:
             index = self.in_layout(b, h, i, d)
-            return (accumulator[index] / tirx.max(row_sum[index[:3]], 1.0)).astype(self.out_dtype)
+            return (accumulator[index] / tirx.max(row_sum[index[:3]], self.least_row_sum)).astype(self.out_dtype)
 
         return te.compute(self.output.shape, divide, name="attention")
+
+
+@workload_class
+class ScoredAttention(Attention):
+    """Attention with a score or a mask that no field says, as a user's definition may have."""
+
+    trailing = ("scoring",)
+
+    scoring: Scoring = Scoring()
+
+    def starting_at(self, sequence: int, head: int, query: int) -> Self:
+        return self.replace(scoring=self.scoring.moved({SEQUENCE: sequence, HEAD: head, QUERY: query}))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.ops.attention import Attention
+from tilescout.ops.attention import Attention, ScoredAttention
 from tilescout.ops.conv2d import Conv2d, Convolution
 from tilescout.ops.matmul import Matmul
 from tilescout.ops.normalisations import Normalisation
@@ -78,11 +78,14 @@ def _attention(work: Attention) -> Subproblem:
     """The last queries, where a causal mask counts from, of the last head of the first and last sequences."""
     # The first sequences between them have every short length of the edge cases.
     sequences, q_len = np.unique([*range(min(work.batch, _SEQUENCES)), work.batch - 1]), min(work.q_len, _ROWS)
+    # A score counts sequences from the first one given, so they must be neighbours.
+    sequences = sequences[-1:] if isinstance(work, ScoredAttention) else sequences
     head, rows, whole = np.s_[-1:], np.s_[-q_len:], np.s_[:]
     slices = {
         **dict.fromkeys(("q", "out"), work.in_layout(sequences, head, rows, whole)),
         **dict.fromkeys("kv", work.in_layout(whole if work.page else sequences, head, whole, whole)),
         **dict.fromkeys(("lengths", "table"), sequences),
-        "mask": (sequences, whole, rows),
+        "mask": (sequences, head, rows),
     }
-    return work.replace(batch=len(sequences), heads=1, kv_heads=1, q_len=q_len, pages=work.pages), slices
+    part = work.replace(batch=len(sequences), heads=1, kv_heads=1, q_len=q_len, pages=work.pages)
+    return part.starting_at(int(sequences[0]), work.heads - 1, work.q_len - q_len), slices

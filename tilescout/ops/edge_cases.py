@@ -97,7 +97,7 @@ def _recipes(work: Workload, samples: Arrays, generator: np.random.Generator) ->
         yield _low_scores(work, samples)
         yield from _needles(work, samples, generator)
         yield from _hidden_keys(work, samples)
-        if work.mask:
+        if work.mask and not work.scoring.unguarded:
             yield "no visible key", {"mask": _mask_of(work, np.array(False))}, work.tolerance
     elif isinstance(work, Normalisation) and work.output.size:
         for name, x, growth in work.hard_inputs(samples["x"].astype(np.float32)):
@@ -200,7 +200,7 @@ def _low_scores(work: Attention, samples: Arrays) -> _Recipe:
 
 def _mask_of(work: Attention, shown: np.ndarray) -> np.ndarray:
     mask = np.where(shown, 0, -np.inf).astype(work.dtype) if work.adds_mask else shown
-    return np.broadcast_to(mask, (work.batch, 1, work.q_len, work.kv_len))
+    return np.broadcast_to(mask, work.mask_shape)
 
 
 def _needles(work: Attention, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
@@ -217,7 +217,10 @@ def _needles(work: Attention, samples: Arrays, generator: np.random.Generator) -
     values = changes["v"].transpose(work.in_layout(0, 1, 2, 3))
     for sequence, length in enumerate(lengths):
         near_end = range(length - _NEEDLES, length + _NEEDLES)
-        keys = np.clip([0, *near_end, *generator.integers(0, length, _NEEDLES)], 0, work.kv_len - 1)
+        # The oldest key that the last query sees, and its neighbours.
+        oldest = length - work.window
+        near_edge = range(oldest - _NEEDLES // 2, oldest + _NEEDLES // 2) if work.window else ()
+        keys = np.clip([0, *near_end, *near_edge, *generator.integers(0, length, _NEEDLES)], 0, work.kv_len - 1)
         blocks, slots = _stored_at(work, changes.get("table"), sequence, keys)
         values[blocks, :, slots, np.arange(len(keys)) % work.v_dim] = 256
     # Nothing cancels, so each element has a tolerance of its own.
@@ -227,7 +230,7 @@ def _needles(work: Attention, samples: Arrays, generator: np.random.Generator) -
 
 def _hidden_keys(work: Attention, samples: Arrays) -> Iterator[_Recipe]:
     """Short sequences, with NaN in every key that no query sees, and in every value past a sequence's end."""
-    if not (work.lengths or work.mask in (True, "fill")):
+    if not (work.lengths or work.window or work.mask in (True, "fill")) or work.scoring.unguarded:
         return
     short = dict.fromkeys(min(length, work.kv_len) for length in (work.q_len + 2, 0, 1, work.page or 32))
     for number, lengths in enumerate(_covering(list(short) if work.lengths else [work.kv_len], work.batch, np.int32)):
@@ -239,6 +242,8 @@ def _hidden_keys(work: Attention, samples: Arrays) -> Iterator[_Recipe]:
                 hidden = 10 * FILL
             changes["mask"] = np.where(shown, samples["mask"], np.array(hidden, samples["mask"].dtype))
             seen = exists & shown
+        if work.window:
+            seen = seen & (np.arange(work.kv_len) > lengths[:, None] - work.q_len - work.window)
         if number == 0 and samples["k"].nbytes <= _MOST_POISONED_BYTES:
             changes |= {name: _poisoned(work, samples, name, kept) for name, kept in (("k", seen), ("v", exists))}
         # The usual tolerance has a floor that suits the average of many values.

@@ -12,9 +12,10 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.vector import multiply_add, narrow, prefetch, sum_each
-from tilescout.ir.builder import Index, ceil_div, round_up, smaller
+from tilescout.ir.builder import Index, ceil_div, larger, round_up, smaller
 from tilescout.ir.vectors import shuffle, splat
 from tilescout.ops.attention import Attention
+from tilescout.ops.key_range import KeyRange
 from tilescout.schedules.cpu.attention.heads import Heads
 from tilescout.schedules.cpu.attention.softmax import INITIAL_MAX, normaliser, probability, softmax_row
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
@@ -78,7 +79,10 @@ class Decode(Family[Attention, Cpu]):
             length = heads.length(sequence)
             part = _Split(heads, knobs, lanes, sequence, kv_head, length, queries, scores, states.at(task * rows, 0))
             part.start()
-            first, end = (writer.let("key", length * each // splits) for each in (split, split + 1))
+            seen = KeyRange(work, length)
+            oldest = writer.let("oldest", seen.first_seen(0))
+            count = larger(seen.end_seen(work.q_len - 1, length) - oldest, 0) if work.shown else length
+            first, end = (writer.let("key", oldest + count * each // splits) for each in (split, split + 1))
             for number in writer.loop("block", ceil_div(end - first, block)):
                 start = writer.let("start", first + number * block)
                 keys = writer.let("keys", smaller(block, end - start))
@@ -158,7 +162,8 @@ class _Split:
         heads, writer, lanes, state = self.heads, self.heads.writer, self.lanes, self.state
         for row in writer.loop("row", self.rows):
             query, scores = row % heads.work.q_len, self.scores.at(row, 0)
-            heads.apply_mask(scores, self.sequence, query, start, keys, lanes)
+            head = self.kv_head * heads.work.group + row // heads.work.q_len
+            heads.finish_row(scores, (self.sequence, head, query), start, keys, self.length, lanes)
             old_max = writer.let("old_max", state.floats(row, self.max_column))
             visible = smaller(keys, heads.key_end(self.length, query) - start)
             row_max, row_sum = softmax_row(writer, scores, keys, visible, old_max, lanes)
@@ -210,5 +215,5 @@ def _merge(heads: Heads, parts: Matrix, splits: int, out: Matrix, lanes: int) ->
         for part in writer.loop("part", splits):
             factor = splat(parts.floats(part, max_column), lanes)
             result.set(multiply_add(factor, parts.floats(part, feature, lanes), result.value))
-        value = result.value * splat(normaliser(row_sum.value), lanes)
+        value = result.value * splat(normaliser(heads.work, row_sum.value), lanes)
         out.array.store(out.offset(0, feature), narrow(writer.let, value, out.array.dtype), valid)

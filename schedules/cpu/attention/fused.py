@@ -11,11 +11,14 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.elementary import exp2
 from tilescout.intrinsics.cpu.vector import narrow, transpose
-from tilescout.ir.builder import Index, Registers, ceil_div, larger, smaller
+from tilescout.ir.builder import Condition, Index, Registers, both, ceil_div, larger, smaller
 from tilescout.ir.vectors import Expression, splat
 from tilescout.ops.attention import Attention
-from tilescout.ops.scores import in_base_two, score_scale
+from tilescout.ops.key_range import KeyRange
+from tilescout.ops.scores import final_score, in_base_two, score_scale
+from tilescout.ops.scoring import PRODUCT, QUERY
 from tilescout.schedules.cpu.attention.heads import HIDDEN, Heads
+from tilescout.schedules.cpu.attention.score_vector import ScoreVector
 from tilescout.schedules.cpu.attention.softmax import INITIAL_MAX, normaliser, probability
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
 from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel
@@ -70,7 +73,7 @@ class Fused(Family[Attention, Cpu]):
         tasks, threads = work.batch * work.heads * panels, useful_threads(target.threads, work.flops)
         for task, state in each_task_with(writer, tasks, threads, lambda: _State.allocate(heads, knobs, width)):
             # Neighbouring tasks share their transposed mask if there is one, and else their keys.
-            if work.mask:
+            if work.mask and not work.mask_heads:
                 sequence, panel, head = writer.unflatten(task, sequence=work.batch, panel=panels, head=work.heads)
             else:
                 sequence, head, panel = writer.unflatten(task, sequence=work.batch, head=work.heads, panel=panels)
@@ -133,13 +136,17 @@ class _Panel:
         self._start()
         length = self.heads.length(self.sequence)
         # Blocks that no query of the panel sees are never visited.
-        end = writer.let("end", larger(self.heads.key_end(length, self.first + (self.queries - 1)), 0))
-        for number in writer.loop("block", ceil_div(end, block)):
-            start = writer.let("start", number * block)
-            keys = (
-                block if isinstance(end, int) and end % block == 0 else writer.let("keys", smaller(block, end - start))
-            )
+        seen, last = KeyRange(self.heads.work, length), self.first + (self.queries - 1)
+        oldest = writer.let("oldest", seen.first_seen(self.first))
+        end = writer.let("end", larger(seen.end_seen(last, self.heads.key_end(length, last)), oldest))
+        count = end - oldest
+        for number in writer.loop("block", ceil_div(count, block)):
+            start = writer.let("start", oldest + number * block)
+            even = isinstance(count, int) and count % block == 0
+            keys = block if even else writer.let("keys", smaller(block, end - start))
             self._score(self._cached("k", start, keys), start, keys, length)
+            if self._rescored:
+                self._rescore(start, keys, length)
             self._softmax(keys)
             self._accumulate(self._cached("v", start, keys), keys)
         self._finish()
@@ -153,12 +160,13 @@ class _Panel:
 
         pack_transposed(writer, scaled, state.queries, work.dim, self.queries, self.lanes)
         if state.mask:
-            start = index(self.sequence * work.q_len + self.first)
+            plane = self.sequence * work.heads + self.head if work.mask_heads else self.sequence
+            start = index(plane * work.q_len + self.first)
             with writer.when(tirx.NE(state.mask_start.value, start)):
                 state.mask_start.set(start)
 
                 def mask(query: Index, key: Index, count: int) -> Expression:
-                    return heads.mask(self.sequence, self.first + query, key, count)
+                    return heads.mask(self.sequence, self.head, self.first + query, key, count)
 
                 pack_transposed(writer, mask, state.mask, work.kv_len, self.queries, self.lanes)
         fill_with(
@@ -185,6 +193,10 @@ class _Panel:
             own = [writer.let("key", smaller(strip * rows + row, keys - 1)) for row in range(rows)]
             tile = RegisterTile(writer, lanes, rows, self.queries)
             micro_kernel(writer, tile, [source.at(key, 0) for key in own], state.queries, work.dim, self.knobs)
+            if self._rescored:
+                for row, vector in tile.indices():
+                    state.scores.store(strip * rows + row, vector * lanes, tile[row, vector])
+                continue
             self._mask(tile, start, own, length)
             for vector, column in enumerate(self._columns):
                 row_max = state.softmax.floats(_NEXT_MAX, column, lanes)
@@ -200,14 +212,58 @@ class _Panel:
             for row, vector in scores.indices():
                 entries = mask.floats(start + keys[row], vector * lanes, lanes)
                 scores[row, vector] = heads.masked(scores[row, vector], entries)
+        if heads.work.shown:
+            for whole in heads.writer.cases(self._all_shown(start + keys[0], start + keys[-1] + 1, length)):
+                for row, vector in () if whole else scores.indices():
+                    site = self._vector(vector * lanes, start + keys[row], length)
+                    scores[row, vector] = site.hide(scores[row, vector])
         if not heads.work.causal:
             return
         seen_by_all = heads.key_end(length, self.first) - start
         with heads.writer.when(keys[-1] >= seen_by_all):
             for row, vector in scores.indices():
-                last_hidden_lane = index(keys[row] - seen_by_all - vector * lanes).astype("int32")
-                visible = tirx.Ramp(0, 1, lanes) > splat(last_hidden_lane, lanes)
-                scores[row, vector] = tirx.Select(visible, scores[row, vector], splat(HIDDEN, lanes))
+                scores[row, vector] = self._hide_lanes(scores[row, vector], keys[row] - seen_by_all - vector * lanes)
+
+    def _hide_lanes(self, score: Expression, last: Index) -> Expression:
+        visible = tirx.Ramp(0, 1, self.lanes) > splat(index(last).astype("int32"), self.lanes)
+        return tirx.Select(visible, score, splat(HIDDEN, self.lanes))
+
+    def _rescore(self, start: Index, keys: Index, length: Index) -> None:
+        """The score and the masks, in a pass of their own: beside a register tile they would spill it."""
+        heads, state, writer, work, lanes = self.heads, self.state, self.heads.writer, self.heads.work, self.lanes
+        seen_by_all = writer.let("seen_by_all", heads.key_end(length, self.first) - start)
+        inside = both(not work.causal or keys <= seen_by_all, self._all_shown(start, start + keys, length))
+        for whole in writer.cases(inside):
+            for vector in writer.loop("vector", len(self._columns)):
+                column = vector * lanes
+                row_max = writer.variable("row_max", state.softmax.floats(_NEXT_MAX, column, lanes))
+                for key in writer.loop("key", keys):
+                    site = self._vector(column, start + key, length)
+                    score = site.lower(final_score(work), state.scores.floats(key, column, lanes))
+                    if state.mask:
+                        score = heads.masked(score, state.mask.floats(start + key, column, lanes))
+                    if work.shown and not whole:
+                        score = site.hide(score)
+                    if work.causal and not whole:
+                        score = self._hide_lanes(score, key - seen_by_all - column)
+                    score = writer.let("score", score)
+                    state.scores.store(key, column, score)
+                    row_max.set(tirx.max(score, row_max.value))
+                state.softmax.store(_NEXT_MAX, column, row_max.value)
+
+    def _all_shown(self, start: Index, stop: Index, length: Index) -> Condition:
+        """Whether the mask of positions shows these keys to the whole panel."""
+        if not self.heads.work.shown:
+            return True
+        first, end = KeyRange(self.heads.work, length).shown(self.first, self.first + (self.queries - 1))
+        return both(start >= first, stop <= end)
+
+    def _vector(self, column: Index, key: Index, length: Index) -> ScoreVector:
+        return self.heads.vector(QUERY, self.lanes, self.sequence, self.head, self.first + column, key, length)
+
+    @property
+    def _rescored(self) -> bool:
+        return self.heads.work.score != PRODUCT
 
     def _softmax(self, keys: Index) -> None:
         writer, softmax, scores, lanes = self.heads.writer, self.state.softmax, self.state.scores, self.lanes
@@ -243,7 +299,7 @@ class _Panel:
         state, writer, lanes = self.state, self.heads.writer, self.lanes
         out = self.heads.results(self.sequence, self.head).at(self.first, 0)
         for column, queries in writer.pieces("column", self.queries, lanes):
-            factor = writer.let("factor", normaliser(state.softmax.floats(_ROW_SUM, column, lanes)))
+            factor = writer.let("factor", normaliser(self.heads.work, state.softmax.floats(_ROW_SUM, column, lanes)))
             for feature, features in writer.pieces("feature", self.heads.work.v_dim, lanes):
                 square = [state.accumulator.floats(feature + lane, column, lanes) * factor for lane in range(features)]
                 for lane, result in enumerate(

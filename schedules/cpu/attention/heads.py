@@ -1,13 +1,18 @@
 """The parameters of an attention program, where each head's rows lie, and which keys a query sees."""
 
 import math
+from collections.abc import Iterator
 
 from tilescout.family import Program
 from tilescout.intrinsics.cpu.vector import widen
-from tilescout.ir.builder import Index, select
+from tilescout.ir.builder import Index, both, ceil_div, select
+from tilescout.ir.expression import Load
 from tilescout.ir.vectors import Expression, convert, splat
 from tilescout.ops.attention import Attention
-from tilescout.ops.scores import add_mask, mask_offset
+from tilescout.ops.key_range import KeyRange
+from tilescout.ops.scores import add_mask, mask_offset, origin_of
+from tilescout.ops.scoring import KEY, PRODUCT
+from tilescout.schedules.cpu.attention.score_vector import ScoreVector
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.writer import Writer, module
 
@@ -47,10 +52,10 @@ class Heads:
         """The first key that a query does not see, before any mask. It may be negative."""
         return length + (query + 1 - self.work.q_len) if self.work.causal else length
 
-    def mask(self, sequence: Index, query: Index, key: Index, lanes: int) -> Expression:
+    def mask(self, sequence: Index, head: Index, query: Index, key: Index, lanes: int) -> Expression:
         """The mask of neighbouring keys, in the form that `masked` takes: a term to add, or an upper bound."""
         work = self.work
-        loaded = self.arrays["mask"].load(mask_offset(work, sequence, query, key), lanes)
+        loaded = self.arrays["mask"].load(mask_offset(work, sequence, head, query, key), lanes)
         if work.adds_mask:
             return widen(loaded, work.dtype)
         return select(loaded > splat(0, lanes, "uint8"), splat(math.inf, lanes), splat(HIDDEN, lanes))
@@ -63,13 +68,37 @@ class Heads:
         # One instruction on x86, as the addition is.
         return select(score < ceiling, score, ceiling)
 
-    def apply_mask(self, scores: Matrix, sequence: Index, query: Index, first: Index, keys: Index, lanes: int) -> None:
-        """Mask one query's row of scores, which starts at the key `first`."""
+    def vector(self, axis: Load, lanes: int, *origin: Index) -> ScoreVector:
+        """For the scores along an axis from a sequence, head, query and key. The sequence's length comes last."""
+        return ScoreVector.along(axis, lanes, origin_of(*origin), self.work, self.writer, self.arrays)
+
+    def finish_row(
+        self, scores: Matrix, row: tuple[Index, Index, Index], first: Index, keys: Index, length: Index, lanes: int
+    ) -> None:
+        """Score and mask the scaled products of a sequence, head and query. They start at the key `first`."""
+        work, writer = self.work, self.writer
+
+        def each_vector(wanted: object) -> Iterator[tuple[Index, ScoreVector]]:
+            for step in writer.loop("key", ceil_div(keys, lanes)) if wanted else ():
+                yield step * lanes, self.vector(KEY, lanes, *row, first + step * lanes, length)
+
+        for key, vector in each_vector(work.score != PRODUCT):
+            scores.store(0, key, vector.lower(work.score, scores.floats(0, key, lanes)))
+        self._apply_mask(scores, row, first, keys, lanes)
+        if work.shown:
+            shown_first, shown_end = KeyRange(work, length).shown(row[2], row[2])
+            for whole in writer.cases(both(first >= shown_first, first + keys <= shown_end)):
+                for key, vector in each_vector(not whole):
+                    scores.store(0, key, vector.hide(scores.floats(0, key, lanes)))
+
+    def _apply_mask(
+        self, scores: Matrix, row: tuple[Index, Index, Index], first: Index, keys: Index, lanes: int
+    ) -> None:
         whole = keys // lanes
         for count, stop, start in ((lanes, whole, 0), (1, keys, whole * lanes)) if self.work.mask else ():
             for step in self.writer.loop("key", stop, start):
                 key = step * count
-                mask = self.mask(sequence, query, first + key, count)
+                mask = self.mask(*row, first + key, count)
                 scores.store(0, key, self.masked(scores.floats(0, key, count), mask))
 
     def program(self) -> Program:

@@ -91,11 +91,11 @@ class Plain(Family[Attention, Cpu]):
         multiply(first, knobs, lambda batch: heads.queries(batch // work.heads, batch % work.heads), "k", store_scores)
         for batch, query in each_item(writer, target.threads, work.flops // 4, batch=first.batches, query=work.q_len):
             row = scores.at(batch * work.q_len + query, 0)
-            heads.apply_mask(row, batch // work.heads, query, 0, work.kv_len, lanes)
+            heads.finish_row(row, (batch // work.heads, batch % work.heads, query), 0, work.kv_len, work.kv_len, lanes)
             _, row_sum = softmax_row(
                 writer, row, work.kv_len, heads.key_end(work.kv_len, query), splat(INITIAL_MAX, 1), lanes
             )
-            normalisers.store(batch * work.q_len + query, normaliser(row_sum))
+            normalisers.store(batch * work.q_len + query, normaliser(work, row_sum))
         own = second.default(packs_b=True) | {name: knobs[name] for name in ("m_block", "order", "unroll")}
         multiply(second, own, lambda batch: scores.at(batch * work.q_len, 0), "v", store_results)
         return heads.program()

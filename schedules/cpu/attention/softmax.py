@@ -7,6 +7,7 @@ from tilescout.intrinsics.cpu.vector import reduce_lanes
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import LOWEST_FLOAT32
 from tilescout.ir.vectors import Expression, Let, constant_like, splat
+from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.attention.heads import HIDDEN
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.writer import Writer
@@ -19,9 +20,8 @@ def probability(let: Let, score: Expression, row_max: Expression) -> Expression:
     return exp2(let, (score - row_max) * constant_like(LOG2_E, score))
 
 
-def normaliser(row_sum: Expression) -> Expression:
-    """1 / row sum. The row max contributes 1, so a smaller sum means a query that saw no key, and gives zeros."""
-    return constant_like(1.0, row_sum) / tirx.max(constant_like(1.0, row_sum), row_sum)
+def normaliser(work: Attention, row_sum: Expression) -> Expression:
+    return constant_like(1.0, row_sum) / tirx.max(constant_like(work.least_row_sum, row_sum), row_sum)
 
 
 def softmax_row(

@@ -20,9 +20,10 @@ from tilescout.ir.builder import Index, both, ceil_div, larger, select, smaller
 from tilescout.ir.dtypes import LOWEST_FLOAT32
 from tilescout.ir.vectors import Expression, constant
 from tilescout.ops.attention import Attention
-from tilescout.ops.scores import add_mask, in_base_two, mask_offset, score_scale
+from tilescout.ops.key_range import KeyRange, clamp
+from tilescout.ops.scores import add_mask, final_score, in_base_two, mask_offset, origin_of, score_scale
 from tilescout.schedules.cuda.common.epilogue import each_item
-from tilescout.schedules.cuda.common.key_range import KeyRange, clamp
+from tilescout.schedules.cuda.common.score_site import score_site
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, store_run
 from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
 
@@ -43,8 +44,11 @@ def _probability(work: Attention, difference: Expression) -> Expression:
 class Block:
     """The code of one block, in which each thread keeps the row max and the row sum of `own_rows` rows."""
 
-    def __init__(self, writer: KernelWriter, work: Attention, knobs: Knobs, own_rows: int, lanes: int) -> None:
-        """`lanes` neighbouring threads share each row."""
+    def __init__(
+        self, writer: KernelWriter, work: Attention, knobs: Knobs, own_rows: int, lanes: int, rounded: bool = False
+    ) -> None:
+        """`lanes` neighbouring threads share each row. `rounded` probabilities go to the tensor cores."""
+        self._rounded = rounded
         self.writer, self.work, self.knobs, self._lanes = writer, work, knobs, lanes
         size, keys, tiles = knobs["rows"], knobs["keys"], ceil_div(rows_of(work), knobs["rows"])
         self._sequence, self._head, tile, self._split = writer.unflatten(
@@ -58,14 +62,20 @@ class Block:
         self._keys = KeyRange(work, length)
         # Every row of the block sees the keys before `_common`, and none sees those from `seen` on.
         self._common = seen = length
-        if work.causal:
+        oldest_tile: Index = 0
+        if work.causal or work.shown:
             lowest = divide(self._first_row, work.q_len)[1]
             highest = smaller(lowest + size, work.q_len) - 1
             lowest = select(lowest + size <= work.q_len, lowest, 0)
             self._common, seen = (writer.let("seen", self._keys.end(query)) for query in (lowest, highest))
+        if work.shown:
+            self._shown = [writer.let("shown", each) for each in self._keys.shown(lowest, highest)]
+            seen = self._keys.end_seen(highest, seen)
+            oldest_tile = writer.let("oldest_tile", divide(self._keys.first_seen(lowest), keys)[0])
         count = writer.let("count", ceil_div(larger(seen, 0), keys))
-        share = writer.let("share", ceil_div(count, knobs["split"]))
-        self.first_tile = writer.let("first_tile", self._split * share)
+        count = writer.let("count", larger(count, oldest_tile)) if work.shown else count
+        share = writer.let("share", ceil_div(count - oldest_tile, knobs["split"]))
+        self.first_tile = writer.let("first_tile", oldest_tile + self._split * share)
         self.end_tile = (
             count if knobs["split"] == 1 else writer.let("end_tile", smaller(self.first_tile + share, count))
         )
@@ -92,7 +102,8 @@ class Block:
         """A function that scales and masks a score of a row and a key. Tiles that all rows see get a faster one."""
         work, keys = self.work, self.knobs["keys"]
         plain = not (work.causal or work.lengths or work.kv_len % keys)
-        for whole in self.writer.cases(plain or (tile + 1) * keys <= self._common):
+        shown = not work.shown or both(tile * keys >= self._shown[0], (tile + 1) * keys <= self._shown[1])
+        for whole in self.writer.cases(both(plain or (tile + 1) * keys <= self._common, shown)):
             yield functools.partial(self._score, whole)
 
     def online_softmax(self, own_row: Index, scores: Any, indices: Sequence[Index]) -> Expression:
@@ -111,8 +122,7 @@ class Block:
         """A function that stores neighbouring accumulators of one row from a feature on, if the row exists."""
         writer, work, parts = self.writer, self.work, parts_of(self.knobs)
         row_sum = across_lanes(writer.let, self._row_sums[own_row], operator.add, self._lanes)
-        # The row max contributes 1, so only a row that saw no key has a smaller sum.
-        factor = 1.0 if parts > 1 else writer.let("factor", 1.0 / maximum(row_sum, constant(1.0)))
+        factor = 1.0 if parts > 1 else writer.let("factor", 1.0 / maximum(row_sum, constant(work.least_row_sum)))
         row = writer.let("row", self._first_row + row)
         part = self._split * self.knobs.get("key_warps", 1) + key_warp
         offset = writer.let("offset", self._global_row(row) * parts + part)
@@ -132,17 +142,20 @@ class Block:
 
     def _score(self, whole: bool, raw: Expression, row: Index, key: Index) -> Expression:
         work, writer = self.work, self.writer
-        score = raw * score_scale(work)
-        query = divide(self._clamped(row), work.q_len)[1]
+        member, query = divide(self._clamped(row), work.q_len)
+        head = self._head * work.group + member
+        origin = origin_of(self._sequence, head, query, key, self._keys.length)
+        site = score_site(writer, work, origin, {}, self._rounded)
+        score = site.lower(final_score(work), raw * score_scale(work))
         visible = whole or key < self._keys.end(query)
         if work.mask:
-            offset = mask_offset(work, self._sequence, query, key)
+            offset = mask_offset(work, self._sequence, head, query, key)
             entry = writer.let("entry", writer.array("mask").load(offset, visible))
             if work.adds_mask:
                 score = add_mask(work, score, widen(entry, work.dtype))
             else:
                 visible = both(visible, tirx.Cast("int32", entry) > 0)
-        return select(visible, score, -math.inf)
+        return select(visible, site.hide(score) if work.shown and not whole else score, -math.inf)
 
     def _clamped(self, row: Index) -> Index:
         row, count = self._first_row + row, rows_of(self.work)
@@ -178,5 +191,5 @@ def write_merge(call: Call, work: Attention, parts: int, overlaps: bool) -> None
             row_sum.set(row_sum.value * old + split_sum * new)
             for each in range(run):
                 accumulators[each] = accumulators[each] * old + partial[each] * new
-        divisor = writer.let("divisor", maximum(row_sum.value, constant(1.0)))
+        divisor = writer.let("divisor", maximum(row_sum.value, constant(work.least_row_sum)))
         store_run(writer, writer.array("out"), item * run, [each / divisor for each in accumulators])

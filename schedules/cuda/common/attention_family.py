@@ -47,7 +47,7 @@ class CudaAttention(Family[Attention, Cuda]):
         points = [each for each in points if self.footprint(work, each).resident(target)]
         points = [each for each in points if self.footprint(work, each).portable(target)] or points[-1:]
         knobs = next((each for each in points if _blocks(work, each) >= 0.9 * target.multiprocessors), points[-1])
-        most = min(1.5 * target.multiprocessors / _blocks(work, knobs), work.kv_len / 256)
+        most = min(1.5 * target.multiprocessors / _blocks(work, knobs), (work.window or work.kv_len) / 256)
         return knobs | {"split": max(each for each in _SPLITS if each <= max(1, most))}
 
     def check(self, work: Attention, target: Cuda, knobs: Knobs) -> None:

@@ -105,7 +105,7 @@ class _Warp:
         self._writer, self._work, self._tile_keys = writer, work, knobs["keys"]
         own_rows, key_warps = knobs.get("warp_rows", mma.ROWS), knobs.get("key_warps", 1)
         self._down, self._keys = own_rows // mma.ROWS, knobs["keys"] // key_warps
-        self.block = Block(writer, work, knobs, 2 * self._down, lanes=4)
+        self.block = Block(writer, work, knobs, 2 * self._down, lanes=4, rounded=True)
         self._pieces, self._value_pieces = ceil_div(work.dim, _PIECE), ceil_div(work.v_dim, _PIECE)
         self._q = SharedTile(writer, 1, knobs["rows"], 2 * self._pieces)
         self._k = SharedTile(writer, knobs["stages"], knobs["keys"], 2 * self._pieces)

@@ -158,9 +158,11 @@ def _heads(work: Attention) -> Iterator[Subproblem]:
     part = work.replace(batch=1, heads=work.group, kv_heads=1, pages=work.pages)
     for sequence, head in itertools.product(range(work.batch), range(work.kv_heads)):
         one, whole = slice(sequence, sequence + 1), slice(None)
-        queries = work.in_layout(one, slice(head * work.group, (head + 1) * work.group), whole, whole)
+        group = slice(head * work.group, (head + 1) * work.group)
+        queries, mask = work.in_layout(one, group, whole, whole), (one, group if work.mask_heads else whole)
         keys = work.in_layout(whole if work.page else one, slice(head, head + 1), whole, whole)
-        yield part, {"q": queries, "out": queries, "k": keys, "v": keys, "mask": one, "lengths": one, "table": one}
+        places = {"q": queries, "out": queries, "k": keys, "v": keys, "mask": mask, "lengths": one, "table": one}
+        yield part.starting_at(sequence, group.start, 0), places
 
 
 def _in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:

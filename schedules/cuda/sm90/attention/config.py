@@ -1,5 +1,6 @@
 """What the knobs of attention on the wgmma pipeline imply: sizes, limits and an estimate."""
 
+import statistics
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,6 +8,8 @@ from tilescout.backends.cuda.target import Cuda
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.ir.builder import ceil_div, round_up
 from tilescout.ops import Attention
+from tilescout.ops.key_range import KeyRange
+from tilescout.ops.scoring import HEAD, PRODUCT, QUERY
 from tilescout.schedules.cuda.sm90.pipeline import (
     BARRIER_BYTES,
     MOST_COLUMNS_FOR_THREE,
@@ -25,7 +28,8 @@ _SCORES = 15
 
 def query_rows(work: Attention) -> int:
     """Heads that share their keys are one run of rows, if they are adjacent and all rows see the same keys."""
-    apart = work.mask or (work.q_len > 1 and (work.causal or work.layout == "blhd"))
+    placed = work.scoring.positions(work.score, work.shown) & {HEAD, QUERY}
+    apart = work.mask or placed or (work.q_len > 1 and (work.causal or work.layout == "blhd"))
     return work.q_len if apart else work.group * work.q_len
 
 
@@ -107,7 +111,8 @@ class AttentionBlocking:
     @cached_property
     def registers(self) -> int:
         probabilities = self.keys // 4 if self.overlap != "none" else self.keys // 16
-        return self.columns // 2 + self.keys // 2 + probabilities + _SPARE_REGISTERS + 16 * bool(self.work.mask)
+        loaded = 16 * bool(self.work.mask or self.work.score != PRODUCT)
+        return self.columns // 2 + self.keys // 2 + probabilities + _SPARE_REGISTERS + loaded
 
     def problem(self) -> str | None:
         """Why these knobs cannot work together."""
@@ -123,19 +128,32 @@ class AttentionBlocking:
             return "with schedule=once a block has only one tile of queries."
         return None
 
+    @cached_property
+    def _steps(self) -> list[int]:
+        """Of each tile, under a mask of positions."""
+        keys, q_len = KeyRange(self.work, self.work.kv_len), self.work.q_len
+        tiles = [(row, min(row + self.queries, q_len) - 1) for row in range(0, q_len, self.queries)]
+        counts = [keys.end_seen(last, keys.end(last)) - keys.first_seen(first) for first, last in tiles]
+        return [max(1, ceil_div(count, self.keys)) for count in counts]
+
     def figures(self) -> dict[str, float]:
         """Relative to the machine. The constants are clocks, rounded from a fit to timings on an H100 and an H200."""
         work, multiprocessors = self.work, self.target.multiprocessors
         features = round_up(work.dim, wgmma.DEPTH) + self.columns
         # Clocks for one step over keys. More consumers hide more of the softmax behind the products.
         scores = self.queries * self.keys
-        times = (scores * features / MULTIPLY_ADDS, scores / _SCORES * (1.5 if work.mask else 1))
+        times = (
+            scores * features / MULTIPLY_ADDS,
+            scores / _SCORES * (1.5 if work.mask or work.score != PRODUCT else 1),
+        )
         step = max(times) + 1.35 * min(times) / self.consumers + 430
         shortest = max(1, work.kv_len - work.q_len + self.queries) if self.causal else work.kv_len
         ends = [min(work.kv_len, keys) for keys in (shortest, work.kv_len)]
         overhead = 3200 if self.schedule == "once" else 900 if self.query_stages == 1 else 100
         least, most = (ceil_div(keys, self.keys) * step + overhead for keys in ends)
         mean = (least + most) / 2
+        if work.shown:
+            mean, most = (measure(self._steps) * step + overhead for measure in (statistics.fmean, max))
         waves = ceil_div(self.items, multiprocessors)
         if self.schedule == "paired":
             clocks = waves * min(2, self.tiles) * mean

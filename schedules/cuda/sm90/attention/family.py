@@ -26,6 +26,7 @@ class AttentionWgmma(Family[Attention, Cuda]):
             raise ScheduleError("it does not read a paged cache.")
         if any(size % ROW_MULTIPLE or size > wgmma.MOST_COLUMNS for size in (work.dim, work.v_dim)):
             raise ScheduleError(f"dim and v_dim must be multiples of {ROW_MULTIPLE}, up to {wgmma.MOST_COLUMNS}.")
+        usual = "paired" if work.causal and work.q_len > 1 else "persistent"
         return {
             "consumers": [count for count in (1, 2, 3) if (count - 1) * wgmma.ROWS < query_rows(work)],
             "keys": [keys for keys in (32, 64, 80, 96, 128, 144, 160, 176, 192) if keys < max(33, work.kv_len + 64)],
@@ -34,7 +35,7 @@ class AttentionWgmma(Family[Attention, Cuda]):
             "turns": [0, 1],
             "overlap": ["none", "steps", "tiles"],
             "lazy": [0, 1],
-            "schedule": ["once", "paired" if work.causal and work.q_len > 1 else "persistent"],
+            "schedule": ["once", *(["persistent", "paired"] if work.shown else [usual])],
             "store": ["tma", "direct"] if output_of(work).stageable else ["direct"],
         }
 

@@ -12,8 +12,10 @@ from typing import NamedTuple
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.intrinsics.ptx.arithmetic import unpack
 from tilescout.ir.builder import Index, Registers, both, ceil_div, larger, select, smaller
-from tilescout.ops.scores import add_mask, in_base_two, mask_offset
-from tilescout.schedules.cuda.common.key_range import KeyRange, clamp
+from tilescout.ops.key_range import KeyRange, clamp
+from tilescout.ops.scores import ScoreSite, add_mask, in_base_two, mask_offset, origin_of, unscaled_score
+from tilescout.ops.scoring import KEY, PRODUCT, QUERY
+from tilescout.schedules.cuda.common.score_site import score_site
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.attention.config import AttentionBlocking
 from tilescout.schedules.cuda.sm90.attention.softmax import HopperSoftmax
@@ -27,7 +29,7 @@ class Tile(NamedTuple):
     row: Index
     sequence: Index
     keys: KeyRange
-    # The number of keys that its last query sees, and the steps that cover those.
+    # The end of the keys that its queries see, and the steps that cover those.
     seen: Index
     steps: Index
 
@@ -51,8 +53,9 @@ class AttentionKernel:
             )
             for name, tiles in self.tiles.items()
         }
+        self.score, self.scale = (PRODUCT, work.scale) if work.score == PRODUCT else unscaled_score(work)
         # The scale goes into the exponent, after the row max, unless it would change the order of the scores.
-        self.folded = in_base_two(work) and work.scale > 1e-30
+        self.folded = in_base_two(work) and self.scale > 1e-30
 
     def write(self) -> None:
         self.warpgroups.run(self._produce, self._consume)
@@ -76,7 +79,12 @@ class AttentionKernel:
         keys = KeyRange(work, length)
         if blocking.causal:
             seen = let("seen", keys.tile_end(row, blocking.queries))
-        return Tile(head, row, sequence, keys, seen, let("steps", larger(1, ceil_div(seen, blocking.keys))))
+        count = seen
+        if work.shown:
+            first, last = (row, row + (blocking.queries - 1)) if work.q_len > 1 else (0, 0)
+            seen = let("seen", keys.end_seen(last, seen))
+            count = larger(seen - keys.first_seen(first), 0)
+        return Tile(head, row, sequence, keys, seen, let("steps", larger(1, ceil_div(count, blocking.keys))))
 
     def _first_key(self, tile: Tile, step: Index) -> Index:
         return tile.seen - (step + 1) * self.blocking.keys
@@ -114,7 +122,7 @@ class AttentionKernel:
         self.store.drain()
 
     def mask_scores(self, scores: Registers, tile: Tile, step: Index) -> None:
-        """Apply the mask, and make the scores of keys that a query may not see minus infinity."""
+        """Apply the score and the mask, and make the scores of keys that a query may not see minus infinity."""
         writer, work, warpgroups = self.writer, self.work, self.warpgroups
         first_key = writer.let("first_key", self._first_key(tile, step))
         down, across = wgmma.position(warpgroups.lane, 0)
@@ -125,11 +133,23 @@ class AttentionKernel:
             for index in writer.unrolled("each", len(scores)):
                 yield index, *wgmma.position(0, index)
 
+        def site(down: Index, across: Index) -> ScoreSite:
+            origin = origin_of(tile.sequence, tile.head % work.heads, query, key, tile.keys.length)
+            return score_site(writer, work, origin, {QUERY: down, KEY: across}, rounded=True)
+
+        for index, down, across in each_score() if self.score != PRODUCT else ():
+            scores[index] = site(down, across).lower(self.score, scores[index])
         if not self.folded:
             for index, *_ in each_score():
-                scores[index] *= work.scale
+                scores[index] *= self.scale
         if work.mask:
             self._apply_mask_operand(scores, tile, query, key)
+        if work.shown:
+            top = tile.row + warpgroups.warp * wgmma.WARP_ROWS
+            first, end = tile.keys.shown(*((top, top + (wgmma.WARP_ROWS - 1)) if work.q_len > 1 else (0, 0)))
+            for whole in writer.cases(both(first_key >= first, first_key + self.blocking.keys <= end)):
+                for index, down, across in () if whole else each_score():
+                    scores[index] = site(down, across).hide(scores[index])
         if self.blocking.causal:
             diagonal = tile.keys.diagonal
             with writer.when(
@@ -148,12 +168,13 @@ class AttentionKernel:
         work, blocking = self.work, self.blocking
         if blocking.causal and (work.q_len % multiple or blocking.queries % multiple or work.q_len > work.kv_len):
             return False
-        return not work.lengths and work.kv_len % multiple == 0
+        return not (work.lengths or work.scoring.mask) and work.kv_len % multiple == 0
 
     def _apply_mask_operand(self, scores: Registers, tile: Tile, query: Index, key: Index) -> None:
         writer, work = self.writer, self.work
         queries = [smaller(query + down, work.q_len - 1) for down in (0, 8)]
-        starts = [writer.let("mask_start", mask_offset(work, tile.sequence, each, key)) for each in queries]
+        head = tile.head % work.heads
+        starts = [writer.let("mask_start", mask_offset(work, tile.sequence, head, each, key)) for each in queries]
         for group in writer.unrolled("group", len(scores) // 4):
             valid = [self._starts_align(self.blocking.keys) or key + group * 8 + each >= 0 for each in (0, 1)]
             for row, start in enumerate(starts):
@@ -173,7 +194,7 @@ class _Consumer:
         self.scores = self.writer.registers("scores", self.blocking.keys // 2)
         self.probabilities = self.writer.registers("probabilities", self.blocking.keys // 4, "uint32")
         self.accumulator = self.writer.registers("accumulator", self.blocking.columns // 2)
-        self.softmax = HopperSoftmax(self.writer, self.work.scale if kernel.folded else None, bool(self.blocking.lazy))
+        self.softmax = HopperSoftmax(self.writer, kernel.scale if kernel.folded else None, bool(self.blocking.lazy))
         self.query_stage = self.writer.variable("query_stage", 0)
         # The head and the row that the accumulator belongs to. At first there is none.
         self.head, self.row = self.writer.variable("out_head", -1), self.writer.variable("out_row", 0)
@@ -183,7 +204,7 @@ class _Consumer:
         writer, chained = self.writer, self.blocking.overlap == "tiles"
         self.query_stage.set(self.states["q"].wait_and_advance())
         for unfinished in writer.cases(both(chained, self.head.value >= 0)):
-            normalisers = self.softmax.normalisers() if unfinished else None
+            normalisers = self._normalisers() if unfinished else None
             self.softmax.restart()
             self._step(tile, 0, with_values=unfinished)
             if normalisers is not None:
@@ -200,7 +221,7 @@ class _Consumer:
     def finish(self) -> None:
         self._start_pv()
         self._await_pv()
-        self._store(self.softmax.normalisers())
+        self._store(self._normalisers())
 
     def _step(self, tile: Tile, step: Index, with_values: bool) -> None:
         """Q @ K and the softmax for the next keys, and if `with_values`, P @ V for the keys before."""
@@ -220,6 +241,9 @@ class _Consumer:
         if overlapped:
             self._await_pv()
         self.softmax.narrow(self.scores, self.probabilities, self.work.dtype)
+
+    def _normalisers(self) -> Registers:
+        return self.softmax.normalisers(guarded=not self.work.scoring.unguarded)
 
     def _store(self, normalisers: Registers) -> None:
         self.softmax.multiply(self.accumulator, normalisers)

@@ -65,13 +65,13 @@ class HopperSoftmax:
         with self._writer.when(self._max_grew.value != 0 if self._lazy else True):
             self.multiply(accumulator, self._correction)
 
-    def normalisers(self) -> Registers:
-        """1 / row sum for each row, or 0 if it saw no key."""
+    def normalisers(self, guarded: bool) -> Registers:
+        """1 / row sum for each row. If `guarded`, 0 for a row that saw no key."""
         normalisers = self._writer.registers("normalisers", 2)
         for row in (0, 1):
             row_sum = across_lanes(self._writer.let, self._row_sum[row], operator.add, 4)
             normalisers[row] = select(
-                row_sum > 0.0, ptx.value("rcp.approx.ftz.f32 $result, $x;", "float32", x=row_sum), 0.0
+                not guarded or row_sum > 0.0, ptx.value("rcp.approx.ftz.f32 $result, $x;", "float32", x=row_sum), 0.0
             )
         return normalisers
 
