@@ -30,6 +30,8 @@ ATTENTIONS = [
     "attention:batch=1,heads=2,kv_heads=1,q_len=5,kv_len=64,dim=64,mask=add,scale=-0.3,dtype=bfloat16,out_dtype=float32",
     "attention:batch=2,heads=4,kv_heads=1,q_len=1,kv_len=600,dim=32,page=24,layout=blhd,dtype=bfloat16",
     "attention:batch=3,heads=1,q_len=3,kv_len=260,dim=16,lengths=1,causal=1,mask=1,dtype=float16",
+    "attention:batch=2,heads=2,kv_heads=1,q_len=3,kv_len=400,dim=16,page=24,window=130,softcap=2,dtype=float16",
+    "attention:batch=2,heads=2,kv_heads=1,q_len=90,kv_len=100,dim=8,window=20,mask=1,mask_heads=1,dtype=float16",
 ]
 ALL = MATMULS + CONVOLUTIONS + ATTENTIONS
 # Several of the largest tiles, with ragged edges: too much for the emulator.

@@ -47,6 +47,9 @@ WRONG = {
     "whole page": (f"{_HEAD},q_len=1,kv_len=16,page=8", "with short lengths"),
     "mask": (f"{_HEAD},q_len=2,kv_len=32,mask=1", "are wrong"),
     "added mask": (f"{_HEAD},q_len=2,kv_len=32,mask=1", "with hidden keys"),
+    "wider window": (f"{_HEAD},q_len=1,kv_len=8192,window=4096,lengths=1,dtype=bfloat16", "are wrong"),
+    "narrower window": (f"{_HEAD},q_len=1,kv_len=8192,window=4096,lengths=1,dtype=bfloat16", "are wrong"),
+    "no softcap": (f"{_HEAD},q_len=2,kv_len=32,softcap=1000,dtype=bfloat16", "with large scores"),
     "table": (f"{_HEAD},q_len=1,kv_len=16,page=8", "are wrong"),
 }
 
@@ -157,7 +160,11 @@ def _attention(work, fault, q, k, v, mask=None, lengths=None, table=None):
 
     def hide(i, j):
         ahead = {"one key ahead": 1, "one key behind": -1}.get(fault, 0)
-        score = tirx.Select(j < length + (i + 1 + ahead - work.q_len) * int(work.causal), scores[i, j], hidden)
+        end, score = length + (i + 1 + ahead - work.q_len) * int(work.causal), scores[i, j]
+        if work.softcap and fault != "no softcap":
+            score = work.softcap * (1 - 2 / (tirx.exp(2 * score / work.softcap) + 1))
+        window = (work.window or work.kv_len + 2) + {"wider window": 1, "narrower window": -1}.get(fault, 0)
+        score = tirx.Select(tirx.all(j < end, j >= end - window), score, hidden)
         if fault == "added mask":
             return score + tirx.Select(mask[0, 0, i, j], 0.0, hidden)
         return tirx.Select(mask[0, 0, i, j], score, hidden) if work.mask and fault != "mask" else score

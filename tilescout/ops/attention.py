@@ -19,6 +19,8 @@ from tilescout.ops.workload import Workload
 _REFERENCE_SCORES = 1 << 21
 # Adding this, or less, to an ordinary float32 score gives the same as replacing the score with it.
 FILL = -1e30
+# Within these, dividing a score by the softcap neither overflows nor loses it.
+SOFTCAPS = (1e-6, 1e6)
 _ADDED_MASKS = ("add", "fill")
 
 
@@ -247,7 +249,8 @@ class Attention(Workload):
         self._require(self.heads % self.kv_heads == 0, f"kv_heads={self.kv_heads} does not divide heads={self.heads}.")
         self._require((self.pages > 0) == (self.page > 0), "a paged cache needs page and pages to be at least 1.")
         self._require(
-            self.softcap == 0 or 1e-6 <= self.softcap <= 1e6, "softcap must be from 1e-6 to 1e6, or 0 for none."
+            self.softcap == 0 or SOFTCAPS[0] <= self.softcap <= SOFTCAPS[1],
+            "softcap must be from 1e-6 to 1e6, or 0 for none.",
         )
         self._require(self.mask or not self.mask_heads, "mask_heads=1 needs a mask: add mask=1, add or fill.")
         if self.window:

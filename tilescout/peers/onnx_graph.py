@@ -118,7 +118,7 @@ def _elementwise(graph: PeerGraph, name: str, *operands: str | float) -> str:
 
 def causal_from_start(work: Attention) -> bool:
     """Whether to ask for a causal mask, which these libraries align with the first key and not the last."""
-    causal = work.causal and work.q_len > 1
+    causal = work.causal and work.q_len > 1 and not work.window
     if work.lengths or work.page or (causal and work.q_len != work.kv_len):
         raise Unsupported("it has no paged cache, and aligns its causal mask the other way")
     return causal
@@ -126,9 +126,14 @@ def causal_from_start(work: Attention) -> bool:
 
 def _attention(graph: PeerGraph, work: Attention) -> str:
     causal = causal_from_start(work)
+    if work.scoring != Attention.scoring or (work.window and work.mask):
+        raise Unsupported("it takes one mask, and no change to the scores but a softcap")
 
     def swapped(name: str) -> str:
         return name if work.layout == "bhld" else graph.add("Transpose", name, perm=[0, 2, 1, 3])
 
     operands = [*map(swapped, "qkv"), *["mask"][: bool(work.mask)]]
-    return swapped(graph.add("Attention", *operands, is_causal=int(causal), scale=work.scale))
+    if work.window:
+        band = np.tri(work.q_len, work.kv_len, work.kv_len - work.q_len, bool)
+        operands.append(graph.constant(np.triu(band, work.kv_len - work.q_len - work.window + 1), "bool"))
+    return swapped(graph.add("Attention", *operands, is_causal=int(causal), scale=work.scale, softcap=work.softcap))

@@ -12,6 +12,7 @@ import numpy as np
 from tilescout.ir.dtypes import BYTES
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Workload
+from tilescout.ops.scoring import PRODUCT
 from tilescout.peers import Unsupported
 from tilescout.peers.onnx_graph import PeerGraph, causal_from_start
 
@@ -64,7 +65,7 @@ def prepare(work: Workload, inputs: dict[str, np.ndarray], threads: int) -> Iter
     if quantised and not work.inputs[1].constant:
         raise Unsupported("its int8 kernels are for constant weights")
     # On a row that the mask hides wholly its own operator gives NaN, and its reading of ONNX's gives 0.
-    if isinstance(work, Attention) and not work.mask:
+    if isinstance(work, Attention) and not (work.mask or work.shown or work.score != PRODUCT):
         model, feeds, out = _attention(work), inputs, np.empty(work.output.shape, np.float32)
     else:
         graph = PeerGraph(work, inputs, dequantised=quantised)

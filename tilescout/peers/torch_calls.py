@@ -15,6 +15,7 @@ from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.normalisations import Norm, Normalisation
+from tilescout.ops.scoring import PRODUCT
 from tilescout.peers import Unsupported
 from tilescout.peers.activations import interpret
 
@@ -99,9 +100,16 @@ def _normalisation(work: Normalisation, tensors: dict[str, Any]) -> Call:
 def _attention(work: Attention, tensors: dict[str, Any]) -> Call:
     if work.lengths or work.page:
         raise Unsupported("it has no growing or paged cache")
+    if work.score != PRODUCT or work.scoring != Attention.scoring:
+        raise Unsupported("it has no softcap, or other change to the scores")
     order, mask = work.in_layout(0, 1, 2, 3), tensors.get("mask")
     q, k, v = (tensors[name].permute(order) for name in "qkv")
     causal = work.causal and work.q_len > 1
+    if work.window and not work.mask:
+        band = q.new_ones((work.q_len, work.kv_len)).tril(work.kv_len - work.q_len)
+        mask, causal = band.triu(work.kv_len - work.q_len - work.window + 1).bool(), False
+    elif work.window:
+        raise Unsupported("it takes a window as its one mask")
     if causal and (work.mask or work.q_len != work.kv_len):
         raise Unsupported("its causal mask is aligned the other way, and excludes any other")
     attend = functools.partial(

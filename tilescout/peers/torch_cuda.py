@@ -74,7 +74,7 @@ def flash_attention(work: Workload, inputs: Inputs, threads: int) -> Prepared:
 
 def efficient_attention(work: Workload, inputs: Inputs, threads: int) -> Prepared:
     """What PyTorch falls back on where FlashAttention has no kernel."""
-    wanted = isinstance(work, Attention) and (work.mask or work.dtype == "float32")
+    wanted = isinstance(work, Attention) and (work.mask or work.window or work.dtype == "float32")
     _require(wanted, "it is for attention with a mask or in float32")
     return on_gpu(work, inputs, torch_call, SDPBackend.EFFICIENT_ATTENTION)
 

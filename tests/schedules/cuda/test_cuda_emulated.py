@@ -91,12 +91,15 @@ def test_attention(data):
         "v_dim": [8, 24],
         "causal": [0, 1],
         "mask": [0, 1, "add"],
+        "window": [0, 0, 1, 40, 150],
+        "softcap": [0, 0, 1.5],
         "page": [0, 0, 16, 7],
         "lengths": [None, 1],
         "layout": ["bhld", "blhd"],
         "dtype": ["float16", "bfloat16", "float32"],
     }
     fields = {name: data.draw(st.sampled_from(values), name) for name, values in choices.items()}
+    fields["mask_heads"] = bool(fields["mask"]) and data.draw(st.booleans())
     assert_drawn_knobs_work(data.draw, ts.attention(batch=2, heads=4, **fields))
 
 

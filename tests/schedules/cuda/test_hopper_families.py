@@ -38,6 +38,9 @@ CASES = [
     "attention:batch=3,heads=2,q_len=70,kv_len=130,dim=16,mask=add,lengths=1,layout=blhd keys=64 overlap=none",
     "attention:batch=3,heads=3,q_len=130,kv_len=70,dim=8 consumers=3 keys=32 turns=1 overlap=tiles schedule=persistent",
     "attention:batch=3,heads=8,kv_heads=2,q_len=1,kv_len=128,dim=256,scale=-0.1,out_dtype=float32 keys=32",
+    "attention:batch=2,heads=1,q_len=260,kv_len=300,dim=16,window=75,softcap=2,lengths=1 consumers=2 keys=32",
+    "attention:batch=2,heads=4,kv_heads=2,q_len=1,kv_len=200,dim=16,window=70 keys=32",
+    "attention:batch=2,heads=2,kv_heads=1,q_len=128,kv_len=128,dim=16,window=33,mask=add,mask_heads=1 keys=64",
 ]
 LARGE = [
     "matmul:m=4096,n=4096,k=4096,dtype=float16",
@@ -103,6 +106,7 @@ def workloads(draw):
     if (op := either(*REFERENCES)) == "attention":
         shape = {"batch": size(2), "heads": 2, "kv_heads": size(2), "q_len": size(200), "kv_len": size(200)}
         hiding = {"causal": either(0, 1), "mask": either(0, 0, 1, "add"), "lengths": either(0, 0, 1)}
+        hiding |= {"window": either(0, 0, 1, 70), "softcap": either(0, 0, 1.5)}
         return ts.attention(**shape, **hiding, **common, dim=8 * size(10), layout=either("bhld", "blhd"))
     common |= {"bias": either(0, 1), "residual": either(0, 1), "act": either(*kernels.ACTIVATIONS)}
     if op == "matmul":

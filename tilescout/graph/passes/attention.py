@@ -52,9 +52,6 @@ def token_major_attention(tensor: Tensor) -> Tensor | None:
     work = tensor.attributes.get("work")
     if not isinstance(work, Attention) or work.layout != "bhld":
         return None
-    # With a mask for each head, the heads are folded into the batch, and the shapes differ from the workload's.
-    if [each.shape for each in tensor.inputs[:3]] != [each.shape for each in work.inputs[:3]]:
-        return None
     moved = {name: algebra.transpose(x, SWAP_HEADS) for name, x in zip("qkv", tensor.inputs, strict=False)}
     if sum(x.op == "view" for x in moved.values()) > 1:
         return None

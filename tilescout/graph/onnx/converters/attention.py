@@ -1,6 +1,7 @@
 """ONNX's Attention: the attention workload where that can express it, else matmuls and a softmax."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,24 +12,25 @@ from tilescout.graph.onnx.converters.reductions import softmax
 from tilescout.graph.onnx.node import Node, converts
 from tilescout.graph.tensor import Tensor, constant, filled
 from tilescout.ir.dtypes import FLOATS
-from tilescout.ops import Attention
+from tilescout.ops.attention import SOFTCAPS, Attention
 
 # Between [batch, heads, length, dim] and [batch, length, heads, dim].
 SWAP_HEADS = (0, 2, 1, 3)
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool = False, fills: bool = False
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, fills: bool = False, **fields: Any
 ) -> Tensor:
     """An attention kernel. q, k and v are [batch, heads, length, dim], and the mask broadcasts to the scores.
 
-    `fills` says that a mask of floats hides keys by replacing their scores, which may be NaN.
+    `fills` says that a mask of floats hides keys by replacing their scores, which may be NaN. `fields` are further
+    ones of the workload.
     """
     (batch, heads, q_len, dim), (_, kv_heads, kv_len, v_dim) = q.shape, v.shape
     shape, operands = (batch, heads, q_len, v_dim), {"q": q, "k": k, "v": v}
     if not (kv_len and math.prod(shape)):
         return filled(shape, 0, q.dtype)
-    fields = {"q_len": q_len, "kv_len": kv_len, "dim": dim, "v_dim": v_dim, "dtype": q.dtype, "causal": causal}
+    fields |= {"q_len": q_len, "kv_len": kv_len, "dim": dim, "v_dim": v_dim, "dtype": q.dtype}
     # A scale that was stored as float32 is the default one, and shares its records.
     if not math.isclose(scale, dim**-0.5, rel_tol=5e-7):
         fields["scale"] = scale
@@ -36,10 +38,7 @@ def attention(
         fields["mask"] = True if mask.dtype == "bool" else "fill" if fills else "add"
         mask = algebra.with_rank(mask, 4)
         operands["mask"] = broadcast(mask, (batch, mask.shape[1], q_len, kv_len))
-        if mask.shape[1] > 1:
-            # The workload has one mask for each sequence, so each head becomes a sequence.
-            operands |= {"k": _repeat_heads(k, heads), "v": _repeat_heads(v, heads)}
-            batch, heads, kv_heads = batch * heads, 1, 1
+        fields["mask_heads"] = mask.shape[1] > 1
     return kernel(Attention.create({"batch": batch, "heads": heads, "kv_heads": kv_heads, **fields}), shape, **operands)
 
 
@@ -54,12 +53,13 @@ def _attention(node: Node) -> list[Tensor | None]:
         k, v = algebra.concat([node[4], k], 2), algebra.concat([node[5], v], 2)
     q_len, kv_len, scale = q.shape[2], k.shape[2], node.get("scale", q.shape[3] ** -0.5)
 
-    fusable = not (node.get("softcap") or any(node.wanted[3:]))
+    softcap = abs(node.get("softcap", 0.0))
+    fusable = not any(node.wanted[3:]) and (not softcap or SOFTCAPS[0] <= softcap <= SOFTCAPS[1])
     # The workload's causal mask ends at the last key. ONNX's starts after the past, which is not always the same.
     causal = bool(fusable and node.get("is_causal") and node[6] is None and past + q_len == kv_len)
     mask = _mask(node, q_len, kv_len, past, causal)
     if fusable:
-        result, qk_output = attention(q, k, cast(v, q.dtype), mask, scale, causal), None
+        result, qk_output = attention(q, k, cast(v, q.dtype), mask, scale, causal=causal, softcap=softcap), None
     else:
         result, qk_output = _unfused(node, q, k, v, mask, scale)
     if node[0].rank == 3:
