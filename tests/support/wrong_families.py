@@ -49,7 +49,7 @@ WRONG = {
     "added mask": (f"{_HEAD},q_len=2,kv_len=32,mask=1", "with hidden keys"),
     "wider window": (f"{_HEAD},q_len=1,kv_len=8192,window=4096,lengths=1,dtype=bfloat16", "are wrong"),
     "narrower window": (f"{_HEAD},q_len=1,kv_len=8192,window=4096,lengths=1,dtype=bfloat16", "are wrong"),
-    "no softcap": (f"{_HEAD},q_len=2,kv_len=32,softcap=1000,dtype=bfloat16", "with large scores"),
+    "no softcap": (f"{_HEAD},q_len=2,kv_len=32,softcap=50,dtype=bfloat16", "with large scores"),
     "table": (f"{_HEAD},q_len=1,kv_len=16,page=8", "are wrong"),
 }
 

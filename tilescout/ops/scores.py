@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tilescout.ir.builder import Index, select
 from tilescout.ir.dtypes import is_float
 from tilescout.ir.emitter import Emitter, Value
-from tilescout.ir.expression import Apply, Constant, Expression, Load, apply
+from tilescout.ir.expression import Apply, Constant, Expression, Load, apply, rewrite
 from tilescout.ir.vectors import Let, constant, constant_like, convert, splat
 from tilescout.ops.attention import FILL, Attention
 from tilescout.ops.key_range import clamp
@@ -23,7 +23,6 @@ from tilescout.ops.scoring import (
     Lookup,
     affine,
     operands_of,
-    rewrite,
     split_factor,
 )
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilescout.ir.dtypes import numpy_type
-from tilescout.ir.expression import Apply, Constant, Expression, Load, evaluate
+from tilescout.ir.expression import Apply, Constant, Expression, Load, evaluate, replace
 from tilescout.ir.operand import Operand
 
 PRODUCT = Load("product", "float32")
@@ -70,7 +70,7 @@ class Scoring:
         """For the part of a workload that starts at these positions."""
 
         def move(expression: Expression) -> Expression:
-            return rewrite(expression, lambda node: node + origin[node] if node in origin else node)  # type: ignore[index]
+            return replace(expression, {position: position + start for position, start in origin.items()})
 
         lookups = tuple(dataclasses.replace(each, offset=move(each.offset)) for each in self.lookups)
         return Scoring(move(self.score), self.mask and move(self.mask), lookups, self.unguarded)
@@ -87,17 +87,6 @@ class Scoring:
 
 def _describe(node: Expression, nodes: tuple[Expression, ...]) -> object:
     return (node.op, node.dtype, *map(nodes.index, node.operands)) if isinstance(node, Apply) else node
-
-
-def rewrite(expression: Expression, change: Callable[[Expression], Expression]) -> Expression:
-    """`change` is given each node, with its operands changed already."""
-    done: dict[Expression, Expression] = {}
-    for node in expression.nodes:
-        if isinstance(node, Apply):
-            done[node] = change(Apply(node.op, tuple(done[each] for each in node.operands), node.dtype))
-        else:
-            done[node] = change(node)
-    return done[expression]
 
 
 def operands_of(node: Expression, *names: str) -> tuple[Expression, ...]:
