@@ -319,6 +319,10 @@ def _judge(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | flo
     allowed = tolerance if growth == 1 else growth * tolerance
     # Written so that NaN, which is what an unwritten element holds, fails.
     wrong = actual != expected if expected.dtype.kind in "iu" else ~(difference <= allowed)
+    if wrong.any():
+        # Unless it is the answer, as it is for a plain softmax of a row that is hidden whole.
+        undefined = np.isnan(expected) & (actual != actual)
+        wrong, difference = wrong & ~undefined, np.where(undefined, 0, difference)
     checked = f"all {expected.size:,} elements against the NumPy reference"
     error = float(difference.max(initial=0))
     if not wrong.any():
