@@ -20,7 +20,7 @@ BINARY = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div": lambda a, b: a / b if a.dtype.kind == "f" else a // b,
+    "Div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
     "Mod": np.fmod,
     "FloorDiv": operator.floordiv,
     "FloorMod": operator.mod,
@@ -131,6 +131,10 @@ class Grid:
     def Cast(self, node):
         value, dtype = self.translate(node.value), dtype_of(node)
         return lambda mask: value(mask).astype(dtype)
+
+    def Not(self, node):
+        value = self.translate(node.a)
+        return lambda mask: ~value(mask)
 
     def Select(self, node):
         parts = [self.translate(each) for each in (node.condition, node.true_value, node.false_value)]
