@@ -104,6 +104,12 @@ def rope_in_halves(x, cos, sin):
     return x * cos + turned * sin, lambda x, c, s: x * c + np.concatenate([-x[..., 8:], x[..., :8]], -1) * s
 
 
+@case((3, 12), (20, 3, 37), dtype="float16", parts=2)
+def roll_and_transpose(x, y):
+    rolled = te.compute(x.shape, lambda i, j: x[i, (j + 7) % 12])
+    return [rolled, topi.transpose(y)], lambda x, y: [np.roll(x, -7, 1), y.T]
+
+
 @case((2, 5, 12))
 def rope_in_pairs(x):
     def element(h, s, d):
@@ -275,6 +281,10 @@ def a_rotation(x):
     return te.compute(x.shape, lambda i, j: te.if_then_else(j > 0, doubled[i, j - 1], doubled[(i + 5) % 6, 5]))
 
 
+def a_shuffle(x):
+    return te.compute(x.shape, lambda i, j: te.max(x[i, j * 3 % 5], j.astype("float32") / 8))
+
+
 def a_rounding_to_a_half(x):
     return (x.astype("float16").astype("float32") - x) * 1e4
 
@@ -299,7 +309,8 @@ NEAR_MISSES = {
     a_decaying_sum: "no sum, product, maximum or minimum",
     the_place_of_the_maximum: "no sum, product, maximum or minimum",
     a_running_sum: "",
-    a_rotation: "does not walk placeholder in even strides",
+    a_rotation: "",
+    a_shuffle: "does not walk placeholder in even strides",
 }
 
 

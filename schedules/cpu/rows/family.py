@@ -28,6 +28,8 @@ ELEMENT_COST = 16
 ACCUMULATORS = 4
 # A long row with no reduction is cut into runs of this many elements, so that threads can share it.
 _RUN = 4096
+# The float32s in a cache line.
+_TILE = 16
 
 
 @register
@@ -82,6 +84,12 @@ def _runs_across(statement: RowStatement) -> bool:
     return (strided and per_row) or any(each.strides for each in statement.outputs)
 
 
+def _transposed_axis(statement: RowStatement) -> int | None:
+    """The axis along which an operand is dense, if a row takes each of its elements from another cache line."""
+    far = (each.strides for each in statement.reads if abs(each.strides[-1]) >= _TILE and 1 in each.strides)
+    return next((strides.index(1) for strides in far), None)
+
+
 class _RowLoops:
     def __init__(self, statement: RowStatement, target: Cpu, knobs: Knobs) -> None:
         self.statement, self.knobs, self.lanes, self.writer = statement, knobs, target.lanes, Writer()
@@ -92,20 +100,53 @@ class _RowLoops:
         self.row: Index = 0
         self.starts: dict[str, Index] = {}
         self.values = RowValues(self.emitter)
+        # The lanes that each row has, if a vector holds several rows.
+        self.row_lanes = 0
 
     def write_elementwise(self) -> None:
         statement, (*outer, columns) = self.statement, self.statement.shape
         doubles = any(node.dtype == "float64" for each in statement.outputs for node in each.value.nodes)
+        lanes = 1 if doubles else self.lanes
 
         def store(first: Index, column: Index, count: int) -> None:
             for output in statement.outputs:
                 value = self.values.lower(output.value, partial(self._load, first + column, count), count)
                 self._store(output.operand.name, self.row * columns + first + column, value)
 
+        if outer and 1 < columns < lanes <= outer[-1] * columns and lanes % columns == 0:
+            return self._write_short_rows(partial(store, 0, 0))
+        if (axis := _transposed_axis(statement)) is not None and columns >= lanes:
+            return self._write_tiles(axis, lanes, store)
         for (*position, run), _ in self._each([*outer, ceil_div(columns, _RUN)]):
             self._enter(position)
             for length in self.writer.lengths(run, columns, _RUN):
-                along_row(self.writer, length, 1 if doubles else self.lanes, partial(store, run * _RUN))
+                along_row(self.writer, length, lanes, partial(store, run * _RUN))
+
+    def _write_short_rows(self, store: Callable[[int], None]) -> None:
+        """A vector holds several whole rows, such as RoPE's pairs."""
+        *outer, rows, columns = self.statement.shape
+        self.row_lanes = columns
+
+        def several(position: list[Index], first: Index, row: Index, count: int) -> None:
+            self._enter([*position, first + row])
+            store(count * columns)
+
+        for (*position, run), _ in self._each([*outer, ceil_div(rows, _RUN)]):
+            for length in self.writer.lengths(run, rows, _RUN):
+                along_row(self.writer, length, self.lanes // columns, partial(several, position, run * _RUN))
+
+    def _write_tiles(self, axis: int, lanes: int, store: Callable[[Index, Index, int], None]) -> None:
+        """A vector of each of several rows in turn, so that a gathered cache line is used up before it is evicted."""
+        *outer, columns = self.statement.shape
+
+        def down(position: list[Index], height: Index, column: Index, count: int) -> None:
+            for row in self.writer.loop("tile_row", height):
+                self._enter([*position[:axis], position[axis] * _TILE + row, *position[axis + 1 :]])
+                store(0, column, count)
+
+        for position, _ in self._each([*outer[:axis], ceil_div(outer[axis], _TILE), *outer[axis + 1 :]]):
+            for height in self.writer.lengths(position[axis], outer[axis], _TILE):
+                along_row(self.writer, columns, lanes, partial(down, position, height))
 
     def write_along_rows(self) -> None:
         for position, terms in self._each(self.statement.shape[:-1], self._scratch_for_terms):
@@ -230,21 +271,20 @@ class _RowLoops:
 
     def _load(self, column: Index, lanes: int, name: str, valid: int | None = None, axis: int = -1) -> Value:
         """Elements of an operand that are neighbours along `axis`, in their working type."""
-        walk = self.walks[name]
-        offset, stride = self.starts[name] + column * walk.strides[-1], walk.strides[axis]
+        walk, run = self.walks[name], self.row_lanes or lanes
+        offset, row_stride = self.starts[name] + column * walk.strides[-1], sum(walk.strides[-2:-1])
+        steps = [lane // run * row_stride + lane % run * walk.strides[axis] for lane in range(lanes)]
         if isinstance(walk, StridedPosition):
             first = self.emitter.hold("position", convert(index(offset), "int32"))
-            return tirx.Ramp(first, stride, lanes) if stride and lanes > 1 else splat(first, lanes)
+            return splat(first, lanes) + _joined([tirx.const(each, "int32") for each in steps])
         array = self.arrays[name]
         if not walk.clamped:
-            return to_working_type(_strided(array, offset, stride, lanes, valid), array.dtype)
+            return to_working_type(_gathered(array, offset, steps, valid), array.dtype)
         value, last = self.writer.variable("loaded", array.zeros(lanes)), walk.operand.size - 1
-        lowest, highest = sorted((0, stride * (lanes - 1)))
-        with self.writer.when(tirx.all(index(offset) + lowest >= 0, index(offset) + highest <= last)):
-            value.set(_strided(array, offset, stride, lanes, valid))
+        with self.writer.when(tirx.all(index(offset) + min(steps) >= 0, index(offset) + max(steps) <= last)):
+            value.set(_gathered(array, offset, steps, valid))
         with self.writer.otherwise():
-            inside = [tirx.max(tirx.min(index(offset) + lane * stride, last), 0) for lane in range(lanes)]
-            value.set(shuffle(list(map(array.load, inside)), range(lanes)) if lanes > 1 else array.load(inside[0]))
+            value.set(_joined([array.load(tirx.max(tirx.min(index(offset) + each, last), 0)) for each in steps]))
         return to_working_type(value.value, array.dtype)
 
     def _store(self, name: str, offset: Index, value: Value, valid: int | None = None) -> None:
@@ -254,13 +294,19 @@ class _RowLoops:
         out.store(offset, narrow(self.emitter.hold, value, out.dtype) if out.dtype in NARROW_FLOATS else value, valid)
 
 
-def _strided(array: Array, offset: Index, stride: int, lanes: int, valid: int | None) -> Value:
-    if stride == 1 or lanes == 1:
+def _gathered(array: Array, offset: Index, steps: list[int], valid: int | None) -> Value:
+    """The elements that lie these many steps from the offset."""
+    lanes = len(steps)
+    if steps == list(range(lanes)):
         return array.load(offset, lanes, valid)
-    if stride == 0:
+    if not any(steps):
         return splat(array.load(offset), lanes)
-    loaded = [array.load(offset + lane * stride) for lane in range(valid or lanes)]
-    return shuffle(loaded + loaded[:1] * (lanes - len(loaded)), range(lanes))
+    loaded = [array.load(offset + each) for each in steps[:valid]]
+    return _joined(loaded + loaded[:1] * (lanes - len(loaded)))
+
+
+def _joined(scalars: list[Value]) -> Value:
+    return shuffle(scalars, range(len(scalars))) if len(scalars) > 1 else scalars[0]
 
 
 def fold(

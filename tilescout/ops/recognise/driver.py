@@ -78,14 +78,21 @@ class _Cover:
         except (Declined, WorkloadError) as reason:
             return self._fall_back(buffer, str(reason))
         for other in others:
-            touched = {*self.definition.inlined(other).reads}
-            if other in match.reads or any(each.size >= other.size for each in touched & {*match.reads}):
-                with contextlib.suppress(Declined, WorkloadError, graphlib.CycleError):
-                    joint = rows.match([*roots, other], self.definition)
-                    # Something between the two may read one and be read by the other.
-                    if {*joint.writes}.isdisjoint(self.live(joint.stages, joint.reads)):
-                        match, roots = joint, [*roots, other]
+            with contextlib.suppress(Declined, WorkloadError, graphlib.CycleError):
+                if joint := self._joined(match, roots, other):
+                    match, roots = joint, [*roots, other]
         self._accept(match, roots)
+
+    def _joined(self, match: Match, roots: list[Buffer], other: Buffer) -> Match | None:
+        """One statement for both, if that saves reading something large and needs nothing more in memory."""
+        shared = {each for each in self.live(roots=[other]) if each in match.reads and each.size >= other.size}
+        reads = {*rows.match([other], self.definition).reads} if shared else set()
+        if shared.isdisjoint({other, *reads}):
+            return None
+        joint = rows.match([*roots, other], self.definition)
+        # Something between the two may read one and be read by the other.
+        ordered = {*joint.writes}.isdisjoint(self.live(joint.stages, joint.reads))
+        return joint if ordered and {*joint.reads} <= {*match.reads, *reads} else None
 
     def _fall_back(self, buffer: Buffer, reason: str) -> None:
         stage = self.definition.inlined(buffer)

@@ -9,7 +9,7 @@ from tilescout.ir.expression import Apply, Constant, Expression, Position, apply
 from tilescout.ir.operand import Operand
 from tilescout.ops.recognise.indices import Index, digits, in_digits
 from tilescout.ops.recognise.simplify import as_in_tensorir
-from tilescout.ops.recognise.stages import Buffer, Declined, accesses, at
+from tilescout.ops.recognise.stages import Access, Buffer, Declined, accesses, at
 from tilescout.ops.rows import Reduction, RowOutput, RowStatement, StridedPosition, StridedRead
 
 
@@ -28,7 +28,7 @@ def as_statement(row: Row) -> tuple[RowStatement, tuple[Buffer, ...]]:
     written = [offset for _, offset, _ in row.outputs]
     axes = [*row.rows, *([row.column] if row.column else [])]
     finer = digits(axes, [*written, *(each.offset for value in expressions for each in accesses(value))])
-    expressions = [rewrite(at(each, in_digits(finer)), as_in_tensorir) for each in expressions]
+    expressions = [rewrite(rewrite(at(each, in_digits(finer)), _unwrapped), as_in_tensorir) for each in expressions]
     written = [each.at(in_digits(finer)) for each in written]
     if row.column and len(finer[row.column]) > 1:
         raise Declined("the elements of a row are not evenly spaced")
@@ -76,6 +76,20 @@ def as_statement(row: Row) -> tuple[RowStatement, tuple[Buffer, ...]]:
     shape = tuple(extent for _, extent in runs)
     statement = RowStatement(shape, tuple(reads.values()), tuple(reductions), tuple(outputs), tuple(counted.values()))
     return statement, tuple(buffer for buffer, _ in places)
+
+
+def _unwrapped(node: Expression) -> Expression:
+    """An index that wraps around once, as (i + 3) % n does, is a choice between two strided reads."""
+    if not isinstance(node, Access) or len(quotients := list(node.offset.quotients)) != 1:
+        return node
+    quotient = Index(((quotients[0], 1),))
+    (lowest, highest), factor = quotient.bounds, dict(node.offset.terms)[quotients[0]]
+    if highest != lowest + 1:
+        return node
+    offsets = (node.offset + (Index.of(each) - quotient) * factor for each in (lowest, highest))
+    # The last index alone gives the offset, which is all that a statement keeps.
+    reads = (Access.of(node.buffer, [*[0] * (len(node.indices) - 1), each]) for each in offsets)
+    return apply("where", quotients[0].dividend.expression < highest * quotients[0].divisor, *reads)
 
 
 def _merged(axes: Sequence[Position], offsets: Sequence[Index]) -> list[tuple[Position, int]]:

@@ -107,7 +107,9 @@ def _narrowed(node: Apply) -> Expression | None:
 
 
 def _decided(node: Apply) -> Expression | None:
-    """A comparison of positions that always gives the same answer."""
+    """A comparison, a maximum or a minimum of positions that always gives the same answer."""
+    if node.op in ("maximum", "minimum") and (ends := bounds(node)) and ends[0] == ends[1]:
+        return Constant(ends[0], node.dtype) if ends[0] in _INT32 else None
     if node.op not in _COMPARISONS or node.operands[0].dtype != "int32":
         return None
     sides = [bounds(each) for each in node.operands]
