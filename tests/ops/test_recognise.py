@@ -12,6 +12,8 @@ from scipy import special
 from tvm import relax, te, tirx, topi
 from tvm.script import tirx as T
 
+import tilescout as ts
+
 CASES = {}
 
 
@@ -339,6 +341,22 @@ def test_a_buffer_that_is_written_twice_leaves_the_function_whole():
     (part,) = recognised.parts_of(twice)
     assert "writes y in several places" in part.reason
     assert recognised.run([part], [np.zeros(8, np.float32)])[0].tolist() == [1] * 4 + [0] * 4
+
+
+def test_a_condition_that_tvm_would_drop_is_refused():
+    x, k = te.placeholder((6, 6)), te.reduce_axis((0, 6))
+    running = te.compute(x.shape, lambda i, j: te.sum(x[i, k], axis=k, where=k <= j), "running")
+    with pytest.raises(ts.WorkloadError, match=r"where= .* running"):
+        ts.workload([x, running * 2])
+
+
+@pytest.mark.parametrize(("dtype", "slope", "named"), [("bfloat16", 0.5**0.5, True), ("float32", 0.7, False)])
+def test_only_a_constant_that_was_rounded_may_be_inexact(dtype, slope, named):
+    x = te.placeholder((8,), "bfloat16")
+    wide = x.astype(dtype)
+    half, one, slope = (tirx.const(each, dtype) for each in (0.5, 1, slope))
+    (part,) = recognised.parts_of([x, te.compute((8,), lambda i: wide[i] * half * (one + te.erf(wide[i] * slope)))])
+    assert ("gelu" in part.workload.statement.outputs[0].value.operations) == named
 
 
 def test_a_scheduled_function_is_left_as_it_is():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilescout.ir.dtypes import TYPES
+from tilescout.ir.dtypes import TYPES, numpy_type
 from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ir.expression import Apply, Constant, Expression, apply, rewrite
 from tilescout.ir.spellings import spellings
@@ -50,7 +50,7 @@ def activation_named(expand: Callable[[], Sum], dtype: str) -> str | None:
 
 
 def with_activations(expression: Expression, dtype: str = "float32") -> Expression:
-    """Each spelt activation of float32 becomes the table's entry. The constants were rounded to `dtype`."""
+    """Each spelt activation of float32 becomes the table's entry. Its constants may have been rounded to `dtype`."""
 
     def named(node: Expression) -> Expression:
         if not isinstance(node, Apply) or node.dtype != "float32" or node.op in ACTIVATIONS:
@@ -58,9 +58,14 @@ def with_activations(expression: Expression, dtype: str = "float32") -> Expressi
         for x in reversed(node.nodes[:-1]):
             # Every spelling is a function of x alone.
             alone = x.dtype == "float32" and 0 < len(x.loads) == len(node.loads)
-            if alone and (name := activation_named(functools.partial(_of_expression, node, x), dtype)):
+            if alone and (name := activation_named(functools.partial(_of_expression, node, x), rounded_to(node, x))):
                 return apply(name, x)
         return node
+
+    def rounded_to(node: Expression, x: Expression) -> str:
+        constants = np.array([each.value for each in {*node.nodes} - {*x.nodes} if isinstance(each, Constant)])
+        with np.errstate(all="ignore"):
+            return dtype if np.array_equal(constants.astype(numpy_type(dtype)), constants) else "float32"
 
     return rewrite(expression, named)
 
@@ -77,7 +82,7 @@ def _of_expression(node: Expression, x: Expression, depth: int = 0) -> Sum:
 
 @functools.cache
 def _known_sums() -> list[tuple[str, Sum]]:
-    return [(name, _of_expression(each, *each.loads)) for name in ACTIVATIONS for each in spellings(name)]
+    return [(name, _of_expression(each, each.loads[0])) for name in ACTIVATIONS for each in spellings(name)]
 
 
 def combined(op: str, *operands: Sum) -> Sum:

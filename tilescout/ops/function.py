@@ -291,6 +291,24 @@ def _outputs_last(function: Any) -> tuple[Any, int]:
     return tirx.PrimFunc(parameters, function.body, function.ret_type, function.attrs), len(outputs)
 
 
+def _require_whole_reductions(tensors: Any) -> None:
+    """`te.create_prim_func` drops a reduction's `where=` and `init=` without a word."""
+    from tvm import tirx
+
+    waiting, seen = [each.op for each in tensors], set()
+    while waiting:
+        if (op := waiting.pop()) in seen:
+            continue
+        seen.add(op)
+        waiting += [each.op for each in op.input_tensors]
+        for body in (each for each in getattr(op, "body", ()) if isinstance(each, tirx.Reduce)):
+            if len(body.init) or not (isinstance(body.condition, tirx.IntImm) and body.condition.value):
+                raise WorkloadError(
+                    f"TVM would ignore where= and init= in the reduction {op.name}. Put te.if_then_else in its term, "
+                    "and add a first value afterwards."
+                )
+
+
 def _prim_func(value: Any) -> Any:
     import tvm
     from tvm import te
@@ -298,6 +316,7 @@ def _prim_func(value: Any) -> Any:
     if isinstance(value, tvm.IRModule) and len(value.functions) == 1:
         [value] = value.functions.values()
     if isinstance(value, list | tuple) and value and all(isinstance(each, te.Tensor) for each in value):
+        _require_whole_reductions(value)
         try:
             value = te.create_prim_func(list(value))
         except Exception as error:

@@ -153,9 +153,9 @@ class Definition:
 
         So it reads only reductions and memory. A last cast to a half is left out, since the store rounds.
         """
-        stage = self.stages[buffer]
-        types = [each.dtype for each in (buffer, *stage.reads) if each.dtype in NARROW_FLOATS]
-        value = with_activations(self._value(buffer), *types[:1])
+        stage, value = self.stages[buffer], self._value(buffer)
+        halves = [dtype for dtype in (buffer.dtype, *(each.dtype for each in value.nodes)) if dtype in NARROW_FLOATS]
+        value = with_activations(value, *halves[:1])
         if not stage.reducer and buffer.dtype in NARROW_FLOATS:
             value = unrounded(value, buffer.dtype)
         return dataclasses.replace(stage, value=value)

@@ -51,7 +51,7 @@ def figures(program: CoreProgram, work: Workload, target: Npu) -> dict[str, Any]
         "unit_cycles": unit_cycles,
         "utilisation": useful * sum(task.total * task.unit.call_cycles for task in calls) / (cycles * target.cores),
         "padding_waste": 1 - useful if issued else 0.0,
-        "cores": max((task.cores for task in calls or [task for task, _ in program.tasks()]), default=0),
+        "cores": max((task.cores for task, _ in program.tasks() if task in calls or not calls), default=0),
         "waves": max((task.waves for task in calls), default=0),
         "k_blocks": max((task.k_blocks for task in calls), default=0),
         "bytes_moved": {level: round(moved[level]) for level in _LEVELS},
