@@ -195,6 +195,17 @@ def test_tvms_database_holds_knobs_that_expand(tmp_path):
     assert_is_gram(program)
 
 
+def test_a_gpus_written_program_is_not_handed_to_tvm():
+    target = ts.target("cuda:sm_80").tvm_target()
+    context = ms.TuneContext(gram(), target=target, space_generator=Space(), search_strategy=Strategy())
+    context.pre_tuning(1)
+    [candidate] = context.generate_measure_candidates()
+    with pytest.raises(ts.TuningError, match="launch plan"):
+        expand(candidate.sch, target)
+    with pytest.raises(ts.TuningError, match="no family packed"):
+        ms.TuneContext(gram(), target=target, space_generator=Space("packed"))
+
+
 def test_the_log_does_not_trust_another_runner(logs, tmp_path):
     tune_tir(
         tmp_path, 2, space=tiling(), strategy="replay-trace", builder=Builder(), runner=Instant(), database=Database()

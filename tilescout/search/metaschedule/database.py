@@ -26,6 +26,7 @@ from tilescout.search.build import Choice, choose
 from tilescout.search.metaschedule import traces
 from tilescout.search.metaschedule.calls import guarded, running_search
 from tilescout.search.metaschedule.measure import measure
+from tilescout.search.metaschedule.space import compilable
 from tilescout.search.metaschedule.task import FAILED, Task
 from tilescout.search.session import Session
 from tilescout.search.space import Space
@@ -104,11 +105,15 @@ class Database(meta_schedule.database.PyDatabase):
         if not (choice := self._best(module, target)):
             return None
         steps = choice.program.trace
-        return Schedule(choice.program.module) if steps is None else traces.replay_json(steps, choice.space.work)
+        return (
+            Schedule(compilable(choice.program.module))
+            if steps is None
+            else traces.replay_json(steps, choice.space.work)
+        )
 
     def query_ir_module(self, module: Any, target: Any, workload_name: str | None = None) -> Any:
         choice = self._best(module, target)
-        return choice and choice.program.module
+        return choice and compilable(choice.program.module)
 
     def _open(self, task: Task) -> Session:
         session = task.session

@@ -104,6 +104,8 @@ class Runner(meta_schedule.runner.PyRunner):
             )
         trials = [_built[each.artifact_path] for each in inputs]
         measure([each for each in dict.fromkeys(trials) if not each.findings])
+        for each in trials:
+            each.built = None
         return [_future(each.findings or {}) for each in trials]
 
 

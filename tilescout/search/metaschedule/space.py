@@ -5,19 +5,22 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from tvm.ir import CallingConv
 from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule, Trace, meta_schedule
 
 from tilescout import backends
 from tilescout.backends import Target
 from tilescout.backends.compiler import write_program
-from tilescout.errors import TuningError
+from tilescout.errors import ScheduleError, TuningError
 from tilescout.ops.function import as_workload
 from tilescout.search import space as knob_space
 from tilescout.search.metaschedule import traces
 from tilescout.search.metaschedule.calls import guarded, running_search
 from tilescout.search.metaschedule.cost_model import show_knobs
 from tilescout.search.metaschedule.task import Task
+
+_DEVICE_KERNEL = CallingConv.DEVICE_KERNEL_LAUNCH
 
 
 @derived_object
@@ -44,8 +47,12 @@ class Space(meta_schedule.space_generator.PySpaceGenerator):
     def _initialize_with_tune_context(self, context: Any) -> None:
         if self._task is None or not self._task.module.same_as(context.mod):
             work, target = as_workload(context.mod), backends.resolve(context.target)
-            space = knob_space.Space(work, target, self.family, self.knobs)
-            space.require_any()
+            try:
+                space = knob_space.Space(work, target, self.family, self.knobs)
+                space.require_any()
+            except ScheduleError as error:
+                # TVM has an error of that name, so ours would not keep its class.
+                raise TuningError(str(error)) from None
             self._task = Task(space, context.mod, context.rand_state)
         self._random.seed(self._task.seed)
 
@@ -85,7 +92,17 @@ def expand(schedule: Any, target: str | Target | Any) -> Any:
     chosen = traces.candidate_of(Schedule(module))
     space = knob_space.Space(traces.workload_of(module), backends.resolve(target), chosen.family)
     knobs = space.exact(chosen.family, chosen.knobs).knobs
-    return write_program(space.families[chosen.family], space.work, space.target, knobs).module
+    return compilable(write_program(space.families[chosen.family], space.work, space.target, knobs).module)
+
+
+def compilable(module: Any) -> Any:
+    """A program's module, if TVM can build it alone."""
+    if any(each.attrs.get("calling_conv") == _DEVICE_KERNEL for each in module.functions.values()):
+        raise TuningError(
+            "This program is GPU kernels with a launch plan, which TVM cannot compile as a function. "
+            "Call it through tilescout.build, or search a family that is made of schedule primitives, such as traced."
+        )
+    return module
 
 
 @derived_object
