@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,13 @@ def _forget_test_families():
 
 
 @pytest.fixture
+def no_bytecode(monkeypatch):
+    """Under a limit on the size of files, Python would leave truncated bytecode for every later process."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+
+@pytest.fixture
 def shared():
     folder = Path(__file__).resolve().parents[2] / "shared"
     if not folder.is_dir():
@@ -39,16 +47,40 @@ def shared():
     return folder
 
 
+def _checked(done, status):
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    done.json = json.loads(done.stdout) if "--json" in done.args and done.stdout else None
+    return done
+
+
 @pytest.fixture
-def cli(tmp_path):
-    """Run the command in a new process. The result has `json` if the command printed some."""
+def cli(tmp_path, capfd):
+    """Run the command in this process. The result has `json` if the command printed some."""
+    # The command hides packages from TVM, which other tests need whole.
+    import tvm  # noqa: F401
+
+    from tilescout.cli import main
+
+    def run(*arguments, status=0):
+        command = ["tilescout", *map(str, arguments)]
+        capfd.readouterr()
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(), pytest.raises(SystemExit) as ending:
+            patch.chdir(tmp_path)
+            patch.setattr(sys, "argv", command)
+            patch.setattr("tilescout.measure.imports._hidden", set())
+            main()
+        return _checked(subprocess.CompletedProcess(command, ending.value.code, *capfd.readouterr()), status)
+
+    return run
+
+
+@pytest.fixture
+def cli_process(tmp_path):
+    """The same in a new process, which takes seconds to start."""
 
     def run(*arguments, status=0):
         command = [sys.executable, "-m", "tilescout", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-        assert done.returncode == status, done.stderr
-        assert "Traceback" not in done.stderr
-        done.json = json.loads(done.stdout) if "--json" in arguments and done.stdout else None
-        return done
+        return _checked(subprocess.run(command, capture_output=True, text=True, cwd=tmp_path), status)
 
     return run

@@ -43,10 +43,10 @@ def test_equal_workloads_are_counted_once():
     assert sorted(counts.values()) == [1, 1, 1, 1, 3]
 
 
-def test_tuning_a_model_can_rule_winograd_out(cli, tmp_path):
+def test_tuning_a_model_can_rule_winograd_out(cli_process, tmp_path):
     proto = model("(float[1, 16, 8, 8] x) => (float[] y)", "y = Conv(x, w)", w=normal(16, 16, 3, 3))
     onnx.save(proto, tmp_path / "conv.onnx")
-    [result] = cli("tune", "conv.onnx", "--no-winograd", "--trials", 1, "--threads", 1, "--json").json
+    [result] = cli_process("tune", "conv.onnx", "--no-winograd", "--trials", 1, "--threads", 1, "--json").json
     assert ts.workload(result["workload"]).algo == "no_winograd"
 
 

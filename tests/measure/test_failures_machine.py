@@ -37,7 +37,7 @@ def test_a_temporary_folder_that_cannot_serve(tmp_path, options, cause):
     assert cause in tune_in_shell(MOUNT, f"{mount} && export TMPDIR={folder}")
 
 
-def test_a_limit_on_the_size_of_files():
+def test_a_limit_on_the_size_of_files(no_bytecode):
     assert "ulimit -f" in tune_in_shell(["sh", "-c"], "ulimit -f 8")
 
 

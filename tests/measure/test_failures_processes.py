@@ -99,7 +99,7 @@ def test_two_jobs_share_a_folder_and_a_workload():
     assert len({(record.workload, record.candidate) for record in records}) == len(records) == 20
 
 
-def test_a_full_disk_is_a_clear_error_and_the_log_still_opens():
+def test_a_full_disk_is_a_clear_error_and_the_log_still_opens(no_bytecode):
     before = ts.tune(WORK, trials=2, threads=1).records
     [path] = Store().paths()
     limits, size = resource.getrlimit(resource.RLIMIT_FSIZE), path.stat().st_size
