@@ -39,6 +39,7 @@ _HOMES = {
     "bench": "exploration.bench:bench",
     "explore": "exploration.explorer:explore",
     "compare": "exploration.compare:compare",
+    "baseline": "peers.own:baseline",
     "explain": "exploration.explain:explain",
     "records": "report.frames:records",
     "compile": "graph.compile:compile",
@@ -74,6 +75,7 @@ if TYPE_CHECKING:
     from tilescout.ops.constructors import rms_norm as rms_norm
     from tilescout.ops.constructors import softmax as softmax
     from tilescout.ops.function import as_workload as _workload
+    from tilescout.peers.own import baseline as baseline
     from tilescout.report.frames import records as records
     from tilescout.search.build import build as build
 

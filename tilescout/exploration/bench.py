@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from tilescout.measure import timing
 from tilescout.measure.runner import Runner
 from tilescout.ops.function import as_workload
 from tilescout.peers import failure, prepare_peers
+from tilescout.peers.own import Baseline
 from tilescout.search.build import Choice, choose
 
 OURS = "tilescout"
@@ -129,10 +130,15 @@ def require_rounds(rounds: int) -> None:
 
 
 def checked_peers(
-    stack: ExitStack, runner: Runner, names: Iterable[str] | None
+    stack: ExitStack, runner: Runner, names: Iterable[str] | None, own: Mapping[str, Baseline] | None = None
 ) -> tuple[dict[str, timing.Call], dict[str, str]]:
     """A call for each library that gives the right result, and the reason for each of the others."""
     calls, absent = prepare_peers(stack, runner.work, runner.target, runner.inputs, names)
+    for name, each in (own or {}).items():
+        try:
+            calls[name] = stack.enter_context(each.prepare(runner))
+        except Exception as error:
+            absent[name] = failure(error)
     for name, call in calls.items():
         try:
             if problem := runner.check_call(call, _PEER_ERROR_GROWTH).problem:

@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,7 +10,7 @@ from tilescout.backends import Target, backend_of
 from tilescout.deploy.kernel import Kernel
 from tilescout.errors import Error, TargetError, suggest
 from tilescout.exploration.attempt import Attempt
-from tilescout.exploration.bench import checked_peers, require_rounds, time_in_turns
+from tilescout.exploration.bench import OURS, checked_peers, require_rounds, time_in_turns
 from tilescout.exploration.comparison import Comparison, Contender, is_tie
 from tilescout.exploration.explain import loops_of
 from tilescout.exploration.explorer import Explorer, explore
@@ -19,9 +19,9 @@ from tilescout.logs.store import Folder
 from tilescout.measure import timing
 from tilescout.ops import Workload
 from tilescout.ops.function import is_definition
+from tilescout.peers.own import Baseline
 from tilescout.search.build import Choice, choose
 from tilescout.search.result import SearchResult
-from tilescout.search.space import Space
 
 
 def compare(
@@ -36,9 +36,10 @@ def compare(
     Parameters
     ----------
     *contenders
-        Attempts, results, records, kernels, functions over a Schedule, and families or libraries by name. A dict
-        gives them names of your own. The first argument is the workload, unless an attempt or a result is among
-        them. A workload alone compares every family with every library.
+        Attempts, results, records, kernels, functions over a Schedule, baselines, and families or libraries by name.
+        A dict gives them names of your own. The first argument is the workload, unless an attempt or a result is
+        among them. A workload alone compares every family with every library, and baselines alone are compared with
+        the kernel that `build` gives.
     target : str or Target
         The machine, such as "cpu", "cuda" or "npu:wormhole". `list_targets` names them.
     threads : int, optional
@@ -54,32 +55,45 @@ def compare(
     if not machine.runnable:
         raise TargetError(f"This machine can compile for {machine} but cannot run it, so it cannot compare on it.")
     known = backend_of(machine).peers
-    # Each contender's name, and its library if it is one.
-    order: dict[str, str | None] = {}
-    choices = {}
-    for label, contender in _labelled(given or [*Space(explorer.workload, explorer.target).families, *known]):
-        library = isinstance(contender, str) and contender in known
-        choice = None if library else _choice(explorer, contender)
-        base = label or (choice.candidate.family if choice else contender)
-        names = itertools.chain([base], (f"{base} ({number})" for number in itertools.count(2)))
-        name = next(each for each in names if each not in order)
-        order[name] = contender if library else None
-        if choice:
-            choices[name] = choice
+    contending = list(_labelled(given or [*explorer.families, *known]))
+    order: dict[str, Choice | Baseline | str] = {}
+    if all(isinstance(each, Baseline) for _, each in contending):
+        order[OURS] = choose(work, machine, explorer._store)
+    for label, contender in contending:
+        outside = isinstance(contender, Baseline) or (isinstance(contender, str) and contender in known)
+        entry = contender if outside else _choice(explorer, contender)
+        name = _unused(label or _name_of(entry), order)
+        order[name] = entry
+    choices = {name: each for name, each in order.items() if isinstance(each, Choice)}
+    libraries = {name: each for name, each in order.items() if isinstance(each, str)}
+    own = {name: each for name, each in order.items() if isinstance(each, Baseline)}
+    if own and machine.modelled:
+        raise TargetError(f"A baseline is timed on this machine, and the times of {machine} are modelled.")
 
     runner = backend_of(machine).runner_class()(work, machine)
     with ExitStack() as stack:
-        peers, absent = checked_peers(stack, runner, dict.fromkeys(filter(None, order.values())))
+        peers, absent = checked_peers(stack, runner, dict.fromkeys(libraries.values()))
+        baselines, refused = checked_peers(stack, runner, (), own)
+        absent |= refused
         if machine.modelled:
             samples = {name: list(runner.measure(each.artifact).samples) for name, each in choices.items()}
         else:
             calls = {name: runner.prepare_call(each.kernel()) for name, each in choices.items()}
-            calls |= {name: peers[library] for name, library in order.items() if library in peers}
-            samples = time_in_turns(runner, calls, rounds)
+            calls |= {name: peers[library] for name, library in libraries.items() if library in peers}
+            samples = time_in_turns(runner, calls | baselines, rounds)
     if not samples:
         raise Error("There is nothing to compare: " + "; ".join(f"{name}: {why}" for name, why in absent.items()))
     found = _contenders({name: samples[name] for name in order if name in samples}, choices, machine.modelled)
     return Comparison(work, machine.modelled, found, absent, {name: loops_of(each) for name, each in choices.items()})
+
+
+def _name_of(entry: Choice | Baseline | str) -> str:
+    return entry.candidate.family if isinstance(entry, Choice) else entry if isinstance(entry, str) else "baseline"
+
+
+def _unused(base: str, taken: Collection[str]) -> str:
+    names = itertools.chain([base], (f"{base} ({number})" for number in itertools.count(2)))
+    return next(each for each in names if each not in taken)
 
 
 def _contenders(samples: dict[str, list[float]], choices: dict[str, Choice], exact: bool) -> dict[str, Contender]:
@@ -133,7 +147,7 @@ def _choice(explorer: Explorer, contender: Any) -> Choice:
     source = getattr(contender, "record", getattr(contender, "best", contender))
     if not isinstance(source, Record | Kernel):
         raise Error(
-            f"A contender is an attempt, a result, a record, a kernel, a function or a name, not {contender!r:.60}."
+            f"A contender is an attempt, a result, a record, a kernel, a function, a baseline or a name, not {contender!r:.60}."
         )
     if source.workload not in (work.key, str(work)):
         raise Error(f"One contender is for {source.workload} and another for {work}. Compare one workload at a time.")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilescout import backends
 from tilescout.backends import Target, backend_of
@@ -15,12 +15,15 @@ from tilescout.exploration.attempt import Attempt
 from tilescout.family import Candidate
 from tilescout.logs.record import without_replaced
 from tilescout.logs.store import Folder, Store
-from tilescout.ops.function import as_workload
+from tilescout.ops.function import Function, as_workload
 from tilescout.report import explain_plots, units
 from tilescout.report.display import Block, Displayable, Listing, Paragraph, Picture, Table
 from tilescout.report.plots import Chart
 from tilescout.search.build import Choice, choose
 from tilescout.search.result import SearchResult
+
+if TYPE_CHECKING:
+    from tilescout.ops.recognise import Part
 
 # These have a place of their own in the display. Whatever else a kind of target reports is listed as figures.
 _PLACED = {
@@ -60,13 +63,19 @@ class Explanation(Displayable):
 
     def _blocks(self) -> Iterator[Block]:
         facts = self._facts
-        yield Paragraph(f"{facts['workload']} on {facts['target']['device']}")
+        yield Paragraph(f"{facts.get('signature', facts['workload'])} on {facts['target']['device']}")
         if verdict := facts["verdict"]:
             yield Paragraph(verdict["sentence"], strong=True)
             yield Paragraph(verdict.get("advice") or "")
         else:
             yield Paragraph("There is no verdict, since this machine cannot run the kernel.")
         yield Table((), [*self._summary(), *_figures(facts)])
+        if parts := facts.get("parts"):
+            listed = [
+                (number, ", ".join(each["stages"]), each["workload"] or f"not recognised: {each['reason']}")
+                for number, each in enumerate(parts, 1)
+            ]
+            yield Table(("part", "stages", "recognised as"), listed)
         if verdict and verdict.get("seconds"):
             costs = sorted(verdict["seconds"].items(), key=lambda pair: -pair[1])
             yield Table(("limit", "time if it were the only one"), [(name, units.duration(s)) for name, s in costs])
@@ -173,6 +182,8 @@ def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Expla
         "python": choice.program.trace and stock_trace.to_python(choice.program.trace, work),
         "scratch_bytes": choice.artifact.details.get("scratch_bytes"),
     }
+    if isinstance(work, Function):
+        facts |= {"signature": work.signature, "parts": list(map(_about, work.parts))}
     records = without_replaced(each for each in store.with_shipped(work.key) if each.measured_on(target))
     found = backend.explain(choice, records, profile)
     facts |= {name: value for name, value in found.items() if value is not None or name not in facts}
@@ -180,6 +191,12 @@ def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Expla
     facts["loops"] = facts.get("loops") or loops_of(choice)
     facts["tensorir"] = choice.program.module.script()
     return Explanation(facts)
+
+
+def _about(part: "Part") -> dict[str, Any]:
+    work = part.workload
+    found = {"form": work.form or work.op, "workload": str(work)} if work else {"form": None, "workload": None}
+    return {"stages": list(part.stages), **found, "reason": part.reason or None}
 
 
 def loops_of(choice: Choice) -> str:

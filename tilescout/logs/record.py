@@ -77,6 +77,12 @@ class Record:
         return Candidate(self.family, self.knobs)
 
     @property
+    def title(self) -> str:
+        """What reports call its workload. The key of a user's function says little, so that has its signature."""
+        signature = self.details.get("signature")
+        return signature if isinstance(signature, str) and self.workload.startswith("function:") else self.workload
+
+    @property
     def group(self) -> tuple[str, str, str]:
         """The same for records whose times can be compared."""
         return self.workload, json.dumps(self.target, sort_keys=True), self.tvm

@@ -148,6 +148,10 @@ class Runner(ABC):
         bound = kernel.bind(**{each.name: self.inputs[each.name] for each in self.work.inputs if each.constant})
         return functools.partial(bound, *(self._to_device(name) for name in bound.operands), out=out)
 
+    def copied_inputs(self) -> list[Any]:
+        """The sample inputs on the device, for code that may do anything to them."""
+        return [self._upload(self.inputs[each.name]) for each in self.work.inputs]
+
     def compare(self, actual: Any, expected: Any, error_growth: float = 1.0) -> Verdict:
         if isinstance(self.work, Function):
             return Verdict(expected.checked, *expected.judge(as_tuple(actual), error_growth, self._narrow_sums))
@@ -300,7 +304,7 @@ class Runner(ABC):
         return one_or_tuple(list(map(self._to_host, results, outputs)))
 
     def _to_host(self, result: Any, output: Operand) -> np.ndarray:
-        return as_numpy(result, output)
+        return as_numpy(np.asarray(result) if isinstance(result, np.generic) else result, output)
 
 
 def one_or_tuple(outputs: list[Any]) -> Any:

@@ -53,6 +53,13 @@ class Function(Workload):
         return self.name
 
     @property
+    def signature(self) -> str:
+        """As in `scale(x: float32[8x4]) -> float32[8x4]`."""
+        shaped = {each: f"{each.dtype}[{'x'.join(map(str, each.shape))}]" for each in self._operands}
+        inputs = ", ".join(f"{each.name}: {'constant ' * each.constant}{shaped[each]}" for each in self.inputs)
+        return f"{self.name}({inputs}) -> {', '.join(shaped[each] for each in self.outputs)}"
+
+    @property
     def inputs(self) -> tuple[Operand, ...]:
         return self._operands[: -self.output_count]
 

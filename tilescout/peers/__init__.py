@@ -15,6 +15,7 @@ from tilescout.backends import Target, backend_of
 from tilescout.errors import Error, suggest
 from tilescout.measure.timing import Call
 from tilescout.ops import Workload
+from tilescout.ops.function import Function
 
 
 class Unsupported(Exception):
@@ -36,6 +37,8 @@ def prepare_peers(
         if name not in known:
             raise Error(f"There is no peer {name} for {target}. {suggest(name, known)}")
         try:
+            if isinstance(work, Function):
+                raise Unsupported("it has no call for a definition of your own: compare with a baseline")
             if not all(map(importlib.util.find_spec, known[name].packages)):
                 raise Unsupported("not installed")
             prepare = pkgutil.resolve_name(known[name].prepare)

@@ -29,6 +29,14 @@ class History(Displayable):
     workload: str
     records: list[Record]
 
+    @property
+    def title(self) -> str:
+        return next((each.title for each in self.records if each.title != each.workload), self.workload)
+
+    @property
+    def flops(self) -> int | None:
+        return next(filter(None, map(flops_of, self.records)), None)
+
     def to_pandas(self) -> Any:
         return to_frame(self.records)
 
@@ -70,7 +78,7 @@ class History(Displayable):
 
     def _blocks(self, analyse: bool = True) -> Iterator[Block]:
         failed = len(self.records) - len(self._working())
-        yield Paragraph(f"{self.workload}: {len(self.records)} trials, {failed} failed")
+        yield Paragraph(f"{self.title}: {len(self.records)} trials, {failed} failed")
         if rows := self._families():
             yield Table(("family", "trials", f"best {self._time}", "speed", "knobs"), rows)
         if analyse and (effects := self.knob_effects()):
@@ -88,7 +96,7 @@ class History(Displayable):
         return [each for each in self.records if each.ok]
 
     def _families(self) -> list[tuple[object, ...]]:
-        counts, flops = collections.Counter(each.family for each in self.records), flops_of(self.workload)
+        counts, flops = collections.Counter(each.family for each in self.records), self.flops
         best: dict[str, Record] = {}
         for record in ranked(self.records):
             best.setdefault(record.family, record)

@@ -19,7 +19,6 @@ from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Store
 from tilescout.report import units
 from tilescout.report.display import Paragraph, Picture, Table, as_html, escape
-from tilescout.report.frames import flops_of
 from tilescout.report.history import FAILURE_HEADINGS, History, failures
 from tilescout.version import VERSION
 
@@ -50,7 +49,7 @@ class PageEntry:
         return dict(sorted(((n, t.ratio) for n, t in timings.items() if n != "tilescout"), key=lambda pair: pair[1]))
 
     def to_json(self) -> dict[str, Any]:
-        records, best, flops = self.history.records, self.best, flops_of(self.history.workload)
+        records, best, flops = self.history.records, self.best, self.history.flops
         return {
             "workload": self.history.workload,
             "target": self.target,
@@ -145,7 +144,7 @@ def write(path: Path, text: str) -> None:
 def _row(number: int, entry: PageEntry, widest: float) -> str:
     facts = entry.to_json()
     time_taken = units.duration(facts["seconds"]) + (" (modelled)" if facts["modelled"] else "")
-    name = escape(facts["workload"]).replace(",", ",<wbr>")
+    name = escape(entry.history.title).replace(",", ",<wbr>")
     cells = [
         f'<td class="name"><a href="#search-{number}">{name}</a></td>',
         f"<td>{escape(_target(entry.target))}</td>",

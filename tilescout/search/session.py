@@ -156,10 +156,11 @@ class Session:
         work, target, findings = self.space.work, self.space.target, dict(trial.findings or {})
         if findings["outcome"] != "ok":
             findings["revision"] = self._validator.revision(trial.family, findings["outcome"])
-        elif isinstance(work, Function) and (old or self._takes_lead(findings)):
+        if isinstance(work, Function):
+            findings["details"] = findings.get("details", {}) | {"signature": work.signature, "flops": work.flops}
+        if isinstance(work, Function) and findings["outcome"] == "ok" and (old or self._takes_lead(findings)):
             # `logs export` needs the function, and has only the log. The best record outlives any pruning.
-            packed = base64.b64encode(zlib.compress(work.source.encode())).decode()
-            findings["details"] = findings["details"] | {"function": packed}
+            findings["details"]["function"] = base64.b64encode(zlib.compress(work.source.encode())).decode()
         if old:
             findings["details"] = findings.get("details", {}) | {"replaces": old.program or ""}
         return Record(

@@ -192,7 +192,8 @@ def _function(record: Record) -> Workload | None:
         return None
     try:
         source = zlib.decompressobj().decompress(base64.b64decode(record.details["function"]), 64 << 20)
-        return as_workload(tvm.ir.load_json(source.decode()))
+        constants = record.workload.partition(",constants=")[2]
+        return as_workload(tvm.ir.load_json(source.decode()), constants=constants.split("+") if constants else ())
     except Exception as error:  # TVM's errors share no narrower base
         warnings.warn(
             f"The log's copy of {record.workload} cannot be read: {describe(error)}", LogWarning, stacklevel=2
