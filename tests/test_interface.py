@@ -35,6 +35,9 @@ heads = ts.attention(batch=1, heads=4, q_len=1, kv_len=8, dim=8, kv_heads=None, 
 assert_type((work.m, work.bias, work.dtype), tuple[int, bool, str])
 assert_type((image.kernel, heads.kv_heads), tuple[tuple[int, int], int])
 assert_type(ts.workload("matmul:m=1,n=1,k=1").flops, int)
+assert_type(ts.workload([], name="own", constants=["w"]).flops, int)
+ts.compare(work, {"own": ts.baseline(np.matmul, convert=np.asarray)})
+ts.baseline("numpy")  # arg-type
 assert_type(ts.target("cpu").threads, int)
 assert_type(ts.tune(work, trials=4).best.family, str)
 assert_type(ts.build(work).bind(b=np.ones(3)), Kernel)

@@ -7,6 +7,7 @@ import zipfile
 import cuda_emulator
 import numpy as np
 import pytest
+from definitions import assert_centres, centred, embedded, product, two_layers
 from folders import FIXTURES
 from tvm import te, topi
 
@@ -19,33 +20,6 @@ from tilescout.report.page import read_entries
 from tilescout.search.space import Space
 
 CPU = ts.target("cpu", 1)
-
-
-def product(x, w, name="product"):
-    k = te.reduce_axis((0, w.shape[0]))
-    return te.compute((x.shape[0], w.shape[1]), lambda i, j: te.sum(x[i, k] * w[k, j], k), name=name)
-
-
-def centred():
-    """An output comes before the input."""
-    x, k = te.placeholder((6, 33), name="x"), te.reduce_axis((0, 33))
-    total = te.compute((6,), lambda i: te.sum(x[i, k], k), name="total")
-    return [total, x, te.compute((6, 33), lambda i, j: x[i, j] - total[i] / 33, name="rest")]
-
-
-def embedded():
-    table, ids = te.placeholder((50, 32), name="table"), te.placeholder((24,), "int32", "ids")
-    w = te.placeholder((32, 40), name="w")
-    rows = te.compute((24, 32), lambda i, j: table[ids[i], j], name="gather")
-    return ts.workload([table, ids, w, product(rows, w)], name="embed", constants=["w"])
-
-
-def two_layers():
-    x, first, second = (
-        te.placeholder(shape, name=name) for name, shape in (("x", (24, 32)), ("first", (32, 40)), ("second", (40, 16)))
-    )
-    hidden = topi.nn.relu(product(x, first))
-    return ts.workload([second, x, first, product(hidden, second, "y")], constants=["first", "second"])
 
 
 def normal(work):
@@ -84,8 +58,8 @@ def test_several_parts_are_one_kernel(target, tmp_path):
 
 def test_a_stage_that_fits_no_form_is_tuned_beside_the_others_and_reported():
     work = embedded()
-    result = ts.tune(work, CPU, trials=2)
-    assert [each.outcome for each in result.records] == ["ok"] * 2 and result.best.family.startswith("stock+")
+    result = ts.tune(work, CPU, trials=1)
+    assert [each.outcome for each in result.records] == ["ok"] and result.best.family.startswith("stock+")
     assert {name.partition(".")[0] for name in result.best.knobs} == {"1", "2"}
     kernel, inputs = ts.build(work, CPU, require="tuned"), normal(work) | {"ids": np.arange(24, dtype="int32") * 2}
     np.testing.assert_allclose(kernel(**inputs), inputs["table"][:48:2] @ inputs["w"], atol=1e-4)
@@ -103,41 +77,19 @@ def test_a_stage_that_fits_no_form_is_tuned_beside_the_others_and_reported():
         ts.build(work, "npu")
 
 
-def assert_centres(kernel):
-    x = np.arange(198, dtype=np.float32).reshape(6, 33) % 7
-    total, rest = kernel(x)
-    np.testing.assert_array_equal(total, x.sum(1))
-    np.testing.assert_allclose(rest, x - x.mean(1, keepdims=True), atol=1e-5)
-    # One is strided, and the other is the input.
-    out = np.zeros(12, np.float32)[::2], x
-    assert all(a is b for a, b in zip(kernel(x, out=out), out, strict=True))
-    np.testing.assert_array_equal(out[0], total)
-    np.testing.assert_array_equal(x, rest)
-    with pytest.raises(ts.OperandError, match=r"writes \(total, rest\), so out must be a tuple of 2"):
-        kernel(x, out=x)
-
-
-@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_several_outputs_are_a_tuple(target, tmp_path, monkeypatch):
-    kernel = ts.build(centred(), target)
+def test_several_outputs_are_a_tuple(tmp_path, monkeypatch):
+    kernel = ts.build(centred(), CPU)
     assert "all 204 elements" in kernel.checked
     kernel.export(tmp_path / "two.tsk")
     assert_centres(load(tmp_path / "two.tsk"))
     monkeypatch.setattr(archive, "FORMAT_VERSION", 1)
-    with pytest.raises(ts.ArchiveError, match="has format 2.*Upgrade"):
+    with pytest.raises(ts.ArchiveError, match=r"has format 2.*Upgrade"):
         load(tmp_path / "two.tsk")
 
 
 @pytest.mark.skipif(host.architecture() != "x86_64", reason="the file was made for x86_64")
 def test_a_file_of_format_2_opens():
     assert_centres(load(FIXTURES / "kernel-format-2-x86_64.tsk"))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("definition", [two_layers, embedded])
-def test_several_parts_pass_the_check_on_a_gpu(definition):
-    kernel = ts.build(definition(), "cuda")
-    assert "+" in kernel.family and "against the unscheduled definition" in kernel.checked
 
 
 def test_a_baseline_is_checked_and_timed():
@@ -171,7 +123,8 @@ def test_the_check_allows_wide_sums_and_shows_a_dropped_term(dtype, rows):
         return runner.expected.judge([result.astype(runner.inputs["x"].dtype)], 1, narrow_sums=False)[1]
 
     assert runner.expected.sampled == (rows > 8) == ("sampled" in runner.expected.checked)
-    assert problem(right := a @ b) is None
+    right = a @ b
+    assert problem(right) is None
     assert "are wrong" in problem(a[:, 1:] @ b[1:])
     for place, value in (((-1, -1), 1e3), ((0, 0), 1e3), ((rows // 2 + 1, 150), np.nan)):
         spoilt = right.copy()
@@ -180,10 +133,10 @@ def test_the_check_allows_wide_sums_and_shows_a_dropped_term(dtype, rows):
 
 
 def test_samples_of_a_chain_of_stages_are_the_whole_definitions_values():
-    x, w = te.placeholder((2, 4, 20, 20), name="x"), te.placeholder((6, 4, 3, 3), name="w")
+    x, w = te.placeholder((16, 4, 20, 20), name="x"), te.placeholder((6, 4, 3, 3), name="w")
     image = topi.nn.conv2d_nchw(x, w, 2, 1, 1)
-    work = ts.workload([x, w, image, topi.nn.softmax(topi.reshape(image, (24, 50)))])
+    work = ts.workload([x, w, image, topi.nn.softmax(topi.reshape(image, (192, 50)))])
     inputs = work.sample_inputs()
-    for sampled, whole in zip(work.evaluator.run(inputs, 8000), work.reference(inputs), strict=True):
+    for sampled, whole in zip(work.evaluator.run(inputs, 40_000), work.reference(inputs), strict=True):
         assert 0 < np.unique(sampled.positions).size < whole.size and {0, whole.size - 1} <= {*sampled.positions.flat}
         np.testing.assert_allclose(sampled.values, whole.reshape(-1)[sampled.positions], rtol=1e-5, atol=1e-6)

@@ -146,9 +146,8 @@ def _choice(explorer: Explorer, contender: Any) -> Choice:
         contender = explorer.attempt(contender)
     source = getattr(contender, "record", getattr(contender, "best", contender))
     if not isinstance(source, Record | Kernel):
-        raise Error(
-            f"A contender is an attempt, a result, a record, a kernel, a function, a baseline or a name, not {contender!r:.60}."
-        )
+        kinds = "an attempt, a result, a record, a kernel, a function, a baseline or a name"
+        raise Error(f"A contender is {kinds}, not {contender!r:.60}.")
     if source.workload not in (work.key, str(work)):
         raise Error(f"One contender is for {source.workload} and another for {work}. Compare one workload at a time.")
     if isinstance(source, Record):

@@ -7,6 +7,7 @@ import sys
 import time
 
 import cuda_cases
+import definitions
 import numpy as np
 import pytest
 
@@ -288,3 +289,20 @@ def test_only_a_visible_keys_nan_reaches_the_result(hiding):
         kernel = ts.build(work, TARGET, family=family)
         assert "guard bytes and inputs intact" in kernel.checked
         np.testing.assert_allclose(kernel(**inputs), expected, atol=2e-3, err_msg=family)
+
+
+@pytest.mark.parametrize("definition", [definitions.two_layers, definitions.embedded])
+def test_a_definition_of_several_parts_passes_the_check(definition):
+    kernel = ts.build(definition(), "cuda")
+    assert "+" in kernel.family and "against the unscheduled definition" in kernel.checked
+
+
+def test_a_definition_with_several_outputs_is_exported(tmp_path):
+    ts.build(definitions.centred(), "cuda").export(tmp_path / "two.tsk")
+    definitions.assert_centres(load(tmp_path / "two.tsk"))
+
+
+def test_a_definition_is_compared_with_a_baseline(torch):
+    baseline = ts.baseline(lambda x: (x.sum(1), x - x.mean(1, keepdim=True)))
+    found = ts.compare(definitions.centred(), {"torch": baseline}, target="cuda", rounds=1)
+    assert list(found.contenders) == ["tilescout", "torch"], found.absent
