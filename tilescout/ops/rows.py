@@ -16,7 +16,7 @@ import numpy as np
 
 from tilescout.ir.dtypes import is_float, numpy_type, working_type
 from tilescout.ir.expression import Expression, Load, Position, evaluate
-from tilescout.ir.operand import Operand
+from tilescout.ir.operand import Operand, strided_view
 from tilescout.ir.reducers import REDUCERS
 from tilescout.ops.fields import workload_class
 from tilescout.ops.workload import Workload, rounding_tolerance
@@ -195,13 +195,10 @@ class RowStatement:
 
     def _view(self, read: StridedRead, array: np.ndarray) -> np.ndarray:
         """An axis that it is broadcast along has one element."""
-        flat = np.ascontiguousarray(array).reshape(-1)
         shape = [size if stride else min(size, 1) for size, stride in zip(self.shape, read.strides, strict=True)]
         if read.clamped:
-            return flat.take(read.offset_of(np.indices(shape, sparse=True)), mode="clip")
-        # `as_strided` does not know all of ml_dtypes' types.
-        bits, strides = flat[read.offset :].view(f"u{flat.itemsize}"), [each * flat.itemsize for each in read.strides]
-        return np.lib.stride_tricks.as_strided(bits, shape, strides, writeable=False).view(flat.dtype)
+            return array.take(read.offset_of(np.indices(shape, sparse=True)), mode="clip")
+        return strided_view(array, shape, read.strides, read.offset)
 
 
 @workload_class
