@@ -68,7 +68,7 @@ def cli(tmp_path, capfd):
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(), pytest.raises(SystemExit) as ending:
             patch.chdir(tmp_path)
             patch.setattr(sys, "argv", command)
-            patch.setattr("tilescout.measure.imports._hidden", set())
+            patch.setattr("tilescout.measure.imports._hidden", {})
             main()
         return _checked(subprocess.CompletedProcess(command, ending.value.code, *capfd.readouterr()), status)
 

@@ -4,7 +4,8 @@ import inspect
 import sys
 from typing import Any
 
-_hidden: set[str] = set()
+# For each hidden package, the packages that cannot import it.
+_hidden: dict[str, tuple[str, ...]] = {}
 
 
 class _HiddenFromTvm:
@@ -15,13 +16,13 @@ class _HiddenFromTvm:
         frame = inspect.currentframe() if name in _hidden else None
         while frame and frame.f_globals.get("__name__", "").startswith((__name__, "importlib", "_frozen_importlib")):
             frame = frame.f_back
-        if frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("tvm", "tvm_ffi"):
+        if frame and frame.f_globals.get("__name__", "").partition(".")[0] in _hidden[name]:
             raise ModuleNotFoundError(f"tilescout keeps {name} from TVM", name=name)
 
 
-def hide_from_tvm(name: str) -> None:
+def hide_from_tvm(name: str, importers: tuple[str, ...] = ("tvm", "tvm_ffi")) -> None:
     """Make TVM's own import of this package fail. Other code can still import it."""
-    _hidden.add(name)
+    _hidden[name] = importers
     if _HiddenFromTvm not in sys.meta_path:
         sys.meta_path.insert(0, _HiddenFromTvm)
 
