@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import tilescout as ts
-from tilescout.cli.explain import _knobs
+from tilescout.cli.options import parse_knobs
 
 WORK = "matmul:m=24,n=64,k=40"
 LIMITS = ("compute", "bandwidth", "dispatch", "layout", "synchronisation", "idle cores")
@@ -91,7 +91,12 @@ def test_mistakes_are_named(options, message):
 
 
 def test_knobs_are_read_as_tune_prints_them():
-    assert _knobs(["rows=3 order=rows", "unroll=2,pack_a=0"]) == {"rows": 3, "order": "rows", "unroll": 2, "pack_a": 0}
+    assert parse_knobs(["rows=3 order=rows", "unroll=2,pack_a=0"]) == {
+        "rows": 3,
+        "order": "rows",
+        "unroll": 2,
+        "pack_a": 0,
+    }
     for text in ("rows", "rows=", "rows=1,rows=2"):
         with pytest.raises(ts.ScheduleError):
-            _knobs([text])
+            parse_knobs([text])
