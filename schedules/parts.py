@@ -101,7 +101,7 @@ def _steps(member: Member, module: Any, forms: Mapping[str, Operand], prefix: st
     """The steps that lay the part's operands out, and then its main one."""
     work = member.work
     memories = dict(zip((each.name for each in (*work.inputs, *work.outputs)), member.memories, strict=True))
-    reads = {}
+    reads: dict[str, Operand] = {}
     for name in (each.name for each in work.inputs):
         if form := forms.get(name):
             laid_out = {f"{name}_prepared": dataclasses.replace(form, name=f"{prefix}{name} laid out")}

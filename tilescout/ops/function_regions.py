@@ -189,17 +189,18 @@ def _loops(stage: Stage, sides: list[tuple[Any, Any]], boxes: Mapping[Any, Any])
         load = tvm.ir.TensorLoad, lambda node: tirx.BufferLoad(*located(node.source, node.indices))
         return tvm_ffi.structural_map(statement, [load, (tirx.BufferStore, store)])
 
-    def loop(variable: Any, start: Any, length: Any, body: Any) -> Any:
+    def loop(variable: Any, side: Sequence[Any], body: Any) -> Any:
+        start, length = side
         step = tirx.Var("step", "int64")
         bound = tirx.Bind(variable, tirx.Cast(str(variable.ty.dtype), start + step))
         return tirx.For(step, tirx.const(0, "int64"), length, tirx.ForKind.SERIAL, sequence([bound, body]))
 
     body = moved(stage.block.body)
     for axis in reversed(stage.reduced):
-        body = loop(axis.var, *(tirx.const(int(each), "int64") for each in (axis.dom.min, axis.dom.extent)), body)
+        body = loop(axis.var, [tirx.const(int(each), "int64") for each in (axis.dom.min, axis.dom.extent)], body)
     body = body if stage.block.init is None else tirx.SeqStmt([moved(stage.block.init), body])
     for variable, side in reversed(list(zip(stage.spatial, sides, strict=True))):
-        body = body if variable is None else loop(variable, *side, body)
+        body = body if variable is None else loop(variable, side, body)
     return body
 
 

@@ -40,6 +40,7 @@ def compile_program(program: Program, work: Workload, target: Npu) -> NpuArtifac
     from tilescout.schedules.npu.family import NpuProgram
     from tilescout.schedules.parts import LinkedProgram
 
+    origin = None
     if isinstance(program, LinkedProgram):
         parts = tuple((part, compile_program(own, part, target)) for part, own in program.parts)
         figures = in_sequence([artifact.details for _, artifact in parts], target)
@@ -49,8 +50,8 @@ def compile_program(program: Program, work: Workload, target: Npu) -> NpuArtifac
     else:
         parts, figures, code = (), time_program(program.module, work, target), program.module
         prepared = tuple(laid_out(program.module, work.inputs).values())
-        ours = isinstance(program, NpuProgram)
-        origin = (program.family.name, cloudpickle.dumps((program.family, program.knobs))) if ours else None
+    if isinstance(program, NpuProgram):
+        origin = program.family.name, cloudpickle.dumps((program.family, program.knobs))
     host, details = resolve("", 1).instructions, program.details | figures
     artifact = NpuArtifact(
         b"", work.inputs, work.output, prepared, "cpu", host.architecture, host.features, 1, details, work.outputs[1:]
