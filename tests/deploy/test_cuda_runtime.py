@@ -1,5 +1,6 @@
 """Streams, lifetimes, limits and the GPU's lock, on a stand-in for the driver."""
 
+import dataclasses
 import errno
 import fcntl
 import gc
@@ -16,6 +17,7 @@ from fake_driver import SIZE, Driver, Tensor, adding_kernel
 import tilescout as ts
 from tilescout.backends.cuda import lock
 from tilescout.deploy.cuda.launch_plan import IMAGE_SEPARATOR
+from tilescout.deploy.kernel import Kernel
 
 STREAM = 7
 
@@ -182,3 +184,14 @@ def test_a_file_system_without_locks_gives_a_warning(common, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", refuse)
     with pytest.warns(UserWarning, match="No locks available"), lock.exclusive():
         pass
+
+
+def test_each_of_several_outputs_reaches_its_own_destination(driver):
+    # As far as the call knows, `b` is an output. The stand-in adds what it held.
+    adding = adding_kernel()._artifact
+    a, b = adding.inputs
+    kernel = Kernel.create(dataclasses.replace(adding, inputs=(a,), output=b, more_outputs=(adding.output,)), {})
+    first, second = kernel(np.ones(SIZE, "f"))
+    assert (first == 0).all() and (second == 1).all()
+    direct, strided = Tensor(2), np.zeros(2 * SIZE, "f")[::2]
+    assert kernel(np.ones(SIZE, "f"), out=(direct, strided))[1] is strided and (strided == 3).all()

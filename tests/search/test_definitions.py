@@ -31,7 +31,7 @@ def test_one_part_has_its_families_and_the_functions_own_parameters(monkeypatch)
     x = te.placeholder((2, 3, 40), name="scores")
     work = ts.workload([x, topi.nn.softmax(x)], name="weights")
     kernel, values = ts.build(work, CPU), normal(work)["scores"]
-    assert (kernel.family, kernel.operands) == ("rows", ("scores",))
+    assert (kernel.family, kernel.operands) == ("rows", ("scores",)) and "large values" in kernel.checked
     assert kernel.knobs.keys() == Space(ts.softmax(rows=6, columns=40), CPU).ranges["rows"].keys()
     np.testing.assert_allclose(kernel(values), np.exp(values) / np.exp(values).sum(-1, keepdims=True), rtol=1e-5)
     assert ts.build(work, CPU, family="stock").family == "stock"

@@ -215,33 +215,26 @@ class Kernel:
         return out
 
     def _run_several(self, values: tuple[Any, ...], outs: Sequence[Any]) -> tuple[Any, ...]:
-        main, arguments = self._function("main"), self._arguments.copy()
-        given = {
-            operand: arrays.as_numpy(value, operand)
-            for (_, operand, _), value in zip(self._unbound, values, strict=True)
-        }
-        arrays.require_bounds({each: given[each] for each in self._bounded})
-        for position, operand, _ in self._unbound:
-            array = self._laid_out(given[operand], operand) if operand.name in self._prepared else given[operand]
+        main, arguments, taken = self._main or self._function("main"), self._arguments.copy(), []
+        for (position, operand, dtype), array in zip(self._unbound, values, strict=True):
+            if operand.name in self._prepared:
+                array = self._laid_out(array, operand)
+            elif type(array) is not np.ndarray or array.shape != operand.shape or array.dtype is not dtype:
+                array = arrays.as_numpy(array, operand)
             arguments[position] = arrays.as_argument(array)
-        outputs = self._artifact.outputs
-        destinations = [
-            None if out is None else self._destination(out, each) for out, each in zip(outs, outputs, strict=True)
-        ]
-        results, taken = [], list(given.values())
-        for destination, output in zip(destinations, outputs, strict=True):
-            direct = destination is not None and destination.flags.carray and destination.dtype.isnative
-            direct = direct and not any(np.may_share_memory(destination, each) for each in taken)
-            results.append(
-                destination if destination is not None and direct else np.empty(output.shape, numpy_type(output.dtype))
-            )
-            taken.append(results[-1])
+            taken.append(array)
+        results, copies = [], []
+        for out, output in zip(outs, self._artifact.outputs, strict=True):
+            result = None if out is None else self._destination(out, output)
+            if result is None or not _is_direct(result, (*taken, *results)):
+                destination, result = result, np.empty(output.shape, numpy_type(output.dtype))
+                copies += [] if destination is None else [(destination, result)]
+            results.append(result)
         if self._artifact.threads > 1:
             runtime.use_threads(self.threads)
         main(*arguments, *map(arrays.as_argument, results))
-        for destination, result in zip(destinations, results, strict=True):
-            if destination is not None and destination is not result:
-                destination[...] = result
+        for destination, result in copies:
+            destination[...] = result
         return tuple(result if out is None else out for out, result in zip(outs, results, strict=True))
 
     def _each_out(self, out: Any) -> Sequence[Any]:
@@ -258,3 +251,9 @@ class Kernel:
         if not out.flags.writeable:
             raise OperandError(f"Operand {output.name} is read-only. Pass a writeable array, or leave it out.")
         return out
+
+
+def _is_direct(destination: np.ndarray, others: Sequence[np.ndarray]) -> bool:
+    """Compiled code assumes a dense output that overlaps no other operand."""
+    dense = destination.flags.carray and destination.dtype.isnative
+    return dense and not any(np.may_share_memory(destination, each) for each in others)

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilescout.errors import WorkloadError
-from tilescout.ir.dtypes import BYTES, NARROW_FLOATS, TYPES
+from tilescout.ir.dtypes import BYTES, NARROW_FLOATS, TYPES, is_float
 from tilescout.ir.elementwise import operation
 from tilescout.ops.attention import FILL, Attention
 from tilescout.ops.contraction import NARROW_WEIGHTS, Contraction
 from tilescout.ops.corner import corner_of, is_small
 from tilescout.ops.function import Function
 from tilescout.ops.normalisations import Normalisation
+from tilescout.ops.rows import RowWorkload
 from tilescout.ops.workload import Workload
 
 if TYPE_CHECKING:
@@ -102,6 +103,10 @@ def _recipes(work: Workload, samples: Arrays, generator: np.random.Generator) ->
     elif isinstance(work, Normalisation) and work.output.size:
         for name, x, growth in work.hard_inputs(samples["x"].astype(np.float32)):
             yield name, {"x": x.astype(samples["x"].dtype)}, functools.partial(work.tolerance, growth=growth)
+    elif isinstance(work, RowWorkload) and any(each.kind.startswith("max") for each in work.statement.reductions):
+        # As for a softmax, whose exponentials overflow unless the row's maximum is subtracted.
+        for name in (each.name for each in work.inputs[:1] if is_float(each.dtype)):
+            yield "large values", {name: _times(samples[name], 256)}, functools.partial(work.tolerance, growth=16)
     elif isinstance(work, Contraction) and work.flops:
         yield from (_integer_sums if work.quantised else _float_sums)(work, samples, generator)
 
