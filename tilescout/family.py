@@ -45,6 +45,8 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
         What logs and `family=` call it.
     op : str
         The operator that it schedules, such as "matmul", or a form that several share: "rows".
+    other_ops : tuple of str
+        Further operators that it takes: "einsum" and "conv" are what is recognised in a user's definition.
     target : str
         The kind of target: "cpu", "cuda" or "npu".
     algo : str, optional
@@ -66,6 +68,7 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
 
     name: ClassVar[str]
     op: ClassVar[str]
+    other_ops: ClassVar[tuple[str, ...]] = ()
     target: ClassVar[str]
     algo: ClassVar[str | None] = None
     error_growth: ClassVar[float] = 1.0
@@ -121,7 +124,7 @@ def families(work: Workload, target: Target) -> dict[str, Family[Any, Any]]:
     return {
         name: family
         for (kind, op, name), family in _registry.items()
-        if kind == target.kind and op in (work.op, work.form)
+        if kind == target.kind and (op in (work.op, work.form) or work.op in family.other_ops)
     }
 
 

@@ -53,10 +53,11 @@ def multiply(
 ) -> Expression:
     """`a` may be four words that hold 16 columns of accumulators as `a_type`. If `add` is 0, it overwrites."""
     shared = isinstance(a, Descriptor)
+    order = f"{int(a.transposed)}, " if isinstance(a, Descriptor) else ""
     text = f"""{{ .reg .pred adding; .reg .b64 a, b; setp.ne.b32 adding, $add, 0;
         {f"mov.b64 a, {{$left, {_LAYOUT}}};" * shared} mov.b64 b, {{$right, {_LAYOUT}}};
         wgmma.mma_async.sync.aligned.m{ROWS}n{2 * len(accumulators)}k{DEPTH}.f32.{TYPES[a_type].ptx}.{TYPES[b_type].ptx}
-        $sums, {"a" if shared else "$left"}, b, adding, 1, 1, {"0, " * shared}{int(b.transposed)}; }}"""
+        $sums, {"a" if shared else "$left"}, b, adding, 1, 1, {order}{int(b.transposed)}; }}"""
     first = a.word if isinstance(a, Descriptor) else a
     # Accumulators that are certain to be overwritten need not be kept alive until here.
     use = Written if isinstance(add, int) and not add else Updated

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tilescout.intrinsics.cpu.vector import narrow, prefetch, transpose, widen
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.vectors import Expression, splat
+from tilescout.ops.matrix_layout import MatrixLayout, distance
 from tilescout.schedules.cpu.writer import Array, Writer
 
 # The 32-bit values in a cache line.
@@ -18,6 +19,13 @@ class Matrix:
     start: Index
     row_stride: Index
     column_stride: Index = 1
+
+    @classmethod
+    def of(cls, array: Array, layout: MatrixLayout, batch: Index) -> "Matrix":
+        """Rows or columns that are several axes are right only within the last of them."""
+        return cls(
+            array, layout.start + distance(layout.batch, batch), layout.rows[-1].stride, layout.columns[-1].stride
+        )
 
     def offset(self, row: Index, column: Index) -> Index:
         return self.start + row * self.row_stride + column * self.column_stride
@@ -45,6 +53,11 @@ class Matrix:
 
     def store(self, row: Index, column: Index, value: Expression) -> None:
         self.array.store(self.offset(row, column), value)
+
+
+def is_vectorisable(layout: MatrixLayout) -> bool:
+    """Whether it is a `Matrix` whose rows or columns are dense."""
+    return layout.is_strided and (layout.is_row_major or layout.transposed.is_row_major)
 
 
 def copy_rows(writer: Writer, source: Matrix, target: Matrix, rows: Index, columns: Index, lanes: int) -> None:
@@ -85,6 +98,17 @@ def pack_panel(writer: Writer, source: Matrix, panel: Matrix, rows: Index, colum
     for row in writer.loop("row", rows):
         for start in range(0, columns, lanes):
             store_floats(writer, panel, row, start, source.floats(row, start, lanes, columns - start))
+
+
+def pack_columns(writer: Writer, source: Matrix, strip: Matrix, rows: int, columns: Index, lanes: int) -> None:
+    """Copy a few rows between matrices whose columns are dense, as float32."""
+    for column in writer.loop("column", columns):
+        done = 0
+        # In pieces that are powers of two, which need no masks.
+        while done < rows:
+            count = min(lanes, 1 << (rows - done).bit_length() - 1)
+            strip.store(done, column, source.floats(done, column, count))
+            done += count
 
 
 def pack_transposed(

@@ -24,7 +24,7 @@ class ContractionFamily(NpuFamily[ContractionT], Generic[ContractionT]):
         return Stages(work)
 
     def shapes(self, work: ContractionT, target: Npu) -> list[GemmShape]:
-        return [self.view(work, target).shape]
+        return [self.view(work, target).shape] * work.products
 
     def knobs(self, work: ContractionT, target: Npu) -> Ranges:
         return super().knobs(work, target) | {
@@ -42,19 +42,22 @@ class ContractionFamily(NpuFamily[ContractionT], Generic[ContractionT]):
         return dict(entry for knob, entry in sizes.items() if knobs[knob] == "l1")
 
     def write(self, work: ContractionT, target: Npu, knobs: Knobs) -> Any:
-        [plan] = self.plans(work, target, knobs)
+        plan = self.plans(work, target, knobs)[0]
         return self.write_plan(work, plan, list(self.resident(work, target, knobs)), knobs["epilogue"] == "fused")
 
     def write_plan(
         self, work: ContractionT, plan: NpuBlocking, resident: list[str], fused: bool = True, bfp_out: bool = False
     ) -> Any:
         stages, types = self.stages(work, plan.target), npu.instruction_for(work, plan.target).types
-        stages.as_gemm(work.op, self.view(work, plan.target), plan.padded, types, work.zero_point)
+        # A gate's products are two GEMMs, and the epilogue follows the second.
+        for name in work.sum_stages:
+            stages.as_gemm(name, self.view(work, plan.target), plan.padded, types, work.zero_point)
         if fused and "epilogue" in stages:
-            stages.fuse_consumer(f"{work.op}_out", "epilogue")
+            stages.fuse_consumer(f"{work.sum_stages[-1]}_out", "epilogue")
         schedule = stages.schedule(**{npu.RESIDENT: resident})
-        tiled = tile(schedule, work.op, plan, work)
-        map_to_cores(schedule, tiled.outer[:3])
+        for name in work.sum_stages:
+            tiled = tile(schedule, name, plan, work)
+            map_to_cores(schedule, tiled.outer[:3])
         if bfp_out and plan.unit.dtype in BLOCK_FLOATS:
             schedule.annotate(tiled.store, npu.FORMAT, plan.unit.dtype)
         return schedule

@@ -23,16 +23,16 @@ class ConvolutionFamily(ContractionFamily[ConvolutionT], Generic[ConvolutionT]):
     """The unit's rows are output pixels, and its k runs over blocks of channels, taps, and a block's channels."""
 
     def view(self, work: ConvolutionT, target: Npu) -> GemmView:
-        lanes, (rows, columns) = _lanes(work, target), work.kernel
+        lanes, kernel = _lanes(work, target), [axis.kernel for axis in work.window]
 
         def channel(k: Any) -> Any:
-            return k // (lanes * rows * columns) * lanes + k % lanes
+            return k // (lanes * work.taps) * lanes + k % lanes
 
         def indices(group: Any, pixel: Any, out_channel: Any, k: Any) -> tuple[Any, ...]:
-            tap = k // lanes // columns % rows, k // lanes % columns
+            tap = _unflatten(k // lanes, kernel)[1:]
             return *_output_indices(work, group, pixel, out_channel), channel(k), *tap
 
-        shape = _shape(work, ceil_div(work.group_ic, lanes) * lanes * rows * columns)
+        shape = _shape(work, ceil_div(work.group_ic, lanes) * lanes * work.taps)
         return GemmView(shape, indices, (lambda k: channel(k) < work.group_ic) if work.group_ic % lanes else None)
 
     def sample(self, work: ConvolutionT, target: Npu, knobs: Knobs) -> ConvolutionT:
@@ -112,12 +112,25 @@ class NpuTransposedConv(ConvolutionFamily[Convolution]):
     op = "conv2d_transpose"
 
 
+@register
+class NpuGatheredConv(ConvolutionFamily[Conv2d]):
+    """The reader gathers each tap from the image as it lies, along however many axes it has."""
+
+    name = "gather"
+    op = "conv"
+
+    def sample(self, work: Conv2d, target: Npu, knobs: Knobs) -> Conv2d:
+        """Its weights' order and its epilogue have no smaller form, so a plain convolution stands for it."""
+        names = ("n", "ic", "h", "w", "oc", "kernel", "stride", "pad", "dilation", "groups", "layout", "dtype")
+        return super().sample(Conv2d.create({name: getattr(work, name) for name in names}), target, knobs)
+
+
 def _lanes(work: Convolution, target: Npu) -> int:
     return target.unit(unit_type(work)).k
 
 
 def _shape(work: Convolution, k: int) -> GemmShape:
-    return GemmShape(work.groups, work.n * work.out_h * work.out_w, work.group_oc, k)
+    return GemmShape(work.groups, work.n * work.out_pixels, work.group_oc, k)
 
 
 def _blocked_shape(work: Conv2d, lanes: int) -> tuple[int, ...]:
@@ -125,5 +138,10 @@ def _blocked_shape(work: Conv2d, lanes: int) -> tuple[int, ...]:
 
 
 def _output_indices(work: Convolution, group: Any, pixel: Any, channel: Any) -> tuple[Any, ...]:
-    row = pixel // work.out_w
-    return work.in_layout(row // work.out_h, group * work.group_oc + channel, row % work.out_h, pixel % work.out_w)
+    image, *position = _unflatten(pixel, [axis.out for axis in work.window])
+    return work.in_layout(image, group * work.group_oc + channel, *position)
+
+
+def _unflatten(index: Any, extents: list[int]) -> list[Any]:
+    """What is left of an index, and then its position along each of these inner axes."""
+    return [*_unflatten(index // extents[-1], extents[:-1]), index % extents[-1]] if extents else [index]

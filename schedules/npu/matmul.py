@@ -9,6 +9,7 @@ from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Ranges, register
 from tilescout.intrinsics.npu import unit_type
 from tilescout.ops import Matmul
+from tilescout.ops.einsum import Einsum
 from tilescout.schedules.npu.contraction import ContractionFamily
 from tilescout.schedules.npu.family import beyond_one_block
 from tilescout.schedules.npu.stages import GemmShape, GemmView
@@ -18,16 +19,20 @@ from tilescout.schedules.npu.stages import GemmShape, GemmView
 class Blocked(ContractionFamily[Matmul]):
     name = "blocked"
     op = "matmul"
+    other_ops = ("einsum",)
 
     def view(self, work: Matmul, target: Npu) -> GemmView:
         shape = GemmShape(work.batches, work.m, work.n, work.k)
-        return GemmView(shape, lambda *indices: indices[work.batch is None :])
+        return GemmView(shape, lambda batch, row, column, k: (*work.output_index(batch, row, column), k))
 
     def sample(self, work: Matmul, target: Npu, knobs: Knobs) -> Matmul:
         unit = target.unit(unit_type(work))
         sizes = {
             side: beyond_one_block(getattr(work, side), knobs[f"{side}_block"] * getattr(unit, side)) for side in "mnk"
         }
+        if isinstance(work, Einsum):
+            # Its layouts and its epilogue have no smaller form, so a plain product stands for it.
+            work = Matmul(batch=work.batch, m=work.m, n=work.n, k=work.k, dtype=work.dtype)
         return work.replace(batch=work.batch and min(work.batch, 2), **sizes)
 
 

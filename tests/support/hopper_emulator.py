@@ -113,16 +113,17 @@ class Machine:
         else:
             pixel, pixels = list(corner[1:]), []
             for _ in range(view.box[1]):
-                pixels.append([pixel[0] + tap[0], pixel[1] + tap[1], pixel[2]])
-                for axis in range(3):
+                pixels.append(np.add(pixel, [*tap, 0]))
+                for axis in range(len(pixel)):
                     pixel[axis] += view.steps[axis + 1]
-                    if axis == 2 or pixel[axis] < view.shape[axis + 1] + view.upper_corner[axis]:
+                    if axis == len(tap) or pixel[axis] < view.shape[axis + 1] + view.upper_corner[axis]:
                         break
                     pixel[axis] = view.lower_corner[axis]
             channels = np.tile(corner[0] + np.arange(view.box[0]), view.box[1])
             index = np.vstack([channels, np.repeat(pixels, view.box[0], axis=0).T])
         inside = ((index >= 0) & (index < np.array(view.shape)[:, None])).all(axis=0)
-        places = np.array([2, *view.strides]) // 2 @ index[:, inside]
+        places = np.array([2, *view.strides]) // 2 @ index[:, inside] + view.offset // 2
+        assert view.offset % 16 == 0 and len(view.shape) == len(corner) <= 5
         in_shared = swizzled(address + np.arange(2 * inside.size), view.swizzle)
         return self.memories[view.memory].view(np.uint16), places, inside, in_shared
 
@@ -242,7 +243,7 @@ class Named:
         dtype = numpy_type(PTX_TYPES[re.search(r"\.f32\.(\w+)", self.text)[1]])
         read_right = self.operand(right, 2 * len(self.registers), self.text.endswith("1; }"), dtype)
         if left.shape[1] == 1:
-            read_left = self.operand(left, 64, False, dtype)
+            read_left = self.operand(left, 64, bool(re.search(r"1, \d; }$", self.text)), dtype)
         else:
             fragments = left.view(dtype).reshape(-1, 4, 8, 4, 2, 2, 2).transpose(0, 1, 5, 2, 4, 3, 6)
             read_left = functools.partial(fragments.reshape(-1, 64, 16).astype, np.float32)

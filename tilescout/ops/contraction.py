@@ -1,5 +1,6 @@
 """What matmul and convolution share: types, quantisation, and the epilogue that follows the sum."""
 
+import hashlib
 import math
 from abc import abstractmethod
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 
 from tilescout.ir.dtypes import BYTES, FLOATS, TYPES, working_type
 from tilescout.ir.elementwise import ACTIVATIONS
-from tilescout.ir.expression import Constant, Expression, Load, apply
+from tilescout.ir.expression import Apply, Constant, Expression, Load, apply
 from tilescout.ir.operand import Bounds, Operand
 from tilescout.ops.epilogue import ACCUMULATOR, Epilogue, EpilogueOperand
 from tilescout.ops.fields import Flag, TypeName, choice, field, flag, whole, workload_class
@@ -59,6 +60,16 @@ class Contraction(Workload):
         """The axis of the output along which the bias and the scale vary."""
 
     @property
+    def products(self) -> int:
+        """Two for a gate, whose weights follow each other among the inputs."""
+        return 1
+
+    @property
+    def sum_stages(self) -> tuple[str, ...]:
+        """The definition's stage for each product."""
+        return (self.op, f"second_{self.op}")[: self.products]
+
+    @property
     def quantised(self) -> bool:
         return self.dtype in BYTES
 
@@ -104,20 +115,17 @@ class Contraction(Workload):
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        activations, weights = self._factors()
+        activations, *weights = self._factors()
         if self.narrow_weights:
-            weights = replace(weights, bounds=NARROW_WEIGHTS)
-        return activations, weights, *(each.operand for each in self.epilogue.operands)
+            weights = [replace(each, bounds=NARROW_WEIGHTS) for each in weights]
+        return activations, *weights, *(each.operand for each in self.epilogue.operands)
 
     @property
     def flops(self) -> int:
-        return 2 * self.output.size * self.terms
+        return 2 * self.products * self.output.size * self.terms
 
     def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
-        activations, weights = (arrays[name] for name in self.factors)
-        # float64 holds every integer sum exactly.
-        accumulators = self._reference_sums(activations.astype(np.float64) - self.zero_point, weights)
-        return self.epilogue.reference(accumulators, arrays)
+        return self.epilogue.reference(self._all_reference_sums(arrays), arrays)
 
     def tolerance(self, expected: np.ndarray, terms: int | None = None) -> np.ndarray | float:
         """`terms` is for inputs that leave only so many products of a sum other than zero."""
@@ -129,7 +137,7 @@ class Contraction(Workload):
         return summation + max(TYPES[self.out_dtype].epsilon, 4 * TYPES["float32"].epsilon) * np.abs(expected)
 
     @abstractmethod
-    def _factors(self) -> tuple[Operand, Operand]: ...
+    def _factors(self) -> tuple[Operand, ...]: ...
 
     @abstractmethod
     def _reference_sums(self, activations: np.ndarray, weights: np.ndarray) -> np.ndarray: ...
@@ -137,6 +145,14 @@ class Contraction(Workload):
     @abstractmethod
     def _sums(self, activations: Any, weights: Any, name: str) -> Any:
         """The sums of products as a tensor expression, in the output's shape."""
+
+    def _all_reference_sums(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+        activations, weights = (arrays[name] for name in self.factors)
+        # float64 holds every integer sum exactly.
+        return [self._reference_sums(activations.astype(np.float64) - self.zero_point, weights)]
+
+    def _all_sums(self, tensors: dict[str, Any]) -> list[Any]:
+        return [self._sums(tensors[self.factors[0]], tensors[self.factors[1]], self.op)]
 
     def _product(self, activation: Any, weight: Any) -> Any:
         return (activation.astype(self.sum_dtype) - self.zero_point) * weight.astype(self.sum_dtype)
@@ -151,12 +167,12 @@ class Contraction(Workload):
     def _compute(self, tensors: dict[str, Any]) -> Any:
         from tvm import te
 
-        accumulators = self._sums(tensors[self.factors[0]], tensors[self.factors[1]], self.op)
+        sums = self._all_sums(tensors)
         if self.stores_accumulator:
-            return accumulators
+            return sums[0]
 
         def finish(*index: Any) -> Any:
-            return self.epilogue.element(accumulators(*index), tensors, index).astype(self.out_dtype)
+            return self.epilogue.element([each(*index) for each in sums], tensors, index).astype(self.out_dtype)
 
         return te.compute(self.output.shape, finish, name="epilogue")
 
@@ -185,3 +201,26 @@ class Contraction(Workload):
                 self.terms <= longest,
                 f"a sum of {self.terms} {self.dtype} products can overflow int32. The limit is {longest}: split it.",
             )
+
+
+@workload_class
+class Recognised(Contraction):
+    """One from a user's definition. Some of its fields have no text form, so a digest stands for them."""
+
+    tail: Epilogue
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        return self.tail
+
+    def _text(self, fields: dict[str, Any]) -> str:
+        spelt = {name: value for name, value in fields.items() if self.__dataclass_fields__[name].metadata}
+        # Node by node, since the text of an expression repeats what it shares.
+        nodes = self.tail.expression.nodes
+        steps = [
+            (node.op, node.dtype, *map(nodes.index, node.operands)) if isinstance(node, Apply) else node
+            for node in nodes
+        ]
+        others = [value for name, value in fields.items() if name not in (*spelt, "tail")]
+        digest = hashlib.sha256(repr((others, steps, self.tail.operands)).encode()).hexdigest()[:12]
+        return super()._text(spelt | {"form": digest})

@@ -1,14 +1,37 @@
 """Two-dimensional convolution, defined directly and through a column matrix."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilescout.ir.operand import Operand
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.fields import Converted, Pair, choice, field, sizes, spell, whole, workload_class
+from tilescout.ops.matrix_layout import MatrixLayout
+
+
+class WindowAxis(NamedTuple):
+    """One axis of the image: its length in the input and in the output, and how the window moves along it."""
+
+    size: int
+    out: int
+    kernel: int
+    stride: int
+    dilation: int
+    # Padding.
+    before: int
+    after: int
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> int:
+        return self.before + self.size + self.after
 
 
 def read_padding(value: Any) -> Any:
@@ -52,6 +75,29 @@ class Convolution(Contraction):
         return self._out_size(1)
 
     @property
+    def window(self) -> tuple[WindowAxis, ...]:
+        """Rows and columns. A family that takes the operator "conv" may also get a depth before them."""
+        sizes = (self.h, self.w), (self.out_h, self.out_w)
+        return tuple(map(WindowAxis, *sizes, self.kernel, self.stride, self.dilation, self.pad[:2], self.pad[2:]))
+
+    @property
+    def is_1d(self) -> bool:
+        """Whether it was defined along one axis, so that tasks have to share its one row."""
+        return False
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(axis.size for axis in self.window)
+
+    @property
+    def out_pixels(self) -> int:
+        return math.prod(axis.out for axis in self.window)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.kernel for axis in self.window)
+
+    @property
     def group_ic(self) -> int:
         return self.ic // self.groups
 
@@ -61,21 +107,21 @@ class Convolution(Contraction):
 
     @property
     def terms(self) -> int:
-        return self.group_ic * self.kernel[0] * self.kernel[1]
+        return self.group_ic * self.taps
 
     @property
     def channel_axis(self) -> int:
-        return 1 if self.layout == "nchw" else 3
+        return 1 if self.layout == "nchw" else 1 + len(self.window)
 
     @property
     def output(self) -> Operand:
-        return Operand("out", self.in_layout(self.n, self.oc, self.out_h, self.out_w), self.out_dtype)
+        return Operand("out", self.in_layout(self.n, self.oc, *(axis.out for axis in self.window)), self.out_dtype)
 
-    def in_layout(self, image: Any, channel: Any, row: Any, column: Any) -> tuple[Any, ...]:
-        return (image, channel, row, column) if self.layout == "nchw" else (image, row, column, channel)
+    def in_layout(self, image: Any, channel: Any, *pixel: Any) -> tuple[Any, ...]:
+        return (image, channel, *pixel) if self.layout == "nchw" else (image, *pixel, channel)
 
     def _from_layout(self, index: tuple[Any, ...]) -> tuple[Any, ...]:
-        return index if self.layout == "nchw" else (index[0], index[3], index[1], index[2])
+        return index if self.layout == "nchw" else (index[0], index[-1], *index[1:-1])
 
     def _out_size(self, axis: int) -> int:
         raise NotImplementedError
@@ -104,10 +150,15 @@ class Conv2d(Convolution):
     def padded(self) -> tuple[int, int]:
         return self.h + self.pad[0] + self.pad[2], self.w + self.pad[1] + self.pad[3]
 
+    @property
+    def weight_layout(self) -> MatrixLayout:
+        """Output channels, by a group's input channels, by taps."""
+        return MatrixLayout.dense(self.oc, self.group_ic, self.taps)
+
     def _out_size(self, axis: int) -> int:
         return (self.padded[axis] - self.span[axis]) // self.stride[axis] + 1
 
-    def _factors(self) -> tuple[Operand, Operand]:
+    def _factors(self) -> tuple[Operand, ...]:
         return (
             Operand("x", self.in_layout(self.n, self.ic, self.h, self.w), self.dtype),
             Operand("weight", (self.oc, self.group_ic, *self.kernel), self.weight_dtype, constant=True),
@@ -187,12 +238,17 @@ class Conv2d(Convolution):
         return te.compute(self.output.shape, multiply, name=name)
 
     def _reference_sums(self, activations: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        x = activations if self.layout == "nchw" else activations.transpose(0, 3, 1, 2)
-        x = np.pad(x, ((0, 0), (0, 0), self.pad[::2], self.pad[1::2]))
-        grouped = weights.reshape(self.groups, self.group_oc, self.group_ic, *self.kernel)
-        total = np.zeros((self.n, self.groups, self.group_oc, self.out_h * self.out_w))
-        for row, column in itertools.product(*map(range, self.kernel)):
-            window = x[:, :, row * self.dilation[0] :: self.stride[0], column * self.dilation[1] :: self.stride[1]]
-            window = window[:, :, : self.out_h, : self.out_w].reshape(self.n, self.groups, self.group_ic, -1)
-            total += grouped[..., row, column].astype(np.float64) @ window
-        return total.reshape(self.n, self.oc, self.out_h, self.out_w).transpose(self.in_layout(0, 1, 2, 3))
+        window = self.window
+        x = activations if self.layout == "nchw" else np.moveaxis(activations, -1, 1)
+        x = np.pad(x, ((0, 0), (0, 0), *((axis.before, axis.after) for axis in window)))
+        grouped = weights.reshape(self.groups, self.group_oc, self.group_ic, self.taps)
+        total = np.zeros((self.n, self.groups, self.group_oc, self.out_pixels))
+        for number, corner in enumerate(itertools.product(*(range(0, axis.span, axis.dilation) for axis in window))):
+            under = (
+                slice(start, start + axis.out * axis.stride, axis.stride)
+                for start, axis in zip(corner, window, strict=True)
+            )
+            pixels = x[:, :, *under].reshape(self.n, self.groups, self.group_ic, -1)
+            total += grouped[..., number].astype(np.float64) @ pixels
+        total = total.reshape(self.n, self.oc, *(axis.out for axis in window))
+        return total.transpose(self.in_layout(*range(total.ndim)))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilescout.ops.attention import Attention, ScoredAttention
+from tilescout.ops.contraction import Recognised
 from tilescout.ops.conv2d import Conv2d, Convolution
 from tilescout.ops.matmul import Matmul
 from tilescout.ops.normalisations import Normalisation
@@ -24,7 +25,7 @@ def is_small(work: Workload) -> bool:
 
 def corner_of(work: Workload) -> Subproblem:
     """A small workload is its own corner."""
-    if is_small(work) or not work.flops:
+    if is_small(work) or not work.flops or isinstance(work, Recognised):
         return work, {}
     if isinstance(work, Normalisation):
         rows = _ends(work.rows, _SEQUENCES)

@@ -1,7 +1,7 @@
 """What follows a contraction: an elementwise expression of the accumulator and of other operands."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,12 @@ from tilescout.ir.dtypes import working_type
 from tilescout.ir.elementwise import operation
 from tilescout.ir.expression import Expression, Load, evaluate
 from tilescout.ir.operand import Operand, strided_view
+from tilescout.ops.matrix_layout import Divide, floor_divide
 
 # The name under which an epilogue loads the sum of products.
 ACCUMULATOR = "accumulator"
+# A gate has two products of one input.
+ACCUMULATORS = (ACCUMULATOR, "second_accumulator")
 Shape = tuple[int, ...]
 
 
@@ -57,9 +60,8 @@ class EpilogueOperand:
     def only_along(self, axis: int) -> bool:
         return [each for each in self.axes if each is not None] == [axis]
 
-    def offset(self, output_offset: Any, divide: Callable[[Any, int], tuple[Any, Any]] | None = None) -> Any:
-        """Its element for an element of the flat output. `divide` gives a quotient and a remainder."""
-        divide = divide or (lambda number, divisor: (number // divisor, number % divisor))
+    def offset(self, output_offset: Any, divide: Divide = floor_divide) -> Any:
+        """Its element for an element of the flat output."""
         total = 0
         for axis, stride in enumerate(self.strides):
             if stride and self.output_shape[axis] > 1:
@@ -89,7 +91,7 @@ class Epilogue:
     def __post_init__(self) -> None:
         declared = {each.load for each in self.operands}
         for load in self.expression.loads:
-            if load.name != ACCUMULATOR and load not in declared:
+            if load.name not in ACCUMULATORS and load not in declared:
                 raise ValueError(f"the epilogue loads {load.name} as {load.dtype}, but has no such operand.")
 
     @property
@@ -102,16 +104,16 @@ class Epilogue:
         plain = {"add", "subtract", "multiply", "cast"}
         return any(name not in plain and not operation(name).exact for name in self.expression.operations)
 
-    def reference(self, accumulators: np.ndarray, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        """In float64, and not rounded to the output's type."""
-        spread = {ACCUMULATOR: accumulators}
+    def reference(self, sums: Sequence[np.ndarray], arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+        """From each product's sums. In float64, and not rounded to the output's type."""
+        spread, accumulators = dict(zip(ACCUMULATORS, sums, strict=False)), sums[0]
         for each in self.operands:
             shape = [size if axis in each.axes else 1 for axis, size in enumerate(accumulators.shape)]
             spread[each.name] = strided_view(arrays[each.name], shape, each.strides)
         result = evaluate(self.expression, spread, exact=True).astype(np.float64, copy=False)
         return result if result.shape == accumulators.shape else np.broadcast_to(result, accumulators.shape).copy()
 
-    def element(self, accumulator: Any, tensors: Mapping[str, Any], index: Sequence[Any]) -> Any:
+    def element(self, accumulators: Sequence[Any], tensors: Mapping[str, Any], index: Sequence[Any]) -> Any:
         """One element of the output, for the body of a `te.compute`."""
         from tilescout.ir.emitter import DefinitionEmitter
 
@@ -119,7 +121,8 @@ class Epilogue:
             each.name: tensors[each.name](*each.index(index)).astype(working_type(each.operand.dtype))
             for each in self.operands
         }
-        return DefinitionEmitter().lower(self.expression, (loaded | {ACCUMULATOR: accumulator}).__getitem__)
+        loaded |= dict(zip(ACCUMULATORS, accumulators, strict=False))
+        return DefinitionEmitter().lower(self.expression, loaded.__getitem__)
 
     def parts(self, output_part: Sequence[Any]) -> dict[str, tuple[Any, ...]]:
         """The part of each operand that a part of the output needs, and that part itself as "out"."""

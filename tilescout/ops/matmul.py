@@ -1,5 +1,7 @@
 """Matrix multiplication."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from tilescout.ir.operand import Operand
 from tilescout.ops.block_float import rounded
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.fields import Flag, choice, field, flag, whole, workload_class
+from tilescout.ops.matrix_layout import Axis, MatrixLayout
 
 # The reference widens this many elements of b to float64 at a time, to bound its memory.
 _REFERENCE_ELEMENTS = 1 << 23
@@ -55,6 +58,24 @@ class Matmul(Contraction):
     def output(self) -> Operand:
         return Operand("out", (*self._leading, self.m, self.n), self.out_dtype)
 
+    @cached_property
+    def layouts(self) -> tuple[MatrixLayout, ...]:
+        """Of `a` as m by k, and then of each weight as k by n."""
+        b = MatrixLayout.dense(self.batches, *((self.n, self.k) if self.trans_b else (self.k, self.n)))
+        return MatrixLayout.dense(self.batches, self.m, self.k), b.transposed if self.trans_b else b
+
+    @cached_property
+    def out_layout(self) -> MatrixLayout:
+        return MatrixLayout.dense(self.batches, self.m, self.n)
+
+    def layout_of(self, strides: Sequence[int]) -> MatrixLayout:
+        """Of an operand that has this stride along each of the output's axes."""
+        batch, rows, columns = map(Axis, self.out_layout.shape, (0, *strides)[-3:])
+        return MatrixLayout((batch,), (rows,), (columns,))
+
+    def output_index(self, batch: Any, row: Any, column: Any) -> tuple[Any, ...]:
+        return (batch, row, column)[self.batch is None :]
+
     @property
     def _leading(self) -> tuple[int, ...]:
         return () if self.batch is None else (self.batch,)
@@ -63,7 +84,7 @@ class Matmul(Contraction):
         self._require(self.block_float == "none" or not self.quantised, "block_float needs a float dtype.")
         super()._validate()
 
-    def _factors(self) -> tuple[Operand, Operand]:
+    def _factors(self) -> tuple[Operand, ...]:
         b_shape = (self.n, self.k) if self.trans_b else (self.k, self.n)
         return (
             Operand("a", (*self._leading, self.m, self.k), self.dtype),

@@ -1,5 +1,6 @@
 """A convolution as a GEMM: a row for each output pixel's window, and a column for each output channel."""
 
+import math
 from abc import abstractmethod
 
 from tilescout.backends.cpu.target import Cpu
@@ -25,8 +26,7 @@ def gemm_of(work: Conv2d, target: Cpu) -> CpuGemm:
     tap = ceil_div(work.group_ic, unit.depth)
     joined = work.groups == 1 and work.dilation[1] == 1 and tap < _LONG_RUN
     run = tap * work.kernel[1] if joined else tap
-    pixels, k_steps = work.n * work.out_h * work.out_w, tap * work.kernel[0] * work.kernel[1]
-    return CpuGemm(target, work.groups, pixels, work.group_oc, k_steps, unit, run)
+    return CpuGemm(target, work.groups, work.n * work.out_pixels, work.group_oc, tap * work.taps, unit, run)
 
 
 class CpuConvGemm:
@@ -40,28 +40,30 @@ class CpuConvGemm:
         self.panels = PackedWeights(work, target, work.groups, k, work.group_oc, width)
         self.frame = Frame(work, self.panels.operand("weight_panels"), self._pack)
         self.writer = self.frame.writer
-        self.image = read_image(self.frame, work, target, self.gemm.unit, work.pad)
+        self.image = read_image(self.frame, work, target, self.gemm.unit, padded=True)
 
     def origin(self, group: Index, pixel: Index) -> Index:
         """Where an output pixel's window starts in the image."""
-        work = self.work
-        image, row, column = self.writer.unflatten(pixel, image=work.n, row=work.out_h, column=work.out_w)
-        return self.writer.let("corner", self.image.offset(image, row * work.stride[0], column * work.stride[1], group))
+        window = self.work.window
+        image, *position = self.writer.unflatten(pixel, self.work.n, *(axis.out for axis in window))
+        corner = [each * axis.stride for each, axis in zip(position, window, strict=True)]
+        return self.writer.let("corner", self.image.offset(image, *corner, group=group))
 
     def run_start(self, run: Index) -> Index:
         """The offset of a run from its window's origin."""
-        rows, dilation = self.work.kernel[0], self.work.dilation
-        row, column = self.writer.unflatten(run, tap_row=rows, tap_column=self.runs // rows)
-        return self.writer.let("run_start", self.image.offset(0, row * dilation[0], column * dilation[1]))
+        window = self.work.window
+        outer = [axis.kernel for axis in window[:-1]]
+        tap = self.writer.unflatten(run, *outer, self.runs // math.prod(outer))
+        reach = [each * axis.dilation for each, axis in zip(tap, window, strict=True)]
+        return self.writer.let("run_start", self.image.offset(0, *reach))
 
     def _pack(self, writer: Writer, weight: Array, packed: Array) -> None:
         work = self.work
-        taps = work.kernel[0] * work.kernel[1]
-        padded = self.panels.k // taps
+        padded = self.panels.k // work.taps
 
         def element(group: Index, k_index: Index, column: Index) -> Expression:
             channel = smaller(k_index % padded, work.group_ic - 1)
-            value = weight.load(((group * work.group_oc + column) * work.group_ic + channel) * taps + k_index // padded)
+            value = weight.load(work.weight_layout.offset(group * work.group_oc + column, channel, k_index // padded))
             real = padded == work.group_ic or k_index % padded < work.group_ic
             return select(real, value, weight.zeros(1))
 
@@ -72,6 +74,7 @@ class ConvGemmFamily(GemmFamily[Conv2d]):
     """A family that multiplies windows by packed weights. Subclasses say how the windows reach the micro-kernel."""
 
     op = "conv2d"
+    other_ops = ("conv",)
     gemm = staticmethod(gemm_of)
 
     @abstractmethod

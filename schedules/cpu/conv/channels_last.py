@@ -1,5 +1,6 @@
 """Channels-last (NHWC) input and output, for the families whose vectors run along the channels."""
 
+import math
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -16,18 +17,18 @@ from tilescout.schedules.cpu.matrix import along_row, fill_with, padded_stride
 from tilescout.schedules.cpu.tasks import each_item
 from tilescout.schedules.cpu.writer import Array
 
-_NO_PAD = (0, 0, 0, 0)
+# Threads share the one row of a 1-D image in segments of this many pixels.
+SEGMENT = 128
 # Moving an element takes about as long as this many operations of a register tile.
 _MOVE_COST = 16
 
 
 @dataclass(frozen=True)
 class ChannelsLastImage:
-    """[image, row, column, group, channel]."""
+    """[image, row, column, group, channel], perhaps with a depth before the row."""
 
     array: Array
-    height: int
-    width: int
+    sizes: tuple[int, ...]
     groups: int
     group_stride: int
 
@@ -35,14 +36,17 @@ class ChannelsLastImage:
     def pixel_stride(self) -> int:
         return self.groups * self.group_stride
 
-    def offset(self, image: Index, row: Index, column: Index, group: Index = 0) -> Index:
-        return ((image * self.height + row) * self.width + column) * self.pixel_stride + group * self.group_stride
+    def offset(self, image: Index, *position: Index, group: Index = 0) -> Index:
+        pixel = image
+        for size, each in zip(self.sizes, position, strict=True):
+            pixel = pixel * size + each
+        return pixel * self.pixel_stride + group * self.group_stride
 
 
 def read_image(
-    frame: Frame, work: Convolution, target: Cpu, unit: MultiplyAdd | None = None, pad: tuple[int, ...] = _NO_PAD
+    frame: Frame, work: Convolution, target: Cpu, unit: MultiplyAdd | None = None, padded: bool = False
 ) -> ChannelsLastImage:
-    """The input itself if its layout and type suit, and else a padded channels-last copy.
+    """The input itself if its layout and type suit, and else a channels-last copy, which is `padded` on request.
 
     With a `unit`, it has the type that the unit multiplies, and each group's channels fill whole words.
     """
@@ -50,13 +54,14 @@ def read_image(
     group_stride = round_up(work.group_ic, unit.depth if unit else 1)
     shift = activation_offset(work, unit) if unit and work.quantised else 0
     readable = unit is None or (work.dtype == unit.left_dtype and group_stride == work.group_ic and not shift)
-    if work.layout == "nhwc" and readable and not any(pad):
-        return ChannelsLastImage(source, work.h, work.w, work.groups, group_stride)
+    window = [axis if padded else axis._replace(before=0, after=0) for axis in work.window]
+    sizes, (*outer, across) = tuple(axis.padded for axis in window), window
+    if work.layout == "nhwc" and readable and math.prod(sizes) == work.pixels:
+        return ChannelsLastImage(source, sizes, work.groups, group_stride)
 
     dtype = unit.left_dtype if unit else work.dtype if work.quantised else "float32"
-    height, width = work.h + pad[0] + pad[2], work.w + pad[1] + pad[3]
-    size = work.n * height * width * work.groups * group_stride
-    copy = ChannelsLastImage(writer.scratch("image", size, dtype), height, width, work.groups, group_stride)
+    size = work.n * math.prod(sizes) * work.groups * group_stride
+    copy = ChannelsLastImage(writer.scratch("image", size, dtype), sizes, work.groups, group_stride)
     # Groups with no gaps between them move as one.
     runs, run = (1, work.ic) if group_stride == work.group_ic else (work.groups, work.group_ic)
 
@@ -70,37 +75,44 @@ def read_image(
             writer, copy.array, offset, pixels * copy.pixel_stride, tirx.const(work.zero_point + shift, dtype), lanes
         )
 
-    def copy_row(image: Index, row: Index, to: Index) -> None:
-        pieces, length = (1, work.w * work.ic) if group_stride == work.group_ic else (work.w * runs, run)
+    def copy_row(image: Index, first: Index, width: int, to: Index) -> None:
+        pieces, length = (1, width * work.ic) if group_stride == work.group_ic else (width * runs, run)
         for piece in writer.loop("piece", pieces):
-            start, end = (image * work.h + row) * work.w * work.ic + piece * length, to + piece * group_stride
+            start, end = (image * work.pixels + first) * work.ic + piece * length, to + piece * group_stride
 
             def move(offset: Index, count: int, start: Index = start, end: Index = end) -> None:
                 copy.array.store(end + offset, convert(load(start + offset, count), dtype))
 
             along_row(writer, length, lanes, move)
 
-    def transpose_row(image: Index, row: Index, to: Index) -> None:
-        plane = work.h * work.w
+    def transpose_row(image: Index, first: Index, width: int, to: Index) -> None:
+        plane = work.pixels
         for group in writer.loop("group", runs):
             for channel, channels in writer.pieces("channel", run, lanes):
-                start = writer.let("start", (image * work.ic + group * run + channel) * plane + row * work.w)
-                for column, columns in writer.pieces("column", work.w, lanes):
+                start = writer.let("start", (image * work.ic + group * run + channel) * plane + first)
+                for column, columns in writer.pieces("column", width, lanes):
                     square = [load(start + lane * plane + column, lanes, columns) for lane in range(channels)]
                     pixels = transpose(writer.let, square + square[:1] * (lanes - channels))
                     for lane in range(columns):
                         offset = to + (column + lane) * copy.pixel_stride + group * group_stride + channel
                         copy.array.store(offset, convert(pixels[lane], dtype), channels)
 
-    for image, row in each_item(writer, target.threads, _MOVE_COST * size, image=work.n, row=height):
-        start = writer.let("row_start", copy.offset(image, row, 0))
-        with writer.when(both(row >= pad[0], row < pad[0] + work.h) if pad[0] or pad[2] else True):
-            fill_padding(start, pad[1])
-            fill_padding(start + (pad[1] + work.w) * copy.pixel_stride, pad[3])
-            move_row = copy_row if work.layout == "nhwc" else transpose_row
-            move_row(image, row - pad[0], start + pad[1] * copy.pixel_stride)
+    length, move_row = SEGMENT if work.is_1d else work.w, copy_row if work.layout == "nhwc" else transpose_row
+    extents = {f"axis{number}": axis.padded for number, axis in enumerate(outer)} | {"part": ceil_div(work.w, length)}
+    for image, *position, part in each_item(writer, target.threads, _MOVE_COST * size, image=work.n, **extents):
+        start, row, inside = writer.let("row_start", copy.offset(image, *position, 0)), 0, []
+        for axis, each in zip(outer, position, strict=True):
+            row = row * axis.size + (each - axis.before)
+            inside += [each >= axis.before, each < axis.before + axis.size] if axis.padded > axis.size else []
+        with writer.when(both(*inside)):
+            with writer.when(length >= work.w or part < 1):
+                fill_padding(start, across.before)
+                fill_padding(start + (across.before + work.w) * copy.pixel_stride, across.after)
+            column = part * length if length < work.w else 0
+            for width in writer.lengths(part, work.w, length):
+                move_row(image, row * work.w + column, width, start + (across.before + column) * copy.pixel_stride)
         with writer.otherwise():
-            fill_padding(start, width)
+            fill_padding(start, across.padded)
     return copy
 
 
@@ -109,7 +121,7 @@ class ChannelsLastOutput:
 
     def __init__(self, frame: Frame, work: Convolution, target: Cpu) -> None:
         self._frame, self._work, self._target = frame, work, target
-        self._pixels, self._stride = work.out_h * work.out_w, padded_stride(work.oc)
+        self._pixels, self._stride = work.out_pixels, padded_stride(work.oc)
         buffered = work.layout == "nchw" and self._pixels > 1
         self._buffer = (
             frame.writer.scratch("sums", work.n * self._pixels * self._stride, work.sum_dtype) if buffered else None

@@ -10,7 +10,7 @@ from tilescout.ir.builder import Index, ceil_div, larger, round_up, select, smal
 from tilescout.ir.operand import Operand
 from tilescout.ir.vectors import Expression, convert, splat
 from tilescout.ops.conv2d import Conv2d
-from tilescout.schedules.cpu.conv.channels_last import ChannelsLastOutput, read_image
+from tilescout.schedules.cpu.conv.channels_last import SEGMENT, ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.gemm.contraction import Frame
 from tilescout.schedules.cpu.tasks import each_item
 from tilescout.schedules.cpu.writer import Array, Writer
@@ -20,12 +20,15 @@ from tilescout.schedules.cpu.writer import Array, Writer
 class CpuDepthwise(Family[Conv2d, Cpu]):
     name = "depthwise"
     op = "conv2d"
+    other_ops = ("conv",)
     target = "cpu"
     algo = "direct"
 
     def knobs(self, work: Conv2d, target: Cpu) -> Ranges:
         if not work.groups == work.ic == work.oc:
             raise ScheduleError("it is for groups equal to ic and oc.")
+        if len(work.window) > 2:
+            raise ScheduleError("it is for one or two axes.")
         return {"pixels": range(1, min(work.out_w, target.registers // 2) + 1), "order": ["pixels", "channels"]}
 
     def default(self, work: Conv2d, target: Cpu) -> Knobs:
@@ -35,7 +38,7 @@ class CpuDepthwise(Family[Conv2d, Cpu]):
         return 3.5
 
     def schedule(self, work: Conv2d, target: Cpu, knobs: Knobs) -> Program:
-        lanes, taps = target.lanes, work.kernel[0] * work.kernel[1]
+        lanes, taps = target.lanes, work.taps
         layout = Operand("weight_taps", (taps, round_up(work.oc, lanes)), work.sum_dtype, constant=True)
 
         def widened(loaded: Expression, dtype: str) -> Expression:
@@ -45,9 +48,8 @@ class CpuDepthwise(Family[Conv2d, Cpu]):
             for tap in writer.loop("tap", taps):
                 packed.store((tap + 1) * layout.shape[1] - lanes, packed.zeros(lanes))
                 for channel in writer.loop("channel", work.oc):
-                    packed.store(
-                        tap * layout.shape[1] + channel, widened(weight.load(channel * taps + tap), weight.dtype)
-                    )
+                    stored = weight.load(work.weight_layout.offset(channel, 0, tap))
+                    packed.store(tap * layout.shape[1] + channel, widened(stored, weight.dtype))
 
         frame = Frame(work, layout, pack)
         writer, source, output = frame.writer, read_image(frame, work, target), ChannelsLastOutput(frame, work, target)
@@ -78,20 +80,27 @@ class CpuDepthwise(Family[Conv2d, Cpu]):
         first = min(work.out_w, ceil_div(work.pad[1], work.stride[1]))
         last = max(first, min(work.out_w, (work.w + work.pad[1] - work.span[1]) // work.stride[1] + 1))
 
-        def each_column() -> Iterator[tuple[Index, int, bool]]:
-            for column, pixels in writer.pieces("column", last - first, knobs["pixels"]):
-                yield first + column, pixels, False
-            for column in writer.loop("edge", first + work.out_w - last):
-                yield select(column < first, column, column + (last - first)), 1, True
+        length = round_up(SEGMENT, knobs["pixels"]) if work.is_1d else work.out_w
+        parts = max(1, ceil_div(last - first, length))
 
-        for image, row in each_item(writer, target.threads, 4 * work.flops, image=work.n, row=work.out_h):
+        def each_column(part: Index) -> Iterator[tuple[Index, int, bool]]:
+            start = first + part * length if parts > 1 else first
+            for width in writer.lengths(part, last - first, length) if last > first else ():
+                for column, pixels in writer.pieces("column", width, knobs["pixels"]):
+                    yield start + column, pixels, False
+            with writer.when(parts == 1 or part < 1):
+                for column in writer.loop("edge", first + work.out_w - last):
+                    yield select(column < first, column, column + (last - first)), 1, True
+
+        extents = {"image": work.n, "row": work.out_h, "part": parts}
+        for image, row, part in each_item(writer, target.threads, 4 * work.flops, **extents):
             if knobs["order"] == "pixels":
-                for columns in each_column():
+                for columns in each_column(part):
                     for channels in writer.pieces("channel", work.oc, lanes):
                         convolve(image, row, *columns, *channels)
             else:
                 for channels in writer.pieces("channel", work.oc, lanes):
-                    for columns in each_column():
+                    for columns in each_column(part):
                         convolve(image, row, *columns, *channels)
         output.finish()
         return frame.program()

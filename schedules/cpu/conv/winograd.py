@@ -91,12 +91,13 @@ def _cost(work: Conv2d, target: Cpu, size: int) -> float:
 class Winograd(Family[Conv2d, Cpu]):
     name = "winograd"
     op = "conv2d"
+    other_ops = ("conv",)
     target = "cpu"
     algo = "winograd"
     error_growth = 4.0
 
     def knobs(self, work: Conv2d, target: Cpu) -> Ranges:
-        if (work.kernel, work.stride, work.groups) != ((3, 3), (1, 1), 1) or work.quantised:
+        if (work.kernel, work.stride, work.groups) != ((3, 3), (1, 1), 1) or work.quantised or len(work.window) > 2:
             raise ScheduleError("it is for floats, and a 3x3 kernel with no stride or groups.")
         if work.ic not in _CHANNELS:
             raise ScheduleError(f"it is for ic from {_CHANNELS[0]} to {_CHANNELS[-1]}.")
@@ -186,9 +187,10 @@ def _pack(writer: Writer, patches: Patches, weight: Array, packed: Array, lanes:
     ):
         for channel in writer.loop("term", work.ic):
             for column in writer.loop("column", width):
-                kernel = smaller(panel * width + column, work.oc - 1) * work.ic + channel
+                output = smaller(panel * width + column, work.oc - 1)
                 for tap in range(9):
-                    taps.store(tap * width + column, widen(weight.load(kernel * 9 + tap), weight.dtype))
+                    stored = weight.load(work.weight_layout.offset(output, channel, tap))
+                    taps.store(tap * width + column, widen(stored, weight.dtype))
             for column, _ in writer.pieces("column", width, lanes):
                 square = [[taps.load((3 * row + tap) * width + column, lanes) for tap in range(3)] for row in range(3)]
                 values = itertools.chain(*Transforms(writer.let, patches.size).weights(square))

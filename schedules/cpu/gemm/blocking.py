@@ -35,15 +35,18 @@ class CpuGemm:
     unit: MultiplyAdd = FMA
     # A block of k is a multiple of this many steps.
     k_multiple: int = 1
+    # The Bs that A is multiplied by at once.
+    products: int = 1
 
     @cached_property
     def tiles(self) -> TileSpace:
-        return TileSpace(self.target, self.m, self.n, self.unit)
+        return TileSpace(self.target, self.m, self.n, self.unit, self.products)
 
     @property
     def threads(self) -> int:
         # A GEMM with few rows is limited by loading B.
-        return useful_threads(self.target.threads, 2 * self.batches * max(self.m, 4) * self.n * self.k_steps)
+        columns = self.products * self.n
+        return useful_threads(self.target.threads, 2 * self.batches * max(self.m, 4) * columns * self.k_steps)
 
     def ranges(self) -> Ranges:
         return self.tiles.ranges() | {
@@ -59,24 +62,31 @@ class CpuGemm:
         if packs_b:
             # A strip stays in L1 while packed B streams from half of L2. Packing pays for itself over many rows.
             k_block = min(max(self.k_steps, 1), l1_words // 16)
-            blocks = {"m_block": 1024, "n_block": min(l2_words // 2 // k_block, 512), "order": "rows"}
+            blocks = {"m_block": 1024, "n_block": min(l2_words // 2 // k_block, 512) // self.products, "order": "rows"}
         else:
             # Prepacked weights stream in a short panel at a time, while A and the partial sums stay in L2.
             k_block = max(self.k_steps if self.k_steps <= 384 else 256, self.k_multiple)
-            blocks = {"m_block": min(l2_words // 2 // (k_block + 256), 256), "n_block": 256, "order": "columns"}
+            blocks = {
+                "m_block": min(l2_words // 2 // (k_block + 256), 256),
+                "n_block": 256 // self.products,
+                "order": "columns",
+            }
         return self.tiles.default() | blocks | {"k_block": k_block, "unroll": 2}
 
     def check(self, knobs: Knobs) -> None:
         self.tiles.check(knobs)
-        if (needed := 4 * (knobs["m_block"] + knobs["n_block"]) * knobs["k_block"]) > _MOST_SCRATCH_BYTES:
+        if (
+            needed := 4 * (knobs["m_block"] + self.products * knobs["n_block"]) * knobs["k_block"]
+        ) > _MOST_SCRATCH_BYTES:
             raise ScheduleError(
                 f"These blocks need {needed:,} bytes a thread, and the limit is {_MOST_SCRATCH_BYTES:,}."
             )
 
     def features(self, knobs: Knobs) -> dict[str, float]:
         grid = GemmGrid(self, knobs)
-        rows, columns = grid.block_strips * grid.rows, grid.block_panels * grid.width
-        resident, streamed = (grid.rows, columns) if knobs["order"] == "rows" else (grid.width, rows)
+        width = grid.width * self.products
+        rows, columns = grid.block_strips * grid.rows, grid.block_panels * width
+        resident, streamed = (grid.rows, columns) if knobs["order"] == "rows" else (width, rows)
         return self.tiles.features(knobs) | {
             "l1_share": 4 * resident * grid.block_steps / self.target.l1_bytes,
             "l2_share": 4 * streamed * grid.block_steps / self.target.l2_bytes,

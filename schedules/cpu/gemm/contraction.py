@@ -1,6 +1,7 @@
 """What every matmul and convolution program has: parameters, an epilogue, and the packing of its weights."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tilescout.family import Program
 from tilescout.intrinsics.cpu.multiply_add import MultiplyAdd
@@ -17,23 +18,29 @@ Pack = Callable[[Writer, Array, Array], None]
 
 
 class Frame:
-    """Starts `main`. Weights are packed into `layout`: ahead of time if they are constant, and else on each call."""
+    """Starts `main`. Weights are packed into `layout`: ahead of time if they are constant, and else on each call.
 
-    def __init__(self, work: Contraction, layout: Operand | None = None, pack: Pack | None = None) -> None:
+    `packs` has one for each product.
+    """
+
+    def __init__(self, work: Contraction, layout: Operand | None = None, *packs: Pack) -> None:
         self.work = work
         self.writer = Writer()
         self._others: dict[str, Writer] = {}
         operands = [*work.inputs, work.output]
-        given = operands[1]
-        if layout and pack and given.constant:
-            prepare = self._others[f"prepare_{given.name}"] = Writer()
-            pack(prepare, prepare.parameter(given), prepare.parameter(layout))
-            operands[1] = layout
+        ahead = operands[1].constant
+        if layout and ahead:
+            for place, pack in enumerate(packs, 1):
+                prepare = self._others[f"prepare_{operands[place].name}"] = Writer()
+                pack(prepare, prepare.parameter(operands[place]), prepare.parameter(layout))
+                operands[place] = replace(layout, name="second_" * (place - 1) + layout.name)
         parameters = [self.writer.parameter(operand) for operand in operands]
-        self.activations, self.weights = parameters[:2]
-        if layout and pack and not given.constant:
-            self.weights = self.writer.scratch(layout.name, layout.size, layout.dtype)
-            pack(self.writer, parameters[1], self.weights)
+        self.activations, *self.all_weights = parameters[: 1 + work.products]
+        if layout and not ahead:
+            for product, pack in enumerate(packs):
+                self.all_weights[product] = self.writer.scratch(layout.name, layout.size, layout.dtype)
+                pack(self.writer, parameters[1 + product], self.all_weights[product])
+        self.weights = self.all_weights[0]
         self.epilogue = CpuEpilogue(
             self.writer, work, {each.name: array for each, array in zip(operands, parameters, strict=True)}
         )

@@ -9,20 +9,42 @@ from tilescout.intrinsics.cpu.vector import multiply_add, reduce_lanes
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.vectors import splat
 from tilescout.ops import Matmul
+from tilescout.ops.matrix_layout import MatrixLayout
 from tilescout.schedules.cpu.gemm.contraction import Frame
-from tilescout.schedules.cpu.gemm.packed import gemm_of, matrix_a, matrix_b
+from tilescout.schedules.cpu.gemm.packed import channel_of, gemm_of
+from tilescout.schedules.cpu.gemm.register_tile import TileSpace
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.tasks import each_task, share
+from tilescout.schedules.cpu.writer import Array, Writer
 
 _THIN = 16
 # A b this narrow is worth transposing first.
 _FEW_COLUMNS = 4
 
 
+def _runs_along_k(b: MatrixLayout) -> bool:
+    return b.transposed.is_row_major
+
+
+def _along_k(writer: Writer, b: Array, layout: MatrixLayout) -> tuple[Array, MatrixLayout]:
+    """A weight as n by k with dense rows, which may take a copy."""
+    if _runs_along_k(layout):
+        return b, layout.transposed
+    batches, k, n = layout.shape
+    copy = writer.scratch("b_transposed", batches * n * k, b.dtype)
+    for batch in writer.loop("batch", batches):
+        source = Matrix.of(b, layout, batch)
+        for k_index in writer.loop("term", k):
+            for column in range(n):
+                copy.store((batch * n + column) * k + k_index, b.load(source.offset(k_index, column)))
+    return copy, MatrixLayout.dense(batches, n, k)
+
+
 @register
 class DotMatmul(Family[Matmul, Cpu]):
     name = "dot"
     op = "matmul"
+    other_ops = ("einsum",)
     target = "cpu"
 
     def knobs(self, work: Matmul, target: Cpu) -> Ranges:
@@ -32,6 +54,11 @@ class DotMatmul(Family[Matmul, Cpu]):
             raise ScheduleError(f"it is for m or n up to {_THIN}.")
         if not (work.trans_b or work.n <= _FEW_COLUMNS):
             raise ScheduleError(f"it needs trans_b=1, or n up to {_FEW_COLUMNS}.")
+        a, *weights = work.layouts
+        if not (a.is_row_major and all(each.is_strided for each in weights)):
+            raise ScheduleError("it needs an a that runs along k, and one stride for each side of b.")
+        if work.n > _FEW_COLUMNS and not all(map(_runs_along_k, weights)):
+            raise ScheduleError("it needs a b that runs along k.")
         return {
             "rows": range(1, min(max(work.m, 1), 8) + 1),
             "columns": range(1, min(max(work.n, 1), 8) + 1),
@@ -45,7 +72,7 @@ class DotMatmul(Family[Matmul, Cpu]):
         return {"rows": rows, "columns": columns, "tasks_per_thread": 4}
 
     def check(self, work: Matmul, target: Cpu, knobs: Knobs) -> None:
-        gemm_of(work, target).tiles.check({"rows": knobs["rows"], "vectors": knobs["columns"]})
+        TileSpace(target, work.m, work.n).check({"rows": knobs["rows"], "vectors": knobs["columns"]})
 
     def priority(self, work: Matmul, target: Cpu) -> float:
         wins = work.n <= _FEW_COLUMNS or (work.m <= 8 and not work.const_b)
@@ -53,16 +80,8 @@ class DotMatmul(Family[Matmul, Cpu]):
 
     def schedule(self, work: Matmul, target: Cpu, knobs: Knobs) -> Program:
         frame = Frame(work)
-        writer, b = frame.writer, frame.weights
-        if not work.trans_b and work.n > 1:
-            b = writer.scratch("b_transposed", work.batches * work.n * work.k, work.weight_dtype)
-            for batch in writer.loop("batch", work.batches):
-                source = matrix_b(work, frame.weights, batch)
-                for k_index in writer.loop("term", work.k):
-                    for column in range(work.n):
-                        value = source.array.load(source.offset(k_index, column))
-                        b.store((batch * work.n + column) * work.k + k_index, value)
-
+        writer = frame.writer
+        weights = [_along_k(writer, *each) for each in zip(frame.all_weights, work.layouts[1:], strict=True)]
         counts = [ceil_div(work.m, knobs["rows"]), ceil_div(work.n, knobs["columns"])]
         # The long side is the outer loop, so that it is read once.
         long = int(work.n >= work.m)
@@ -75,14 +94,17 @@ class DotMatmul(Family[Matmul, Cpu]):
                 for inner in writer.loop("inner", counts[1 - long]):
                     down, across = (inner, outer) if long else (outer, inner)
                     row, column = down * knobs["rows"], across * knobs["columns"]
-                    a_rows = matrix_a(work, frame.activations, batch).at(row, 0)
-                    b_rows = Matrix(b, (batch * work.n + column) * work.k, work.k)
+                    a_rows = Matrix.of(frame.activations, work.layouts[0], batch).at(row, 0)
+                    b_rows = [
+                        Matrix(b, layout.offset(batch, column, 0), layout.rows[0].stride) for b, layout in weights
+                    ]
                     for rows in writer.lengths(down, work.m, knobs["rows"]):
                         for columns in writer.lengths(across, work.n, knobs["columns"]):
-                            dots = self._dots(frame, a_rows, b_rows, rows, columns, target.lanes)
-                            for (i, j), total in dots.items():
-                                offset = (batch * work.m + row + i) * work.n + column + j
-                                frame.epilogue.store_channels(total, offset, column + j)
+                            dots = [self._dots(frame, a_rows, each, rows, columns, target.lanes) for each in b_rows]
+                            for i, j in dots[0]:
+                                offset = work.out_layout.offset(batch, row + i, column + j)
+                                sums = [each[i, j] for each in dots]
+                                frame.epilogue.store_products(sums, offset, channel_of(work, column + j), None)
         return frame.program()
 
     @staticmethod

@@ -1,11 +1,13 @@
 """What happens to a vector of accumulators between the registers and the output."""
 
+from collections.abc import Sequence
+
 from tilescout.intrinsics.cpu.elementary import CpuEmitter, to_working_type
 from tilescout.intrinsics.cpu.vector import narrow
 from tilescout.ir.builder import Index
 from tilescout.ir.vectors import Expression, lanes_of, shuffle, splat
 from tilescout.ops.contraction import Contraction
-from tilescout.ops.epilogue import ACCUMULATOR
+from tilescout.ops.epilogue import ACCUMULATORS
 from tilescout.schedules.cpu.writer import Array, Writer
 
 
@@ -20,20 +22,24 @@ class CpuEpilogue:
 
     def store_channels(self, accumulator: Expression, offset: Index, channel: Index, valid: int | None = None) -> None:
         """For a vector that runs along the output channels."""
+        self.store_products([accumulator], offset, channel, valid)
+
+    def store_products(self, sums: Sequence[Expression], offset: Index, channel: Index, valid: int | None) -> None:
+        """The same, with a vector of each product."""
         axis = self._work.channel_axis
-        self._store(accumulator, offset, channel, valid, range(axis, axis + 1))
+        self._store(sums, offset, channel, valid, range(axis, axis + 1))
 
     def store_pixels(self, accumulator: Expression, offset: Index, channel: Index, valid: int | None = None) -> None:
         """For a vector within one output channel."""
         axes = range(self._work.channel_axis + 1, len(self._work.output.shape))
-        self._store(accumulator, offset, channel, valid, axes)
+        self._store([accumulator], offset, channel, valid, axes)
 
-    def _store(self, accumulator: Expression, offset: Index, channel: Index, valid: int | None, axes: range) -> None:
-        work, lanes = self._work, lanes_of(accumulator)
+    def _store(self, sums: Sequence[Expression], offset: Index, channel: Index, valid: int | None, axes: range) -> None:
+        work, lanes = self._work, lanes_of(sums[0])
 
         def load(name: str) -> Expression:
-            if name == ACCUMULATOR:
-                return accumulator
+            if name in ACCUMULATORS:
+                return sums[ACCUMULATORS.index(name)]
             return to_working_type(self._load(name, offset, channel, lanes, valid, axes), self._arrays[name].dtype)
 
         value = self._emitter.lower(work.epilogue.expression, load, lanes)

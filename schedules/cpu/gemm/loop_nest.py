@@ -3,7 +3,7 @@
 A micro-panel of A is called a strip: `rows` rows. One of B is called a panel: `vectors` vectors of columns.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilescout.family import Knobs
@@ -42,6 +42,8 @@ class PackedOperand:
     """Each task packs it into a buffer of its own."""
 
     pack: Callable[[MicroPanel, Matrix], None]
+    # Whether a strip's buffer has neighbouring rows side by side, as a transposed A has.
+    by_columns: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class GatheredOperand:
 
 
 OperandA = InPlaceOperand | PackedOperand | GatheredOperand
+OperandB = InPlaceOperand | PackedOperand
 # Stores a finished tile, given its batch, row and column.
 TileStore = Callable[[RegisterTile, Index, Index, Index], None]
 
@@ -61,12 +64,15 @@ def write_gemm(
     gemm: CpuGemm,
     knobs: Knobs,
     a: OperandA,
-    b: InPlaceOperand | PackedOperand,
+    b: OperandB | Sequence[OperandB],
     store: TileStore,
     output: Callable[[Index], Matrix] | None = None,
 ) -> None:
-    """`output` gives the matrix that `store` writes for a batch, to prefetch during the last block of k."""
-    _GemmNest(writer, gemm, knobs, a, b, store, output).write()
+    """`output` gives the matrix that `store` writes for a batch, to prefetch during the last block of k.
+
+    A GEMM of several products takes a B of the same kind for each.
+    """
+    _GemmNest(writer, gemm, knobs, a, b if isinstance(b, Sequence) else [b], store, output).write()
 
 
 @dataclass
@@ -100,6 +106,8 @@ class _CacheBlock:
         if isinstance(self.source, InPlaceOperand):
             return self.source.view(micro_panel)
         assert self.buffer is not None
+        if isinstance(self.source, PackedOperand) and self.source.by_columns:
+            return Matrix(self.buffer, slot * self.size, 1, self.size // self.row_stride)
         return Matrix(self.buffer, slot * self.size, self.row_stride)
 
 
@@ -111,7 +119,7 @@ class _GemmNest:
     gemm: CpuGemm
     knobs: Knobs
     a: OperandA
-    b: InPlaceOperand | PackedOperand
+    b: Sequence[OperandB]
     store: TileStore
     output: Callable[[Index], Matrix] | None
 
@@ -123,9 +131,10 @@ class _GemmNest:
             padded_stride(grid.block_steps * grid.width) * depth,
         )
         self.strips = _CacheBlock(self.a, "strip", grid.rows * stride, stride, 1 if self.by_rows else grid.block_strips)
-        self.panels = _CacheBlock(
-            self.b, "panel", panel_size, grid.width * depth, grid.block_panels if self.by_rows else 1
-        )
+        slots = grid.block_panels if self.by_rows else 1
+        self.products = [_CacheBlock(each, "panel", panel_size, grid.width * depth, slots) for each in self.b]
+        # The first stands for them all in the loops.
+        self.panels = self.products[0]
 
     def write(self) -> None:
         writer, gemm, grid = self.writer, self.gemm, self.grid
@@ -140,9 +149,10 @@ class _GemmNest:
         """A thread's packing buffers. Returns its buffer for partial sums, if k takes several blocks."""
         grid, unit = self.grid, self.gemm.unit
         self.strips.allocate(self.writer, unit.left_dtype)
-        self.panels.allocate(self.writer, unit.right_dtype)
+        for panels in self.products:
+            panels.allocate(self.writer, unit.right_dtype)
         # Kept apart from the output, tile after tile: that works for any output type and layout, and reads in order.
-        size = grid.block_strips * grid.block_panels * grid.rows * grid.width
+        size = grid.block_strips * grid.block_panels * grid.rows * grid.width * len(self.b)
         return self.writer.scratch("partial", size, unit.accumulator_dtype) if grid.k_blocks > 1 else None
 
     def _macro_kernel(self, batch: Index, k_block: Index, partials: Array | None) -> None:
@@ -155,17 +165,21 @@ class _GemmNest:
         def micro_panel(block: _CacheBlock, slot: Index) -> MicroPanel:
             return MicroPanel(batch, writer.let(block.name, block.first + slot), k_start, k_steps)
 
+        def pack(block: _CacheBlock, which: MicroPanel, slot: Index) -> None:
+            for each in self.products if block is self.panels else [block]:
+                each.pack(which, slot)
+
         outer, inner = (self.strips, self.panels) if self.by_rows else (self.panels, self.strips)
         if inner.buffer:
             for slot in writer.loop("slot", inner.count):
-                inner.pack(micro_panel(inner, slot), slot)
+                pack(inner, micro_panel(inner, slot), slot)
         for outer_slot in writer.loop("outer", outer.count):
             resident = micro_panel(outer, outer_slot)
-            outer.pack(resident, 0)
+            pack(outer, resident, 0)
             for slot in writer.loop("inner", inner.count):
                 streamed = micro_panel(inner, slot)
                 strip, panel = (resident, streamed) if self.by_rows else (streamed, resident)
-                start = writer.let("saved", (outer_slot * inner.slots + slot) * (grid.rows * grid.width))
+                start = writer.let("saved", (outer_slot * inner.slots + slot) * (grid.rows * grid.width * len(self.b)))
                 partial = Matrix(partials, start, self.gemm.target.lanes) if partials else None
                 self._tile(strip, panel, slot, k_block, partial)
 
@@ -173,16 +187,17 @@ class _GemmNest:
         """A register tile, in a version for each ragged edge."""
         writer, gemm, grid = self.writer, self.gemm, self.grid
         row, column = strip.number * grid.rows, panel.number * grid.width
-        b, upcoming = self.panels.view(panel, slot if self.by_rows else 0), self._next_panel(strip, panel, k_block)
+        b = [each.view(panel, slot if self.by_rows else 0) for each in self.products]
+        upcoming = [ahead for each in self.b if (ahead := self._next_panel(each, strip, panel, k_block))]
         self._prefetch_output(strip.batch, row, column, k_block)
         for rows in writer.lengths(strip.number, gemm.m, grid.rows):
             for columns in writer.lengths(panel.number, gemm.n, grid.width):
-                tile = RegisterTile(writer, gemm.target.lanes, rows, columns, gemm.unit)
+                tile = RegisterTile(writer, gemm.target.lanes, rows, columns, gemm.unit, len(b))
                 if isinstance(self.a, GatheredOperand):
-                    self.a.accumulate(tile, strip, b, upcoming)
+                    self.a.accumulate(tile, strip, b[0], next(iter(upcoming), None))
                 else:
                     a = self.strips.view(strip, 0 if self.by_rows else slot).rows(writer, rows)
-                    masked = isinstance(self.b, InPlaceOperand) and self.b.ragged
+                    masked = isinstance(self.b[0], InPlaceOperand) and self.b[0].ragged
                     micro_kernel(writer, tile, a, b, strip.k_steps, self.knobs, masked, upcoming)
                 self._finish(tile, partial, k_block, strip.batch, row, column)
 
@@ -204,9 +219,9 @@ class _GemmNest:
         with self.writer.otherwise():
             self.store(tile, *position)
 
-    def _next_panel(self, strip: MicroPanel, panel: MicroPanel, k_block: Index) -> Matrix | None:
+    def _next_panel(self, b: OperandB, strip: MicroPanel, panel: MicroPanel, k_block: Index) -> Matrix | None:
         """This strip's slice of the panel that replaces this one in the cache: the same task's, or the next task's."""
-        if not (isinstance(self.b, InPlaceOperand) and self.b.prepacked):
+        if not (isinstance(b, InPlaceOperand) and b.prepacked):
             return None
         grid, first, count = self.grid, self.panels.first, self.panels.count
         same_k = False if self.by_rows else panel.number + 1 < first + count
@@ -215,7 +230,7 @@ class _GemmNest:
             same_k, panel.number + 1, (panel.number if self.by_rows else first) + select(more_k, index(0), count)
         )
         k_start = select(same_k, panel.k_start, select(more_k, panel.k_start + grid.block_steps, index(0)))
-        following = self.b.view(MicroPanel(panel.batch, number, k_start, 0))
+        following = b.view(MicroPanel(panel.batch, number, k_start, 0))
         return prefetch_slice(following, grid.block_steps, grid.block_strips, strip.number - self.strips.first)
 
     def _prefetch_output(self, batch: Index, row: Index, column: Index, k_block: Index) -> None:

@@ -1,5 +1,6 @@
 """The GEMM micro-kernel: a strip of A times a panel of B, accumulated in a register tile."""
 
+import itertools
 from collections.abc import Sequence
 
 from tilescout.family import Knobs
@@ -26,23 +27,27 @@ def prefetch_slice(following: Matrix, k_steps: int, strips: int, strip: Index) -
     return Matrix(following.array, following.start + strip * (k_steps * stride), stride)
 
 
+def _listed(matrices: Matrix | Sequence[Matrix]) -> Sequence[Matrix]:
+    return [matrices] if isinstance(matrices, Matrix) else matrices
+
+
 def micro_kernel(
     writer: Writer,
     tile: RegisterTile,
     rows: Sequence[Matrix],
-    panel: Matrix,
+    panel: Matrix | Sequence[Matrix],
     k_steps: Index,
     knobs: Knobs,
     masked: bool = False,
-    upcoming: Matrix | None = None,
+    upcoming: Matrix | Sequence[Matrix] | None = None,
 ) -> None:
     """Accumulate `rows` times `panel` in the tile, and meanwhile prefetch `upcoming` into L2.
 
-    Reads the knobs `unroll` and `prefetch`, if present.
+    A tile of several products takes a panel for each. Reads the knobs `unroll` and `prefetch`, if present.
     """
     unit, lanes, unroll = tile.unit, tile.lanes, knobs.get("unroll", 1)
-    panel = Matrix(panel.array, writer.let("panel_start", panel.start), panel.row_stride)
-    line = _LINE_BYTES // numpy_type(panel.array.dtype).itemsize
+    panels = [Matrix(each.array, writer.let("panel_start", each.start), each.row_stride) for each in _listed(panel)]
+    line = _LINE_BYTES // numpy_type(panels[0].array.dtype).itemsize
 
     def words(operand: Matrix, row: Index, column: Index, count: int, valid: int | None = None) -> Expression:
         if unit.depth == 1:
@@ -51,17 +56,19 @@ def micro_kernel(
 
     def accumulate(step: Index) -> None:
         if ahead := knobs.get("prefetch"):
-            for column in range(0, sum(tile.widths) * unit.depth, line):
-                writer.evaluate(prefetch(panel.array.address(panel.offset(step + ahead, column))))
-        tile.accumulate(
-            lambda row: words(rows[row], 0, step, 1),
-            lambda vector: words(panel, step, vector * lanes, lanes, tile.widths[vector] if masked else None),
-        )
+            for each, column in itertools.product(panels, range(0, sum(tile.widths) // len(panels) * unit.depth, line)):
+                writer.evaluate(prefetch(each.array.address(each.offset(step + ahead, column))))
+
+        def weights(vector: int) -> Expression:
+            product, own = divmod(vector, tile.vectors)
+            return words(panels[product], step, own * lanes, lanes, tile.widths[vector] if masked else None)
+
+        tile.accumulate(lambda row: words(rows[row], 0, step, 1), weights)
 
     for group in writer.loop("step", k_steps // unroll):
-        if upcoming:
-            for column in range(0, unroll * upcoming.row_stride, line):
-                writer.evaluate(prefetch(upcoming.array.address(upcoming.offset(group * unroll, column)), level=2))
+        for each in _listed(upcoming or ()):
+            for column in range(0, unroll * each.row_stride, line):
+                writer.evaluate(prefetch(each.array.address(each.offset(group * unroll, column)), level=2))
         for within in range(unroll):
             accumulate(group * unroll + within)
     if unroll > 1:

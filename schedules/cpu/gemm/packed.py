@@ -1,5 +1,8 @@
 """The general matmul: a Goto/BLIS GEMM with packed panels of b, and cache blocks over m, n and k."""
 
+import itertools
+from functools import partial
+
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Knobs, Program, Ranges, register
 from tilescout.ir.builder import Index, ceil_div, smaller
@@ -7,32 +10,33 @@ from tilescout.ops import Matmul
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, GemmFamily
 from tilescout.schedules.cpu.gemm.contraction import Frame
-from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand, MicroPanel, PackedOperand, write_gemm
+from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand, MicroPanel, OperandB, PackedOperand, write_gemm
 from tilescout.schedules.cpu.gemm.packed_weights import PackedWeights, activation_offset, unit_for
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
-from tilescout.schedules.cpu.matrix import Matrix, along_row, pack_panel
-from tilescout.schedules.cpu.writer import Array
+from tilescout.schedules.cpu.matrix import Matrix, along_row, pack_columns, pack_panel
 
 
 def gemm_of(work: Matmul, target: Cpu) -> CpuGemm:
     unit = unit_for(work, target)
-    return CpuGemm(target, work.batches, work.m, work.n, ceil_div(work.k, unit.depth), unit)
+    return CpuGemm(target, work.batches, work.m, work.n, ceil_div(work.k, unit.depth), unit, products=work.products)
 
 
-def matrix_a(work: Matmul, array: Array, batch: Index) -> Matrix:
-    return Matrix(array, batch * (work.m * work.k), work.k)
+def runs_along_n(work: Matmul) -> bool:
+    """Whether the micro-kernel can read every weight as it lies."""
+    return not work.trans_b and all(each.is_row_major for each in work.layouts[1:])
 
 
-def matrix_b(work: Matmul, array: Array, batch: Index) -> Matrix:
-    """As k by n, however it is stored."""
-    start = batch * (work.k * work.n)
-    return Matrix(array, start, work.k).transposed if work.trans_b else Matrix(array, start, work.n)
+def channel_of(work: Matmul, column: Index) -> Index:
+    """A column's place along the output's last axis."""
+    channels = work.output.shape[-1]
+    return column if channels == work.n else column % channels
 
 
 @register
 class PackedMatmul(GemmFamily[Matmul]):
     name = "packed"
     op = "matmul"
+    other_ops = ("einsum",)
     gemm = staticmethod(gemm_of)
 
     def knobs(self, work: Matmul, target: Cpu) -> Ranges:
@@ -40,7 +44,8 @@ class PackedMatmul(GemmFamily[Matmul]):
         unit = gemm.unit
         # The unit reads whole words of its own type.
         readable = work.dtype == unit.left_dtype and work.k % unit.depth == 0 and not activation_offset(work, unit)
-        must_pack_b = work.const_b or work.trans_b or work.weight_dtype != "float32"
+        readable = readable and (work.layouts[0].is_row_major or not work.quantised)
+        must_pack_b = work.const_b or not runs_along_n(work) or work.weight_dtype != "float32"
         return gemm.ranges() | {
             "pack_a": [0, 1] if readable else [1],
             "pack_b": [1] if must_pack_b else [0, 1],
@@ -49,7 +54,7 @@ class PackedMatmul(GemmFamily[Matmul]):
 
     def default(self, work: Matmul, target: Cpu) -> Knobs:
         small_b = 4 * work.k * work.n <= target.l1_bytes
-        packing = {"pack_a": 0, "pack_b": int(not small_b), "prefetch": 0}
+        packing = {"pack_a": int(not work.layouts[0].is_row_major), "pack_b": int(not small_b), "prefetch": 0}
         return gemm_of(work, target).default(packs_b=not work.const_b) | packing
 
     def schedule(self, work: Matmul, target: Cpu, knobs: Knobs) -> Program:
@@ -60,21 +65,20 @@ def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | 
     """`serves` is another workload whose operands are the same in memory, and gives the program its signature."""
     gemm = gemm_of(work, target)
     unit, lanes, rows, width = gemm.unit, target.lanes, knobs["rows"], knobs["vectors"] * target.lanes
-    panels = PackedWeights(work, target, work.batches, work.k, work.n, width)
+    a_layout, *b_layouts = work.layouts
+    panels = PackedWeights(work, target, b_layouts[0].distinct.shape[0], work.k, work.n, width)
     # Integer weights are packed whole even when they change, since the column sums span all of k.
     whole = work.const_b or work.quantised
-    frame = Frame(
-        serves or work,
-        panels.operand("b_panels") if whole else None,
-        lambda writer, given, packed: panels.pack(writer, packed, lambda batch: matrix_b(work, given, batch)),
-    )
-    writer = frame.writer
+    packs = (partial(panels.pack, layout.distinct) for layout in b_layouts)
+    frame = Frame(serves or work, panels.operand("b_panels") if whole else None, *packs)
+    writer, out = frame.writer, work.out_layout
 
     def strip(micro: MicroPanel) -> Matrix:
-        return matrix_a(work, frame.activations, micro.batch).at(micro.number * rows, micro.k_start * unit.depth)
+        return Matrix.of(frame.activations, a_layout, micro.batch).at(micro.number * rows, micro.k_start * unit.depth)
 
-    def panel(micro: MicroPanel) -> Matrix:
-        return matrix_b(work, frame.weights, micro.batch).at(micro.k_start, micro.number * width)
+    def panel(product: int, micro: MicroPanel) -> Matrix:
+        matrix = Matrix.of(frame.all_weights[product], b_layouts[product], micro.batch)
+        return matrix.at(micro.k_start, micro.number * width)
 
     def pack_a(micro: MicroPanel, copy: Matrix) -> None:
         source, length = strip(micro), micro.k_steps * unit.depth
@@ -87,22 +91,38 @@ def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | 
                 loaded = source.array.load(source.offset(row, k_index), count)
                 copy.array.store(copy.offset(row, k_index), frame.for_unit(loaded, unit))
 
-            along_row(writer, length, lanes * unit.depth, move)
+            along_row(writer, length, lanes * unit.depth if source.rows_are_dense else 1, move)
 
-    def pack_b(micro: MicroPanel, copy: Matrix) -> None:
+    def pack_transposed_a(micro: MicroPanel, copy: Matrix) -> None:
+        for height in writer.lengths(micro.number, work.m, rows):
+            pack_columns(writer, strip(micro), copy, height, micro.k_steps, lanes)
+
+    def pack_b(product: int, micro: MicroPanel, copy: Matrix) -> None:
         for columns in writer.lengths(micro.number, work.n, width):
-            pack_panel(writer, panel(micro), copy, micro.k_steps, columns, lanes)
+            pack_panel(writer, panel(product, micro), copy, micro.k_steps, columns, lanes)
 
     def store(tile: RegisterTile, batch: Index, row: Index, column: Index) -> None:
-        panels.compensate(tile, frame.weights, batch, column)
-        origin = writer.let("corner", (batch * work.m + row) * work.n + column)
-        for down, vector in tile.indices():
-            offset, channel = origin + (down * work.n + vector * lanes), column + vector * lanes
-            frame.epilogue.store_channels(tile[down, vector], offset, channel, tile.widths[vector])
+        for product, weights in enumerate(frame.all_weights):
+            panels.compensate(tile, weights, b_layouts[product].distinct_batch(batch), column, product)
+        origin = writer.let("corner", out.offset(batch, row, column)) if out.is_strided else None
+        for down, vector in itertools.product(range(tile.rows), range(tile.vectors)):
+            if origin is None:
+                offset = writer.let("offset", out.offset(batch, row + down, column + vector * lanes))
+            else:
+                offset = origin + (down * out.rows[0].stride + vector * lanes)
+            sums = [tile[down, each] for each in range(vector, len(tile.widths), tile.vectors)]
+            frame.epilogue.store_products(sums, offset, channel_of(work, column + vector * lanes), tile.widths[vector])
 
-    a = PackedOperand(pack_a) if knobs["pack_a"] else InPlaceOperand(strip)
-    per_task = PackedOperand(pack_b) if knobs["pack_b"] else InPlaceOperand(panel, ragged=True)
-    b = panels.as_operand(frame.weights) if whole else per_task
-    out = Matrix(frame.epilogue.out, 0, work.n)
-    write_gemm(writer, gemm, knobs, a, b, store, lambda batch: out.at(batch * work.m, 0))
+    def operand_b(product: int) -> OperandB:
+        if whole:
+            return panels.as_operand(frame.all_weights[product], b_layouts[product].distinct_batch)
+        if knobs["pack_b"]:
+            return PackedOperand(partial(pack_b, product))
+        return InPlaceOperand(partial(panel, product), ragged=True)
+
+    by_columns = not (a_layout.is_row_major or work.quantised)
+    packed_a = PackedOperand(pack_transposed_a if by_columns else pack_a, by_columns)
+    a, b = packed_a if knobs["pack_a"] else InPlaceOperand(strip), list(map(operand_b, range(work.products)))
+    output = partial(Matrix.of, frame.epilogue.out, out) if out.is_strided else None
+    write_gemm(writer, gemm, knobs, a, b, store, output)
     return frame.program()

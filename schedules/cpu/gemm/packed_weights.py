@@ -1,5 +1,6 @@
 """Weights packed whole into panels of columns, so that the micro-kernel reads them in order."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -11,9 +12,10 @@ from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.operand import Operand
 from tilescout.ir.vectors import Expression, bits_as, convert, splat
 from tilescout.ops.contraction import Contraction
+from tilescout.ops.matrix_layout import MatrixLayout
 from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
-from tilescout.schedules.cpu.matrix import Matrix, pack_panel
+from tilescout.schedules.cpu.matrix import Matrix, is_vectorisable, pack_panel
 from tilescout.schedules.cpu.tasks import each_task, useful_threads
 from tilescout.schedules.cpu.writer import Array, Writer
 
@@ -71,29 +73,31 @@ class PackedWeights:
         _, panels, k_steps, stride = self.operand("").shape
         return Matrix(array, (batch * panels + number) * (k_steps * stride), stride)
 
-    def as_operand(self, array: Array) -> InPlaceOperand:
+    def as_operand(self, array: Array, stored: Callable[[Index], Index] = lambda batch: batch) -> InPlaceOperand:
+        """`stored` gives a batch's matrix, where batches share them."""
         return InPlaceOperand(
-            lambda micro: self.panel(array, micro.batch, micro.number).at(micro.k_start, 0), prepacked=True
+            lambda micro: self.panel(array, stored(micro.batch), micro.number).at(micro.k_start, 0), prepacked=True
         )
 
-    def compensate(self, tile: RegisterTile, array: Array, batch: Index, column: Index) -> None:
-        """Apply the zero point's compensation to a finished tile."""
+    def compensate(self, tile: RegisterTile, array: Array, batch: Index, column: Index, product: int = 0) -> None:
+        """Apply the zero point's compensation to one product of a finished tile."""
         if self.zero_point:
             panel = self.panel(array, batch, column // self.width)
-            for row, vector in tile.indices():
+            for row, vector in itertools.product(range(tile.rows), range(tile.vectors)):
                 start = panel.offset(self.k_steps, vector * tile.lanes * 4)
-                tile[row, vector] += bits_as(array.load(start, tile.lanes * 4), "int32")
+                tile[row, product * tile.vectors + vector] += bits_as(array.load(start, tile.lanes * 4), "int32")
 
-    def pack(self, writer: Writer, array: Array, matrix: Callable[[Index], Matrix]) -> None:
+    def pack(self, layout: MatrixLayout, writer: Writer, given: Array, array: Array) -> None:
         """Pack each batch's k by n matrix."""
-        if self.work.quantised:
-            self.pack_by_element(
-                writer, array, lambda batch, row, column: matrix(batch).array.load(matrix(batch).offset(row, column))
-            )
+        if self.work.quantised or not is_vectorisable(layout):
+            self.pack_by_element(writer, array, lambda *element: given.load(layout.offset(*element)))
             return
         for batch, number in self._each_panel(writer):
             for columns in writer.lengths(number, self.n, self.width):
-                source, panel = matrix(batch).at(0, number * self.width), self.panel(array, batch, number)
+                source, panel = (
+                    Matrix.of(given, layout, batch).at(0, number * self.width),
+                    self.panel(array, batch, number),
+                )
                 if columns < self.width:
                     self._clear(writer, panel)
                 pack_panel(writer, source, panel, self.k, columns, self.target.lanes)

@@ -18,13 +18,17 @@ _MOST_ROWS = 14
 
 
 class RegisterTile:
-    """`rows` by `columns` accumulators, which start at zero."""
+    """`rows` by `columns` accumulators, which start at zero. Those of several `products` lie side by side."""
 
-    def __init__(self, writer: Writer, lanes: int, rows: int, columns: int, unit: MultiplyAdd = FMA) -> None:
+    def __init__(
+        self, writer: Writer, lanes: int, rows: int, columns: int, unit: MultiplyAdd = FMA, products: int = 1
+    ) -> None:
         self._writer, self.lanes, self.unit = writer, lanes, unit
         self.rows = rows
         # The number of columns in each vector: all its lanes, except perhaps in the last.
-        self.widths = [min(lanes, columns - start) for start in range(0, columns, lanes)]
+        self.widths = [min(lanes, columns - start) for start in range(0, columns, lanes)] * products
+        # Of one product.
+        self.vectors = len(self.widths) // products
         zero = splat(0, lanes, unit.accumulator_dtype)
         self._accumulators = [[writer.variable("accumulator", zero) for _ in self.widths] for _ in range(rows)]
 
@@ -64,8 +68,11 @@ class TileSpace:
     m: int
     n: int
     unit: MultiplyAdd = FMA
+    # A tile has `vectors` vectors of each.
+    products: int = 1
 
     def registers(self, rows: int, vectors: int) -> int:
+        vectors *= self.products
         return rows * vectors + min(rows, vectors) + 1 + self.unit.temporaries
 
     def cycles(self, rows: int, vectors: int) -> float:
@@ -78,7 +85,7 @@ class TileSpace:
             # Loads cost a little even when hidden: of two tiles that fill the units, the one with fewer is faster.
             down * across * (max(height * width, height + width, MIN_ACCUMULATORS + 1) + (height + width) / 6) / 2
             for down, height in pieces(max(self.m, 1), rows)
-            for across, width in pieces(self._vectors, vectors)
+            for across, width in pieces(self._vectors * self.products, vectors * self.products)
         )
 
     def shapes(self) -> list[tuple[int, int]]:
@@ -95,7 +102,7 @@ class TileSpace:
         """LLVM needs a few spare registers for an unrolled loop. With sixteen there are none to spare, and it manages
         as long as the vectors are what stays loaded."""
         tight = self.registers(rows, vectors) > self.target.registers - 2
-        return tight and (self.target.registers > 16 or vectors > rows)
+        return tight and (self.target.registers > 16 or vectors * self.products > rows)
 
     def ranges(self) -> Ranges:
         shapes = self.shapes()
@@ -113,11 +120,12 @@ class TileSpace:
 
     def features(self, knobs: Knobs) -> dict[str, float]:
         rows, vectors = knobs["rows"], knobs["vectors"]
+        width = vectors * self.products
         return {
             "register_share": self.registers(rows, vectors) / self.target.registers,
             "may_spill": float(self.may_spill(rows, vectors)),
-            "loads_per_multiply": (rows + vectors) / (rows * vectors),
-            "tile_efficiency": self.m * self.n / self.target.lanes / 2 / self.cycles(rows, vectors),
+            "loads_per_multiply": (rows + width) / (rows * width),
+            "tile_efficiency": self.products * self.m * self.n / self.target.lanes / 2 / self.cycles(rows, vectors),
         }
 
     @property

@@ -5,7 +5,7 @@ from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.ops import Matmul
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
-from tilescout.schedules.cpu.gemm.packed import gemm_of, write_matmul
+from tilescout.schedules.cpu.gemm.packed import gemm_of, runs_along_n, write_matmul
 
 MOST_ROWS = 8
 
@@ -14,6 +14,7 @@ MOST_ROWS = 8
 class StreamMatmul(Family[Matmul, Cpu]):
     name = "stream"
     op = "matmul"
+    other_ops = ("einsum",)
     target = "cpu"
 
     def knobs(self, work: Matmul, target: Cpu) -> Ranges:
@@ -21,7 +22,7 @@ class StreamMatmul(Family[Matmul, Cpu]):
             raise ScheduleError(f"it is for m up to {MOST_ROWS}; with more rows, arithmetic is the limit.")
         if work.quantised:
             raise ScheduleError("it is for floats.")
-        if work.trans_b and not work.const_b:
+        if not (work.const_b or runs_along_n(work)):
             raise ScheduleError("b changes and runs along k, which suits the family dot.")
         return gemm_of(work, target).tiles.ranges() | {
             "n_block": sizes_up_to(work.n, 64, 8192),
@@ -36,7 +37,7 @@ class StreamMatmul(Family[Matmul, Cpu]):
         if work.const_b:
             return tile | {"n_block": 256, "k_block": work.k, "unroll": 1, "prefetch": 32}
         # The partial sums of a block stay in L1.
-        return tile | {"n_block": target.l1_bytes // 8 // max(work.m, 1), "k_block": 8, "unroll": 1}
+        return tile | {"n_block": target.l1_bytes // 8 // max(work.m * work.products, 1), "k_block": 8, "unroll": 1}
 
     def check(self, work: Matmul, target: Cpu, knobs: Knobs) -> None:
         gemm_of(work, target).tiles.check(knobs)

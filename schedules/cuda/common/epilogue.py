@@ -11,7 +11,7 @@ from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import BYTES, TYPES, working_type
 from tilescout.ir.vectors import Expression, convert, element_type
 from tilescout.ops.contraction import Contraction
-from tilescout.ops.epilogue import ACCUMULATOR, EpilogueOperand
+from tilescout.ops.epilogue import ACCUMULATORS, EpilogueOperand
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_element, load_run, store_run
 from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
 
@@ -19,11 +19,13 @@ _THREADS = 256
 
 
 def apply_epilogue(
-    writer: KernelWriter, work: Contraction, accumulator: Expression, operands: Mapping[str, Expression]
+    writer: KernelWriter, work: Contraction, sums: Sequence[Expression], operands: Mapping[str, Expression]
 ) -> Expression:
-    """One element of the output, as float32 or int32. `operands` has each one's element, in its working type."""
+    """One element of the output, as float32 or int32, from each product's sum and each operand in its working type."""
     emitter = arithmetic.CudaEmitter(lambda name, value: writer.variable(name, value).value, writer.let)
-    result = emitter.lower(work.epilogue.expression, {**operands, ACCUMULATOR: accumulator}.__getitem__)
+    result = emitter.lower(
+        work.epilogue.expression, {**operands, **dict(zip(ACCUMULATORS, sums, strict=False))}.__getitem__
+    )
     if work.out_dtype not in BYTES:
         return result
     # The store takes the low byte, so a cast to a byte and back would do nothing.
@@ -34,11 +36,16 @@ def apply_epilogue(
 def store_results(
     writer: KernelWriter, work: Contraction, accumulators: Sequence[Expression], offset: Index, channel: Index
 ) -> None:
-    """Finish and store an aligned run of the output. A run of more than one lies along the channels."""
-    runs = {each.name: _load(writer, work, each, offset, channel, len(accumulators)) for each in work.epilogue.operands}
+    """Finish and store an aligned run of the output. A run of more than one lies along the channels.
+
+    `accumulators` has the run of each product in turn.
+    """
+    count = len(accumulators) // work.products
+    runs = {each.name: _load(writer, work, each, offset, channel, count) for each in work.epilogue.operands}
     results = []
-    for each, accumulator in enumerate(accumulators):
-        result = apply_epilogue(writer, work, accumulator, {name: run[each] for name, run in runs.items()})
+    for each in range(count):
+        sums = list(accumulators)[each::count]
+        result = apply_epilogue(writer, work, sums, {name: run[each] for name, run in runs.items()})
         results.append(writer.let("result", result))
     store_run(writer, writer.array("out"), offset, results)
 
@@ -71,7 +78,7 @@ def each_item(call: Call, name: str, count: int, **options: object) -> Iterator[
 
 
 def write_reduction(call: Call, work: Contraction, partial: str, splits: int, overlaps: bool = False) -> None:
-    """Add up a workspace of `splits` copies of the output, in a fixed order, and apply the epilogue.
+    """Add up a workspace of `splits` copies of each product, in a fixed order, and apply the epilogue.
 
     `overlaps` hides this launch's start-up behind the last one, and needs sm_90.
     """
@@ -80,9 +87,10 @@ def write_reduction(call: Call, work: Contraction, partial: str, splits: int, ov
     run = aligned_run(4, shape[axis]) if pixels == 1 else 1
     with each_item(call, "reduce", work.output.size // run, overlaps=overlaps) as (writer, item):
         offset = writer.let("offset", item * run)
-        accumulators = writer.registers("accumulators", run, work.sum_dtype, fill=0)
+        accumulators = writer.registers("accumulators", work.products * run, work.sum_dtype, fill=0)
         for split in writer.loop("split", splits, unroll=min(splits, 8)):
-            parts = load_run(writer, writer.array(partial), split * work.output.size + offset, run)
+            starts = ((split * work.products + each) * work.output.size + offset for each in range(work.products))
+            parts = [part for start in starts for part in load_run(writer, writer.array(partial), start, run)]
             for each, part in enumerate(parts):
                 accumulators[each] = accumulators[each] + part
         store_results(writer, work, accumulators[:], offset, divide(divide(offset, pixels)[0], shape[axis])[1])

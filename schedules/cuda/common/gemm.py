@@ -21,45 +21,43 @@ class Gemm:
     def __init__(self, work: Any) -> None:
         self.work, self.implicit = work, isinstance(work, Convolution)
         self.batches: int = work.groups if self.implicit else work.batches
-        self.m: int = work.n * work.out_h * work.out_w if self.implicit else work.m
+        self.m: int = work.n * work.out_pixels if self.implicit else work.m
         self.n: int = work.group_oc if self.implicit else work.n
         # Whether neighbouring columns are neighbours in the output.
         self.row_major = not self.implicit or work.layout == "nhwc"
+        # That holds within runs of this length.
+        self.column_run: int = self.n if self.implicit else work.output.shape[-1]
+        self.products: int = work.products
 
     def channel(self, batch: Index, column: Index) -> Index:
         """The offset in an epilogue operand that has a value for each column."""
-        return batch * self.n + column if self.implicit else column
+        if self.implicit:
+            return batch * self.n + column
+        return column if self.column_run == self.n else divide(column, self.column_run)[1]
 
     def output_offset(self, batch: Index, row: Index, column: Index) -> Index:
         if not self.implicit:
-            return (batch * self.m + row) * self.n + column
-        return self._image_offset(self.work.oc, self.work.out_h * self.work.out_w, row, self.channel(batch, column))
+            return self.work.out_layout.offset(batch, row, column, divide)
+        return self._image_offset(self.work.oc, self.work.out_pixels, row, self.channel(batch, column))
 
     def operand_offset(self, operand: EpilogueOperand, batch: Index, row: Index, column: Index) -> Index:
         """In one of the epilogue's operands."""
         if self.implicit:
             return operand.offset(self.output_offset(batch, row, column), divide)
-        index = (batch, row, column)[-len(operand.strides) :]
-        return sum(each * stride for each, stride in zip(index, operand.strides, strict=True) if stride)
+        return self.work.layout_of(operand.strides).offset(batch, row, column, divide)
 
     def input_offset(self, group: Index, pixel: Index, channel: Index) -> Index:
         """In a convolution's x. Pixels are counted through all the images, and channels within the group."""
-        return self._image_offset(self.work.ic, self.work.h * self.work.w, pixel, group * self.work.group_ic + channel)
+        return self._image_offset(self.work.ic, self.work.pixels, pixel, group * self.work.group_ic + channel)
 
     def filter_offset(self, group: Index, column: Index, channel: Index, tap: Index) -> Index:
         """In a convolution's weight."""
         if isinstance(self.work, Conv2dTranspose):
-            pair = (group * self.work.group_ic + channel) * self.n + column
-        else:
-            pair = (group * self.n + column) * self.work.group_ic + channel
-        return pair * taps(self.work) + tap
+            return ((group * self.work.group_ic + channel) * self.n + column) * self.work.taps + tap
+        return self.work.weight_layout.offset(group * self.n + column, channel, tap, divide)
 
     def _image_offset(self, channels: int, pixels: int, pixel: Index, channel: Index) -> Index:
         if self.row_major:
             return pixel * channels + channel
         image, within = divide(pixel, pixels)
         return (image * channels + channel) * pixels + within
-
-
-def taps(work: Convolution) -> int:
-    return work.kernel[0] * work.kernel[1]

@@ -87,14 +87,14 @@ class ChunkedGemmFamily(Family[Contraction, Cuda]):
             raise ScheduleError(f"split={split} leaves each block fewer than {_FEWEST_K_TILES} k tiles.")
         if split > 1 and scheduler.tiles * split > 8 * target.multiprocessors:
             raise ScheduleError(f"there are blocks enough without split={split}.")
-        if split * work.output.size > MOST_ELEMENTS:
+        if split * work.products * work.output.size > MOST_ELEMENTS:
             raise ScheduleError(f"split={split} makes too large a workspace of partial results.")
 
     def features(self, work: Contraction, target: Cuda, knobs: Knobs) -> dict[str, float]:
         gemm = self.gemm(work)
         scheduler, area = scheduler_for(gemm, knobs), knobs["rows"] * knobs["columns"]
         return self.footprint(gemm, knobs).features(target, scheduler.tiles * knobs["split"]) | {
-            "tile_use": gemm.m * gemm.n / max(1, scheduler.down * scheduler.across * area),
+            "tile_use": gemm.m * gemm.n * gemm.products / max(1, scheduler.down * scheduler.across * area),
             "reuse": area / (knobs["rows"] + knobs["columns"]),
             "steps": scheduler.k_tiles_per_split,
         }
@@ -103,7 +103,8 @@ class ChunkedGemmFamily(Family[Contraction, Cuda]):
         call, gemm, split = Call(work), self.gemm(work), knobs["split"]
         if work.output.size:
             operands, footprint = gemm.operands(call), self.footprint(gemm, knobs)
-            partial = call.workspace("partial", split * work.output.size, work.sum_dtype) if split > 1 else None
+            size = split * work.products * work.output.size
+            partial = call.workspace("partial", size, work.sum_dtype) if split > 1 else None
             blocks = scheduler_for(gemm, knobs).tiles * split
             writer = call.kernel(self.name, blocks, footprint.threads, footprint.launch_bound(target))
             self.write_block(ThreadBlock(writer, gemm, knobs, operands, partial))
@@ -118,6 +119,7 @@ def variants(base: type[ChunkedGemmFamily]) -> list[type[Any]]:
     class Explicit(base):  # type: ignore[valid-type,misc]
         name = f"im2col_{base.name}"
         op = "conv2d"
+        other_ops = ("conv",)
         algo = "im2col"
 
         def priority(self, work: Any, target: Cuda) -> float:
@@ -125,7 +127,8 @@ def variants(base: type[ChunkedGemmFamily]) -> list[type[Any]]:
             sparse = 2 * work.group_ic <= self.gemm(work).chunk
             return super().priority(work, target) + (0.1 if sparse else -0.5)
 
-    implicit = [type(base.__name__, (base,), {"op": op}) for op in ("matmul", "conv2d", "conv2d_transpose")]
+    operators = {"matmul": ("einsum",), "conv2d": ("conv",), "conv2d_transpose": ()}
+    implicit = [type(base.__name__, (base,), {"op": op, "other_ops": others}) for op, others in operators.items()]
     for family in (*implicit, Explicit):
         family.__module__, family.__doc__ = base.__module__, base.__doc__
     return [*implicit, Explicit]

@@ -12,9 +12,10 @@ from tvm import tirx
 from tilescout.intrinsics.ptx import transfers
 from tilescout.intrinsics.ptx.arithmetic import join, widen
 from tilescout.ir.builder import Index, both
+from tilescout.ops.matrix_layout import MatrixLayout
 from tilescout.schedules.cuda.common.epilogue import each_item
 from tilescout.schedules.cuda.common.vectors import per_chunk
-from tilescout.schedules.cuda.common.writer import Call, KernelWriter
+from tilescout.schedules.cuda.common.writer import Call, KernelWriter, divide
 
 _COPY = "_copy"
 
@@ -32,6 +33,12 @@ class GemmOperand:
 
 def dense(memory: str, rows: int, pitch: int) -> GemmOperand:
     return GemmOperand(memory, lambda _, batch, row, column: ((batch * rows + row) * pitch + column, True))
+
+
+def strided(memory: str, layout: MatrixLayout) -> GemmOperand:
+    return GemmOperand(
+        memory, lambda _, batch, row, column: (layout.offset(batch, row, column, divide), True), layout.is_row_major
+    )
 
 
 def has_copy_launch(call: Call) -> bool:

@@ -23,12 +23,15 @@ class Depthwise(Family[Conv2d, Cuda]):
 
     name = "depthwise"
     op = "conv2d"
+    other_ops = ("conv",)
     target = "cuda"
     algo = "direct"
 
     def knobs(self, work: Conv2d, target: Cuda) -> Ranges:
         if work.group_ic != 1:
             raise ScheduleError(f"it is for one input channel to a group, not {work.group_ic}.")
+        if len(work.window) > 2:
+            raise ScheduleError("it is for one or two axes.")
         if work.kernel[0] > _MOST_VALUES // 2:
             raise ScheduleError("a column of its kernel does not fit a thread's registers.")
         # Only where input and output channels are both neighbours in memory.
@@ -91,11 +94,13 @@ class Depthwise(Family[Conv2d, Cuda]):
 
 def _by_tap(call: Call, work: Conv2d) -> str:
     """The weights with the channels innermost, in the type of the accumulators."""
-    taps = work.kernel[0] * work.kernel[1]
-    name = call.prepared("weight", (taps, work.oc), work.sum_dtype)
-    with each_item(call, "copy_weight", taps * work.oc, prepares="weight") as (writer, item):
+    size, ahead = work.taps * work.oc, "weight" if work.inputs[1].constant else None
+    shape, dtype = (work.taps, work.oc), work.sum_dtype
+    name = call.prepared("weight", shape, dtype) if ahead else call.workspace("weight_by_tap", size, dtype)
+    with each_item(call, "copy_weight", size, prepares=ahead) as (writer, item):
         tap, channel = divide(item, work.oc)
-        store_run(writer, writer.array(name), item, load_run(writer, writer.array("weight"), channel * taps + tap, 1))
+        offset = work.weight_layout.offset(channel, 0, tap, divide)
+        store_run(writer, writer.array(name), item, load_run(writer, writer.array("weight"), offset, 1))
     return name
 
 

@@ -29,10 +29,10 @@ class Simt(ChunkedGemmFamily):
     def tile_knobs(self, gemm: ChunkedGemm, target: Cuda) -> Ranges:
         return {
             "rows": sizes_for(gemm.m, (16, 32, 64, 128, 256)),
-            "columns": sizes_for(gemm.n, (32, 64, 128, 256)),
+            "columns": sizes_for(gemm.n * gemm.products, (32, 64, 128, 256)),
             "depth": [8, 16, 32],
             "thread_rows": [4, 8, 16],
-            "thread_columns": [4, 8, 16],
+            "thread_columns": [4, 8, 16][gemm.products - 1 :],
             # How many of a warp's lanes lie along the rows.
             "lane_rows": [4, 8],
             # Which way the multiply-adds run, which decides the registers that the hardware can reuse.
@@ -43,6 +43,8 @@ class Simt(ChunkedGemmFamily):
         names = ("rows", "columns", "depth", "thread_rows", "thread_columns", "lane_rows")
         tiles = [(128, 128, 8, 16, 8, 4), (128, 64, 8, 8, 8, 4), (64, 64, 16, 8, 4, 4), (128, 32, 16, 8, 4, 4)]
         tiles += [(32, 32, 16, 4, 4, 4), (16, 128, 32, 4, 4, 4)]
+        if gemm.products > 1:
+            tiles = [*tiles[:2], (64, 64, 16, 4, 8, 4), (32, 64, 16, 4, 8, 4), (16, 128, 32, 4, 8, 4)]
         return [dict(zip(names, tile, strict=True)) for tile in tiles]
 
     def footprint(self, gemm: ChunkedGemm, knobs: Knobs) -> Footprint:
@@ -61,7 +63,8 @@ class Simt(ChunkedGemmFamily):
         return 1
 
     def write_block(self, block: ThreadBlock) -> None:
-        writer, knobs = block.writer, block.knobs
+        writer, knobs, products = block.writer, block.knobs, block.gemm.products
+        block.interleave = WARP // knobs["lane_rows"] * _RUN
         a, b = loaders = [_OperandLoader(block, number) for number in (0, 1)]
         accumulators = writer.registers("accumulators", a.size * b.size, block.gemm.work.sum_dtype, fill=0)
         outer, inner = (a, b) if knobs["order"] == "rows" else (b, a)
@@ -97,9 +100,10 @@ class Simt(ChunkedGemmFamily):
             next_k_tile(k_tile + 2)
             multiply(1)
         for row in writer.unrolled("row", a.size):
-            for square in writer.unrolled("square", b.size // _RUN):
-                run = accumulators.run(row * b.size + square * _RUN, _RUN)
-                block.store(a.start(row // _RUN) + row % _RUN, b.start(square), run)
+            for square in writer.unrolled("square", b.size // _RUN // products):
+                squares = [square * products + each for each in range(products)]
+                runs = [accumulators.run(row * b.size + each * _RUN, _RUN) for each in squares]
+                block.store(a.start(row // _RUN) + row % _RUN, b.start(squares[0]), *runs)
 
 
 class _OperandLoader:

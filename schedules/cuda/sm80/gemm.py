@@ -38,10 +38,10 @@ class Mma(ChunkedGemmFamily):
         require_mma(*gemm.types, target)
         return {
             "rows": sizes_for(gemm.m, (16, 32, 64, 128, 256)),
-            "columns": sizes_for(gemm.n, (16, 32, 64, 128, 256)),
+            "columns": sizes_for(gemm.n * gemm.products, (16, 32, 64, 128, 256)),
             "depth": sizes_for(gemm.k, [chunks * gemm.chunk for chunks in (4, 8, 16, 32)]),
             "warp_rows": sizes_for(gemm.m, (16, 32, 64)),
-            "warp_columns": sizes_for(gemm.n, (16, 32, 64)),
+            "warp_columns": sizes_for(gemm.n * gemm.products, (16, 32, 64)),
             "stages": [2, 3, 4, 6],
         }
 
@@ -120,7 +120,8 @@ class _WarpTile:
         row, column, self._lane_row, self._lane_pair = writer.unflatten(writer.thread, *warps, 8, 4)
         self._row, self._column = row * knobs["warp_rows"], column * knobs["warp_columns"]
         # This many mmas interleave their columns, so that a thread's accumulators are neighbours and share one store.
-        self._interleave = 1 if self._transposed else min(4, self._across)
+        self._interleave = 1 if self._transposed else min(4, self._across // block.gemm.products)
+        block.interleave = mma.COLUMNS * self._interleave
         # One more row of mmas accumulates the zero point times B, which is taken off the others at the end.
         count = 4 * (self._down + bool(work.zero_point)) * self._across
         self._accumulators = writer.registers("accumulators", count, work.sum_dtype, fill=0)
@@ -159,17 +160,23 @@ class _WarpTile:
                 writer.evaluate(mma.multiply(self._fragment(self._down, across), [repeated(zero)] * 4, b, *types))
 
     def store(self) -> None:
-        writer, ways = self._writer, self._interleave
+        writer, ways, products = self._writer, self._interleave, self._block.gemm.products
         for down in writer.unrolled("down", self._down):
-            for group in writer.unrolled("group", self._across // ways):
+            for group in writer.unrolled("group", self._across // ways // products):
                 for lower in writer.unrolled("lower", 2):
-                    indices = [4 * (group * ways + each // 2) + 2 * lower + each % 2 for each in range(2 * ways)]
-                    run = [self._accumulators[4 * down * self._across + index] for index in indices]
-                    if self._work.zero_point:
-                        corrections = (self._accumulators[4 * self._down * self._across + index] for index in indices)
-                        run = [each - correction for each, correction in zip(run, corrections, strict=True)]
+                    runs = [self._run(down, group * products + each, lower) for each in range(products)]
                     row = self._row + mma.ROWS * down + 8 * lower + self._lane_row
-                    self._block.store(row, self._column + (4 * group + self._lane_pair) * (2 * ways), run)
+                    self._block.store(row, self._column + (4 * products * group + self._lane_pair) * (2 * ways), *runs)
+
+    def _run(self, down: Index, group: Index, lower: Index) -> list[Expression]:
+        """This thread's neighbouring accumulators in a group of interleaved mmas."""
+        ways = self._interleave
+        indices = [4 * (group * ways + each // 2) + 2 * lower + each % 2 for each in range(2 * ways)]
+        run = [self._accumulators[4 * down * self._across + index] for index in indices]
+        if not self._work.zero_point:
+            return run
+        corrections = (self._accumulators[4 * self._down * self._across + index] for index in indices)
+        return [each - correction for each, correction in zip(run, corrections, strict=True)]
 
     def _fragment(self, down: Index, across: Index) -> mma.Fragment:
         return self._accumulators.run(4 * (down * self._across + across), 4)

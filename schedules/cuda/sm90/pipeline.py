@@ -155,32 +155,48 @@ class Warpgroups:
 
 
 class TmaTiles:
-    """One operand's tile in each stage of a pipeline. Each of `sharers` blocks loads a part and multicasts it."""
+    """One operand's tile in each stage of a pipeline. Each of `sharers` blocks loads a part and multicasts it.
+
+    Several sources fill equal shares of the tile, one below another or else `side_by_side`.
+    """
 
     def __init__(
-        self, warpgroups: Warpgroups, source: TmaSource, stages: int, rows: int, columns: int, sharers: int = 1
+        self,
+        warpgroups: Warpgroups,
+        source: TmaSource | list[TmaSource],
+        stages: int,
+        rows: int,
+        columns: int,
+        sharers: int = 1,
+        side_by_side: bool = False,
     ) -> None:
-        self._writer, self._source, self._rows, self._columns = warpgroups.writer, source, rows, columns
+        self._sources = source if isinstance(source, list) else [source]
+        count, self._side_by_side = len(self._sources), side_by_side
+        self._share = (rows, columns // count) if side_by_side else (rows // count, columns)
+        self._writer, self._rows = warpgroups.writer, rows
         self._sharers, self._rank = sharers, warpgroups.rank
         self.bytes = tile_bytes(rows, columns)
         self.address = warpgroups.writer.shared(stages * self.bytes, SWIZZLE_BYTES)
-        self._map = warpgroups.writer.tensor_map(source.tensor_map(rows // sharers))
-        warpgroups.maps.append(self._map)
+        self._maps = [self._writer.tensor_map(each.tensor_map(self._share[0] // sharers)) for each in self._sources]
+        warpgroups.maps += self._maps
 
     def load(self, state: "PipelineState", batch: Index, row: Index, column: Index) -> None:
-        own = self._rank * (self._rows // self._sharers) if self._sharers > 1 else 0
-        for panel in range(0, self._columns, PANEL):
-            corner, tap = self._source.locate(batch, row + own, column + panel)
-            destination = self.address + state.stage * self.bytes + self._offset(own, panel)
-            self._writer.evaluate(tma.load(destination, self._map, corner, state.full, self._sharers, tap))
+        rows, columns = self._share
+        own = self._rank * (rows // self._sharers) if self._sharers > 1 else 0
+        for number, (source, tensor_map) in enumerate(zip(self._sources, self._maps, strict=True)):
+            top, left = (0, number * columns) if self._side_by_side else (number * rows, 0)
+            for panel in range(0, columns, PANEL):
+                corner, tap = source.locate(batch, row + own, column + panel)
+                destination = self.address + state.stage * self.bytes + self._offset(own + top, left + panel)
+                self._writer.evaluate(tma.load(destination, tensor_map, corner, state.full, self._sharers, tap))
 
-    def descriptors(self, stage: Index, transposed: bool = False) -> Callable[[Index, int], wgmma.Descriptor]:
+    def descriptors(self, stage: Index, transposed: bool = False) -> Callable[[Index, Index], wgmma.Descriptor]:
         """A function from a row and a column of this stage's tile to the descriptor that starts there."""
         first = wgmma.describe(self.address, transposed, self._rows * wgmma.ROW_BYTES)
         first = first._replace(word=self._writer.let("descriptor", first.word + stage * (self.bytes // 16)))
         return lambda row, column: first.moved(self._offset(row, column))
 
-    def _offset(self, row: Index, column: int) -> Index:
+    def _offset(self, row: Index, column: Index) -> Index:
         return (row + column // PANEL * self._rows) * wgmma.ROW_BYTES + column % PANEL * HALF_BYTES
 
 

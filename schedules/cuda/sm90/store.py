@@ -46,7 +46,7 @@ class TileStore:
 
     def __init__(self, warpgroups: Warpgroups, output: OutputMatrices, columns: int, buffers: int) -> None:
         self._warpgroups, self._writer, self._output, self._buffers = warpgroups, warpgroups.writer, output, buffers
-        self._width = math.gcd(columns, PANEL)
+        self._columns, self._width = columns, math.gcd(columns, PANEL)
         self._size = wgmma.WARP_ROWS * self._width * HALF_BYTES
         if buffers:
             self._pool = warpgroups.writer.shared(warpgroups.consumers * WARPS * buffers * self._size, self._size // 2)
@@ -67,7 +67,7 @@ class TileStore:
     def _staged(self, accumulators: Registers, batch: Index, row: Index, column: Index) -> None:
         warpgroups, writer, pitch = self._warpgroups, self._writer, self._width * HALF_BYTES
         own = writer.let("own", tma.swizzled((warpgroups.lane & 15) * pitch + (warpgroups.lane & 16), pitch))
-        for piece in writer.unrolled("piece", 2 * len(accumulators) // self._width):
+        for piece in writer.unrolled("piece", self._columns // self._width):
             slot = warpgroups.warp * self._buffers + self._buffer.value
             buffer = writer.let("staging", self._pool + slot * self._size)
             writer.evaluate(tma.wait_for_stores(self._buffers - 1))
@@ -86,7 +86,7 @@ class TileStore:
     def _direct(self, accumulators: Registers, batch: Index, row: Index, column: Index) -> None:
         writer, output = self._writer, self._output
         out, count = writer.array(output.memory), 1 if output.scattered or output.columns % 2 else 2
-        for run in writer.unrolled("run", len(accumulators) // count):
+        for run in writer.unrolled("run", self._columns // 2 // count):
             down, across = wgmma.position(self._warpgroups.lane, run * count)
             offset, numbers = output.offset(batch, row + down, column + across), accumulators.run(run * count, count)
             with writer.when(output.contains(row + down, column + across)):

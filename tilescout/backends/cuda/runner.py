@@ -23,7 +23,7 @@ from tilescout.ir.operand import Operand
 from tilescout.measure import guards, timing
 from tilescout.measure.runner import Leader, Measurement, Runner, Verdict, as_tuple, one_or_tuple
 from tilescout.ops import Attention, Matmul, Workload
-from tilescout.ops.contraction import Contraction
+from tilescout.ops.contraction import Contraction, Recognised
 from tilescout.ops.corner import Subproblem
 from tilescout.ops.function import Function
 
@@ -47,7 +47,8 @@ class CudaRunner(Runner):
     def expected(self) -> Any:
         """The workload's own reference, on a share of the output in each thread."""
         work = self.work
-        if not isinstance(work, Contraction | Attention) or (work.flops < _SMALL_FLOPS and work.bytes < _SMALL_BYTES):
+        divisible = isinstance(work, Contraction | Attention) and not isinstance(work, Recognised)
+        if not divisible or (work.flops < _SMALL_FLOPS and work.bytes < _SMALL_BYTES):
             return super().expected
         result = np.empty(work.output.shape)
 

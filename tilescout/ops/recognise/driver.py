@@ -7,14 +7,14 @@ from typing import Any
 
 from tilescout.errors import WorkloadError
 from tilescout.ir.expression import Apply, Expression
-from tilescout.ops.recognise import attention, rows
+from tilescout.ops.recognise import attention, contraction, rows
 from tilescout.ops.recognise.parts import Form, Match, Part
 from tilescout.ops.recognise.reader import read
 from tilescout.ops.recognise.stages import Access, Buffer, Declined, Definition, Opaque, Stage
 from tilescout.ops.recognise.writer import as_function
 
 # In the order in which they are tried. The form "rows" then takes what it can of the rest.
-FORMS: dict[str, Form] = {"attention": attention.match}
+FORMS: dict[str, Form] = {"attention": attention.match, "a contraction": contraction.match}
 # An inlined expression of more operations than this, shared ones counted each time, is kept in memory instead.
 _LARGEST_TREE = 400
 

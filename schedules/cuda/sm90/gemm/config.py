@@ -45,8 +45,8 @@ def padded(rows: int, columns: int) -> int:
 class TmaGemm(Gemm, ABC):
     """A GEMM whose operands TMA loads. Making one raises ScheduleError to decline."""
 
-    # Whether B is stored as k by n, which wgmma calls transposed.
-    n_major_b = False
+    # Whether A is stored as k by m, and B as k by n, which wgmma calls transposed.
+    m_major_a = n_major_b = False
     # The length of the operands' rows in memory, or a divisor of both.
     pitch: int
 
@@ -59,18 +59,19 @@ class TmaGemm(Gemm, ABC):
         # The epilogue's operands: halves with a value for each column wait in registers through the mainloop.
         operands = work.epilogue.operands
         by_column = [each for each in operands if each.only_along(work.channel_axis) and each.operand.dtype in HALVES]
-        self.early_operands = by_column[:_MOST_EARLY_OPERANDS]
+        self.early_operands = by_column[:_MOST_EARLY_OPERANDS] if self.column_run == self.n else []
         self.late_operands = [each for each in operands if each not in self.early_operands]
 
     @abstractmethod
     def operands(self, call: Call) -> Sequence[TmaSource]:
-        """A and B, after the launches that copy them, if any are needed."""
+        """A and each B, after the launches that copy them, if any are needed."""
 
     def ranges(self) -> Ranges:
-        widths = range(PANEL, wgmma.MOST_COLUMNS + 1, PANEL) if self.n_major_b else range(32, 257, 16)
+        most = wgmma.MOST_COLUMNS // self.products
+        widths = range(PANEL, most + 1, PANEL) if self.n_major_b else range(32 // self.products, most + 1, 16)
         panels = ceil_div(self.k, PANEL)
         # Split-K pays only while large tiles leave multiprocessors idle.
-        few_tiles = self.batches * ceil_div(self.m, 128) * ceil_div(self.n, 256) < self.target.multiprocessors
+        few_tiles = self.batches * ceil_div(self.m, 128) * ceil_div(self.n, most) < self.target.multiprocessors
         return {
             "rows": [rows for rows in (64, 128, 256) if rows < self.m + wgmma.ROWS],
             "columns": [width for width in widths if width == widths[0] or width < self.n + widths.step],
@@ -88,7 +89,7 @@ class TmaGemm(Gemm, ABC):
 @dataclass
 class GemmConfig:
     gemm: TmaGemm
-    # Each consumer's accumulators, and the depth of a k tile.
+    # Each consumer's accumulators for one product, and the depth of a k tile.
     rows: int
     columns: int
     depth: int
@@ -111,11 +112,13 @@ class GemmConfig:
 
     def _derive_tiles(self) -> None:
         self.ping_pong = self.schedule == "turns"
+        # One wgmma computes all the products, side by side.
+        self.width = self.columns * self.gemm.products
         # The consumers that work on one tile.
         self.readers = 1 if self.ping_pong else self.consumers
         self.block_rows = self.rows * self.readers
         # With few rows, wgmma reads on into whatever follows them, for accumulators that are never stored.
-        short = self.gemm.m < self.block_rows == wgmma.ROWS and self.multicast != "a"
+        short = self.gemm.m < self.block_rows == wgmma.ROWS and self.multicast != "a" and not self.gemm.m_major_a
         self.loaded_rows = round_up(self.gemm.m, 8) if short else self.block_rows
         self.cluster_shape = down, across = 1 + (self.multicast == "b"), 1 + (self.multicast == "a")
         self.cluster = down * across * self.splits
@@ -125,14 +128,14 @@ class GemmConfig:
 
     def _derive_resources(self) -> None:
         gemm, target, staged = self.gemm, self.gemm.target, self.store == "tma"
-        self.stage_bytes = tile_bytes(self.loaded_rows + self.columns, self.depth)
+        self.stage_bytes = tile_bytes(self.loaded_rows + self.width, self.depth)
         pipeline, buffer = self.stages * self.stage_bytes + BARRIER_BYTES, staging_bytes(self.consumers, self.columns)
         room = target.shared_bytes - pipeline
         self.buffers = staged * staging_buffers(room, self.consumers, self.columns, self.rows // wgmma.ROWS)
         self.least_shared_bytes, self.shared_bytes = pipeline + staged * buffer, pipeline + self.buffers * buffer
         # Global addresses and what is loaded from them take more registers.
         extra = len(gemm.early_operands) * self.columns // 8 + 16 * bool(gemm.late_operands or not staged)
-        self.registers = self.rows * self.columns // wgmma.THREADS + extra + _SPARE_REGISTERS
+        self.registers = self.rows * self.width // wgmma.THREADS + extra + _SPARE_REGISTERS
         # With a producer of one warp, even three consumers have 128 registers each.
         self.threads = Warpgroups.threads(self.consumers, lending=self.registers > 112)
         fitting = target.resident_blocks(self.threads, self.registers + 8, self.shared_bytes)
@@ -143,8 +146,8 @@ class GemmConfig:
     def problem(self) -> str | None:
         """Why these knobs cannot work together."""
         if self.registers > REGISTERS[self.consumers][1]:
-            return f"{self.rows} by {self.columns} accumulators need {self.registers} registers a thread: too many."
-        if self.consumers == 3 and self.columns > MOST_COLUMNS_FOR_THREE:
+            return f"{self.rows} by {self.width} accumulators need {self.registers} registers a thread: too many."
+        if self.consumers == 3 and self.width > MOST_COLUMNS_FOR_THREE:
             return f"with three consumers, one wgmma has registers for {MOST_COLUMNS_FOR_THREE} columns at most."
         if self.shared_bytes > self.gemm.target.shared_bytes:
             return f"{self.stages} stages need {self.shared_bytes:,} bytes of shared memory, which is too much."
@@ -160,6 +163,6 @@ class GemmConfig:
             return "splits needs schedule=once and multicast=none."
         if self.splits > self.scheduler.k_tiles:
             return f"splits={self.splits} needs a k tile for each split."
-        if self.splits > 1 and 4 * round_up(self.loaded_rows, 16) * self.columns > self.stages * self.stage_bytes:
+        if self.splits > 1 and 4 * round_up(self.loaded_rows, 16) * self.width > self.stages * self.stage_bytes:
             return "split-K exchanges its partial results through the stages, which are too small for them."
         return None

@@ -40,15 +40,17 @@ class WarpEpilogue:
                 self._prefetch(array(name), origin)
 
     def apply(self, accumulators: Registers, origin: Origin) -> None:
-        writer, work = self._writer, self._gemm.work
+        """The results take the place of the first product's accumulators."""
+        writer, work, count = self._writer, self._gemm.work, self._columns // 2
         if work.epilogue.is_identity:
             return
-        for pair in writer.unrolled("pair", len(accumulators) // 2):
+        for pair in writer.unrolled("pair", count // 2):
             pairs = {name: unpack(row[pair // 2], writer.array(name).dtype) for name, row in self._by_column.items()}
             pairs |= {each.name: self._load_elements(each, origin, pair) for each in self._gemm.late_operands}
             for each in (0, 1):
                 values = {name: loaded[each] for name, loaded in pairs.items()}
-                accumulators[pair * 2 + each] = apply_epilogue(writer, work, accumulators[pair * 2 + each], values)
+                sums = [accumulators[pair * 2 + each + first] for first in range(0, len(accumulators), count)]
+                accumulators[pair * 2 + each] = apply_epilogue(writer, work, sums, values)
 
     def _load_columns(self, array: Global, column: Index) -> Registers:
         """This lane's pairs of an operand of halves that has a value for each column."""
@@ -74,7 +76,8 @@ class WarpEpilogue:
         output, (down, across) = self._gemm.output, wgmma.position(self._lane, pair * 2)
         row, column = origin.row + down, origin.column + across
         valid = [output.contains(row, column + each) for each in (0, 1)]
-        if output.scattered or array.dtype not in HALVES or not operand.like_output:
+        scattered = output.scattered or self._gemm.column_run < output.columns
+        if scattered or array.dtype not in HALVES or not operand.like_output:
             offset = output.offset if operand.like_output else partial(self._gemm.operand_offset, operand)
             return [load_element(array, offset(origin.batch, row, column + each), valid[each]) for each in (0, 1)]
         start = output.offset(origin.batch, row, origin.column + wgmma.position(self._lane, 0)[1])

@@ -38,11 +38,11 @@ def _mainloop_clocks(config: GemmConfig) -> dict[str, float]:
     """For one step of k in one block's tile, by what could limit it."""
     # Multicast does not halve the cost, since L2 already merges some of what neighbours ask for.
     shares = [0.7 if config.multicast == operand else 1 for operand in "ab"]
-    loaded = (config.loaded_rows * shares[0] + config.columns * shares[1]) * HALF_BYTES
+    loaded = (config.loaded_rows * shares[0] + config.width * shares[1]) * HALF_BYTES
     straddling = 1.7 if config.gemm.pitch * HALF_BYTES % 64 else 1
     return {
-        "arithmetic": config.block_rows * config.columns / MULTIPLY_ADDS,
-        "shared": config.block_rows * (1 + config.columns / wgmma.ROWS) * HALF_BYTES / _SHARED_RATE,
+        "arithmetic": config.block_rows * config.width / MULTIPLY_ADDS,
+        "shared": config.block_rows * (1 + config.width / wgmma.ROWS) * HALF_BYTES / _SHARED_RATE,
         "l2": loaded * straddling / _L2_RATE,
         "latency": _REFILL / ((config.stages - 1) * config.depth * config.resident),
     }
@@ -65,7 +65,7 @@ def _features(config: GemmConfig) -> dict[str, float]:
     # A lone consumer leaves the tensor cores idle while it waits on a barrier.
     mainloop = k_tiles * (config.depth * _overlapped(*per_k.values(), sharpness=5) + 12 * (config.consumers == 1))
     # Blocks that share their stages wait for each other, and widths that are odd multiples of 16 run a little slower.
-    mainloop *= 1 + 0.03 * (config.multicast != "none") + 0.04 * (config.columns % 32 > 0)
+    mainloop *= 1 + 0.03 * (config.multicast != "none") + 0.04 * (config.width % 32 > 0)
     exposed = epilogue + _NEW_BLOCK * (config.schedule == "once")
     if ping_pong:
         exposed = max(0.0, epilogue - mainloop * (1 - 1 / config.consumers))
@@ -73,7 +73,7 @@ def _features(config: GemmConfig) -> dict[str, float]:
     clocks = _overlapped(waves * mainloop + (waves - 1) * exposed, streaming, sharpness=2)
     clocks += epilogue * (1 + ping_pong) + _LAUNCH + _CLUSTER * (config.cluster > 1)
     if config.splits > 1:
-        clocks += _CLUSTER + 0.075 * config.splits * config.loaded_rows * config.columns
+        clocks += _CLUSTER + 0.075 * config.splits * config.loaded_rows * config.width
     useful = gemm.work.flops / 2 / (MULTIPLY_ADDS * target.multiprocessors)
     return {f"{name}_pressure": per_k[name] / per_k["arithmetic"] for name in ("shared", "l2", "latency")} | {
         "estimated_efficiency": max(useful, gemm.work.bytes / (_MEMORY_RATE * target.multiprocessors)) / clocks,

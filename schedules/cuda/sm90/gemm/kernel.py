@@ -18,15 +18,17 @@ from tilescout.schedules.cuda.sm90.store import TileStore
 class GemmKernel:
     def __init__(self, call: Call, config: GemmConfig) -> None:
         self.gemm, self.config, self.scheduler = config.gemm, config, config.scheduler
-        a, b = self.gemm.operands(call)
+        a, *weights = self.gemm.operands(call)
         # Programmatic dependent launch: this kernel sets itself up while the one that copies an operand ends.
         self.overlaps = has_copy_launch(call)
         blocks = config.clusters * config.cluster
         self.writer = call.kernel("wgmma", blocks, config.threads, config.resident, config.cluster, self.overlaps)
         self.warpgroups = warpgroups = Warpgroups(self.writer, config.consumers, config.cluster)
         down, across = config.cluster_shape
-        self.a = TmaTiles(warpgroups, a, config.stages, config.loaded_rows, config.depth, sharers=across)
-        self.b = TmaTiles(warpgroups, b, config.stages, *self._in_b(config.depth, config.columns), sharers=down)
+        self.a = TmaTiles(warpgroups, a, config.stages, *self._in_a(config.loaded_rows, config.depth), sharers=across)
+        self.b = TmaTiles(
+            warpgroups, weights, config.stages, *self._in_b(config.depth, config.width), down, self.gemm.n_major_b
+        )
         self.store = TileStore(warpgroups, self.gemm.output, config.columns, config.buffers)
         self.pipeline = TmaPipeline(warpgroups, config.stages, config.stage_bytes, config.readers, down * across)
         split = warpgroups.rank if config.splits > 1 else 0
@@ -35,6 +37,10 @@ class GemmKernel:
 
     def write(self) -> None:
         self.warpgroups.run(self._produce, self._consume, (self.config.cluster > 1) + (self.config.splits > 1))
+
+    def _in_a(self, row: Index, k: Index) -> tuple[Index, Index]:
+        """As a row and a column of A as it is stored."""
+        return (k, row) if self.gemm.m_major_a else (row, k)
 
     def _in_b(self, k: Index, column: Index) -> tuple[Index, Index]:
         """As a row and a column of B as it is stored."""
@@ -64,14 +70,14 @@ class GemmKernel:
             for k_tile in self.writer.loop("k_tile", self.k_stop, self.k_start):
                 k = k_tile * self.config.depth
                 with state.acquire() as stage:
-                    self.a.load(stage, batch, row, k)
+                    self.a.load(stage, batch, *self._in_a(row, k))
                     self.b.load(stage, batch, *self._in_b(k, column))
 
     def _consume(self) -> None:
         writer, warpgroups, config, ping_pong = self.writer, self.warpgroups, self.config, self.config.ping_pong
         state = PipelineState(self.pipeline)
         # A slab is one wgmma's 64 rows of accumulators.
-        slabs = [writer.registers("accumulators", config.columns // 2) for _ in range(config.rows // wgmma.ROWS)]
+        slabs = [writer.registers("accumulators", config.width // 2) for _ in range(config.rows // wgmma.ROWS)]
         first_row = 0 if config.readers == 1 else warpgroups.group * config.rows
         first_tile = self.first_tile + warpgroups.group * config.clusters if ping_pong else self.first_tile
         for _ in writer.loop("earlier", warpgroups.group if ping_pong else 0):
@@ -105,12 +111,13 @@ class GemmKernel:
         writer, work, previous = self.writer, self.gemm.work, self.writer.variable("previous", 0)
         for k_tile in writer.loop("k_tile", self.k_stop, self.k_start):
             stage = state.wait_and_advance()
-            a_at, b_at = self.a.descriptors(stage), self.b.descriptors(stage, self.gemm.n_major_b)
+            a_at = self.a.descriptors(stage, self.gemm.m_major_a)
+            b_at = self.b.descriptors(stage, self.gemm.n_major_b)
             writer.evaluate(wgmma.fence())
             for k in range(0, self.config.depth, wgmma.DEPTH):
                 b, add = b_at(*self._in_b(k, 0)), 1 if k else k_tile - self.k_start
                 for number, slab in enumerate(slabs):
-                    a = a_at(first_row + number * wgmma.ROWS, k)
+                    a = a_at(*self._in_a(first_row + number * wgmma.ROWS, k))
                     writer.evaluate(wgmma.multiply(slab[:], a, b, work.dtype, work.weight_dtype, add))
             writer.evaluate(wgmma.commit())
             # The tensor cores always have this stage's wgmmas queued while the one before is released.
@@ -131,7 +138,7 @@ class GemmKernel:
             for slab, top in zip(slabs, tops, strict=True):
                 with writer.when(row + top < self.gemm.m):
                     for quad in writer.unrolled("quad", len(slab) // 4):
-                        offset = top * self.config.columns + (quad * WARP + warpgroups.lane) * 4
+                        offset = top * self.config.width + (quad * WARP + warpgroups.lane) * 4
                         yield slab, quad * 4, self.a.address + offset * 4
 
         owner = writer.let("owner", warpgroups.warp % splits)

@@ -1,17 +1,24 @@
 """Matmul on Hopper: TMA reads A and B as they lie, unless their rows are not aligned."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tilescout.backends.cuda.target import Cuda
+from tilescout.deploy.cuda.launch_plan import TensorMap
 from tilescout.errors import ScheduleError
 from tilescout.family import register
-from tilescout.ir.operand import Operand
+from tilescout.intrinsics.ptx import wgmma
+from tilescout.ir.builder import Index
 from tilescout.ops import Matmul
-from tilescout.schedules.cuda.common.relayout import dense, relayout
-from tilescout.schedules.cuda.common.writer import Call
+from tilescout.ops.matrix_layout import MatrixLayout
+from tilescout.schedules.cuda.common.relayout import dense, relayout, strided
+from tilescout.schedules.cuda.common.writer import Call, divide
 from tilescout.schedules.cuda.sm90.gemm.config import TmaGemm, padded
 from tilescout.schedules.cuda.sm90.gemm.family import TmaGemmFamily
-from tilescout.schedules.cuda.sm90.pipeline import ROW_MULTIPLE, Matrices
+from tilescout.schedules.cuda.sm90.gemm.strided import StridedMatrices
+from tilescout.schedules.cuda.sm90.pipeline import PANEL, Matrices, TmaSource
+from tilescout.schedules.cuda.sm90.store import OutputMatrices
 
 
 class _MatmulGemm(TmaGemm):
@@ -19,25 +26,79 @@ class _MatmulGemm(TmaGemm):
         super().__init__(work, target)
         if work.block_float != "none":
             raise ScheduleError("block floating point is for NPUs.")
-        self.k, self.n_major_b = work.k, not work.trans_b
-        self.pitch = math.gcd(*map(self._pitch, work.inputs[:2]))
+        a, *weights = work.layouts
+        self.k, self.m_major_a, self.n_major_b = work.k, not a.is_row_major, not work.trans_b
+        stored = [each if self.n_major_b else each.transposed for each in weights]
+        self._sources = [
+            StridedMatrices(operand.name, operand.dtype, layout)
+            for operand, layout in zip(work.inputs, [a.transposed if self.m_major_a else a, *stored], strict=False)
+        ]
+        self.pitch = math.gcd(*map(self._pitch, self._sources))
+        if not work.out_layout.is_dense:
+            self.output = _StridedOutput("out", work.out_dtype, *work.out_layout.shape, layout=work.out_layout)
 
-    def operands(self, call: Call) -> list[Matrices]:
-        return [self._readable(call, operand) for operand in self.work.inputs[:2]]
+    def operands(self, call: Call) -> list[TmaSource]:
+        return [self._readable(call, each) for each in self._sources]
 
-    def _pitch(self, operand: Operand) -> int:
+    @staticmethod
+    def _in_place(source: StridedMatrices) -> bool:
+        return source.layout.is_strided and source.takes_boxes(1, 1)
+
+    def _pitch(self, source: StridedMatrices) -> int:
         """The length of its rows as TMA reads them: longer than they are, if they need copying to be aligned."""
-        *_, rows, columns = operand.shape
-        return padded(self.batches * rows, columns) if columns % ROW_MULTIPLE else columns
+        batches, rows, columns = source.layout.distinct.shape
+        return columns if self._in_place(source) else padded(batches * rows, columns)
 
-    def _readable(self, call: Call, operand: Operand) -> Matrices:
-        memory, (*_, rows, columns), pitch = operand.name, operand.shape, self._pitch(operand)
-        if pitch > columns:
-            memory = relayout(call, dense(memory, rows, columns), (1, self.batches * rows, columns), pitch).memory
-        return Matrices(memory, operand.dtype, self.batches, rows, pitch)
+    def _readable(self, call: Call, source: StridedMatrices) -> TmaSource:
+        memory, layout, pitch = source.memory, source.layout.distinct, self._pitch(source)
+        batches, rows, columns = layout.shape
+        if self._in_place(source):
+            return Matrices(memory, source.dtype, batches, rows, pitch) if source.layout.is_dense else source
+        if layout.is_dense:
+            copy = relayout(call, dense(memory, rows, columns), (1, batches * rows, columns), pitch)
+        else:
+            copy = relayout(call, strided(memory, layout), layout.shape, pitch)
+        return _Broadcast(Matrices(copy.memory, source.dtype, batches, rows, pitch), source.layout)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StridedOutput(OutputMatrices):
+    layout: MatrixLayout
+
+    @property
+    def stageable(self) -> bool:
+        return super().stageable and self._boxes.takes_boxes(wgmma.WARP_ROWS, PANEL)
+
+    def tensor_map(self, rows: int, columns: int = PANEL) -> TensorMap:
+        return self._boxes.tensor_map(rows, columns)
+
+    def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
+        return self._boxes.locate(batch, row, column)
+
+    def offset(self, batch: Index, row: Index, column: Index) -> Index:
+        return self.layout.offset(batch, row, column, divide)
+
+    @property
+    def _boxes(self) -> StridedMatrices:
+        return StridedMatrices(self.memory, self.dtype, self.layout)
+
+
+@dataclass(frozen=True)
+class _Broadcast:
+    """A copy that has each of a layout's matrices once."""
+
+    copy: Matrices
+    layout: MatrixLayout
+
+    def tensor_map(self, rows: int) -> TensorMap:
+        return self.copy.tensor_map(rows)
+
+    def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
+        return self.copy.locate(self.layout.distinct_batch(batch, divide), row, column)
 
 
 @register
 class MatmulWgmma(TmaGemmFamily):
     op = "matmul"
+    other_ops = ("einsum",)
     gemm = _MatmulGemm
