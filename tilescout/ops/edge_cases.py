@@ -13,7 +13,7 @@ from tilescout.errors import WorkloadError
 from tilescout.ir.dtypes import BYTES, NARROW_FLOATS, TYPES, is_float
 from tilescout.ir.elementwise import operation
 from tilescout.ops.attention import FILL, Attention
-from tilescout.ops.contraction import NARROW_WEIGHTS, Contraction
+from tilescout.ops.contraction import NARROW_WEIGHTS, Contraction, Recognised
 from tilescout.ops.corner import corner_of, is_small
 from tilescout.ops.function import Function
 from tilescout.ops.normalisations import Normalisation
