@@ -162,7 +162,9 @@ def test_a_gate_is_one_gemm(kind, m, n, constants, place):
     assert work.products == 2
 
 
-def convolution(sizes, ic, oc, kernel, stride=1, dilation=1, pad=(0, 0), groups=1, last=False, dtype="float32"):
+def convolution(
+    sizes, ic, oc, kernel, stride=1, dilation=1, pad=(0, 0), groups=1, last=False, dtype="float32", batch=2
+):
     """With inline padding and a bias. Channels-last weights have the taps first."""
     outs = [(each + sum(pad) - (kernel - 1) * dilation - 1) // stride + 1 for each in sizes]
 
@@ -172,7 +174,7 @@ def convolution(sizes, ic, oc, kernel, stride=1, dilation=1, pad=(0, 0), groups=
     def in_weight(output, member, taps):
         return (*taps, member, output) if last else (output, member, *taps)
 
-    x, bias = te.placeholder(placed(2, ic, sizes), dtype, "x"), te.placeholder((oc,), "float32", "bias")
+    x, bias = te.placeholder(placed(batch, ic, sizes), dtype, "x"), te.placeholder((oc,), "float32", "bias")
     weight = te.placeholder(in_weight(oc, ic // groups, [kernel] * len(sizes)), dtype, "weight")
     member, taps = te.reduce_axis((0, ic // groups)), [te.reduce_axis((0, kernel)) for _ in sizes]
 
@@ -184,7 +186,7 @@ def convolution(sizes, ic, oc, kernel, stride=1, dilation=1, pad=(0, 0), groups=
         value = tirx.if_then_else(inside, value, tirx.const(0, dtype))
         return te.sum(wide(value) * wide(weight(*in_weight(channel, member, taps))), [member, *taps])
 
-    sums = te.compute(placed(2, oc, outs), element, "sums")
+    sums = te.compute(placed(batch, oc, outs), element, "sums")
     result = te.compute(sums.shape, lambda *at: sums(*at).astype("float32") + bias[at[-1 if last else 1]])
 
     def reference(x, weight, bias):
@@ -192,8 +194,8 @@ def convolution(sizes, ic, oc, kernel, stride=1, dilation=1, pad=(0, 0), groups=
         weight, total = weight if last else np.moveaxis(weight, (0, 1), (-1, -2)), 0
         for tap in itertools.product(range(kernel), repeat=len(sizes)):
             under = x[:, *np.ix_(*(np.arange(out) * stride + at * dilation for out, at in zip(outs, tap, strict=True)))]
-            grouped = under.reshape(2, *outs, groups, -1), weight[tap].reshape(-1, groups, oc // groups)
-            total = total + np.einsum("...gi,igo->...go", *grouped).reshape(2, *outs, oc)
+            grouped = under.reshape(batch, *outs, groups, -1), weight[tap].reshape(-1, groups, oc // groups)
+            total = total + np.einsum("...gi,igo->...go", *grouped).reshape(batch, *outs, oc)
         return total + bias if last else np.moveaxis(total + bias, -1, 1)
 
     return [x, weight, bias, result], reference
