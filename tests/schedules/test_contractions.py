@@ -21,10 +21,8 @@ from tilescout.search.space import Space
 
 CPU, AMPERE = ts.target("cpu", 2), ts.target("cuda:sm_80")
 HOPPER = dataclasses.replace(TYPICAL["sm_90"], multiprocessors=4)
-GPU = pytest.param(
-    "gpu",
-    marks=[pytest.mark.gpu, pytest.mark.skipif(not AMPERE.runnable and not HOPPER.runnable, reason="needs a CUDA GPU")],
-)
+needs_gpu = pytest.mark.skipif(not AMPERE.runnable and not ts.target("cuda:sm_90").runnable, reason="needs a CUDA GPU")
+GPU = pytest.param("gpu", marks=[pytest.mark.gpu, needs_gpu])
 PLACES = ["cpu", "emulated", GPU]
 
 
@@ -160,6 +158,13 @@ def test_a_gate_is_one_gemm(kind, m, n, constants, place):
 
     (work,) = check(*gate(kind, m, n, 136, "float16"), place, constants, vary)
     assert work.products == 2
+
+
+def test_a_gate_from_its_definition_to_a_bound_kernel():
+    tensors, reference = gate("halves", 9, 24, 40, "float32")
+    x, weights = (np.random.default_rng(1).normal(size=shape).astype("float32") for shape in [(9, 40), (40, 48)])
+    kernel = ts.build(ts.workload(tensors, constants=["b"]), CPU, family="packed").bind(b=weights)
+    np.testing.assert_allclose(kernel(x), reference(kernels.wide(x), kernels.wide(weights)), 1e-4, 1e-4)
 
 
 def convolution(

@@ -61,6 +61,9 @@ class FunctionCase:
 
 def edge_cases(work: Workload, samples: Arrays) -> Iterator[Case]:
     """Variations on the sample inputs. The reference of a large workload covers only the corners of its output."""
+    if isinstance(work, Recognised):
+        # The cases' tolerances suit only the epilogues that fields spell. Its function's check has them.
+        return
     part, regions = corner_of(work)
     for name, changes, tolerance in _recipes(work, samples, np.random.default_rng(1)):
         inputs = samples | changes
