@@ -12,11 +12,12 @@ from pathlib import Path
 
 import interface
 import pytest
+import tvm
 from folders import FIXTURES, ROOT
 from tvm.s_tir import meta_schedule
 
 import tilescout as ts
-from tilescout import deploy, metaschedule
+from tilescout import deploy, metaschedule, relax
 
 # Written from the release by the functions in interface.py, and never regenerated.
 RELEASED = json.loads((FIXTURES / "interface_0.1.json").read_text())
@@ -151,6 +152,13 @@ def test_each_adapter_is_a_documented_part_of_metaschedule(name, kind):
     part = getattr(metaschedule, name)
     assert name in metaschedule.__all__ and isinstance(part(), getattr(meta_schedule, kind))
     assert all(f"\n{each} : " in inspect.getdoc(part) for each in inspect.signature(part._cls).parameters)
+
+
+def test_the_relax_adapter_is_a_documented_pass():
+    assert relax.__all__ == ["ApplySchedules"] and isinstance(relax.ApplySchedules(), tvm.transform.ModulePass)
+    parameters = list(inspect.signature(relax.ApplySchedules).parameters)
+    assert parameters == ["target", "logs", "threads", "require"]
+    assert all(f"\n{each} : " in inspect.getdoc(relax.ApplySchedules) for each in parameters)
 
 
 def public_functions():

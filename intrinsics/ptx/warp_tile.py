@@ -8,6 +8,7 @@ R and C are multiples of 16. The sums are a tile in the scope "local" that only 
 its own accumulators in the first elements of each 16 by 16 square, and the compiler drops the rest.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -46,7 +47,7 @@ def define(name: str) -> tuple[Any, Any]:
         return sums[i, j] + a[i, k].astype("float32") * (b[j, k] if transposed else b[k, j]).astype("float32")
 
     meaning = _meaning(tiles, (*shape, SQUARE), product)
-    return meaning, _implementation(tiles, lambda *operands: _multiply(*operands, transposed=transposed))
+    return meaning, _implementation(tiles, functools.partial(_multiply, transposed=transposed))
 
 
 def _squares(sums: Any) -> Iterator[tuple[int, int]]:

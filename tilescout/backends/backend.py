@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from tilescout.backends.target import Target
-from tilescout.errors import ScheduleError
+from tilescout.errors import ScheduleError, TargetError
 
 if TYPE_CHECKING:
     from tilescout.deploy.artifact import Artifact
@@ -97,6 +97,10 @@ class Backend(ABC, Generic[TargetT]):
         import tvm
 
         return tvm.IRModule({name: each["main"].with_attr("global_symbol", name) for name, each in modules.items()})
+
+    def objects(self, choices: Mapping[str, Choice], target: TargetT) -> list[bytes]:
+        """Object files with a packed function for each NAME, and NAME_prepareN for its input N if it is laid out."""
+        raise TargetError(f"The kernels of {target} cannot be linked into another program.")
 
     def schedule_function(self, function: Any, target: TargetT) -> Any:
         """Schedule a model's PrimFunc that no family takes. By default it stays plain loops."""

@@ -187,6 +187,10 @@ class Kernel:
             prepare(arrays.as_tensor(array), arrays.as_tensor(result))
         return result
 
+    def _packed(self, array: np.ndarray, operand: Operand) -> np.ndarray:
+        """An operand that is laid out ahead, in that layout and in the host's memory."""
+        return self._laid_out(array, operand)
+
     def _run(self, values: tuple[Any, ...], out: Any) -> Any:
         main = self._main or self._function("main")
         arguments = self._arguments.copy()

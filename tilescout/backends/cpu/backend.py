@@ -70,6 +70,11 @@ class CpuBackend(Backend["Cpu"]):
             "bandwidth": (bandwidth.call, work.bytes / bandwidth.amount),
         }
 
+    def objects(self, choices: Mapping[str, Choice], target: Cpu) -> list[bytes]:
+        from tilescout.backends.cpu.objects import objects
+
+        return objects({name: (each.space.work, each.program) for name, each in choices.items()}, target)
+
     def schedule_function(self, function: Any, target: Cpu) -> Any:
         from tilescout.schedules.cpu.fallback import schedule_function
 

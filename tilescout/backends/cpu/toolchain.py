@@ -16,6 +16,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.tirx import compilation_pipeline
+from tvm_ffi import libinfo
 
 from tilescout.backends.cpu import llvm_faults
 from tilescout.deploy import host
@@ -59,12 +60,19 @@ def link(built: Any, architecture: str, extra: Sequence[Path] = ()) -> bytes:
         return glibc.portable(library.read_bytes())
 
 
+def compile_object(source: str, architecture: str) -> bytes:
+    """C source, which may include the headers of TVM's FFI, as an object file."""
+    headers = (f"-I{each}" for each in (libinfo.find_include_path(), libinfo.find_dlpack_include_path()))
+    with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
+        text, code = Path(folder, "source.c"), Path(folder, "source.o")
+        text.write_text(source)
+        _run_compiler(architecture, *headers, "-c", "-o", code, text)
+        return code.read_bytes()
+
+
 @functools.cache
 def _thread_pool(architecture: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
-        code = Path(folder, "thread_pool.o")
-        _run_compiler(architecture, "-c", "-o", code, Path(__file__).with_name("thread_pool.c"))
-        return code.read_bytes()
+    return compile_object(Path(__file__).with_name("thread_pool.c").read_text(), architecture)
 
 
 def _run_compiler(architecture: str, *arguments: str | Path) -> None:

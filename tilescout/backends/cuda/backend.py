@@ -65,6 +65,11 @@ class CudaBackend(Backend["Cuda"]):
 
         return merge(modules)
 
+    def objects(self, choices: Mapping[str, Choice], target: Cuda) -> list[bytes]:
+        from tilescout.backends.cuda.objects import objects
+
+        return objects({name: each.artifact for name, each in choices.items()})
+
     def schedule_function(self, function: Any, target: Cuda) -> Any:
         from tilescout.schedules.cuda.fallback import schedule_function
 

@@ -65,6 +65,12 @@ class CudaKernel(Kernel):
         copied.memory.device.wait(stream)
         return copied
 
+    def _packed(self, array: np.ndarray, operand: Operand) -> np.ndarray:
+        launcher, form = self._launcher(0), self._prepared[operand.name]
+        _, memory = self.bind(**{operand.name: array})._upload(launcher, operand.name)
+        memory.read(packed := arrays.aligned_empty(form.shape, form.dtype), launcher.device.own_stream)
+        return packed
+
     def _run(self, values: tuple[Any, ...], out: Any) -> Any:
         return self._run_several(values, (out,))[0]
 

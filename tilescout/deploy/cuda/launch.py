@@ -14,8 +14,8 @@ from tilescout.errors import TargetError
 from tilescout.ir.dtypes import TYPES
 
 # The driver's numbers for these.
-_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
+SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
 _MOST_DYNAMIC_SHARED = 8
 _CLUSTER, _PROGRAMMATIC_LAUNCH = 4, 6
 _MAP_BYTES = 128
@@ -133,7 +133,7 @@ def _encode(view: TensorMap, address: int, destination: Any) -> None:
     tensor = (TYPES[view.dtype].tensor_map, rank, c_void_p(address + view.offset))
     extents = (_array(c_uint64, view.shape), _array(c_uint64, view.strides))
     # Not interleaved, and what lies outside the tensor reads as zero.
-    layout = (_array(c_uint32, view.steps or [1] * rank), 0, _SWIZZLES[view.swizzle], _PROMOTIONS[view.l2_promotion], 0)
+    layout = (_array(c_uint32, view.steps or [1] * rank), 0, SWIZZLES[view.swizzle], PROMOTIONS[view.l2_promotion], 0)
     if view.lower_corner:
         corners = (_array(ctypes.c_int, view.lower_corner), _array(ctypes.c_int, view.upper_corner))
         driver.call("cuTensorMapEncodeIm2col", destination, *tensor, *extents, *corners, *view.box, *layout)
