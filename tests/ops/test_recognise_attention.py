@@ -10,7 +10,6 @@ import hopper_emulator
 import ml_dtypes
 import numpy as np
 import pytest
-import tvm
 from attention_definitions import MASKS, SCORES, Spelling
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -45,12 +44,6 @@ def only_part(spelling):
 
 def assert_close(actual, expected, dtype):
     np.testing.assert_allclose(wide(actual), expected, atol=max(1e-5, 1.5 * float(ml_dtypes.finfo(dtype).eps)))
-
-
-def run_as_defined(function, inputs, like):
-    out = tvm.runtime.tensor(np.zeros(like.shape, like.dtype))
-    tvm.tirx.build(function.with_attr("global_symbol", "main"), "llvm")["main"](*map(tvm.runtime.tensor, inputs), out)
-    return out.numpy()
 
 
 @st.composite
@@ -94,6 +87,8 @@ def test_cuda_families_compute_the_definition_on_the_emulators(family, data, see
 @pytest.mark.gpu
 @pytest.mark.parametrize(("score", "mask"), list(zip([*SCORES, *SCORES], reversed(MASKS), strict=False)))
 def test_cuda_families_compute_the_definition_on_a_gpu(score, mask):
+    if not ts.target("cuda:sm_90").runnable:
+        pytest.skip("needs a Hopper GPU")
     spelling = Spelling(score, mask, group=2, q_len=300, kv_len=420, dim=64, reach=150, dtype="float16", fill=-1e30)
     work, operands, expected = only_part(spelling)
     for family in Space(work, ts.target("cuda")).families:
@@ -112,6 +107,7 @@ def test_the_npu_computes_the_definition(family):
         (Spelling(row_max=False, scaled="q"), ""),
         (Spelling(mask="causal", fill=-1e9, added=True, group=2), ",kv_heads=2,causal=1"),
         (Spelling(mask="causal", fill=-1e4, row_max=False, group=4, layout="blhd"), ",kv_heads=1,causal=1,layout=blhd"),
+        (Spelling(mask="causal", fill=-65504, dtype="float16"), ",causal=1,dtype=float16"),
         (Spelling("softcap", "window", dtype="float16", divides_first=True), ",dtype=float16,window=7,softcap=2.5"),
     ],
 )
@@ -140,6 +136,35 @@ def test_a_near_miss_is_not_attention(fault):
         assert not any(isinstance(part.workload, Attention) for part in parts)
 
 
+def test_a_low_fill_stays_where_an_added_operand_may_be_lower():
+    spelling = Spelling("bias", "causal", q_len=4, kv_len=4, fill=-1e9)
+    [part], inputs = parts_of(spelling.tensors()), spelling.inputs()
+    inputs["bias"][..., 0] = -1e30
+    operands = dict(zip((each.name for each in part.workload.inputs), inputs.values(), strict=True))
+    # The first query's one key is then lower than the keys that are filled.
+    np.testing.assert_allclose(
+        part.workload.reference(operands)[:, :, 0], inputs["v"][:, :, 1:].mean(axis=2), atol=1e-6
+    )
+
+
+def test_few_queries_are_told_from_the_heads_that_share_their_keys():
+    work = only_part(Spelling(mask="causal", q_len=2, heads=8, group=8, layout="blhd"))[0]
+    assert (work.heads, work.q_len, work.causal) == (8, 2, True)
+
+
+def test_the_check_allows_for_the_rounding_of_long_distances():
+    work, operands, expected = only_part(Spelling("alibi", batch=1, q_len=16, kv_len=20000, dim=8))
+    np.testing.assert_allclose(ts.build(work, family="fused")(**operands), expected, atol=1e-3)
+
+
+def test_a_whole_definition_builds_with_what_follows_its_attention():
+    spelling = Spelling("alibi", "window", group=2, transposed_k=True)
+    *given, out = spelling.tensors()
+    kernel, inputs = ts.build([*given, topi.nn.relu(topi.transpose(out, (0, 2, 1, 3)))]), spelling.inputs()
+    assert "fused" in kernel.family
+    assert_close(kernel(**inputs), spelling.reference(inputs).swapaxes(1, 2).clip(0), "float32")
+
+
 def test_a_transposed_k_is_laid_out_by_a_part_of_its_own():
     *before, last = parts_of(Spelling(transposed_k=True).tensors())
     assert last.workload == ts.workload(SIZES)
@@ -164,7 +189,10 @@ def test_relaxs_attention_is_recognised(causal, fields):
     [part] = recognise(function)
     assert fields is None or part.workload == ts.workload(f"{SIZES},layout=blhd{fields}")
     inputs = part.workload.sample_inputs()
-    expected = run_as_defined(function, inputs.values(), part.workload.output)
+    q, k, v = (wide(inputs[name]).swapaxes(1, 2) for name in "qkv")
+    shown = np.tri(24, 40, {None: 40, "BottomRight": 16, "TopLeft": 0}[causal])
+    weights = np.exp(q @ k.swapaxes(2, 3) / 4) * shown
+    expected = (weights @ v / weights.sum(axis=3, keepdims=True)).swapaxes(1, 2)
     np.testing.assert_allclose(part.workload.reference(inputs), expected, atol=1e-5)
 
 

@@ -21,6 +21,8 @@ _REFERENCE_SCORES = 1 << 21
 FILL = -1e30
 # Within these, dividing a score by the softcap neither overflows nor loses it.
 SOFTCAPS = (1e-6, 1e6)
+# Anything larger in a score is taken for the fill of a mask.
+LARGEST_SCORE = 1e6
 _ADDED_MASKS = ("add", "fill")
 
 
@@ -202,8 +204,19 @@ class Attention(Workload):
     def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
         # A row's size shows how many keys it averages. Tensor cores round the probabilities to the input type.
         size = np.sqrt(np.mean(np.square(expected), axis=-1, keepdims=True)) + 1 / math.sqrt(self._fewest_keys)
-        scores = 16 * TYPES["float32"].epsilon * (4 + abs(self.scale) * self.dim)
+        scores = 16 * TYPES["float32"].epsilon * (4 + abs(self.scale) * self.dim) + self.score_rounding
         return (2 * TYPES[self.dtype].epsilon + scores) * size + TYPES[self.out_dtype].epsilon * np.abs(expected) + 1e-6
+
+    @cached_property
+    def score_rounding(self) -> float:
+        """The error in float32 of a score that positions make large, as ALiBi's distances do."""
+        if not self.scoring.positions(self.score):
+            return 0.0
+        sizes = (self.batch, self.heads, self.q_len, self.kv_len)
+        given = positions_at(*np.ix_(*([0, size - 1] for size in sizes)), self.kv_len) | {PRODUCT.name: np.ones(())}
+        given |= {each.name: np.ones(1, numpy_type(each.dtype)) for each in self.scoring.operands}
+        scores = np.abs(self.scoring.evaluate(self.score, given))
+        return 4 * TYPES["float32"].epsilon * scores.max(where=scores < LARGEST_SCORE, initial=0)
 
     @property
     def _fewest_keys(self) -> int:

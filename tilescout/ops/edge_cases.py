@@ -232,7 +232,7 @@ def _needles(work: Attention, samples: Arrays, generator: np.random.Generator) -
         blocks, slots = _stored_at(work, changes.get("table"), sequence, keys)
         values[blocks, :, slots, np.arange(len(keys)) % work.v_dim] = 256
     # Nothing cancels, so each element has a tolerance of its own.
-    relative = 1e-3 + 2 * TYPES[work.dtype].epsilon + TYPES[work.out_dtype].epsilon
+    relative = 1e-3 + 2 * TYPES[work.dtype].epsilon + TYPES[work.out_dtype].epsilon + work.score_rounding
     yield "needles at the last keys", changes, lambda expected: relative * expected + 1e-6
 
 

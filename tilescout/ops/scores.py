@@ -10,7 +10,7 @@ from tilescout.ir.dtypes import is_float
 from tilescout.ir.emitter import Emitter, Value
 from tilescout.ir.expression import Apply, Constant, Expression, Load, apply, rewrite
 from tilescout.ir.vectors import Let, constant, constant_like, convert, splat
-from tilescout.ops.attention import FILL, Attention
+from tilescout.ops.attention import FILL, LARGEST_SCORE, Attention
 from tilescout.ops.key_range import clamp
 from tilescout.ops.scoring import (
     HEAD,
@@ -26,8 +26,6 @@ from tilescout.ops.scoring import (
     split_factor,
 )
 
-# A constant of this size in a score may be the fill of a mask.
-_LARGE = 1e6
 # A tile may reach this far past the last query or key.
 _OVERHANG = 512
 
@@ -35,7 +33,7 @@ _OVERHANG = 512
 def in_base_two(work: Attention) -> bool:
     """Whether a kernel may fold log2(e) into the scale. The lowest float in an additive mask would overflow."""
     floats = [each for each in work.score.nodes if is_float(each.dtype)]
-    filled = any(isinstance(each, Constant) and _LARGE < abs(each.value) < math.inf for each in floats)
+    filled = any(isinstance(each, Constant) and LARGEST_SCORE < abs(each.value) < math.inf for each in floats)
     loaded = work.scoring.positions(*(each for each in floats if isinstance(each, Load))) & {QUERY, KEY}
     return not (work.adds_mask or filled or loaded)
 

@@ -138,8 +138,8 @@ def _combined(op: str, first: Affine, second: Affine) -> Affine | None:
     return {term: factor * second[None] for term, factor in first.items()} if set(second) == {None} else None
 
 
-def positions_at(sequence: Any, head: Any, query: Any, key: Any, length: Any) -> dict[str, np.ndarray]:
-    values = (sequence, head, query, key, length)
+def positions_at(*values: Any) -> dict[str, np.ndarray]:
+    """For `evaluate`, from sequences, heads, queries, keys and the length."""
     return {
         each.name: np.asarray(value, numpy_type(each.dtype))
         for each, value in zip((*POSITIONS, LENGTH), values, strict=True)

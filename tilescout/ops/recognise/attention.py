@@ -52,6 +52,9 @@ def match(stage: Stage, definition: Definition) -> Match:
     types = {(half_of(each) or each).dtype for each in operands}
     dtype = types.pop() if len(types) == 1 else "float32"
 
+    tests = [*found.conditions, *(each for each in found.score.nodes if each.dtype == "bool")]
+    compared = {load for each in tests for load in each.loads}
+
     def preference(roles: _Roles) -> tuple[int, ...]:
         """The fewest copies, and then the roles that the axes usually have."""
         *inputs, result = roles.axes(found)
@@ -59,7 +62,14 @@ def match(stage: Stage, definition: Definition) -> Match:
         first = finer[stage.axes[0]] if len(stage.axes) > 3 else ()
         split = any(each in roles.queries and len(parts) > 1 for parts in finer.values() for each in parts)
         size = sum(map(_size, copied)) + _size(order) * (result != order)
-        return size, split, -_size(roles.queries), roles.layout != "bhld", roles.batch != first
+        return (
+            size,
+            split,
+            compared.isdisjoint(roles.queries),
+            -_size(roles.queries),
+            roles.layout != "bhld",
+            roles.batch != first,
+        )
 
     roles = min(_possible_roles(found, order), key=preference)
     *inputs, result = roles.axes(found)

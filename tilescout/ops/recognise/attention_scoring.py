@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.ir.dtypes import is_float
+from tilescout.ir.dtypes import TYPES, is_float
 from tilescout.ir.expression import Apply, Constant, Expression, Load, Position, apply, replace, rewrite
 from tilescout.ir.operand import Operand
 from tilescout.ops.attention import SOFTCAPS, Attention, ScoredAttention
@@ -26,10 +26,13 @@ from tilescout.ops.scoring import (
     split_factor,
 )
 
-# The exponential of a score this far below what is subtracted is 0 in float32.
-_UNDERFLOW = 200
+# The exponential of a score this far below what is subtracted is 0 in float32, with room for a bias.
+_UNDERFLOW = 1000
 # A fill this low hides a key from a query that sees any ordinary score. Before a scale it is usually -1e9 or less.
-_LOW_FILL = -1e7
+# float16 has nothing lower than its own fill.
+_LOW_FILL, _LOW_HALF_FILL = -1e7, -6e4
+# A larger constant in a score may be the fill of another mask.
+_ORDINARY = 2e4
 
 
 def positions_of(work: Attention) -> tuple[Position, ...]:
@@ -48,7 +51,8 @@ class ScoreReader:
     ) -> tuple[Attention, list[Buffer]]:
         """The whole workload, and the buffers that it reads after q, k and v."""
         # Where a low fill may be all that a row has, it gives that row's value, and so stays in the score.
-        for fill in (max(_LOW_FILL, floor - _UNDERFLOW), min(floor * 1.001, floor - _UNDERFLOW)):
+        low = _LOW_HALF_FILL if TYPES[self.work.dtype].overflows_early else _LOW_FILL
+        for fill in (max(low, floor - _UNDERFLOW), min(floor * 1.001, floor - _UNDERFLOW)):
             rest, found = _without_masks(score, fill)
             tests = [each for condition in (*conditions, *found) for each in _conjuncts(condition)]
             if never_empty := self._never_empty(rest, tests):
@@ -56,7 +60,7 @@ class ScoreReader:
         if any(PRODUCT in each.loads for each in tests):
             rest, tests = score, list(conditions)
         placed = [each for each in tests if _of_positions(each)]
-        rest, fields, reads = self._mask_operand(rest, [each for each in tests if each not in placed])
+        rest, fields, reads = self._mask_operand(rewrite(rest, _folded), [each for each in tests if each not in placed])
         rest, scaling = self._scaling(rest)
         mask, band = self._band(conjunction(map(_loading, placed)))
         scoring, buffers = _scoring(rest, mask, not (guarded or never_empty))
@@ -69,17 +73,12 @@ class ScoreReader:
     def _never_empty(self, score: Expression, tests: Sequence[Expression]) -> bool:
         """Whether each query sees a key with an ordinary score."""
         work, (*_, query, key) = self.work, positions_of(self.work)
-        if any(
-            isinstance(each, Constant) and abs(each.value) >= -_LOW_FILL / 100
-            for each in score.nodes
-            if is_float(each.dtype)
-        ):
+        numbers = [each.value for each in score.nodes if isinstance(each, Constant) and is_float(each.dtype)]
+        # An operand may be a mask, unless it is the same for a whole head, or is a table by distance.
+        along_diagonal = {each: Index.of(each) + 1 for each in (query, key)}
+        steady = all(each.offset.at(along_diagonal) == each.offset for each in accesses(score))
+        if not steady or max(map(abs, numbers), default=0) > _ORDINARY:
             return False
-        # An operand may be a mask, unless it is the same for every key, or a table by distance.
-        for each in accesses(score):
-            by_distance = query in each.offset.axes and each.buffer.size < work.heads * (work.q_len + work.kv_len) + 1
-            if key in each.offset.axes and not by_distance:
-                return False
         placed = [_loading(each) for each in tests if _of_positions(each)]
         diagonal = work.kv_len - work.q_len
         if loaded := [at(each, {key: Index.of(query) + diagonal}) for each in tests if not _of_positions(each)]:
@@ -116,12 +115,6 @@ class ScoreReader:
 
     def _scaling(self, score: Expression) -> tuple[Expression, dict[str, float]]:
         """The score of the scaled product, and the fields `scale` and `softcap`."""
-
-        def folded(node: Expression) -> Expression:
-            rest, factor = split_factor(node) if node.dtype == "float32" else (node, 1.0)
-            return rest if factor == 1 else rest * factor
-
-        score = rewrite(score, folded)
         users = [each for each in score.nodes if isinstance(each, Apply) and PRODUCT in each.operands]
         rest, scale = split_factor(users[0]) if len(users) == 1 else (PRODUCT, 1.0)
         score, scale = (replace(score, {users[0]: PRODUCT}), scale) if rest == PRODUCT and scale != 1 else (score, 1.0)
@@ -179,6 +172,11 @@ def _without_masks(score: Expression, fill: float) -> tuple[Expression, list[Exp
             return score, []
     rest, conditions = _without_masks(kept, fill)
     return rest, [*conditions, condition]
+
+
+def _folded(node: Expression) -> Expression:
+    rest, factor = split_factor(node) if node.dtype == "float32" else (node, 1.0)
+    return rest if factor == 1 else rest * factor
 
 
 def _conjuncts(condition: Expression) -> Iterator[Expression]:
