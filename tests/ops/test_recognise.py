@@ -1,5 +1,6 @@
 """Users' definitions are read as parts, and the parts compute what NumPy does."""
 
+import operator
 import pickle
 
 import numpy as np
@@ -13,6 +14,8 @@ from tvm import relax, te, tirx, topi
 from tvm.script import tirx as T
 
 import tilescout as ts
+from tilescout.ir.expression import Position, evaluate
+from tilescout.ops.recognise.indices import Index
 
 CASES = {}
 
@@ -185,18 +188,32 @@ def assert_same(results, expected):
         np.testing.assert_allclose(result, wanted, tolerance, tolerance * np.abs(wanted).mean())
 
 
+def defined(name):
+    """The tensors, inputs for them, and the expected outputs."""
+    function, shapes, dtype, *_ = CASES[name]
+    tensors, inputs = [te.placeholder(shape, dtype) for shape in shapes], samples(shapes, dtype)
+    outputs, expected = function(*tensors)
+    tensors += outputs if isinstance(outputs, list) else [outputs]
+    return tensors, inputs, expected(*(each.astype(float) for each in inputs))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_definition_becomes_rows(name):
-    function, shapes, dtype, count, ops = CASES[name]
-    tensors = [te.placeholder(shape, dtype) for shape in shapes]
-    outputs, expected = function(*tensors)
-    parts = recognised.parts_of([*tensors, *(outputs if isinstance(outputs, list) else [outputs])])
+    (tensors, inputs, expected), (*_, count, ops) = defined(name), CASES[name]
+    parts = recognised.parts_of(tensors)
     assert [part.reason for part in parts] == [""] * count
     assert {*pickle.loads(pickle.dumps(parts))} == {*parts}
     assert {*ops} <= {op for each in parts[-1].workload.statement.outputs for op in each.value.operations}
-    inputs = samples(shapes, dtype)
     for how in (recognised.by_reference, recognised.by_definition, *recognised.ON_TARGETS):
-        assert_same(recognised.run(parts, inputs, how), expected(*(each.astype(float) for each in inputs)))
+        assert_same(recognised.run(parts, inputs, how), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_gpu(name):
+    tensors, inputs, expected = defined(name)
+    results = ts.build(tensors, "cuda")(*inputs)
+    assert_same(results if isinstance(results, tuple) else [results], expected)
 
 
 def test_an_intermediate_with_several_readers_is_computed_once():
@@ -428,3 +445,18 @@ def test_it_does_not_matter_where_the_stages_are_cut(cuts, index_type):
     assert cut.workload == whole.workload and "silu" in cut.workload.statement.outputs[0].value.operations
     shifted = inputs[0] + np.arange(12) - np.arange(5)[:, None]
     assert_same(recognised.run([cut], inputs), rms(shifted * special.expit(shifted)))
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["add", "mul", "floordiv", "mod"]), st.integers(1, 12)), max_size=6), st.data()
+)
+def test_index_arithmetic_is_exact(operations, data):
+    axes = [Position(name, extent) for name, extent in zip("ijk", (4, 6, 5), strict=True)]
+    grids = dict(zip("ijk", np.indices((4, 6, 5)), strict=True))
+    index, expected = Index.of(axes[0]), grids["i"]
+    for name, number in operations:
+        axis, factor = data.draw(st.sampled_from(axes)), data.draw(st.integers(-6, 12))
+        index = getattr(operator, name)(index + Index.of(axis) * factor, number)
+        expected = getattr(operator, name)(expected + grids[axis.name] * factor, number)
+    assert (evaluate(index.expression, grids) == expected).all()
+    assert index.bounds[0] <= expected.min() and expected.max() <= index.bounds[1]
