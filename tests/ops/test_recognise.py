@@ -211,8 +211,12 @@ def test_a_definition_becomes_rows(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_on_a_gpu(name):
+    try:
+        target = ts.target("cuda")
+    except ts.TargetError as error:
+        pytest.skip(str(error))
     tensors, inputs, expected = defined(name)
-    results = ts.build(tensors, "cuda")(*inputs)
+    results = ts.build(tensors, target)(*inputs)
     assert_same(results if isinstance(results, tuple) else [results], expected)
 
 
@@ -460,3 +464,15 @@ def test_index_arithmetic_is_exact(operations, data):
         expected = getattr(operator, name)(expected + grids[axis.name] * factor, number)
     assert (evaluate(index.expression, grids) == expected).all()
     assert index.bounds[0] <= expected.min() and expected.max() <= index.bounds[1]
+
+
+def test_long_chains_are_cut_or_declined():
+    x, inputs = te.placeholder((3, 8)), samples([(3, 8)], "float32")
+    chain, expected = x, inputs[0].astype(float)
+    for _ in range(5):
+        chain, expected = topi.nn.softmax(chain + chain) * 4, special.softmax(2 * expected, 1) * 4
+    for _ in range(160):
+        chain = topi.transpose(chain)
+    np.testing.assert_allclose(recognised.run(recognised.parts_of([x, chain]), inputs)[0], expected, 1e-3)
+    (part,) = recognised.parts_of([x, te.compute((3,), lambda i: sum(x[i, j % 8] * (j + 2) for j in range(150)))])
+    assert "operations deep" in part.reason

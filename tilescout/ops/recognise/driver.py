@@ -16,14 +16,17 @@ from tilescout.ops.recognise.writer import as_function
 # In the order in which they are tried. The form "rows" then takes what it can of the rest.
 FORMS: dict[str, Form] = {"attention": attention.match, "a contraction": contraction.match}
 # An inlined expression of more operations than this, shared ones counted each time, is kept in memory instead.
-_LARGEST_TREE = 400
+_LARGEST_TREE = 300
+# What each inlined stage adds to that, which keeps a long chain of copies within Python's stack.
+_STAGE_SIZE = 4
 
 
 def recognise(function: Any, constants: Collection[str] = ()) -> tuple[Part, ...]:
     """The parts of a PrimFunc, in an order in which they can run. `constants` names parameters."""
     cover = _Cover(read(function, constants))
-    while offer := cover.next_offer():
-        cover.offer(*offer)
+    # A match changes what is left to offer.
+    while any(cover.offer(*each) for each in cover.offers()):
+        pass
     while needed := cover.needed():
         cover.take_rows(needed[0], needed[1:])
     return tuple(dict.fromkeys(cover.parts[each] for each in reversed(cover.live()) if each in cover.parts))
@@ -56,20 +59,22 @@ class _Cover:
     def needed(self) -> list[Buffer]:
         return [each for each in self.live() if each in self.stages and each in self.stored]
 
-    def next_offer(self) -> tuple[str, Buffer] | None:
+    def offers(self) -> list[tuple[str, Buffer]]:
         left = [each for each in self.live() if each in self.stages]
-        return next(((form, each) for form in FORMS for each in left if (form, each) not in self.reasons), None)
+        return [(form, each) for form in FORMS for each in left if (form, each) not in self.reasons]
 
-    def offer(self, form: str, buffer: Buffer) -> None:
+    def offer(self, form: str, buffer: Buffer) -> bool:
         self.reasons[form, buffer] = ""
         try:
             match = FORMS[form](self.definition.inlined(buffer), self.definition)
         except (Declined, WorkloadError) as reason:
             self.reasons[form, buffer] = str(reason)
-            return
+            return False
         inside = [each.output for each in self._inside(match, [buffer]) if each.reducer]
         if inside and {*inside}.isdisjoint({*self.live([*match.stages, match])} - {buffer}):
             self._accept(match, [buffer])
+            return True
+        return False
 
     def take_rows(self, buffer: Buffer, others: list[Buffer]) -> None:
         """With each other buffer that the same pass over memory can fill."""
@@ -143,5 +148,5 @@ def _too_large(stages: Iterable[Stage]) -> list[Buffer]:
         if size[stage.value] > _LARGEST_TREE:
             large.append(stage.output)
         elif not stage.reducer:
-            sizes[stage.output] = size[stage.value]
+            sizes[stage.output] = size[stage.value] + _STAGE_SIZE
     return large

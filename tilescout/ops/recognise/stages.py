@@ -146,19 +146,22 @@ class Definition:
     stages: Mapping[Buffer, Stage]
     # These are kept in memory whatever reads them, so they are never inlined.
     stored: frozenset[Buffer] = frozenset()
-    _inlined: dict[Buffer, Expression] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _values: dict[Buffer, Expression] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _inlined: dict[Buffer, Stage] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def inlined(self, buffer: Buffer) -> Stage:
         """Its stage with every elementwise stage before it inlined, and spelt activations named.
 
         So it reads only reductions and memory. A last cast to a half is left out, since the store rounds.
         """
+        if buffer in self._inlined:
+            return self._inlined[buffer]
         stage, value = self.stages[buffer], self._value(buffer)
         halves = [dtype for dtype in (buffer.dtype, *(each.dtype for each in value.nodes)) if dtype in NARROW_FLOATS]
         value = with_activations(value, *halves[:1])
         if not stage.reducer and buffer.dtype in NARROW_FLOATS:
             value = unrounded(value, buffer.dtype)
-        return dataclasses.replace(stage, value=value)
+        return self._inlined.setdefault(buffer, dataclasses.replace(stage, value=value))
 
     def reduction(self, access: Access) -> Stage | None:
         """The inlined reduction that it reads, if no part has that yet. `.element(access.indices)` is its term."""
@@ -172,9 +175,9 @@ class Definition:
                 return simplified(node)
             return at(self._value(node.buffer), dict(zip(stage.axes, node.indices, strict=True)))
 
-        if buffer not in self._inlined:
-            self._inlined[buffer] = rewrite(self.stages[buffer].value, expanded)
-        return self._inlined[buffer]
+        if buffer not in self._values:
+            self._values[buffer] = rewrite(self.stages[buffer].value, expanded)
+        return self._values[buffer]
 
 
 def unrounded(value: Expression, half: str) -> Expression:

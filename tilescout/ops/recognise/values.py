@@ -14,6 +14,8 @@ from tilescout.ops.recognise.simplify import as_index, simplified
 from tilescout.ops.recognise.stages import Access, Buffer, Declined
 
 Meaning = Callable[..., Expression]
+# Expressions are read and lowered by recursion.
+_DEEPEST = 100
 
 
 def _same(**names: str) -> dict[str, Meaning]:
@@ -64,7 +66,17 @@ def type_of(node: Any) -> str:
 
 
 def read_value(root: Any, variables: Mapping[Any, Expression], buffers: Mapping[Any, Buffer]) -> Expression:
+    depth = 0
+
     def read(node: Any, guarded: bool) -> Expression:
+        nonlocal depth
+        if (depth := depth + 1) > _DEEPEST:
+            raise Declined(f"its expression is more than {_DEEPEST} operations deep")
+        value = meaning(node, guarded)
+        depth -= 1
+        return value
+
+    def meaning(node: Any, guarded: bool) -> Expression:
         kind = type(node).__name__
         if isinstance(node, tirx.IntImm | tirx.FloatImm):
             return Constant(node.value, type_of(node)).astype(working_type(type_of(node)))
