@@ -74,9 +74,8 @@ class Writer(Builder):
         return TYPES[dtype].cpu_storage
 
     def parameter(self, operand: Operand) -> Array:
-        """The function's next parameter. It need be aligned only to its own elements, as NumPy's arrays are."""
-        alignment = numpy_type(operand.dtype).itemsize
-        shaped = _buffer(operand.name, operand.shape, operand.dtype, alignment)
+        """The function's next parameter."""
+        shaped, alignment = parameter_buffer(operand), numpy_type(operand.dtype).itemsize
         flat = _buffer(f"{operand.name}_flat", (operand.size,), self.stored_as(operand.dtype), alignment)
         self._parameters.append(shaped)
         self.emit(tirx.DeclBuffer(flat, data=shaped.data))
@@ -111,6 +110,11 @@ class Writer(Builder):
 def module(**writers: Writer) -> Any:
     """An IRModule with a function of each name."""
     return tvm.IRModule({name: writer.function(name) for name, writer in writers.items()})
+
+
+def parameter_buffer(operand: Operand) -> Any:
+    """It need be aligned only to its own elements, as NumPy's arrays are."""
+    return _buffer(operand.name, operand.shape, operand.dtype, numpy_type(operand.dtype).itemsize)
 
 
 def _buffer(name: str, shape: tuple[int, ...], dtype: str, alignment: int) -> Any:

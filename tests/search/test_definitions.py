@@ -7,6 +7,7 @@ import zipfile
 import cuda_emulator
 import numpy as np
 import pytest
+import tvm_ffi
 from definitions import assert_centres, centred, embedded, product, two_layers
 from folders import FIXTURES
 from tvm import te, topi
@@ -17,6 +18,7 @@ from tilescout.deploy import archive, host, load
 from tilescout.logs.store import Store
 from tilescout.ops import recognise
 from tilescout.report.page import read_entries
+from tilescout.search.build import choose
 from tilescout.search.space import Space
 
 CPU = ts.target("cpu", 1)
@@ -37,6 +39,23 @@ def test_one_part_has_its_families_and_the_functions_own_parameters(monkeypatch)
     assert ts.build(work, CPU, family="stock").family == "stock"
     monkeypatch.setattr(recognise, "recognise", None)
     assert pickle.loads(pickle.dumps(work)).parts == work.parts, "a worker is sent what was recognised"
+
+
+def test_a_plain_matmul_is_the_built_in_one_and_learns_from_its_records():
+    x, w = te.placeholder((48, 64), name="x"), te.placeholder((64, 96), name="w")
+    work, built_in = ts.workload([x, w, product(x, w)], constants=["w"]), ts.matmul(m=48, n=96, k=64, const_b=1)
+    ours, theirs = (choose(each, CPU, Store()) for each in (work, built_in))
+    assert ours.candidate == theirs.candidate and [each.name for each in ours.artifact.prepared] == ["w"]
+    assert tvm_ffi.structural_equal(ours.program.module["main"], theirs.program.module["main"])
+    ts.explore(built_in, CPU).attempt("packed", rows=2)
+    assert ts.build(work, CPU).origin == "transferred"
+
+
+def test_the_parts_times_add_up_on_an_npu():
+    x, w = te.placeholder((64, 64), "float16", "x"), te.placeholder((64, 64), "float16", "w")
+    once = ts.explain("matmul:m=64,n=64,k=64,dtype=float16", "npu")
+    twice = ts.explain([x, w, product(product(x, w), w)], "npu")
+    assert (twice.family, twice.cycles) == ("blocked+blocked", 2 * once.cycles) and "all 4,096" in twice.checked
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])

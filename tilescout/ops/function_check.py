@@ -111,10 +111,10 @@ class Expectation:
         if self._exact is self._rounded:
             return self._work.tolerance(exact)
         values = np.where(np.isfinite(exact), exact, 0)
-        # A sum's error goes with the size of its terms, which its row shows where the sum itself has cancelled.
-        rows = np.mean(np.square(values), axis=-1, keepdims=True) if values.ndim else np.square(values)
-        size = np.abs(values) + np.sqrt(np.maximum(rows, rows.mean()))
         with np.errstate(all="ignore"):
+            # A sum's error goes with the size of its terms, which its row shows where the sum itself has cancelled.
+            rows = np.mean(np.square(values), axis=-1, keepdims=True) if values.ndim else np.square(values)
+            size = np.abs(values) + np.sqrt(np.maximum(rows, rows.mean()))
             shares = np.abs(rounded - exact) / size
         seen = np.max(shares, initial=0, where=shares < _MOST_ROUNDING)
         # Reordered sums differ as a random walk does, and a fast exponential by a few units in the last place.

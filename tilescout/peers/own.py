@@ -22,12 +22,16 @@ class Baseline:
 
     @contextmanager
     def prepare(self, runner: Runner) -> Iterator[Call]:
-        # On a GPU our own arrays have no arithmetic, and PyTorch's are what a function is written for.
         on_host = backend_of(runner.target).uses_host_cpu
-        torch = None if on_host else sys.modules.get("torch")
-        convert = self.convert or (torch.from_dlpack if torch else lambda array: array)
+        # Our own arrays on a GPU have no arithmetic, and PyTorch's are what a function there is written for.
+        if not on_host and "torch" in sys.modules:
+            from tilescout.peers.torch_calls import as_torch
+
+            inputs = [as_torch(runner.inputs[each.name]).cuda() for each in runner.work.inputs]
+        else:
+            inputs = runner.copied_inputs()
         with threadpool_limits(runner.target.threads if on_host else None):
-            yield functools.partial(self.function, *map(convert, runner.copied_inputs()))
+            yield functools.partial(self.function, *(map(self.convert, inputs) if self.convert else inputs))
 
 
 def baseline(function: Callable[..., Any], *, convert: Callable[[Any], Any] | None = None) -> Baseline:
@@ -37,7 +41,8 @@ def baseline(function: Callable[..., Any], *, convert: Callable[[Any], Any] | No
     ----------
     function : callable
         Takes the workload's inputs in order, and returns its output, or a tuple of them. On a CPU it gets NumPy
-        arrays. On a GPU it gets PyTorch's tensors if PyTorch has been imported, and otherwise DLPack arrays.
+        arrays. On a GPU it gets PyTorch's tensors if PyTorch has been imported, and otherwise arrays that have
+        `__cuda_array_interface__`.
     convert : callable, optional
         Applied once to each input, outside the timing: `torch.from_dlpack`, for one.
     """

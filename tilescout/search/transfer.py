@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from tilescout import ops
@@ -34,7 +35,7 @@ class Neighbour:
 
 def distance(first: Workload, second: Workload) -> float:
     """Doublings between two workloads' sizes."""
-    if first.op != second.op:
+    if _operator(first) != _operator(second):
         return math.inf
     total = 0.0
     for name in filter(lambda each: hasattr(first, each) and hasattr(second, each), first.fields | second.fields):
@@ -65,7 +66,8 @@ def neighbours(space: Space, store: Store, *more: Store) -> list[Neighbour]:
     work, ours = space.work, space.target.identity
     # A function of one part has the families of that operator, and so learns from its records.
     like = work.principal if isinstance(work, Function) and len(work.parts) == 1 else work
-    lines = {one: one.workloads(work.op) | one.workloads(like.op) for one in (*store.and_shipped(), *more)}
+    operators = {work.op, _operator(like)}
+    lines = {one: sum(map(one.workloads, operators), Counter[str]()) for one in (*store.and_shipped(), *more)}
     known = {key: each for counts in lines.values() for key in counts if (each := _parse(key))} | {work.key: work}
     apart = {key: 0.0 if each is work else distance(like, each) for key, each in known.items()}
     nearest = sorted(apart, key=lambda key: (apart[key], key))
@@ -98,6 +100,11 @@ def best_knobs(space: Space, near: list[Neighbour], reach: float, count: int) ->
     )
     fitted = (space.nearest(record.family, record.knobs) for record in bests if record)
     return list(dict.fromkeys(filter(None, fitted)))[:count]
+
+
+def _operator(work: Workload) -> str:
+    """What was recognised in a definition counts as the built-in operator that it extends."""
+    return next((each.op for each in type(work).__mro__ if each in ops.OPERATORS.values()), work.op)
 
 
 @functools.lru_cache(maxsize=4096)

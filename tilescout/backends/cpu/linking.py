@@ -11,7 +11,7 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.backends.cpu.toolchain import flattened
 from tilescout.ir.builder import sequence
 from tilescout.ir.routine import Routine, Step
-from tilescout.schedules.cpu.writer import Writer
+from tilescout.schedules.cpu.writer import FLAT, Writer, parameter_buffer
 
 
 def link(routines: Mapping[str, Routine], target: Cpu) -> Any:
@@ -20,15 +20,23 @@ def link(routines: Mapping[str, Routine], target: Cpu) -> Any:
 
 
 def _as_it_is(routine: Routine) -> Any:
-    """The function of a lone step that takes the routine's very parameters, in any order."""
+    """The function of a lone step that takes each of the routine's parameters once, in any order."""
     if len(routine.steps) != 1:
         return None
     function, arguments = routine.steps[0].module[routine.steps[0].entry], routine.steps[0].arguments.values()
-    taken = {(each.name, _shape(own)): own for each, own in zip(arguments, function.params, strict=True)}
-    wanted = [(each.name, each.shape) for each in routine.parameters]
-    if len(taken) != len(arguments) or taken.keys() != set(wanted):
+    taken = {each.name: own for each, own in zip(arguments, function.params, strict=True)}
+    if len(taken) != len(arguments) or taken.keys() != {each.name for each in routine.parameters}:
         return None
-    return tirx.PrimFunc([taken[each] for each in wanted], function.body, attrs=function.attrs)
+    # A Writer's function takes only the addresses of its parameters, so they may have any shape.
+    reshaped = {
+        taken[each.name]: parameter_buffer(each)
+        for each in routine.parameters
+        if _shape(taken[each.name]) != each.shape
+    }
+    if reshaped and FLAT not in function.attrs:
+        return None
+    parameters = [reshaped.get(own := taken[each.name], own) for each in routine.parameters]
+    return tirx.PrimFunc(parameters, _replaced(function.body, reshaped), attrs=function.attrs)
 
 
 def _inlined(routine: Routine, target: Cpu) -> Any:
@@ -53,8 +61,15 @@ def _body(step: Step, pointers: Mapping[str, Any], target: Cpu) -> Any:
         options = {"data_alignment": own.ty.data_alignment, "layout": None}
         views[own] = tirx.decl_buffer(shape, str(own.ty.dtype.dtype), own.name, **options)
         declarations.append(tirx.DeclBuffer(views[own], data=pointers[memory.name]))
-    body = tvm_ffi.structural_map(function.body, [(tvm.ir.Var, lambda variable: views.get(variable, variable))])
-    return sequence([*declarations, body])
+    return sequence([*declarations, _replaced(function.body, views)])
+
+
+def _replaced(body: Any, buffers: Mapping[Any, Any]) -> Any:
+    return (
+        tvm_ffi.structural_map(body, [(tvm.ir.Var, lambda variable: buffers.get(variable, variable))])
+        if buffers
+        else body
+    )
 
 
 def _shape(buffer: Any) -> tuple[int, ...]:

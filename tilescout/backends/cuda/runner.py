@@ -139,7 +139,9 @@ class CudaRunner(Runner):
         return uploaded.numpy()
 
     def _to_host(self, result: Any, output: Operand) -> np.ndarray:
-        return super()._to_host(result.cpu().contiguous() if device_arrays.is_torch(result) else result.numpy(), output)
+        if device_arrays.is_torch(result):
+            return super()._to_host(result.cpu().contiguous(), output)
+        return super()._to_host(result.get() if device_arrays.is_cupy(result) else result.numpy(), output)
 
 
 def _leading_shares(work: Contraction) -> Iterator[Subproblem]:
