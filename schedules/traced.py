@@ -17,7 +17,7 @@ OPERATORS = ("matmul", "conv2d", "conv2d_transpose")
 
 
 class TracedFamily(Family[Contraction, TargetT]):
-    """Made only of schedule primitives. It builds several times slower than a written family, so it must be named."""
+    """Made only of schedule primitives. It builds more slowly than a written family, so it must be named."""
 
     name = "traced"
     on_request = True

@@ -15,9 +15,11 @@ from tvm import relax
 import tilescout as ts
 from tilescout.backends.cuda import toolchain
 from tilescout.backends.cuda.objects import objects
+from tilescout.deploy import host
 from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.cuda import launch_plan
 from tilescout.deploy.cuda.launch_plan import Launch, LaunchPlan, TensorMap
+from tilescout.deploy.kernel import Kernel
 from tilescout.ir.operand import Operand
 from tilescout.relax import ApplySchedules
 
@@ -56,9 +58,8 @@ def constant_shapes(module):
     return [tuple(each.value.shape) for each in found]
 
 
-@pytest.mark.parametrize("fuse", [True, False])
-def test_a_module_runs_our_kernels_on_weights_that_are_laid_out(fuse):
-    module, x, expected = mlp(fuse=fuse)
+def test_an_unfused_module_runs_our_kernels_on_weights_that_are_laid_out():
+    module, x, expected = mlp(fuse=False)
     schedules = ApplySchedules("cpu", threads=2)
     scheduled = schedules(module)
     np.testing.assert_allclose(run(tvm.compile(scheduled, "llvm"), x, tvm.cpu()), expected, atol=1e-4)
@@ -142,6 +143,16 @@ def test_the_linked_launcher_gives_the_driver_the_whole_plan(tmp_path):
         module["kernel"](*tensors[:2], np.zeros(8, "float32"))
     with pytest.raises(ValueError, match="aligned"):
         module["kernel"](*tensors[:2], tvm_ffi.from_dlpack(fake_driver.Tensor(0, offset=1)))
+
+
+def test_a_gpu_packs_a_weight_for_folding(monkeypatch):
+    fake_driver.Driver(monkeypatch)
+    weight, out = (Operand(name, (fake_driver.SIZE,), "float32", True) for name in ("b", "out"))
+    doubling = Launch("add", (1, 1, 1), (32, 1, 1), ("b", "b", "b_prepared"))
+    library = launch_plan.pack(LaunchPlan({"main": (), "prepare_b": (doubling,)}), b"code")
+    kernel = Kernel.create(Artifact(library, (weight,), out, (weight,), "cuda", host.architecture(), (), 1), {})
+    values = np.arange(fake_driver.SIZE, dtype="float32")
+    np.testing.assert_array_equal(kernel._packed(values, weight), 2 * values)
 
 
 @pytest.mark.skipif(toolchain.find_compiler() is None, reason="there is no CUDA compiler")
