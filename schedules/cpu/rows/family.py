@@ -139,14 +139,16 @@ class _RowLoops:
         """A vector of each of several rows in turn, so that a gathered cache line is used up before it is evicted."""
         *outer, columns = self.statement.shape
 
-        def down(position: list[Index], height: Index, column: Index, count: int) -> None:
+        def down(position: list[Index], height: Index, first: Index, column: Index, count: int) -> None:
             for row in self.writer.loop("tile_row", height):
                 self._enter([*position[:axis], position[axis] * _TILE + row, *position[axis + 1 :]])
-                store(0, column, count)
+                store(first, column, count)
 
-        for position, _ in self._each([*outer[:axis], ceil_div(outer[axis], _TILE), *outer[axis + 1 :]]):
+        outer_tiles, run_length = [*outer[:axis], ceil_div(outer[axis], _TILE), *outer[axis + 1 :]], _RUN // _TILE
+        for (*position, run), _ in self._each([*outer_tiles, ceil_div(columns, run_length)]):
             for height in self.writer.lengths(position[axis], outer[axis], _TILE):
-                along_row(self.writer, columns, lanes, partial(down, position, height))
+                for length in self.writer.lengths(run, columns, run_length):
+                    along_row(self.writer, length, lanes, partial(down, position, height, run * run_length))
 
     def write_along_rows(self) -> None:
         for position, terms in self._each(self.statement.shape[:-1], self._scratch_for_terms):
