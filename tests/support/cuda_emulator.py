@@ -106,6 +106,7 @@ class Grid:
         return array, (self.block[mask, None], places) if array is self.shared else places
 
     def read(self, space, address, size, mask):
+        address = np.broadcast_to(address, mask.shape)
         if space == "global" and len(owners := np.unique(address[mask] >> SPACING)) > 1:
             return sum(self.read(space, address, size, mask & (address >> SPACING == each)) for each in owners)
         array, places = self.locate(space, address, size, mask)
