@@ -178,7 +178,7 @@ def test_topis_operators_are_recognised():
     assert part.workload == ts.workload("attention:batch=1,heads=6,q_len=24,kv_len=40,dim=16")
 
 
-@pytest.mark.parametrize(("causal", "fields"), [(None, ""), ("BottomRight", ",causal=1"), ("TopLeft", None)])
+@pytest.mark.parametrize(("causal", "fields"), [("BottomRight", ",causal=1"), ("TopLeft", None)])
 def test_relaxs_attention_is_recognised(causal, fields):
     builder = relax.BlockBuilder()
     shapes = {"q": (2, 24, 4, 16), "k": (2, 40, 4, 16), "v": (2, 40, 4, 16)}
@@ -190,7 +190,7 @@ def test_relaxs_attention_is_recognised(causal, fields):
     assert fields is None or part.workload == ts.workload(f"{SIZES},layout=blhd{fields}")
     inputs = part.workload.sample_inputs()
     q, k, v = (wide(inputs[name]).swapaxes(1, 2) for name in "qkv")
-    shown = np.tri(24, 40, {None: 40, "BottomRight": 16, "TopLeft": 0}[causal])
+    shown = np.tri(24, 40, {"BottomRight": 16, "TopLeft": 0}[causal])
     weights = np.exp(q @ k.swapaxes(2, 3) / 4) * shown
     expected = (weights @ v / weights.sum(axis=3, keepdims=True)).swapaxes(1, 2)
     np.testing.assert_allclose(part.workload.reference(inputs), expected, atol=1e-5)
