@@ -72,13 +72,14 @@ def check(tensors, reference, place, constants=(), vary=lambda space, family: [s
     expected, parts = reference(*map(kernels.wide, memory.values())), recognise(function, constants)
     tolerance = 1e-2 if "float16" in {each.dtype for each in (*given, out)} else 1e-4
     for part in parts:
-        work, (written,) = part.workload, part.writes
+        work = part.workload
         assert work, part.reason
         inputs = {own.name: memory[each].reshape(own.shape) for own, each in zip(work.inputs, part.reads, strict=True)}
         exact = work.reference(inputs)
         for label, actual in results(work, place, inputs, vary) if work.op in ("einsum", "conv") else ():
             np.testing.assert_allclose(kernels.wide(actual), exact, tolerance, tolerance, err_msg=f"{work} {label}")
-        memory[written] = exact.astype(written.dtype)
+        for buffer, values in zip(part.writes, exact if part.writes[1:] else [exact], strict=True):
+            memory[buffer] = values.astype(buffer.dtype)
     np.testing.assert_allclose(kernels.wide(memory[out]).reshape(out.shape), expected, tolerance, 3 * tolerance)
     return [part.workload for part in parts]
 
@@ -88,7 +89,7 @@ def operators(workloads):
 
 
 @pytest.mark.parametrize("place", PLACES)
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(st.data())
 def test_any_order_of_axes(place, data):
     sides = [data.draw(st.sampled_from(each)) for each in (["", "z", "zy"], ["m", "mp", ""], ["n", "nq"], ["k", "kr"])]

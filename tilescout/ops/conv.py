@@ -29,12 +29,12 @@ class Conv(Recognised, Conv2d):
     @classmethod
     def of(cls, window: Sequence[WindowAxis], **fields: Any) -> Self:
         *depth, rows, columns = [POINT] * (2 - len(window)) + list(window)
+        fields |= {name: (getattr(rows, name), getattr(columns, name)) for name in ("kernel", "stride", "dilation")}
         return cls(
             h=rows.size,
             w=columns.size,
             pad=(rows.before, columns.before, rows.after, columns.after),
             depth=depth[0] if depth else None,
-            **{name: (getattr(rows, name), getattr(columns, name)) for name in ("kernel", "stride", "dilation")},
             **fields,
         )
 
@@ -81,5 +81,6 @@ class Conv(Recognised, Conv2d):
         return te.compute(self.output.shape, element, name=name)
 
     def _reference_sums(self, activations: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        ordered = weights.reshape(-1)[self.weight_order.offset(*np.indices(self.weight_order.shape, sparse=True))]
+        output, member, tap = np.indices(self.weight_order.shape, sparse=True)
+        ordered = weights.reshape(-1)[self.weight_order.offset(output, member, tap)]
         return super()._reference_sums(activations, ordered)

@@ -46,7 +46,7 @@ class Einsum(Recognised, Matmul):
         out_dtype: str,
         zero_point: int,
     ) -> Self:
-        sizes = {
+        sizes: dict[str, Any] = {
             role: math.prod(extent for extent, own in zip(extents, roles, strict=True) if own == role)
             for role in "bmnk"
         }
@@ -95,7 +95,8 @@ class Einsum(Recognised, Matmul):
 
     def layout_of(self, strides: Sequence[int], sides: str = "bmn", start: int = 0) -> MatrixLayout:
         axes = list(zip(self.extents, strides, self.roles, strict=False))
-        layout = MatrixLayout(*(merged(axis[:2] for axis in axes if axis[2] == role) for role in sides), start=start)
+        batch, rows, columns = (merged(axis[:2] for axis in axes if axis[2] == role) for role in sides)
+        layout = MatrixLayout(batch, rows, columns, start)
         # The stride of a side of length 1 says nothing, and would hide that the rest is dense.
         dense = MatrixLayout.dense(*layout.shape)
         pairs = (layout.batch, dense.batch), (layout.rows, dense.rows), (layout.columns, dense.columns)

@@ -47,8 +47,8 @@ class CudaRunner(Runner):
     def expected(self) -> Any:
         """The workload's own reference, on a share of the output in each thread."""
         work = self.work
-        divisible = isinstance(work, Contraction | Attention) and not isinstance(work, Recognised)
-        if not divisible or (work.flops < _SMALL_FLOPS and work.bytes < _SMALL_BYTES):
+        small = work.flops < _SMALL_FLOPS and work.bytes < _SMALL_BYTES
+        if small or isinstance(work, Recognised) or not isinstance(work, Contraction | Attention):
             return super().expected
         result = np.empty(work.output.shape)
 

@@ -11,7 +11,7 @@ from tilescout.ops.epilogue import ACCUMULATORS
 from tilescout.ops.recognise import convolution, einsum
 from tilescout.ops.recognise.indices import Index
 from tilescout.ops.recognise.parts import Match
-from tilescout.ops.recognise.products import Sums, factors, is_inside
+from tilescout.ops.recognise.products import Sums, bare, factors, is_inside
 from tilescout.ops.recognise.stages import Access, Declined, Definition, Stage, accesses, at, refined
 
 
@@ -51,7 +51,7 @@ def _single(stage: Stage, value: Expression, access: Access, definition: Definit
 
 
 def _sums(stage: Stage, value: Expression, products: Sequence[Access], definition: Definition) -> Sums:
-    pairs, changes, terms = [], {}, definition.stages[products[0].buffer].reduce_axes
+    pairs, changes, terms = [], dict[Expression, Expression](), definition.stages[products[0].buffer].reduce_axes
     for access, name in zip(products, ACCUMULATORS, strict=False):
         first, second, scales = factors(_term(access, terms, definition), terms)
         total = reduce(mul, scales, Load(name, working_type(access.dtype)))
@@ -63,9 +63,19 @@ def _sums(stage: Stage, value: Expression, products: Sequence[Access], definitio
     others = [second if first == shared[0] else first for first, second in pairs]
     finer, (value, common, *others) = refined([*stage.axes, *terms], [replace(value, changes), shared[0], *others])
     axes, terms = (tuple(each for axis in part for each in finer[axis]) for part in (stage.axes, terms))
-    types = {each.dtype for access in products for each in definition.stages[access.buffer].reads}
-    computed = types.pop() if len(types) == 1 and types <= {*HALVES} else "float32"
+    computed = _computed_dtype(definition.stages[products[0].buffer])
     return Sums(stage.output, axes, terms, common, tuple(others), value, computed)
+
+
+def _computed_dtype(reduction: Stage) -> str:
+    """A half, which tensor cores need, only where the definition itself multiplies halves."""
+    if reduction.output.dtype in HALVES:
+        return reduction.output.dtype
+    with contextlib.suppress(Declined):
+        first, second = (bare(each).dtype for each in factors(reduction.value, reduction.reduce_axes)[:2])
+        if first == second and first in HALVES:
+            return first
+    return "float32"
 
 
 def _term(access: Access, terms: Sequence[Position], definition: Definition) -> Expression:

@@ -109,7 +109,7 @@ class Operands:
 
     def epilogue(self, groups: Sequence[Group]) -> Epilogue:
         """For an output with an axis for each group."""
-        shape, operands, loads = tuple(map(size, groups)), [], {}
+        shape, operands, loads = tuple(map(size, groups)), list[EpilogueOperand](), {}
         for load in self.sums.value.loads:
             if not isinstance(load, Access | Position):
                 continue
