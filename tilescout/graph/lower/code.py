@@ -44,6 +44,8 @@ def code_for(tensors: Iterable[Tensor], target: Target, store: Store, require: s
     light = [key for key in dict.fromkeys(keys.values()) if isinstance(key, Workload) and key.light]
     codes: dict[Any, Code] = dict(_shared_code([work for work in light if not _is_logged(work, store)], host))
     for tensor, key in keys.items():
+        if isinstance(key, Workload) and key.light:
+            assert [each.dtype for each in tensor.inputs] == [each.dtype for each in key.inputs], tensor.source
         if key in codes:
             continue
         if isinstance(key, Workload):
@@ -118,7 +120,9 @@ def _shared_code(works: list[Workload], target: Target) -> Iterator[tuple[Worklo
         tunable = _about(work.op, str(default), work) | {"origin": "default"} if work.op in OPERATORS else None
         abouts[name] = (tunable or _about(work.label, "built in")) | programs[name].details
     merged = Program(backend_of(target).merge({name: each.module for name, each in programs.items()}))
-    library = compile_program(merged, works[0], target).library
+    # Only the plan calls them, with these very operands. Checks of the arguments would be half of LLVM's work.
+    with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+        library = compile_program(merged, works[0], target).library
     for work, name in names.items():
         yield work, Code(library, name, (*work.inputs, work.output), abouts[name])
 
