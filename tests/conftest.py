@@ -1,4 +1,6 @@
+import gc
 import json
+import os
 import subprocess
 import sys
 import warnings
@@ -15,6 +17,13 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=300, derandomize=False)
 settings.load_profile("quick")
+# For xdist's processes and their children: after a product, BLAS's threads would spin on the other tests' cores.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+
+
+def pytest_collection_finish():
+    """Spare each full collection of garbage the imported modules, which live to the end."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

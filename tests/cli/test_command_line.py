@@ -5,8 +5,8 @@ from tilescout.deploy import load
 WORK = "matmul:m=16,n=48,k=32,const_b=1"
 
 
-def test_tune_bench_export_and_load(cli_process, tmp_path):
-    assert "Run: tilescout tune" in cli_process("export", WORK, "--require", "tuned", status=2).stderr
+def test_tune_bench_export_and_load(cli, cli_process, tmp_path):
+    assert "Run: tilescout tune" in cli("export", WORK, "--require", "tuned", status=2).stderr
     printed = cli_process("tune", WORK, "--trials", 3, "--threads", 1).stdout
     for expected in ("rows=", "GFLOP/s", "numpy", str(tmp_path / "logs")):
         assert expected.lower() in printed.lower()
