@@ -48,11 +48,13 @@ class Linked(Family[Function, Target]):
         vars(self).update(name="+".join(each.family.name for each in members), error_growth=growth)
 
     def knobs(self, work: Function, target: Target) -> Ranges:
+        held = backend_of(target).placement_knobs if len(self.members) > 1 else ()
         return {
             prefix + name: values
             for prefix, member in self.members.items()
             if member.tuned
             for name, values in member.family.knobs(member.work, target).items()
+            if name not in held
         }
 
     def default(self, work: Function, target: Target) -> Knobs:

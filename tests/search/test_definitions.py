@@ -56,6 +56,7 @@ def test_the_parts_times_add_up_on_an_npu():
     once = ts.explain("matmul:m=64,n=64,k=64,dtype=float16", "npu")
     twice = ts.explain([x, w, product(product(x, w), w)], "npu")
     assert (twice.family, twice.cycles) == ("blocked+blocked", 2 * once.cycles) and "all 4,096" in twice.checked
+    assert "out_in" in once.knobs and "1.out_in" not in twice.knobs
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])

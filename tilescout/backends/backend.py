@@ -51,6 +51,8 @@ class Backend(ABC, Generic[TargetT]):
     needs_gpu: ClassVar[bool] = False
     has_profiler: ClassVar[bool] = False
     has_block_floats: ClassVar[bool] = False
+    # Knobs that say where an operand lies. The parts of a function would have to agree, so they keep their defaults.
+    placement_knobs: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def names(self) -> list[str]:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _PLACED = {
     *("workload", "target", "origin", "family", "knobs", "checked", "seconds", "spread", "modelled", "gflops"),
     *("verdict", "roof", "tiling", "working_sets", "timeline", "steps", "loops", "tensorir", "source", "language"),
-    *("flops", "bytes", "python", "signature", "parts"),
+    *("flops", "bytes", "python", "signature", "parts", "recognised"),
 }
 _MOST_LINES = 32
 _FAIRLY_EXPLAINED = 0.5

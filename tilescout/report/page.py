@@ -17,6 +17,7 @@ from tilescout.exploration import baseline
 from tilescout.exploration.bench import Benchmark, bench
 from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Store
+from tilescout.ops.function import Function
 from tilescout.report import units
 from tilescout.report.display import Paragraph, Picture, Table, as_html, escape
 from tilescout.report.history import FAILURE_HEADINGS, History, failures
@@ -84,8 +85,8 @@ def add_libraries(
         entry.timed = baseline.find(saved, work, entry.target)
         if entry.timed or not best:
             continue
-        if best.modelled:
-            entry.untimed = "modelled"
+        if best.modelled or work.startswith(f"{Function.op}:"):
+            entry.untimed = "modelled" if best.modelled else "no library has it"
             continue
         try:
             machine = backends.resolve(str(entry.target.get("kind")), entry.target.get("threads"))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class NpuBackend(Backend["Npu"]):
     host = "cpu"
     has_block_floats = True
+    placement_knobs = ("input_in", "weight_in", "out_in")
 
     def names(self) -> list[str]:
         from tilescout.backends.npu.target import names
