@@ -227,7 +227,7 @@ class Kernel:
                 array = arrays.as_numpy(array, operand)
             arguments[position] = arrays.as_argument(array)
             taken.append(array)
-        results, copies = [], []
+        results, copies = list[np.ndarray](), []
         for out, output in zip(outs, self._artifact.outputs, strict=True):
             result = None if out is None else self._destination(out, output)
             if result is None or not _is_direct(result, (*taken, *results)):

@@ -104,7 +104,7 @@ def best_knobs(space: Space, near: list[Neighbour], reach: float, count: int) ->
 
 def _operator(work: Workload) -> str:
     """What was recognised in a definition counts as the built-in operator that it extends."""
-    return next((each.op for each in type(work).__mro__ if each in ops.OPERATORS.values()), work.op)
+    return next((op for base in type(work).__mro__ for op, each in ops.OPERATORS.items() if each is base), work.op)
 
 
 @functools.lru_cache(maxsize=4096)
