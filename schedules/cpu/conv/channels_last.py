@@ -1,6 +1,7 @@
 """Channels-last (NHWC) input and output, for the families whose vectors run along the channels."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -8,8 +9,8 @@ from tvm import tirx
 from tilescout.backends.cpu.target import Cpu
 from tilescout.intrinsics.cpu.multiply_add import MultiplyAdd
 from tilescout.intrinsics.cpu.vector import transpose, widen
-from tilescout.ir.builder import Index, both, ceil_div, round_up
-from tilescout.ir.vectors import Expression, convert, splat
+from tilescout.ir.builder import Index, both, ceil_div, round_up, smaller
+from tilescout.ir.vectors import Expression, convert, shuffle, splat
 from tilescout.ops.conv2d import Convolution
 from tilescout.schedules.cpu.gemm.contraction import Frame
 from tilescout.schedules.cpu.gemm.packed_weights import activation_offset
@@ -142,11 +143,22 @@ class ChannelsLastOutput:
         for image, down, across in each_item(writer, self._target.threads, _MOVE_COST * work.output.size, **blocks):
             start = writer.let("start", (image * self._pixels + across * lanes) * self._stride + down * lanes)
             for pixels in writer.lengths(across, self._pixels, lanes):
-                square = [
-                    self._buffer.load(start + min(lane, pixels - 1) * self._stride, lanes) for lane in range(lanes)
-                ]
-                for lane, accumulator in enumerate(transpose(writer.let, square)[: work.oc]):
-                    channel = down * lanes + lane
-                    with writer.when(lane < (work.oc % lanes or lanes) or channel < work.oc):
-                        offset = (image * work.oc + channel) * self._pixels + across * lanes
-                        self._frame.epilogue.store_pixels(accumulator, offset, channel, pixels)
+                starts = [start + min(lane, pixels - 1) * self._stride for lane in range(lanes)]
+                for channel, accumulator in self._channels(self._buffer, starts, down * lanes):
+                    offset = (image * work.oc + channel) * self._pixels + across * lanes
+                    self._frame.epilogue.store_pixels(accumulator, offset, channel, pixels)
+
+    def _channels(self, buffer: Array, starts: list[Index], first: Index) -> Iterator[tuple[Index, Expression]]:
+        """Each channel of a square, with its vector of the pixels at `starts`."""
+        writer, work, lanes = self._frame.writer, self._work, len(starts)
+        pixel_axes = range(work.channel_axis + 1, len(work.output.shape))
+        if any(each.step(pixel_axes) not in (0, 1) for each in work.epilogue.operands):
+            # An epilogue that gathers is long, and a copy of it for each lane takes LLVM up to a minute.
+            for lane in writer.loop("lane", smaller(lanes, work.oc - first)):
+                gathered = shuffle([buffer.load(start + lane) for start in starts], range(lanes))
+                yield first + lane, writer.let("sums", gathered)
+            return
+        square = [buffer.load(start, lanes) for start in starts]
+        for lane, accumulator in enumerate(transpose(writer.let, square)[: work.oc]):
+            with writer.when(lane < (work.oc % lanes or lanes) or first + lane < work.oc):
+                yield first + lane, accumulator
