@@ -44,7 +44,7 @@ def code_for(tensors: Iterable[Tensor], target: Target, store: Store, require: s
     light = [key for key in dict.fromkeys(keys.values()) if isinstance(key, Workload) and key.light]
     codes: dict[Any, Code] = dict(_shared_code([work for work in light if not _is_logged(work, store)], host))
     for tensor, key in keys.items():
-        if isinstance(key, Workload) and key.light:
+        if isinstance(key, Workload):
             assert [each.dtype for each in tensor.inputs] == [each.dtype for each in key.inputs], tensor.source
         if key in codes:
             continue
@@ -63,6 +63,11 @@ def runner_library(target: Any) -> bytes:
     nothing = tvm.tirx.PrimFunc([], tvm.tirx.Evaluate(0)).with_attr("global_symbol", "nothing")
     built = toolchain.build_for_cpu(tvm.IRModule({"nothing": nothing}), target.tvm_target())
     return toolchain.link(built, target.instructions.architecture, [Path(__file__).with_name("run_steps.c")])
+
+
+def _without_argument_checks() -> Any:
+    """A plan passes a layer the operands that it was written for, and checking them is up to half of LLVM's work."""
+    return tvm.transform.PassContext(config={"tirx.disable_assert": True})
 
 
 def _key(tensor: Tensor) -> Any:
@@ -95,7 +100,8 @@ def _kernel_code(work: Workload, target: Target, store: Store, require: str | No
                 "Without `require` it runs as plain loops."
             )
         return _plain_code(work, target, node, _about(work.op, "plain loops", work))
-    choice = choose(work, target, store, require)
+    with _without_argument_checks():
+        choice = choose(work, target, store, require)
     artifact = choice.artifact
     about = _about(work.op, str(choice.candidate), work) | {"origin": choice.origin, "checked": choice.checked}
     about |= backend_of(target).layer_details(choice)
@@ -120,8 +126,7 @@ def _shared_code(works: list[Workload], target: Target) -> Iterator[tuple[Worklo
         tunable = _about(work.op, str(default), work) | {"origin": "default"} if work.op in OPERATORS else None
         abouts[name] = (tunable or _about(work.label, "built in")) | programs[name].details
     merged = Program(backend_of(target).merge({name: each.module for name, each in programs.items()}))
-    # Only the plan calls them, with these very operands. Checks of the arguments would be half of LLVM's work.
-    with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+    with _without_argument_checks():
         library = compile_program(merged, works[0], target).library
     for work, name in names.items():
         yield work, Code(library, name, (*work.inputs, work.output), abouts[name])
