@@ -40,7 +40,7 @@ def test_minilm_matches_onnx_runtime_and_ranks_sentences(tmp_path):
 def test_every_matmul_of_quantised_minilm_is_an_integer_one():
     counts = model_workloads(minilm("onnx/model_quantized.onnx"), ts.target("cpu"), ["input_ids=1x128"])
     assert sum(count for work, count in counts.items() if work.dtype == "uint8") == 36
-    assert {work.op for work in counts if work.dtype != "uint8"} == {"attention"}
+    assert {work.op for work in counts if work.dtype != "uint8"} == {"attention", "layer_norm"}
 
 
 def test_resnet_50_is_all_channels_last_with_its_epilogues_fused():
