@@ -82,12 +82,13 @@ def _nests(function: Any, buffers: Buffers) -> list[Any]:
 
 
 def _stages(nest: Any, buffers: Buffers) -> Iterator[Stage]:
-    extents, body, init = _loops(nest)
+    ranges, body, init = _loops(nest)
+    positions = {each: Position(f"loop{number}", len(span)) for number, (each, span) in enumerate(ranges.items())}
     variables: dict[Any, Expression] = {
-        each: Index.of(Position(f"loop{number}", extent)).expression.astype(type_of(each))
-        for number, (each, extent) in enumerate(extents.items())
+        each: (Index.of(position) + ranges[each].start).expression.astype(type_of(each))
+        for each, position in positions.items()
     }
-    loops = [Position(f"loop{number}", extent) for number, extent in enumerate(extents.values()) if extent > 1]
+    loops = [each for each in positions.values() if each.extent > 1]
     starts = dict(_stores(init, variables, buffers)) if init else {}
     stores = _stores(body, variables, buffers)
     own = {target.buffer for target, _ in stores}
@@ -130,33 +131,31 @@ def _reduction(
     return [Stage(total, term, kind, axes), Stage(buffer, whole)]
 
 
-def _loops(nest: Any) -> tuple[dict[Any, int], Any, Any]:
-    """Each variable's extent, the innermost statements, and those that start a reduction."""
-    extents = {}
+def _loops(nest: Any) -> tuple[dict[Any, range], Any, Any]:
+    """Each variable's range, the innermost statements, and those that start a reduction."""
+    ranges = {}
     while isinstance(nest, tirx.For):
-        if (
-            not _is(nest.min, 0)
-            or not isinstance(nest.extent, tirx.IntImm)
-            or not (nest.step is None or _is(nest.step, 1))
-        ):
-            raise Declined("a loop does not run from 0 to a fixed extent")
-        extents[nest.loop_var], nest = int(nest.extent), nest.body
-    if not all(each > 0 for each in extents.values()):
+        fixed = all(isinstance(each, tirx.IntImm) for each in (nest.min, nest.extent))
+        if not fixed or not (nest.step is None or _is(nest.step, 1)):
+            raise Declined("a loop does not run over a fixed range in steps of 1")
+        ranges[nest.loop_var], nest = range(int(nest.min), int(nest.min) + int(nest.extent)), nest.body
+    if not all(ranges.values()):
         raise Declined("a loop is empty")
     if not isinstance(nest, s_tir.SBlockRealize):
-        return extents, nest, None
+        return ranges, nest, None
     block, own = nest.block, {}
     for axis, value in zip(block.iter_vars, nest.iter_values, strict=True):
-        own[axis.var] = 1 if _is(value, 0) else extents.pop(value, 0)
-        # The start runs where the reduction's axes are at 0, so they must be those that the store leaves out.
+        span = range(1) if _is(value, 0) else ranges.pop(value, range(0))
+        own[axis.var] = span if _is(axis.dom.min, span.start) else range(0)
+        # The start runs where the reduction's axes begin, so they must be those that the store leaves out.
         stored = any(
             axis.var in nodes_of(index, tirx.Var)
             for each in nodes_of(block.body, tirx.BufferStore)
             for index in each.indices
         )
-        if block.init is not None and own[axis.var] > 1 and stored == (axis.iter_type == tirx.IterVar.CommReduce):
+        if block.init is not None and len(span) > 1 and stored == (axis.iter_type == tirx.IterVar.CommReduce):
             raise Declined("its axes are not marked as it uses them")
-    if not all(own.values()) or any(each > 1 for each in extents.values()) or not _is(nest.predicate, 1):
+    if not all(own.values()) or any(len(each) > 1 for each in ranges.values()) or not _is(nest.predicate, 1):
         raise Declined("its loops are scheduled already")
     return own, block.body, block.init
 
