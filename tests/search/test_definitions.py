@@ -160,3 +160,32 @@ def test_samples_of_a_chain_of_stages_are_the_whole_definitions_values():
     for sampled, whole in zip(work.evaluator.run(inputs, 40_000), work.reference(inputs), strict=True):
         assert 0 < np.unique(sampled.positions).size < whole.size and {0, whole.size - 1} <= {*sampled.positions.flat}
         np.testing.assert_allclose(sampled.values, whole.reshape(-1)[sampled.positions], rtol=1e-5, atol=1e-6)
+
+
+def test_topis_einsum_is_a_contraction_and_a_first_value_is_refused():
+    x, w = te.placeholder((5, 3, 7), name="x"), te.placeholder((7, 3, 9), name="w")
+    work = ts.workload([x, w, topi.einsum("abc,cbd->da", x, w)])
+    inputs, k = normal(work), te.reduce_axis((0, 7))
+    assert work.principal.op == "einsum"
+    np.testing.assert_allclose(ts.build(work, CPU)(**inputs), np.einsum("abc,cbd->da", *inputs.values()), atol=1e-5)
+    with pytest.raises(ts.WorkloadError, match="init="):
+        ts.workload([x, te.compute((5,), lambda i: te.sum(x[i, 0, k], k, init=1.0))])
+
+
+def test_a_reduction_may_start_anywhere():
+    x, w, tap = te.placeholder((4, 40), name="x"), te.placeholder((7,), name="w"), te.reduce_axis((-3, 4))
+    work = ts.workload([x, w, te.compute((4, 34), lambda i, j: te.sum(x[i, j + 3 + tap] * w[tap + 3], tap))])
+    inputs = normal(work)
+    expected = [np.correlate(row, inputs["w"]) for row in inputs["x"]]
+    np.testing.assert_allclose(ts.build(work, CPU)(**inputs), expected, atol=1e-5)
+
+
+def test_a_mask_may_leave_elements_that_are_never_finite():
+    x = te.placeholder((6, 20), name="x")
+    masked = te.compute(x.shape, lambda i, j: te.if_then_else(j < i, x[i, j], -np.inf))
+    work = ts.workload([x, masked, topi.nn.softmax(masked)])
+    values = normal(work)["x"]
+    scores, weights = ts.build(work, CPU)(values)
+    np.testing.assert_array_equal(scores, np.where(np.tri(6, 20, -1), values, -np.inf))
+    assert np.isnan(weights[0]).all()
+    np.testing.assert_allclose(weights[1:], np.exp(scores[1:]) / np.exp(scores[1:]).sum(1, keepdims=True), rtol=1e-5)

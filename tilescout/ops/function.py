@@ -128,6 +128,10 @@ class Function(Workload):
             for arrays in (signed | integers, positive | integers):
                 if self._is_finite(arrays):
                     return arrays
+        # A mask leaves the same elements infinite or NaN whatever the inputs, and the others can be checked.
+        first, second = self._finite(signed), self._finite(positive)
+        if first.any() and np.array_equal(first, second):
+            return signed
         raise WorkloadError(
             f"{self.name} is not finite, or has an index or a divisor out of range, on floats between 1/2 and 1 and "
             "on small integers. So it cannot be checked."
@@ -157,7 +161,8 @@ class Function(Workload):
             return 0.0
         types = (operand.dtype for operand in self._operands)
         epsilon = max(TYPES[dtype if dtype in FLOATS else "float64"].epsilon for dtype in types)
-        return 2 * epsilon * (math.sqrt(self.steps) + 4) * (np.abs(expected) + np.sqrt(np.mean(expected**2)))
+        size = np.where(np.isfinite(expected), np.abs(expected), 0)
+        return 2 * epsilon * (math.sqrt(self.steps) + 4) * (size + np.sqrt(np.mean(size**2)))
 
     def _sample(self, operand: Operand, generator: np.random.Generator) -> np.ndarray:
         dtype = numpy_type(operand.dtype)
@@ -167,8 +172,12 @@ class Function(Workload):
         return super()._sample(operand, generator)
 
     def _is_finite(self, arrays: dict[str, np.ndarray], portable: bool = False) -> bool:
+        return bool(self._finite(arrays, portable).all())
+
+    def _finite(self, arrays: dict[str, np.ndarray], portable: bool = False) -> np.ndarray:
+        """For each element that is evaluated. One False if the inputs are out of range."""
         results = self.evaluator.run(arrays, BRIEF_BUDGET, portable=portable)
-        return results is not None and all(np.isfinite(each.values).all() for each in results)
+        return np.concatenate([np.isfinite(each.values).ravel() for each in results]) if results else np.zeros(1, bool)
 
     @property
     def _integers(self) -> list[Operand]:
@@ -299,7 +308,8 @@ def _outputs_last(function: Any) -> tuple[Any, int]:
 
 
 def _require_whole_reductions(tensors: Any) -> None:
-    """`te.create_prim_func` drops a reduction's `where=` and `init=` without a word."""
+    """`te.create_prim_func` drops a reduction's `where=` and `init=` without a word. TOPI's einsum starts from 0."""
+    import tvm_ffi
     from tvm import tirx
 
     waiting, seen = [each.op for each in tensors], set()
@@ -309,7 +319,8 @@ def _require_whole_reductions(tensors: Any) -> None:
         seen.add(op)
         waiting += [each.op for each in op.input_tensors]
         for body in (each for each in getattr(op, "body", ()) if isinstance(each, tirx.Reduce)):
-            if len(body.init) or not (isinstance(body.condition, tirx.IntImm) and body.condition.value):
+            from_identity = all(map(tvm_ffi.structural_equal, body.init, body.combiner.identity_element))
+            if not (from_identity and isinstance(body.condition, tirx.IntImm) and body.condition.value):
                 raise WorkloadError(
                     f"TVM would ignore where= and init= in the reduction {op.name}. Put te.if_then_else in its term, "
                     "and add a first value afterwards."

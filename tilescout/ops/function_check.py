@@ -77,7 +77,8 @@ class Expectation:
             if narrow_sums and wrong.any():
                 written = self._written[number].values
                 wrong &= _apart(actual, written, growth * self._work.tolerance(written))
-            errors = np.abs(actual.astype(np.float64) - expected.values)
+            with np.errstate(invalid="ignore"):
+                errors = np.abs(actual.astype(np.float64) - expected.values)
             largest = float(np.max(errors, initial=largest, where=np.isfinite(expected.values)))
             where = f" of {operand.name}" * (len(outputs) > 1)
             if wrong.any() and not self._are_ties(operand, errors[wrong], wrong.size):
