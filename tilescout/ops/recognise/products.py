@@ -68,10 +68,10 @@ def bare(value: Expression) -> Expression:
 
 
 def without_zero_point(value: Expression) -> tuple[Expression, int]:
-    if isinstance(value, Apply) and value.op == "subtract" and value.dtype == "int32":
+    if isinstance(value, Apply) and value.op in ("subtract", "add") and value.dtype == "int32":
         inner, zero_point = value.operands
         if isinstance(zero_point, Constant) and bare(inner).dtype in BYTES:
-            return inner, int(zero_point.value)
+            return inner, int(zero_point.value) * (1 if value.op == "subtract" else -1)
     return value, 0
 
 
