@@ -51,6 +51,6 @@ def _members(
     function = part.workload.definition() if part.workload else part.function
     members = accepted(space_of(remainder(function, len(part.writes)), target))
     if not members and target.modelled:
-        why = part.reason or "no family takes it"
-        declined[f"stage {', '.join(part.stages)}"] = f"{target} cannot model it: {why}."
+        what = f"stage {', '.join(part.stages)}" if part.stages else "a copy of an operand"
+        declined[what] = f"{target} cannot model it: {part.reason or 'no family takes it'}."
     return members
