@@ -189,3 +189,10 @@ def test_a_mask_may_leave_elements_that_are_never_finite():
     np.testing.assert_array_equal(scores, np.where(np.tri(6, 20, -1), values, -np.inf))
     assert np.isnan(weights[0]).all()
     np.testing.assert_allclose(weights[1:], np.exp(scores[1:]) / np.exp(scores[1:]).sum(1, keepdims=True), rtol=1e-5)
+
+
+def test_a_stage_may_be_a_program_of_its_own():
+    x = te.placeholder((6, 20), name="x")
+    work = ts.workload([x, topi.cumsum(x, 1)])
+    values = normal(work)["x"]
+    np.testing.assert_allclose(ts.build(work, CPU)(values), values.cumsum(1), atol=1e-5)

@@ -310,7 +310,7 @@ def _outputs_last(function: Any) -> tuple[Any, int]:
 def _require_whole_reductions(tensors: Any) -> None:
     """`te.create_prim_func` drops a reduction's `where=` and `init=` without a word. TOPI's einsum starts from 0."""
     import tvm_ffi
-    from tvm import tirx
+    from tvm import te, tirx
 
     waiting, seen = [each.op for each in tensors], set()
     while waiting:
@@ -318,7 +318,8 @@ def _require_whole_reductions(tensors: Any) -> None:
             continue
         seen.add(op)
         waiting += [each.op for each in op.input_tensors]
-        for body in (each for each in getattr(op, "body", ()) if isinstance(each, tirx.Reduce)):
+        bodies = op.body if isinstance(op, te.ComputeOp) else ()
+        for body in (each for each in bodies if isinstance(each, tirx.Reduce)):
             from_identity = all(map(tvm_ffi.structural_equal, body.init, body.combiner.identity_element))
             if not (from_identity and isinstance(body.condition, tirx.IntImm) and body.condition.value):
                 raise WorkloadError(
