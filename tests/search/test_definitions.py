@@ -196,3 +196,12 @@ def test_a_stage_may_be_a_program_of_its_own():
     work = ts.workload([x, topi.cumsum(x, 1)])
     values = normal(work)["x"]
     np.testing.assert_allclose(ts.build(work, CPU)(values), values.cumsum(1), atol=1e-5)
+
+
+def test_a_zero_point_may_be_added():
+    x, w, k = te.placeholder((9, 20), "int8", "x"), te.placeholder((20, 24), "int8", "w"), te.reduce_axis((0, 20))
+    y = te.compute((9, 24), lambda i, j: te.sum((x[i, k].astype("int32") + 5) * w[k, j].astype("int32"), k))
+    work = ts.workload([x, w, y])
+    a, b = work.sample_inputs(3).values()
+    assert work.principal.op == "einsum"
+    np.testing.assert_array_equal(ts.build(work, CPU)(a, b), (a.astype(int) + 5) @ b)
