@@ -282,7 +282,7 @@ class Attention(Workload):
         shape = (self.batch, self.heads, self.q_len, self.kv_len)
 
         def length(sequence: Any) -> Any:
-            return tensors["lengths"][sequence] if self.lengths else self.kv_len
+            return tensors["lengths"](sequence) if self.lengths else self.kv_len
 
         def cached(name: str, sequence: Any, head: Any, token: Any, feature: Any) -> Any:
             block, slot = (
