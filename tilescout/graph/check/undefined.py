@@ -51,11 +51,18 @@ def _fault_of_references(node: Any, inputs: list[np.ndarray], opset: int) -> str
         return "the references differ on a constant NaN"
     if node.op_type == "Pow" and not is_float(inputs[0]):
         return "the references round the powers of integers"
-    if node.op_type == "ReduceMean" and not is_float(inputs[0]) and np.abs(inputs[0].astype(float)).sum() >= 2**53:
-        return "the references overflow or round a sum of large integers"
+    if node.op_type == "ReduceMean" and _sum_is_inexact(inputs[0]):
+        return "the references overflow or round a sum of large values"
     if opset < 9 and ({"broadcast", "axis"} <= {*attributes} or "spatial" in attributes or node.op_type == "PRelu"):
         return f"the references do not broadcast as opset {opset} does"
     return None
+
+
+def _sum_is_inexact(values: np.ndarray) -> bool:
+    """Whether floats can add up to infinity even in float64, or integers to more than it holds exactly."""
+    with np.errstate(over="ignore"):
+        total = np.abs(values.astype(np.float64)).sum()
+        return bool(np.isinf(total) if is_float(values) else total >= 2**53)
 
 
 def _at_pixel_edges(node: Any, values: Arrays) -> np.ndarray:
