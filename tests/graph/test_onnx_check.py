@@ -1,6 +1,7 @@
 """A compiled model is checked whole: planted faults are caught and named, and rounding raises no alarm."""
 
 import dataclasses
+import shutil
 import sys
 
 import numpy as np
@@ -45,7 +46,11 @@ def test_export_says_what_was_checked(cli, tmp_path):
     assert cli("export", "small.onnx", "--no-check", "--no-winograd", "--json").json["checked"] is None
 
 
-@pytest.mark.parametrize("target", ["cpu", "npu", "cpu:neon" if ts.target("cpu:sse2").runnable else "cpu:sse2"])
+OTHER_CPU, ITS_ARCHITECTURE = ("cpu:neon", "aarch64") if ts.target("cpu:sse2").runnable else ("cpu:sse2", "x86_64")
+cross_compiles = pytest.mark.skipif(not shutil.which(f"{ITS_ARCHITECTURE}-linux-gnu-gcc"), reason="no cross compiler")
+
+
+@pytest.mark.parametrize("target", ["cpu", "npu", pytest.param(OTHER_CPU, marks=cross_compiles)])
 def test_a_rewrite_that_drops_the_mask(target, monkeypatch):
     monkeypatch.setattr(attention_pass, "_combined_mask", lambda *arguments: None)
     with pytest.raises(ts.BuildError, match="first layer that differs is p: the result c1 of the Transpose"):
@@ -107,10 +112,10 @@ def test_an_output_whose_buffer_is_reused(monkeypatch):
         ts.compile(model("(float[9] x) => (float[9] a, float[9] c)", "a = Softmax(x) b = Softmax(a) c = Softmax(b)"))
 
 
+@cross_compiles
 def test_a_model_for_another_machine_says_what_could_not_be_run():
-    target = "cpu:neon" if ts.target("cpu:sse2").runnable else "cpu:sse2"
-    checked = ts.compile(model("(float[3] x) => (float[3] y)", "y = Tanh(x)"), target).checked
-    assert f"only as built for this CPU, since this machine cannot run {target}" in checked
+    checked = ts.compile(model("(float[3] x) => (float[3] y)", "y = Tanh(x)"), OTHER_CPU).checked
+    assert f"only as built for this CPU, since this machine cannot run {OTHER_CPU}" in checked
 
 
 def test_onnx_alone_is_enough(monkeypatch):

@@ -46,7 +46,9 @@ def every_family():
 
 
 def test_the_samples_reach_every_family():
-    offered = {(work.op, name) for work in map(ts.workload, SAMPLES) for name in families(work, HOPPER)}
+    """`traced` joins a space only when it is named, and has tests of its own."""
+    everyone = ((work, families(work, HOPPER)) for work in map(ts.workload, SAMPLES))
+    offered = {(work.op, name) for work, found in everyone for name, family in found.items() if not family.on_request}
     assert set(every_family()) == offered
 
 
