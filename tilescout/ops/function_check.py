@@ -63,7 +63,7 @@ class Expectation:
         if not self.sampled:
             return f"all {total:,} elements against the unscheduled definition"
         count = sum(np.unique(each.positions).size for each in self._exact if each.positions is not None)
-        rest = "edges included, and the rest written and finite"
+        rest = "edges included" + ", and the rest written and finite" * self.finite
         return f"{count:,} sampled of {total:,} elements against the unscheduled definition, {rest}"
 
     def judge(self, outputs: Sequence[np.ndarray], growth: float, narrow_sums: bool) -> tuple[float | None, str | None]:
