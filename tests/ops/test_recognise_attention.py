@@ -147,6 +147,17 @@ def test_a_low_fill_stays_where_an_added_operand_may_be_lower():
     )
 
 
+@pytest.mark.parametrize("fill", [-1e9, -math.inf])
+def test_a_table_by_distance_may_hide_a_whole_row(fill):
+    spelling = Spelling("table", "causal", q_len=4, kv_len=4, fill=fill)
+    tensors, inputs = spelling.tensors(), spelling.inputs()
+    inputs["table"][...] = -math.inf
+    with np.errstate(invalid="ignore"):
+        expected = spelling.reference(inputs)
+    assert np.isfinite(expected[:, :, 0]).all() == math.isfinite(fill)
+    assert_close(ts.build(tensors)(**inputs), expected, "float32")
+
+
 def test_few_queries_are_told_from_the_heads_that_share_their_keys():
     work = only_part(Spelling(mask="causal", q_len=2, heads=8, group=8, layout="blhd"))[0]
     assert (work.heads, work.q_len, work.causal) == (8, 2, True)

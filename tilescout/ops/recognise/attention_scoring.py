@@ -74,9 +74,9 @@ class ScoreReader:
         """Whether each query sees a key with an ordinary score."""
         work, (*_, query, key) = self.work, positions_of(self.work)
         numbers = [each.value for each in score.nodes if isinstance(each, Constant) and is_float(each.dtype)]
-        # An operand may be a mask, unless it is the same for a whole head, or is a table by distance.
-        along_diagonal = {each: Index.of(each) + 1 for each in (query, key)}
-        steady = all(each.offset.at(along_diagonal) == each.offset for each in accesses(score))
+        # An operand may be a mask, unless it is the same for a whole head.
+        steps = [{each: Index.of(each) + 1} for each in (query, key)]
+        steady = all(each.offset.at(step) == each.offset for each in accesses(score) for step in steps)
         if not steady or max(map(abs, numbers), default=0) > _ORDINARY:
             return False
         placed = [_loading(each) for each in tests if _of_positions(each)]
