@@ -2,7 +2,7 @@
 
 from tvm import ir, tirx
 
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import PrimExpr
 
 # The instruction, for the attribute `pragma_import_llvm` around its uses.
 FETCH_INCREMENT = ir.StringImm("""
@@ -13,6 +13,6 @@ define i64 @tilescout_fetch_increment(ptr %counter) {
 """)
 
 
-def fetch_increment(address: Expression) -> Expression:
+def fetch_increment(address: PrimExpr) -> PrimExpr:
     """Add one to an int64 in memory, and give its value from before."""
     return tirx.call_extern("int64", "tilescout_fetch_increment", address)

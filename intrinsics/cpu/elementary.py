@@ -9,30 +9,30 @@ from tilescout.ir.activations import LOG2_E as LOG2_E
 from tilescout.ir.dtypes import NARROW_FLOATS
 from tilescout.ir.emitter import Emitter
 from tilescout.ir.polynomials import chebyshev_fit
-from tilescout.ir.vectors import Expression, Let, bits_as, constant_like
+from tilescout.ir.vectors import Let, PrimExpr, bits_as, constant_like
 
 
 class CpuEmitter(Emitter):
     kind = "cpu"
 
-    def exp2(self, power: Expression) -> Expression:
+    def exp2(self, power: PrimExpr) -> PrimExpr:
         return exp2(self.let, power)
 
-    def multiply_add(self, first: Expression, second: Expression, addend: Expression) -> Expression:
+    def multiply_add(self, first: PrimExpr, second: PrimExpr, addend: PrimExpr) -> PrimExpr:
         return multiply_add(*self._typed((first, second, addend)))
 
-    def round_to(self, number: Expression, half: str) -> Expression:
+    def round_to(self, number: PrimExpr, half: str) -> PrimExpr:
         return widen(narrow(self.let, number, half), half)
 
 
-def to_working_type(stored: Expression, dtype: str) -> Expression:
+def to_working_type(stored: PrimExpr, dtype: str) -> PrimExpr:
     """Loaded values of type `dtype`, as an expression computes with them."""
     if dtype == "bool":
         return tirx.NE(stored, constant_like(0, stored))
     return widen(stored, dtype) if dtype in NARROW_FLOATS else stored
 
 
-def exp2(let: Let, value: Expression) -> Expression:
+def exp2(let: Let, value: PrimExpr) -> PrimExpr:
     """2**value for value <= 0, to 2e-7 of itself. It is exactly 1 at 0, and exactly 0 from -127 down."""
     value = let("exponent", tirx.max(constant_like(-127.0, value), value))
     # Adding 1.5 * 2**23 rounds to a whole number and leaves it in the low bits, with the exponent's bias added.

@@ -14,7 +14,7 @@ from tvm import te, tirx
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.intrinsics.cpu.vector import multiply_add
-from tilescout.ir.vectors import Expression, bits_as, convert, lanes_of, shuffle, splat
+from tilescout.ir.vectors import PrimExpr, bits_as, convert, lanes_of, shuffle, splat
 
 
 @dataclass(frozen=True)
@@ -25,35 +25,35 @@ class MultiplyAdd:
     accumulator_dtype: str
     depth: int
     # (accumulator, the left word in every lane, right) -> accumulator, all as vectors of 32-bit lanes.
-    apply: Callable[[Expression, Expression, Expression], Expression]
+    apply: Callable[[PrimExpr, PrimExpr, PrimExpr], PrimExpr]
     # Registers that the instruction needs for a product before it is added.
     temporaries: int = 0
 
-    def words(self, elements: Expression) -> Expression:
+    def words(self, elements: PrimExpr) -> PrimExpr:
         """Loaded elements as the 32-bit lanes that `apply` takes."""
         return elements if self.depth == 1 else bits_as(elements, "int32")
 
 
-def _call(name: str, accumulator: Expression, *operands: Expression) -> Expression:
+def _call(name: str, accumulator: PrimExpr, *operands: PrimExpr) -> PrimExpr:
     return tirx.call_llvm_pure_intrin(str(accumulator.ty.dtype), name, *operands)
 
 
-def _vnni(accumulator: Expression, left: Expression, right: Expression) -> Expression:
+def _vnni(accumulator: PrimExpr, left: PrimExpr, right: PrimExpr) -> PrimExpr:
     name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes_of(accumulator)}"
     return _call(name, accumulator, accumulator, bits_as(left, "int8"), bits_as(right, "int8"))
 
 
-def _sdot(accumulator: Expression, left: Expression, right: Expression) -> Expression:
+def _sdot(accumulator: PrimExpr, left: PrimExpr, right: PrimExpr) -> PrimExpr:
     return _call("llvm.aarch64.neon.sdot", accumulator, accumulator, bits_as(left, "int8"), bits_as(right, "int8"))
 
 
-def _pmaddwd(accumulator: Expression, left: Expression, right: Expression) -> Expression:
+def _pmaddwd(accumulator: PrimExpr, left: PrimExpr, right: PrimExpr) -> PrimExpr:
     # On bytes widened to 16 bits. The byte form, pmaddubsw, saturates at 255 * 127 + 255 * 127.
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes_of(accumulator)]
     return accumulator + _call(f"llvm.x86.{name}", accumulator, bits_as(left, "int16"), bits_as(right, "int16"))
 
 
-def _pmaddubsw(accumulator: Expression, left: Expression, right: Expression) -> Expression:
+def _pmaddubsw(accumulator: PrimExpr, left: PrimExpr, right: PrimExpr) -> PrimExpr:
     """Exact only while two products fit int16."""
     lanes = lanes_of(accumulator)
     name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
@@ -61,7 +61,7 @@ def _pmaddubsw(accumulator: Expression, left: Expression, right: Expression) -> 
     return _pmaddwd(accumulator, _call(f"llvm.x86.{name}", ones, bits_as(left, "int8"), bits_as(right, "int8")), ones)
 
 
-def _widening(accumulator: Expression, left: Expression, right: Expression) -> Expression:
+def _widening(accumulator: PrimExpr, left: PrimExpr, right: PrimExpr) -> PrimExpr:
     lanes = lanes_of(accumulator)
     for half in (0, 1):
         first, second = (shuffle([bits_as(side, "int16")], range(half, 2 * lanes, 2)) for side in (left, right))
@@ -105,7 +105,7 @@ def tensor_intrinsic(unit: MultiplyAdd, lanes: int) -> str:
         root = _block("root", [], [accumulator, left, right], [accumulator], body(*buffers), [])
         return tirx.PrimFunc(buffers, root).with_attr("s_tir", True)
 
-    def meaning(left: Expression, right: Expression, accumulator: Expression) -> tirx.Stmt:
+    def meaning(left: PrimExpr, right: PrimExpr, accumulator: PrimExpr) -> tirx.Stmt:
         loops = [tirx.Var("lane", "int32"), tirx.Var("element", "int32")][: 1 + deep]
         axes = [tirx.IterVar((0, lanes), "l", tirx.IterVar.DataPar), te.reduce_axis((0, unit.depth), "e")][: 1 + deep]
         indices = lane, *_ = tuple(axis.var for axis in axes)
@@ -118,7 +118,7 @@ def tensor_intrinsic(unit: MultiplyAdd, lanes: int) -> str:
             nest = tirx.For(loop, 0, extent, tirx.ForKind.SERIAL, nest)
         return nest
 
-    def instruction(left: Expression, right: Expression, accumulator: Expression) -> tirx.Stmt:
+    def instruction(left: PrimExpr, right: PrimExpr, accumulator: PrimExpr) -> tirx.Stmt:
         word = unit.words(left.vload([0], f"{unit.left_dtype}x{unit.depth}") if deep else left[0])
         vector = unit.words(right.vload([0] * (1 + deep), f"{unit.right_dtype}x{lanes * unit.depth}"))
         before = accumulator.vload([0], f"{unit.accumulator_dtype}x{lanes}")
@@ -129,11 +129,11 @@ def tensor_intrinsic(unit: MultiplyAdd, lanes: int) -> str:
     return name
 
 
-def _whole(buffer: Expression) -> Expression:
+def _whole(buffer: PrimExpr) -> PrimExpr:
     return tirx.BufferRegion(buffer, [tvm.ir.Range(0, size) for size in buffer.ty.shape])
 
 
-def _point(buffer: Expression, *indices: Expression) -> Expression:
+def _point(buffer: PrimExpr, *indices: PrimExpr) -> PrimExpr:
     return tirx.BufferRegion(buffer, [tvm.ir.Range.from_min_extent(each, 1) for each in indices])
 
 

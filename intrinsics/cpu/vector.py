@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from tilescout.ir.dtypes import TYPES
-from tilescout.ir.vectors import Expression, Let, bits_as, constant_like, convert, lanes_of, shuffle
+from tilescout.ir.vectors import Let, PrimExpr, bits_as, constant_like, convert, lanes_of, shuffle
 
 
-def multiply_add(first: Expression, second: Expression, addend: Expression) -> Expression:
+def multiply_add(first: PrimExpr, second: PrimExpr, addend: PrimExpr) -> PrimExpr:
     """One fused instruction where the CPU has it."""
     return tirx.call_llvm_pure_intrin(str(addend.ty.dtype), "llvm.fmuladd", first, second, addend)
 
 
-def widen(value: Expression, dtype: str) -> Expression:
+def widen(value: PrimExpr, dtype: str) -> PrimExpr:
     """Loaded values of type `dtype` as float32."""
     if parent := TYPES[dtype].truncates:
         bits = convert(value, TYPES[parent].as_bits)
@@ -21,7 +21,7 @@ def widen(value: Expression, dtype: str) -> Expression:
     return convert(value, "float32")
 
 
-def narrow(let: Let, value: Expression, dtype: str) -> Expression:
+def narrow(let: Let, value: PrimExpr, dtype: str) -> PrimExpr:
     """Values as they are stored in an array of type `dtype`, rounded to nearest even."""
     entry = TYPES[dtype]
     if not entry.truncates:
@@ -36,7 +36,7 @@ def narrow(let: Let, value: Expression, dtype: str) -> Expression:
     return convert(tirx.Select(tirx.EQ(value, value), rounded, quiet_nan), entry.as_bits)
 
 
-def reduce_lanes(let: Let, value: Expression, combine: Callable[[Expression, Expression], Expression]) -> Expression:
+def reduce_lanes(let: Let, value: PrimExpr, combine: Callable[[PrimExpr, PrimExpr], PrimExpr]) -> PrimExpr:
     """Combine a vector's lanes into a scalar, by halves."""
     while (half := lanes_of(value) // 2) >= 1:
         value = let("halves", value)
@@ -44,7 +44,7 @@ def reduce_lanes(let: Let, value: Expression, combine: Callable[[Expression, Exp
     return value
 
 
-def sum_each(let: Let, vectors: Sequence[Expression]) -> Expression:
+def sum_each(let: Let, vectors: Sequence[PrimExpr]) -> PrimExpr:
     """A vector whose lanes are the sums of as many vectors. Each step adds neighbouring lanes."""
     lanes = len(vectors)
     while len(vectors) > 1:
@@ -54,14 +54,14 @@ def sum_each(let: Let, vectors: Sequence[Expression]) -> Expression:
     return vectors[0]
 
 
-def transpose(let: Let, rows: Sequence[Expression]) -> list[Expression]:
+def transpose(let: Let, rows: Sequence[PrimExpr]) -> list[PrimExpr]:
     """Transpose a square of 32-bit values.
 
     Shuffles within 128 bits are the cheap ones on x86, so each 4x4 block is transposed in place, and then blocks swap.
     """
     lanes = len(rows)
 
-    def within_blocks(first: Expression, second: Expression, picks: Sequence[int]) -> Expression:
+    def within_blocks(first: PrimExpr, second: PrimExpr, picks: Sequence[int]) -> PrimExpr:
         order = [start + pick % 4 + lanes * (pick // 4) for start in range(0, lanes, 4) for pick in picks]
         return let("mixed", shuffle([first, second], order))
 
@@ -82,6 +82,6 @@ def transpose(let: Let, rows: Sequence[Expression]) -> list[Expression]:
     return result
 
 
-def prefetch(address: Expression, level: int = 1) -> Expression:
+def prefetch(address: PrimExpr, level: int = 1) -> PrimExpr:
     """Start fetching a line into the cache of this level. Any address is safe."""
     return tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1)

@@ -15,7 +15,7 @@ from typing import Any
 
 from tvm.backend.cuda.op import cuda_func_call
 
-from tilescout.ir.vectors import Expression, constant
+from tilescout.ir.vectors import PrimExpr, constant
 
 # Each type's name in C, and its constraint in inline assembly.
 _TYPES = {
@@ -46,21 +46,21 @@ class Updated:
     registers: Any
 
 
-def instruction(text: str, memory: bool = True, **operands: Any) -> Expression:
+def instruction(text: str, memory: bool = True, **operands: Any) -> PrimExpr:
     """A call to evaluate as a statement. It keeps its order with other such calls and, with `memory`, with loads."""
     return _call(text, None, True, memory, operands)
 
 
-def value(text: str, dtype: str, volatile: bool = False, **operands: Any) -> Expression:
+def value(text: str, dtype: str, volatile: bool = False, **operands: Any) -> PrimExpr:
     """The instruction's `$result`. Unless it is `volatile`, the compiler may move it, merge it or drop it."""
     return _call(text, dtype, volatile, volatile, operands)
 
 
-def _type_of(expression: Expression) -> str:
+def _type_of(expression: PrimExpr) -> str:
     return str(expression.ty.dtype) if hasattr(expression.ty, "dtype") else "pointer"
 
 
-def _call(text: str, dtype: str | None, volatile: bool, memory: bool, operands: dict[str, Any]) -> Expression:
+def _call(text: str, dtype: str | None, volatile: bool, memory: bool, operands: dict[str, Any]) -> PrimExpr:
     forms: list[_Form] = []
     arguments = []
     for name, operand in sorted(operands.items(), key=lambda item: not isinstance(item[1], Written | Updated)):

@@ -10,7 +10,7 @@ from tilescout.intrinsics.ptx import value
 from tilescout.ir.activations import LOG2_E as LOG2_E
 from tilescout.ir.dtypes import BYTES, HALVES, TYPES, working_type
 from tilescout.ir.emitter import Emitter
-from tilescout.ir.vectors import Expression, Let
+from tilescout.ir.vectors import Let, PrimExpr
 
 
 class CudaEmitter(Emitter):
@@ -18,33 +18,33 @@ class CudaEmitter(Emitter):
 
     kind = "cuda"
 
-    def exp2(self, power: Expression) -> Expression:
+    def exp2(self, power: PrimExpr) -> PrimExpr:
         return exp2(power)
 
-    def reciprocal(self, number: Expression) -> Expression:
+    def reciprocal(self, number: PrimExpr) -> PrimExpr:
         return value("rcp.approx.ftz.f32 $result, $x;", "float32", x=number)
 
-    def quotient(self, first: Expression, second: Expression) -> Expression:
+    def quotient(self, first: PrimExpr, second: PrimExpr) -> PrimExpr:
         return first * self.reciprocal(second)
 
-    def minimum_number(self, number: Expression, bound: float) -> Expression:
+    def minimum_number(self, number: PrimExpr, bound: float) -> PrimExpr:
         return value("min.f32 $result, $a, $b;", "float32", a=number, b=bound)
 
-    def round_to(self, number: Expression, half: str) -> Expression:
+    def round_to(self, number: PrimExpr, half: str) -> PrimExpr:
         return widen(narrow(number, half), half)
 
 
-def exp2(power: Expression) -> Expression:
+def exp2(power: PrimExpr) -> PrimExpr:
     """To 2**-22 of itself; exactly 1 at 0, and 0 at minus infinity."""
     return value("ex2.approx.ftz.f32 $result, $x;", "float32", x=power)
 
 
-def maximum(first: Expression, second: Expression) -> Expression:
+def maximum(first: PrimExpr, second: PrimExpr) -> PrimExpr:
     """Of two floats. A NaN is passed over."""
     return value("max.f32 $result, $a, $b;", "float32", a=first, b=second)
 
 
-def widen(stored: Expression, dtype: str) -> Expression:
+def widen(stored: PrimExpr, dtype: str) -> PrimExpr:
     """A loaded float of type `dtype` as float32."""
     if TYPES[dtype].truncates == "float32":
         return as_float(tirx.Cast("uint32", stored) << 32 - TYPES[dtype].bits)
@@ -53,14 +53,14 @@ def widen(stored: Expression, dtype: str) -> Expression:
     return value(f"cvt.f32.{_half(dtype)} $result, $x;", "float32", x=stored)
 
 
-def narrow(number: Expression, dtype: str) -> Expression:
+def narrow(number: PrimExpr, dtype: str) -> PrimExpr:
     """A float32 or an int32 as it is stored in an array of type `dtype`."""
     if working_type(dtype) != dtype:
         return value(f"cvt.rn.{_half(dtype)}.f32 $result, $x;", "uint16", x=number)
     return number if dtype in ("float32", "int32") else tirx.Cast(dtype, number)
 
 
-def pack(numbers: Sequence[Expression], dtype: str) -> Expression:
+def pack(numbers: Sequence[PrimExpr], dtype: str) -> PrimExpr:
     """The uint32 that holds one, two or four float32 or int32 values as `dtype`, the first lowest."""
     if working_type(dtype) != dtype:
         return value(f"cvt.rn.{_half(dtype)}x2.f32 $result, $high, $low;", "uint32", high=numbers[1], low=numbers[0])
@@ -69,7 +69,7 @@ def pack(numbers: Sequence[Expression], dtype: str) -> Expression:
     return join([tirx.Cast("uint8", each) for each in numbers])
 
 
-def join(stored: Sequence[Expression]) -> Expression:
+def join(stored: Sequence[PrimExpr]) -> PrimExpr:
     """The uint32 that holds these stored values, the first lowest."""
     if len(stored) == 1:
         return value("mov.b32 $result, $x;", "uint32", x=stored[0])
@@ -81,7 +81,7 @@ def join(stored: Sequence[Expression]) -> Expression:
     return functools.reduce(lambda total, part: total | part, parts)
 
 
-def unpack(word: Expression, dtype: str) -> list[Expression]:
+def unpack(word: PrimExpr, dtype: str) -> list[PrimExpr]:
     """A uint32's values: floats as float32, and integers as int32."""
     if dtype == "float32":
         return [as_float(word)]
@@ -99,13 +99,13 @@ def _half(dtype: str) -> str | None:
     return TYPES[dtype].ptx
 
 
-def as_float(word: Expression) -> Expression:
+def as_float(word: PrimExpr) -> PrimExpr:
     return value("mov.b32 $result, $x;", "float32", x=word)
 
 
 def across_lanes(
-    let: Let, number: Expression, combine: Callable[[Expression, Expression], Expression], lanes: int, first: int = 1
-) -> Expression:
+    let: Let, number: PrimExpr, combine: Callable[[PrimExpr, PrimExpr], PrimExpr], lanes: int, first: int = 1
+) -> PrimExpr:
     """Combine a number over the lanes that differ by `first` up to `lanes` / 2. The whole warp must take part."""
     number = let("partial", number)
     while first < lanes:
@@ -114,7 +114,7 @@ def across_lanes(
     return number
 
 
-def _exchanged(let: Let, number: Expression, distance: int) -> Expression:
+def _exchanged(let: Let, number: PrimExpr, distance: int) -> PrimExpr:
     """The number in the lane whose index differs by these bits. A shuffle moves 32 bits."""
     dtype = str(number.ty.dtype)
     if number.ty.dtype.bits == 32:

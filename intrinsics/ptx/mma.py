@@ -9,15 +9,15 @@ from collections.abc import Sequence
 
 from tilescout.intrinsics.ptx import Updated, Written, instruction
 from tilescout.ir.dtypes import BYTES, HALVES, TYPES
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import PrimExpr
 
 ROWS, COLUMNS, DEPTH_BYTES = 16, 8, 32
 # The types of A and B that it multiplies.
 FACTORS = {*((half, half) for half in HALVES), *itertools.product(BYTES, BYTES)}
-Fragment = Sequence[Expression]
+Fragment = Sequence[PrimExpr]
 
 
-def multiply(accumulators: Fragment, a: Fragment, b: Fragment, a_type: str, b_type: str) -> Expression:
+def multiply(accumulators: Fragment, a: Fragment, b: Fragment, a_type: str, b_type: str) -> PrimExpr:
     """accumulators[4] += a[4] @ b[2]."""
     left, right = TYPES[a_type], TYPES[b_type]
     total = TYPES[left.accumulator].ptx
@@ -26,7 +26,7 @@ def multiply(accumulators: Fragment, a: Fragment, b: Fragment, a_type: str, b_ty
     return instruction(text, memory=False, sums=Updated(accumulators), left=a, right=b)
 
 
-def load_matrices(words: Fragment, address: Expression, transposed: bool = False) -> Expression:
+def load_matrices(words: Fragment, address: PrimExpr, transposed: bool = False) -> PrimExpr:
     """Four 8x8 matrices of 16-bit values from shared memory. Lane 8i + r gives the address of row r of matrix i."""
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 $words, [$address];"
     return instruction(text, words=Written(words), address=address)

@@ -9,7 +9,7 @@ from typing import Any
 from tvm import tirx
 
 from tilescout.intrinsics.ptx import instruction, value
-from tilescout.ir.vectors import Expression, constant
+from tilescout.ir.vectors import PrimExpr, constant
 
 # A tensor's address and all its strides are multiples of this.
 ALIGNMENT = 16
@@ -20,24 +20,24 @@ def swizzled(offset: Any, width: int) -> Any:
     return offset ^ ((offset >> 7 & width // 16 - 1) << 4)
 
 
-def elected() -> Expression:
+def elected() -> PrimExpr:
     """True in one lane of the warp. Under any other test, ptxas wraps each copy in a loop over lanes."""
     text = "{ .reg .pred chosen; elect.sync _|chosen, -1; selp.b32 $result, 1, 0, chosen; }"
     return value(text, "int32", volatile=True) != 0
 
 
-def prefetch_map(tensor_map: Expression) -> Expression:
+def prefetch_map(tensor_map: PrimExpr) -> PrimExpr:
     return instruction("prefetch.tensormap [$map];", map=tensor_map)
 
 
 def load(
-    destination: Expression,
-    tensor_map: Expression,
+    destination: PrimExpr,
+    tensor_map: PrimExpr,
     corner: Sequence[Any],
-    barrier: Expression,
+    barrier: PrimExpr,
     blocks: int = 1,
     tap: Sequence[Any] = (),
-) -> Expression:
+) -> PrimExpr:
     """Copy a box to the same address in `blocks` blocks of the cluster, and count its bytes on each one's barrier.
 
     With an im2col map the box is a run of output pixels from `corner`, and `tap` is the offset within their windows.
@@ -54,17 +54,17 @@ def load(
     return instruction(text, destination=destination, map=tensor_map, corner=list(corner), barrier=barrier, **operands)
 
 
-def fence_stores() -> Expression:
+def fence_stores() -> PrimExpr:
     """Let TMA see what this thread has written to shared memory."""
     return instruction("fence.proxy.async.shared::cta;")
 
 
-def store(tensor_map: Expression, corner: Sequence[Any], source: Expression) -> Expression:
+def store(tensor_map: PrimExpr, corner: Sequence[Any], source: PrimExpr) -> PrimExpr:
     """Start copying a box out, as a group of its own."""
     text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group [$map, $corner], [$source];"
     return instruction(f"{text} cp.async.bulk.commit_group;", map=tensor_map, corner=list(corner), source=source)
 
 
-def wait_for_stores(pending: int) -> Expression:
+def wait_for_stores(pending: int) -> PrimExpr:
     """Until all but this thread's latest `pending` stores have read their shared memory."""
     return instruction(f"cp.async.bulk.wait_group.read {pending};")

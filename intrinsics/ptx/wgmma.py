@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilescout.intrinsics.ptx import Updated, Written, instruction
 from tilescout.ir.dtypes import TYPES
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import PrimExpr
 
 THREADS = 128
 ROWS = 64
@@ -32,7 +32,7 @@ class Descriptor(NamedTuple):
         return Descriptor(self.word + offset // 16, self.transposed)
 
 
-def describe(address: Expression, transposed: bool, panel_bytes: int) -> Descriptor:
+def describe(address: PrimExpr, transposed: bool, panel_bytes: int) -> Descriptor:
     """A transposed operand wider than a row goes on `panel_bytes` later."""
     # In a cluster, the upper bits of a shared address are the block's rank.
     return Descriptor(((address & 0x3FFFF) >> 4) + ((panel_bytes >> 4 if transposed else 1) << 16), transposed)
@@ -44,13 +44,13 @@ def position(lane: Any, register: Any) -> tuple[Any, Any]:
 
 
 def multiply(
-    accumulators: Sequence[Expression],
-    a: Descriptor | list[Expression],
+    accumulators: Sequence[PrimExpr],
+    a: Descriptor | list[PrimExpr],
     b: Descriptor,
     a_type: str,
     b_type: str,
     add: Any,
-) -> Expression:
+) -> PrimExpr:
     """`a` may be four words that hold 16 columns of accumulators as `a_type`. If `add` is 0, it overwrites."""
     shared = isinstance(a, Descriptor)
     order = f"{int(a.transposed)}, " if isinstance(a, Descriptor) else ""
@@ -64,25 +64,25 @@ def multiply(
     return instruction(text, sums=use(list(accumulators)), left=first, right=b.word, add=add)
 
 
-def fence(registers: Sequence[Expression] = ()) -> Expression:
+def fence(registers: Sequence[PrimExpr] = ()) -> PrimExpr:
     """Before a group of wgmmas. Ordinary writes to `registers` are kept ahead of it."""
     return instruction("wgmma.fence.sync.aligned;", registers=Updated(list(registers)))
 
 
-def commit() -> Expression:
+def commit() -> PrimExpr:
     return instruction("wgmma.commit_group.sync.aligned;")
 
 
-def wait(pending: int, registers: Sequence[Expression] = ()) -> Expression:
+def wait(pending: int, registers: Sequence[PrimExpr] = ()) -> PrimExpr:
     """Until all but the latest `pending` groups are done. Reads of `registers` are kept behind it."""
     return instruction(f"wgmma.wait_group.sync.aligned {pending};", registers=Updated(list(registers)))
 
 
-def store_matrices(address: Expression, words: Sequence[Expression]) -> Expression:
+def store_matrices(address: PrimExpr, words: Sequence[PrimExpr]) -> PrimExpr:
     """Write a warp's 16 by 16 accumulators, packed in pairs. Lane i addresses row i % 16, column i // 16 * 8."""
     return instruction("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$address], $words;", address=address, words=words)
 
 
-def resize_registers(count: int, grow: bool) -> Expression:
+def resize_registers(count: int, grow: bool) -> PrimExpr:
     """Give each thread of this warpgroup `count` registers, from or to the block's pool."""
     return instruction(f"setmaxnreg.{'inc' if grow else 'dec'}.sync.aligned.u32 {count};")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tilescout.intrinsics.cpu.vector import narrow, prefetch, transpose, widen
 from tilescout.ir.builder import Index, ceil_div
-from tilescout.ir.vectors import Expression, splat
+from tilescout.ir.vectors import PrimExpr, splat
 from tilescout.ops.matrix_layout import MatrixLayout, distance
 from tilescout.schedules.cpu.writer import Array, Writer
 
@@ -47,11 +47,11 @@ class Matrix:
     def rows_are_dense(self) -> bool:
         return isinstance(self.column_stride, int) and self.column_stride == 1
 
-    def floats(self, row: Index, column: Index, lanes: int = 1, valid: int | None = None) -> Expression:
+    def floats(self, row: Index, column: Index, lanes: int = 1, valid: int | None = None) -> PrimExpr:
         """Contiguous elements, as float32."""
         return widen(self.array.load(self.offset(row, column), lanes, valid), self.array.dtype)
 
-    def store(self, row: Index, column: Index, value: Expression) -> None:
+    def store(self, row: Index, column: Index, value: PrimExpr) -> None:
         self.array.store(self.offset(row, column), value)
 
 
@@ -86,7 +86,7 @@ def along_row(writer: Writer, length: Index, lanes: int, move: Callable[..., Non
             move(element, 1)
 
 
-def store_floats(writer: Writer, target: Matrix, row: Index, column: Index, value: Expression) -> None:
+def store_floats(writer: Writer, target: Matrix, row: Index, column: Index, value: PrimExpr) -> None:
     target.array.store(target.offset(row, column), narrow(writer.let, value, target.array.dtype))
 
 
@@ -113,7 +113,7 @@ def pack_columns(writer: Writer, source: Matrix, strip: Matrix, rows: int, colum
 
 def pack_transposed(
     writer: Writer,
-    load: Callable[[Index, Index, int], Expression],
+    load: Callable[[Index, Index, int], PrimExpr],
     panel: Matrix,
     rows: Index,
     columns: int,
@@ -135,7 +135,7 @@ def pack_transposed(
     along_row(writer, rows, lanes, move)
 
 
-def fill_with(writer: Writer, array: Array, start: Index, length: Index, value: Expression, lanes: int) -> None:
+def fill_with(writer: Writer, array: Array, start: Index, length: Index, value: PrimExpr, lanes: int) -> None:
     along_row(writer, length, lanes, lambda offset, count: array.store(start + offset, splat(value, count)))
 
 

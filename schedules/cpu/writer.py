@@ -16,30 +16,30 @@ from tvm.tirx.op import masked_load
 from tilescout.ir.builder import Builder, FlatArray, Index, sequence
 from tilescout.ir.dtypes import TYPES, numpy_type
 from tilescout.ir.operand import Operand
-from tilescout.ir.vectors import Expression, lanes_of, shuffle, splat, vector_type
+from tilescout.ir.vectors import PrimExpr, lanes_of, shuffle, splat, vector_type
 
 # Marks a function that needs none of TVM's loop and buffer passes.
 FLAT = "tilescout.flat"
 
 
-def index(value: Index) -> Expression:
+def index(value: Index) -> PrimExpr:
     return tirx.IntImm(Writer.index_type, value) if isinstance(value, int) else value
 
 
 class Array(FlatArray):
     """Flat memory. `valid` limits a vector access to its first lanes: the rest are not touched, and load as zero."""
 
-    def load(self, offset: Index, lanes: int = 1, valid: int | None = None) -> Expression:
+    def load(self, offset: Index, lanes: int = 1, valid: int | None = None) -> PrimExpr:
         if valid is None or valid >= lanes:
             return self._read(_ramp(offset, lanes))
         mask = _first_lanes(valid, lanes)
         loaded = masked_load(vector_type(self.stored_as, lanes), self._buffer, _ramp(offset, lanes), mask)
         return tirx.Select(mask, loaded, self.zeros(lanes))
 
-    def zeros(self, lanes: int) -> Expression:
+    def zeros(self, lanes: int) -> PrimExpr:
         return splat(0, lanes, self.stored_as)
 
-    def store(self, offset: Index, value: Expression, valid: int | None = None) -> None:
+    def store(self, offset: Index, value: PrimExpr, valid: int | None = None) -> None:
         lanes = lanes_of(value)
         if valid is None or valid >= lanes:
             self._write(_ramp(offset, lanes), value)
@@ -52,10 +52,10 @@ class Array(FlatArray):
             done += count
 
     @property
-    def pointer(self) -> Expression:
+    def pointer(self) -> PrimExpr:
         return self._buffer.data
 
-    def address(self, offset: Index) -> Expression:
+    def address(self, offset: Index) -> PrimExpr:
         return tirx.address_of(self.load(offset))
 
 
@@ -121,9 +121,9 @@ def _buffer(name: str, shape: tuple[int, ...], dtype: str, alignment: int) -> An
     return tirx.decl_buffer([index(size) for size in shape], dtype, name, data_alignment=alignment, layout=None)
 
 
-def _ramp(offset: Index, lanes: int) -> Expression:
+def _ramp(offset: Index, lanes: int) -> PrimExpr:
     return index(offset) if lanes == 1 else tirx.Ramp(index(offset), index(1), lanes)
 
 
-def _first_lanes(count: int, lanes: int) -> Expression:
+def _first_lanes(count: int, lanes: int) -> PrimExpr:
     return tirx.Ramp(0, 1, lanes) < tirx.Broadcast(count, lanes)

@@ -20,7 +20,7 @@ from typing import Any, ClassVar
 from tvm import tirx
 
 from tilescout.ir.dtypes import numpy_type
-from tilescout.ir.vectors import Expression, constant
+from tilescout.ir.vectors import PrimExpr, constant
 
 # An index is a Python int, and a condition a Python bool, while it is known. That lets whole branches go unwritten.
 Index = Any
@@ -63,7 +63,7 @@ def select(condition: Condition, chosen: Any, otherwise: Any) -> Any:
     return tirx.Select(condition, *_matched(chosen, otherwise))
 
 
-def _matched(*values: Any) -> list[Expression]:
+def _matched(*values: Any) -> list[PrimExpr]:
     """Python numbers take the type of the expression beside them."""
     dtype = next((str(each.ty.dtype) for each in values if not isinstance(each, int | float)), None)
     return [constant(each, dtype) for each in values]
@@ -82,7 +82,7 @@ class FlatArray:
         self._builder, self._buffer = builder, buffer
         self.dtype, self.stored_as, self.itemsize = dtype, builder.stored_as(dtype), numpy_type(dtype).itemsize
 
-    def _read(self, offset: Index) -> Expression:
+    def _read(self, offset: Index) -> PrimExpr:
         return tirx.BufferLoad(self._buffer, [constant(offset, self._builder.index_type)])
 
     def _write(self, offset: Index, value: Any) -> None:
@@ -99,7 +99,7 @@ class Registers:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[Expression]:
+    def __iter__(self) -> Iterator[PrimExpr]:
         return iter(self[:])
 
     def __getitem__(self, index: Any) -> Any:
@@ -110,7 +110,7 @@ class Registers:
     def __setitem__(self, index: Index, value: Any) -> None:
         self._builder.emit(tirx.BufferStore(self._buffer, constant(value, self.dtype), [index]))
 
-    def run(self, start: Index, count: int) -> list[Expression]:
+    def run(self, start: Index, count: int) -> list[PrimExpr]:
         """A slice whose start may be an unrolled loop's variable."""
         return [self[start + each] for each in range(count)]
 
@@ -119,7 +119,7 @@ class Registers:
             self[index] = value
 
     @property
-    def value(self) -> Expression:
+    def value(self) -> PrimExpr:
         """The only element of a variable. It is read where the expression is used, so `let` it to keep it."""
         return self[0]
 
@@ -150,7 +150,7 @@ class Builder:
         self._last_condition = None
         self._scopes[-1].append(statement)
 
-    def evaluate(self, call: Expression) -> None:
+    def evaluate(self, call: PrimExpr) -> None:
         self.emit(tirx.Evaluate(call))
 
     def let(self, name: str, value: Any) -> Any:
@@ -225,7 +225,7 @@ class Builder:
             yield False
 
     @contextmanager
-    def repeat_while(self, condition: Expression) -> Iterator[None]:
+    def repeat_while(self, condition: PrimExpr) -> Iterator[None]:
         with self._scope() as body:
             yield
         self.emit(tirx.While(condition, sequence(body)))

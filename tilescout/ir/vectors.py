@@ -5,51 +5,51 @@ from typing import Any
 
 from tvm import tirx
 
-Expression = Any
+PrimExpr = Any
 # Names a value where it stands, so that using it twice does not compute it twice: `Builder.let`.
-Let = Callable[[str, Expression], Expression]
+Let = Callable[[str, PrimExpr], PrimExpr]
 
 
 def vector_type(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"{element}x{lanes}"
 
 
-def element_type(value: Expression) -> str:
+def element_type(value: PrimExpr) -> str:
     return str(value.ty.dtype).partition("x")[0]
 
 
-def lanes_of(value: Expression) -> int:
+def lanes_of(value: PrimExpr) -> int:
     """1 for a pointer, and for a call that gives nothing."""
     return max(1, value.ty.dtype.lanes) if hasattr(value.ty, "dtype") else 1
 
 
-def constant(number: Any, dtype: str | None = None) -> Expression:
+def constant(number: Any, dtype: str | None = None) -> PrimExpr:
     """A Python number as an expression, of 32 bits unless `dtype` says. An expression stays as it is."""
     if not isinstance(number, int | float):
         return number
     return tirx.const(number, dtype or ("int32" if isinstance(number, int) else "float32"))
 
 
-def splat(value: Expression, lanes: int, dtype: str = "float32") -> Expression:
+def splat(value: PrimExpr, lanes: int, dtype: str = "float32") -> PrimExpr:
     """A scalar in every lane. `dtype` is for a Python number."""
     scalar = tirx.const(value, dtype) if isinstance(value, int | float) else value
     return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
 
 
-def constant_like(number: float, value: Expression) -> Expression:
+def constant_like(number: float, value: PrimExpr) -> PrimExpr:
     return splat(number, lanes_of(value), element_type(value))
 
 
-def convert(value: Expression, element: str) -> Expression:
+def convert(value: PrimExpr, element: str) -> PrimExpr:
     return value if element_type(value) == element else tirx.Cast(vector_type(element, lanes_of(value)), value)
 
 
-def bits_as(value: Expression, element: str) -> Expression:
+def bits_as(value: PrimExpr, element: str) -> PrimExpr:
     """The same bits as elements of another type, in as many lanes as they fill."""
     bits = value.ty.dtype.bits * lanes_of(value)
     return tirx.reinterpret(vector_type(element, bits // int("".join(filter(str.isdigit, element)))), value)
 
 
-def shuffle(vectors: Sequence[Expression], lanes: Sequence[int]) -> Expression:
+def shuffle(vectors: Sequence[PrimExpr], lanes: Sequence[int]) -> PrimExpr:
     """Pick lanes from the vectors laid end to end."""
     return tirx.Shuffle(list(vectors), list(lanes))

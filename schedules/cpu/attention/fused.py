@@ -12,7 +12,7 @@ from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.elementary import exp2
 from tilescout.intrinsics.cpu.vector import narrow, transpose
 from tilescout.ir.builder import Condition, Index, Registers, both, ceil_div, larger, smaller
-from tilescout.ir.vectors import Expression, splat
+from tilescout.ir.vectors import PrimExpr, splat
 from tilescout.ops.attention import Attention
 from tilescout.ops.key_range import KeyRange
 from tilescout.ops.scores import final_score, in_base_two, score_scale
@@ -155,7 +155,7 @@ class _Panel:
         heads, state, writer, work = self.heads, self.state, self.heads.writer, self.heads.work
         source = heads.queries(self.sequence, self.head).at(self.first, 0)
 
-        def scaled(query: Index, feature: Index, count: int) -> Expression:
+        def scaled(query: Index, feature: Index, count: int) -> PrimExpr:
             return source.floats(query, feature, count) * splat(score_scale(work), count)
 
         pack_transposed(writer, scaled, state.queries, work.dim, self.queries, self.lanes)
@@ -165,7 +165,7 @@ class _Panel:
             with writer.when(tirx.NE(state.mask_start.value, start)):
                 state.mask_start.set(start)
 
-                def mask(query: Index, key: Index, count: int) -> Expression:
+                def mask(query: Index, key: Index, count: int) -> PrimExpr:
                     return heads.mask(self.sequence, self.head, self.first + query, key, count)
 
                 pack_transposed(writer, mask, state.mask, work.kv_len, self.queries, self.lanes)
@@ -224,7 +224,7 @@ class _Panel:
             for row, vector in scores.indices():
                 scores[row, vector] = self._hide_lanes(scores[row, vector], keys[row] - seen_by_all - vector * lanes)
 
-    def _hide_lanes(self, score: Expression, last: Index) -> Expression:
+    def _hide_lanes(self, score: PrimExpr, last: Index) -> PrimExpr:
         visible = tirx.Ramp(0, 1, self.lanes) > splat(index(last).astype("int32"), self.lanes)
         return tirx.Select(visible, score, splat(HIDDEN, self.lanes))
 
@@ -309,7 +309,7 @@ class _Panel:
                         out.offset(column + lane, feature), narrow(writer.let, result, out.array.dtype), features
                     )
 
-    def _probability(self, score: Expression, row_max: Expression) -> Expression:
+    def _probability(self, score: PrimExpr, row_max: PrimExpr) -> PrimExpr:
         let = self.heads.writer.let
         return let(
             "probability",

@@ -7,7 +7,7 @@ from tilescout.family import Program
 from tilescout.intrinsics.cpu.vector import widen
 from tilescout.ir.builder import Index, both, ceil_div, select
 from tilescout.ir.expression import Load
-from tilescout.ir.vectors import Expression, convert, splat
+from tilescout.ir.vectors import PrimExpr, convert, splat
 from tilescout.ops.attention import Attention
 from tilescout.ops.key_range import KeyRange
 from tilescout.ops.scores import add_mask, mask_offset, origin_of
@@ -52,7 +52,7 @@ class Heads:
         """The first key that a query does not see, before any mask. It may be negative."""
         return length + (query + 1 - self.work.q_len) if self.work.causal else length
 
-    def mask(self, sequence: Index, head: Index, query: Index, key: Index, lanes: int) -> Expression:
+    def mask(self, sequence: Index, head: Index, query: Index, key: Index, lanes: int) -> PrimExpr:
         """The mask of neighbouring keys, in the form that `masked` takes: a term to add, or an upper bound."""
         work = self.work
         loaded = self.arrays["mask"].load(mask_offset(work, sequence, head, query, key), lanes)
@@ -60,7 +60,7 @@ class Heads:
             return widen(loaded, work.dtype)
         return select(loaded > splat(0, lanes, "uint8"), splat(math.inf, lanes), splat(HIDDEN, lanes))
 
-    def masked(self, score: Expression, mask: Expression) -> Expression:
+    def masked(self, score: PrimExpr, mask: PrimExpr) -> PrimExpr:
         """A boolean mask is a minimum with an infinity. A visible NaN becomes infinity, and NaN again later."""
         if self.work.adds_mask:
             return add_mask(self.work, score, mask, self.writer.let)

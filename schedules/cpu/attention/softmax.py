@@ -6,7 +6,7 @@ from tilescout.intrinsics.cpu.elementary import LOG2_E, exp2
 from tilescout.intrinsics.cpu.vector import reduce_lanes
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import LOWEST_FLOAT32
-from tilescout.ir.vectors import Expression, Let, constant_like, splat
+from tilescout.ir.vectors import Let, PrimExpr, constant_like, splat
 from tilescout.ops.attention import Attention
 from tilescout.schedules.cpu.attention.heads import HIDDEN
 from tilescout.schedules.cpu.matrix import Matrix
@@ -16,17 +16,17 @@ from tilescout.schedules.cpu.writer import Writer
 INITIAL_MAX = LOWEST_FLOAT32
 
 
-def probability(let: Let, score: Expression, row_max: Expression) -> Expression:
+def probability(let: Let, score: PrimExpr, row_max: PrimExpr) -> PrimExpr:
     return exp2(let, (score - row_max) * constant_like(LOG2_E, score))
 
 
-def normaliser(work: Attention, row_sum: Expression) -> Expression:
+def normaliser(work: Attention, row_sum: PrimExpr) -> PrimExpr:
     return constant_like(1.0, row_sum) / tirx.max(constant_like(work.least_row_sum, row_sum), row_sum)
 
 
 def softmax_row(
-    writer: Writer, row: Matrix, keys: Index, visible: Index, row_max: Expression, lanes: int
-) -> tuple[Expression, Expression]:
+    writer: Writer, row: Matrix, keys: Index, visible: Index, row_max: PrimExpr, lanes: int
+) -> tuple[PrimExpr, PrimExpr]:
     """Turn a row of scores, padded to whole vectors, into probabilities. Gives the new row max and their sum."""
     array, vectors = row.array, ceil_div(keys, lanes)
     lane_max = writer.variable("lane_max", splat(row_max, lanes))

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Knobs, Program, Ranges
 from tilescout.ir.builder import Index, ceil_div, select, smaller
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import PrimExpr
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, GemmFamily
@@ -61,7 +61,7 @@ class CpuConvGemm:
         work = self.work
         padded = self.panels.k // work.taps
 
-        def element(group: Index, k_index: Index, column: Index) -> Expression:
+        def element(group: Index, k_index: Index, column: Index) -> PrimExpr:
             channel = smaller(k_index % padded, work.group_ic - 1)
             value = weight.load(work.weight_layout.offset(group * work.group_oc + column, channel, k_index // padded))
             real = padded == work.group_ic or k_index % padded < work.group_ic

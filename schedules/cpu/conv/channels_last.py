@@ -10,7 +10,7 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.intrinsics.cpu.multiply_add import MultiplyAdd
 from tilescout.intrinsics.cpu.vector import transpose, widen
 from tilescout.ir.builder import Index, both, ceil_div, round_up, smaller
-from tilescout.ir.vectors import Expression, convert, shuffle, splat
+from tilescout.ir.vectors import PrimExpr, convert, shuffle, splat
 from tilescout.ops.conv2d import Convolution
 from tilescout.schedules.cpu.gemm.contraction import Frame
 from tilescout.schedules.cpu.gemm.packed_weights import activation_offset
@@ -66,7 +66,7 @@ def read_image(
     # Groups with no gaps between them move as one.
     runs, run = (1, work.ic) if group_stride == work.group_ic else (work.groups, work.group_ic)
 
-    def load(offset: Index, count: int, valid: int | None = None) -> Expression:
+    def load(offset: Index, count: int, valid: int | None = None) -> PrimExpr:
         """In 32-bit lanes."""
         loaded = source.load(offset, count, valid)
         return convert(loaded, "int32") + splat(shift, count, "int32") if work.quantised else widen(loaded, work.dtype)
@@ -128,7 +128,7 @@ class ChannelsLastOutput:
             frame.writer.scratch("sums", work.n * self._pixels * self._stride, work.sum_dtype) if buffered else None
         )
 
-    def store(self, accumulator: Expression, pixel: Index, channel: Index, valid: int) -> None:
+    def store(self, accumulator: PrimExpr, pixel: Index, channel: Index, valid: int) -> None:
         """`pixel` counts through all the images."""
         if self._buffer is None:
             self._frame.epilogue.store_channels(accumulator, pixel * self._work.oc + channel, channel, valid)
@@ -148,7 +148,7 @@ class ChannelsLastOutput:
                     offset = (image * work.oc + channel) * self._pixels + across * lanes
                     self._frame.epilogue.store_pixels(accumulator, offset, channel, pixels)
 
-    def _channels(self, buffer: Array, starts: list[Index], first: Index) -> Iterator[tuple[Index, Expression]]:
+    def _channels(self, buffer: Array, starts: list[Index], first: Index) -> Iterator[tuple[Index, PrimExpr]]:
         """Each channel of a square, with its vector of the pixels at `starts`."""
         writer, work, lanes = self._frame.writer, self._work, len(starts)
         pixel_axes = range(work.channel_axis + 1, len(work.output.shape))

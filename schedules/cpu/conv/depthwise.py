@@ -8,7 +8,7 @@ from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.vector import multiply_add, widen
 from tilescout.ir.builder import Index, ceil_div, larger, round_up, select, smaller
 from tilescout.ir.operand import Operand
-from tilescout.ir.vectors import Expression, convert, splat
+from tilescout.ir.vectors import PrimExpr, convert, splat
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.channels_last import SEGMENT, ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.gemm.contraction import Frame
@@ -41,7 +41,7 @@ class CpuDepthwise(Family[Conv2d, Cpu]):
         lanes, taps = target.lanes, work.taps
         layout = Operand("weight_taps", (taps, round_up(work.oc, lanes)), work.sum_dtype, constant=True)
 
-        def widened(loaded: Expression, dtype: str) -> Expression:
+        def widened(loaded: PrimExpr, dtype: str) -> PrimExpr:
             return convert(loaded, "int32") if work.quantised else widen(loaded, dtype)
 
         def pack(writer: Writer, weight: Array, packed: Array) -> None:

@@ -14,7 +14,7 @@ from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.vector import widen
 from tilescout.ir.builder import Index, both, ceil_div, larger, smaller
 from tilescout.ir.operand import Operand
-from tilescout.ir.vectors import Expression, shuffle, splat
+from tilescout.ir.vectors import PrimExpr, shuffle, splat
 from tilescout.ops.conv import POINT
 from tilescout.ops.conv2d import Conv2d
 from tilescout.ops.matrix_layout import floor_divide
@@ -32,7 +32,7 @@ _MOST_UNROLLED_TAPS = 9
 _MOST_STRIDE = 4
 _MOST_KERNEL_WIDTH = 31
 # A strip's weight for one of its rows, a channel of the band, and a tap.
-Weights = Callable[[int, Index, Index], Expression]
+Weights = Callable[[int, Index, Index], PrimExpr]
 
 
 class Band:
@@ -222,7 +222,7 @@ class PlanesConv(Family[Conv2d, Cpu]):
                 start = writer.let("weights", (group * strips + strip) * work.terms * rows)
                 return lambda row, channel, tap: frame.weights.load(start + (channel * flat_taps + tap) * rows + row)
 
-            def load(row: int, channel: Index, tap: Index) -> Expression:
+            def load(row: int, channel: Index, tap: Index) -> PrimExpr:
                 (member, layer), output = floor_divide(channel, band.depth.kernel), group * work.group_oc + strip * rows
                 offset = work.weight_layout.offset(output + row, member, layer * flat_taps + tap)
                 return widen(frame.weights.load(offset), frame.weights.dtype)

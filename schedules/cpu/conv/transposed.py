@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Knobs, Program, register
 from tilescout.ir.builder import Index, both, ceil_div, equal
-from tilescout.ir.vectors import Expression, splat
+from tilescout.ir.vectors import PrimExpr, splat
 from tilescout.ops.conv2d_transpose import Conv2dTranspose
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, GemmFamily
@@ -35,7 +35,7 @@ class Col2im(GemmFamily[Conv2dTranspose]):
         panels = PackedWeights(work, target, work.groups, work.group_ic, gemm.n, knobs["vectors"] * lanes)
 
         def pack(writer: Writer, weight: Array, packed: Array) -> None:
-            def element(group: Index, k_index: Index, column: Index) -> Expression:
+            def element(group: Index, k_index: Index, column: Index) -> PrimExpr:
                 kernel = (group * work.group_ic + k_index) * work.group_oc + column % work.group_oc
                 return weight.load(kernel * taps + column // work.group_oc)
 

@@ -13,7 +13,7 @@ from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.vector import widen
 from tilescout.ir.builder import Index, both, ceil_div, larger, round_up, select, smaller
 from tilescout.ir.operand import Operand
-from tilescout.ir.vectors import Expression, splat
+from tilescout.ir.vectors import PrimExpr, splat
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastImage, ChannelsLastOutput, read_image
 from tilescout.schedules.cpu.conv.winograd_transforms import SIZES, Transforms
@@ -205,7 +205,7 @@ def _transform_input(
     number, rows, columns = patches.pixels(writer, patch, extra=2)
     rows, columns = [row - work.pad[0] for row in rows], [column - work.pad[1] for column in columns]
 
-    def load(row: Index, column: Index, channel: Index, valid: int, whole: bool) -> Expression:
+    def load(row: Index, column: Index, channel: Index, valid: int, whole: bool) -> PrimExpr:
         # In the padding, the nearest pixel is loaded and then dropped.
         nearest = (
             (row, column) if whole else (smaller(larger(row, 0), work.h - 1), smaller(larger(column, 0), work.w - 1))

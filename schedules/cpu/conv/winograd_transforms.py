@@ -10,12 +10,12 @@ import numpy as np
 from numpy.polynomial import polynomial
 
 from tilescout.intrinsics.cpu.vector import multiply_add
-from tilescout.ir.vectors import Expression, Let, constant_like
+from tilescout.ir.vectors import Let, PrimExpr, constant_like
 
 # Points whose product is 1 keep the coefficients close in size, and round less than the usual 1 and 2.
 _PAIRS = {2: (1.0,), 4: (2 / 3, 3 / 2)}
 SIZES = tuple(_PAIRS)
-Line = Sequence[Expression]
+Line = Sequence[PrimExpr]
 Square = Sequence[Line]
 
 
@@ -60,7 +60,7 @@ class Transforms:
             for power in range(self._size)
         ]
 
-    def _combine(self, coefficients: Sequence[float] | np.ndarray, values: Line) -> Expression:
+    def _combine(self, coefficients: Sequence[float] | np.ndarray, values: Line) -> PrimExpr:
         """A weighted sum. It starts from a term whose weight is 1, which needs no multiplication."""
         terms = [(round(float(weight), 12), value) for weight, value in zip(coefficients, values, strict=False)]
         (weight, total), *others = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)

@@ -7,7 +7,7 @@ from tilescout.family import Program
 from tilescout.intrinsics.cpu.multiply_add import MultiplyAdd
 from tilescout.intrinsics.cpu.vector import widen
 from tilescout.ir.operand import Operand
-from tilescout.ir.vectors import Expression, constant_like, convert
+from tilescout.ir.vectors import PrimExpr, constant_like, convert
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cpu.gemm.epilogue import CpuEpilogue
 from tilescout.schedules.cpu.gemm.packed_weights import activation_offset
@@ -45,7 +45,7 @@ class Frame:
             self.writer, work, {each.name: array for each, array in zip(operands, parameters, strict=True)}
         )
 
-    def for_unit(self, loaded: Expression, unit: MultiplyAdd) -> Expression:
+    def for_unit(self, loaded: PrimExpr, unit: MultiplyAdd) -> PrimExpr:
         """Loaded activations in the type that the unit multiplies."""
         if not self.work.quantised:
             return widen(loaded, self.work.dtype)

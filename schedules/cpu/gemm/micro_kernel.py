@@ -7,7 +7,7 @@ from tilescout.family import Knobs
 from tilescout.intrinsics.cpu.vector import prefetch
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import numpy_type
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import PrimExpr
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.writer import Writer
@@ -49,7 +49,7 @@ def micro_kernel(
     panels = [Matrix(each.array, writer.let("panel_start", each.start), each.row_stride) for each in _listed(panel)]
     line = _LINE_BYTES // numpy_type(panels[0].array.dtype).itemsize
 
-    def words(operand: Matrix, row: Index, column: Index, count: int, valid: int | None = None) -> Expression:
+    def words(operand: Matrix, row: Index, column: Index, count: int, valid: int | None = None) -> PrimExpr:
         if unit.depth == 1:
             return operand.floats(row, column, count, valid)
         return unit.words(operand.array.load(operand.offset(row, column * unit.depth), count * unit.depth))
@@ -59,7 +59,7 @@ def micro_kernel(
             for each, column in itertools.product(panels, range(0, sum(tile.widths) // len(panels) * unit.depth, line)):
                 writer.evaluate(prefetch(each.array.address(each.offset(step + ahead, column))))
 
-        def weights(vector: int) -> Expression:
+        def weights(vector: int) -> PrimExpr:
             product, own = divmod(vector, tile.vectors)
             return words(panels[product], step, own * lanes, lanes, tile.widths[vector] if masked else None)
 

@@ -10,7 +10,7 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd, integer_unit
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.operand import Operand
-from tilescout.ir.vectors import Expression, bits_as, convert, splat
+from tilescout.ir.vectors import PrimExpr, bits_as, convert, splat
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.matrix_layout import MatrixLayout
 from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand
@@ -102,9 +102,7 @@ class PackedWeights:
                     self._clear(writer, panel)
                 pack_panel(writer, source, panel, self.k, columns, self.target.lanes)
 
-    def pack_by_element(
-        self, writer: Writer, array: Array, element: Callable[[Index, Index, Index], Expression]
-    ) -> None:
+    def pack_by_element(self, writer: Writer, array: Array, element: Callable[[Index, Index, Index], PrimExpr]) -> None:
         """Pack the stored values `element(batch, k_index, column)`, which may come from anywhere."""
         depth = self.unit.depth
         for batch, number in self._each_panel(writer):

@@ -8,7 +8,7 @@ from tilescout.errors import ScheduleError
 from tilescout.family import Knobs, Ranges
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd
 from tilescout.ir.builder import ceil_div
-from tilescout.ir.vectors import Expression, splat
+from tilescout.ir.vectors import PrimExpr, splat
 from tilescout.schedules.cpu.writer import Writer
 
 # Two multiply-adds start in a cycle and take four to finish, so fewer accumulators than this leave a unit idle.
@@ -32,16 +32,16 @@ class RegisterTile:
         zero = splat(0, lanes, unit.accumulator_dtype)
         self._accumulators = [[writer.variable("accumulator", zero) for _ in self.widths] for _ in range(rows)]
 
-    def __getitem__(self, index: tuple[int, int]) -> Expression:
+    def __getitem__(self, index: tuple[int, int]) -> PrimExpr:
         return self._accumulators[index[0]][index[1]].value
 
-    def __setitem__(self, index: tuple[int, int], value: Expression) -> None:
+    def __setitem__(self, index: tuple[int, int], value: PrimExpr) -> None:
         self._accumulators[index[0]][index[1]].set(value)
 
     def indices(self) -> list[tuple[int, int]]:
         return [(row, vector) for row in range(self.rows) for vector in range(len(self.widths))]
 
-    def accumulate(self, a: Callable[[int], Expression], b: Callable[[int], Expression]) -> None:
+    def accumulate(self, a: Callable[[int], PrimExpr], b: Callable[[int], PrimExpr]) -> None:
         """A rank-1 update: `a(row)` is a scalar, and `b(vector)` a vector."""
         let, apply = self._writer.let, self.unit.apply
         rows, vectors = range(self.rows), range(len(self.widths))

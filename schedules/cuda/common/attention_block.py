@@ -18,7 +18,7 @@ from tilescout.family import Knobs
 from tilescout.intrinsics.ptx.arithmetic import LOG2_E, across_lanes, exp2, maximum, widen
 from tilescout.ir.builder import Index, both, ceil_div, larger, select, smaller
 from tilescout.ir.dtypes import LOWEST_FLOAT32
-from tilescout.ir.vectors import Expression, constant
+from tilescout.ir.vectors import PrimExpr, constant
 from tilescout.ops.attention import Attention
 from tilescout.ops.key_range import KeyRange, clamp
 from tilescout.ops.scores import add_mask, final_score, in_base_two, mask_offset, origin_of, score_scale
@@ -36,7 +36,7 @@ def parts_of(knobs: Knobs) -> int:
     return knobs["split"] * knobs.get("key_warps", 1)
 
 
-def _probability(work: Attention, difference: Expression) -> Expression:
+def _probability(work: Attention, difference: PrimExpr) -> PrimExpr:
     """The exponential of a score minus the row max."""
     return exp2(difference if in_base_two(work) else difference * LOG2_E)
 
@@ -98,7 +98,7 @@ class Block:
         listed = writer.let("listed", writer.array("table").load(self._sequence * work.table_width + entry, valid))
         return self._token(clamp(listed, work.pages - 1), self._head, work.kv_heads, slot, work.page) * width, valid
 
-    def score_masks(self, tile: Index) -> Iterator[Callable[[Expression, Index, Index], Expression]]:
+    def score_masks(self, tile: Index) -> Iterator[Callable[[PrimExpr, Index, Index], PrimExpr]]:
         """A function that scales and masks a score of a row and a key. Tiles that all rows see get a faster one."""
         work, keys = self.work, self.knobs["keys"]
         plain = not (work.causal or work.lengths or work.kv_len % keys)
@@ -106,7 +106,7 @@ class Block:
         for whole in self.writer.cases(both(plain or (tile + 1) * keys <= self._common, shown)):
             yield functools.partial(self._score, whole)
 
-    def online_softmax(self, own_row: Index, scores: Any, indices: Sequence[Index]) -> Expression:
+    def online_softmax(self, own_row: Index, scores: Any, indices: Sequence[Index]) -> PrimExpr:
         """Turn a row's scores, at these indices, into probabilities. Gives the factor that rescales its accumulator."""
         let, old_max = self.writer.let, self.writer.let("old_max", self._row_maxes[own_row])
         own = functools.reduce(maximum, (scores[index] for index in indices), old_max)
@@ -140,7 +140,7 @@ class Block:
                     store_run(writer, writer.array("softmax"), 2 * offset, [self._row_maxes[own_row], row_sum])
             yield store
 
-    def _score(self, whole: bool, raw: Expression, row: Index, key: Index) -> Expression:
+    def _score(self, whole: bool, raw: PrimExpr, row: Index, key: Index) -> PrimExpr:
         work, writer = self.work, self.writer
         member, query = divide(self._clamped(row), work.q_len)
         head = self._head * work.group + member

@@ -9,7 +9,7 @@ from tvm import tirx
 from tilescout.intrinsics.ptx import arithmetic, transfers
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import BYTES, TYPES, working_type
-from tilescout.ir.vectors import Expression, convert, element_type
+from tilescout.ir.vectors import PrimExpr, convert, element_type
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.epilogue import ACCUMULATORS, EpilogueOperand
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_element, load_run, store_run
@@ -19,8 +19,8 @@ _THREADS = 256
 
 
 def apply_epilogue(
-    writer: KernelWriter, work: Contraction, sums: Sequence[Expression], operands: Mapping[str, Expression]
-) -> Expression:
+    writer: KernelWriter, work: Contraction, sums: Sequence[PrimExpr], operands: Mapping[str, PrimExpr]
+) -> PrimExpr:
     """One element of the output, as float32 or int32, from each product's sum and each operand in its working type."""
     emitter = arithmetic.CudaEmitter(lambda name, value: writer.variable(name, value).value, writer.let)
     result = emitter.lower(
@@ -34,7 +34,7 @@ def apply_epilogue(
 
 
 def store_results(
-    writer: KernelWriter, work: Contraction, accumulators: Sequence[Expression], offset: Index, channel: Index
+    writer: KernelWriter, work: Contraction, accumulators: Sequence[PrimExpr], offset: Index, channel: Index
 ) -> None:
     """Finish and store an aligned run of the output. A run of more than one lies along the channels.
 
@@ -52,7 +52,7 @@ def store_results(
 
 def _load(
     writer: KernelWriter, work: Contraction, operand: EpilogueOperand, offset: Index, channel: Index, count: int
-) -> list[Expression]:
+) -> list[PrimExpr]:
     """An operand's values for a run of the output."""
     array, axis = writer.array(operand.name), work.channel_axis
     step = operand.strides[axis]

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilescout.family import Knobs
 from tilescout.ir.builder import Index, both, select, smaller
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import PrimExpr
 from tilescout.schedules.cuda.common.epilogue import store_results
 from tilescout.schedules.cuda.common.gemm_chunked import ChunkedGemm
 from tilescout.schedules.cuda.common.relayout import GemmOperand
@@ -49,7 +49,7 @@ class ThreadBlock:
         self._shape = rows, columns = knobs["rows"], knobs["columns"] // gemm.products
         self._origin = writer.let("tile_row", row * rows), writer.let("tile_column", column * columns)
 
-    def chunk(self, number: int, row: Index, k_tile: Index, k: Index) -> tuple[Expression, Any]:
+    def chunk(self, number: int, row: Index, k_tile: Index, k: Index) -> tuple[PrimExpr, Any]:
         """The address of a chunk of A (0) or B (1), and whether it exists. `row` and `k` count within the k tile."""
         writer, gemm, knobs, operand = self.writer, self.gemm, self.knobs, self.operands[number]
         product, row = self._in_product(row) if number else (0, row)
@@ -67,7 +67,7 @@ class ThreadBlock:
         whole = self.k_tiles * knobs["depth"] * knobs["split"] == gemm.k
         return address, writer.let("valid", both(valid, whole or k < gemm.k))
 
-    def store(self, row: Index, column: Index, *products: Sequence[Expression]) -> None:
+    def store(self, row: Index, column: Index, *products: Sequence[PrimExpr]) -> None:
         """Neighbours in a row of the tile, for each product. `column` is the first's, and a multiple of their count."""
         writer, gemm, (rows, columns), column = self.writer, self.gemm, self._shape, self._in_product(column)[1]
         count = aligned_run(len(products[0]), gemm.column_run) if gemm.row_major else 1

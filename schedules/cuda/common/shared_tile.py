@@ -8,7 +8,7 @@ from tvm import tirx
 from tilescout.intrinsics.ptx import mma, transfers
 from tilescout.intrinsics.ptx.transfers import CHUNK
 from tilescout.ir.builder import Index, ceil_div, select
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import PrimExpr
 from tilescout.schedules.cuda.common.writer import KernelWriter
 
 # The 32 banks hold this many chunks side by side.
@@ -28,7 +28,7 @@ class SharedTile:
         self._start = writer.shared(stages * rows * pitch(chunks), _LINE * CHUNK)
         self._lane = writer.let("lane", writer.thread % 32)
 
-    def fill(self, stage: Index, source: Callable[[Index, Index], tuple[Expression, Any]], absent: int = 0) -> None:
+    def fill(self, stage: Index, source: Callable[[Index, Index], tuple[PrimExpr, Any]], absent: int = 0) -> None:
         """Start the copies. `source(row, chunk)` gives an address, and whether to read it or write `absent`."""
         writer, total = self._writer, self._rows * self._chunks
         for each in writer.unrolled("each", ceil_div(total, writer.threads)):
@@ -59,14 +59,14 @@ class SharedTile:
         down, across = (lane % 16, lane // 16) if transposed else (lane // 16 * 8 + lane % 8, lane // 8 % 2)
         self._writer.evaluate(mma.load_matrices(words, self._address(stage, row + down, chunk + across), transposed))
 
-    def _address(self, stage: Index, row: Index, chunk: Index) -> Expression:
+    def _address(self, stage: Index, row: Index, chunk: Index) -> PrimExpr:
         if _swizzles(self._chunks):
             width = min(self._chunks, _LINE)
             chunk = chunk ^ (row // (_LINE // width) % width)
         return self._start + (stage * self._rows + row) * pitch(self._chunks) + chunk * CHUNK
 
 
-def repeated(byte: int) -> Expression:
+def repeated(byte: int) -> PrimExpr:
     return tirx.const(byte % 256 * 0x01010101, "uint32")
 
 

@@ -11,7 +11,7 @@ from tilescout.intrinsics.ptx.arithmetic import narrow, pack, unpack, widen
 from tilescout.intrinsics.ptx.transfers import CHUNK
 from tilescout.ir.builder import Index
 from tilescout.ir.dtypes import numpy_type
-from tilescout.ir.vectors import Expression, constant_like
+from tilescout.ir.vectors import PrimExpr, constant_like
 from tilescout.schedules.cuda.common.writer import Global, KernelWriter
 
 
@@ -26,7 +26,7 @@ def aligned_run(most: int, *lengths: int) -> int:
 
 def load_run(
     writer: KernelWriter, array: Global, offset: Index, count: int, valid: Any = True, space: str = "global"
-) -> list[Expression]:
+) -> list[PrimExpr]:
     """Floats as float32 and integers as int32, or zeros unless `valid`. `offset` is a multiple of `count`."""
     size = count * array.itemsize
     if size < 4:
@@ -40,13 +40,13 @@ def load_run(
     return [number for word in words for number in unpack(word, array.dtype)]
 
 
-def load_element(array: Global, offset: Index, valid: Any = True) -> Expression:
+def load_element(array: Global, offset: Index, valid: Any = True) -> PrimExpr:
     """One element of any type, as an expression computes with it, or zero unless `valid`."""
     stored = array.load(offset, valid)
     return tirx.NE(stored, constant_like(0, stored)) if array.dtype == "bool" else widen(stored, array.dtype)
 
 
-def store_run(writer: KernelWriter, array: Global, offset: Index, numbers: Sequence[Expression]) -> None:
+def store_run(writer: KernelWriter, array: Global, offset: Index, numbers: Sequence[PrimExpr]) -> None:
     """float32 or int32 values, as the array's type. `offset` is a multiple of their count."""
     per_word = 4 // array.itemsize
     if len(numbers) < per_word:

@@ -24,7 +24,7 @@ from tilescout.ir.builder import Builder, Condition, FlatArray, Index, known, ro
 from tilescout.ir.builder import both as both
 from tilescout.ir.dtypes import TYPES
 from tilescout.ir.operand import Operand
-from tilescout.ir.vectors import Expression, constant
+from tilescout.ir.vectors import PrimExpr, constant
 from tilescout.ops import Workload
 
 # The attribute of a module of device functions that says how to launch them.
@@ -47,15 +47,15 @@ class Global(FlatArray):
         super().__init__(writer, buffer, dtype)
         self._pointer = pointer
 
-    def load(self, offset: Index, valid: Condition = True, otherwise: int = 0) -> Expression:
+    def load(self, offset: Index, valid: Condition = True, otherwise: int = 0) -> PrimExpr:
         """Memory is read only if `valid`."""
         choose = select if isinstance(valid, bool) else tirx.if_then_else
         return choose(valid, self._read(offset), constant(otherwise, self.stored_as))
 
-    def store(self, offset: Index, value: Expression) -> None:
+    def store(self, offset: Index, value: PrimExpr) -> None:
         self._write(offset, value)
 
-    def address(self, offset: Index = 0) -> Expression:
+    def address(self, offset: Index = 0) -> PrimExpr:
         """An element's address. The first is aligned to 16 bytes."""
         distance = tirx.Cast("int64", constant(offset)) * self.itemsize
         return tirx.reinterpret("uint64", self._pointer) + tirx.Cast("uint64", distance)
@@ -93,14 +93,14 @@ class KernelWriter(Builder):
             self._preamble.append(tirx.DeclBuffer(buffer, data=pointer))
         return self._add_parameter(name, pointer, Global(self, buffer, pointer, operand.dtype))
 
-    def tensor_map(self, view: TensorMap) -> Expression:
+    def tensor_map(self, view: TensorMap) -> PrimExpr:
         """The uint64 address of a map that is passed as a grid constant."""
         if view in self._arguments:
             return self._arguments[view]
         parameter = tirx.Var(f"{view.memory}_map", ir.PointerType(tirx.TensorMapType()))
         return self._add_parameter(view, parameter, tirx.address_of(parameter))
 
-    def shared(self, size: int, alignment: int = 16) -> Expression:
+    def shared(self, size: int, alignment: int = 16) -> PrimExpr:
         """The address of `size` more bytes of shared memory. The alignment is at most 1024."""
         start = round_up(self.shared_bytes, alignment)
         if self.reachable:

@@ -7,7 +7,7 @@ from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.ir.builder import Index, both, ceil_div, select
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import PrimExpr
 from tilescout.ops import Conv2d
 from tilescout.schedules.cuda.common.epilogue import each_item, store_results
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, per_chunk, store_run
@@ -113,7 +113,7 @@ def _uses(work: Conv2d, pixels: int) -> dict[int, list[tuple[int, int]]]:
     return uses
 
 
-def _load(writer: KernelWriter, work: Conv2d, where: Sequence[Index], count: int) -> list[Expression]:
+def _load(writer: KernelWriter, work: Conv2d, where: Sequence[Index], count: int) -> list[PrimExpr]:
     """The inputs of neighbouring output channels, less the zero point."""
     image, channel, row, column = where
     valid: Any = writer.let("valid", both(row >= 0, row < work.h, column >= 0, column < work.w))

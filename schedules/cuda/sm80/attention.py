@@ -8,7 +8,7 @@ from tilescout.family import Knobs, Ranges, register
 from tilescout.intrinsics.ptx import mma, transfers
 from tilescout.intrinsics.ptx.arithmetic import pack
 from tilescout.ir.builder import Index, both, ceil_div
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import PrimExpr
 from tilescout.ops import Attention
 from tilescout.schedules.cuda.common.attention_block import Block, rows_of
 from tilescout.schedules.cuda.common.attention_family import CudaAttention
@@ -122,7 +122,7 @@ class _Warp:
     def copy(self, tile: Index, stage: Index) -> None:
         for shared, name, width in ((self._k, "k", self._work.dim), (self._v, "v", self._work.v_dim)):
 
-            def source(row: Index, chunk: Index, name: str = name, width: int = width) -> tuple[Expression, Any]:
+            def source(row: Index, chunk: Index, name: str = name, width: int = width) -> tuple[PrimExpr, Any]:
                 return self._chunk(name, width, chunk, *self.block.cached(tile * self._tile_keys + row, width))
 
             shared.fill(stage, source)
@@ -181,7 +181,7 @@ class _Warp:
     def _column(self, each: Index) -> Index:
         return each // 2 * 8 + 2 * self._lane_pair + each % 2
 
-    def _chunk(self, name: str, width: int, chunk: Index, start: Index, valid: Any) -> tuple[Expression, Any]:
+    def _chunk(self, name: str, width: int, chunk: Index, start: Index, valid: Any) -> tuple[PrimExpr, Any]:
         inside = width % _PIECE == 0 or chunk < width // _CHUNK
         return self._writer.array(name).address(start + chunk * _CHUNK), both(valid, inside)
 

@@ -8,7 +8,7 @@ from tilescout.family import Knobs, Ranges, register
 from tilescout.intrinsics.ptx import mma, transfers
 from tilescout.intrinsics.ptx.transfers import CHUNK
 from tilescout.ir.builder import Index, ceil_div, select
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import PrimExpr
 from tilescout.ops.contraction import Contraction
 from tilescout.schedules.cuda.common.gemm_block import ThreadBlock
 from tilescout.schedules.cuda.common.gemm_chunked import ChunkedGemm
@@ -131,7 +131,7 @@ class _WarpTile:
     def copy(self, k_tile: Index, stage: Index) -> None:
         block, size, ways = self._block, self._chunk, self._interleave
 
-        def in_b(row: Index, chunk: Index) -> tuple[Expression, Any]:
+        def in_b(row: Index, chunk: Index) -> tuple[PrimExpr, Any]:
             if self._transposed:
                 return block.chunk(1, chunk * size, k_tile, row)
             column = row // (8 * ways) * (8 * ways) + row % 8 // 2 * (2 * ways) + row // 8 % ways * 2 + row % 2
@@ -168,7 +168,7 @@ class _WarpTile:
                     row = self._row + mma.ROWS * down + 8 * lower + self._lane_row
                     self._block.store(row, self._column + (4 * products * group + self._lane_pair) * (2 * ways), *runs)
 
-    def _run(self, down: Index, group: Index, lower: Index) -> list[Expression]:
+    def _run(self, down: Index, group: Index, lower: Index) -> list[PrimExpr]:
         """This thread's neighbouring accumulators in a group of interleaved mmas."""
         ways = self._interleave
         indices = [4 * (group * ways + each // 2) + 2 * lower + each % 2 for each in range(2 * ways)]

@@ -8,11 +8,11 @@ from tvm import tirx
 from tilescout.intrinsics import ptx
 from tilescout.intrinsics.ptx.arithmetic import join
 from tilescout.ir.builder import Index, select
-from tilescout.ir.vectors import Expression, constant
+from tilescout.ir.vectors import PrimExpr, constant
 from tilescout.schedules.cuda.common.writer import Global
 
 
-def load_pair(array: Global, start: Index, offset: Index, valid: Sequence[Any], aligned: bool) -> Expression:
+def load_pair(array: Global, start: Index, offset: Index, valid: Sequence[Any], aligned: bool) -> PrimExpr:
     """Two bytes or two halves in one word, zero where they are not valid.
 
     An `aligned` pair starts at an even offset and is valid as a whole. Without a branch, many such loads overlap.
@@ -27,10 +27,10 @@ def load_pair(array: Global, start: Index, offset: Index, valid: Sequence[Any], 
     return ptx.value(text, "uint32", volatile=True, valid=select(valid[0], 1, 0), address=address)
 
 
-def prefetch(array: Global, offset: Index) -> Expression:
+def prefetch(array: Global, offset: Index) -> PrimExpr:
     """Bring an element's cache line into L2."""
     return ptx.instruction("prefetch.global.L2 [$address];", address=array.address(offset))
 
 
-def flags(pair: Expression) -> list[Expression]:
+def flags(pair: PrimExpr) -> list[PrimExpr]:
     return [(pair & tirx.const(0xFF << shift, "uint32")) != 0 for shift in (0, 8)]

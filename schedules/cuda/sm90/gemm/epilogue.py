@@ -8,7 +8,7 @@ from tilescout.intrinsics.ptx import wgmma
 from tilescout.intrinsics.ptx.arithmetic import unpack
 from tilescout.ir.builder import Index, Registers
 from tilescout.ir.dtypes import HALVES
-from tilescout.ir.vectors import Expression
+from tilescout.ir.vectors import PrimExpr
 from tilescout.ops.epilogue import EpilogueOperand
 from tilescout.schedules.cuda.common.epilogue import apply_epilogue
 from tilescout.schedules.cuda.common.vectors import load_element
@@ -70,7 +70,7 @@ class WarpEpilogue:
             with self._writer.when(output.contains(row, column)):
                 self._writer.evaluate(prefetch(array, output.offset(origin.batch, row, column)))
 
-    def _load_elements(self, operand: EpilogueOperand, origin: Origin, pair: Index) -> list[Expression]:
+    def _load_elements(self, operand: EpilogueOperand, origin: Origin, pair: Index) -> list[PrimExpr]:
         """An operand's values for one of this lane's pairs of accumulators."""
         array = self._writer.array(operand.name)
         output, (down, across) = self._gemm.output, wgmma.position(self._lane, pair * 2)
