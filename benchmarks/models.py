@@ -100,6 +100,9 @@ def measure(name, folder, options):
         largest = max(np.abs(next(iter(calls[kind]().values())) - expected).max() for kind in kinds)
         return f"{largest / np.abs(expected).max():.0e}"
 
+    # Each starts its threads on its first call. Once this thread is held to one CPU, they would inherit that.
+    for call in calls.values():
+        call()
     with timing.threads_apart():
         *_, samples = itertools.islice(timing.take_turns(calls, TURN_SECONDS, pause=True), ROUNDS)
 
