@@ -1,6 +1,6 @@
 """Execute the notebooks, each in an empty folder.
 
-python notebooks/run.py           all seven, saved with their outputs
+python notebooks/run.py           all of them, saved with their outputs
 python notebooks/run.py 1 npu     those with these words in their names
 python notebooks/run.py --quick   on a small budget, two at a time, and not saved: a check that they still run
 """
