@@ -1,7 +1,7 @@
 """Time this version's kernels and models in turns with another version's, to show that none has become slower.
 
 pip install --no-deps --target other PATH_TO_THE_OTHER_CHECKOUT
-python benchmarks/against.py other benchmarks/workloads/cpu_*.txt --models minilm resnet50
+python benchmarks/against.py other benchmarks/workloads/cpu_matmul.txt --models minilm resnet50
 
 Each version exports what its `build` gives with an empty log. A ratio above 1 means that this version is faster.
 """

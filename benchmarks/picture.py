@@ -13,9 +13,9 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 # A label, the page, the table's number on it, and which of a row's ratios to take.
 ROWS = [
     ("CPU matmul", "benchmarks.md", 0, 0),
-    ("CPU int8 matmul", "benchmarks.md", 2, 0),
-    ("CPU convolution", "benchmarks.md", 3, 0),
-    ("CPU attention", "benchmarks.md", 4, 0),
+    ("CPU int8 matmul", "benchmarks.md", 1, 0),
+    ("CPU convolution", "benchmarks.md", 2, 0),
+    ("CPU attention", "benchmarks.md", 3, 0),
     ("H100 matmul", "cuda.md", 0, 0),
     ("H100 convolution", "cuda.md", 1, 0),
     ("H100 attention", "cuda.md", 2, 1),
@@ -36,7 +36,7 @@ def main() -> None:
         mean = axes.scatter(statistics.geometric_mean(values), row, color="#D55E00", marker="|", s=300, linewidth=2)
     axes.axvline(1, color="0.4", linewidth=1)
     axes.set_xscale("log")
-    ticks = [0.8, 1, 1.5, 2, 3, 4]
+    ticks = [0.5, 0.7, 1, 1.5, 2, 3, 4]
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
     axes.minorticks_off()
     axes.set_yticks(range(len(ROWS)), [row[0] for row in ROWS])
