@@ -14,7 +14,7 @@ from tilescout.family import RECOGNISED, Candidate, Family, Knobs, Program, Rang
 from tilescout.ir.operand import Operand
 from tilescout.ir.routine import Routine, Step, routines
 from tilescout.ops import Workload
-from tilescout.ops.function import Function
+from tilescout.ops.functions.function import Function
 
 
 @dataclass(frozen=True, kw_only=True)

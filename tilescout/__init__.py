@@ -22,7 +22,7 @@ _HOMES = {
     "TargetError": "errors:TargetError",
     "TuningError": "errors:TuningError",
     "WorkloadError": "errors:WorkloadError",
-    "workload": "ops.function:as_workload",
+    "workload": "ops.functions.function:as_workload",
     "matmul": "ops.constructors:matmul",
     "conv2d": "ops.constructors:conv2d",
     "conv2d_transpose": "ops.constructors:conv2d_transpose",
@@ -74,7 +74,7 @@ if TYPE_CHECKING:
     from tilescout.ops.constructors import matmul as matmul
     from tilescout.ops.constructors import rms_norm as rms_norm
     from tilescout.ops.constructors import softmax as softmax
-    from tilescout.ops.function import as_workload as _workload
+    from tilescout.ops.functions.function import as_workload as _workload
     from tilescout.peers.own import baseline as baseline
     from tilescout.report.frames import records as records
     from tilescout.search.build import build as build

@@ -17,7 +17,7 @@ from tilescout.errors import BuildError, ScheduleError, TargetError, TuningError
 from tilescout.logs.store import Folder, Store
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
-from tilescout.ops.function import Function, as_workload
+from tilescout.ops.functions.function import Function, as_workload
 from tilescout.search.build import Choice, choose
 
 __all__ = ["ApplySchedules"]

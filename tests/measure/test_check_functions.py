@@ -6,7 +6,7 @@ from tvm import te, tirx
 from tvm.script import tirx as T
 
 import tilescout as ts
-from tilescout.ops.function import as_workload
+from tilescout.ops.functions.function import as_workload
 
 
 def of_table(element, dtype="int32"):

@@ -12,7 +12,7 @@ from tilescout.backends.cpu.runner import CpuRunner
 from tilescout.family import Program
 from tilescout.measure import local
 from tilescout.measure.runner import FULLY_CHECKED, Leader
-from tilescout.ops.function import as_workload
+from tilescout.ops.functions.function import as_workload
 
 CPU = ts.target("cpu", 1)
 WORKLOADS = list(dict.fromkeys(text for text, _ in WRONG.values()))

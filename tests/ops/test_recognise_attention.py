@@ -20,8 +20,8 @@ import tilescout as ts
 from tilescout.backends.compiler import write_program
 from tilescout.backends.cuda.target import TYPICAL
 from tilescout.ops import Attention
+from tilescout.ops.attention.key_range import KeyRange
 from tilescout.ops.corner import corner_of
-from tilescout.ops.key_range import KeyRange
 from tilescout.ops.recognise import recognise
 from tilescout.search.space import Space
 

@@ -10,7 +10,7 @@ from tvm.s_tir import meta_schedule
 import tilescout as ts
 from tilescout.backends.cpu.runner import CpuRunner
 from tilescout.logs.store import Store
-from tilescout.ops.function import as_workload
+from tilescout.ops.functions.function import as_workload
 from tilescout.search.database import export_database
 from tilescout.search.space import Space
 

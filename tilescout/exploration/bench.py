@@ -14,7 +14,7 @@ from tilescout.errors import Error, TargetError
 from tilescout.logs.store import Folder, Store
 from tilescout.measure import timing
 from tilescout.measure.runner import Runner
-from tilescout.ops.function import as_workload
+from tilescout.ops.functions.function import as_workload
 from tilescout.peers import failure, prepare_peers
 from tilescout.peers.own import Baseline
 from tilescout.search.build import Choice, choose

@@ -15,7 +15,7 @@ from tilescout.exploration.attempt import Attempt
 from tilescout.family import Candidate
 from tilescout.logs.record import without_replaced
 from tilescout.logs.store import Folder, Store
-from tilescout.ops.function import Function, as_workload
+from tilescout.ops.functions.function import Function, as_workload
 from tilescout.report import explain_plots, units
 from tilescout.report.display import Block, Displayable, Listing, Paragraph, Picture, Table
 from tilescout.report.plots import Chart

@@ -15,7 +15,7 @@ from tilescout.family import Candidate, Knobs
 from tilescout.logs.record import Record, without_replaced
 from tilescout.logs.store import Folder, Store
 from tilescout.ops import Workload
-from tilescout.ops.function import as_workload
+from tilescout.ops.functions.function import as_workload
 from tilescout.report.display import Block, Displayable, Paragraph, Table
 from tilescout.report.history import History
 from tilescout.search.space import Space

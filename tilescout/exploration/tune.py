@@ -8,7 +8,7 @@ from typing import Any
 from tilescout.backends import Target
 from tilescout.errors import Error
 from tilescout.logs.store import Folder
-from tilescout.ops.function import as_workload
+from tilescout.ops.functions.function import as_workload
 from tilescout.report import units
 from tilescout.report.display import Block, Displayable, in_notebook, printable
 from tilescout.report.history import History

@@ -21,7 +21,7 @@ from tilescout.measure import guards, timing
 from tilescout.ops import Workload
 from tilescout.ops.corner import is_small
 from tilescout.ops.edge_cases import Case, FunctionCase, edge_cases, function_cases
-from tilescout.ops.function import Function
+from tilescout.ops.functions.function import Function
 
 _TURN_SECONDS = 0.002
 # After this many rounds, a candidate this many times slower than the leader is dropped. The last entry ends any race.
@@ -91,7 +91,7 @@ class Runner(ABC):
         """The reference's array, or a user's function's `Expectation`."""
         if not isinstance(self.work, Function):
             return self.work.reference(self.inputs)
-        from tilescout.ops.function_check import Expectation
+        from tilescout.ops.functions.check import Expectation
 
         return Expectation(self.work, self.inputs)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tilescout.errors import WorkloadError, suggest
-from tilescout.ops.attention import Attention
+from tilescout.ops.attention.workload import Attention
 from tilescout.ops.conv2d import Conv2d
 from tilescout.ops.conv2d_transpose import Conv2dTranspose
 from tilescout.ops.matmul import Matmul

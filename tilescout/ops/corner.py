@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.ops.attention import Attention, ScoredAttention
+from tilescout.ops.attention.workload import Attention, ScoredAttention
 from tilescout.ops.contraction import Recognised
 from tilescout.ops.conv2d import Conv2d, Convolution
 from tilescout.ops.matmul import Matmul

@@ -12,16 +12,16 @@ import numpy as np
 from tilescout.errors import WorkloadError
 from tilescout.ir.dtypes import BYTES, NARROW_FLOATS, TYPES, is_float
 from tilescout.ir.elementwise import operation
-from tilescout.ops.attention import FILL, Attention
+from tilescout.ops.attention.workload import FILL, Attention
 from tilescout.ops.contraction import NARROW_WEIGHTS, Contraction, Recognised
 from tilescout.ops.corner import corner_of, is_small
-from tilescout.ops.function import Function
+from tilescout.ops.functions.function import Function
 from tilescout.ops.normalisations import Normalisation
 from tilescout.ops.rows import RowWorkload
 from tilescout.ops.workload import Workload
 
 if TYPE_CHECKING:
-    from tilescout.ops.function_check import Expectation
+    from tilescout.ops.functions.check import Expectation
 
 Arrays = dict[str, np.ndarray]
 # What a case is called, the operands that it replaces, and the tolerance for an expected result.
@@ -73,7 +73,7 @@ def edge_cases(work: Workload, samples: Arrays) -> Iterator[Case]:
 
 def function_cases(work: Function, samples: Arrays) -> Iterator[FunctionCase]:
     """Wide integers, and the cases of each part that reads the function's inputs, if the definition is finite there."""
-    from tilescout.ops.function_check import Expectation
+    from tilescout.ops.functions.check import Expectation
 
     if changes := work.widened(samples):
         yield FunctionCase("wide integers", samples | changes, Expectation(work, samples | changes, brief=True))

@@ -15,7 +15,7 @@ from tilescout.backends import Target, backend_of
 from tilescout.errors import Error, suggest
 from tilescout.measure.timing import Call
 from tilescout.ops import Workload
-from tilescout.ops.function import Function
+from tilescout.ops.functions.function import Function
 
 
 class Unsupported(Exception):

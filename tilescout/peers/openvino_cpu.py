@@ -12,7 +12,7 @@ import numpy as np
 from tilescout.ir.dtypes import BYTES
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Workload
-from tilescout.ops.scoring import PRODUCT
+from tilescout.ops.attention.scoring import PRODUCT
 from tilescout.peers import Unsupported
 from tilescout.peers.onnx_graph import PeerGraph, causal_from_start
 

@@ -13,9 +13,9 @@ from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ir.spellings import offered_by, spelt_with
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
+from tilescout.ops.attention.scoring import PRODUCT
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.normalisations import Norm, Normalisation
-from tilescout.ops.scoring import PRODUCT
 from tilescout.peers import Unsupported
 from tilescout.peers.activations import interpret
 

@@ -8,7 +8,7 @@ from tilescout import ops
 from tilescout.errors import WorkloadError
 from tilescout.logs.record import Record
 from tilescout.logs.store import Folder, Store
-from tilescout.ops.function import as_workload
+from tilescout.ops.functions.function import as_workload
 from tilescout.report.display import optional
 
 _COLUMNS = ("workload", "kind", "device", "threads", "family", "outcome", "seconds", "gflops", "predicted", "modelled")

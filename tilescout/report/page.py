@@ -17,7 +17,7 @@ from tilescout.exploration import baseline
 from tilescout.exploration.bench import Benchmark, bench
 from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Store
-from tilescout.ops.function import Function
+from tilescout.ops.functions.function import Function
 from tilescout.report import units
 from tilescout.report.display import Paragraph, Picture, Table, as_html, escape
 from tilescout.report.history import FAILURE_HEADINGS, History, failures

@@ -19,7 +19,7 @@ from tilescout.measure.memory import require_memory
 from tilescout.measure.runner import FULLY_CHECKED, Runner
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
-from tilescout.ops.function import Function, as_workload
+from tilescout.ops.functions.function import Function, as_workload
 from tilescout.search.model import CostModel
 from tilescout.search.space import Space
 from tilescout.search.strategies import guesses

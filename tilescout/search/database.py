@@ -24,8 +24,8 @@ from tilescout.logs.upkeep import DATABASE_FILES
 from tilescout.measure.trial import Trial, require_runnable
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
-from tilescout.ops.function import Function, as_workload
-from tilescout.ops.function_limits import is_opaque, nodes_of
+from tilescout.ops.functions.function import Function, as_workload
+from tilescout.ops.functions.limits import is_opaque, nodes_of
 from tilescout.schedules import layouts
 from tilescout.search.metaschedule import traces
 from tilescout.search.metaschedule.database import logged_workloads, same_definition

@@ -6,7 +6,7 @@ from typing import Any
 from tilescout.backends import Target
 from tilescout.family import STOCK, is_built_in
 from tilescout.ops import Workload
-from tilescout.ops.function import Function, cost_of, remainder
+from tilescout.ops.functions.function import Function, cost_of, remainder
 from tilescout.ops.recognise import Part
 from tilescout.schedules.parts import Linked, Member
 

@@ -14,7 +14,7 @@ from tilescout.logs.record import Record, fastest, ranked, without_replaced
 from tilescout.logs.store import LogWriter, Store
 from tilescout.measure.runner import FULLY_CHECKED
 from tilescout.measure.trial import Trial, TuningTask
-from tilescout.ops.function import Function
+from tilescout.ops.functions.function import Function
 from tilescout.search.components import Components
 from tilescout.search.space import Space
 from tilescout.search.validity import RecordValidator, is_current

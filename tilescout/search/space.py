@@ -11,7 +11,7 @@ from tilescout.backends import Target, backend_of
 from tilescout.errors import Error, ScheduleError, suggest
 from tilescout.family import STOCK, Candidate, Family, Knobs, Ranges, families
 from tilescout.ops import Workload
-from tilescout.ops.function import Function
+from tilescout.ops.functions.function import Function
 
 
 class Space:

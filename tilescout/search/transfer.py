@@ -12,7 +12,7 @@ from tilescout.family import Candidate
 from tilescout.logs.record import Record, fastest, without_replaced
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
-from tilescout.ops.function import Function
+from tilescout.ops.functions.function import Function
 from tilescout.search.space import Space
 
 # Fields that change only the epilogue, and so hardly change which schedule is best.

@@ -14,8 +14,8 @@ from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.vector import multiply_add, narrow, prefetch, sum_each
 from tilescout.ir.builder import Index, ceil_div, larger, round_up, smaller
 from tilescout.ir.vectors import shuffle, splat
-from tilescout.ops.attention import Attention
-from tilescout.ops.key_range import KeyRange
+from tilescout.ops.attention.key_range import KeyRange
+from tilescout.ops.attention.workload import Attention
 from tilescout.schedules.cpu.attention.heads import Heads
 from tilescout.schedules.cpu.attention.softmax import INITIAL_MAX, normaliser, probability, softmax_row
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to

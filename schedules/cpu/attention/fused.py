@@ -13,10 +13,10 @@ from tilescout.intrinsics.cpu.elementary import exp2
 from tilescout.intrinsics.cpu.vector import narrow, transpose
 from tilescout.ir.builder import Condition, Index, Registers, both, ceil_div, larger, smaller
 from tilescout.ir.vectors import PrimExpr, splat
-from tilescout.ops.attention import Attention
-from tilescout.ops.key_range import KeyRange
-from tilescout.ops.scores import final_score, in_base_two, score_scale
-from tilescout.ops.scoring import PRODUCT, QUERY
+from tilescout.ops.attention.key_range import KeyRange
+from tilescout.ops.attention.scores import final_score, in_base_two, score_scale
+from tilescout.ops.attention.scoring import PRODUCT, QUERY
+from tilescout.ops.attention.workload import Attention
 from tilescout.schedules.cpu.attention.heads import HIDDEN, Heads
 from tilescout.schedules.cpu.attention.score_vector import ScoreVector
 from tilescout.schedules.cpu.attention.softmax import INITIAL_MAX, normaliser, probability

@@ -8,10 +8,10 @@ from tilescout.intrinsics.cpu.vector import widen
 from tilescout.ir.builder import Index, both, ceil_div, select
 from tilescout.ir.expression import Load
 from tilescout.ir.vectors import PrimExpr, convert, splat
-from tilescout.ops.attention import Attention
-from tilescout.ops.key_range import KeyRange
-from tilescout.ops.scores import add_mask, mask_offset, origin_of
-from tilescout.ops.scoring import KEY, PRODUCT
+from tilescout.ops.attention.key_range import KeyRange
+from tilescout.ops.attention.scores import add_mask, mask_offset, origin_of
+from tilescout.ops.attention.scoring import KEY, PRODUCT
+from tilescout.ops.attention.workload import Attention
 from tilescout.schedules.cpu.attention.score_vector import ScoreVector
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.writer import Writer, module

@@ -8,7 +8,7 @@ from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.vector import narrow
 from tilescout.ir.builder import Index
 from tilescout.ir.vectors import splat
-from tilescout.ops.attention import Attention
+from tilescout.ops.attention.workload import Attention
 from tilescout.schedules.cpu.attention.heads import Heads
 from tilescout.schedules.cpu.attention.softmax import INITIAL_MAX, normaliser, softmax_row
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm

@@ -11,10 +11,10 @@ from tilescout.ir.builder import Index, both
 from tilescout.ir.emitter import Value
 from tilescout.ir.expression import Load
 from tilescout.ir.vectors import convert, shuffle, splat
-from tilescout.ops.attention import Attention
-from tilescout.ops.key_range import clamp
-from tilescout.ops.scores import ScoreSite
-from tilescout.ops.scoring import Lookup, affine
+from tilescout.ops.attention.key_range import clamp
+from tilescout.ops.attention.scores import ScoreSite
+from tilescout.ops.attention.scoring import Lookup, affine
+from tilescout.ops.attention.workload import Attention
 from tilescout.schedules.cpu.writer import Array, Writer, index
 
 

@@ -7,7 +7,7 @@ from tilescout.intrinsics.cpu.vector import reduce_lanes
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import LOWEST_FLOAT32
 from tilescout.ir.vectors import Let, PrimExpr, constant_like, splat
-from tilescout.ops.attention import Attention
+from tilescout.ops.attention.workload import Attention
 from tilescout.schedules.cpu.attention.heads import HIDDEN
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.writer import Writer

@@ -19,9 +19,9 @@ from tilescout.intrinsics.ptx.arithmetic import LOG2_E, across_lanes, exp2, maxi
 from tilescout.ir.builder import Index, both, ceil_div, larger, select, smaller
 from tilescout.ir.dtypes import LOWEST_FLOAT32
 from tilescout.ir.vectors import PrimExpr, constant
-from tilescout.ops.attention import Attention
-from tilescout.ops.key_range import KeyRange, clamp
-from tilescout.ops.scores import add_mask, final_score, in_base_two, mask_offset, origin_of, score_scale
+from tilescout.ops.attention.key_range import KeyRange, clamp
+from tilescout.ops.attention.scores import add_mask, final_score, in_base_two, mask_offset, origin_of, score_scale
+from tilescout.ops.attention.workload import Attention
 from tilescout.schedules.cuda.common.epilogue import each_item
 from tilescout.schedules.cuda.common.score_site import score_site
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, store_run

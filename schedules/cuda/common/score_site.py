@@ -8,7 +8,7 @@ from tilescout.ir.builder import Index
 from tilescout.ir.emitter import Value
 from tilescout.ir.expression import Load
 from tilescout.ops import Attention
-from tilescout.ops.scores import ScoreSite
+from tilescout.ops.attention.scores import ScoreSite
 from tilescout.schedules.cuda.common.vectors import load_element
 from tilescout.schedules.cuda.common.writer import KernelWriter
 

@@ -25,7 +25,7 @@ from tilescout.measure.runner import Leader, Measurement, Runner, Verdict, as_tu
 from tilescout.ops import Attention, Matmul, Workload
 from tilescout.ops.contraction import Contraction, Recognised
 from tilescout.ops.corner import Subproblem
-from tilescout.ops.function import Function
+from tilescout.ops.functions.function import Function
 
 # Elements to compare at a time: few enough that NumPy's temporaries stay in a core's cache.
 _PIECE = 1 << 17

@@ -21,7 +21,7 @@ from tilescout.ir.operand import Operand
 from tilescout.logs.store import Store
 from tilescout.measure.worker import describe
 from tilescout.ops import OPERATORS, Workload
-from tilescout.ops.function import function_workload
+from tilescout.ops.functions.function import function_workload
 from tilescout.search.build import choose
 from tilescout.search.space import Space
 

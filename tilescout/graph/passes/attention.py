@@ -12,7 +12,7 @@ from tilescout.graph.onnx.converters.attention import SWAP_HEADS, attention
 from tilescout.graph.passes.patterns import is_plain_matmul, operand_orders, split_scale
 from tilescout.graph.tensor import Tensor, constant
 from tilescout.ops import Attention
-from tilescout.ops.attention import FILL
+from tilescout.ops.attention.workload import FILL
 from tilescout.ops.normalisations import Softmax
 
 _MOST_MASKS = 3

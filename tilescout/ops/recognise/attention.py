@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.expression import Expression, Position, replace
-from tilescout.ops.attention import Attention
+from tilescout.ops.attention.workload import Attention
 from tilescout.ops.recognise.attention_scoring import ScoreReader, is_dense, positions_of
 from tilescout.ops.recognise.indices import Index, digits, in_digits, unflatten
 from tilescout.ops.recognise.parts import Match

@@ -10,11 +10,7 @@ import numpy as np
 from tilescout.ir.dtypes import TYPES, is_float
 from tilescout.ir.expression import Apply, Constant, Expression, Load, Position, apply, replace, rewrite
 from tilescout.ir.operand import Operand
-from tilescout.ops.attention import SOFTCAPS, Attention, ScoredAttention
-from tilescout.ops.recognise.indices import Index
-from tilescout.ops.recognise.softmax_product import before_rounding, half_of
-from tilescout.ops.recognise.stages import Access, Buffer, Declined, accesses, at, axes_of
-from tilescout.ops.scoring import (
+from tilescout.ops.attention.scoring import (
     KEY,
     POSITIONS,
     PRODUCT,
@@ -25,6 +21,10 @@ from tilescout.ops.scoring import (
     operands_of,
     split_factor,
 )
+from tilescout.ops.attention.workload import SOFTCAPS, Attention, ScoredAttention
+from tilescout.ops.recognise.indices import Index
+from tilescout.ops.recognise.softmax_product import before_rounding, half_of
+from tilescout.ops.recognise.stages import Access, Buffer, Declined, accesses, at, axes_of
 
 # The exponential of a score this far below what is subtracted is 0 in float32, with room for a bias.
 _UNDERFLOW = 1000

@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 from tilescout.ir.dtypes import is_float, working_type
 from tilescout.ir.expression import Apply, Constant, Expression, Position, apply
 from tilescout.ir.reducers import REDUCERS
-from tilescout.ops.function_limits import is_opaque, nodes_of
+from tilescout.ops.functions.limits import is_opaque, nodes_of
 from tilescout.ops.recognise.indices import Index
 from tilescout.ops.recognise.stages import Access, Buffer, Declined, Opaque, Stage, accesses, at, axes_for, axes_of
 from tilescout.ops.recognise.values import read_value, type_of

@@ -11,10 +11,10 @@ from typing import NoReturn
 
 from tilescout.ir.dtypes import FLOATS, NARROW_FLOATS
 from tilescout.ir.expression import Apply, Constant, Expression, Position, apply, replace, rewrite
+from tilescout.ops.attention.scoring import PRODUCT, operands_of, split_factor
 from tilescout.ops.recognise.indices import Index
 from tilescout.ops.recognise.simplify import as_index, simplified
 from tilescout.ops.recognise.stages import Access, Declined, Definition, Stage, accesses, at, axes_of
-from tilescout.ops.scoring import PRODUCT, operands_of, split_factor
 
 # A row max that is kept above a floor is the true one for any ordinary score if the floor is this low.
 _HIGHEST_FLOOR = -6e4

@@ -21,7 +21,7 @@ from tilescout.logs.record import Record, ranked, without_replaced
 from tilescout.logs.store import Folder, Store
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
-from tilescout.ops.function import Function, as_workload
+from tilescout.ops.functions.function import Function, as_workload
 from tilescout.search.build import Choice, choose
 from tilescout.search.metaschedule import traces
 from tilescout.search.metaschedule.calls import guarded, running_search

@@ -13,7 +13,7 @@ from tilescout import backends
 from tilescout.backends import Target
 from tilescout.backends.compiler import write_program
 from tilescout.errors import ScheduleError, TuningError
-from tilescout.ops.function import as_workload
+from tilescout.ops.functions.function import as_workload
 from tilescout.search import space as knob_space
 from tilescout.search.metaschedule import traces
 from tilescout.search.metaschedule.calls import guarded, running_search

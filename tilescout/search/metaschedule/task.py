@@ -11,7 +11,7 @@ from tilescout.family import Candidate, Family
 from tilescout.logs.record import Record
 from tilescout.logs.store import SHIPPED, Store
 from tilescout.measure.trial import Trial, TuningTask
-from tilescout.ops.function import as_workload
+from tilescout.ops.functions.function import as_workload
 from tilescout.schedules import stock_trace
 from tilescout.schedules.stock import tune_context
 from tilescout.search.metaschedule import traces

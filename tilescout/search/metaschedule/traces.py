@@ -18,7 +18,7 @@ from tilescout import ops
 from tilescout.errors import ScheduleError
 from tilescout.family import Candidate, Knobs
 from tilescout.ops import Workload
-from tilescout.ops.function import Function, as_workload
+from tilescout.ops.functions.function import Function, as_workload
 from tilescout.schedules import stock_trace
 
 # The family of the records whose traces come from TVM's spaces.

@@ -8,8 +8,8 @@ from tilescout.backends.cuda.target import Cuda
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.ir.builder import ceil_div, round_up
 from tilescout.ops import Attention
-from tilescout.ops.key_range import KeyRange
-from tilescout.ops.scoring import HEAD, PRODUCT, QUERY
+from tilescout.ops.attention.key_range import KeyRange
+from tilescout.ops.attention.scoring import HEAD, PRODUCT, QUERY
 from tilescout.schedules.cuda.sm90.pipeline import (
     BARRIER_BYTES,
     MOST_COLUMNS_FOR_THREE,

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.intrinsics.ptx.arithmetic import unpack
 from tilescout.ir.builder import Index, Registers, both, ceil_div, larger, select, smaller
-from tilescout.ops.key_range import KeyRange, clamp
-from tilescout.ops.scores import ScoreSite, add_mask, in_base_two, mask_offset, origin_of, unscaled_score
-from tilescout.ops.scoring import KEY, PRODUCT, QUERY
+from tilescout.ops.attention.key_range import KeyRange, clamp
+from tilescout.ops.attention.scores import ScoreSite, add_mask, in_base_two, mask_offset, origin_of, unscaled_score
+from tilescout.ops.attention.scoring import KEY, PRODUCT, QUERY
 from tilescout.schedules.cuda.common.score_site import score_site
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.attention.config import AttentionBlocking

@@ -12,7 +12,7 @@ from tilescout.graph.onnx.converters.reductions import softmax
 from tilescout.graph.onnx.node import Node, converts
 from tilescout.graph.tensor import Tensor, constant, filled
 from tilescout.ir.dtypes import FLOATS
-from tilescout.ops.attention import SOFTCAPS, Attention
+from tilescout.ops.attention.workload import SOFTCAPS, Attention
 
 # Between [batch, heads, length, dim] and [batch, length, heads, dim].
 SWAP_HEADS = (0, 2, 1, 3)

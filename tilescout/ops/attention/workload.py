@@ -10,9 +10,19 @@ import numpy as np
 from tilescout.ir.dtypes import FLOATS, TYPES, is_float, numpy_type
 from tilescout.ir.expression import Expression, apply
 from tilescout.ir.operand import Bounds, Operand
+from tilescout.ops.attention.scoring import (
+    HEAD,
+    KEY,
+    LENGTH,
+    PRODUCT,
+    QUERY,
+    SEQUENCE,
+    Scoring,
+    conjunction,
+    positions_at,
+)
+from tilescout.ops.attention.visibility import Visibility, visibility
 from tilescout.ops.fields import Converted, Flag, TypeName, choice, field, flag, real, whole, workload_class
-from tilescout.ops.scoring import HEAD, KEY, LENGTH, PRODUCT, QUERY, SEQUENCE, Scoring, conjunction, positions_at
-from tilescout.ops.visibility import Visibility, visibility
 from tilescout.ops.workload import Workload
 
 # The reference holds this many scores at a time, so that its memory too is linear in the length.
@@ -275,7 +285,7 @@ class Attention(Workload):
         """Matmul, softmax, matmul. Logged schedules find the stages by their names, so those are fixed."""
         from tvm import te, tirx
 
-        from tilescout.ops.scores import ScoreSite, add_mask, origin_of
+        from tilescout.ops.attention.scores import ScoreSite, add_mask, origin_of
         from tilescout.ops.stages import EMITTER, element
 
         lowest = tirx.min_value("float32")

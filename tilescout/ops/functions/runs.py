@@ -15,8 +15,8 @@ from tvm import tirx
 from tilescout.errors import WorkloadError
 from tilescout.ir.dtypes import HALVES, TYPES, numpy_type
 from tilescout.ir.operand import Operand
-from tilescout.ops import function_regions as regions
-from tilescout.ops.function_limits import is_opaque, nodes_of, with_range_checks
+from tilescout.ops.functions import regions as regions
+from tilescout.ops.functions.limits import is_opaque, nodes_of, with_range_checks
 
 # "rounded" computes halves in float32, and rounds to them where the definition stores or casts. "exact" is float64.
 Precision = Literal["written", "rounded", "exact"]

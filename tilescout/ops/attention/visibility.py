@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilescout.ir.expression import Expression, evaluate
-from tilescout.ops.scoring import HEAD, SEQUENCE, positions_at
+from tilescout.ops.attention.scoring import HEAD, SEQUENCE, positions_at
 
 # The mask is evaluated at this many positions at a time. One with more than the most would take minutes.
 _CHUNK, _MOST_POSITIONS = 1 << 20, 1 << 31

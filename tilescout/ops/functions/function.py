@@ -18,7 +18,7 @@ from tilescout.ops.fields import TypeName, field, workload_class
 from tilescout.ops.workload import Workload
 
 if TYPE_CHECKING:
-    from tilescout.ops.function_runs import Evaluator
+    from tilescout.ops.functions.runs import Evaluator
     from tilescout.ops.recognise import Buffer, Part
 
 # Loop iterations for a look at the function on other inputs than the samples.
@@ -101,7 +101,7 @@ class Function(Workload):
 
     @property
     def evaluator(self) -> "Evaluator":
-        from tilescout.ops.function_runs import evaluator
+        from tilescout.ops.functions.runs import evaluator
 
         return evaluator(self.name, self.source, self.inputs, self.outputs)
 
@@ -139,7 +139,7 @@ class Function(Workload):
 
     def widened(self, samples: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Each integer operand over the widest range that the function takes: its type's, or an axis's."""
-        from tilescout.ops.function_limits import is_opaque
+        from tilescout.ops.functions.limits import is_opaque
 
         generator, changes = np.random.default_rng(1), dict[str, np.ndarray]()
         axes = sorted({size for each in self._operands for size in each.shape if size > 1}, reverse=True)
@@ -297,7 +297,7 @@ def _outputs_last(function: Any) -> tuple[Any, int]:
     """The function with the parameters that it writes at the end, and their count. If it shows none, its last."""
     from tvm import s_tir, tirx
 
-    from tilescout.ops.function_limits import nodes_of
+    from tilescout.ops.functions.limits import nodes_of
 
     written = {*nodes_of(function.body, tirx.BufferStore, lambda store: store.buffer)}
     blocks = nodes_of(function.body, s_tir.SBlock)

@@ -10,9 +10,8 @@ from tilescout.ir.dtypes import is_float
 from tilescout.ir.emitter import Emitter, Value
 from tilescout.ir.expression import Apply, Constant, Expression, Load, apply, rewrite
 from tilescout.ir.vectors import Let, constant, constant_like, convert, splat
-from tilescout.ops.attention import FILL, LARGEST_SCORE, Attention
-from tilescout.ops.key_range import clamp
-from tilescout.ops.scoring import (
+from tilescout.ops.attention.key_range import clamp
+from tilescout.ops.attention.scoring import (
     HEAD,
     KEY,
     LENGTH,
@@ -25,6 +24,7 @@ from tilescout.ops.scoring import (
     operands_of,
     split_factor,
 )
+from tilescout.ops.attention.workload import FILL, LARGEST_SCORE, Attention
 
 # A tile may reach this far past the last query or key.
 _OVERHANG = 512

@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tilescout.ir.builder import sequence
-from tilescout.ops.function_limits import is_opaque, nodes_of, stops, with_range_checks
+from tilescout.ops.functions.limits import is_opaque, nodes_of, stops, with_range_checks
 
 # A range along each axis.
 Box = tuple[range, ...]

@@ -4,8 +4,8 @@ import functools
 from dataclasses import dataclass
 
 from tilescout.ir.builder import Index, larger, smaller
-from tilescout.ops.attention import Attention
-from tilescout.ops.visibility import Staircase
+from tilescout.ops.attention.visibility import Staircase
+from tilescout.ops.attention.workload import Attention
 
 
 def clamp(index: Index, highest: int) -> Index:

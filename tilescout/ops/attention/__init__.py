@@ -1,0 +1,1 @@
+"""Attention, with its scores and masks."""

@@ -1,0 +1,1 @@
+"""A user's own definition as a workload, and its reference."""
