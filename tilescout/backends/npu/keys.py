@@ -55,6 +55,29 @@ def key(name: str, default: Any = dataclasses.MISSING, lowest: float = _SMALLEST
     return dataclasses.field(default=default, metadata={"key": name, "lowest": lowest, "highest": highest})
 
 
+def optional_key(
+    name: str, default: Any, lowest: float = _SMALLEST, highest: float = _LARGEST, identifies: bool = True
+) -> Any:
+    """A key that leaves a machine's identity alone at its default, so that adding one orphans no tuning record.
+
+    One that cannot change a kernel's time never `identifies`.
+    """
+    metadata = {"key": name, "lowest": lowest, "highest": highest, "optional": True, "identifies": identifies}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def identifying(machine: Any) -> list[Any]:
+    """The figures that tell one machine from another in a tuning log."""
+    figures = []
+    for name, field in keyed(machine).items():
+        value = getattr(machine, field.name)
+        if "optional" not in field.metadata:
+            figures.append(value)
+        elif field.metadata["identifies"] and value != field.default:
+            figures.append((name, value))
+    return figures
+
+
 def keyed(machine: Any) -> dict[str, dataclasses.Field[Any]]:
     """A dataclass's fields by their dotted keys."""
     return {field.metadata["key"]: field for field in dataclasses.fields(machine) if field.metadata}

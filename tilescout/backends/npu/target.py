@@ -9,13 +9,15 @@ from typing import Any
 
 from tilescout.backends.cpu import target
 from tilescout.backends.npu import keys
-from tilescout.backends.npu.keys import Unit, key
+from tilescout.backends.npu.keys import Unit, key, optional_key
 from tilescout.backends.target import Target
 from tilescout.deploy import host
 from tilescout.errors import ScheduleError, TargetError, suggest
 from tilescout.tables import read_text
 
-_SHIPPED = {"": "generic", "wormhole": "wormhole", "ascend910": "ascend910", "gemmini": "gemmini"}
+_SHIPPED = {"": "generic"} | {
+    name: name for name in ("wormhole", "blackhole", "blackhole_p100", "ascend910", "gemmini")
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,7 @@ class Npu(Target):
 
     clock_mhz: float = key("clock_mhz")
     launch_cycles: float = key("launch_cycles", 0.0, lowest=0)
+    kernel_start_cycles: float = optional_key("kernel_start_cycles", 0.0, lowest=0)
     rows: int = key("grid.rows", highest=1024)
     columns: int = key("grid.columns", highest=1024)
     unit_efficiency: float = key("unit.efficiency", 1.0, highest=1)
@@ -92,7 +95,7 @@ class Npu(Target):
     @cached_property
     def identity(self) -> dict[str, Any]:
         # Any edit to a figure makes a new machine, whose records are its own.
-        figures = [getattr(self, field.name) for field in keys.keyed(Npu).values()]
+        figures = keys.identifying(self)
         digest = hashlib.sha256(repr((self.units, figures)).encode()).hexdigest()[:16]
         return {"kind": self.kind, "device": self.device, "features": [digest], "threads": self.threads}
 
