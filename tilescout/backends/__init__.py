@@ -1,6 +1,7 @@
 """The registry of backends: one for each kind of target. Nothing else chooses code by a target's kind."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from tilescout.backends.backend import Backend
@@ -25,7 +26,9 @@ def backend_of(target: str | Target) -> Backend[Any]:
     return BACKENDS[kind]
 
 
-def resolve(target: str | Target = "cpu", threads: int | None = None) -> Target:
+def resolve(
+    target: str | Target = "cpu", threads: int | None = None, *, changes: Mapping[str, Any] | None = None
+) -> Target:
     """Read a target's name, and give the machine that it stands for.
 
     Parameters
@@ -34,7 +37,12 @@ def resolve(target: str | Target = "cpu", threads: int | None = None) -> Target:
         `kind` or `kind:variant`, such as "cpu", "cpu:avx2", "cuda:sm_90" or "npu:wormhole". `list_targets` names them.
     threads : int, optional
         How many CPU threads a kernel uses. By default, every CPU that the process may use.
+    changes : dict, optional
+        For an NPU, other values for keys of its description, as in {"l1.bytes": 2**20, "dram.gb_per_s": 400}.
+        A name can hold them too: "npu:wormhole,l1.bytes=1048576,dram.gb_per_s=400".
     """
+    if changes is not None:
+        return resolve(target, threads).changed(changes)
     target, threads = from_tvm(target, threads)
     if not isinstance(target, Target):
         return backend_of(target).resolve(str(target).strip().partition(":")[2], threads)

@@ -1,7 +1,10 @@
 """What every kind of machine tells the rest of the toolkit."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar
+
+from tilescout.errors import TargetError
 
 
 class Target(ABC):
@@ -32,6 +35,10 @@ class Target(ABC):
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """The parameters that schedules are built from, as JSON."""
+
+    def changed(self, edits: Mapping[str, Any]) -> "Target":
+        """The machine whose description differs in these keys."""
+        raise TargetError(f"{self.name} has no description to change. Only an NPU has, such as npu:wormhole.")
 
     def __str__(self) -> str:
         return self.name

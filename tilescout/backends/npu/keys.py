@@ -83,17 +83,17 @@ def keyed(machine: Any) -> dict[str, dataclasses.Field[Any]]:
     return {field.metadata["key"]: field for field in dataclasses.fields(machine) if field.metadata}
 
 
-def read(text: str, path: Path, machine: type) -> dict[str, Any]:
-    """The fields of `machine` from the text of a description."""
+def read(text: str, path: Path, machine: type, label: str = "") -> dict[str, Any]:
+    """The fields of `machine` from the text of a description. Errors start with `label`, or else the path."""
     document = toml.parse(text, path, TargetError)
     try:
         return _fields(document, keyed(machine), path.stem)
     except ValueError as problem:
-        raise TargetError(f"{path}: {problem}") from None
+        raise TargetError(f"{label or path}: {problem}") from None
 
 
 def _fields(document: dict[str, Any], fields: dict[str, dataclasses.Field[Any]], stem: str) -> dict[str, Any]:
-    given = dict(_flatten(document))
+    given = dict(flatten(document))
     types = [f"unit.types.{dtype}{part}" for dtype in _UNIT_TYPES for part in ("", ".m", ".n", ".k", ".cycles")]
     modes = [name for name in given if name.startswith("unit.modes.")]
     plain = ["name", "assumed", "fitted", *fields, "unit.m", "unit.n", "unit.k", "unit.dataflow", "unit.cycles"]
@@ -175,9 +175,9 @@ def _number(given: dict[str, Any], name: str, whole: bool, lowest: float = _SMAL
     return int(value) if whole else float(value)
 
 
-def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
         if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{name}.")
+            yield from flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value

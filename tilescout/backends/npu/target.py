@@ -2,13 +2,14 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tilescout.backends.cpu import target
-from tilescout.backends.npu import keys
+from tilescout.backends.npu import changes, keys
 from tilescout.backends.npu.keys import Unit, key, optional_key
 from tilescout.backends.target import Target
 from tilescout.deploy import host
@@ -92,6 +93,17 @@ class Npu(Target):
                 f"on each core, and {available} are available. Use smaller blocks, fewer buffers or operands in DRAM."
             )
 
+    def changed(self, edits: Mapping[str, Any]) -> "Npu":
+        if not (edits := changes.checked(edits)):
+            return self
+        base, earlier = changes.split(self.name.partition(":")[2])
+        source, label = changes.apply(self.source, edits), f"In the changes to {f'npu:{base}'.rstrip(':')}"
+        fields = keys.read(source, Path(base), Npu, label)
+        edits = earlier | edits
+        # A figure that the user sets is neither a guess nor a fit.
+        marks = {mark: tuple(each for each in fields[mark] if each not in edits) for mark in ("assumed", "fitted")}
+        return Npu(name=changes.spell(base, edits), source=source, **fields | marks)
+
     @cached_property
     def identity(self) -> dict[str, Any]:
         # Any edit to a figure makes a new machine, whose records are its own.
@@ -129,6 +141,7 @@ def names() -> list[str]:
 
 def resolve(variant: str, threads: int | None) -> Npu:
     host.thread_count(threads)
+    variant, edits = changes.split(variant)
     if variant.lower() in _SHIPPED:
         variant = variant.lower()
         path = Path(__file__).with_name("descriptions") / f"{_SHIPPED[variant]}.toml"
@@ -139,4 +152,5 @@ def resolve(variant: str, threads: int | None) -> Npu:
             f"There is no target npu:{variant[:80]}. {suggest(f'npu:{variant}', [*names(), 'npu:FILE.toml'])}"
         )
     source = read_text(path, TargetError)
-    return Npu(name=f"npu:{variant}".rstrip(":"), source=source, **keys.read(source, path, Npu))
+    chip = Npu(name=f"npu:{variant}".rstrip(":"), source=source, **keys.read(source, path, Npu))
+    return chip.changed(edits)
