@@ -51,6 +51,56 @@ def cupy(driver, monkeypatch):
     return module
 
 
+@pytest.fixture
+def torch(driver, monkeypatch):
+    """As much of PyTorch as a call uses, with STREAM current."""
+    import tvm_ffi  # noqa: F401  (it looks for the real one as it loads)
+
+    class TorchTensor(Tensor):
+        layout, device, dtype, shape, is_cuda, requires_grad = "strided", ("cuda", 0), "float32", (SIZE,), True, False
+        exports = 0
+
+        def __dlpack__(self, **_):
+            TorchTensor.exports += 1
+            return super().__dlpack__()
+
+        def is_contiguous(self):
+            return True
+
+        def data_ptr(self):
+            return self.memory.ctypes.data
+
+        def new_empty(*_, **options):
+            return TorchTensor(0)
+
+    module = types.SimpleNamespace(
+        Tensor=TorchTensor,
+        nn=types.SimpleNamespace(Parameter=TorchTensor),
+        device=lambda *names: names,
+        empty=TorchTensor.new_empty,
+        strided=TorchTensor.layout,
+        float32=TorchTensor.dtype,
+        _C=types.SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: STREAM),
+    )
+    monkeypatch.setitem(sys.modules, "torch", module)
+    return module
+
+
+@pytest.mark.parametrize("case", ["new", "out", "misaligned", "in place", "bound"])
+def test_later_calls_on_torch_tensors_skip_dlpack_unless_they_need_a_copy(driver, torch, case):
+    kernel, one = adding_kernel(), torch.Tensor(1)
+    first = kernel(one, one)
+    a, b = torch.Tensor(2, offset=int(case == "misaligned")), torch.Tensor(3)
+    if case == "bound":
+        kernel = kernel.bind(b=np.full(SIZE, 3, "f"))
+        first = kernel(one)
+    exports, out = torch.Tensor.exports, {"out": torch.Tensor(0), "in place": a}.get(case)
+    result = kernel(a, out=out) if case == "bound" else kernel(a, b, out=out)
+    driver.finish(STREAM)
+    assert (result.memory == 5).all() and result is not first and out in (None, result)
+    assert (torch.Tensor.exports > exports) == (case in ("misaligned", "in place"))
+
+
 @pytest.mark.parametrize("offset", [0, 1], ids=["in place", "copied"])
 def test_foreign_tensors_are_held_until_the_kernel_has_run(driver, offset):
     tensors = [Tensor(value, offset) for value in (1, 2, 0)]

@@ -20,6 +20,7 @@ int arguments;
 int cuInit(unsigned flags) { return 0; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
 int cuDevicePrimaryCtxRetain(uint64_t *context, int device) { return *context = 1, 0; }
+int cuCtxGetCurrent(void **context) { return *context = 0, 0; }
 int cuCtxPushCurrent_v2(void *context) { return SAY("push\n"); }
 int cuCtxPopCurrent_v2(void **context) { return SAY("pop\n"); }
 int cuThreadExchangeStreamCaptureMode(int *mode) { return 0; }
@@ -55,6 +56,8 @@ int cuTensorMapEncodeIm2col(uint64_t *map, int type, int rank, uint64_t address,
   *map = (uintptr_t)map % 64 ? 0 : address;
   return SAY(" %d %d %d %d\n", interleave, swizzle, promotion, fill);
 }
+
+int cuTensorMapReplaceAddress(uint64_t *map, uint64_t address) { return *map = address, 0; }
 
 int cuLaunchKernelEx(Configuration *launch, const char *function, uint64_t **pointers, void *extra) {
   SAY("launch %s", function);

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -102,13 +103,18 @@ def current_stream(value: Any, ordinal: int) -> int:
     For another library it is the default stream, which DLPack has made wait for that work.
     """
     if is_torch(value):
-        torch = sys.modules["torch"]
-        # The public function builds a Stream object, which takes as long as the launch itself.
-        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-        return raw(ordinal) if raw else torch.cuda.current_stream(ordinal).cuda_stream
+        return torch_stream_getter()(ordinal)
     if is_cupy(value):
         return sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
     return 0
+
+
+def torch_stream_getter() -> Callable[[int], int]:
+    """From a GPU's number to PyTorch's current stream on it."""
+    torch = sys.modules["torch"]
+    # The public function builds a Stream object, which takes as long as the launch itself.
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return raw or (lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream)
 
 
 def empty_like(value: Any, operand: Operand, ordinal: int) -> Any:

@@ -12,16 +12,14 @@ from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.cuda import device_arrays, launch_plan
 from tilescout.deploy.cuda import driver as driver
 from tilescout.deploy.cuda.device_arrays import DeviceArray, DeviceView
-from tilescout.deploy.cuda.launch import Launcher
+from tilescout.deploy.cuda.launch import ALIGNMENT, Launcher
 from tilescout.deploy.cuda.streams import StreamOrder
+from tilescout.deploy.cuda.torch_call import TorchCall
 from tilescout.deploy.kernel import Kernel
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import OperandError, TargetError
 from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.operand import Operand
-
-# Vector loads and tensor maps need operands to start on this many bytes.
-_ALIGNMENT = 16
 
 
 class CudaKernel(Kernel):
@@ -54,6 +52,7 @@ class CudaKernel(Kernel):
     def _set_constants(self, constants: dict[str, Any]) -> None:
         super()._set_constants(constants)
         self._device_constants: dict[int, dict[str, driver.Memory]] = {}
+        self._torch_call: TorchCall | None = None
 
     def _laid_out(self, value: Any, operand: Operand) -> Any:
         """A private copy, not yet packed: each GPU packs it on its first call."""
@@ -75,6 +74,8 @@ class CudaKernel(Kernel):
         return self._run_several(values, (out,))[0]
 
     def _run_several(self, values: tuple[Any, ...], outs: Sequence[Any]) -> tuple[Any, ...]:
+        if self._torch_call and (finished := self._torch_call(values, outs)):
+            return finished
         outputs = self._artifact.outputs
         given = [(operand, value) for (_, operand, _), value in zip(self._unbound, values, strict=True)]
         views = [self._view(value, operand) for operand, value in given]
@@ -120,7 +121,15 @@ class CudaKernel(Kernel):
                     memory.read(dense := arrays.dense(on_host[number]), stream)
                     if dense is not on_host[number]:
                         on_host[number][...] = dense
+        if values and all(views) and all(map(device_arrays.is_torch, values)):
+            self._open_short_path(launcher)
         return tuple(results)
+
+    def _open_short_path(self, launcher: Launcher) -> None:
+        inputs = [operand for _, operand, _ in self._unbound]
+        if not any(each.name in self._prepared for each in inputs):
+            constants = {name: memory.address for name, memory in self._upload_constants(launcher).items()}
+            self._torch_call = TorchCall(launcher, constants, inputs, self._artifact.outputs)
 
     def _run_into_strided(self, values: tuple[Any, ...], outs: list[Any], number: int) -> tuple[Any, ...]:
         if not device_arrays.is_torch(out := outs[number]):
@@ -161,7 +170,7 @@ class CudaKernel(Kernel):
     def _input_address(
         self, launcher: Launcher, stream: int, operand: Operand, value: Any, view: DeviceView | None
     ) -> int:
-        if view and view.address % _ALIGNMENT == 0:
+        if view and view.address % ALIGNMENT == 0:
             return view.address
         staged = self._staging_buffer(launcher, stream, operand.name, operand)
         if view:
@@ -176,7 +185,7 @@ class CudaKernel(Kernel):
         """Compiled code assumes an aligned output that overlaps no other operand."""
         start, end = destination.address, destination.address + self._sizes[output.name]
         overlaps = (view.address < end and start < view.address + self._sizes[operand.name] for operand, view in taken)
-        return start % _ALIGNMENT == 0 and not any(overlaps)
+        return start % ALIGNMENT == 0 and not any(overlaps)
 
     def _staging_buffer(self, launcher: Launcher, stream: int, name: str, form: Operand) -> driver.Memory:
         key = (launcher.device.ordinal, stream, name)

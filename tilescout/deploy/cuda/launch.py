@@ -13,6 +13,8 @@ from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import TargetError
 from tilescout.ir.dtypes import TYPES
 
+# Vector loads and tensor maps need operands to start on this many bytes.
+ALIGNMENT = 16
 # The driver's numbers for these.
 SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
@@ -59,7 +61,7 @@ class Launcher:
 
     def run(self, addresses: Mapping[str, int], stream: int = 0, stage: str = "main") -> None:
         """Queue a stage's launches. `addresses` has each operand's and "out", all aligned to 16 bytes."""
-        with self._lock, self.device:
+        with self._lock, self.device.as_current():
             if workspaces := self._stage_workspaces[stage]:
                 addresses = {**addresses, **{name: self._workspace(name, stream) for name in workspaces}}
             for launch in self._stages[stage]:
@@ -111,17 +113,20 @@ class _PreparedLaunch:
             for each, address in zip(launch.arguments, addresses, strict=True)
         ]
         self._last = [-1] * len(addresses)
+        self._parameters = (byref(self._configuration), self._function, self._pointers, None)
 
     def start(self, addresses: Mapping[str, int], stream: int) -> None:
         for number, (name, argument, slot) in enumerate(self._slots):
             if (address := addresses[name]) != self._last[number]:
                 if isinstance(argument, str):
                     slot.value = address
-                else:
+                elif self._last[number] < 0:
                     _encode(argument, address, byref(slot))
+                else:
+                    driver.call("cuTensorMapReplaceAddress", byref(slot), c_void_p(address + argument.offset))
                 self._last[number] = address
         self._configuration.stream = stream
-        driver.call("cuLaunchKernelEx", byref(self._configuration), self._function, self._pointers, None)
+        driver.call("cuLaunchKernelEx", *self._parameters)
 
 
 def _memory(argument: str | TensorMap) -> str:
