@@ -55,6 +55,8 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
         A multiple of the workload's tolerance, for an algorithm that rounds more than a plain sum does.
     on_request : bool
         Whether it joins a search or a build only when `family=` names it. Its records count wherever they replay.
+    decodes_weights : bool
+        Whether it is for a matmul with `weights=int4` or `int8`. It is then offered those alone, and otherwise none.
 
     Parameters
     ----------
@@ -73,6 +75,7 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
     algo: ClassVar[str | None] = None
     error_growth: ClassVar[float] = 1.0
     on_request: ClassVar[bool] = False
+    decodes_weights: ClassVar[bool] = False
 
     @abstractmethod
     def knobs(self, work: WorkloadT, target: TargetT) -> Ranges:
@@ -125,6 +128,7 @@ def families(work: Workload, target: Target) -> dict[str, Family[Any, Any]]:
         name: family
         for (kind, op, name), family in _registry.items()
         if kind == target.kind and (op in (work.op, work.form) or work.op in family.other_ops)
+        if family.decodes_weights == work.has_coded_weights
     }
 
 

@@ -73,7 +73,24 @@ def finished(work, sums, inputs):
     return value
 
 
+def coded_matmul(work, inputs):
+    """A group at a time."""
+    a, b, group = inputs["a"].astype("f"), inputs["b"].astype(int), work.group or max(work.k, 1)
+    codes = np.dstack([b % 16, b // 16]).reshape(work.n, 2 * b.shape[1]) if work.weights == "int4" else b
+    sums = np.zeros((len(a), work.n))
+    for number, start in enumerate(range(0, work.k, group)):
+        x = a[:, start : start + group]
+        if work.activations == "int8":
+            largest = np.abs(x).max(axis=1, keepdims=True)
+            x = np.round(x * (np.float32(127) / np.where(largest, largest, np.float32(1)))) * wide(largest) / 127
+        zero = inputs["zeros"][:, [number]] if work.weight_zeros else 8 * (work.weights == "int4")
+        sums += wide(x) @ (codes[:, start : start + x.shape[1]] - zero).T * wide(inputs["scales"][:, number])
+    return finished(work, sums, inputs)
+
+
 def matmul(work, inputs):
+    if work.weights != "none":
+        return coded_matmul(work, inputs)
     spelling = "...mk,...nk->...mn" if work.trans_b else "...mk,...kn->...mn"
     return finished(work, np.einsum(spelling, wide(inputs["a"]) - work.zero_point, wide(inputs["b"])), inputs)
 

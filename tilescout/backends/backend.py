@@ -31,6 +31,8 @@ class Peer(NamedTuple):
     # `module:function`. See `tilescout.peers` for what the function does.
     prepare: str
     packages: tuple[str, ...] = ()
+    # Whether it is offered a matmul with `weights=int4` or `int8` too.
+    decodes_weights: bool = False
 
 
 class Backend(ABC, Generic[TargetT]):

@@ -55,6 +55,7 @@ def _matmul(work: Matmul) -> Subproblem:
     slices = {
         "a": (*batch, rows),
         "b": (*batch, columns, terms) if work.trans_b else (*batch, terms, columns),
+        **dict.fromkeys(("scales", "zeros") if work.coded else (), (columns,)),
         **{name: _crossed(part) for name, part in work.epilogue.parts((*batch, rows, columns)).items()},
     }
     return work.replace(batch=work.batch and 1, m=len(rows), n=len(columns)), slices

@@ -117,6 +117,7 @@ def _recipes(work: Workload, samples: Arrays, generator: np.random.Generator) ->
 def _float_sums(work: Contraction, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
     """Scaling by a power of two changes no rounding, so the tolerance scales with it."""
     (name, weight_name), root = work.factors, math.sqrt(work.terms)
+    weight_name = "scales" if work.has_coded_weights else weight_name
     small_range = any(TYPES[each].overflows_early for each in (work.dtype, work.weight_dtype, work.out_dtype))
     large = _power_of_two(max(1, 400 / root)) if small_range else 2.0**20
     factors = {name: large / _SMALL, weight_name: _SMALL} if is_small(work) else {name: large}

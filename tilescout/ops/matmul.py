@@ -1,17 +1,20 @@
 """Matrix multiplication."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tilescout.ir.dtypes import BLOCK_FLOATS
+from tilescout.ir.dtypes import BLOCK_FLOATS, HALVES, TYPES
 from tilescout.ir.operand import Operand
 from tilescout.ops.block_float import rounded
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.fields import Flag, choice, field, flag, whole, workload_class
 from tilescout.ops.matrix_layout import Axis, MatrixLayout
+from tilescout.ops.weight_formats import WEIGHT_FORMATS, CodedWeights, requantised, requantised_tensor
 
 # The reference widens this many elements of b to float64 at a time, to bound its memory.
 _REFERENCE_ELEMENTS = 1 << 23
@@ -23,6 +26,7 @@ class Matmul(Contraction):
 
     op = "matmul"
     factors = ("a", "b")
+    trailing = ("weights", "group", "weight_zeros", "activations")
 
     batch: int | None = field(whole(0), "Adds a leading axis of this size to `a`, `b` and the result.", default=None)
     m: int = field(whole(0), "Rows of `a` and of the result.")
@@ -33,6 +37,18 @@ class Matmul(Contraction):
     # An NPU's unit rounds a along k and b along n to this type. The arrays themselves stay `dtype`.
     block_float: str = field(
         choice("none", *BLOCK_FLOATS), "The block floating-point format in which an NPU multiplies.", default="none"
+    )
+    weights: str = field(
+        choice("none", *WEIGHT_FORMATS),
+        "`b` holds constant weights of this format, a row for each column, and the operand `scales` follows it.",
+        default="none",
+    )
+    group: int = field(whole(0), "The neighbours along k that share a scale. With 0, all of k.", default=0)
+    weight_zeros: Flag = field(flag, "Adds the operand `zeros`, a zero point for each scale.", default=False)
+    activations: str = field(
+        choice("float", "int8"),
+        "With `weights`: int8 rounds each group of `a` to bytes first, which is faster and less exact.",
+        default="float",
     )
 
     def __post_init__(self) -> None:
@@ -45,6 +61,21 @@ class Matmul(Contraction):
     @property
     def batches(self) -> int:
         return 1 if self.batch is None else self.batch
+
+    @cached_property
+    def coded(self) -> CodedWeights | None:
+        if self.weights == "none":
+            return None
+        group = max(1, min(self.group or self.k, self.k))
+        return CodedWeights(WEIGHT_FORMATS[self.weights], self.n, self.k, group, self.weight_zeros, self.dtype)
+
+    @property
+    def has_coded_weights(self) -> bool:
+        return self.weights != "none"
+
+    @property
+    def weight_dtype(self) -> str:
+        return self.coded.format.storage if self.coded else super().weight_dtype
 
     @property
     def terms(self) -> int:
@@ -80,16 +111,61 @@ class Matmul(Contraction):
     def _leading(self) -> tuple[int, ...]:
         return () if self.batch is None else (self.batch,)
 
+    def tolerance(self, expected: np.ndarray, terms: int | None = None) -> np.ndarray | float:
+        # Tensor cores need each weight rounded to the activations' type, and those errors add as a random walk.
+        rounds = self.coded and self.dtype in HALVES
+        decoding = TYPES[self.dtype].epsilon / 2 * math.sqrt((terms or self.k) + 4) if rounds else 0.0
+        return super().tolerance(expected, terms) + decoding
+
+    def _implied(self) -> dict[str, Any]:
+        return super()._implied() | dict.fromkeys(("trans_b", "const_b") if self.coded else (), True)
+
     def _validate(self) -> None:
+        if self.coded:
+            self._require(self.dtype in ("float32", *HALVES), f"weights={self.weights} needs float activations.")
+            self._require(self.batch is None, f"weights={self.weights} takes no batch: multiply m by it.")
+            self._require(self.block_float == "none", "weights and block_float are two formats for b: choose one.")
+            self._set("trans_b", True)
+            self._set("const_b", True)
+        else:
+            unused = self.group or self.weight_zeros or self.activations != "float"
+            self._require(not unused, "group, weight_zeros and activations need weights=int4 or int8.")
         self._require(self.block_float == "none" or not self.quantised, "block_float needs a float dtype.")
         super()._validate()
 
     def _factors(self) -> tuple[Operand, ...]:
+        a = Operand("a", (*self._leading, self.m, self.k), self.dtype)
+        if self.coded:
+            return a, *self.coded.operands
         b_shape = (self.n, self.k) if self.trans_b else (self.k, self.n)
-        return (
-            Operand("a", (*self._leading, self.m, self.k), self.dtype),
-            Operand("b", (*self._leading, *b_shape), self.weight_dtype, constant=self.const_b),
-        )
+        return a, Operand("b", (*self._leading, *b_shape), self.weight_dtype, constant=self.const_b)
+
+    def _sample(self, operand: Operand, generator: np.random.Generator) -> np.ndarray:
+        if self.coded and operand in self.coded.operands:
+            return self.coded.sample(operand, super()._sample(replace(operand, bounds=None), generator))
+        return super()._sample(operand, generator)
+
+    def _all_sums(self, tensors: dict[str, Any]) -> list[Any]:
+        from tvm import te
+
+        if not (coded := self.coded):
+            return super()._all_sums(tensors)
+        a = tensors["a"] if self.activations == "float" else requantised_tensor(tensors["a"], coded.group)
+        term = te.reduce_axis((0, self.k), "k")
+
+        def element(m: Any, n: Any) -> Any:
+            return te.sum(a[m, term].astype("float32") * coded.element(tensors, n, term), term)
+
+        return [te.compute(self.output.shape, element, name=self.op)]
+
+    def _all_reference_sums(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if not (coded := self.coded):
+            return super()._all_reference_sums(arrays)
+        a = arrays["a"].astype(np.float64) if self.activations == "float" else requantised(arrays["a"], coded.group)
+        total, step = np.empty((len(a), self.n), np.float64), max(1, _REFERENCE_ELEMENTS // max(1, self.k))
+        for start in range(0, self.n, step):
+            total[:, start : start + step] = a @ coded.values(arrays, slice(start, start + step)).T
+        return [total]
 
     def _sums(self, activations: Any, weights: Any, name: str) -> Any:
         from tvm import te

@@ -102,6 +102,11 @@ class Workload(ABC):
         return self.op
 
     @property
+    def has_coded_weights(self) -> bool:
+        """Whether its weights are integer codes with scales, which only some families and peers can read."""
+        return False
+
+    @property
     def principal(self) -> "Workload":
         """The operator that most of its time goes to, which for all but a user's function is itself."""
         return self
