@@ -17,9 +17,10 @@ import numpy as np
 
 import tilescout as ts
 from tilescout.backends.compiler import write_program
-from tilescout.backends.npu.model import calibration
-from tilescout.backends.npu.model.measurements import Measured, read_measurements
 from tilescout.backends.npu.model.timing import time_program
+from tilescout.backends.npu.validation import calibration
+from tilescout.backends.npu.validation.measurements import read_measurements
+from tilescout.backends.npu.validation.rows import Measured
 from tilescout.exploration.validate import validate
 from tilescout.report import units
 from tilescout.search.space import Space

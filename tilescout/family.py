@@ -89,6 +89,14 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
         """Good knobs without measuring. Each is moved to the nearest value in its range; the rest take their first."""
         return {}
 
+    def complete(self, work: WorkloadT, target: TargetT, given: Knobs) -> Knobs | None:
+        """Good knobs to go with the `given` ones, or None if the defaults will do."""
+        return None
+
+    def estimate(self, work: WorkloadT, target: TargetT, knobs: Knobs) -> float | None:
+        """A modelled time in seconds, if there is a quick one. It ranks the defaults of the families that give one."""
+        return None
+
     def check(self, work: WorkloadT, target: TargetT, knobs: Knobs) -> None:
         """Raise ScheduleError for a combination that cannot work. It must be quick: the search asks often."""
 

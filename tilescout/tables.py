@@ -76,6 +76,15 @@ def read_table(path: File, required: Collection[str], error: type[Error] = Error
     return [_row(line, cells, names, marks) for line, cells in rows]
 
 
+def has_header(path: File, required: Collection[str]) -> bool:
+    """Whether a line names every `required` column."""
+    text = read_text(path, Error)
+    try:
+        return bool(_find_header(text, required, path, Error))
+    except Error:
+        return False
+
+
 def raise_problems(path: File, problems: Sequence[tuple[int, object]], error: type[Error] = Error) -> None:
     """Report every bad line at once, if there are any."""
     lines = [f"{path}, line {line}: {problem}" for line, problem in problems[:_MOST_PROBLEMS_SHOWN]]

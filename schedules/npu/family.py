@@ -97,6 +97,9 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
     def default(self, work: WorkloadT, target: Npu) -> Knobs:
         return dict(self.guess(work, target))
 
+    def complete(self, work: WorkloadT, target: Npu, given: Knobs) -> Knobs | None:
+        return dict(self.guess(work, target, tuple(sorted(given.items())))) if given else None
+
     @functools.lru_cache(maxsize=256)  # noqa: B019  (families live as long as the process)
     def guess(self, work: WorkloadT, target: Npu, held: tuple[tuple[str, Any], ...] = ()) -> Knobs:
         """The knobs that the estimate favours, with `held` ones fixed. If nothing fits, the smallest."""

@@ -53,8 +53,12 @@ class Backend(ABC, Generic[TargetT]):
     needs_gpu: ClassVar[bool] = False
     has_profiler: ClassVar[bool] = False
     has_block_floats: ClassVar[bool] = False
-    # Knobs that say where an operand lies. The parts of a function would have to agree, so they keep their defaults.
+    # Knobs that say where an operand lies: "dram", unless the user pins them. The parts of a function have none.
     placement_knobs: ClassVar[tuple[str, ...]] = ()
+
+    def placement(self, knobs: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of these knobs that put an operand elsewhere than in DRAM."""
+        return {name: knobs[name] for name in self.placement_knobs if knobs.get(name, "dram") != "dram"}
 
     @abstractmethod
     def names(self) -> list[str]:

@@ -73,7 +73,7 @@ class Explorer(Displayable):
         space = self._space()
         family, start = self._starting_point(schedule)
         space.require_family(family)
-        axes, points = _grid(knobs, space.ranges[family])
+        axes, points = _grid(knobs, space.allowed[family])
         candidates = _candidates(space, family, [start | point for point in points])
         legal, done = [each for each in candidates if each], itertools.count(1)
         with status_line() as show:
@@ -119,7 +119,7 @@ class Explorer(Displayable):
             default = space.nearest(family, {})
             named = ", searched only when named" * (family in space.on_request)
             yield Paragraph(f"{family}: {space.size(family):,} combinations{named}", strong=True)
-            ranges = space.ranges[family].items()
+            ranges = space.allowed[family].items()
             if rows := [(name, default.knobs[name] if default else "-", _spell(values)) for name, values in ranges]:
                 yield Table(("knob", "default", "values"), rows)
         if space.declined:

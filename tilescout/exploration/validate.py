@@ -7,9 +7,10 @@ from typing import Any
 
 from tilescout import backends
 from tilescout.backends.npu.keys import keyed
-from tilescout.backends.npu.model import calibration
-from tilescout.backends.npu.model.measurements import Measured, read_measurements
 from tilescout.backends.npu.target import Npu
+from tilescout.backends.npu.validation import calibration
+from tilescout.backends.npu.validation.measurements import read_measurements
+from tilescout.backends.npu.validation.rows import Measured
 from tilescout.errors import Error, TargetError
 
 

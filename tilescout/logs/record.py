@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from tilescout.backends import Target
+from tilescout.backends import BACKENDS, Target
 from tilescout.errors import LogError
 from tilescout.family import Candidate, Knobs
 from tilescout.tables import MOST_DEPTH, levels
@@ -83,9 +83,15 @@ class Record:
         return signature if isinstance(signature, str) and self.workload.startswith("function:") else self.workload
 
     @property
-    def group(self) -> tuple[str, str, str]:
+    def placement(self) -> dict[str, Any]:
+        """The knobs that put an operand elsewhere than in the device's main memory."""
+        backend = BACKENDS.get(self.target.get("kind", ""))
+        return backend.placement(self.knobs) if backend else {}
+
+    @property
+    def group(self) -> tuple[str, str, str, str]:
         """The same for records whose times can be compared."""
-        return self.workload, json.dumps(self.target, sort_keys=True), self.tvm
+        return self.workload, json.dumps(self.target, sort_keys=True), self.tvm, str(sorted(self.placement.items()))
 
     def measured_on(self, target: Target) -> bool:
         """Whether the time holds for this target, with the TVM that is installed."""

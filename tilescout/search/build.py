@@ -84,7 +84,8 @@ def build(
     family : str, optional
         Choose only among this family's schedules.
     knobs : dict, optional
-        With `family`, exactly this schedule. Knobs that are left out keep their defaults.
+        With `family`, exactly this schedule. Knobs that are left out keep their defaults. Without one, only where
+        an NPU's operands lie, such as {"weight_in": "l1"}.
     """
     work, machine = as_workload(workload), backends.resolve(target, threads)
     return choose(work, machine, Store(logs), require, family, knobs).kernel()
@@ -101,10 +102,12 @@ def choose(
     """The first schedule, in order of trust, that compiles and is right."""
     if require not in (None, *_ORIGINS):
         raise TuningError(f"require={require!r} is unknown. {suggest(require, _ORIGINS)}")
-    if knobs is not None and family is None:
+    given = knobs if isinstance(knobs, Mapping) else {}
+    placement = {name: value for name, value in given.items() if name in backend_of(target).placement_knobs}
+    if knobs is not None and family is None and (not placement or placement != knobs):
         raise ScheduleError("knobs belong to a family. Give family= as well.")
     require_memory(work, target)
-    space = Space(work, target, family)
+    space = Space(work, target, family, placement or None)
     space.require_any()
     exact = space.exact(family, knobs) if family is not None and knobs is not None else None
     runner = backend_of(target).runner_class()(work, target)

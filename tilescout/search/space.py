@@ -17,7 +17,8 @@ from tilescout.ops.functions.function import Function
 class Space:
     """The schedules for one workload on one target: those of every family, or `only` of one.
 
-    `pinned` holds some knobs at one value each, and leaves out the families that lack them.
+    `pinned` holds some knobs at one value each, and leaves out the families that lack them. A knob that says where an
+    operand lies is part of the problem and not of its solution, so it keeps its first value unless it is pinned.
     """
 
     def __init__(
@@ -29,7 +30,9 @@ class Space:
         self.work, self.target = work, target
         # Highest priority first.
         self.families: dict[str, Family[Any, Any]] = {}
+        # What a search moves over, and what a user may set.
         self.ranges: dict[str, Ranges] = {}
+        self.allowed: dict[str, Ranges] = {}
         # The reason that each other family gave.
         self.declined: dict[str, str] = {}
         # Whether the caller has left some of the workload's families out.
@@ -58,10 +61,12 @@ class Space:
         try:
             if algo not in ("auto", family.algo) and (algo != "no_winograd" or family.algo == "winograd"):
                 raise ScheduleError(f"algo={algo} leaves it out.")
-            self.ranges[name] = _plain_ranges(self._ask(family, "knobs"))
+            self.allowed[name] = ranges = _plain_ranges(self._ask(family, "knobs"))
         except ScheduleError as reason:
             self.declined[name] = str(reason)
             return
+        placement = backend_of(self.target).placement_knobs
+        self.ranges[name] = ranges | {knob: ranges[knob][:1] for knob in placement if knob in ranges}
         self._wanted.pop(name, None)
         everyone = self.families | {name: family}
         self.families = dict(sorted(everyone.items(), key=lambda item: -self._ask(item[1], "priority")))
@@ -98,14 +103,15 @@ class Space:
         self.require_family(family)
         if not isinstance(knobs, Mapping):
             raise ScheduleError(f"knobs must be a dict of names and values, not {knobs!r}.")
-        ranges = self.ranges[family]
-        chosen = dict(self._snapped(family, {}).knobs)
+        ranges, given = self.allowed[family], {}
         for name, value in knobs.items():
             if name not in ranges:
                 raise ScheduleError(f"The family {family} has no knob {name}. {suggest(name, ranges)}")
             if value not in ranges[name]:
                 raise ScheduleError(f"{name}={value!r} is outside the knob's range: {_list(ranges[name])}.")
-            chosen[name] = ranges[name][ranges[name].index(value)]
+            given[name] = ranges[name][ranges[name].index(value)]
+        completed = self._ask(self.families[family], "complete", self._pinned | given)
+        chosen = (completed or self._snapped(family, {}).knobs) | given
         self._ask(self.families[family], "check", chosen)
         return Candidate(family, chosen)
 
@@ -117,13 +123,17 @@ class Space:
         return candidate if self.legal(candidate) else next(self.neighbours(candidate), None)
 
     def defaults(self) -> list[Candidate]:
-        """Each family's default, highest priority first."""
-        return [candidate for family in self.families if (candidate := self.nearest(family, {}))]
+        """Each family's default, highest priority first. Those that have an estimate change places by it."""
+        found = [candidate for family in self.families if (candidate := self.nearest(family, {}))]
+        estimates = {each: self._ask(self.families[each.family], "estimate", each.knobs) for each in found}
+        fastest = iter(sorted(filter(estimates.get, found), key=estimates.__getitem__))
+        return [next(fastest) if estimates[each] else each for each in found]
 
     def covers(self, candidate: Candidate) -> bool:
         """Whether a record of this point counts in a search of the space, be it legal today or not."""
         ours = candidate.family in self.families or not self.narrowed
-        return ours and self._pinned.items() <= candidate.knobs.items()
+        placed = backend_of(self.target).placement(candidate.knobs)
+        return ours and placed.items() <= self._pinned.items() <= candidate.knobs.items()
 
     def contains(self, candidate: Candidate) -> bool:
         ranges = self.ranges.get(candidate.family)
@@ -185,7 +195,7 @@ class Space:
             raise ScheduleError(f"knobs must be a dict of names and values, not {pinned!r}.")
         self.require_any()
         for name, value in pinned.items():
-            having = {family: ranges[name] for family, ranges in self.ranges.items() if name in ranges}
+            having = {each: self.allowed[each][name] for each, ranges in self.ranges.items() if name in ranges}
             if not having:
                 names = dict.fromkeys(itertools.chain(*self.ranges.values()))
                 raise ScheduleError(f"None of {', '.join(self.families)} has a knob {name}. {suggest(name, names)}")
@@ -194,6 +204,7 @@ class Space:
                 values = list(dict.fromkeys(itertools.chain(*having.values())))
                 raise ScheduleError(f"{name}={value!r} is outside the knob's range: {_list(values)}.")
             self.ranges = {family: self.ranges[family] | {name: values} for family, values in kept.items()}
+            self.allowed = {family: self.allowed[family] | {name: values} for family, values in kept.items()}
             self.families = {each: family for each, family in self.families.items() if each in kept}
             self._pinned[name], self.narrowed = value, True
 
@@ -212,7 +223,8 @@ class Space:
 
     def _snapped(self, family: str, hint: Mapping[str, Any]) -> Candidate:
         if family not in self._wanted:
-            self._wanted[family] = self._ask(self.families[family], "default")
+            completed = self._ask(self.families[family], "complete", self._pinned)
+            self._wanted[family] = completed or self._ask(self.families[family], "default")
         wanted = self._wanted[family] | dict(hint)
         return Candidate(
             family, {name: _closest(values, wanted.get(name)) for name, values in self.ranges[family].items()}

@@ -5,7 +5,7 @@ import pytest
 
 import tilescout as ts
 from tilescout import backends
-from tilescout.backends.npu.model import calibration
+from tilescout.backends.npu.validation import calibration
 
 SMALL = """
 clock_mhz = 500

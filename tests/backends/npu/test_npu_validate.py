@@ -7,8 +7,8 @@ import statistics
 import pytest
 
 import tilescout as ts
-from tilescout.backends.npu.model import calibration
-from tilescout.backends.npu.model.measurements import read_measurements
+from tilescout.backends.npu.validation import calibration
+from tilescout.backends.npu.validation.measurements import read_measurements
 from tilescout.exploration.validate import validate
 
 HEADER = "m,k,n,dtype,math_fidelity,in0_storage,out_storage,in0_block_w,out_subblock_w,out_block_h,time_ns"

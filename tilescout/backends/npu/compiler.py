@@ -61,6 +61,16 @@ def compile_program(program: Program, work: Workload, target: Npu) -> NpuArtifac
     return artifact
 
 
+def program_figures(program: Program, work: Workload, target: Npu) -> dict[str, Any]:
+    """What the model says of a program. A user's function takes the time of its parts in turn."""
+    from tilescout.backends.npu.model.timing import in_sequence, time_program
+    from tilescout.schedules.parts import LinkedProgram
+
+    if isinstance(program, LinkedProgram):
+        return in_sequence([program_figures(own, part, target) for part, own in program.parts], target)
+    return time_program(program.module, work, target)
+
+
 def _compile(code: Any) -> bytes:
     """The host runs the tensorized program itself: its loops and copies through LLVM, its unit through a C model."""
     import tvm

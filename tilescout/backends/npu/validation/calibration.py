@@ -9,9 +9,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from tilescout.backends.npu.keys import keyed
-from tilescout.backends.npu.model.measurements import Measured
 from tilescout.backends.npu.model.pipeline import Pipeline
 from tilescout.backends.npu.target import Npu
+from tilescout.backends.npu.validation.rows import Measured
 
 # The constants that data sheets leave out. A description's own `fitted` list takes their place.
 UNCERTAIN = (
@@ -46,8 +46,8 @@ def fit(rows: Sequence[Measured], target: Npu, keys: Sequence[str]) -> dict[str,
     return {key: float(f"{value:.4g}") for key, value in zip(keys, np.exp(found.x), strict=True)}
 
 
-def _shape(row: Measured) -> tuple[int, ...]:
-    return row.work.flops, row.work.m, row.work.n
+def _shape(row: Measured) -> tuple[Any, ...]:
+    return row.work.flops, row.work.output.shape
 
 
 def cross_validate(

@@ -1,18 +1,21 @@
-"""Rows of a CSV file of measurements, each with the schedule that was measured."""
+"""Measured matmuls: tt-metal's on a grid, and SCALE-Sim's on one systolic array."""
 
 import dataclasses
-import math
-import warnings
-from dataclasses import dataclass
 from typing import Any
 
 from tilescout import tables
 from tilescout.backends.npu.keys import LONGEST_SIDE, SHORTEST_SIDE, STREAMED, Unit
 from tilescout.backends.npu.model.reader import read
-from tilescout.backends.npu.model.tasks import CoreProgram
-from tilescout.backends.npu.model.timing import figures
 from tilescout.backends.npu.target import Npu
-from tilescout.errors import Error, suggest
+from tilescout.backends.npu.validation.rows import (
+    Kind,
+    Measured,
+    choice,
+    positive_number,
+    type_in,
+    unit_in,
+    whole_number,
+)
 from tilescout.ir.builder import ceil_div
 from tilescout.ir.dtypes import BLOCK_FLOATS
 from tilescout.ops import Matmul
@@ -20,69 +23,27 @@ from tilescout.schedules.npu.blocking import NpuBlocking, tiles_of
 from tilescout.schedules.npu.matmul import Blocked
 from tilescout.schedules.npu.stages import GemmShape
 
-# Each row takes about 20 ms to schedule.
-MOST_ROWS = 5000
-_TYPE_NAMES = {"bfloat8_b": "bfp8", "bfloat4_b": "bfp4", "bf16": "bfloat16", "fp16": "float16"}
 _BLOCKS = ("in0_block_w", "out_subblock_h", "out_subblock_w", "out_block_h", "out_block_w", "per_core_m", "per_core_n")
 _STORAGE = {"in0_storage": ("a", "input_in"), "in1_storage": ("b", "weight_in"), "out_storage": ("out", "out_in")}
 _SYSTOLIC = ("array_rows", "array_cols", "dataflow", "compute_cycles", "stall_cycles")
-_COLUMNS = ("m", "n", "k", "time_ns", "dtype", "math_fidelity", "grid", *_STORAGE, *_BLOCKS, *_SYSTOLIC)
 
 
-@dataclass(frozen=True)
-class Measured:
-    line: int
-    work: Matmul
-    program: CoreProgram
-    # How the machine was set up for this row, as changes to its description.
-    setup: dict[str, Any]
-    # Nanoseconds, or for a row of a systolic array's cycles, those. None if the row only asks for a prediction.
-    value: float | None
-    counts_cycles: bool
-
-    def machine(self, target: Npu) -> Npu:
-        return dataclasses.replace(target, **self.setup)
-
-    def predict(self, target: Npu) -> dict[str, Any]:
-        return figures(self.program, self.work, self.machine(target))
+def _read(row: tables.Row, target: Npu) -> Measured:
+    return (_systolic if "dataflow" in row.cells else _timed)(row, target)
 
 
-def read_measurements(path: tables.File, target: Npu) -> list[Measured]:
-    """Every bad row is reported at once."""
-    rows = tables.read_table(path, ["m", "n", "k"])
-    if not 1 <= len(rows) <= MOST_ROWS:
-        raise Error(f"{path} has {len(rows):,} rows under its header. It needs from 1 to {MOST_ROWS:,}.")
-    if unused := sorted({column for row in rows for column in row.cells} - {*_COLUMNS}):
-        warnings.warn(
-            f"{path}: the columns {', '.join(unused)} are ignored. {suggest(unused[0], _COLUMNS)}", stacklevel=2
-        )
-    found, problems = [], []
-    for row in rows:
-        try:
-            if row.problem:
-                raise ValueError(row.problem)
-            found.append((_systolic if "dataflow" in row.cells else _timed)(row, target))
-        except (ValueError, Error) as problem:
-            problems.append((row.line, problem))
-    tables.raise_problems(path, problems)
-    return found
+MATMUL = Kind(("m", "n", "k"), ("time_ns", "dtype", "math_fidelity", "grid", *_STORAGE, *_BLOCKS, *_SYSTOLIC), _read)
 
 
 def _timed(row: tables.Row, target: Npu) -> Measured:
     """A 2D multicast matmul with its partial sums in L1, in tt-metal's terms."""
     cells = row.cells
-    dtype = _choice(cells, "dtype", [*target.types, *_TYPE_NAMES], target.types[0])
-    unit = target.unit(_TYPE_NAMES.get(dtype, dtype))
-    if "math_fidelity" in cells:
-        modes = {name.lower(): cycles for name, cycles in target.modes}
-        if not modes:
-            raise ValueError(f"math_fidelity names a mode, and {target} has no [unit.modes]. Add them, or drop it.")
-        unit = dataclasses.replace(unit, cycles=modes[_choice(cells, "math_fidelity", list(modes))])
+    unit = unit_in(cells, type_in(cells, "dtype", target), target)
     setup: dict[str, Any] = {"units": (unit,), "sum_bytes": target.measured_sum_bytes, **_grid(cells, target)}
     machine = dataclasses.replace(target, **setup)
     shape = _shape(cells)
     work = Matmul.create({"m": shape.m, "n": shape.n, "k": shape.k, "dtype": unit.dtype})
-    memories = {column: _choice(cells, column, ["dram", "l1"], "dram") for column in _STORAGE}
+    memories = {column: choice(cells, column, ["dram", "l1"], "dram") for column in _STORAGE}
 
     if any(column in cells for column in _BLOCKS):
         plan = _given_plan(cells, machine, unit, shape)
@@ -91,7 +52,7 @@ def _timed(row: tables.Row, target: Npu) -> Measured:
         [plan] = Blocked().plans(work, machine, Blocked().guess(work, machine, held))
     resident = [operand for column, (operand, _) in _STORAGE.items() if memories[column] == "l1"]
     schedule = Blocked().write_plan(work, plan, resident, bfp_out=unit.dtype in BLOCK_FLOATS)
-    return Measured(row.line, work, read(schedule.mod["main"], work, machine), setup, _value(cells, "time_ns"), False)
+    return Measured(row.line, work, read(schedule.mod["main"], work, machine), setup, positive_number(cells, "time_ns"))
 
 
 def _given_plan(cells: dict[str, str], machine: Npu, unit: Unit, shape: GemmShape) -> NpuBlocking:
@@ -99,9 +60,9 @@ def _given_plan(cells: dict[str, str], machine: Npu, unit: Unit, shape: GemmShap
     blocks, sub_blocks, waves = [], [], []
     for side, letter, cores in (("m", "h", machine.rows), ("n", "w", machine.columns)):
         columns = f"per_core_{side}", f"out_block_{letter}", f"out_subblock_{letter}"
-        share = _whole(cells, columns[0], ceil_div(getattr(tiles, side), cores))
-        block = _whole(cells, columns[1], share)
-        sub_block = _whole(cells, columns[2], 1)
+        share = whole_number(cells, columns[0], ceil_div(getattr(tiles, side), cores))
+        block = whole_number(cells, columns[1], share)
+        sub_block = whole_number(cells, columns[2], 1)
         if share * cores < getattr(tiles, side):
             raise ValueError(f"{columns[0]}={share} on {cores} cores does not cover {getattr(tiles, side)} tiles.")
         if share % block or block % sub_block:
@@ -117,7 +78,7 @@ def _given_plan(cells: dict[str, str], machine: Npu, unit: Unit, shape: GemmShap
         shape=shape,
         m_block=blocks[0],
         n_block=blocks[1],
-        k_block=min(_whole(cells, "in0_block_w", 1), tiles.k),
+        k_block=min(whole_number(cells, "in0_block_w", 1), tiles.k),
         sums="l1",
         given_sub_block=(sub_blocks[0], sub_blocks[1]),
         given_waves=(waves[0], waves[1]),
@@ -127,8 +88,8 @@ def _given_plan(cells: dict[str, str], machine: Npu, unit: Unit, shape: GemmShap
 def _systolic(row: tables.Row, target: Npu) -> Measured:
     """SCALE-Sim's GEMM mode: one array that never waits, so the whole GEMM is one block."""
     cells = row.cells
-    dataflow = _choice(cells, "dataflow", list(STREAMED))
-    rows, columns = (_whole(cells, column, highest=LONGEST_SIDE) for column in ("array_rows", "array_cols"))
+    dataflow = choice(cells, "dataflow", list(STREAMED))
+    rows, columns = (whole_number(cells, column, highest=LONGEST_SIDE) for column in ("array_rows", "array_cols"))
     if min(rows, columns) < SHORTEST_SIDE:
         raise ValueError(f"array_rows and array_cols must be at least {SHORTEST_SIDE}.")
     # The array's rows and columns hold the two axes that stay. The third's tile may have any length.
@@ -142,11 +103,11 @@ def _systolic(row: tables.Row, target: Npu) -> Measured:
         target=machine, unit=unit, shape=shape, m_block=tiles.m, n_block=tiles.n, k_block=tiles.k, depth=1
     )
     program = read(Blocked().write_plan(work, plan, []).mod["main"], work, machine)
-    return Measured(row.line, work, program, setup, _value(cells, "compute_cycles"), True)
+    return Measured(row.line, work, program, setup, positive_number(cells, "compute_cycles"), True)
 
 
 def _shape(cells: dict[str, str]) -> GemmShape:
-    return GemmShape(1, *(_whole(cells, side) for side in "mnk"))
+    return GemmShape(1, *(whole_number(cells, side) for side in "mnk"))
 
 
 def _grid(cells: dict[str, str], target: Npu) -> dict[str, int]:
@@ -155,31 +116,3 @@ def _grid(cells: dict[str, str], target: Npu) -> dict[str, int]:
     if len(sides) != 2 or not all(side.isdecimal() and 1 <= int(side) <= 1024 for side in sides):
         raise ValueError(f"grid={text[:40]} must be ROWSxCOLUMNS, as in 8x8.")
     return {"rows": int(sides[0]), "columns": int(sides[1])}
-
-
-def _choice(cells: dict[str, str], column: str, names: list[str], default: str = "") -> str:
-    word = cells.get(column, default).lower().rpartition(".")[2]
-    if word not in names:
-        raise ValueError(f"{column}={cells.get(column, '')[:40]} is unknown. {suggest(word, names)}")
-    return word
-
-
-def _whole(cells: dict[str, str], column: str, default: int | None = None, highest: int = 2**24) -> int:
-    number = _value(cells, column) or default
-    if number is None:
-        raise ValueError(f"{column} is empty.")
-    if number != int(number) or number > highest:
-        raise ValueError(f"{column}={cells[column][:40]} must be a whole number up to {highest}.")
-    return int(number)
-
-
-def _value(cells: dict[str, str], column: str) -> float | None:
-    if column not in cells:
-        return None
-    try:
-        number = float(cells[column])
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
-        raise ValueError(f"{column}={cells[column][:40]} must be a number above 0.")
-    return number

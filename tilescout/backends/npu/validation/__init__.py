@@ -1,0 +1,1 @@
+"""Files of measurements, the schedules that their rows describe, and fitting a description to them."""
