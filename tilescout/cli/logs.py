@@ -43,7 +43,8 @@ def list_records(logs: options.Logs = None, as_json: options.Json = False) -> No
         device = f"{first.target['kind']}: {first.target.get('device')}"
         time_taken = units.duration(best.seconds if best else None) + (" modelled" if best and best.modelled else "")
         counts = first.target.get("threads"), first.tvm, summary.trials, summary.failures
-        rows.append(((best or first).title, device, *counts, time_taken, best.family if best else "-"))
+        title = " ".join([(best or first).title, *(f"{name}={value}" for name, value in first.placement.items())])
+        rows.append((title, device, *counts, time_taken, best.family if best else "-"))
     say_table(("workload", "target", "threads", "TVM", "trials", "failed", "best", "family"), rows)
 
 
