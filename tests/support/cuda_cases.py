@@ -14,6 +14,11 @@ MATMULS = [
     "matmul:m=4,n=4,k=0,bias=1,dtype=float16",
     "matmul:m=0,n=4,k=4",
 ]
+CODED = [
+    "matmul:m=3,n=40,k=576,dtype=bfloat16,weights=int4,group=128,bias=1,act=silu",
+    "matmul:m=19,n=17,k=203,dtype=float16,weights=int8,group=32,weight_zeros=1,residual=1",
+    "matmul:m=5,n=9,k=21,weights=int4,group=7,weight_zeros=1",
+]
 CONVOLUTIONS = [
     "conv2d:n=2,ic=16,h=7,w=6,oc=24,kernel=3,pad=1,layout=nhwc,dtype=float16,bias=1,act=relu",
     "conv2d:n=2,ic=3,h=6,w=6,oc=10,kernel=3,stride=2,pad=same,dtype=bfloat16,residual=1",
@@ -33,11 +38,12 @@ ATTENTIONS = [
     "attention:batch=2,heads=2,kv_heads=1,q_len=3,kv_len=400,dim=16,page=24,window=130,softcap=2,dtype=float16",
     "attention:batch=2,heads=2,kv_heads=1,q_len=90,kv_len=100,dim=8,window=20,mask=1,mask_heads=1,dtype=float16",
 ]
-ALL = MATMULS + CONVOLUTIONS + ATTENTIONS
+ALL = MATMULS + CODED + CONVOLUTIONS + ATTENTIONS
 # Several of the largest tiles, with ragged edges: too much for the emulator.
 LARGE = [
     "matmul:m=1100,n=1300,k=520",
     "matmul:m=1100,n=1304,k=520,dtype=bfloat16,bias=1,act=gelu",
+    "matmul:m=70,n=1304,k=2112,dtype=bfloat16,weights=int4,group=64,weight_zeros=1",
     "matmul:m=600,n=520,k=2064,dtype=int8,trans_b=1",
     "conv2d:n=8,ic=64,h=28,w=28,oc=136,kernel=3,pad=1,layout=nhwc,dtype=float16,bias=1,act=relu",
     "attention:batch=2,heads=8,kv_heads=4,q_len=700,kv_len=700,dim=128,causal=1,dtype=float16",

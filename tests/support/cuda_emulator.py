@@ -276,6 +276,20 @@ class Instruction:
     def min(self, mask, a, b):
         return np.fmin(a, b)
 
+    def lop3(self, mask, a, b, c):
+        table = int(self.text.split()[-1].rstrip(";"))
+        terms = ((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in range(8))
+        return np.bitwise_or.reduce([term for row, term in enumerate(terms) if table >> row & 1])
+
+    def fma(self, mask, *pairs):
+        half = numpy_type(PTX_TYPES[self.parts[-1].removesuffix("x2")])
+        a, b, c = (each.view(half).astype(float) for each in pairs)
+        return (a * b + c).astype(half)
+
+    def createpolicy(self, mask):
+        """It is read as a size if the copy has none."""
+        return np.full(mask.size, 16, np.uint64)
+
     def cvt(self, mask, *values):
         to, source = (numpy_type(PTX_TYPES[each.removesuffix("x2")]) for each in self.parts[-2:])
         return self.grid.bytes_of([each.view(source).astype(to) for each in values[::-1]]).view(self.dtype)[:, 0]
@@ -290,7 +304,7 @@ class Instruction:
     def st(self, mask, address, *words):
         self.grid.write(self.parts[1], address, self.grid.bytes_of(words), mask)
 
-    def cp(self, mask, destination=None, source=None, size=16):
+    def cp(self, mask, destination=None, source=None, size=16, policy=None):
         """A copy poisons its destination at once and lands only when it is waited for: both extremes of its timing."""
         grid = self.grid
         if self.parts[2] == "commit_group":

@@ -25,10 +25,16 @@ class SharedTile:
 
     def __init__(self, writer: KernelWriter, stages: int, rows: int, chunks: int) -> None:
         self._writer, self._rows, self._chunks = writer, rows, chunks
-        self._start = writer.shared(stages * rows * pitch(chunks), _LINE * CHUNK)
+        self.start = writer.shared(stages * rows * pitch(chunks), _LINE * CHUNK)
         self._lane = writer.let("lane", writer.thread % 32)
 
-    def fill(self, stage: Index, source: Callable[[Index, Index], tuple[PrimExpr, Any]], absent: int = 0) -> None:
+    def fill(
+        self,
+        stage: Index,
+        source: Callable[[Index, Index], tuple[PrimExpr, Any]],
+        absent: int = 0,
+        policy: PrimExpr | None = None,
+    ) -> None:
         """Start the copies. `source(row, chunk)` gives an address, and whether to read it or write `absent`."""
         writer, total = self._writer, self._rows * self._chunks
         for each in writer.unrolled("each", ceil_div(total, writer.threads)):
@@ -39,31 +45,31 @@ class SharedTile:
             else:
                 row, chunk = writer.unflatten(each * writer.threads + writer.thread, total, self._chunks)
             with writer.when(total % writer.threads == 0 or row < self._rows):
-                (address, valid), shared = source(row, chunk), writer.let("to", self._address(stage, row, chunk))
+                (address, valid), shared = source(row, chunk), writer.let("to", self.address(stage, row, chunk))
                 if valid is not True and not absent:
-                    writer.evaluate(transfers.copy_async(shared, address, select(valid, CHUNK, 0)))
+                    writer.evaluate(transfers.copy_async(shared, address, select(valid, CHUNK, 0), policy))
                     continue
                 with writer.when(valid):
-                    writer.evaluate(transfers.copy_async(shared, address))
+                    writer.evaluate(transfers.copy_async(shared, address, policy=policy))
                 with writer.otherwise():
                     writer.evaluate(transfers.store("shared", shared, [repeated(absent)] * 4))
 
     def load_a(self, words: mma.Fragment, stage: Index, row: Index, chunk: Index) -> None:
         """One mma's A fragment, from 16 rows and two chunks."""
         lane = self._lane
-        self._writer.evaluate(mma.load_matrices(words, self._address(stage, row + lane % 16, chunk + lane // 16)))
+        self._writer.evaluate(mma.load_matrices(words, self.address(stage, row + lane % 16, chunk + lane // 16)))
 
     def load_b(self, words: mma.Fragment, stage: Index, row: Index, chunk: Index, transposed: bool = False) -> None:
         """Two mmas' B fragments. The tile's rows lie along n, or if `transposed` along k."""
         lane = self._lane
         down, across = (lane % 16, lane // 16) if transposed else (lane // 16 * 8 + lane % 8, lane // 8 % 2)
-        self._writer.evaluate(mma.load_matrices(words, self._address(stage, row + down, chunk + across), transposed))
+        self._writer.evaluate(mma.load_matrices(words, self.address(stage, row + down, chunk + across), transposed))
 
-    def _address(self, stage: Index, row: Index, chunk: Index) -> PrimExpr:
+    def address(self, stage: Index, row: Index, chunk: Index) -> PrimExpr:
         if _swizzles(self._chunks):
             width = min(self._chunks, _LINE)
             chunk = chunk ^ (row // (_LINE // width) % width)
-        return self._start + (stage * self._rows + row) * pitch(self._chunks) + chunk * CHUNK
+        return self.start + (stage * self._rows + row) * pitch(self._chunks) + chunk * CHUNK
 
 
 def repeated(byte: int) -> PrimExpr:

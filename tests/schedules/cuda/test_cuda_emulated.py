@@ -25,9 +25,9 @@ def assert_emulates(space, candidate):
     cuda_cases.assert_right(space.work, emulate(space, candidate, inputs), cuda_cases.reference(space.work, inputs))
 
 
-def assert_drawn_knobs_work(draw, work):
+def assert_drawn_knobs_work(draw, work, family=None):
     space = Space(work, TARGET)
-    family = draw(st.sampled_from(list(space.families)))
+    family = family or draw(st.sampled_from(list(space.families)))
     wanted = {name: draw(st.sampled_from(values), name) for name, values in space.ranges[family].items()}
     assert_emulates(space, space.nearest(family, wanted) or space.nearest(family, {}))
 
@@ -66,6 +66,21 @@ def test_matmul(data, fields):
     assert_drawn_knobs_work(
         data.draw, ts.matmul(batch=data.draw(st.sampled_from([None, 2])), **sizes, **flags, **fields)
     )
+
+
+@given(st.data())
+def test_coded_weights(data):
+    choices = {
+        "m": [1, 9, 70],
+        "n": [1, 16, 50],
+        "k": [5, 64, 200, 520],
+        "dtype": ["float16", "bfloat16"],
+        "weights": ["int4", "int8"],
+        "group": [0, 32, 64, 128],
+        "weight_zeros": [False, True],
+    }
+    work = ts.matmul(**{name: data.draw(st.sampled_from(values), name) for name, values in choices.items()})
+    assert_drawn_knobs_work(data.draw, work, "stream")
 
 
 @given(st.data(), types_and_epilogue(), st.sampled_from([ts.conv2d, ts.conv2d_transpose]))
