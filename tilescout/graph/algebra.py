@@ -43,8 +43,14 @@ def fold(tensor: Tensor) -> Tensor:
     if not all(each.known for each in tensor.inputs):
         return tensor
     with np.errstate(all="ignore"):
-        values = operation(tensor.op).numpy(*(each.data for each in tensor.inputs))
-        return constant(converted(np.asarray(values), tensor.dtype))
+        values = operation(tensor.op).numpy(*(_without_repeats(each.data) for each in tensor.inputs))
+        result = converted(np.asarray(values), tensor.dtype)
+    return constant(result if result.shape == tensor.shape else np.broadcast_to(result, tensor.shape))
+
+
+def _without_repeats(array: np.ndarray) -> np.ndarray:
+    """With one element along each axis that it is broadcast along, so that folding it takes no memory."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
@@ -68,8 +74,10 @@ def view(x: Tensor, shape: Shape, picks: Picks) -> Tensor:
     if not math.prod(shape):
         return filled(shape, 0, x.dtype)
     if x.known:
-        offset, steps = strides(x.shape, picks, len(shape))
-        return constant(strided_view(x.data, shape, steps, offset))
+        data = _without_repeats(x.data)
+        kept = tuple(pick if size > 1 else (None, 0, 0) for pick, size in zip(picks, data.shape, strict=True))
+        offset, steps = strides(data.shape, kept, len(shape))
+        return constant(strided_view(data, shape, steps, offset))
     if shape == x.shape and picks == identity(shape):
         return x
     return Tensor("view", (x,), shape, x.dtype, {"picks": picks})

@@ -34,9 +34,12 @@ _KERNEL_VARIANTS = (attention.token_major_attention, patterns.transposed_operand
 
 
 def optimised_graph(
-    file: OnnxFile, shapes: Shapes | None, target: Target, store: Store | None, winograd: bool = True
+    file: OnnxFile, shapes: Shapes | None, target: Target | None, store: Store | None, winograd: bool = True
 ) -> Graph:
-    """A graph of nothing but inputs, constants, reshapes, kernels and Relax's functions."""
+    """A graph of nothing but inputs, constants, reshapes, kernels and Relax's functions.
+
+    Without a target, every variant and fusion is taken.
+    """
     graph = import_graph(file, shapes)
     _eliminate_common_subexpressions(graph)
     for rule in _REWRITES:
@@ -48,7 +51,7 @@ def optimised_graph(
     seconds = functools.cache(functools.partial(_logged_seconds, store, target))
     for fusion in (epilogues.absorbed, epilogues.requantised):
         _fuse(graph, fusion, target, seconds)
-    if backend_of(target).host:
+    if target and backend_of(target).host:
         move_to_npu(graph, target)
         _eliminate_common_subexpressions(graph)
     make_layers(graph)
@@ -63,7 +66,7 @@ def _rewrite(graph: Graph, rule: Callable[[Tensor], Tensor | None]) -> None:
             _replace(tensor, equal)
 
 
-def _choose_kernel_variants(graph: Graph, target: Target) -> None:
+def _choose_kernel_variants(graph: Graph, target: Target | None) -> None:
     for tensor in graph.order():
         for variant in _KERNEL_VARIANTS:
             if (equal := variant(tensor)) is not None and _available(tensor, equal, target):
@@ -78,12 +81,15 @@ def _rule_out_winograd(graph: Graph) -> None:
             tensor.attributes = tensor.attributes | {"work": work.replace(algo="no_winograd")}
 
 
-def _available(original: Tensor, variant: Tensor, target: Target) -> bool:
+def _available(original: Tensor, variant: Tensor, target: Target | None) -> bool:
     kernel = variant if variant.op == "kernel" else variant.inputs[0]
     return _stays_supported(original["work"], kernel["work"], target)
 
 
-def _stays_supported(before: Workload, after: Workload, target: Target) -> bool:
+def _stays_supported(before: Workload, after: Workload, target: Target | None) -> bool:
+    if target is None:
+        return True
+
     def runs(work: Workload) -> bool:
         return on_npu(work, target) is not None if backend_of(target).host else has_family(work, target)
 
@@ -127,7 +133,9 @@ def _eliminate_common_subexpressions(graph: Graph) -> None:
     graph.named.update({name: first.get(tensor, tensor) for name, tensor in graph.named.items()})
 
 
-def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: Target, seconds: _Seconds) -> None:
+def _fuse(
+    graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: Target | None, seconds: _Seconds
+) -> None:
     uses = graph.uses()
     for tensor in graph.order():
         # The later input first: the earlier one is then ready to be its residual.
@@ -138,7 +146,7 @@ def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: 
                 break
 
 
-def _worth_fusing(plain: Workload, fused: Workload, target: Target, seconds: _Seconds) -> bool:
+def _worth_fusing(plain: Workload, fused: Workload, target: Target | None, seconds: _Seconds) -> bool:
     """Fusion saves a pass over memory. Skip it only if no family runs the fused kernel, or the log shows it slower."""
     if plain.light:
         return True
@@ -149,8 +157,8 @@ def _worth_fusing(plain: Workload, fused: Workload, target: Target, seconds: _Se
     return together <= _NOISE * apart + 2 * fused.output.bytes / _PASS_BANDWIDTH
 
 
-def _logged_seconds(store: Store | None, target: Target, work: Workload) -> float | None:
-    if store is None or not backend_of(target).uses_host_cpu:
+def _logged_seconds(store: Store | None, target: Target | None, work: Workload) -> float | None:
+    if store is None or target is None or not backend_of(target).uses_host_cpu:
         return None
     best = store.fastest(work.key, lambda record: record.measured_on(target))
     return best.seconds if best else None
