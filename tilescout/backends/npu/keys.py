@@ -66,6 +66,16 @@ def optional_key(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def system_key(name: str, default: Any, lowest: float = 0, highest: float = _LARGEST) -> Any:
+    """A key for what lies around the kernels, such as the host. Tuning records hold whatever its value is."""
+    return optional_key(name, default, lowest, highest, identifies=False)
+
+
+def choice_key(name: str, *choices: str) -> Any:
+    """A `system_key` whose value is a word. The first is the default."""
+    return dataclasses.field(default=choices[0], metadata=system_key(name, None).metadata | {"choices": choices})
+
+
 def identifying(machine: Any) -> list[Any]:
     """The figures that tell one machine from another in a tuning log."""
     figures = []
@@ -110,7 +120,11 @@ def _fields(document: dict[str, Any], fields: dict[str, dataclasses.Field[Any]],
     if not isinstance(result["device"], str):
         raise ValueError("name must be text in quotes.")
     for name, field in fields.items():
-        if name in given or field.default is dataclasses.MISSING:
+        if choices := field.metadata.get("choices"):
+            result[field.name] = word = given.get(name, field.default)
+            if word not in choices:
+                raise ValueError(f"{name}={repr(word)[:40]} is unknown. {suggest(word, choices)}")
+        elif name in given or field.default is dataclasses.MISSING:
             limits = field.metadata["lowest"], field.metadata["highest"]
             result[field.name] = _number(given, name, field.type is int, *limits)
     for mark in ("assumed", "fitted"):

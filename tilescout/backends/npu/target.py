@@ -10,7 +10,7 @@ from typing import Any
 
 from tilescout.backends.cpu import target
 from tilescout.backends.npu import changes, keys
-from tilescout.backends.npu.keys import Unit, key, optional_key
+from tilescout.backends.npu.keys import Unit, choice_key, key, optional_key, system_key
 from tilescout.backends.target import Target
 from tilescout.deploy import host
 from tilescout.errors import ScheduleError, TargetError, suggest
@@ -63,6 +63,36 @@ class Npu(Target):
     request_cycles: float = key("noc.request_cycles", 0.0, lowest=0)
     # Programs sum in 32 bits. `validate` times kernels that were measured with narrower sums.
     sum_bytes: int = 4
+
+    # The rest matter only to whole models and sweeps. docs/npu-models.md says what they mean, and cites the defaults.
+    dram_bytes: int = system_key("dram.bytes", 2**49, lowest=1)
+    host_gflops: float = system_key("host.gflops", 500.0, lowest=1e-6)
+    host_gb_per_s: float = system_key("host.gb_per_s", 50.0, lowest=1e-6)
+    host_link_gb_per_s: float = system_key("host.link_gb_per_s", 31.5, lowest=1e-6)
+    host_link_latency_us: float = system_key("host.link_latency_us", 2.0)
+    dispatch_mode: str = choice_key("dispatch.mode", "traced", "fast", "slow")
+    command_queues: int = system_key("dispatch.queues", 1, lowest=1, highest=2)
+    queue_depth: int = system_key("dispatch.queue_depth", 64, lowest=1)
+    cached_programs: int = system_key("dispatch.cached_programs", 100_000)
+    compile_ms: float = system_key("dispatch.compile_ms", 500.0)
+    call_us: float = system_key("dispatch.call_us", 10.0)
+    program_us: float = system_key("dispatch.program_us", 0.0)
+    program_us_per_kib: float = system_key("dispatch.us_per_kib", 0.0)
+    kernel_bytes: int = system_key("dispatch.kernel_bytes", 8192)
+    gap_us: float = system_key("dispatch.gap_us", 0.0)
+    mac_pj: float = system_key("energy.mac_pj", 0.59)
+    narrow_mac_pj: float = system_key("energy.narrow_mac_pj", 0.1)
+    vector_pj: float = system_key("energy.vector_pj", 0.85)
+    accumulator_pj_per_byte: float = system_key("energy.accumulator_pj_per_byte", 1.06)
+    l1_pj_per_byte: float = system_key("energy.l1_pj_per_byte", 1.75)
+    noc_pj_per_byte: float = system_key("energy.noc_pj_per_byte", 1.75)
+    dram_pj_per_byte: float = system_key("energy.dram_pj_per_byte", 44.0)
+    static_w_per_mm2: float = system_key("energy.static_w_per_mm2", 0.0)
+    mac_um2: float = system_key("area.mac_um2", 263.0)
+    lane_um2: float = system_key("area.lane_um2", 3240.0)
+    sram_mm2_per_mib: float = system_key("area.sram_mm2_per_mib", 2.37)
+    core_mm2: float = system_key("area.core_mm2", 0.46)
+    dram_mm2_per_gb_per_s: float = system_key("area.dram_mm2_per_gb_per_s", 0.04)
 
     @property
     def cores(self) -> int:
