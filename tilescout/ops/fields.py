@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, dataclass_transform
 import numpy as np
 
 from tilescout.errors import suggest
+from tilescout.ir.sizes import Extent, Size, highest, lowest, symbol
 
 # A reader returns the canonical value, or raises ValueError with the end of a sentence about the field.
 Reader = Callable[[Any], Any]
@@ -32,6 +33,8 @@ class Converted(Generic[Given, Stored]):
 
 Flag = Converted[bool | int, bool]
 Pair = Converted[int | Sequence[int] | str, tuple[int, int]]
+# Stored as an int or a Size.
+Ranged = Converted[int | str | Size, Any]
 TypeName = Converted[str | type | np.dtype | None, str]
 
 
@@ -59,6 +62,23 @@ def whole(lowest: int, highest: int = MOST_ELEMENTS) -> Reader:
         if not (number.is_integer() and lowest <= number <= highest):
             raise ValueError(f"must be a whole number from {lowest} to {highest}.")
         return int(number)
+
+    return read
+
+
+def extent(name: str, least: int) -> Reader:
+    """A whole number, or a range such as 1..512, which is read as the symbol `name`."""
+
+    def read(value: Any) -> Extent:
+        if isinstance(value, Size):
+            return value
+        first, dots, last = str(value).partition("..")
+        if not dots:
+            return whole(least)(value)
+        try:
+            return symbol(name, start := whole(1)(first), whole(start)(last))
+        except ValueError:
+            raise ValueError("is no range. Write the least size, at least 1, and then the greatest: 1..512.") from None
 
     return read
 
@@ -114,6 +134,8 @@ def sizes(lowest: int, count: int = 2) -> Reader:
 
 def spell(value: Any) -> str:
     """The shortest text that reads back as the value."""
+    if isinstance(value, Size):
+        return f"{lowest(value)}..{highest(value)}"
     if isinstance(value, tuple):
         while len(value) > 1 and value[: len(value) // 2] * 2 == value:
             value = value[: len(value) // 2]

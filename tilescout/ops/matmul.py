@@ -10,9 +10,10 @@ import numpy as np
 
 from tilescout.ir.dtypes import BLOCK_FLOATS, HALVES, TYPES
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import Size
 from tilescout.ops.block_float import rounded
 from tilescout.ops.contraction import Contraction
-from tilescout.ops.fields import Flag, choice, field, flag, whole, workload_class
+from tilescout.ops.fields import Converted, Flag, Ranged, choice, extent, field, flag, whole, workload_class
 from tilescout.ops.matrix_layout import Axis, MatrixLayout
 from tilescout.ops.weight_formats import WEIGHT_FORMATS, CodedWeights, requantised, requantised_tensor
 
@@ -27,9 +28,12 @@ class Matmul(Contraction):
     op = "matmul"
     factors = ("a", "b")
     trailing = ("weights", "group", "weight_zeros", "activations")
+    ranged = ("m", "batch")
 
-    batch: int | None = field(whole(0), "Adds a leading axis of this size to `a`, `b` and the result.", default=None)
-    m: int = field(whole(0), "Rows of `a` and of the result.")
+    batch: Converted[int | str | None, Any] = field(
+        extent("batch", 0), "Adds a leading axis of this size to `a`, `b` and the result.", default=None
+    )
+    m: Ranged = field(extent("m", 0), "Rows of `a` and of the result. It may be a range, as `batch` may: '1..512'.")
     n: int = field(whole(0), "Columns of the result.")
     k: int = field(whole(0), "Columns of `a`: the length of each sum.")
     trans_b: Flag = field(flag, "`b` is [n,k] instead of [k,n].", default=False)
@@ -131,6 +135,10 @@ class Matmul(Contraction):
             unused = self.group or self.weight_zeros or self.activations != "float"
             self._require(not unused, "group, weight_zeros and activations need weights=int4 or int8.")
         self._require(self.block_float == "none" or not self.quantised, "block_float needs a float dtype.")
+        self._require(
+            not (self.const_b and isinstance(self.batch, Size)),
+            "a weight has one shape, so const_b=1 needs a fixed batch.",
+        )
         super()._validate()
 
     def _factors(self) -> tuple[Operand, ...]:

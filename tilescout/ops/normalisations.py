@@ -11,7 +11,7 @@ import numpy as np
 from tilescout.ir.dtypes import FLOATS, LOWEST_FLOAT32
 from tilescout.ir.expression import Expression, Load, apply
 from tilescout.ir.operand import Operand
-from tilescout.ops.fields import TypeName, choice, field, real, whole, workload_class
+from tilescout.ops.fields import Ranged, TypeName, choice, extent, field, real, whole, workload_class
 from tilescout.ops.rows import Reduction, RowOutput, RowStatement, RowWorkload, StridedRead
 
 # What an edge case is called, its `x`, and a multiple of the tolerance.
@@ -26,8 +26,9 @@ class Normalisation(RowWorkload):
     vectors: ClassVar[tuple[str, ...]] = ()
     # ONNX's operator of the same meaning. PyTorch's is named as this one is.
     onnx_name: ClassVar[str]
+    ranged = ("rows",)
 
-    rows: int = field(whole(0), "Rows of `x` and of the result.")
+    rows: Ranged = field(extent("rows", 0), "Rows of `x` and of the result. It may be a range: '1..512'.")
     columns: int = field(whole(0), "The length of each row.")
     dtype: TypeName = field(choice(*FLOATS), "The type of `x`.", default="float32")
     out_dtype: TypeName = field(

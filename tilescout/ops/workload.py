@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any, ClassVar, Self
 
@@ -11,6 +12,7 @@ import numpy as np
 from tilescout.errors import WorkloadError, suggest
 from tilescout.ir.dtypes import TYPES, is_float, numpy_type
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import Extent, Size, Symbol, evaluate, highest, lowest, symbol, symbols_of
 from tilescout.ops.fields import MOST_ELEMENTS, TypeName, spell, workload_class
 
 
@@ -35,6 +37,8 @@ class Workload(ABC):
     hints: ClassVar[tuple[str, ...]] = ()
     # The operator's own fields that its text gives after those that it shares.
     trailing: ClassVar[tuple[str, ...]] = ()
+    # The fields that may be a range. The first that is one decides which schedule a call takes.
+    ranged: ClassVar[tuple[str, ...]] = ()
 
     dtype: TypeName
     out_dtype: TypeName
@@ -54,9 +58,10 @@ class Workload(ABC):
                 self._set(name, value)
         self._validate()
         for operand in (*self.inputs, *self.outputs):
-            if operand.size > MOST_ELEMENTS:
+            if highest(operand.size) > MOST_ELEMENTS:
+                size, gibibytes = highest(operand.size), highest(operand.bytes) / 2**30
                 raise WorkloadError(
-                    f"{self.op}: {operand.name} would have {operand.size:,} elements, {operand.bytes / 2**30:,.1f} GiB "
+                    f"{self.op}: {operand.name} would have {size:,} elements, {gibibytes:,.1f} GiB "
                     f"of memory, which is too large: the limit is {MOST_ELEMENTS:,} elements. Split the workload."
                 )
 
@@ -84,6 +89,32 @@ class Workload(ABC):
 
     def replace(self, **changes: Any) -> Self:
         return self.create(self.fields | changes)
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The sizes that are given at each call, in the order in which a program takes them."""
+        return symbols_of(self)
+
+    def at(self, sizes: Mapping[str, Extent]) -> Self:
+        """With these values, or narrower ranges, for its symbols."""
+        return evaluate(self, sizes)
+
+    @cached_property
+    def largest(self) -> Self:
+        """At the top of every range."""
+        return self.at({each.name: each.highest for each in self.symbols}) if self.symbols else self
+
+    def with_own_symbols(self) -> tuple[Self, dict[str, Extent]]:
+        """The same with a symbol named after each ranged field, and what each of its symbols stands for."""
+        given = {name: getattr(self, name) for name in self.ranged if isinstance(getattr(self, name), Size)}
+        if not given:
+            return self, {each.name: symbol(each.name, each.lowest, each.highest) for each in self.symbols}
+        own = {name: symbol(name, max(lowest(size), 1), highest(size)) for name, size in given.items()}
+        return self.replace(**own), {name: size for name, size in given.items() if isinstance(own[name], Size)}
+
+    def require_fixed(self, purpose: str) -> None:
+        if self.symbols:
+            raise WorkloadError(f"{purpose} takes one size, and {self} has a range. Give a size in it: {self.largest}")
 
     @cached_property
     def key(self) -> str:
@@ -137,6 +168,7 @@ class Workload(ABC):
         """The unscheduled TensorIR function, whose parameters are the inputs and then the output."""
         from tvm import te
 
+        self.require_fixed("A definition")
         tensors = {operand.name: te.placeholder(operand.shape, operand.dtype, operand.name) for operand in self.inputs}
         return te.create_prim_func([*tensors.values(), self._compute(tensors)])
 
@@ -149,6 +181,7 @@ class Workload(ABC):
         """How far each element may be from the reference on `sample_inputs`."""
 
     def sample_inputs(self, seed: int = 0) -> dict[str, np.ndarray]:
+        self.require_fixed("Sampling inputs")
         generator = np.random.default_rng(seed)
         return {operand.name: self._sample(operand, generator) for operand in self.inputs}
 
