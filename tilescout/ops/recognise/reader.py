@@ -8,10 +8,11 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from tilescout.ir.dtypes import is_float, working_type
+from tilescout.ir.dtypes import is_float, is_integer, working_type
 from tilescout.ir.expression import Apply, Constant, Expression, Position, apply
 from tilescout.ir.reducers import REDUCERS
 from tilescout.ops.functions.limits import is_opaque, nodes_of
+from tilescout.ops.recognise.distance_tables import DistanceTables
 from tilescout.ops.recognise.indices import Index
 from tilescout.ops.recognise.stages import Access, Buffer, Declined, Opaque, Stage, accesses, at, axes_for, axes_of
 from tilescout.ops.recognise.values import read_value, type_of
@@ -40,12 +41,17 @@ def read(function: Any, constants: Collection[str] = ()) -> list[Stage | Opaque]
             _opaque(function, function.body, str(reason), dict(zip(function.params, buffers.values(), strict=False)))
         ]
     found: list[Stage | Opaque] = []
+    tables = DistanceTables()
     for nest in nests:
         sources, targets = _touched(nest, buffers)
         for each in targets if all(buffers[source].constant for source in sources) else ():
             buffers[each] = dataclasses.replace(buffers[each], constant=buffers[each].parameter is None)
         try:
-            found += list(_stages(nest, buffers))
+            stages = list(_stages(nest, buffers, tables))
+            tables.stages |= {
+                each.output: each for each in stages if not each.reducer and is_integer(each.output.dtype)
+            }
+            found += [*(each for each in tables.made.values() if each not in found), *stages]
         except Declined as reason:
             found.append(_opaque(function, _root(nest), str(reason), buffers))
     return found
@@ -81,7 +87,7 @@ def _nests(function: Any, buffers: Buffers) -> list[Any]:
     return nests
 
 
-def _stages(nest: Any, buffers: Buffers) -> Iterator[Stage]:
+def _stages(nest: Any, buffers: Buffers, tables: DistanceTables) -> Iterator[Stage]:
     ranges, body, init = _loops(nest)
     positions = {each: Position(f"loop{number}", len(span)) for number, (each, span) in enumerate(ranges.items())}
     variables: dict[Any, Expression] = {
@@ -89,8 +95,8 @@ def _stages(nest: Any, buffers: Buffers) -> Iterator[Stage]:
         for each, position in positions.items()
     }
     loops = [each for each in positions.values() if each.extent > 1]
-    starts = dict(_stores(init, variables, buffers)) if init else {}
-    stores = _stores(body, variables, buffers)
+    starts = dict(_stores(init, variables, buffers, tables)) if init else {}
+    stores = _stores(body, variables, buffers, tables)
     own = {target.buffer for target, _ in stores}
     if len(own) < len(stores) or set(starts) - {target for target, _ in stores}:
         raise Declined("it stores to one buffer twice")
@@ -160,14 +166,18 @@ def _loops(nest: Any) -> tuple[dict[Any, range], Any, Any]:
     return own, block.body, block.init
 
 
-def _stores(body: Any, variables: dict[Any, Expression], buffers: Buffers) -> list[tuple[Access, Expression]]:
+def _stores(
+    body: Any, variables: dict[Any, Expression], buffers: Buffers, tables: DistanceTables
+) -> list[tuple[Access, Expression]]:
     variables, found = dict(variables), []
     for each in body.seq if isinstance(body, tirx.SeqStmt) else [body]:
         if isinstance(each, tirx.Bind):
-            variables[each.var] = read_value(each.value, variables, buffers)
+            variables[each.var] = read_value(each.value, variables, buffers, tables)
         elif isinstance(each, tirx.BufferStore):
-            (target,) = accesses(read_value(tirx.BufferLoad(each.buffer, each.indices), variables, buffers))
-            found.append((target, read_value(each.value, variables, buffers)))
+            (target,) = accesses(read_value(tirx.BufferLoad(each.buffer, each.indices), variables, buffers, tables))
+            if target.buffer in tables.made:
+                raise Declined(f"it does not fill {each.buffer.name} in a plain order")
+            found.append((target, read_value(each.value, variables, buffers, tables)))
         else:
             raise Declined("its loops hold more than stores")
     return found

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from tilescout.ir.dtypes import TYPES, is_float, working_type
 from tilescout.ir.expression import Constant, Expression, apply, rewrite
+from tilescout.ops.recognise.distance_tables import DistanceTables
 from tilescout.ops.recognise.simplify import as_index, simplified
 from tilescout.ops.recognise.stages import Access, Buffer, Declined
 
@@ -65,7 +66,9 @@ def type_of(node: Any) -> str:
     return name
 
 
-def read_value(root: Any, variables: Mapping[Any, Expression], buffers: Mapping[Any, Buffer]) -> Expression:
+def read_value(
+    root: Any, variables: Mapping[Any, Expression], buffers: Mapping[Any, Buffer], tables: DistanceTables
+) -> Expression:
     depth = 0
 
     def read(node: Any, guarded: bool) -> Expression:
@@ -85,7 +88,7 @@ def read_value(root: Any, variables: Mapping[Any, Expression], buffers: Mapping[
         if isinstance(node, tirx.Var) and node in variables:
             return variables[node]
         if isinstance(node, tirx.Let):
-            return read_value(node.body, {**variables, node.var: read(node.value, guarded)}, buffers)
+            return read_value(node.body, {**variables, node.var: read(node.value, guarded)}, buffers, tables)
         if isinstance(node, tirx.Cast):
             return read(node.value, guarded).astype(type_of(node)).astype(working_type(type_of(node)))
         if isinstance(node, tirx.Select):
@@ -108,8 +111,11 @@ def read_value(root: Any, variables: Mapping[Any, Expression], buffers: Mapping[
         if node.source not in buffers:
             raise Declined("it reads a buffer of its own")
         buffer = buffers[node.source]
-        indices = [index for each in node.indices if (index := as_index(rewrite(read(each, guarded), simplified)))]
+        subscripts = [rewrite(read(each, guarded), simplified) for each in node.indices]
+        indices = [index for each in subscripts if (index := as_index(each))]
         if len(indices) != len(buffer.shape):
+            if by_distance := tables.access(buffer, subscripts):
+                return by_distance
             raise Declined(f"its index into {buffer.name} depends on data, or is no sum of positions and quotients")
         for index, size in zip(indices, buffer.shape, strict=True):
             if not guarded and index.is_affine and not 0 <= index.bounds[0] <= index.bounds[1] < size:
