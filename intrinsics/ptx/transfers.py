@@ -52,5 +52,10 @@ def wait_for_last_launch() -> PrimExpr:
     return instruction("griddepcontrol.wait;")
 
 
+def start_next_launch() -> PrimExpr:
+    """Let a launch that overlaps this one start before this one ends. Needs sm_90."""
+    return instruction("griddepcontrol.launch_dependents;")
+
+
 def _vector(words: Sequence[PrimExpr]) -> str:
     return f".v{len(words)}" if len(words) > 1 else ""

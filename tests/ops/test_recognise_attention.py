@@ -4,6 +4,7 @@ import dataclasses
 import math
 import pickle
 import random
+from types import SimpleNamespace
 
 import cuda_emulator
 import hopper_emulator
@@ -14,7 +15,7 @@ from attention_definitions import MASKS, SCORES, Spelling
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from kernels import build_drawn, fenced, wide
-from tvm import relax, te, topi
+from tvm import relax, te, tirx, topi
 
 import tilescout as ts
 from tilescout.backends.compiler import write_program
@@ -82,6 +83,29 @@ def test_cuda_families_compute_the_definition_on_the_emulators(family, data, see
     assume(candidate)
     program = write_program(space.families[family], work, target, candidate.knobs)
     assert_close(emulator.run(program, work, operands), expected, work.dtype)
+
+
+@pytest.mark.parametrize("family", ["fused", "wgmma"])
+@pytest.mark.parametrize("mask", ["documents", "sinks", "tiles", "spans"])
+def test_blocks_that_a_mask_hides_in_mid_range_are_never_read(family, mask):
+    spelling = Spelling(mask=mask, heads=2, q_len=60, kv_len=500, reach=40, dtype="float16")
+    [part], inputs = parts_of(spelling.tensors()), spelling.inputs()
+    if "gains" in inputs:
+        inputs["gains"][:, :400] = 0
+    if "bias" in inputs:
+        inputs["bias"][:, 0, 3:10] = 0
+    expected = spelling.reference(inputs)
+    # A weight of zero would not hide these.
+    inputs["v"][:, :, 170:200] = np.nan
+    work, names = part.workload, zip(part.workload.inputs, part.reads, strict=True)
+    operands = {own.name: inputs[buffer.name] for own, buffer in names}
+    if family == "fused":
+        actual = ts.build(work, family=family, knobs={"key_block": 32})(**operands)
+    else:
+        family = Space(work, HOPPER, family).families[family]
+        program = write_program(family, work, HOPPER, family.default(work, HOPPER) | {"keys": 32})
+        actual = hopper_emulator.run(program, work, operands)
+    assert_close(actual, expected, work.dtype)
 
 
 @pytest.mark.gpu
@@ -174,6 +198,35 @@ def test_a_whole_definition_builds_with_what_follows_its_attention():
     kernel, inputs = ts.build([*given, topi.nn.relu(topi.transpose(out, (0, 2, 1, 3)))]), spelling.inputs()
     assert "fused" in kernel.family
     assert_close(kernel(**inputs), spelling.reference(inputs).swapaxes(1, 2).clip(0), "float32")
+
+
+@pytest.mark.parametrize("index", ["clamped", "logarithmic", "looked up"])
+def test_a_table_of_buckets_by_distance_is_fused(index):
+    heads, tokens, dim = 3, 40, 8
+    q, k, v = (te.placeholder((heads, tokens, dim), name=name) for name in "qkv")
+    table, listed = te.placeholder((16, heads), name="table"), te.placeholder((2 * tokens,), "int32", "listed")
+
+    def bucket(i, j, x, listed):
+        far = 3 + (x.log(x.maximum(x.abs(j - i), 3).astype("float32") / 3) * 1.7).astype("int32")
+        return {
+            "clamped": x.minimum(x.maximum(j - i, -7), 8) + 7,
+            "logarithmic": x.where(j > i, 8, 0) + x.where(x.abs(j - i) < 3, x.abs(j - i), x.minimum(far, 7)),
+            "looked up": listed[i - j + tokens],
+        }[index]
+
+    in_te = SimpleNamespace(log=te.log, abs=te.abs, maximum=tirx.max, minimum=tirx.min, where=te.if_then_else)
+    buckets = te.compute((tokens, tokens), lambda i, j: bucket(i, j, in_te, listed), "buckets")
+    bias = te.compute((heads, tokens, tokens), lambda h, i, j: table[buckets[i, j], h], "bias")
+    out = topi.nn.batch_matmul(topi.nn.softmax(topi.nn.batch_matmul(q, k) + bias), v, transpose_b=False)
+    work = ts.workload([q, k, v, table, listed, out])
+    assert [(part.writes[0].size, type(part.workload).__name__) for part in work.parts] == [
+        (heads * (2 * tokens - 1), "NoneType"),
+        (heads * tokens * dim, "ScoredAttention"),
+    ]
+    inputs = work.sample_inputs() | {"listed": np.arange(2 * tokens, dtype="int32") // 5}
+    looked_up = inputs["table"][bucket(*np.ogrid[:tokens, :tokens], np, inputs["listed"])].transpose(2, 0, 1)
+    weights = np.exp(wide(inputs["q"]) @ inputs["k"].swapaxes(1, 2) + looked_up)
+    assert_close(ts.build(work)(**inputs), weights @ inputs["v"] / weights.sum(axis=2, keepdims=True), "float32")
 
 
 def test_a_transposed_k_is_laid_out_by_a_part_of_its_own():

@@ -36,6 +36,8 @@ MASKS = {
     "blocks": lambda x: x.i // x.reach == x.j // x.reach,
     "ahead": lambda x: x.j > x.i + x.reach * x.h,
     "documents": lambda x: x.both(x.j <= x.own, x.documents[x.b, x.own + x.q_len] == x.documents[x.b, x.j + x.q_len]),
+    "spans": lambda x: x.either(x.j < x.documents[x.b, x.i] * x.reach, x.gains[x.b, x.j] > 0.9),
+    "tiles": lambda x: x.either(x.bias[x.h, x.i // 64, x.j // 32] > 0.3, x.abs(x.own - x.j) < x.reach),
     "operand": lambda x: x.shown[x.b, x.i, x.j],
 }
 
@@ -141,7 +143,8 @@ class Spelling:
         for tensor in self.tensors()[:-1]:
             shape, dtype = tuple(map(int, tensor.shape)), str(tensor.dtype)
             values = generator.uniform(-1, 1, shape) if "float" in dtype else generator.integers(0, 3, shape)
-            found[tensor.name] = values.astype(dtype)
+            # Documents are in runs, so that they hide blocks.
+            found[tensor.name] = (np.sort(values) if tensor.name == "documents" else values).astype(dtype)
         return found
 
     def reference(self, inputs):

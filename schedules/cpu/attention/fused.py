@@ -18,6 +18,7 @@ from tilescout.ops.attention.scores import final_score, in_base_two, score_scale
 from tilescout.ops.attention.scoring import PRODUCT, QUERY
 from tilescout.ops.attention.workload import Attention
 from tilescout.schedules.cpu.attention.heads import HIDDEN, Heads
+from tilescout.schedules.cpu.attention.panel_test import PanelTest
 from tilescout.schedules.cpu.attention.score_vector import ScoreVector
 from tilescout.schedules.cpu.attention.softmax import INITIAL_MAX, normaliser, probability
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
@@ -140,15 +141,18 @@ class _Panel:
         oldest = writer.let("oldest", seen.first_seen(self.first))
         end = writer.let("end", larger(seen.end_seen(last, self.heads.key_end(length, last)), oldest))
         count = end - oldest
+        test = PanelTest.of(self.heads, self.lanes, (self.sequence, self.head, self.first), self.queries, length)
         for number in writer.loop("block", ceil_div(count, block)):
             start = writer.let("start", oldest + number * block)
             even = isinstance(count, int) and count % block == 0
             keys = block if even else writer.let("keys", smaller(block, end - start))
-            self._score(self._cached("k", start, keys), start, keys, length)
-            if self._rescored:
-                self._rescore(start, keys, length)
-            self._softmax(keys)
-            self._accumulate(self._cached("v", start, keys), keys)
+            some, every = test.of_keys(start, keys) if test else (True, None)
+            with writer.when(some):
+                self._score(self._cached("k", start, keys), start, keys, length)
+                if self._rescored:
+                    self._rescore(start, keys, length, every)
+                self._softmax(keys)
+                self._accumulate(self._cached("v", start, keys), keys)
         self._finish()
 
     def _start(self) -> None:
@@ -228,11 +232,12 @@ class _Panel:
         visible = tirx.Ramp(0, 1, self.lanes) > splat(index(last).astype("int32"), self.lanes)
         return tirx.Select(visible, score, splat(HIDDEN, self.lanes))
 
-    def _rescore(self, start: Index, keys: Index, length: Index) -> None:
+    def _rescore(self, start: Index, keys: Index, length: Index, shown: Condition | None) -> None:
         """The score and the masks, in a pass of their own: beside a register tile they would spill it."""
         heads, state, writer, work, lanes = self.heads, self.state, self.heads.writer, self.heads.work, self.lanes
         seen_by_all = writer.let("seen_by_all", heads.key_end(length, self.first) - start)
-        inside = both(not work.causal or keys <= seen_by_all, self._all_shown(start, start + keys, length))
+        shown = self._all_shown(start, start + keys, length) if shown is None else shown
+        inside = both(not work.causal or keys <= seen_by_all, shown)
         for whole in writer.cases(inside):
             for vector in writer.loop("vector", len(self._columns)):
                 column = vector * lanes
@@ -263,7 +268,7 @@ class _Panel:
 
     @property
     def _rescored(self) -> bool:
-        return self.heads.work.score != PRODUCT
+        return self.heads.work.score != PRODUCT or self.heads.work.scoring.loaded_mask is not None
 
     def _softmax(self, keys: Index) -> None:
         writer, softmax, scores, lanes = self.heads.writer, self.state.softmax, self.state.scores, self.lanes

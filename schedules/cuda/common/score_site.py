@@ -23,10 +23,17 @@ class _TensorCoreEmitter(CudaEmitter):
 
 
 def score_site(
-    writer: KernelWriter, work: Attention, origin: Mapping[Load, Index], steps: Mapping[Load, Index], rounded: bool
+    writer: KernelWriter,
+    work: Attention,
+    origin: Mapping[Load, Index],
+    steps: Mapping[Load, Index],
+    rounded: bool,
+    inside: bool = False,
 ) -> ScoreSite:
     """`rounded` says that the probabilities go to the tensor cores."""
     emitter = (_TensorCoreEmitter if rounded else CudaEmitter)(
         lambda name, value: writer.variable(name, value).value, writer.let
     )
-    return ScoreSite(work, emitter, lambda name, offset: load_element(writer.array(name), offset), origin, steps)
+    return ScoreSite(
+        work, emitter, lambda name, offset: load_element(writer.array(name), offset), origin, steps, inside=inside
+    )

@@ -44,6 +44,8 @@ class KeyRange:
 
     def shown(self, lowest: Index, highest: Index) -> tuple[Index, Index]:
         """A range of keys in which `work.shown` holds for all the queries from one to the other."""
+        if self.work.scoring.loaded_mask is not None:
+            return self.work.kv_len, 0
         first = self.end(highest) - self.work.window if self.work.window else 0
         end = self._bounded(self.work.kv_len, smaller, "shown_end", lowest)
         return self._bounded(first, larger, "shown_first", highest), end

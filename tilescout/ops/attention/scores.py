@@ -96,6 +96,8 @@ class ScoreSite:
     origin: Mapping[Load, Index]
     steps: Mapping[Load, Value] = field(default_factory=dict)
     lanes: int = 1
+    # Whether every position is one of the workload's own, and none is in a tile's overhang.
+    inside: bool = False
 
     def lower(self, expression: Expression, product: Value = None) -> Value:
         expression, sums = _with_sums(self.work, expression)
@@ -114,7 +116,8 @@ class ScoreSite:
 
     def look_up(self, lookup: Lookup) -> Value:
         """For one lane."""
-        return self.element(lookup.operand.name, clamp(self.lower(lookup.offset), lookup.operand.size - 1))
+        offset, safe = self.lower(lookup.offset), self.inside and _stays_inside(self.work, lookup)
+        return self.element(lookup.operand.name, offset if safe else clamp(offset, lookup.operand.size - 1))
 
     def _sum(self, terms: Affine, dtype: str) -> Value:
         moving = [(term, factor) for term, factor in terms.items() if term and factor]
@@ -127,6 +130,16 @@ class ScoreSite:
 
 def origin_of(sequence: Index, head: Index, query: Index, key: Index, length: Index) -> dict[Load, Index]:
     return {SEQUENCE: sequence, HEAD: head, QUERY: query, KEY: key, LENGTH: length}
+
+
+def _stays_inside(work: Attention, lookup: Lookup) -> bool:
+    """Whether its offset is in its operand at each of the workload's positions."""
+    if not (terms := affine(lookup.offset)):
+        return False
+    last = origin_of(work.batch - 1, work.heads - 1, work.q_len - 1, work.kv_len - 1, work.kv_len)
+    reaches = [factor * last[term] for term, factor in terms.items() if term]
+    lowest, highest = (terms.get(None, 0) + sum(end(each, 0) for each in reaches) for end in (min, max))
+    return lowest >= 0 and highest < lookup.operand.size
 
 
 def _int32(index: Index) -> Index:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import is_integer, numpy_type
 from tilescout.ir.expression import Apply, Constant, Expression, Load, evaluate, replace
 from tilescout.ir.operand import Operand
 
@@ -38,16 +38,18 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Scoring:
-    # In float32. Minus infinity hides a key, which is how a mask that reads operands is said.
+    # In float32. Minus infinity hides a key.
     score: Expression = PRODUCT
     # True to attend. It reads positions only, so the blocks that it hides or shows whole are known beforehand.
     mask: Expression | None = None
     lookups: tuple[Lookup, ...] = ()
     # Whether a query that sees no key gives 0 / 0, as a plain softmax does, and not zeros.
     unguarded: bool = False
+    # Likewise true to attend, but it reads operands, so only a kernel can tell which blocks it hides.
+    loaded_mask: Expression | None = None
 
     def __str__(self) -> str:
-        parts = (self.score, self.mask, *(each.offset for each in self.lookups))
+        parts = (self.score, self.mask, self.loaded_mask, *(each.offset for each in self.lookups))
         described = [[_describe(node, part.nodes) for node in part.nodes] if part else None for part in parts]
         operands = [(each.name, each.operand) for each in self.lookups]
         return hashlib.sha256(repr((described, operands, self.unguarded)).encode()).hexdigest()[:12]
@@ -59,6 +61,16 @@ class Scoring:
     @cached_property
     def named(self) -> dict[str, Lookup]:
         return {each.name: each for each in self.lookups}
+
+    @cached_property
+    def segment_ids(self) -> set[Operand]:
+        """The integer operands that the mask compares for equality between a query and a key, as it does documents'."""
+        sides = (operands_of(each, "equal") for each in (self.loaded_mask.nodes if self.loaded_mask else ()))
+        loaded = [
+            [self.named[side.name] for side in pair if isinstance(side, Load) and side.name in self.named]
+            for pair in sides
+        ]
+        return {each.operand for pair in loaded if len(pair) == 2 for each in pair if is_integer(each.operand.dtype)}
 
     def positions(self, *expressions: Expression | None) -> set[Load]:
         """Those on which any of the expressions depends."""
@@ -73,7 +85,8 @@ class Scoring:
             return replace(expression, {position: position + start for position, start in origin.items()})
 
         lookups = tuple(dataclasses.replace(each, offset=move(each.offset)) for each in self.lookups)
-        return Scoring(move(self.score), self.mask and move(self.mask), lookups, self.unguarded)
+        mask, loaded_mask = (each and move(each) for each in (self.mask, self.loaded_mask))
+        return Scoring(move(self.score), mask, lookups, self.unguarded, loaded_mask)
 
     def evaluate(self, expression: Expression, arrays: Mapping[str, Any]) -> np.ndarray:
         """`arrays` has the operands, and the product and the positions in shapes that broadcast."""

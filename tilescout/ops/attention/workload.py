@@ -34,6 +34,7 @@ SOFTCAPS = (1e-6, 1e6)
 # Anything larger in a score is taken for the fill of a mask.
 LARGEST_SCORE = 1e6
 _ADDED_MASKS = ("add", "fill")
+_SEGMENTS = 8
 
 
 def _read_mask(value: Any) -> bool | str:
@@ -43,6 +44,14 @@ def _read_mask(value: Any) -> bool | str:
         return flag(value)
     except ValueError:
         raise ValueError("must be 0, 1 (boolean, true to attend), add or fill.") from None
+
+
+def segments(operand: Operand, generator: np.random.Generator) -> np.ndarray:
+    """The ids of documents of random lengths that are packed along the last axis, so that some blocks are hidden."""
+    length = operand.shape[-1] if operand.shape else 1
+    lengths = generator.multinomial(length, generator.dirichlet([2] * _SEGMENTS, operand.size // length))
+    ids = np.repeat(np.tile(np.arange(_SEGMENTS), len(lengths)), lengths.ravel())
+    return ids.reshape(operand.shape).astype(numpy_type(operand.dtype))
 
 
 @workload_class
@@ -101,7 +110,12 @@ class Attention(Workload):
 
     @cached_property
     def shown(self) -> Expression | None:
-        """The mask of positions, beside `causal` and `lengths`, which the families test in their own ways."""
+        """The mask, beside `causal`, `lengths` and the operand `mask`, which the families test in their own ways."""
+        return conjunction([self._placed, self.scoring.loaded_mask])
+
+    @cached_property
+    def _placed(self) -> Expression | None:
+        """The part of `shown` that reads positions only."""
         behind = (QUERY + LENGTH if self.q_len > 1 else LENGTH) - KEY - self.q_len
         return conjunction([behind < self.window if self.window else None, self.scoring.mask])
 
@@ -168,7 +182,7 @@ class Attention(Workload):
     def _pairs(self) -> float:
         """Of a query and a key that it sees, in one head."""
         if self.scoring.mask is not None:
-            return self.visibility(conjunction([self.shown, self._end > KEY])).mean.sum()
+            return self.visibility(conjunction([self._placed, self._end > KEY])).mean.sum()
 
         def under_diagonal(keys: int) -> int:
             rows = min(self.q_len, max(keys, 0))
@@ -252,8 +266,10 @@ class Attention(Workload):
             return lengths
         if operand.name == "table":
             return np.resize(generator.permutation(self.pages), operand.shape).astype(np.int32)
+        if operand in self.scoring.segment_ids:
+            return segments(operand, generator)
         if operand in self.scoring.operands and not is_float(operand.dtype):
-            # Few values, so that some are equal, as the numbers of documents are.
+            # Few values, so that some are equal.
             return generator.integers(0, 3, operand.shape).astype(numpy_type(operand.dtype))
         values = super()._sample(operand, generator)
         # Larger queries spread the scores, so that a wrong row max shows.

@@ -14,6 +14,7 @@ from tilescout import ops
 from tilescout.errors import WorkloadError, suggest
 from tilescout.ir.dtypes import FLOATS, TYPES, is_float, numpy_type
 from tilescout.ir.operand import Operand
+from tilescout.ops.attention.workload import Attention, segments
 from tilescout.ops.fields import TypeName, field, workload_class
 from tilescout.ops.workload import Workload
 
@@ -166,6 +167,8 @@ class Function(Workload):
 
     def _sample(self, operand: Operand, generator: np.random.Generator) -> np.ndarray:
         dtype = numpy_type(operand.dtype)
+        if dtype.kind in "iu" and operand in self._segment_ids:
+            return segments(operand, generator)
         if dtype.kind == "b" or (dtype.kind in "iu" and dtype.itemsize > 2):
             # Wide integers may be indices, so they stay inside every axis.
             return generator.integers(0, 2 if dtype.kind == "b" else self._shortest_axis, operand.shape).astype(dtype)
@@ -182,6 +185,16 @@ class Function(Workload):
     @property
     def _integers(self) -> list[Operand]:
         return [each for each in self.inputs if numpy_type(each.dtype).kind in "iu"]
+
+    @property
+    def _segment_ids(self) -> set[Operand]:
+        return {
+            self.memory_of(buffer)
+            for part in self.parts
+            if isinstance(part.workload, Attention)
+            for operand, buffer in zip(part.workload.inputs, part.reads, strict=True)
+            if operand in part.workload.scoring.segment_ids
+        }
 
     @property
     def _shortest_axis(self) -> int:

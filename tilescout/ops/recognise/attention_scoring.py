@@ -60,10 +60,11 @@ class ScoreReader:
         if any(PRODUCT in each.loads for each in tests):
             rest, tests = score, list(conditions)
         placed = [each for each in tests if _of_positions(each)]
-        rest, fields, reads = self._mask_operand(rewrite(rest, _folded), [each for each in tests if each not in placed])
+        loaded = [each for each in tests if each not in placed]
+        rest, loaded_mask, fields, reads = self._mask_operand(rewrite(rest, _folded), loaded)
         rest, scaling = self._scaling(rest)
         mask, band = self._band(conjunction(map(_loading, placed)))
-        scoring, buffers = _scoring(rest, mask, not (guarded or never_empty))
+        scoring, buffers = _scoring(rest, mask, loaded_mask, not (guarded or never_empty))
         fields |= self.work.fields | scaling | band
         work = (
             Attention.create(fields) if scoring == Scoring() else ScoredAttention.create(fields | {"scoring": scoring})
@@ -91,8 +92,8 @@ class ScoreReader:
 
     def _mask_operand(
         self, score: Expression, tests: list[Expression]
-    ) -> tuple[Expression, dict[str, Any], list[Buffer]]:
-        """A dense mask becomes the operand `mask`, which the families read in long runs. Other tests join the score."""
+    ) -> tuple[Expression, Expression | None, dict[str, Any], list[Buffer]]:
+        """A dense mask becomes the operand `mask`, which the families read in long runs. The rest is given back."""
         options: list[tuple[Any, Expression, Expression]] = [(True, each, score) for each in tests]
         terms = operands_of(score, "add")
         options += [("add", half_of(term) or term, rest) for term, rest in zip(terms, terms[::-1], strict=True)]
@@ -104,8 +105,9 @@ class ScoreReader:
                     fields, reads = {"mask": kind, "mask_heads": per_head}, [access.buffer]
             if fields:
                 break
-        hidden = conjunction(tests)
-        return apply("where", hidden, score, -math.inf) if hidden else score, fields, reads
+        if of_scores := conjunction(each for each in tests if PRODUCT in each.loads):
+            score = apply("where", of_scores, score, -math.inf)
+        return score, conjunction(each for each in tests if PRODUCT not in each.loads), fields, reads
 
     def _dense(self, access: Access) -> list[bool]:
         """The value of `mask_heads` with which it is the operand `mask`, if any."""
@@ -203,14 +205,18 @@ def _loading(expression: Expression) -> Expression:
     return replace(expression, {each: Load(each.name, each.dtype) for each in axes_of(expression)})
 
 
-def _scoring(score: Expression, mask: Expression | None, unguarded: bool) -> tuple[Scoring, list[Buffer]]:
+def _scoring(
+    score: Expression, mask: Expression | None, loaded_mask: Expression | None, unguarded: bool
+) -> tuple[Scoring, list[Buffer]]:
     if PRODUCT not in score.loads:
         raise Declined("its scores do not depend on the product")
-    buffers = list(dict.fromkeys(each.buffer for each in accesses(score)))
+    read = list(dict.fromkeys([*accesses(score), *(accesses(loaded_mask) if loaded_mask else ())]))
+    buffers = list(dict.fromkeys(each.buffer for each in read))
     operands = {each: Operand(f"operand{number}", each.shape, each.dtype) for number, each in enumerate(buffers)}
     lookups = {
         each: Lookup(f"lookup{number}", operands[each.buffer], _loading(each.offset.expression))
-        for number, each in enumerate(accesses(score))
+        for number, each in enumerate(read)
     }
-    score = _loading(replace(score, {access: lookup.load for access, lookup in lookups.items()}))
-    return Scoring(score, mask, tuple(lookups.values()), unguarded), buffers
+    loads = {access: lookup.load for access, lookup in lookups.items()}
+    loaded_mask = loaded_mask and _loading(replace(loaded_mask, loads))
+    return Scoring(_loading(replace(score, loads)), mask, tuple(lookups.values()), unguarded, loaded_mask), buffers

@@ -111,7 +111,7 @@ class AttentionBlocking:
     @cached_property
     def registers(self) -> int:
         probabilities = self.keys // 4 if self.overlap != "none" else self.keys // 16
-        loaded = 16 * bool(self.work.mask or self.work.score != PRODUCT)
+        loaded = 16 * bool(self.work.mask or self.work.scoring.lookups or self.work.score != PRODUCT)
         return self.columns // 2 + self.keys // 2 + probabilities + _SPARE_REGISTERS + loaded
 
     def problem(self) -> str | None:

@@ -7,38 +7,30 @@ steps cross the diagonal, and the ragged step hangs over the start of the sequen
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
-from tilescout.intrinsics.ptx import wgmma
+from tilescout.intrinsics.ptx import transfers, wgmma
 from tilescout.intrinsics.ptx.arithmetic import unpack
-from tilescout.ir.builder import Index, Registers, both, ceil_div, larger, select, smaller
-from tilescout.ops.attention.key_range import KeyRange, clamp
+from tilescout.ir.builder import Condition, Index, Registers, both, select, smaller
+from tilescout.ir.expression import Expression
+from tilescout.ops.attention.block_test import block_test
 from tilescout.ops.attention.scores import ScoreSite, add_mask, in_base_two, mask_offset, origin_of, unscaled_score
 from tilescout.ops.attention.scoring import KEY, PRODUCT, QUERY
 from tilescout.schedules.cuda.common.score_site import score_site
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.attention.config import AttentionBlocking
 from tilescout.schedules.cuda.sm90.attention.softmax import HopperSoftmax
+from tilescout.schedules.cuda.sm90.attention.steps import Step, StepLists, Tile, step_of, tile_at
 from tilescout.schedules.cuda.sm90.pairs import flags, load_pair
 from tilescout.schedules.cuda.sm90.pipeline import Matrices, PipelineState, TmaPipeline, TmaTiles, Warpgroups
 from tilescout.schedules.cuda.sm90.store import TileStore
-
-
-class Tile(NamedTuple):
-    head: Index
-    row: Index
-    sequence: Index
-    keys: KeyRange
-    # The end of the keys that its queries see, and the steps that cover those.
-    seen: Index
-    steps: Index
 
 
 class AttentionKernel:
     def __init__(self, call: Call, blocking: AttentionBlocking) -> None:
         self.blocking, self.work = blocking, blocking.work
         work, result = blocking.work, blocking.result
-        self.writer = call.kernel("wgmma_attention", blocking.blocks, blocking.threads)
+        self.lists = StepLists(call, blocking, test) if (test := block_test(work)) else None
+        self.writer = call.kernel("wgmma_attention", blocking.blocks, blocking.threads, overlaps=bool(self.lists))
         self.warpgroups = warpgroups = Warpgroups(self.writer, blocking.consumers)
         queries = Matrices("q", work.dtype, result.batches, result.rows, work.dim, result.interleaved)
         self.tiles = {"q": TmaTiles(warpgroups, queries, blocking.query_stages, blocking.queries, work.dim)}
@@ -64,30 +56,18 @@ class AttentionKernel:
         """Head by head, so that keys stay in L2, and the longest tiles of each first."""
         writer, blocking = self.writer, self.blocking
         per_head = blocking.items // blocking.result.batches
+        if self.lists:
+            writer.evaluate(transfers.wait_for_last_launch())
         for item in writer.loop("item", blocking.items, writer.block[0], blocking.blocks):
             head, number = writer.let("head", item // per_head), writer.let("number", item % per_head)
             last = blocking.tiles - 1 - number
             for half in writer.loop("half", select(number == last, 1, 2) if blocking.schedule == "paired" else 1):
-                yield self._tile(head, writer.let("row", select(half == 0, last, number) * blocking.queries))
+                row = writer.let("row", select(half == 0, last, number) * blocking.queries)
+                tile = tile_at(writer, blocking, head, row)
+                yield self.lists.narrowed(writer, tile) if self.lists else tile
 
-    def _tile(self, head: Index, row: Index) -> Tile:
-        let, work, blocking = self.writer.let, self.work, self.blocking
-        sequence = let("sequence", head // (blocking.result.batches // work.batch))
-        seen = length = let("length", self.writer.array("lengths").load(sequence)) if work.lengths else work.kv_len
-        if work.lengths:
-            seen = length = let("length", clamp(length, work.kv_len))
-        keys = KeyRange(work, length)
-        if blocking.causal:
-            seen = let("seen", keys.tile_end(row, blocking.queries))
-        count = seen
-        if work.shown:
-            first, last = (row, row + (blocking.queries - 1)) if work.q_len > 1 else (0, 0)
-            seen = let("seen", keys.end_seen(last, seen))
-            count = larger(seen - keys.first_seen(first), 0)
-        return Tile(head, row, sequence, keys, seen, let("steps", larger(1, ceil_div(count, blocking.keys))))
-
-    def _first_key(self, tile: Tile, step: Index) -> Index:
-        return tile.seen - (step + 1) * self.blocking.keys
+    def step(self, tile: Tile, number: Index) -> Step:
+        return step_of(self.writer, self.blocking, tile, number)
 
     def _produce(self) -> None:
         states = {name: PipelineState(pipeline) for name, pipeline in self.pipelines.items()}
@@ -100,12 +80,13 @@ class AttentionKernel:
             sharing = self.blocking.result.batches // (self.work.batch * self.work.kv_heads)
             head = self.writer.let("kv_head", tile.head // sharing)
             # In the order of their use: keys run one step ahead of values.
-            load("k", head, self._first_key(tile, 0))
+            load("k", head, self.step(tile, 0).first_key)
             load("q", tile.head, tile.row)
-            for step in self.writer.loop("step", tile.steps, 1):
-                load("k", head, self._first_key(tile, step))
-                load("v", head, self._first_key(tile, step - 1))
-            load("v", head, self._first_key(tile, tile.steps - 1))
+            for number in self.writer.loop("step", tile.steps, 1):
+                own, before = self.step(tile, number), self.step(tile, number - 1)
+                load("k", head, own.first_key)
+                load("v", head, before.first_key)
+            load("v", head, self.step(tile, tile.steps - 1).first_key)
 
     def _consume(self) -> None:
         warpgroups, blocking = self.warpgroups, self.blocking
@@ -121,10 +102,10 @@ class AttentionKernel:
             warpgroups.ping_pong_wait()
         self.store.drain()
 
-    def mask_scores(self, scores: Registers, tile: Tile, step: Index) -> None:
+    def mask_scores(self, scores: Registers, tile: Tile, step: Step) -> None:
         """Apply the score and the mask, and make the scores of keys that a query may not see minus infinity."""
         writer, work, warpgroups = self.writer, self.work, self.warpgroups
-        first_key = writer.let("first_key", self._first_key(tile, step))
+        first_key = writer.let("first_key", step.first_key)
         down, across = wgmma.position(warpgroups.lane, 0)
         # This lane's first score: the others are at constant distances from it.
         query, key = writer.let("query", tile.row + warpgroups.warp * wgmma.WARP_ROWS + down), first_key + across
@@ -133,12 +114,17 @@ class AttentionKernel:
             for index in writer.unrolled("each", len(scores)):
                 yield index, *wgmma.position(0, index)
 
-        def site(down: Index, across: Index) -> ScoreSite:
+        def each_site(expression: Expression) -> Iterator[tuple[Index, ScoreSite]]:
+            """A step inside the sequence reads its operands at constant distances, with no clamp."""
             origin = origin_of(tile.sequence, tile.head % work.heads, query, key, tile.keys.length)
-            return score_site(writer, work, origin, {QUERY: down, KEY: across}, rounded=True)
+            looked_up = [each for each in expression.loads if each.name in work.scoring.named]
+            moving = bool(work.scoring.positions(*looked_up) & {QUERY, KEY})
+            for inside in writer.cases(both(moving, self._is_inside(tile, first_key))):
+                for index, down, across in each_score():
+                    yield index, score_site(writer, work, origin, {QUERY: down, KEY: across}, True, inside)
 
-        for index, down, across in each_score() if self.score != PRODUCT else ():
-            scores[index] = site(down, across).lower(self.score, scores[index])
+        for index, site in each_site(self.score) if self.score != PRODUCT else ():
+            scores[index] = site.lower(self.score, scores[index])
         if not self.folded:
             for index, *_ in each_score():
                 scores[index] *= self.scale
@@ -147,9 +133,10 @@ class AttentionKernel:
         if work.shown:
             top = tile.row + warpgroups.warp * wgmma.WARP_ROWS
             first, end = tile.keys.shown(*((top, top + (wgmma.WARP_ROWS - 1)) if work.q_len > 1 else (0, 0)))
-            for whole in writer.cases(both(first_key >= first, first_key + self.blocking.keys <= end)):
-                for index, down, across in () if whole else each_score():
-                    scores[index] = site(down, across).hide(scores[index])
+            within = both(first_key >= first, first_key + self.blocking.keys <= end)
+            for whole in writer.cases(step.whole if self.lists else within):
+                for index, site in () if whole else each_site(work.shown):
+                    scores[index] = site.hide(scores[index])
         if self.blocking.causal:
             diagonal = tile.keys.diagonal
             with writer.when(
@@ -162,6 +149,12 @@ class AttentionKernel:
             before = writer.let("before", 0 - key)
             for index, _, across in each_score():
                 scores[index] = select(across < before, -math.inf, scores[index])
+
+    def _is_inside(self, tile: Tile, first_key: Index) -> Condition:
+        """Whether all of a step's queries and keys exist."""
+        queries, rows = self.blocking.queries, self.blocking.result.rows
+        keys_exist = self._starts_align(self.blocking.keys) or first_key >= 0
+        return both(keys_exist, rows % queries == 0 or tile.row + queries <= rows)
 
     def _starts_align(self, multiple: int) -> bool:
         """Whether every step of every tile starts at a multiple of this. For whole steps, none starts before 0."""
@@ -226,6 +219,7 @@ class _Consumer:
     def _step(self, tile: Tile, step: Index, with_values: bool) -> None:
         """Q @ K and the softmax for the next keys, and if `with_values`, P @ V for the keys before."""
         overlapped = with_values and self.blocking.overlap != "none"
+        keys = self.kernel.step(tile, step)
         with self._ping_pong(with_values):
             if with_values and not overlapped:
                 self._start_pv()
@@ -236,7 +230,7 @@ class _Consumer:
         self.writer.evaluate(wgmma.wait(int(overlapped), self.scores[:]))
         self.kernel.pipelines["k"].release(stage)
         self.kernel.pipelines["q"].release(self.query_stage.value, when=step == tile.steps - 1)
-        self.kernel.mask_scores(self.scores, tile, step)
+        self.kernel.mask_scores(self.scores, tile, keys)
         self.softmax.update(self.scores, first=isinstance(step, int) and step == 0)
         if overlapped:
             self._await_pv()
