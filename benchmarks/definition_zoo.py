@@ -5,7 +5,8 @@ Each function takes `gpu`, which picks a GPU's sizes and float16 instead of a CP
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
@@ -19,8 +20,8 @@ class Definition:
     constants: tuple[str, ...] = ()
     # Where NumPy has one call for it.
     in_numpy: Callable | None = None
-    # For attention, what FlexAttention needs: `mask_mod` and `score_mod`.
-    flex: dict[str, Callable] = field(default_factory=dict)
+    # For attention, what FlexAttention needs: from the operands after q, k and v, its `mask_mod` and `score_mod`.
+    flex: Callable | None = None
 
 
 def placeholders(gpu, **shapes):
@@ -122,17 +123,30 @@ def conv3d_relu(gpu):
     return Definition([x, w, y], lambda x, w: functional.conv3d(x, w, padding=1).relu_(), ("w",))
 
 
-def attention(gpu, visible, score=None, capped=False):
-    """`visible(query, key)` and `score(value, head, query, key, module)` work on TE's values and on PyTorch's."""
-    batch, heads, length, dim = shape = (2, 16, 4096, 128) if gpu else (1, 8, 1024, 64)
+def attention_shape(gpu):
+    return (2, 16, 4096, 128) if gpu else (1, 8, 1024, 64)
+
+
+IN_TE = SimpleNamespace(
+    exp=te.exp, tanh=te.tanh, log=te.log, abs=te.abs, where=tirx.Select, both=tirx.all, either=tirx.any, real=wide
+)
+IN_TE.whole, IN_TE.clamp = lambda x: x.astype("int32"), lambda x, low, high: tirx.min(tirx.max(x, low), high)
+IN_TORCH = SimpleNamespace(**{name: getattr(torch, name) for name in ("exp", "tanh", "log", "abs", "where", "clamp")})
+IN_TORCH.both, IN_TORCH.either = torch.logical_and, torch.logical_or
+IN_TORCH.real, IN_TORCH.whole = torch.Tensor.float, torch.Tensor.long
+
+
+def attention(gpu, visible, score=None, capped=False, operands=()):
+    """`visible(f, b, i, j, *operands)` and `score(f, value, h, i, j, *operands)` take IN_TE or IN_TORCH as `f`."""
+    batch, heads, length, dim = shape = attention_shape(gpu)
     q, k, v = placeholders(gpu, q=shape, k=shape, v=shape)
     d, (first, second, third) = te.reduce_axis((0, dim), "d"), (te.reduce_axis((0, length)) for _ in range(3))
     pairs, scale = (batch, heads, length, length), dim**-0.5
-    changed = score or (lambda value, *_: value)
+    changed = score or (lambda f, value, *_: value)
 
     def masked(b, h, i, j):
-        value = changed(dots[b, h, i, j] * scale, wide(h), wide(i), wide(j), te)
-        return tirx.if_then_else(visible(i, j, tirx.all), value, tirx.const(-math.inf, "float32"))
+        value = changed(IN_TE, dots[b, h, i, j] * scale, h, i, j, *operands)
+        return tirx.if_then_else(visible(IN_TE, b, i, j, *operands), value, tirx.const(-math.inf, "float32"))
 
     dots = te.compute(pairs, lambda b, h, i, j: te.sum(wide(q[b, h, i, d]) * wide(k[b, h, j, d]), d), "dots")
     scores = te.compute(pairs, masked, "scores")
@@ -142,38 +156,71 @@ def attention(gpu, visible, score=None, capped=False):
     mixed = te.compute(shape, lambda b, h, i, f: te.sum(e[b, h, i, third] * wide(v[b, h, third, f]), third), "mixed")
     y = result(q, shape, lambda b, h, i, f: mixed[b, h, i, f] / total[b, h, i])
 
-    # PyTorch is given its mask, and a score that is only a bias, ready made.
     device, dtype = ("cuda", torch.float16) if gpu else ("cpu", torch.float32)
-    head, query = torch.arange(heads, device=device)[:, None, None], torch.arange(length, device=device)[:, None]
-    mask = visible(query, query.T, torch.logical_and)
-    if score and not capped:
-        mask = score(0.0, head, query, query.T, torch).masked_fill(~mask, -math.inf).to(dtype)[None]
+    b, h, i, j = torch.meshgrid(*(torch.arange(each, device=device) for each in pairs), indexing="ij")
+    b, h, i, j, made = b[:, :1, :1, :1], h[:1, :, :1, :1], i[:1, :1, :, :1], j[:1, :1, :1], []
 
-    def in_torch(q, k, v):
+    def in_torch(q, k, v, *given):
+        # PyTorch makes its mask, and a score that is only a bias, in its first call, which is not timed.
+        if not made:
+            mask = visible(IN_TORCH, b, i, j, *given)
+            biased = score and not capped
+            made.append(
+                torch.where(mask, score(IN_TORCH, 0.0, h, i, j, *given), -math.inf).to(dtype) if biased else mask
+            )
         if not capped:
-            return functional.scaled_dot_product_attention(q, k, v, mask)
-        return score(q @ k.mT * scale, head, query, query.T, torch).masked_fill(~mask, -math.inf).softmax(-1) @ v
+            return functional.scaled_dot_product_attention(q, k, v, made[0])
+        return score(IN_TORCH, q @ k.mT * scale, h, i, j).masked_fill(~made[0], -math.inf).softmax(-1) @ v
 
-    flex = {"mask_mod": lambda b, h, i, j: visible(i, j, torch.logical_and)}
-    flex["score_mod"] = lambda value, b, h, i, j: changed(value, h, i, j, torch)
-    return Definition([q, k, v, y], in_torch, flex=flex)
+    def flex(*given):
+        return (
+            lambda b, h, i, j: visible(IN_TORCH, b, i, j, *given),
+            lambda value, b, h, i, j: changed(IN_TORCH, value, h, i, j, *given),
+        )
+
+    return Definition([q, k, v, *operands, y], in_torch, flex=flex)
 
 
-def causal(query, key, both):
-    return key <= query
+def causal(f, b, i, j, *operands):
+    return j <= i
 
 
 def alibi(gpu):
-    return attention(gpu, causal, lambda value, h, i, j, module: value + module.exp(-0.35 * (h + 1)) * (j - i))
+    return attention(
+        gpu, causal, lambda f, value, h, i, j: value + f.exp(-0.35 * (f.real(h) + 1)) * (f.real(j) - f.real(i))
+    )
 
 
 def sliding_window(gpu):
     window = 1024 if gpu else 256
-    return attention(gpu, lambda query, key, both: both(key <= query, key > query - window))
+    return attention(gpu, lambda f, b, i, j: f.both(j <= i, j > i - window))
 
 
 def softcap(gpu):
-    return attention(gpu, causal, lambda value, h, i, j, module: 30 * module.tanh(value / 30), capped=True)
+    return attention(gpu, causal, lambda f, value, h, i, j: 30 * f.tanh(value / 30), capped=True)
+
+
+def documents(gpu):
+    """The sample inputs pack eight documents of random lengths into each sequence."""
+    batch, _, length, _ = attention_shape(gpu)
+    ids = te.placeholder((batch, length), "int32", "ids")
+    return attention(gpu, lambda f, b, i, j, ids: f.both(j <= i, ids[b, i] == ids[b, j]), operands=[ids])
+
+
+def sinks(gpu):
+    window = 1024 if gpu else 256
+    return attention(gpu, lambda f, b, i, j: f.both(j <= i, f.either(j < 4, j > i - window)))
+
+
+def relative_buckets(gpu):
+    """T5's decoder: a bucket for each near distance, and wider ones for far distances."""
+
+    def score(f, value, h, i, j, table):
+        distance = f.clamp(i - j, 0, 127)
+        far = 16 + f.whole(f.log(f.real(f.clamp(distance, 16, 127)) / 16) * 7.69)
+        return value + f.real(table[f.where(distance < 16, distance, far), h])
+
+    return attention(gpu, causal, score, operands=placeholders(gpu, table=(32, attention_shape(gpu)[1])))
 
 
 def add_rms_norm(gpu):
@@ -207,3 +254,5 @@ DEFINITIONS = {
         *(alibi, sliding_window, softcap, add_rms_norm, log_softmax),
     )
 }
+# Attention that is not in the mean of the twelve.
+FURTHER = {each.__name__: each for each in (documents, sinks, relative_buckets)}
