@@ -53,12 +53,20 @@ def _pmaddwd(accumulator: PrimExpr, left: PrimExpr, right: PrimExpr) -> PrimExpr
     return accumulator + _call(f"llvm.x86.{name}", accumulator, bits_as(left, "int16"), bits_as(right, "int16"))
 
 
+def two_products(unsigned: PrimExpr, signed: PrimExpr) -> PrimExpr:
+    """x86's sums of two products of bytes, which are exact only while they fit int16."""
+    name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes_of(signed)]
+    return _call(f"llvm.x86.{name}", bits_as(signed, "int16"), bits_as(unsigned, "int8"), bits_as(signed, "int8"))
+
+
+def sum_of_pairs(halves: PrimExpr) -> PrimExpr:
+    """Each lane's two int16, added."""
+    zeros = splat(0, lanes_of(halves), "int32")
+    return _pmaddwd(zeros, halves, splat(1, 2 * lanes_of(halves), "int16"))
+
+
 def _pmaddubsw(accumulator: PrimExpr, left: PrimExpr, right: PrimExpr) -> PrimExpr:
-    """Exact only while two products fit int16."""
-    lanes = lanes_of(accumulator)
-    name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
-    ones = splat(1, 2 * lanes, "int16")
-    return _pmaddwd(accumulator, _call(f"llvm.x86.{name}", ones, bits_as(left, "int8"), bits_as(right, "int8")), ones)
+    return _pmaddwd(accumulator, two_products(left, right), splat(1, 2 * lanes_of(accumulator), "int16"))
 
 
 def _widening(accumulator: PrimExpr, left: PrimExpr, right: PrimExpr) -> PrimExpr:

@@ -1,6 +1,6 @@
 """What every matmul and convolution program has: parameters, an epilogue, and the packing of its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from tilescout.family import Program
@@ -20,20 +20,30 @@ Pack = Callable[[Writer, Array, Array], None]
 class Frame:
     """Starts `main`. Weights are packed into `layout`: ahead of time if they are constant, and else on each call.
 
-    `packs` has one for each product.
+    `packs` has one for each product. `prepared` has the layouts of other constants, by name.
     """
 
-    def __init__(self, work: Contraction, layout: Operand | None = None, *packs: Pack) -> None:
+    def __init__(
+        self,
+        work: Contraction,
+        layout: Operand | None = None,
+        *packs: Pack,
+        prepared: Mapping[str, tuple[Operand, Pack]] | None = None,
+    ) -> None:
         self.work = work
         self.writer = Writer()
         self._others: dict[str, Writer] = {}
         operands = [*work.inputs, work.output]
         ahead = operands[1].constant
+        forms = dict(prepared or {})
         if layout and ahead:
-            for place, pack in enumerate(packs, 1):
-                prepare = self._others[f"prepare_{operands[place].name}"] = Writer()
-                pack(prepare, prepare.parameter(operands[place]), prepare.parameter(layout))
-                operands[place] = replace(layout, name="second_" * (place - 1) + layout.name)
+            forms |= {operands[place].name: (layout, pack) for place, pack in enumerate(packs, 1)}
+        for place, operand in enumerate(operands):
+            if operand.name in forms:
+                form, pack = forms[operand.name]
+                prepare = self._others[f"prepare_{operand.name}"] = Writer()
+                pack(prepare, prepare.parameter(operand), prepare.parameter(form))
+                operands[place] = replace(form, name="second_" * operand.name.startswith("second_") + form.name)
         parameters = [self.writer.parameter(operand) for operand in operands]
         self.activations, *self.all_weights = parameters[: 1 + work.products]
         if layout and not ahead:
@@ -41,9 +51,8 @@ class Frame:
                 self.all_weights[product] = self.writer.scratch(layout.name, layout.size, layout.dtype)
                 pack(self.writer, parameters[1 + product], self.all_weights[product])
         self.weights = self.all_weights[0]
-        self.epilogue = CpuEpilogue(
-            self.writer, work, {each.name: array for each, array in zip(operands, parameters, strict=True)}
-        )
+        self.arrays = {each.name: array for each, array in zip((*work.inputs, work.output), parameters, strict=True)}
+        self.epilogue = CpuEpilogue(self.writer, work, self.arrays)
 
     def for_unit(self, loaded: PrimExpr, unit: MultiplyAdd) -> PrimExpr:
         """Loaded activations in the type that the unit multiplies."""

@@ -1,6 +1,7 @@
 """The general matmul: a Goto/BLIS GEMM with packed panels of b, and cache blocks over m, n and k."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilescout.backends.cpu.target import Cpu
@@ -64,21 +65,51 @@ class PackedMatmul(GemmFamily[Matmul]):
 def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | None = None) -> Program:
     """`serves` is another workload whose operands are the same in memory, and gives the program its signature."""
     gemm = gemm_of(work, target)
-    unit, lanes, rows, width = gemm.unit, target.lanes, knobs["rows"], knobs["vectors"] * target.lanes
-    a_layout, *b_layouts = work.layouts
+    lanes, width, b_layouts = target.lanes, knobs["vectors"] * target.lanes, work.layouts[1:]
     panels = PackedWeights(work, target, b_layouts[0].distinct.shape[0], work.k, work.n, width)
     # Integer weights are packed whole even when they change, since the column sums span all of k.
     whole = work.const_b or work.quantised
     packs = (partial(panels.pack, layout.distinct) for layout in b_layouts)
     frame = Frame(serves or work, panels.operand("b_panels") if whole else None, *packs)
-    writer, out = frame.writer, work.out_layout
-
-    def strip(micro: MicroPanel) -> Matrix:
-        return Matrix.of(frame.activations, a_layout, micro.batch).at(micro.number * rows, micro.k_start * unit.depth)
+    writer = frame.writer
 
     def panel(product: int, micro: MicroPanel) -> Matrix:
         matrix = Matrix.of(frame.all_weights[product], b_layouts[product], micro.batch)
         return matrix.at(micro.k_start, micro.number * width)
+
+    def pack_b(product: int, micro: MicroPanel, copy: Matrix) -> None:
+        for columns in writer.lengths(micro.number, work.n, width):
+            pack_panel(writer, panel(product, micro), copy, micro.k_steps, columns, lanes)
+
+    def operand_b(product: int) -> OperandB:
+        if whole:
+            return panels.as_operand(frame.all_weights[product], b_layouts[product].distinct_batch)
+        if knobs["pack_b"]:
+            return PackedOperand(partial(pack_b, product))
+        return InPlaceOperand(partial(panel, product), ragged=True)
+
+    def compensate(tile: RegisterTile, batch: Index, column: Index) -> None:
+        for product, weights in enumerate(frame.all_weights):
+            panels.compensate(tile, weights, b_layouts[product].distinct_batch(batch), column, product)
+
+    write_products(frame, work, gemm, knobs, list(map(operand_b, range(work.products))), compensate)
+    return frame.program()
+
+
+def write_products(
+    frame: Frame,
+    work: Matmul,
+    gemm: CpuGemm,
+    knobs: Knobs,
+    b: Sequence[OperandB],
+    compensate: Callable[[RegisterTile, Index, Index], None] = lambda tile, batch, column: None,
+) -> None:
+    """The matmul's `a` times each of `b`, and its epilogue. `compensate` corrects a finished tile first."""
+    writer, a_layout, out = frame.writer, work.layouts[0], work.out_layout
+    unit, lanes, rows = gemm.unit, gemm.target.lanes, knobs["rows"]
+
+    def strip(micro: MicroPanel) -> Matrix:
+        return Matrix.of(frame.activations, a_layout, micro.batch).at(micro.number * rows, micro.k_start * unit.depth)
 
     def pack_a(micro: MicroPanel, copy: Matrix) -> None:
         source, length = strip(micro), micro.k_steps * unit.depth
@@ -97,13 +128,8 @@ def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | 
         for height in writer.lengths(micro.number, work.m, rows):
             pack_columns(writer, strip(micro), copy, height, micro.k_steps, lanes)
 
-    def pack_b(product: int, micro: MicroPanel, copy: Matrix) -> None:
-        for columns in writer.lengths(micro.number, work.n, width):
-            pack_panel(writer, panel(product, micro), copy, micro.k_steps, columns, lanes)
-
     def store(tile: RegisterTile, batch: Index, row: Index, column: Index) -> None:
-        for product, weights in enumerate(frame.all_weights):
-            panels.compensate(tile, weights, b_layouts[product].distinct_batch(batch), column, product)
+        compensate(tile, batch, column)
         origin = writer.let("corner", out.offset(batch, row, column)) if out.is_strided else None
         for down, vector in itertools.product(range(tile.rows), range(tile.vectors)):
             if origin is None:
@@ -113,16 +139,8 @@ def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | 
             sums = [tile[down, each] for each in range(vector, len(tile.widths), tile.vectors)]
             frame.epilogue.store_products(sums, offset, channel_of(work, column + vector * lanes), tile.widths[vector])
 
-    def operand_b(product: int) -> OperandB:
-        if whole:
-            return panels.as_operand(frame.all_weights[product], b_layouts[product].distinct_batch)
-        if knobs["pack_b"]:
-            return PackedOperand(partial(pack_b, product))
-        return InPlaceOperand(partial(panel, product), ragged=True)
-
     by_columns = not (a_layout.is_row_major or work.quantised)
     packed_a = PackedOperand(pack_transposed_a if by_columns else pack_a, by_columns)
-    a, b = packed_a if knobs["pack_a"] else InPlaceOperand(strip), list(map(operand_b, range(work.products)))
+    a = packed_a if knobs["pack_a"] else InPlaceOperand(strip)
     output = partial(Matrix.of, frame.epilogue.out, out) if out.is_strided else None
     write_gemm(writer, gemm, knobs, a, b, store, output)
-    return frame.program()

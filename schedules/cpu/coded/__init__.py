@@ -1,0 +1,1 @@
+"""Matmul with 4-bit or 8-bit weights on a CPU."""
