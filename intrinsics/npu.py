@@ -22,6 +22,9 @@ DEPTH = "npu.depth"  # on a block: the slots of the circular buffer that it fill
 MULTICAST = "npu.multicast"  # on a load: cores that need the same block share one read
 FORMAT = "npu.format"  # on a copy: the type in which the data is stored and moved, if not its buffer's
 MASKED = "npu.masked"  # on the unit's block: the real m, n and k, past which a systolic array streams nothing
+GATHER = "npu.gather"  # on a load from a shard in L1: the elements in each contiguous piece that it gathers
+TILIZE = "npu.tilize"  # on a copy within L1 that turns gathered rows into tiles: the cores that take turns at it
+HALO = "npu.halo"  # on a pass that gives each core its shard of an image and the pixels around it: those cores
 RESIDENT = "npu.resident"  # on the function: the buffers that live sharded over the cores' L1, not in DRAM
 
 _PREFIX = "npu_mac"

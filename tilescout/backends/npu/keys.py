@@ -136,10 +136,14 @@ def _fields(document: dict[str, Any], fields: dict[str, dataclasses.Field[Any]],
         result[mark] = tuple(marked)
     result["modes"] = tuple((name.removeprefix("unit.modes."), _number(given, name, False)) for name in modes)
     result["units"] = tuple(_unit(given, dtype) for dtype in _type_names(document, given))
+    if bool(result.get("l0a_bytes")) != bool(result.get("l0b_bytes")):
+        raise ValueError("l0a.bytes and l0b.bytes go together. Set both, or neither.")
     for unit in result["units"]:
-        operands = round((unit.m + unit.n) * unit.k * TYPES[unit.dtype].bytes)
-        for memory, needed in (("l1", operands), ("accumulator", 4 * unit.m * unit.n)):
-            if needed > (available := result[f"{memory}_bytes"]):
+        a, b = (round(side * unit.k * TYPES[unit.dtype].bytes) for side in (unit.m, unit.n))
+        sums = 4 * unit.m * unit.n
+        least = {"l1": a + b, "l0a": 2 * a, "l0b": 2 * b, "accumulator": sums, "unified_buffer": sums}
+        for memory, needed in least.items():
+            if 0 < (available := result.get(f"{memory}_bytes", 0)) < needed:
                 raise ValueError(
                     f"{memory}.bytes is too small: one {unit.dtype} call needs {needed} bytes, "
                     f"and {available} are available."

@@ -19,6 +19,14 @@ from tilescout.tables import read_text
 _SHIPPED = {"": "generic"} | {
     name: name for name in ("wormhole", "blackhole", "blackhole_p100", "ascend910", "gemmini")
 }
+# A core's memories, and what sentences call them. Each has the key NAME.bytes.
+MEMORIES = {
+    "l1": "L1",
+    "l0a": "L0A",
+    "l0b": "L0B",
+    "accumulator": "the accumulator",
+    "unified_buffer": "the unified buffer",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +57,11 @@ class Npu(Target):
     l1_bytes: int = key("l1.bytes")
     l1_bytes_per_cycle: float = key("l1.bytes_per_cycle", float("inf"))
     l1_contention: float = key("l1.contention", 0.0, lowest=0, highest=1)
+    l0a_bytes: int = optional_key("l0a.bytes", 0, lowest=0)
+    l0a_bytes_per_cycle: float = optional_key("l0a.bytes_per_cycle", float("inf"))
+    l0b_bytes: int = optional_key("l0b.bytes", 0, lowest=0)
+    l0b_bytes_per_cycle: float = optional_key("l0b.bytes_per_cycle", float("inf"))
+    unified_buffer_bytes: int = optional_key("unified_buffer.bytes", 0, lowest=0)
     accumulator_bytes: int = key("accumulator.bytes")
     accumulator_bytes_per_cycle: float = key("accumulator.bytes_per_cycle", float("inf"))
     measured_sum_bytes: int = key("accumulator.measured_sum_bytes", 4, highest=4)
@@ -61,6 +74,9 @@ class Npu(Target):
     noc_bytes_per_cycle: float = key("noc.bytes_per_cycle")
     hop_cycles: float = key("noc.hop_cycles", 0.0, lowest=0)
     request_cycles: float = key("noc.request_cycles", 0.0, lowest=0)
+    gather_request_share: float = optional_key("gather.request_share", 0.25, highest=1)
+    gather_handshake_cycles: float = optional_key("gather.handshake_cycles", 0.0, lowest=0)
+    tilize_efficiency: float = optional_key("gather.tilize_efficiency", 1.0, highest=1)
     # Programs sum in 32 bits. `validate` times kernels that were measured with narrower sums.
     sum_bytes: int = 4
 
@@ -115,11 +131,10 @@ class Npu(Target):
         return self.units[self.types.index(dtype)]
 
     def require_room(self, memory: str, needed: int) -> None:
-        """`memory` is "l1" or "accumulator"."""
         available = getattr(self, f"{memory}_bytes")
         if needed > available:
             raise ScheduleError(
-                f"The schedule overflows {'L1' if memory == 'l1' else 'the accumulator'}: it needs {needed} bytes "
+                f"The schedule overflows {MEMORIES[memory]}: it needs {needed} bytes "
                 f"on each core, and {available} are available. Use smaller blocks, fewer buffers or operands in DRAM."
             )
 

@@ -10,12 +10,15 @@ from tilescout.backends.npu.model.statements import NpuStatement, extent, statem
 from tilescout.backends.npu.model.tasks import (
     CircularBuffer,
     CoreProgram,
+    Drain,
     GridPass,
     Task,
     TaskLoop,
+    Tilize,
     Transfer,
     UnitCalls,
     VectorWork,
+    feed,
 )
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
@@ -69,8 +72,9 @@ class _TaskReader:
                     parent.body.append(loops[loop])
                 parent = loops[loop]
             parent.body += self._tasks(statement, min(wanted, self._target.cores))
+        holders = {each.write.buffer: each.annotations.get(npu.HALO) for each in self._statements}
         shards = {
-            name: math.ceil(math.prod(map(int, buffer.ty.shape)) * self._element_bytes(buffer) / self._target.cores)
+            name: math.ceil(self._bytes(buffer) / int(holders.get(buffer) or self._target.cores))
             for buffer, name in self._resident.items()
         }
         return CoreProgram(list(phases.values()), shards)
@@ -88,6 +92,9 @@ class _TaskReader:
         name = buffer.name.replace("_global.l1", "").replace("_global.acc", "")
         self._local[buffer] = CircularBuffer(name, memory, math.ceil(elements * self._element_bytes(buffer)), depth)
         self._owners.setdefault(common[-1] if common else None, []).append(self._local[buffer])
+
+    def _bytes(self, buffer: Any) -> float:
+        return math.prod(map(int, buffer.ty.shape)) * self._element_bytes(buffer)
 
     def _element_bytes(self, buffer: Any) -> float:
         if buffer in self._accumulators:
@@ -109,6 +116,14 @@ class _TaskReader:
         if not local and destination is None and not statement.outer_loops:
             yield self._pass(statement, cores if statement.core_loops else self._target.cores)
             return
+        if sharers := int(statement.annotations.get(npu.TILIZE, 0)):
+            count = statement.iterations(statement.inner_loops, statement.serial_loops) / sharers
+            read, written = (count * self._element_bytes(each.buffer) for each in (*statement.reads, statement.write))
+            yield Tilize(name="tilize", reads=local, writes=destination, cores=cores, read=read, written=written)
+            return
+        if destination is None and self._target.unified_buffer_bytes and (drain := self._drain(statement, cores)):
+            yield drain
+            local = tuple(each for each in (*local, drain.writes) if each and each not in drain.reads)
         # What a store's epilogue reads, such as a bias, passes through the writer's own staging space.
         staging = destination or CircularBuffer(f"{name} operands", "staging")
         for access in remote:
@@ -124,11 +139,24 @@ class _TaskReader:
         if destination is None:
             yield self._transfer(statement, statement.write, cores, reads=local, engine="writer")
 
+    def _drain(self, store: NpuStatement, cores: int) -> Drain | None:
+        """With a unified buffer, a block of sums goes there whole, and the epilogue and the store read it there."""
+        sums = next((self._local.get(each.buffer) for each in store.reads if each.buffer in self._accumulators), None)
+        return sums and Drain(
+            name="to the unified buffer",
+            reads=(sums,),
+            writes=CircularBuffer(f"{sums.name} finished", "unified_buffer", sums.slot_bytes),
+            cores=cores,
+            bytes=store.iterations(store.inner_loops, store.serial_loops) * self._target.sum_bytes,
+            total_bytes=store.iterations(store.loops) * self._target.sum_bytes,
+        )
+
     def _transfer(self, statement: NpuStatement, access: BufferAccess, cores: int, **ends: Any) -> Transfer:
         repeated = set(statement.inner_loops) - access.loops
         elements = statement.iterations(set(statement.inner_loops) - repeated, set(statement.serial_loops) - repeated)
         width = self._element_bytes(access.buffer)
         sharers = extent(set(statement.core_loops) - access.loops)
+        piece = int(statement.annotations.get(npu.GATHER, 0))
         return Transfer(
             name=f"{'load' if 'writes' in ends else 'store'} {self._resident.get(access.buffer, access.buffer.name)}",
             cores=cores,
@@ -138,6 +166,7 @@ class _TaskReader:
             total_bytes=statement.iterations(set(statement.loops) - repeated) * width,
             sharers=min(sharers, cores),
             multicast=bool(statement.annotations.get(npu.MULTICAST, 0)),
+            pieces=elements / piece if piece else None,
             **ends,
         )
 
@@ -154,8 +183,7 @@ class _TaskReader:
         height, width = (extent(along[side].intersection(inner[last:])) for side in "mn")
         k_calls = extent(itertools.takewhile(along["k"].__contains__, reversed(inner[: last + 1])))
         in_l1 = accumulator is None or accumulator.memory == "l1"
-        # One operand is stationary in the unit while the other moves along the longer side.
-        stationary, moving = (a, b) if width >= height else (b, a)
+        a_tile, b_tile = (each.elements * self._element_bytes(each.buffer) for each in (a, b))
         count, folds, streamed = statement.iterations(inner, serial), 0.0, 1.0
         if side := STREAMED.get(unit.dataflow):
             run = set(itertools.takewhile(lambda loop: loop in along[side] or loop.max_extent == 1, reversed(inner)))
@@ -175,11 +203,11 @@ class _TaskReader:
             total=round(statement.iterations(statement.loops)),
             streamed=streamed,
             folds=folds,
-            operand_bytes=(moving.elements + stationary.elements / max(height, width)) * TYPES[unit.dtype].bytes,
             drained_bytes=in_l1 * c.elements * self._target.sum_bytes / k_calls,
             held_bytes=in_l1 * height * width * c.elements * self._target.sum_bytes,
             waves=core_waves * extent(shared - along["k"]),
             k_blocks=extent(shared & along["k"]),
+            **feed(self._target, a_tile, b_tile, height, width),
         )
 
     def _pass(self, statement: NpuStatement, cores: int) -> GridPass:
@@ -191,13 +219,19 @@ class _TaskReader:
             return sizes
 
         count = extent(statement.loops)
+        read = by_home([each for each in statement.reads if not each.buffer.same_as(statement.write.buffer)], True)
+        written, in_place = by_home([statement.write], False), 0.0
+        if holders := int(statement.annotations.get(npu.HALO, 0)):
+            # Each core writes its own shard, and only what the shards repeat comes from another core.
+            cores, in_place = holders, written["l1"] + min(read["l1"], self._bytes(statement.reads[0].buffer))
         return GridPass(
             name=statement.name,
             cores=cores,
             operations=count * statement.operations,
             functions=count * statement.functions,
-            read=by_home([each for each in statement.reads if not each.buffer.same_as(statement.write.buffer)], True),
-            written=by_home([statement.write], False),
+            read=read,
+            written=written,
+            in_place=in_place,
         )
 
     def _home(self, access: BufferAccess) -> str:

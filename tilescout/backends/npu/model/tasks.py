@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from tilescout.backends.npu.keys import Unit
+from tilescout.backends.npu.model.arrays import choose
+from tilescout.backends.npu.target import Npu
 
 
 @dataclass(eq=False)
@@ -12,7 +15,7 @@ class CircularBuffer:
     """A circular buffer in a core. Each iteration of the loop that owns it takes the next of `depth` slots."""
 
     name: str
-    # "l1" or "accumulator".
+    # "l1", "accumulator" or "unified_buffer".
     memory: str
     slot_bytes: int = 0
     depth: int = 1
@@ -45,6 +48,24 @@ class Transfer(Task):
     # The cores that need the same data at once.
     sharers: int = 1
     multicast: bool = False
+    # For a gather from a shard in L1, the contiguous pieces, each of which is a request.
+    pieces: float | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Drain(Task):
+    """Finished sums move from the accumulator to the unified buffer."""
+
+    bytes: float
+    total_bytes: float
+
+
+@dataclass(eq=False, kw_only=True)
+class Tilize(Task):
+    """Gathered rows pass through the unit's own paths from and to L1, and come back as tiles. Sizes are bytes."""
+
+    read: float
+    written: float
 
 
 @dataclass(eq=False, kw_only=True)
@@ -63,6 +84,9 @@ class UnitCalls(Task):
     # The iterations of the enclosing loops that are not along k, and of those that are.
     waves: int
     k_blocks: int
+    # On a machine with L0A and L0B: the bytes that go into each for a call, and the room that they take there.
+    staged_bytes: dict[str, float] = field(default_factory=dict)
+    staged_room: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -79,6 +103,8 @@ class GridPass(VectorWork):
     # Bytes by home.
     read: dict[str, float]
     written: dict[str, float]
+    # Those of them that stay within a core, and so off the NoC.
+    in_place: float = 0.0
 
 
 @dataclass(eq=False)
@@ -127,4 +153,23 @@ class CoreProgram:
         l1 = max((sum(each.bytes for each in phase if each.memory == "l1") for phase in phases), default=0)
         partials = [each.bytes for phase in phases for each in phase if each.memory == "accumulator"]
         held = [task.held_bytes for task, _ in self.tasks() if isinstance(task, UnitCalls)]
-        return {"l1": l1 + sum(self.shards.values()), "accumulator": max([0, *partials, *held])}
+        needed = {"l1": l1 + sum(self.shards.values()), "accumulator": max([0, *partials, *held])}
+        for task, _ in self.tasks():
+            rooms = task.staged_room if isinstance(task, UnitCalls) else {}
+            if isinstance(task, Drain) and task.writes:
+                rooms = {task.writes.memory: task.writes.bytes}
+            needed |= {memory: max(needed.get(memory, 0), round(size)) for memory, size in rooms.items()}
+        return needed
+
+
+def feed(target: Npu, a_tile: float, b_tile: float, height: Any, width: Any) -> dict[str, Any]:
+    """The fields of `UnitCalls` that say how operands reach the unit, for a sub-block of `height` by `width` tiles."""
+    if target.l0a_bytes:
+        # A column of a's tiles and a row of b's serve the whole sub-block, while the next ones arrive beside them.
+        return {
+            "operand_bytes": a_tile / width + b_tile / height,
+            "staged_bytes": {"l0a": a_tile / width, "l0b": b_tile / height},
+            "staged_room": {"l0a": 2 * height * a_tile, "l0b": 2 * width * b_tile},
+        }
+    # One operand is stationary in the unit while the other moves along the longer side.
+    return {"operand_bytes": choose(width >= height, b_tile + a_tile / width, a_tile + b_tile / height)}
