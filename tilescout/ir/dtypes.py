@@ -112,6 +112,8 @@ BYTES = tuple(name for name, each in TYPES.items() if is_integer(name) and each.
 # Those that are computed as float32, and those of them that have 16 bits.
 NARROW_FLOATS = tuple(name for name in FLOATS if TYPES[name].working != name)
 HALVES = tuple(name for name in FLOATS if TYPES[name].bits == 16)
+# Integers that a model's constants may have, and the bytes that hold them. No kernel takes them.
+NIBBLES = {"int4": "int8", "uint4": "uint8"}
 # Formats in which an NPU moves and multiplies floats. No array has one as its type.
 BLOCK_FLOATS = tuple(name for name, each in TYPES.items() if each.block)
 # The bits of a float64 below the twelve that decide how it rounds to a half. float32 holds the others exactly.

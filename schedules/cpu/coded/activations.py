@@ -19,7 +19,7 @@ _FLOAT_COST, _QUANTISING_COST = 8, 32
 
 class PackedActivations:
     """[strip, run, row, record], so that a strip is read in order. A record has a 32-bit word for each step of the
-    unit. If the activations are quantised, their scale and their negated sum follow."""
+    unit. If the activations are quantised, their scale follows, and what a zero point adds to their product."""
 
     def __init__(self, frame: Frame, layout: CodedLayout, rows: int) -> None:
         self._frame, self._writer, self._layout, self._rows = frame, frame.writer, layout, rows
@@ -43,8 +43,9 @@ class PackedActivations:
     def scale(self, records: Matrix, row: int) -> PrimExpr:
         return bits_as(self.step(records, row, self._run_steps), "float32")
 
-    def negated_sum(self, records: Matrix, row: int) -> PrimExpr:
-        return self.step(records, row, self._run_steps + 1)
+    def compensation(self, records: Matrix, row: int, zero_points: PrimExpr) -> PrimExpr:
+        stored = splat(self.step(records, row, self._run_steps + 1), lanes_of(zero_points))
+        return stored * zero_points if self._layout.coded.has_zeros else stored
 
     def pack(self) -> None:
         writer, layout, work = self._writer, self._layout, self._layout.work
@@ -76,7 +77,7 @@ class PackedActivations:
         for start, valid in writer.pieces("term", length, lanes):
             values = source.floats(0, start, lanes, valid)
             if magnitude is not None:
-                codes = writer.let("codes", _rounded(writer.variable("scaled", values * splat(factor, lanes)).value))
+                codes = writer.let("codes", _rounded(values * splat(factor, lanes)))
                 total.set(total.value - codes)
                 values = self._in_steps(codes)
             self._array.store(record.offset(0, start // depth), values, round_up(valid, layout.per_word) // depth)
@@ -84,7 +85,9 @@ class PackedActivations:
             self._array.store(record.offset(0, step), self._array.zeros(1))
         if magnitude is not None:
             self._array.store(record.offset(0, self._run_steps), bits_as(magnitude / largest, "int32"))
-            self._array.store(record.offset(0, self._run_steps + 1), reduce_lanes(writer.let, total.value, tirx.Add))
+            zero_point = 1 if layout.coded.has_zeros else layout.common_zero_point
+            compensation = reduce_lanes(writer.let, total.value, tirx.Add) * zero_point
+            self._array.store(record.offset(0, self._run_steps + 1), compensation)
 
     def _in_steps(self, codes: PrimExpr) -> PrimExpr:
         """In the order in which the weights' codes leave their word, which so needs no shuffle."""
@@ -94,5 +97,7 @@ class PackedActivations:
 
 
 def _rounded(values: PrimExpr) -> PrimExpr:
-    bits = bits_as(values + constant_like(_ROUNDER, values), "int32")
+    # The bound changes no code. It keeps the product from fusing with the sum, which would move near ties.
+    bounded = tirx.min(values, constant_like(LARGEST_ACTIVATION, values))
+    bits = bits_as(bounded + constant_like(_ROUNDER, values), "int32")
     return bits - constant_like(_ROUNDER_BITS, bits)

@@ -51,7 +51,7 @@ class CodedStream(Family[Matmul, Cpu]):
     def default(self, work: Matmul, target: Cpu) -> Knobs:
         layout, m = CodedLayout(work, target), max(work.m, 1)
         # Floats are decoded with several constants.
-        room = target.registers - (target.registers // 4 if work.activations == "float" else 0)
+        room = min(target.registers, 24) if work.activations == "float" else target.registers
         tallest = max(rows for rows in range(1, 13) if _registers(layout, rows, 2) <= room)
         rows = ceil_div(m, ceil_div(m, tallest))
         # Four vectors are four streams from memory, and hide the multiply-add's latency.
@@ -130,7 +130,7 @@ class _Kernel:
         zeros = [layout.zero_points(self.frame, each, group) for each in vectors]
 
         def compensation(row: int, vector: int) -> PrimExpr:
-            return splat(activations.negated_sum(records, row), lanes) * zeros[vector]
+            return activations.compensation(records, row, zeros[vector])
 
         if activations.quantised and not total:
             for key in tile.indices():

@@ -71,6 +71,11 @@ class CodedLayout:
         """What is added to each code and zero point, to make it unsigned."""
         return 0 if self.product.signed else -self.coded.format.lowest
 
+    @property
+    def common_zero_point(self) -> int:
+        """Of weights that bring none."""
+        return self.coded.format.zero_point + self.code_offset
+
     def frame(self) -> Frame:
         lanes = self.target.lanes
         forms = {"b": (Operand("b", (self.vectors, self.words, lanes), "int32", True), self._pack_codes)}
@@ -92,7 +97,7 @@ class CodedLayout:
 
     def zero_points(self, frame: Frame, vector: Index, group: Index) -> PrimExpr:
         if not self.coded.has_zeros:
-            return splat(self.coded.format.zero_point + self.code_offset, self.target.lanes, "int32")
+            return splat(self.common_zero_point, self.target.lanes, "int32")
         zeros = convert(self._load(frame, "zeros", vector, group), "int32")
         return frame.writer.let("zero_points", zeros + constant_like(self.code_offset, zeros))
 

@@ -56,10 +56,12 @@ class Reference:
         """The references that have been used."""
         return " and ".join(sorted(self._used)) or RUNTIME
 
-    def run(self, node: Any, given: Mapping[str, np.ndarray]) -> Arrays:
+    def run(self, node: Any, given: Mapping[str, np.ndarray], precisely: bool = False) -> Arrays:
         """16-bit floats are computed in float32 and then rounded: ONNX Runtime has few kernels for them."""
         if node.op_type == "Constant" and node.attribute[0].HasField("t"):
             return {node.output[0]: self.file.array(node.attribute[0].t)}
+        if node.op_type == "MatMulNBits" and not precisely:
+            given = _with_rounded_activations(node, given)
         half = next((each.dtype for each in given.values() if each.dtype.name in HALVES), None)
         if half is None or node.op_type == "If":
             return self._run_first_able(node, given)
@@ -76,7 +78,7 @@ class Reference:
         try:
             return self._by_evaluator(node, {name: x.astype(float) if is_float(x) else x for name, x in given.items()})
         except Exception:  # it raises whatever NumPy does
-            return self.run(node, given)
+            return self.run(node, given, precisely=True)
 
     def infer_types(self, node: Any, inputs: Mapping[str, Tensor]) -> dict[str, TensorType]:
         """The type and the shape of each output, as far as ONNX infers them from the node alone."""
@@ -147,6 +149,19 @@ def _canonical(node: Any, given: Mapping[str, np.ndarray]) -> tuple[Any, Arrays]
         # ONNX Runtime refuses a mask that the queries share, and the evaluator takes its one row for the first query.
         feeds["x3"] = np.broadcast_to(feeds["x3"], np.broadcast_shapes(feeds["x3"].shape, (feeds["x0"].shape[-2], 1)))
     return single, feeds
+
+
+def _with_rounded_activations(node: Any, given: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    """What MatMulNBits does at accuracy level 4. ONNX Runtime does it only where the weights are not inputs."""
+    settings, a = {each.name: each.i for each in node.attribute}, given[node.input[0]]
+    if settings.get("accuracy_level") != 4:
+        return given
+    blocks = np.split(a.astype(np.float32), range(settings["block_size"], a.shape[-1], settings["block_size"]), -1)
+    with np.errstate(all="ignore"):
+        for block in blocks:
+            largest = np.abs(block).max(axis=-1, keepdims=True)
+            block[...] = np.where(largest == 0, 0, np.rint(block * (127 / largest)) * (largest / 127))
+    return {**given, node.input[0]: np.concatenate(blocks, -1).astype(a.dtype)}
 
 
 def _make_unsigned(node: Any, feeds: Arrays) -> bool:

@@ -16,7 +16,7 @@ from tilescout.graph.onnx.inference import fits, infer_types, model_of, require_
 from tilescout.graph.onnx.node import CONVERTERS, Declined, Node, axis_of
 from tilescout.graph.onnx.reader import OnnxFile, Shapes, dtype_of, onnx
 from tilescout.graph.tensor import Graph, Tensor, constant, filled
-from tilescout.ir.dtypes import BLOCK_FLOATS, FLOATS, TYPES
+from tilescout.ir.dtypes import BLOCK_FLOATS, FLOATS, NIBBLES, TYPES
 from tilescout.ops.fields import MOST_ELEMENTS
 
 _TYPES = TYPES.keys() - BLOCK_FLOATS
@@ -212,7 +212,7 @@ def _constant_if_empty(tensor: Tensor) -> Tensor:
 
 
 def _validated(tensor: Tensor) -> Tensor:
-    if tensor.dtype not in _TYPES:
+    if tensor.dtype not in _TYPES and not (tensor.known and tensor.dtype in NIBBLES):
         raise ValueError(f"the type {tensor.dtype} is unsupported")
     if tensor.size > MOST_ELEMENTS:
         raise ValueError(f"a tensor of shape {tensor.shape} is too large: the limit is {MOST_ELEMENTS:,} elements")

@@ -111,11 +111,11 @@ def _scaled(producer: Tensor, vector: Tensor) -> Tensor | None:
     work, operands = producer["work"], operands_of(producer)
     if work.residual or work.out_dtype != "float32":
         return None
-    name = "scale" if work.scaled else work.factors[1]
+    name = "scale" if work.scaled else "scales" if work.has_coded_weights else work.factors[1]
     factor = vector
     if not work.scaled:
         weight = operands[name]
-        if not (weight.known and vector.known):
+        if not (weight.known and vector.known) or (work.has_coded_weights and weight.dtype != vector.dtype):
             return None
         if isinstance(work, Conv2d):
             factor = algebra.along(vector, 0, weight.rank)

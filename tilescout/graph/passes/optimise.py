@@ -8,7 +8,15 @@ from tilescout.backends import Target, backend_of
 from tilescout.graph import algebra
 from tilescout.graph.onnx.importer import import_graph
 from tilescout.graph.onnx.reader import OnnxFile, Shapes
-from tilescout.graph.passes import activations, attention, epilogues, normalisations, patterns, quantisation
+from tilescout.graph.passes import (
+    activations,
+    attention,
+    coded_weights,
+    epilogues,
+    normalisations,
+    patterns,
+    quantisation,
+)
 from tilescout.graph.passes.formulas import make_layers
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor
@@ -28,6 +36,8 @@ _REWRITES = (
     normalisations.spelt_softmax,
     attention.fuse_attention,
     quantisation.integer_kernel,
+    coded_weights.coded_kernel,
+    coded_weights.spread_blocks,
 )
 # Each is taken only if the target has a family for it.
 _KERNEL_VARIANTS = (attention.token_major_attention, patterns.transposed_operand, quantisation.narrow_weights)
@@ -45,6 +55,7 @@ def optimised_graph(
     for rule in _REWRITES:
         _rewrite(graph, rule)
     _rewrite(graph, _fold_constants)
+    _rewrite(graph, functools.partial(coded_weights.float_activations, target))
     _choose_kernel_variants(graph, target)
     _eliminate_common_subexpressions(graph)
     # A model repeats its layers, and the log may be long.

@@ -3,6 +3,7 @@
 from tilescout.graph.onnx.converters import (  # noqa: F401
     arithmetic,
     attention,
+    coded,
     indexing,
     microsoft,
     pools,

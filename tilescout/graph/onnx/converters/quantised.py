@@ -1,30 +1,45 @@
 """Converters for quantised operators. Each is an exact integer product between scalings, which fuse into it later."""
 
 from tilescout.errors import WorkloadError
-from tilescout.graph import algebra
+from tilescout.graph import algebra, codes
 from tilescout.graph.algebra import along, apply, cast, channels_first, channels_last, reshape
 from tilescout.graph.kernels import computed_by, integer_product, matmul, with_vectors
 from tilescout.graph.onnx.converters.products import convolution
 from tilescout.graph.onnx.node import Node, axis_of, converts
 from tilescout.graph.onnx.reader import dtype_of
 from tilescout.graph.tensor import Tensor, constant
-from tilescout.ir.dtypes import is_integer
+from tilescout.ir.builder import ceil_div
+from tilescout.ir.dtypes import NIBBLES, is_integer
 from tilescout.ops import layers
 
 
 @converts("QuantizeLinear", "DequantizeLinear")
 def _quantise_or_dequantise(node: Node) -> Tensor:
     x, scale, asked = node[0], node[1], node.get("output_dtype")
-    if node.get("block_size"):
-        raise ValueError("blocked quantisation is unsupported")
     quantises = node.op == "QuantizeLinear"
     zero = node[2] or constant(0, (dtype_of(asked) if asked else "uint8") if quantises else x.dtype)
+    if zero.dtype in NIBBLES:
+        if quantises:
+            raise ValueError(f"the type {zero.dtype} is supported only for weights that are stored in it")
+        x, zero = (constant(each.data.astype(NIBBLES[each.dtype])) for each in (x, zero))
     if not is_integer(zero.dtype):
         raise ValueError(f"quantised values must be bytes or other integers, not {zero.dtype}")
     axis = axis_of(node.get("axis", 1), x.rank) if scale.size > 1 else 0
-    factors = (along(each, axis, x.rank) for each in (scale, zero))
-    result = apply("quantise" if quantises else "dequantise", x, *factors)
+    op, block = "quantise" if quantises else "dequantise", node.get("block_size")
+    if block and scale.size > 1:
+        result = _by_block(op, x, scale, zero, axis, block)
+    else:
+        result = apply(op, x, *(along(each, axis, x.rank) for each in (scale, zero)))
     return cast(result, dtype_of(asked)) if asked else result
+
+
+def _by_block(op: str, x: Tensor, scale: Tensor, zero: Tensor, axis: int, block: int) -> Tensor:
+    shape = algebra.resized(x.shape, axis, ceil_div(x.shape[axis], max(block, 1)))
+    if block < 1 or scale.shape != shape or zero.shape not in (shape, ()):
+        raise ValueError(f"with block_size={block}, its scale and its zero point should have the shape {shape}")
+    if op == "dequantise" and x.known and scale.known and zero.known:
+        return Tensor(codes.BY_BLOCK, (x, scale, zero), x.shape, scale.dtype, {"axis": axis, "block": block})
+    return codes.by_block(op, x, scale, zero, axis, block)
 
 
 @converts("DynamicQuantizeLinear")
