@@ -55,6 +55,8 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
         A multiple of the workload's tolerance, for an algorithm that rounds more than a plain sum does.
     on_request : bool
         Whether it joins a search or a build only when `family=` names it. Its records count wherever they replay.
+    takes_ranges : bool
+        Whether `schedule` takes sizes that are given at call time. The other methods get the largest of them.
     decodes_weights : bool
         Whether it is for a matmul with `weights=int4` or `int8`. It is then offered those alone, and otherwise none.
 
@@ -75,6 +77,7 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
     algo: ClassVar[str | None] = None
     error_growth: ClassVar[float] = 1.0
     on_request: ClassVar[bool] = False
+    takes_ranges: ClassVar[bool] = False
     decodes_weights: ClassVar[bool] = False
 
     @abstractmethod

@@ -16,14 +16,15 @@ from tvm.tirx.op import masked_load
 from tilescout.ir.builder import Builder, FlatArray, Index, sequence
 from tilescout.ir.dtypes import TYPES, numpy_type
 from tilescout.ir.operand import Operand
-from tilescout.ir.vectors import PrimExpr, lanes_of, shuffle, splat, vector_type
+from tilescout.ir.sizes import Extent, Size, highest
+from tilescout.ir.vectors import PrimExpr, constant, lanes_of, shuffle, splat, vector_type
 
 # Marks a function that needs none of TVM's loop and buffer passes.
 FLAT = "tilescout.flat"
 
 
 def index(value: Index) -> PrimExpr:
-    return tirx.IntImm(Writer.index_type, value) if isinstance(value, int) else value
+    return constant(value, Writer.index_type)
 
 
 class Array(FlatArray):
@@ -76,15 +77,15 @@ class Writer(Builder):
     def parameter(self, operand: Operand) -> Array:
         """The function's next parameter."""
         shaped, alignment = parameter_buffer(operand), numpy_type(operand.dtype).itemsize
-        flat = _buffer(f"{operand.name}_flat", (operand.size,), self.stored_as(operand.dtype), alignment)
+        flat = _buffer(f"{operand.name}_flat", (highest(operand.size),), self.stored_as(operand.dtype), alignment)
         self._parameters.append(shaped)
         self.emit(tirx.DeclBuffer(flat, data=shaped.data))
         return Array(self, flat, operand.dtype)
 
-    def scratch(self, name: str, size: int, dtype: str = "float32") -> Array:
+    def scratch(self, name: str, size: Extent, dtype: str = "float32") -> Array:
         """Memory from the running thread's workspace pool, until the end of the enclosing loop or branch."""
         # TVM puts anything smaller than a kilobyte on the stack, where it is not aligned to a cache line.
-        size = max(size, 1024)
+        size = max(highest(size), 1024)
         buffer = _buffer(name, (size,), self.stored_as(dtype), 64)
         self.emit(tirx.AllocBuffer(buffer))
         if self.reachable:
@@ -113,8 +114,9 @@ def module(**writers: Writer) -> Any:
 
 
 def parameter_buffer(operand: Operand) -> Any:
-    """It need be aligned only to its own elements, as NumPy's arrays are."""
-    return _buffer(operand.name, operand.shape, operand.dtype, numpy_type(operand.dtype).itemsize)
+    """It need be aligned only to its own elements, as NumPy's arrays are. A ranged axis may have any length."""
+    shape = tuple(tirx.Var("length", "int64") if isinstance(each, Size) else each for each in operand.shape)
+    return _buffer(operand.name, shape, operand.dtype, numpy_type(operand.dtype).itemsize)
 
 
 def _buffer(name: str, shape: tuple[int, ...], dtype: str, alignment: int) -> Any:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tilescout.deploy.artifact import Artifact
     from tilescout.family import Family, Program
     from tilescout.graph.tensor import Graph
+    from tilescout.ir.builder import Condition
     from tilescout.ir.operand import Operand
     from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
@@ -55,6 +56,8 @@ class Backend(ABC, Generic[TargetT]):
     has_block_floats: ClassVar[bool] = False
     # Knobs that say where an operand lies: "dram", unless the user pins them. The parts of a function have none.
     placement_knobs: ClassVar[tuple[str, ...]] = ()
+    # A range of sizes is cut after each of these into bands, which have a schedule each. With none, sizes are fixed.
+    band_tops: ClassVar[tuple[int, ...]] = ()
 
     def placement(self, knobs: Mapping[str, Any]) -> dict[str, Any]:
         """Those of these knobs that put an operand elsewhere than in DRAM."""
@@ -105,6 +108,19 @@ class Backend(ABC, Generic[TargetT]):
         import tvm
 
         return tvm.IRModule({name: each["main"].with_attr("global_symbol", name) for name, each in modules.items()})
+
+    def join_bands(self, work: Workload, bands: Sequence[tuple[Condition, Any]]) -> Any:
+        """One IRModule that takes the sizes at each call, and runs the `main` of the first module whose condition
+        holds. The modules lay their operands out alike, and the last one's condition is True.
+        """
+        raise NotImplementedError
+
+    def preparation(self, module: Any) -> Any:
+        """A value that is equal for two programs if they lay their operands out alike."""
+        import tvm_ffi
+
+        functions = {name.name_hint: each for name, each in module.functions.items()}
+        return {name: tvm_ffi.structural_hash(each) for name, each in functions.items() if name != "main"}
 
     def objects(self, choices: Mapping[str, Choice], target: TargetT) -> list[bytes]:
         """Object files with a packed function for each NAME, and NAME_prepareN for its input N if it is laid out."""

@@ -1,5 +1,7 @@
 """From a family's knobs to a program, its hash and its machine code, on any backend."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
@@ -10,12 +12,26 @@ from tilescout.deploy.artifact import Artifact
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program
 from tilescout.faults import require_sound_machine
+from tilescout.ir.builder import Condition
 from tilescout.ops import Workload
 from tilescout.schedules import layouts, stock_trace
 
 
 def write_program(family: Family[Any, Any], work: Workload, target: Target, knobs: Knobs) -> Program:
     """Whatever the family returns, as a Program."""
+    program = schedule(family, work, target, knobs)
+    return join_bands(work, target, [(True, program)]) if work.symbols else program
+
+
+def join_bands(work: Workload, target: Target, bands: Sequence[tuple[Condition, Program]]) -> Program:
+    """One program for a range of sizes, which runs the first whose condition holds. It has the last one's details."""
+    module = backend_of(target).join_bands(work, [(condition, each.module) for condition, each in bands])
+    scratch = max(each.details.get("scratch_bytes") or 0 for _, each in bands)
+    return Program(module, bands[-1][1].details | {"scratch_bytes": scratch})
+
+
+def schedule(family: Family[Any, Any], work: Workload, target: Target, knobs: Knobs) -> Program:
+    """For ranged sizes, this is a band that `join_bands` must complete."""
     result = family.schedule(work, target, dict(knobs))
     if isinstance(result, tvm.s_tir.Schedule):
         return Program(layouts.hoist(result.mod, work), trace=_replayable_trace(result, work))
@@ -34,7 +50,8 @@ def program_hash(program: Program) -> str:
 
 
 def compile_program(program: Program, work: Workload, target: Target) -> Artifact:
-    return backend_of(target).compiler()(program, work, target)
+    artifact = backend_of(target).compiler()(program, work, target)
+    return dataclasses.replace(artifact, sizes={each.name: each.size for each in work.symbols})
 
 
 def _replayable_trace(schedule: Any, work: Workload) -> Any:

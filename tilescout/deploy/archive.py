@@ -15,10 +15,11 @@ from tilescout.deploy import host
 from tilescout.deploy.arrays import aligned_empty
 from tilescout.drafts import replacing
 from tilescout.errors import ArchiveError
+from tilescout.ir import sizes
 from tilescout.ir.operand import Operand
 from tilescout.version import VERSION, tvm_version
 
-# Format 2 is a kernel with several outputs. Every other file is written as format 1, which every release reads.
+# Format 2 has several outputs, or sizes at call time. Every other file is format 1, which every release reads.
 FORMAT_VERSION = 2
 # Small enough to stay in the cache between the checksum and the copy.
 _CHUNK_BYTES = 1 << 18
@@ -39,7 +40,7 @@ class Archive:
     def write(self, path: str | os.PathLike[str]) -> None:
         """Replace `path` in one step, so that a failure leaves the old file whole."""
         manifest = {
-            "format": 2 if "more_outputs" in self.content.get("artifact", ()) else 1,
+            "format": 2 if "more_outputs" in self.content.get("artifact", ()) or sizes.symbols_of(self.content) else 1,
             "kind": self.kind,
             "tilescout": VERSION,
             "tvm": tvm_version(),
@@ -53,7 +54,7 @@ class Archive:
             "content": self.content,
         }
         with replacing(Path(path), ArchiveError) as draft, zipfile.ZipFile(draft, "w") as file:
-            file.writestr("manifest.json", json.dumps(manifest, indent=1))
+            file.writestr("manifest.json", json.dumps(manifest, indent=1, default=sizes.to_json))
             file.writestr("library.so", self.library)
             for number, array in enumerate(self.constants.values()):
                 file.writestr(f"constants/{number}", array.reshape(-1).view(np.uint8).data)
@@ -67,7 +68,7 @@ class Archive:
             raise ArchiveError(f"Cannot open {path}: {error.strerror}.") from None
         try:
             with stream, zipfile.ZipFile(stream) as file:
-                manifest = json.loads(file.read("manifest.json"))
+                manifest = json.loads(file.read("manifest.json"), object_hook=sizes.from_json)
                 _require_supported(manifest, path)
                 constants = {
                     entry["name"]: _read_constant(file, f"constants/{number}", entry)

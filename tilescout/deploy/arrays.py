@@ -1,7 +1,7 @@
 """Turn what callers pass into what compiled code can take, or say what is wrong with it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from tilescout.deploy.cpu.runtime import ffi, runtime_function
 from tilescout.errors import OperandError
 from tilescout.ir.dtypes import TYPES, is_extension, numpy_type
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import Size
 
 CACHE_LINE = 64
 _NOTHING = np.zeros(1, np.int64)
@@ -41,6 +42,37 @@ def require_match(operand: Operand, shape: tuple[int, ...], dtype: str) -> None:
         raise OperandError(
             f"Operand {operand.name} is {dtype}, but this kernel takes {operand.dtype}. Convert it first."
         )
+
+
+def shape_of(value: Any, name: str) -> tuple[int, ...]:
+    if hasattr(value, "shape"):
+        return tuple(value.shape)
+    if interface := getattr(value, "__cuda_array_interface__", None):
+        return tuple(interface["shape"])
+    return tuple(ffi().from_dlpack(value).shape) if hasattr(value, "__dlpack__") else _from_dlpack(value, name).shape
+
+
+def read_sizes(operands: Sequence[Operand], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """The value of each symbol that is an axis of an operand."""
+    found: dict[str, tuple[int, str]] = {}
+    for operand, shape in zip(operands, shapes, strict=True):
+        if len(shape) != len(operand.shape):
+            wanted = ", ".join(map(str, operand.shape))
+            raise OperandError(f"Operand {operand.name} has shape {shape}, but this kernel takes ({wanted}).")
+        for axis, length in zip(operand.shape, shape, strict=True):
+            if not (symbol := isinstance(axis, Size) and axis.symbol):
+                continue
+            if not symbol.lowest <= length <= symbol.highest:
+                raise OperandError(
+                    f"Operand {operand.name} has shape {shape}, so {symbol} is {length}, but it was built for "
+                    f"{symbol}={symbol.lowest}..{symbol.highest}. Build it for a wider range."
+                )
+            earlier, source = found.setdefault(symbol.name, (length, operand.name))
+            if earlier != length:
+                raise OperandError(
+                    f"Operands disagree on {symbol}: it is {earlier} in {source}, and {length} in {operand.name}."
+                )
+    return {name: length for name, (length, _) in found.items()}
 
 
 def dense(array: np.ndarray) -> np.ndarray:

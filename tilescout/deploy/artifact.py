@@ -1,10 +1,12 @@
 """A compiled kernel as plain data: machine code, and what a caller must know to run it."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import Extent, evaluate
 
 
 @dataclass(frozen=True)
@@ -25,18 +27,22 @@ class Artifact:
     details: dict[str, Any] = field(default_factory=dict)
     # The outputs after the first, of a user's function that has several.
     more_outputs: tuple[Operand, ...] = ()
+    # The symbols that the operands' shapes hold, in the order in which `main` takes them. `at` gives them values.
+    sizes: dict[str, Extent] = field(default_factory=dict)
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
         return self.output, *self.more_outputs
 
+    def at(self, sizes: Mapping[str, int]) -> Self:
+        """The same code, for calls at these sizes alone."""
+        return evaluate(self, sizes)
+
     def to_json(self) -> dict[str, Any]:
         """Everything but the library."""
         data = dataclasses.asdict(self)
         del data["library"]
-        if not self.more_outputs:
-            del data["more_outputs"]
-        return data
+        return {name: value for name, value in data.items() if value or name not in ("more_outputs", "sizes")}
 
     @classmethod
     def from_json(cls, data: dict[str, Any], library: bytes) -> Self:
@@ -51,4 +57,5 @@ class Artifact:
             data["threads"],
             data["details"],
             tuple(map(Operand.from_json, data.get("more_outputs", ()))),
+            data.get("sizes", {}),
         )

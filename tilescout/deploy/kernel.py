@@ -14,6 +14,10 @@ from tilescout.deploy.cpu import runtime
 from tilescout.errors import ArchiveError, OperandError, TargetError, suggest
 from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import Size, symbols_of
+
+# A kernel with ranged sizes remembers how to call its code at this many of them.
+_MOST_SHAPES = 4096
 
 
 class Kernel:
@@ -27,7 +31,7 @@ class Kernel:
         self._library = self._load() if self._runnable else None
         self._main = self._library["main"] if self._library is not None else None
         self._prepared = {operand.name: operand for operand in artifact.prepared}
-        self._output_shape, self._output_type = artifact.output.shape, numpy_type(artifact.output.dtype)
+        self._set_shapes(artifact)
         self._set_constants({})
 
     @staticmethod
@@ -96,6 +100,8 @@ class Kernel:
         """
         if named or len(values) != len(self._unbound):
             values = self._in_order(values, named)
+        if self._ranged:
+            return self._for_shapes_of(values)(*values, out=out)
         if self._artifact.more_outputs:
             return self._run_several(values, self._each_out(out))
         return self._run(values, out)
@@ -113,6 +119,8 @@ class Kernel:
         for name, value in constants.items():
             if name not in free:
                 raise OperandError(f"There is no operand {name} to bind. {suggest(name, free)}")
+            if ranged := symbols_of(free[name].shape):
+                raise OperandError(f"Operand {name} gives {ranged[0]} at each call, and cannot be bound.")
             if free[name].bounds and free[name].dtype == "int32":
                 raise OperandError(f"Operand {name} holds indices that are checked on every call, and cannot be bound.")
             if free[name].bounds:
@@ -142,10 +150,30 @@ class Kernel:
         """A constant as a tensor in the memory that the kernel reads."""
         return arrays.as_tensor(array)
 
+    def _set_shapes(self, artifact: Artifact) -> None:
+        self._artifact, self._ranged = artifact, any(isinstance(each, Size) for each in artifact.sizes.values())
+        self._output_shape, self._output_type = artifact.output.shape, numpy_type(artifact.output.dtype)
+        given = artifact.sizes and not self._ranged
+        self._size_arguments = [self._as_argument(np.array([*artifact.sizes.values()], np.int64))] if given else []
+
+    def _for_shapes_of(self, values: tuple[Any, ...]) -> Self:
+        """A kernel of fixed sizes that shares this one's code and constants."""
+        shapes = tuple(map(arrays.shape_of, values, self.operands))
+        if (fixed := self._by_shapes.get(shapes)) is None:
+            sizes = arrays.read_sizes([operand for _, operand, _ in self._unbound], shapes)
+            fixed = copy.copy(self)
+            fixed._set_shapes(self._artifact.at(sizes))
+            Kernel._set_constants(fixed, self._constants)
+            if len(self._by_shapes) >= _MOST_SHAPES:
+                self._by_shapes.clear()
+            self._by_shapes[shapes] = fixed
+        return fixed
+
     def _set_constants(self, constants: dict[str, np.ndarray]) -> None:
         """Precompute what every call needs: the bound arguments, and the positions of the unbound ones."""
         inputs = self._artifact.inputs
         self._constants = constants
+        self._by_shapes: dict[tuple[tuple[int, ...], ...], Self] = {}
         self._arguments = [
             self._as_argument(constants[each.name]) if each.name in constants else None for each in inputs
         ]
@@ -211,7 +239,7 @@ class Kernel:
         result = destination if destination is not None and direct else np.empty(self._output_shape, self._output_type)
         if self._artifact.threads > 1:
             runtime.use_threads(self.threads)
-        main(*arguments, arrays.as_argument(result))
+        main(*arguments, arrays.as_argument(result), *self._size_arguments)
         if destination is None:
             return result
         if not direct:
@@ -236,7 +264,7 @@ class Kernel:
             results.append(result)
         if self._artifact.threads > 1:
             runtime.use_threads(self.threads)
-        main(*arguments, *map(arrays.as_argument, results))
+        main(*arguments, *map(arrays.as_argument, results), *self._size_arguments)
         for destination, result in copies:
             destination[...] = result
         return tuple(result if out is None else out for out, result in zip(outs, results, strict=True))

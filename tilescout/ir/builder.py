@@ -13,16 +13,18 @@ function is current and refuses a parameter inside a loop: a call's kernels stay
 an operand as a parameter where it first uses it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from tvm import tirx
 
 from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.sizes import Extent, Size, highest, is_extent, maximum, minimum, possible
 from tilescout.ir.vectors import PrimExpr, constant
 
 # An index is a Python int, and a condition a Python bool, while it is known. That lets whole branches go unwritten.
+# One that is the same all through a call is a Size.
 Index = Any
 Condition = Any
 
@@ -32,14 +34,14 @@ def known(*values: Index) -> bool:
 
 
 def smaller(first: Index, second: Index) -> Index:
-    return min(first, second) if known(first, second) else tirx.min(first, second)
+    return minimum(first, second) if is_extent(first) and is_extent(second) else tirx.min(first, second)
 
 
 def larger(first: Index, second: Index) -> Index:
-    return max(first, second) if known(first, second) else tirx.max(first, second)
+    return maximum(first, second) if is_extent(first) and is_extent(second) else tirx.max(first, second)
 
 
-def ceil_div(numerator: Index, denominator: int) -> Index:
+def ceil_div(numerator: Index, denominator: Extent) -> Index:
     return (numerator + (denominator - 1)) // denominator
 
 
@@ -48,11 +50,13 @@ def round_up(value: Index, multiple: int) -> Index:
 
 
 def equal(first: Index, second: Index) -> Condition:
-    return first == second if known(first, second) else tirx.EQ(*_matched(first, second))
+    if is_extent(first) and is_extent(second):
+        return both(first <= second, first >= second)
+    return tirx.EQ(*_matched(first, second))
 
 
 def both(*conditions: Condition) -> Condition:
-    unknown = [each for each in conditions if not isinstance(each, bool)]
+    unknown = [constant(each) for each in conditions if not isinstance(each, bool)]
     return all(each for each in conditions if isinstance(each, bool)) and (tirx.all(*unknown) if unknown else True)
 
 
@@ -65,7 +69,7 @@ def select(condition: Condition, chosen: Any, otherwise: Any) -> Any:
 
 def _matched(*values: Any) -> list[PrimExpr]:
     """Python numbers take the type of the expression beside them."""
-    dtype = next((str(each.ty.dtype) for each in values if not isinstance(each, int | float)), None)
+    dtype = next((str(each.ty.dtype) for each in values if not isinstance(each, int | float | Size)), None)
     return [constant(each, dtype) for each in values]
 
 
@@ -155,11 +159,12 @@ class Builder:
 
     def let(self, name: str, value: Any) -> Any:
         """Compute a value here, once."""
-        if isinstance(value, int | float | tirx.Var):
+        if isinstance(value, int | float | Size | tirx.Var):
             return value
         if isinstance(value, tirx.IntImm):
             # A Python int is taken for an index, so a constant of another type, such as a half's bits, keeps its type.
             return value.value if str(value.ty.dtype) in ("int32", "int64") else value
+        value = constant(value)
         variable = tirx.Var(name, value.ty)
         self.emit(tirx.Bind(variable, value))
         return variable
@@ -174,10 +179,10 @@ class Builder:
 
     def variable(self, name: str, value: Any) -> Registers:
         """One register, with `value` and `set`."""
-        value = constant(value, self.index_type if known(value) else None)
+        value = constant(value, self.index_type if is_extent(value) else None)
         return self.registers(name, 1, str(value.ty.dtype), value)
 
-    def unflatten(self, number: Index, *extents: int, **named: int) -> list[Index]:
+    def unflatten(self, number: Index, *extents: Extent, **named: Extent) -> list[Index]:
         """A flat index that is not negative as one index for each axis, outermost first. Axes may be given names."""
         axes = [("index", extent) for extent in extents] + list(named.items())
         (first_name, first_extent), *inner = axes
@@ -185,7 +190,7 @@ class Builder:
         for name, extent in reversed(inner):
             number, remainder = self._divide(number, extent)
             indices.append(self.let(name, remainder))
-        return [self.let(first_name, number) if first_extent > 1 else 0, *reversed(indices)]
+        return [self.let(first_name, number) if highest(first_extent) > 1 else 0, *reversed(indices)]
 
     @contextmanager
     def when(self, condition: Condition) -> Iterator[None]:
@@ -224,6 +229,13 @@ class Builder:
         with self.otherwise():
             yield False
 
+    def switch(self, value: Index, options: Sequence[int]) -> Iterator[int]:
+        """One body, specialised for each of the values that an index can have. They are tested in this order."""
+        first, *others = options
+        value = self.let("case", value) if others else value
+        for found in self.cases(equal(value, first) if others else True):
+            yield from [first] if found else self.switch(value, others)
+
     @contextmanager
     def repeat_while(self, condition: PrimExpr) -> Iterator[None]:
         with self._scope() as body:
@@ -248,16 +260,21 @@ class Builder:
         """A loop whose variable may index registers."""
         yield from range(count)
 
-    def pieces(self, name: str, total: int, size: int) -> Iterator[tuple[Index, int]]:
+    def pieces(self, name: str, total: Extent, size: int) -> Iterator[tuple[Index, int]]:
         """The start and the length of each piece of `total`: a loop over the whole ones, then the remainder."""
         for piece in self.loop(name, total // size):
             yield self.let(name, piece * size), size
-        if total % size:
-            yield total - total % size, total % size
+        for rest in self.switch(total % size, possible(total % size)):
+            if rest:
+                yield total - rest, rest
 
-    def lengths(self, piece: Index, total: int, size: int) -> Iterator[int]:
+    def lengths(self, piece: Index, total: Extent, size: int) -> Iterator[int]:
         """The length of the piece with this number, as a constant: a branch for whole pieces and one for the last."""
-        if total % size == 0 or total < size:
+        if isinstance(total, Size):
+            lasts = {rest or size for rest in possible(total % size)}
+            options = sorted(lasts | ({size} if highest(total) > size else set()), reverse=True)
+            yield from self.switch(smaller(size, total - piece * size), options)
+        elif total % size == 0 or total < size:
             yield min(size, total)
         else:
             for whole in self.cases(piece < total // size):

@@ -1,7 +1,7 @@
 """Sizes that are known only at call time: polynomials of symbols, each of which has a range.
 
 Arithmetic gives a plain int wherever the symbols cancel, so code that is written for ints mostly takes a `Size` as it
-is. Beside a TensorIR expression a `Size` becomes one, over a variable for each symbol that the writer defines.
+is. Beside a TensorIR expression a `Size` becomes one, over variables that the backend defines.
 """
 
 import dataclasses
@@ -32,6 +32,10 @@ class Symbol:
     name: str
     lowest: int
     highest: int
+
+    @property
+    def size(self) -> "Size":
+        return Size({(self,): 1})
 
     def __str__(self) -> str:
         return self.name
@@ -160,7 +164,7 @@ class Undecided:
 
 
 def symbol(name: str, lowest: int, highest: int) -> Extent:
-    return lowest if lowest == highest else Size({(Symbol(name, lowest, highest),): 1})
+    return lowest if lowest == highest else Symbol(name, lowest, highest).size
 
 
 def is_extent(value: object) -> bool:
@@ -193,8 +197,10 @@ def evaluate(tree: Tree, values: Mapping[str, Extent]) -> Tree:
     done: dict[int, Any] = {}
 
     def visit(node: Any) -> Any:
+        if isinstance(node, Size) and node.symbol:
+            return values.get(node.symbol.name, node)
         if isinstance(node, Size):
-            return _fold(node, lambda each: values.get(each.name, Size({(each,): 1})), _STEPS)
+            return _fold(node, lambda each: values.get(each.name, each.size), _STEPS)
         if id(node) not in done:
             changed = {key: new for key, old in _parts(node).items() if (new := visit(old)) is not old}
             done[id(node)] = _rebuilt(node, changed) if changed else node
@@ -225,22 +231,40 @@ def symbols_of(tree: Any) -> tuple[Symbol, ...]:
 
 
 def expression(size: Extent, dtype: str = "int32") -> Any:
-    """As TensorIR."""
+    """As TensorIR, with a variable for each symbol and each quotient. `with_variables` says what they stand for."""
     from tvm import tirx
 
-    def typed(value: Any) -> Any:
-        return tirx.const(value, dtype) if isinstance(value, int) else value
+    def factor(each: Symbol | _Step) -> Any:
+        return each.lowest if each.lowest == each.highest else _variable(each).astype(dtype)
 
-    steps = {"min": tirx.min, "max": tirx.max, "div": tirx.floordiv, "mod": tirx.floormod}
-    return typed(_fold(size, lambda each: variable(each.name).astype(dtype), steps))
+    total = sum(math.prod(map(factor, factors), start=multiple) for factors, multiple in _terms(size).items())
+    return tirx.const(total, dtype) if isinstance(total, int) else total
 
 
-@functools.cache
-def variable(name: str) -> Any:
-    """What stands for a symbol in every function. An operand's elements are counted in 32 bits, and so is this."""
+def with_variables(statement: Any) -> tuple[Any, dict[Any, Size]]:
+    """A statement with variables of its own for the sizes in it, and each one's size. Its function must define them."""
+    import tvm_ffi
+    from tvm import ir, tirx
+
+    own: dict[Any, Any] = {}
+
+    def renamed(variable: Any) -> Any:
+        if variable in _MEANINGS and variable not in own:
+            own[variable] = tirx.Var(variable.name, "int32")
+        return own.get(variable, variable)
+
+    return tvm_ffi.structural_map(statement, [(ir.Var, renamed)]), {new: _MEANINGS[old] for old, new in own.items()}
+
+
+def computed(size: Size, value_of: Callable[[Symbol], Any]) -> Any:
+    """As TensorIR, from an expression for each symbol."""
     from tvm import tirx
 
-    return tirx.Var(f"size_{name}", "int32")
+    steps = {"min": tirx.min, "max": tirx.max}
+    for kind, divide in (("div", tirx.floordiv), ("mod", tirx.floormod)):
+        # It may be computed where it is not used, as before a loop over nothing.
+        steps[kind] = lambda number, divisor, divide=divide: divide(number, tirx.max(divisor, 1))
+    return _fold(size, value_of, steps)
 
 
 def to_json(size: object) -> dict[str, Any]:
@@ -267,6 +291,19 @@ def from_json(data: dict[str, Any]) -> Any:
 
 
 _STEPS: dict[str, Callable[..., Any]] = {"min": minimum, "max": maximum, "div": operator.floordiv, "mod": operator.mod}
+
+
+_MEANINGS: dict[Any, Size] = {}
+
+
+@functools.cache
+def _variable(factor: Symbol | _Step) -> Any:
+    """An operand's elements are counted in 32 bits, and so is this."""
+    from tvm import tirx
+
+    variable = tirx.Var(f"size_{factor.name if isinstance(factor, Symbol) else factor.kind}", "int32")
+    _MEANINGS[variable] = Size({(factor,): 1})
+    return variable
 
 
 def _fold(size: Extent, value_of: Callable[[Symbol], Any], steps: Mapping[str, Callable[..., Any]]) -> Any:
@@ -307,7 +344,8 @@ def _sum(terms: Iterable[tuple[_Factors, int]]) -> Extent:
     for factors, multiple in terms:
         total[factors] += multiple
     kept = {factors: multiple for factors, multiple in total.items() if multiple}
-    return Size(kept) if any(kept) else kept.get((), 0)
+    least, most = (size := Size(kept)).bounds
+    return size if least < most else least
 
 
 def _product_bounds(factors: _Factors, multiple: int) -> tuple[int, int]:

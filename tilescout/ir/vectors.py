@@ -5,6 +5,8 @@ from typing import Any
 
 from tvm import tirx
 
+from tilescout.ir.sizes import Size, Undecided, expression
+
 PrimExpr = Any
 # Names a value where it stands, so that using it twice does not compute it twice: `Builder.let`.
 Let = Callable[[str, PrimExpr], PrimExpr]
@@ -24,7 +26,11 @@ def lanes_of(value: PrimExpr) -> int:
 
 
 def constant(number: Any, dtype: str | None = None) -> PrimExpr:
-    """A Python number as an expression, of 32 bits unless `dtype` says. An expression stays as it is."""
+    """A Python number or a Size as an expression, of 32 bits unless `dtype` says. An expression stays as it is."""
+    if isinstance(number, Size):
+        return expression(number, dtype or "int32")
+    if isinstance(number, Undecided):
+        return expression(number.size) > 0
     if not isinstance(number, int | float):
         return number
     return tirx.const(number, dtype or ("int32" if isinstance(number, int) else "float32"))

@@ -11,7 +11,7 @@ from tilescout.ops import Workload
 
 
 def require_memory(work: Workload, target: Target) -> None:
-    needed, available = backend_of(target).runner_class().memory_needed(work), available_memory()
+    needed, available = backend_of(target).runner_class().memory_needed(work.largest), available_memory()
     if target.runnable and needed > available:
         raise WorkloadError(
             f"{work} is too large: running and checking it needs {needed / 2**30:,.1f} GiB of memory, "

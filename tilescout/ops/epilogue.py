@@ -11,6 +11,7 @@ from tilescout.ir.dtypes import working_type
 from tilescout.ir.elementwise import operation
 from tilescout.ir.expression import Expression, Load, evaluate
 from tilescout.ir.operand import Operand, strided_view
+from tilescout.ir.sizes import highest
 from tilescout.ops.matrix_layout import Divide, floor_divide
 
 # The name under which an epilogue loads the sum of products.
@@ -64,14 +65,14 @@ class EpilogueOperand:
         """Its element for an element of the flat output."""
         total = 0
         for axis, stride in enumerate(self.strides):
-            if stride and self.output_shape[axis] > 1:
+            if stride and highest(self.output_shape[axis]) > 1:
                 outer = divide(output_offset, math.prod(self.output_shape[axis + 1 :]))[0]
                 total += (divide(outer, self.output_shape[axis])[1] if axis else outer) * stride
         return total
 
     def step(self, axes: range) -> int | None:
         """How far it moves between neighbours in a run over these axes of the output. None if that varies."""
-        long = [axis for axis in axes if self.output_shape[axis] > 1]
+        long = [axis for axis in axes if highest(self.output_shape[axis]) > 1]
         step = self.strides[long[-1]] if long else 0
         even = all(self.strides[axis] == step * math.prod(self.output_shape[axis + 1 : axes.stop]) for axis in long)
         return step if even else None

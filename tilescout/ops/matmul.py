@@ -1,10 +1,10 @@
 """Matrix multiplication."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Matmul(Contraction):
     op = "matmul"
     factors = ("a", "b")
     trailing = ("weights", "group", "weight_zeros", "activations")
-    ranged = ("m", "batch")
+    ranged: ClassVar[Mapping[str, int]] = {"m": 1, "batch": 1}
 
     batch: Converted[int | str | None, Any] = field(
         extent("batch", 0), "Adds a leading axis of this size to `a`, `b` and the result.", default=None

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from tilescout.ir.sizes import highest
+
 
 class Axis(NamedTuple):
     extent: int
@@ -100,8 +102,8 @@ class MatrixLayout:
 
     def has_aligned_runs(self, run: int) -> bool:
         """Whether every row is made of contiguous runs of this length, each at a multiple of it."""
-        others = (axis.stride for axis in (*self.batch, *self.rows, *self.columns[:-1]) if axis.extent > 1)
-        return self.is_row_major and math.gcd(self.start, self.columns[-1].extent, *others) % run == 0
+        others = (axis.stride for axis in (*self.batch, *self.rows, *self.columns[:-1]) if highest(axis.extent) > 1)
+        return self.is_row_major and all(each % run == 0 for each in (self.start, self.columns[-1].extent, *others))
 
     def offset(self, batch: Any, row: Any, column: Any, divide: Divide = floor_divide) -> Any:
         if self.is_dense:

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import ClassVar
 
@@ -26,7 +26,7 @@ class Normalisation(RowWorkload):
     vectors: ClassVar[tuple[str, ...]] = ()
     # ONNX's operator of the same meaning. PyTorch's is named as this one is.
     onnx_name: ClassVar[str]
-    ranged = ("rows",)
+    ranged: ClassVar[Mapping[str, int]] = {"rows": 32}
 
     rows: Ranged = field(extent("rows", 0), "Rows of `x` and of the result. It may be a range: '1..512'.")
     columns: int = field(whole(0), "The length of each row.")

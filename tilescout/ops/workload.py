@@ -37,8 +37,9 @@ class Workload(ABC):
     hints: ClassVar[tuple[str, ...]] = ()
     # The operator's own fields that its text gives after those that it shares.
     trailing: ClassVar[tuple[str, ...]] = ()
-    # The fields that may be a range. The first that is one decides which schedule a call takes.
-    ranged: ClassVar[tuple[str, ...]] = ()
+    # The fields that may be a range. The first that is one decides which schedule a call takes, and its sizes up to
+    # the number here share one.
+    ranged: ClassVar[Mapping[str, int]] = {}
 
     dtype: TypeName
     out_dtype: TypeName

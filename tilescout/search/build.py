@@ -27,7 +27,7 @@ from tilescout.search.transfer import best_knobs, neighbours
 from tilescout.search.validity import Accept, Rebuilt, RecordValidator, is_current
 
 # From the most trusted down. `require` names the least that will do.
-_ORIGINS = ("tuned", "transferred", "default")
+ORIGINS = ("tuned", "transferred", "default")
 # Beyond this many doublings, the machine's own defaults are the better guess.
 _REACH = 4.0
 
@@ -100,8 +100,8 @@ def choose(
     knobs: Mapping[str, Any] | None = None,
 ) -> Choice:
     """The first schedule, in order of trust, that compiles and is right."""
-    if require not in (None, *_ORIGINS):
-        raise TuningError(f"require={require!r} is unknown. {suggest(require, _ORIGINS)}")
+    if require not in (None, *ORIGINS):
+        raise TuningError(f"require={require!r} is unknown. {suggest(require, ORIGINS)}")
     given = knobs if isinstance(knobs, Mapping) else {}
     placement = {name: value for name, value in given.items() if name in backend_of(target).placement_knobs}
     if knobs is not None and family is None and (not placement or placement != knobs):
@@ -110,6 +110,10 @@ def choose(
     space = Space(work, target, family, placement or None)
     space.require_any()
     exact = space.exact(family, knobs) if family is not None and knobs is not None else None
+    if work.symbols:
+        from tilescout.search.build_range import choose_for_range
+
+        return choose_for_range(space, store, require, family, exact)
     runner = backend_of(target).runner_class()(work, target)
     hints = []
     # The user's own records first: times from another session cannot be compared with them.
@@ -118,9 +122,13 @@ def choose(
         if choice := _best_logged(space, runner, each, validator, exact):
             return choice
         hints += [validator.hint] if validator.hint else []
-    if choice := _first_working(space, runner, _untuned(space, store, hints, exact, require)):
+    if choice := _first_working(space, runner, untuned(space, store, hints, exact, require)):
         return choice
-    raise TuningError(
+    raise nothing_logged(work, target, store, require)
+
+
+def nothing_logged(work: Workload, target: Target, store: Store, require: str | None) -> TuningError:
+    return TuningError(
         f"{store.folder} has no {require or 'usable'} schedule for {work} on {target} with threads={target.threads}. "
         f'Run: tilescout tune "{work}" --target {target} --threads {target.threads}'
     )
@@ -143,7 +151,7 @@ def _best_logged(
     return None
 
 
-def _untuned(
+def untuned(
     space: Space, store: Store, hints: list[Record], exact: Candidate | None, require: str | None
 ) -> Iterable[tuple[Candidate, str]]:
     """The candidates without a record that `require` allows, each with its origin."""

@@ -27,6 +27,8 @@ class Space:
         block_float = getattr(work, "block_float", "none")
         if block_float != "none" and not backend_of(target).has_block_floats:
             raise ScheduleError(f"{block_float} is an NPU's type, and {target} lacks it. Use the target npu:wormhole.")
+        if not backend_of(target).band_tops:
+            work.require_fixed(str(target))
         self.work, self.target = work, target
         # Highest priority first.
         self.families: dict[str, Family[Any, Any]] = {}
@@ -61,6 +63,8 @@ class Space:
         try:
             if algo not in ("auto", family.algo) and (algo != "no_winograd" or family.algo == "winograd"):
                 raise ScheduleError(f"algo={algo} leaves it out.")
+            if self.work.symbols and not family.takes_ranges:
+                raise ScheduleError("it is for fixed sizes.")
             self.allowed[name] = ranges = _plain_ranges(self._ask(family, "knobs"))
         except ScheduleError as reason:
             self.declined[name] = str(reason)
@@ -215,7 +219,7 @@ class Space:
 
     def _ask(self, family: Family[Any, Any], method: str, *knobs: Knobs) -> Any:
         try:
-            return getattr(family, method)(self.work, self.target, *knobs)
+            return getattr(family, method)(self.work.largest, self.target, *knobs)
         except Error:
             raise
         except Exception as error:

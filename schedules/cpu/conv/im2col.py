@@ -2,7 +2,7 @@
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Knobs, Ranges, register
-from tilescout.ir.builder import Index, smaller
+from tilescout.ir.builder import Index
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.as_gemm import ConvGemmFamily, CpuConvGemm, gemm_of
 from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand, MicroPanel, PackedOperand
@@ -23,7 +23,7 @@ class CpuIm2col(ConvGemmFamily):
         return super().knobs(work, target) | {"columns": ["panel", "whole"] if fits else ["panel"]}
 
     def operand_a(self, conv: CpuConvGemm, knobs: Knobs) -> InPlaceOperand | PackedOperand:
-        writer, gemm, rows = conv.writer, conv.gemm, knobs["rows"]
+        writer, gemm = conv.writer, conv.gemm
         depth, image = gemm.unit.depth, conv.image.array
         length = conv.run_steps * depth
 
@@ -39,8 +39,8 @@ class CpuIm2col(ConvGemmFamily):
 
         def pack_a(strip: MicroPanel, copy: Matrix) -> None:
             first_run, runs = strip.k_start // conv.run_steps, strip.k_steps // conv.run_steps
-            for row in writer.loop("row", smaller(rows, gemm.m - strip.number * rows)):
-                copy_window(strip.batch, strip.number * rows + row, first_run, runs, copy.at(row, 0))
+            for row in writer.loop("row", strip.rows):
+                copy_window(strip.batch, strip.row + row, first_run, runs, copy.at(row, 0))
 
         if knobs["columns"] == "panel":
             return PackedOperand(pack_a)
@@ -49,6 +49,4 @@ class CpuIm2col(ConvGemmFamily):
         columns = Matrix(writer.scratch("columns", size, image.dtype), 0, stride)
         for group, pixel in each_item(writer, gemm.threads, 16 * size, group=gemm.batches, pixel=gemm.m):
             copy_window(group, pixel, 0, conv.runs, columns.at(group * gemm.m + pixel, 0))
-        return InPlaceOperand(
-            lambda strip: columns.at(strip.batch * gemm.m + strip.number * rows, strip.k_start * depth)
-        )
+        return InPlaceOperand(lambda strip: columns.at(strip.batch * gemm.m + strip.row, strip.k_start * depth))

@@ -58,7 +58,7 @@ class Pointwise(GemmFamily[Conv2d]):
         writer, width = frame.writer, knobs["vectors"] * lanes
 
         def strip(micro: MicroPanel) -> Matrix:
-            return Matrix(frame.weights, 0, work.ic).at(micro.number * knobs["rows"], micro.k_start)
+            return Matrix(frame.weights, 0, work.ic).at(micro.row, micro.k_start)
 
         def panel(micro: MicroPanel) -> Matrix:
             planes = Matrix(frame.activations, micro.batch * (work.ic * pixels), pixels)

@@ -19,7 +19,7 @@ from tilescout.schedules.cpu.conv.channels_last import ChannelsLastImage, Channe
 from tilescout.schedules.cpu.conv.winograd_transforms import SIZES, Transforms
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
 from tilescout.schedules.cpu.gemm.contraction import Frame
-from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel, prefetch_slice
+from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel, prefetch_slices
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.matrix import Matrix, padded_stride
 from tilescout.schedules.cpu.tasks import each_task_with, share, useful_threads
@@ -162,7 +162,9 @@ class Winograd(Family[Conv2d, Cpu]):
                     a = Matrix(inputs, position * patches.position_stride, patches.input_stride)
                     result = Matrix(products, position * patches.product_stride, width)
                     for strip in writer.loop("strip", last - first):
-                        upcoming = prefetch_slice(weights.at(work.ic, 0), work.ic, patches.block // patches.rows, strip)
+                        upcoming = prefetch_slices(
+                            weights.at(work.ic, 0), work.ic, patches.block // patches.rows, strip
+                        )
                         for rows in writer.lengths(first + strip, patches.count, patches.rows):
                             for columns in writer.lengths(panel, work.oc, width):
                                 tile, top = RegisterTile(writer, lanes, rows, columns), strip * patches.rows

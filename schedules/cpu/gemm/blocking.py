@@ -2,16 +2,19 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Ranges, WorkloadT
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd
-from tilescout.ir.builder import ceil_div, round_up
+from tilescout.ir.builder import Index, ceil_div, round_up, select, smaller
+from tilescout.ir.sizes import Extent, Size, highest, lowest, maximum, minimum, possible
 from tilescout.schedules.cpu.gemm.register_tile import TileSpace
 from tilescout.schedules.cpu.tasks import useful_threads
+from tilescout.schedules.cpu.writer import Writer, index
 
 # A thread's packing buffers and partial sums stay under this, whatever the knobs.
 _MOST_SCRATCH_BYTES = 32 << 20
@@ -28,8 +31,8 @@ class CpuGemm:
     """`batches` GEMMs of m rows by n columns. A k step is one instruction's worth of k: `unit.depth` elements."""
 
     target: Cpu
-    batches: int
-    m: int
+    batches: Extent
+    m: Extent
     n: int
     k_steps: int
     unit: MultiplyAdd = FMA
@@ -46,7 +49,7 @@ class CpuGemm:
     def threads(self) -> int:
         # A GEMM with few rows is limited by loading B.
         columns = self.products * self.n
-        return useful_threads(self.target.threads, 2 * self.batches * max(self.m, 4) * columns * self.k_steps)
+        return useful_threads(self.target.threads, 2 * self.batches * maximum(self.m, 4) * columns * self.k_steps)
 
     def ranges(self) -> Ranges:
         return self.tiles.ranges() | {
@@ -126,12 +129,51 @@ class GemmGrid:
         self.down, self.across = min(finer, key=makespan)
         self.block_strips, self.block_panels = ceil_div(self.strips, self.down), ceil_div(self.panels, self.across)
         self.tasks = gemm.batches * self.down * self.across
+        self._m = gemm.m
+
+    def strip(self, number: Index) -> tuple[Index, Index]:
+        """A strip's first row, and its height."""
+        return number * self.rows, smaller(self.rows, self._m - number * self.rows)
+
+    def each_height(self, writer: Writer, number: Index) -> Iterator[int]:
+        """A strip's height as a constant, with a branch for each that it may have."""
+        return writer.lengths(number, self._m, self.rows)
+
+
+class RangedGemmGrid(GemmGrid):
+    """For sizes at call time. Strips differ in height by one row at most, so that none is too thin to be fast."""
+
+    def __init__(self, gemm: CpuGemm, knobs: Knobs) -> None:
+        batches = lowest(gemm.batches)
+        super().__init__(replace(gemm, batches=batches, m=highest(gemm.m)), knobs)
+        fewest = GemmGrid(replace(gemm, batches=batches, m=lowest(gemm.m)), knobs)
+        self.across = max(self.across, fewest.across)
+        self.block_panels, self.strips = ceil_div(self.panels, self.across), ceil_div(gemm.m, self.rows)
+        # Where the columns alone do not give every thread as much, the rows are cut to make up for it.
+        columns = batches * self.across
+        multiple = gemm.threads // math.gcd(gemm.threads, columns) if columns < 8 * gemm.threads else 1
+        self.down = minimum(round_up(ceil_div(self.strips, self.block_strips), multiple), self.strips)
+        self.tasks = gemm.batches * self.down * self.across
+        self._height, self._taller = gemm.m // self.strips, gemm.m % self.strips
+        self.heights = sorted({*possible(self._height), *possible(ceil_div(gemm.m, self.strips))}, reverse=True)
+
+    def strip(self, number: Index) -> tuple[Index, Index]:
+        first = number * self._height + smaller(number, self._taller)
+        return first, select(number < self._taller, index(self._height + 1), index(self._height))
+
+    def each_height(self, writer: Writer, number: Index) -> Iterator[int]:
+        return writer.switch(self.strip(number)[1], self.heights)
+
+
+def grid_of(gemm: CpuGemm, knobs: Knobs) -> GemmGrid:
+    return (RangedGemmGrid if isinstance(gemm.m * gemm.batches, Size) else GemmGrid)(gemm, knobs)
 
 
 class GemmFamily(Family[WorkloadT, Cpu]):
     """A family whose knobs are those of one GEMM. The default suits a B that is packed ahead of time."""
 
     target = "cpu"
+    takes_ranges = True
 
     @abstractmethod
     def gemm(self, work: WorkloadT, target: Cpu) -> CpuGemm: ...

@@ -7,6 +7,7 @@ from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.vector import multiply_add, reduce_lanes
 from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.sizes import highest, lowest
 from tilescout.ir.vectors import splat
 from tilescout.ops import Matmul
 from tilescout.ops.matrix_layout import MatrixLayout
@@ -46,6 +47,7 @@ class DotMatmul(Family[Matmul, Cpu]):
     op = "matmul"
     other_ops = ("einsum",)
     target = "cpu"
+    takes_ranges = True
 
     def knobs(self, work: Matmul, target: Cpu) -> Ranges:
         if work.quantised:
@@ -84,9 +86,11 @@ class DotMatmul(Family[Matmul, Cpu]):
         weights = [_along_k(writer, *each) for each in zip(frame.all_weights, work.layouts[1:], strict=True)]
         counts = [ceil_div(work.m, knobs["rows"]), ceil_div(work.n, knobs["columns"])]
         # The long side is the outer loop, so that it is read once.
-        long = int(work.n >= work.m)
+        long = int(work.n >= highest(work.m))
         threads = gemm_of(work, target).threads
-        parts = max(1, min(counts[long], ceil_div(threads * knobs["tasks_per_thread"], max(work.batches, 1))))
+        parts = max(
+            1, min(highest(counts[long]), ceil_div(threads * knobs["tasks_per_thread"], max(lowest(work.batches), 1)))
+        )
         for task in each_task(writer, work.batches * parts, threads):
             batch, part = writer.unflatten(task, batch=work.batches, part=parts)
             start, stop = share(counts[long], parts, part)

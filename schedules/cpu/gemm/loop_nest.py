@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilescout.family import Knobs
-from tilescout.ir.builder import Index, select, smaller
-from tilescout.schedules.cpu.gemm.blocking import CpuGemm, GemmGrid
-from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel, prefetch_slice
+from tilescout.ir.builder import Index, ceil_div, select, smaller
+from tilescout.ir.sizes import Extent, highest
+from tilescout.schedules.cpu.gemm.blocking import CpuGemm, grid_of
+from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel, prefetch_slices
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, padded_stride, prefetch_block
 from tilescout.schedules.cpu.tasks import each_task_with, share
@@ -24,6 +25,9 @@ class MicroPanel:
     number: Index
     k_start: Index
     k_steps: Index
+    # Of a strip: its first row, and its height.
+    row: Index = 0
+    rows: Index = 0
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class PackedOperand:
 class GatheredOperand:
     """An A whose rows lie anywhere. It calls the micro-kernel itself, given a strip, a panel and what to prefetch."""
 
-    accumulate: Callable[[RegisterTile, MicroPanel, Matrix, Matrix | None], None]
+    accumulate: Callable[[RegisterTile, MicroPanel, Matrix, Sequence[Matrix]], None]
 
 
 OperandA = InPlaceOperand | PackedOperand | GatheredOperand
@@ -93,7 +97,7 @@ class _CacheBlock:
         if isinstance(self.source, PackedOperand):
             self.buffer = writer.scratch(f"{self.name}s", self.slots * self.size, dtype)
 
-    def assign(self, writer: Writer, total: int, parts: int, part: Index) -> None:
+    def assign(self, writer: Writer, total: Extent, parts: Extent, part: Index) -> None:
         start, stop = share(total, parts, part)
         self.first = writer.let("first", start)
         self.count = total // parts if total % parts == 0 else writer.let("count", stop - start)
@@ -124,7 +128,7 @@ class _GemmNest:
     output: Callable[[Index], Matrix] | None
 
     def __post_init__(self) -> None:
-        grid = self.grid = GemmGrid(self.gemm, self.knobs)
+        grid = self.grid = grid_of(self.gemm, self.knobs)
         depth, self.by_rows = self.gemm.unit.depth, self.knobs["order"] == "rows"
         stride, panel_size = (
             padded_stride(grid.block_steps) * depth,
@@ -163,7 +167,8 @@ class _GemmNest:
             k_steps = writer.let("k_steps", smaller(k_steps, total - k_start))
 
         def micro_panel(block: _CacheBlock, slot: Index) -> MicroPanel:
-            return MicroPanel(batch, writer.let(block.name, block.first + slot), k_start, k_steps)
+            number = writer.let(block.name, block.first + slot)
+            return MicroPanel(batch, number, k_start, k_steps, *(grid.strip(number) if block is self.strips else ()))
 
         def pack(block: _CacheBlock, which: MicroPanel, slot: Index) -> None:
             for each in self.products if block is self.panels else [block]:
@@ -186,15 +191,15 @@ class _GemmNest:
     def _tile(self, strip: MicroPanel, panel: MicroPanel, slot: Index, k_block: Index, partial: Matrix | None) -> None:
         """A register tile, in a version for each ragged edge."""
         writer, gemm, grid = self.writer, self.gemm, self.grid
-        row, column = strip.number * grid.rows, panel.number * grid.width
+        row, column = strip.row, panel.number * grid.width
         b = [each.view(panel, slot if self.by_rows else 0) for each in self.products]
-        upcoming = [ahead for each in self.b if (ahead := self._next_panel(each, strip, panel, k_block))]
+        upcoming = [ahead for each in self.b for ahead in self._next_panel(each, strip, panel, k_block)]
         self._prefetch_output(strip.batch, row, column, k_block)
-        for rows in writer.lengths(strip.number, gemm.m, grid.rows):
+        for rows in grid.each_height(writer, strip.number):
             for columns in writer.lengths(panel.number, gemm.n, grid.width):
                 tile = RegisterTile(writer, gemm.target.lanes, rows, columns, gemm.unit, len(b))
                 if isinstance(self.a, GatheredOperand):
-                    self.a.accumulate(tile, strip, b[0], next(iter(upcoming), None))
+                    self.a.accumulate(tile, strip, b[0], upcoming)
                 else:
                     a = self.strips.view(strip, 0 if self.by_rows else slot).rows(writer, rows)
                     masked = isinstance(self.b[0], InPlaceOperand) and self.b[0].ragged
@@ -219,10 +224,10 @@ class _GemmNest:
         with self.writer.otherwise():
             self.store(tile, *position)
 
-    def _next_panel(self, b: OperandB, strip: MicroPanel, panel: MicroPanel, k_block: Index) -> Matrix | None:
+    def _next_panel(self, b: OperandB, strip: MicroPanel, panel: MicroPanel, k_block: Index) -> list[Matrix]:
         """This strip's slice of the panel that replaces this one in the cache: the same task's, or the next task's."""
         if not (isinstance(b, InPlaceOperand) and b.prepacked):
-            return None
+            return []
         grid, first, count = self.grid, self.panels.first, self.panels.count
         same_k = False if self.by_rows else panel.number + 1 < first + count
         more_k = k_block < grid.k_blocks - 1
@@ -231,7 +236,8 @@ class _GemmNest:
         )
         k_start = select(same_k, panel.k_start, select(more_k, panel.k_start + grid.block_steps, index(0)))
         following = b.view(MicroPanel(panel.batch, number, k_start, 0))
-        return prefetch_slice(following, grid.block_steps, grid.block_strips, strip.number - self.strips.first)
+        strips, own = ceil_div(grid.strips, grid.down), strip.number - self.strips.first
+        return prefetch_slices(following, grid.block_steps, strips, own, grid.width // self.gemm.target.lanes)
 
     def _prefetch_output(self, batch: Index, row: Index, column: Index, k_block: Index) -> None:
         if self.output is None:
@@ -239,5 +245,5 @@ class _GemmNest:
         gemm, grid = self.gemm, self.grid
         with self.writer.when(k_block >= grid.k_blocks - 1):
             # For an output that fits L2 it is a loss.
-            if 4 * gemm.batches * gemm.m * gemm.n > gemm.threads * gemm.target.l2_bytes:
+            if highest(4 * gemm.batches * gemm.m * gemm.n) > gemm.threads * gemm.target.l2_bytes:
                 prefetch_block(self.writer, self.output(batch).at(row, column), grid.rows, grid.width + 1)

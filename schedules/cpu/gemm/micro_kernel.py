@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilescout.family import Knobs
 from tilescout.intrinsics.cpu.vector import prefetch
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.sizes import Extent, highest, lowest
 from tilescout.ir.vectors import PrimExpr
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix
@@ -15,16 +17,22 @@ from tilescout.schedules.cpu.writer import Writer
 _LINE_BYTES = 64
 
 
-def prefetch_slice(following: Matrix, k_steps: int, strips: int, strip: Index) -> Matrix | None:
+def prefetch_slices(following: Matrix, k_steps: int, strips: Extent, strip: Index, vectors: int = 1) -> list[Matrix]:
     """The part of the next panel that one strip prefetches, with a row for each k step.
 
     Weights come from L3 or beyond, several times slower than a tile uses them. If the strips that use one panel each
     prefetch a part of the next, none waits.
     """
-    if strips < 2:
-        return None
+    if highest(strips) < 2:
+        return []
+    starts = [following.start]
+    if not following.rows_are_dense:
+        # Each vector has a panel of its own. Enough strips take one each, and a few take a part of them all.
+        taken = [strip % vectors] if lowest(strips) >= vectors else range(vectors)
+        starts = [following.offset(0, vector * following.row_stride) for vector in taken]
+        strips, strip = (strips // vectors, strip // vectors) if len(starts) < vectors else (strips, strip)
     stride = ceil_div(following.row_stride, strips)
-    return Matrix(following.array, following.start + strip * (k_steps * stride), stride)
+    return [Matrix(following.array, start + strip * (k_steps * stride), stride) for start in starts]
 
 
 def _listed(matrices: Matrix | Sequence[Matrix]) -> Sequence[Matrix]:
@@ -46,8 +54,9 @@ def micro_kernel(
     A tile of several products takes a panel for each. Reads the knobs `unroll` and `prefetch`, if present.
     """
     unit, lanes, unroll = tile.unit, tile.lanes, knobs.get("unroll", 1)
-    panels = [Matrix(each.array, writer.let("panel_start", each.start), each.row_stride) for each in _listed(panel)]
+    panels = [replace(each, start=writer.let("panel_start", each.start)) for each in _listed(panel)]
     line = _LINE_BYTES // numpy_type(panels[0].array.dtype).itemsize
+    run = line if panels[0].rows_are_dense else panels[0].row_stride
 
     def words(operand: Matrix, row: Index, column: Index, count: int, valid: int | None = None) -> PrimExpr:
         if unit.depth == 1:
@@ -56,7 +65,7 @@ def micro_kernel(
 
     def accumulate(step: Index) -> None:
         if ahead := knobs.get("prefetch"):
-            for each, column in itertools.product(panels, range(0, sum(tile.widths) // len(panels) * unit.depth, line)):
+            for each, column in itertools.product(panels, range(0, sum(tile.widths) // len(panels) * unit.depth, run)):
                 writer.evaluate(prefetch(each.array.address(each.offset(step + ahead, column))))
 
         def weights(vector: int) -> PrimExpr:
@@ -67,7 +76,7 @@ def micro_kernel(
 
     for group in writer.loop("step", k_steps // unroll):
         for each in _listed(upcoming or ()):
-            for column in range(0, unroll * each.row_stride, line):
+            for column in range(0, unroll * highest(each.row_stride), line):
                 writer.evaluate(prefetch(each.array.address(each.offset(group * unroll, column)), level=2))
         for within in range(unroll):
             accumulate(group * unroll + within)

@@ -109,14 +109,14 @@ def write_products(
     unit, lanes, rows = gemm.unit, gemm.target.lanes, knobs["rows"]
 
     def strip(micro: MicroPanel) -> Matrix:
-        return Matrix.of(frame.activations, a_layout, micro.batch).at(micro.number * rows, micro.k_start * unit.depth)
+        return Matrix.of(frame.activations, a_layout, micro.batch).at(micro.row, micro.k_start * unit.depth)
 
     def pack_a(micro: MicroPanel, copy: Matrix) -> None:
         source, length = strip(micro), micro.k_steps * unit.depth
         if work.k % unit.depth:
             # What follows the end of k meets weights of zero, so any integers will do there.
             length = writer.let("length", smaller(length, work.k - micro.k_start * unit.depth))
-        for row in writer.loop("row", smaller(rows, work.m - micro.number * rows)):
+        for row in writer.loop("row", micro.rows):
 
             def move(k_index: Index, count: int, row: Index = row) -> None:
                 loaded = source.array.load(source.offset(row, k_index), count)

@@ -2,22 +2,26 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd, integer_unit
 from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import Extent
 from tilescout.ir.vectors import PrimExpr, bits_as, convert, splat
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.matrix_layout import MatrixLayout
-from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand
+from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand, MicroPanel
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix, is_vectorisable, pack_panel
 from tilescout.schedules.cpu.tasks import each_task, useful_threads
 from tilescout.schedules.cpu.writer import Array, Writer
+
+_LINE_BYTES = 64
 
 
 def unit_for(work: Contraction, target: Cpu) -> MultiplyAdd:
@@ -33,14 +37,21 @@ def activation_offset(work: Contraction, unit: MultiplyAdd) -> int:
 
 @dataclass(frozen=True)
 class PackedWeights:
-    """`batches` matrices of `k` rows by `n` columns, as [batch, panel, k step, column, k within the step]."""
+    """`batches` matrices of `k` rows by `n` columns, as [batch, panel, k step, column, k within the step].
+
+    The schedules for a range of sizes share one copy, so its panels are one vector wide, and a tile reads several.
+    """
 
     work: Contraction
     target: Cpu
-    batches: int
+    batches: Extent
     k: int
     n: int
-    width: int
+    tile_width: int
+
+    @property
+    def width(self) -> int:
+        return self.target.lanes if self.work.symbols else self.tile_width
 
     @property
     def unit(self) -> MultiplyAdd:
@@ -61,12 +72,12 @@ class PackedWeights:
     def operand(self, name: str) -> Operand:
         # 16-bit floats stay so: widening them on each load costs less than the memory traffic that it saves.
         dtype = self.unit.right_dtype if self.work.quantised else self.work.weight_dtype
-        shape = (
-            self.batches,
-            ceil_div(self.n, self.width),
-            self.k_steps + bool(self.zero_point),
-            self.width * self.unit.depth,
-        )
+        steps, stride = self.k_steps + bool(self.zero_point), self.width * self.unit.depth
+        if self.work.symbols:
+            # An odd number of cache lines, so that a tile's panels fall in different sets of the cache.
+            in_line = max(1, _LINE_BYTES // (stride * numpy_type(dtype).itemsize))
+            steps = (ceil_div(steps, in_line) | 1) * in_line
+        shape = (self.batches, ceil_div(self.n, self.width), steps, stride)
         return Operand(name, shape, dtype, constant=True)
 
     def panel(self, array: Array, batch: Index, number: Index) -> Matrix:
@@ -75,14 +86,20 @@ class PackedWeights:
 
     def as_operand(self, array: Array, stored: Callable[[Index], Index] = lambda batch: batch) -> InPlaceOperand:
         """`stored` gives a batch's matrix, where batches share them."""
-        return InPlaceOperand(
-            lambda micro: self.panel(array, stored(micro.batch), micro.number).at(micro.k_start, 0), prepacked=True
-        )
+
+        def view(micro: MicroPanel) -> Matrix:
+            if not self.work.symbols:
+                return self.panel(array, stored(micro.batch), micro.number).at(micro.k_start, 0)
+            first = self.panel(array, stored(micro.batch), micro.number * (self.tile_width // self.width))
+            # This stride is right for the first column of each vector, which is where every load starts.
+            return replace(first, column_stride=self.operand("").shape[2]).at(micro.k_start, 0)
+
+        return InPlaceOperand(view, prepacked=True)
 
     def compensate(self, tile: RegisterTile, array: Array, batch: Index, column: Index, product: int = 0) -> None:
         """Apply the zero point's compensation to one product of a finished tile."""
         if self.zero_point:
-            panel = self.panel(array, batch, column // self.width)
+            panel = self.as_operand(array).view(MicroPanel(batch, column // self.tile_width, 0, 0))
             for row, vector in itertools.product(range(tile.rows), range(tile.vectors)):
                 start = panel.offset(self.k_steps, vector * tile.lanes * 4)
                 tile[row, product * tile.vectors + vector] += bits_as(array.load(start, tile.lanes * 4), "int32")

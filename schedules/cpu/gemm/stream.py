@@ -16,6 +16,7 @@ class StreamMatmul(Family[Matmul, Cpu]):
     op = "matmul"
     other_ops = ("einsum",)
     target = "cpu"
+    takes_ranges = True
 
     def knobs(self, work: Matmul, target: Cpu) -> Ranges:
         if work.m > MOST_ROWS:

@@ -10,6 +10,7 @@ from tilescout.backends.backend import Backend, Compiler, Peer
 if TYPE_CHECKING:
     from tilescout.backends.cpu.target import Cpu
     from tilescout.family import Family
+    from tilescout.ir.builder import Condition
     from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
     from tilescout.measure.runner import Runner
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 class CpuBackend(Backend["Cpu"]):
     uses_host_cpu = True
+    # A CPU's kernel cuts its rows evenly at any size, so bands are narrow only where the register tile changes.
+    band_tops = (1, 4, 8, 32, 128, 1024)
     peers: ClassVar[Mapping[str, Peer]] = {
         "numpy": Peer("tilescout.peers.numpy_cpu:prepare"),
         "torch": Peer("tilescout.peers.torch_cpu:prepare", ("torch",)),
@@ -69,6 +72,11 @@ class CpuBackend(Backend["Cpu"]):
             "arithmetic": (arithmetic.call, work.flops / arithmetic.amount),
             "bandwidth": (bandwidth.call, work.bytes / bandwidth.amount),
         }
+
+    def join_bands(self, work: Workload, bands: Sequence[tuple[Condition, Any]]) -> Any:
+        from tilescout.backends.cpu.linking import join_bands
+
+        return join_bands(work, bands)
 
     def objects(self, choices: Mapping[str, Choice], target: Cpu) -> list[bytes]:
         from tilescout.backends.cpu.objects import objects

@@ -1,6 +1,6 @@
 """Join CPU programs into one module, with each routine's steps inlined in one function."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -9,14 +9,53 @@ from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.backends.cpu.toolchain import flattened
-from tilescout.ir.builder import sequence
+from tilescout.ir.builder import Condition, sequence
+from tilescout.ir.operand import Operand
 from tilescout.ir.routine import Routine, Step
+from tilescout.ir.sizes import Symbol, computed, with_variables
+from tilescout.ops import Workload
 from tilescout.schedules.cpu.writer import FLAT, Writer, parameter_buffer
 
 
 def link(routines: Mapping[str, Routine], target: Cpu) -> Any:
     functions = {name: _as_it_is(routine) or _inlined(routine, target) for name, routine in routines.items()}
     return tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in functions.items()})
+
+
+def join_bands(work: Workload, bands: Sequence[tuple[Condition, Any]]) -> Any:
+    """See `Backend.join_bands`. `main` takes one more array, with an int64 for each of the workload's symbols."""
+    last, writer = bands[-1][1], Writer()
+    parameters, table = list(last["main"].params), writer.parameter(Operand("sizes", (len(work.symbols),), "int64"))
+    places = {each.name: place for place, each in enumerate(work.symbols)}
+
+    def value_of(symbol: Symbol) -> Any:
+        # Callers check the range. The bounds are for the compiler, which can then drop tests and divide by shifting.
+        return tirx.max(tirx.min(table.load(places[symbol.name]).astype("int32"), symbol.highest), symbol.lowest)
+
+    def with_sizes(statement: Any) -> Any:
+        statement, sizes = with_variables(statement)
+        return sequence(
+            [*(tirx.Bind(variable, computed(size, value_of)) for variable, size in sizes.items()), statement]
+        )
+
+    def branches(number: int) -> Any:
+        condition, function = bands[number][0], bands[number][1]["main"]
+        body = with_sizes(_replaced(function.body, dict(zip(function.params, parameters, strict=True))))
+        if len(bands) > 1:
+            # A function for each band keeps LLVM quick, and its registers for itself.
+            body = sequence([tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(f"band_{number}"), body), _end()])
+        return body if condition is True else tirx.IfThenElse(condition, body, branches(number + 1))
+
+    writer.emit(with_sizes(branches(0)))
+    writer.emit(_end())
+    joined = writer.function("main")
+    main = tirx.PrimFunc([*parameters, *joined.params], joined.body, attrs=joined.attrs)
+    return tvm.IRModule({name.name_hint: each for name, each in last.functions.items()} | {"main": main})
+
+
+def _end() -> Any:
+    """TVM leaves LLVM's debug location in an inner function until the next statement, where a return is refused."""
+    return tirx.Bind(tirx.Var("end", "int32"), tirx.const(0, "int32"))
 
 
 def _as_it_is(routine: Routine) -> Any:
@@ -47,8 +86,7 @@ def _inlined(routine: Routine, target: Cpu) -> Any:
         # LLVM takes two buffers of one function for separate memory, so each step is compiled as its own function.
         with writer.annotated("compute_scope", tvm.ir.StringImm(f"{step.entry}_{number}")):
             writer.emit(_body(step, {name: array.pointer for name, array in arrays.items()}, target))
-    # TVM leaves LLVM's debug location in the inner function until the next statement, and LLVM refuses a return there.
-    writer.emit(tirx.Bind(tirx.Var("end", "int32"), tirx.const(0, "int32")))
+    writer.emit(_end())
     return writer.function("main")
 
 

@@ -1,0 +1,61 @@
+"""A range of sizes is cut into bands. Each has one schedule, which the records of its largest size decide."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from tilescout.backends import Target, backend_of
+from tilescout.ir.builder import Condition
+from tilescout.ir.sizes import Size, Symbol
+from tilescout.ops import Workload
+
+# The last band is at least this many times as wide as its start, since a sliver is not worth a schedule.
+_LEAST_GROWTH = 1.25
+
+
+@dataclass(frozen=True)
+class Band:
+    whole: Workload
+    # The symbol that decides the schedule, with this band's part of its range.
+    part: Symbol
+
+    @property
+    def work(self) -> Workload:
+        return self.whole.at({self.part.name: self.part.size})
+
+    @property
+    def condition(self) -> Condition:
+        """That a call which no lower band takes is in this one."""
+        return next(each for each in self.whole.symbols if each.name == self.part.name).size <= self.part.highest
+
+    def down_to(self, lower: "Band") -> "Band":
+        return Band(self.whole, Symbol(self.part.name, lower.part.lowest, self.part.highest))
+
+    def ragged_sizes(self) -> dict[str, int]:
+        """Primes, which no tile divides: a small one of the band, and for other symbols one from the middle."""
+        others = {
+            each.name: _prime_near(each, (each.lowest + min(each.highest, 600)) // 2) for each in self.whole.symbols
+        }
+        return others | {self.part.name: _prime_near(self.part, self.part.lowest * 5 // 4 + 1)}
+
+
+def bands(work: Workload, target: Target) -> list[Band]:
+    """From the lowest sizes up."""
+    fields = ((getattr(work, name), first) for name, first in work.ranged.items())
+    named = ((size.symbol, first) for size, first in fields if isinstance(size, Size) and size.symbol)
+    leading, first = next(named, (work.symbols[0], math.inf))
+    tops = backend_of(target).band_tops
+    cuts = [top for top in tops if max(first, leading.lowest) <= top <= leading.highest / _LEAST_GROWTH]
+    edges = itertools.pairwise([leading.lowest - 1, *cuts, leading.highest])
+    return [Band(work, Symbol(leading.name, below + 1, top)) for below, top in edges]
+
+
+def samples(work: Workload, target: Target) -> list[Workload]:
+    """The fixed workloads to tune for this one."""
+    return [band.work.largest for band in bands(work, target)] if work.symbols else [work]
+
+
+def _prime_near(symbol: Symbol, wanted: int) -> int:
+    """The first from `wanted` on that is in the symbol's range, or else the top of the range."""
+    numbers = range(max(wanted, symbol.lowest, 2), symbol.highest)
+    return next((n for n in numbers if all(n % factor for factor in range(2, math.isqrt(n) + 1))), symbol.highest)
