@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from tilescout.ir.builder import Builder, Index
+from tilescout.ir.builder import Builder, Index, ceil_div, known, smaller
 from tilescout.ir.emitter import Emitter, Value
 from tilescout.ir.expression import Apply, Expression, Load
 from tilescout.ir.reducers import REDUCERS
+from tilescout.ir.sizes import Extent, highest
 from tilescout.ir.vectors import lanes_of, splat
 from tilescout.ops.layers import Pool
 
@@ -62,26 +63,32 @@ class RowValues:
 def in_runs(
     writer: Builder,
     kind: str,
-    length: Index,
+    length: Extent,
     fold: Callable[[Index, Any], list[Value]],
     zeros: list[Value],
     run: int = RUN,
 ) -> list[Value]:
     """`fold(0, length)`, which gives totals typed as `zeros`. A sum of over `run` terms is a tree of shorter sums."""
 
-    def tree(first: Index, count: int) -> list[Value]:
-        if count <= run:
+    def parts(count: Index, size: int) -> Iterator[tuple[Index, Index]]:
+        if known(count):
+            return writer.pieces("run", count, size)
+        starts = (writer.let("run", each * size) for each in writer.loop("run", ceil_div(count, size)))
+        return ((start, writer.let("length", smaller(size, count - start))) for start in starts)
+
+    def tree(first: Index, count: Index, most: int) -> list[Value]:
+        if most <= run:
             return fold(first, count)
         size = run
-        while size * RUN < count:
+        while size * RUN < most:
             size *= RUN
         totals = [writer.variable("sum", zero) for zero in zeros]
-        for start, part in writer.pieces("run", count, size):
-            for total, value in zip(totals, tree(first + start, part), strict=True):
+        for start, part in parts(count, size):
+            for total, value in zip(totals, tree(first + start, part, part if known(part) else size), strict=True):
                 total.set(total.value + value)
         return [total.value for total in totals]
 
-    return tree(0, length) if kind == "sum" else fold(0, length)
+    return tree(0, length, highest(length)) if kind == "sum" else fold(0, length)
 
 
 def taps(writer: Builder, pool: Pool, first: Index, count: int) -> Iterator[tuple[Index, Index]]:

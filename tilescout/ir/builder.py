@@ -280,6 +280,12 @@ class Builder:
             for whole in self.cases(piece < total // size):
                 yield size if whole else total % size
 
+    def any_lengths(self, piece: Index, total: Extent, size: int) -> Iterator[Index]:
+        """`lengths`, for a body that does not need a constant. A size at call time then takes one copy of it."""
+        if known(total):
+            return self.lengths(piece, total, size)
+        return iter([total if highest(total) <= size else self.let("length", smaller(size, total - piece * size))])
+
     def _divide(self, number: Index, divisor: int) -> tuple[Index, Index]:
         return number // divisor, number % divisor
 

@@ -48,7 +48,7 @@ class Emitter:
             if isinstance(node, Load):
                 return load(node.name)
             if isinstance(node, Constant):
-                return vectors.splat(tirx.const(node.value, working_type(node.dtype)), lanes)
+                return vectors.splat(vectors.constant(node.value, working_type(node.dtype)), lanes)
             assert isinstance(node, Apply)
             value = self.apply(node.op, *(operand(each, operation(node.op).inline) for each in node.operands))
             return self._cast(value, node.dtype) if node.op == "cast" else value

@@ -15,6 +15,7 @@ import numpy as np
 
 from tilescout.ir.dtypes import NARROW_FLOATS, converted, is_float, working_type
 from tilescout.ir.elementwise import operation, result_type
+from tilescout.ir.sizes import Size
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
@@ -87,14 +88,15 @@ class Position(Load):
 
 @dataclass(frozen=True)
 class Constant(Expression):
-    value: float = field(compare=False)
+    # A number, or a Size.
+    value: Any = field(compare=False)
     dtype: str
     # Compared in place of the value, so that NaN equals itself and -0.0 differs from 0.0.
     text: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         kind = float if is_float(self.dtype) else bool if self.dtype == "bool" else int
-        object.__setattr__(self, "value", kind(self.value))
+        object.__setattr__(self, "value", self.value if isinstance(self.value, Size) else kind(self.value))
         object.__setattr__(self, "text", repr(self.value))
 
 

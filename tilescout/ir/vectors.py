@@ -28,7 +28,7 @@ def lanes_of(value: PrimExpr) -> int:
 def constant(number: Any, dtype: str | None = None) -> PrimExpr:
     """A Python number or a Size as an expression, of 32 bits unless `dtype` says. An expression stays as it is."""
     if isinstance(number, Size):
-        return expression(number, dtype or "int32")
+        return expression(number, "int64") if dtype == "int64" else expression(number).astype(dtype or "int32")
     if isinstance(number, Undecided):
         return expression(number.size) > 0
     if not isinstance(number, int | float):

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from tilescout.ir.operand import Operand
 from tilescout.ops.contraction import Contraction
-from tilescout.ops.fields import Converted, Pair, choice, field, sizes, spell, whole, workload_class
+from tilescout.ops.fields import Converted, Pair, Ranged, choice, extent, field, sizes, spell, whole, workload_class
 from tilescout.ops.matrix_layout import MatrixLayout
 
 
@@ -43,8 +43,9 @@ class Convolution(Contraction):
     """The fields and layouts that a convolution shares with its transpose."""
 
     factors = ("x", "weight")
+    ranged: ClassVar[Mapping[str, int]] = {"n": 1}
 
-    n: int = field(whole(1), "Images in the batch.")
+    n: Ranged = field(extent("n", 1), "Images in the batch. It may be a range: '1..8'.")
     ic: int = field(whole(1), "Input channels.")
     h: int = field(whole(1), "Input height.")
     w: int = field(whole(1), "Input width.")

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tilescout.ir.dtypes import is_float
-from tilescout.ir.expression import Expression, apply
+from tilescout.ir.expression import Constant, Expression, apply
 from tilescout.ir.operand import Operand
 from tilescout.ir.reducers import REDUCERS
+from tilescout.ir.sizes import Extent, Size, highest
 from tilescout.ops.fields import TypeName, field, workload_class
 from tilescout.ops.rows import Reduction, RowOutput, RowStatement, RowWorkload, StridedRead
 from tilescout.ops.workload import Workload, rounding_tolerance
@@ -42,7 +43,11 @@ class Elementwise(RowWorkload):
 
 def _mean_scale(count: int) -> float:
     """Times this, so many floats have a finite sum. It is a power of two, which changes no rounding."""
-    return 2.0 ** -count.bit_length()
+    return 2.0 ** -highest(count).bit_length()
+
+
+def _scaled(count: Extent, share: float, dtype: str) -> Expression | float:
+    return Constant(count, dtype) * share if isinstance(count, Size) else count * share
 
 
 @workload_class
@@ -72,7 +77,11 @@ class Reduce(RowWorkload):
         total = Reduction("total", self.kind if self.kind in REDUCERS else "sum", term)
         value: Expression = total.result
         if self.kind in ("mean", "norm"):
-            value = value / (self.extent * share) if self.kind == "mean" else apply("sqrt", value).astype(self.dtype)
+            value = (
+                value / _scaled(self.extent, share, value.dtype)
+                if self.kind == "mean"
+                else apply("sqrt", value).astype(self.dtype)
+            )
         return RowStatement((self.outer, self.inner, self.extent), (read,), (total,), (RowOutput(out, value, True),))
 
     @property
@@ -147,8 +156,10 @@ class Indexed(FlatWorkload):
         """An int64 index, in TensorIR, as one that is safe to use."""
         from tvm import tirx
 
+        from tilescout.ir.vectors import constant
+
         forward = tirx.Select(given < 0, given + self.extent, given)
-        return tirx.min(tirx.max(forward, tirx.const(0, "int64")), tirx.const(self.extent - 1, "int64"))
+        return tirx.min(tirx.max(forward, tirx.const(0, "int64")), constant(self.extent - 1, "int64"))
 
     def _picks(self, indices: np.ndarray) -> np.ndarray:
         return np.where(indices < 0, indices + self.extent, indices).clip(0, self.extent - 1).reshape(-1)

@@ -18,6 +18,7 @@ from tilescout.ir.dtypes import is_float, numpy_type, working_type
 from tilescout.ir.expression import Expression, Load, Position, evaluate
 from tilescout.ir.operand import Operand, strided_view
 from tilescout.ir.reducers import REDUCERS
+from tilescout.ir.sizes import highest
 from tilescout.ops.fields import workload_class
 from tilescout.ops.workload import Workload, rounding_tolerance
 
@@ -30,7 +31,9 @@ class Strided:
 
     def offset_of(self, position: Sequence[Any]) -> Any:
         """Axes that `position` leaves out are at zero."""
-        return sum((each * stride for each, stride in zip(position, self.strides, strict=False) if stride), self.offset)
+        return sum(
+            (each * stride for each, stride in zip(position, self.strides, strict=False) if stride != 0), self.offset
+        )
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class RowStatement:
     def axis_order(self, output: RowOutput) -> list[int]:
         """The axes that an output has, from its outermost to its innermost."""
         axes, strides = range(len(self.shape) - output.per_row), output.strides
-        return sorted(axes, key=lambda axis: -strides[axis]) if strides else list(axes)
+        return sorted(axes, key=lambda axis: -highest(strides[axis])) if strides else list(axes)
 
     @property
     def rows(self) -> int:

@@ -13,6 +13,7 @@ from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.vector import multiply_add, narrow, prefetch, sum_each
 from tilescout.ir.builder import Index, ceil_div, larger, round_up, smaller
+from tilescout.ir.sizes import Extent, highest
 from tilescout.ir.vectors import shuffle, splat
 from tilescout.ops.attention.key_range import KeyRange
 from tilescout.ops.attention.workload import Attention
@@ -36,6 +37,7 @@ class Decode(Family[Attention, Cpu]):
     name = "decode"
     op = "attention"
     target = "cpu"
+    takes_ranges = True
 
     def knobs(self, work: Attention, target: Cpu) -> Ranges:
         if work.group * work.q_len > _MOST_ROWS:
@@ -63,7 +65,9 @@ class Decode(Family[Attention, Cpu]):
         return 3 if work.q_len <= target.lanes // 2 else 0.5
 
     def schedule(self, work: Attention, target: Cpu, knobs: Knobs) -> Program:
-        heads, lanes, splits, block = Heads(work), target.lanes, knobs["splits"], knobs["key_block"]
+        heads, lanes, block = Heads(work), target.lanes, knobs["key_block"]
+        # The knob is for the largest batch. A smaller one takes more splits, to have as many tasks.
+        splits = larger(knobs["splits"], smaller(knobs["splits"] * highest(work.batch) // work.batch, target.threads))
         writer, rows, tasks = heads.writer, work.group * work.q_len, work.batch * work.kv_heads * splits
         # A row of a split's state: the accumulator, then the row max, then the row sum.
         stride = padded_stride(round_up(work.v_dim, lanes) + 2)
@@ -73,7 +77,7 @@ class Decode(Family[Attention, Cpu]):
             strides = {"queries": round_up(work.dim, lanes), "scores": padded_stride(block)}
             return [Matrix(writer.scratch(name, rows * size), 0, size) for name, size in strides.items()]
 
-        threads = useful_threads(target.threads, max(work.flops, 2 * work.bytes))
+        threads = useful_threads(target.threads, larger(work.flops, 2 * work.bytes))
         for task, (queries, scores) in each_task_with(writer, tasks, threads, allocate):
             sequence, kv_head, split = writer.unflatten(task, sequence=work.batch, kv_head=work.kv_heads, split=splits)
             length = heads.length(sequence)
@@ -117,7 +121,7 @@ class _Split:
     state: Matrix
 
     @property
-    def rows(self) -> int:
+    def rows(self) -> Extent:
         return self.heads.work.group * self.heads.work.q_len
 
     @property
@@ -200,7 +204,7 @@ class _Split:
                 self.heads.writer.evaluate(prefetch(row.array.address(row.offset(0, first + feature))))
 
 
-def _merge(heads: Heads, parts: Matrix, splits: int, out: Matrix, lanes: int) -> None:
+def _merge(heads: Heads, parts: Matrix, splits: Extent, out: Matrix, lanes: int) -> None:
     """Rescale one query's splits to their common row max, add them, and divide by the row sum."""
     writer, max_column = heads.writer, round_up(heads.work.v_dim, lanes)
     row_max, row_sum = writer.variable("row_max", splat(INITIAL_MAX, 1)), writer.variable("row_sum", splat(0.0, 1))

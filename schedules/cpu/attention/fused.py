@@ -3,6 +3,7 @@
 Vectors run along the queries, so the softmax needs no sum across lanes, and keys and values are read where they lie.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -12,6 +13,7 @@ from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.elementary import exp2
 from tilescout.intrinsics.cpu.vector import narrow, transpose
 from tilescout.ir.builder import Condition, Index, Registers, both, ceil_div, larger, smaller
+from tilescout.ir.sizes import Extent, Size
 from tilescout.ir.vectors import PrimExpr, splat
 from tilescout.ops.attention.key_range import KeyRange
 from tilescout.ops.attention.scores import final_score, in_base_two, score_scale
@@ -26,7 +28,7 @@ from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.matrix import Matrix, copy_rows, fill_with, pack_transposed
 from tilescout.schedules.cpu.tasks import each_task_with, useful_threads
-from tilescout.schedules.cpu.writer import index
+from tilescout.schedules.cpu.writer import Writer, index
 
 
 def _tiles(work: Attention, target: Cpu) -> TileSpace:
@@ -38,6 +40,7 @@ class Fused(Family[Attention, Cpu]):
     name = "fused"
     op = "attention"
     target = "cpu"
+    takes_ranges = True
 
     def knobs(self, work: Attention, target: Cpu) -> Ranges:
         return _tiles(work, target).ranges() | {"key_block": sizes_up_to(work.kv_len, 32, 512), "unroll": [1, 2, 4]}
@@ -78,9 +81,19 @@ class Fused(Family[Attention, Cpu]):
                 sequence, panel, head = writer.unflatten(task, sequence=work.batch, panel=panels, head=work.heads)
             else:
                 sequence, head, panel = writer.unflatten(task, sequence=work.batch, head=work.heads, panel=panels)
-            for queries in writer.lengths(panel, work.q_len, width):
-                _Panel(heads, state, knobs, target.lanes, sequence, head, panel * width, queries).attend()
+            for queries, live in _each_width(writer, panel, work.q_len, width, target.lanes):
+                _Panel(heads, state, knobs, target.lanes, sequence, head, panel * width, queries, live).attend()
         return heads.program()
+
+
+def _each_width(writer: Writer, panel: Index, q_len: Extent, width: int, lanes: int) -> Iterator[tuple[int, Index]]:
+    """The columns of a panel's code, and how many are queries. Ranged sizes take whole vectors, to have few cases."""
+    if not isinstance(q_len, Size):
+        yield from ((queries, queries) for queries in writer.lengths(panel, q_len, width))
+        return
+    live = writer.let("live", smaller(width, q_len - panel * width))
+    for vectors in writer.lengths(panel, ceil_div(q_len, lanes), width // lanes):
+        yield vectors * lanes, live
 
 
 @dataclass(frozen=True)
@@ -131,13 +144,15 @@ class _Panel:
     head: Index
     first: Index
     queries: int
+    # The columns past so many repeat the last query, and are not stored.
+    live: Index
 
     def attend(self) -> None:
         writer, block = self.heads.writer, self.knobs["key_block"]
         self._start()
         length = self.heads.length(self.sequence)
         # Blocks that no query of the panel sees are never visited.
-        seen, last = KeyRange(self.heads.work, length), self.first + (self.queries - 1)
+        seen, last = KeyRange(self.heads.work, length), self.first + (self.live - 1)
         oldest = writer.let("oldest", seen.first_seen(self.first))
         end = writer.let("end", larger(seen.end_seen(last, self.heads.key_end(length, last)), oldest))
         count = end - oldest
@@ -160,7 +175,7 @@ class _Panel:
         source = heads.queries(self.sequence, self.head).at(self.first, 0)
 
         def scaled(query: Index, feature: Index, count: int) -> PrimExpr:
-            return source.floats(query, feature, count) * splat(score_scale(work), count)
+            return source.floats(self._clamped(query), feature, count) * splat(score_scale(work), count)
 
         pack_transposed(writer, scaled, state.queries, work.dim, self.queries, self.lanes)
         if state.mask:
@@ -170,9 +185,10 @@ class _Panel:
                 state.mask_start.set(start)
 
                 def mask(query: Index, key: Index, count: int) -> PrimExpr:
-                    return heads.mask(self.sequence, self.head, self.first + query, key, count)
+                    return heads.mask(self.sequence, self.head, self.first + self._clamped(query), key, count)
 
-                pack_transposed(writer, mask, state.mask, work.kv_len, self.queries, self.lanes)
+                keys = heads.length(self.sequence) if work.symbols else work.kv_len
+                pack_transposed(writer, mask, state.mask, keys, self.queries, self.lanes)
         fill_with(
             writer, state.accumulator.array, 0, work.v_dim * state.accumulator.row_stride, splat(0.0, 1), self.lanes
         )
@@ -260,7 +276,7 @@ class _Panel:
         """Whether the mask of positions shows these keys to the whole panel."""
         if not self.heads.work.shown:
             return True
-        first, end = KeyRange(self.heads.work, length).shown(self.first, self.first + (self.queries - 1))
+        first, end = KeyRange(self.heads.work, length).shown(self.first, self.first + (self.live - 1))
         return both(start >= first, stop <= end)
 
     def _vector(self, column: Index, key: Index, length: Index) -> ScoreVector:
@@ -310,9 +326,12 @@ class _Panel:
                 for lane, result in enumerate(
                     transpose(writer.let, square + square[:1] * (lanes - features))[:queries]
                 ):
-                    out.array.store(
-                        out.offset(column + lane, feature), narrow(writer.let, result, out.array.dtype), features
-                    )
+                    with writer.when(self.live is self.queries or column + lane < self.live):
+                        value = narrow(writer.let, result, out.array.dtype)
+                        out.array.store(out.offset(column + lane, feature), value, features)
+
+    def _clamped(self, query: Index) -> Index:
+        return query if self.live is self.queries else smaller(query, self.live - 1)
 
     def _probability(self, score: PrimExpr, row_max: PrimExpr) -> PrimExpr:
         let = self.heads.writer.let

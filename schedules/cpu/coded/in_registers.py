@@ -35,6 +35,7 @@ class CodedStream(Family[Matmul, Cpu]):
     name = "coded_stream"
     op = "matmul"
     target = "cpu"
+    takes_ranges = True
     decodes_weights = True
 
     def knobs(self, work: Matmul, target: Cpu) -> Ranges:

@@ -155,6 +155,7 @@ class PlanesConv(Family[Conv2d, Cpu]):
     op = "conv2d"
     other_ops = ("conv",)
     target = "cpu"
+    takes_ranges = True
     algo = "direct"
 
     def knobs(self, work: Conv2d, target: Cpu) -> Ranges:

@@ -49,7 +49,7 @@ class Col2im(GemmFamily[Conv2dTranspose]):
 
         def strip(micro: MicroPanel) -> Matrix:
             pixels = Matrix(image.array, micro.batch * image.group_stride, image.pixel_stride)
-            return pixels.at(micro.number * knobs["rows"], micro.k_start * gemm.unit.depth)
+            return pixels.at(micro.row, micro.k_start * gemm.unit.depth)
 
         def store(tile: RegisterTile, group: Index, pixel: Index, column: Index) -> None:
             panels.compensate(tile, frame.weights, group, column)

@@ -13,6 +13,7 @@ from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.vector import widen
 from tilescout.ir.builder import Index, both, ceil_div, larger, round_up, select, smaller
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import highest, lowest, possible
 from tilescout.ir.vectors import PrimExpr, splat
 from tilescout.ops.conv2d import Conv2d
 from tilescout.schedules.cpu.conv.channels_last import ChannelsLastImage, ChannelsLastOutput, read_image
@@ -43,9 +44,10 @@ class Patches:
         self.strips, self.panels = ceil_div(self.count, self.rows), ceil_div(work.oc, self.width)
         self.threads = useful_threads(target.threads, work.flops // 2)
         blocks = ceil_div(self.count, knobs["patch_block"])
-        self.blocks = min(self.strips, round_up(blocks, self.threads) if blocks > 1 else 1)
-        self.parts = min(self.panels, max(ceil_div(work.oc, knobs["oc_block"]), self.threads // self.blocks))
-        self.block = ceil_div(self.strips, self.blocks) * self.rows
+        self.blocks = smaller(self.strips, round_up(blocks, self.threads) if highest(blocks) > 1 else 1)
+        self.parts = min(self.panels, max(ceil_div(work.oc, knobs["oc_block"]), self.threads // lowest(self.blocks)))
+        self.block_strips = ceil_div(self.strips, self.blocks)
+        self.block = possible(self.block_strips)[-1] * self.rows
         self.input_stride = padded_stride(work.ic)
         # Odd numbers of cache lines, as a transform touches every position at once.
         self.position_stride = padded_stride(self.block * self.input_stride)
@@ -93,6 +95,7 @@ class Winograd(Family[Conv2d, Cpu]):
     op = "conv2d"
     other_ops = ("conv",)
     target = "cpu"
+    takes_ranges = True
     algo = "winograd"
     error_growth = 4.0
 
@@ -162,9 +165,7 @@ class Winograd(Family[Conv2d, Cpu]):
                     a = Matrix(inputs, position * patches.position_stride, patches.input_stride)
                     result = Matrix(products, position * patches.product_stride, width)
                     for strip in writer.loop("strip", last - first):
-                        upcoming = prefetch_slices(
-                            weights.at(work.ic, 0), work.ic, patches.block // patches.rows, strip
-                        )
+                        upcoming = prefetch_slices(weights.at(work.ic, 0), work.ic, patches.block_strips, strip)
                         for rows in writer.lengths(first + strip, patches.count, patches.rows):
                             for columns in writer.lengths(panel, work.oc, width):
                                 tile, top = RegisterTile(writer, lanes, rows, columns), strip * patches.rows

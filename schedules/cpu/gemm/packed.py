@@ -66,7 +66,7 @@ def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | 
     """`serves` is another workload whose operands are the same in memory, and gives the program its signature."""
     gemm = gemm_of(work, target)
     lanes, width, b_layouts = target.lanes, knobs["vectors"] * target.lanes, work.layouts[1:]
-    panels = PackedWeights(work, target, b_layouts[0].distinct.shape[0], work.k, work.n, width)
+    panels = PackedWeights(serves or work, target, b_layouts[0].distinct.shape[0], work.k, work.n, width)
     # Integer weights are packed whole even when they change, since the column sums span all of k.
     whole = work.const_b or work.quantised
     packs = (partial(panels.pack, layout.distinct) for layout in b_layouts)

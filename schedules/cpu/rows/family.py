@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 
 from tvm import tirx
 
@@ -11,14 +11,15 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.elementary import CpuEmitter, to_working_type
 from tilescout.intrinsics.cpu.vector import narrow, prefetch, reduce_lanes
-from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.builder import Index, ceil_div, known, larger, smaller
 from tilescout.ir.dtypes import NARROW_FLOATS, working_type
 from tilescout.ir.emitter import Value
 from tilescout.ir.expression import Expression
-from tilescout.ir.vectors import convert, lanes_of, shuffle, splat
+from tilescout.ir.sizes import Extent, highest, is_extent
+from tilescout.ir.vectors import constant, convert, lanes_of, shuffle, splat
 from tilescout.ops.rows import Reduction, RowStatement, RowWorkload, StridedPosition
 from tilescout.schedules.cpu.matrix import along_row
-from tilescout.schedules.cpu.tasks import each_item_with, useful_threads
+from tilescout.schedules.cpu.tasks import each_item_with, each_thread_count, useful_threads
 from tilescout.schedules.cpu.writer import Array, Writer, index, module
 from tilescout.schedules.reduction import COMBINE, RUN, RowValues, identity, in_runs
 
@@ -41,6 +42,7 @@ class CpuRows(Family[RowWorkload, Cpu]):
     name = "rows"
     op = "rows"
     target = "cpu"
+    takes_ranges = True
 
     def knobs(self, work: RowWorkload, target: Cpu) -> Ranges:
         statement = work.statement
@@ -52,9 +54,7 @@ class CpuRows(Family[RowWorkload, Cpu]):
         }
 
     def default(self, work: RowWorkload, target: Cpu) -> Knobs:
-        statement = work.statement
-        elements = sum(each.size for each in statement.operands) if statement.reductions else work.output.size
-        return {"threads": useful_threads(target.threads, ELEMENT_COST * elements), "accumulators": ACCUMULATORS}
+        return {"threads": useful_threads(target.threads, _operations(work.statement)), "accumulators": ACCUMULATORS}
 
     def features(self, work: RowWorkload, target: Cpu, knobs: Knobs) -> dict[str, float]:
         return {
@@ -72,9 +72,14 @@ class CpuRows(Family[RowWorkload, Cpu]):
             kernel.write_elementwise()
         elif _runs_across(statement):
             kernel.write_across_rows()
-        elif statement.rows:
+        elif highest(statement.rows):
             kernel.write_along_rows()
         return Program(module(main=kernel.writer), {"scratch_bytes": kernel.writer.scratch_bytes})
+
+
+def _operations(statement: RowStatement) -> Extent:
+    counted = statement.operands if statement.reductions else [statement.outputs[0].operand]
+    return ELEMENT_COST * sum(each.size for each in counted)
 
 
 def _runs_across(statement: RowStatement) -> bool:
@@ -86,7 +91,7 @@ def _runs_across(statement: RowStatement) -> bool:
 
 def _transposed_axis(statement: RowStatement) -> int | None:
     """The axis along which an operand is dense, if a row takes each of its elements from another cache line."""
-    far = (each.strides for each in statement.reads if abs(each.strides[-1]) >= _TILE and 1 in each.strides)
+    far = (each.strides for each in statement.reads if highest(abs(each.strides[-1])) >= _TILE and 1 in each.strides)
     return next((strides.index(1) for strides in far), None)
 
 
@@ -113,13 +118,13 @@ class _RowLoops:
                 value = self.values.lower(output.value, partial(self._load, first + column, count), count)
                 self._store(output.operand.name, self.row * columns + first + column, value)
 
-        if outer and 1 < columns < lanes <= outer[-1] * columns and lanes % columns == 0:
+        if outer and known(columns) and 1 < columns < lanes <= highest(outer[-1]) * columns and lanes % columns == 0:
             return self._write_short_rows(partial(store, 0, 0))
-        if (axis := _transposed_axis(statement)) is not None and columns >= lanes:
+        if (axis := _transposed_axis(statement)) is not None and highest(columns) >= lanes:
             return self._write_tiles(axis, lanes, store)
         for (*position, run), _ in self._each([*outer, ceil_div(columns, _RUN)]):
             self._enter(position)
-            for length in self.writer.lengths(run, columns, _RUN):
+            for length in self.writer.any_lengths(run, columns, _RUN):
                 along_row(self.writer, length, lanes, partial(store, run * _RUN))
 
     def _write_short_rows(self, store: Callable[[int], None]) -> None:
@@ -132,7 +137,7 @@ class _RowLoops:
             store(count * columns)
 
         for (*position, run), _ in self._each([*outer, ceil_div(rows, _RUN)]):
-            for length in self.writer.lengths(run, rows, _RUN):
+            for length in self.writer.any_lengths(run, rows, _RUN):
                 along_row(self.writer, length, self.lanes // columns, partial(several, position, run * _RUN))
 
     def _write_tiles(self, axis: int, lanes: int, store: Callable[[Index, Index, int], None]) -> None:
@@ -146,8 +151,8 @@ class _RowLoops:
 
         outer_tiles, run_length = [*outer[:axis], ceil_div(outer[axis], _TILE), *outer[axis + 1 :]], _RUN // _TILE
         for (*position, run), _ in self._each([*outer_tiles, ceil_div(columns, run_length)]):
-            for height in self.writer.lengths(position[axis], outer[axis], _TILE):
-                for length in self.writer.lengths(run, columns, run_length):
+            for height in self.writer.any_lengths(position[axis], outer[axis], _TILE):
+                for length in self.writer.any_lengths(run, columns, run_length):
                     along_row(self.writer, length, lanes, partial(down, position, height, run * run_length))
 
     def write_along_rows(self) -> None:
@@ -174,8 +179,9 @@ class _RowLoops:
         self, extents: tuple[int, ...] | list[int], setup: Callable[[], Array | None] = lambda: None
     ) -> Iterator[tuple[list[Index], Array | None]]:
         axes = {f"axis{axis}": size for axis, size in enumerate(extents)} or {"only": 1}
-        for position, state in each_item_with(self.writer, self.knobs["threads"], setup, **axes):
-            yield position[: len(extents)], state
+        for threads in each_thread_count(self.writer, self.knobs["threads"], _operations(self.statement)):
+            for position, state in each_item_with(self.writer, threads, setup, **axes):
+                yield position[: len(extents)], state
 
     def _enter(self, position: list[Index], lanes: int = 1) -> None:
         outer = self.statement.shape[:-1]
@@ -267,7 +273,7 @@ class _RowLoops:
 
     def _prefetch(self, number: int, column: Index, lanes: int) -> None:
         for read in self.statement.reads if self.knobs["prefetch"] and number == 1 and lanes > 1 else ():
-            if read.strides[-1] == 1 and read.strides[-2] and not read.clamped:
+            if read.strides[-1] == 1 and read.strides[-2] != 0 and not read.clamped:
                 name = read.operand.name
                 self.writer.evaluate(prefetch(self.arrays[name].address(self.starts[name] + read.strides[-2] + column)))
 
@@ -278,12 +284,14 @@ class _RowLoops:
         steps = [lane // run * row_stride + lane % run * walk.strides[axis] for lane in range(lanes)]
         if isinstance(walk, StridedPosition):
             first = self.emitter.hold("position", convert(index(offset), "int32"))
-            return splat(first, lanes) + _joined([tirx.const(each, "int32") for each in steps])
+            return splat(first, lanes) + _joined([constant(each) for each in steps])
         array = self.arrays[name]
         if not walk.clamped:
             return to_working_type(_gathered(array, offset, steps, valid), array.dtype)
         value, last = self.writer.variable("loaded", array.zeros(lanes)), walk.operand.size - 1
-        with self.writer.when(tirx.all(index(offset) + min(steps) >= 0, index(offset) + max(steps) <= last)):
+        with self.writer.when(
+            tirx.all(index(offset) + reduce(smaller, steps) >= 0, index(offset) + reduce(larger, steps) <= last)
+        ):
             value.set(_gathered(array, offset, steps, valid))
         with self.writer.otherwise():
             value.set(_joined([array.load(tirx.max(tirx.min(index(offset) + each, last), 0)) for each in steps]))
@@ -301,7 +309,7 @@ def _gathered(array: Array, offset: Index, steps: list[int], valid: int | None) 
     lanes = len(steps)
     if steps == list(range(lanes)):
         return array.load(offset, lanes, valid)
-    if not any(steps):
+    if steps == [0] * lanes:
         return splat(array.load(offset), lanes)
     loaded = [array.load(offset + each) for each in steps[:valid]]
     return _joined(loaded + loaded[:1] * (lanes - len(loaded)))
@@ -314,7 +322,7 @@ def _joined(scalars: list[Value]) -> Value:
 def fold(
     writer: Writer,
     kind: str,
-    length: int,
+    length: Extent,
     lanes: int,
     term: Callable[[Index, int], Value],
     dtype: str = "float32",
@@ -323,10 +331,19 @@ def fold(
     """Combine `term(column, lanes)` over a row in `count` accumulators, calling it exactly once for each column."""
     combine, start = COMBINE[kind], identity(kind, dtype)
 
-    def run(offset: Index, size: int) -> list[Value]:
-        accumulators = [writer.variable("accumulator", splat(start, lanes)) for _ in range(min(count, size // lanes))]
+    def pieces(whole: Index) -> Iterator[tuple[Index, int]]:
+        if known(whole):
+            yield from writer.pieces("column", whole, count * lanes)
+            return
+        groups = writer.let("groups", whole // (count * lanes))
+        yield from ((group * (count * lanes), count * lanes) for group in writer.loop("column", groups))
+        yield from ((vector * lanes, lanes) for vector in writer.loop("column", whole // lanes, groups * count))
+
+    def run(offset: Index, size: Index) -> list[Value]:
+        used = min(count, size // lanes) if known(size) else count
+        accumulators = [writer.variable("accumulator", splat(start, lanes)) for _ in range(used)]
         whole = size - size % lanes
-        for first, width in writer.pieces("column", whole, count * lanes):
+        for first, width in pieces(whole):
             for accumulator, column in zip(accumulators, range(0, width, lanes), strict=False):
                 accumulator.set(combine(accumulator.value, term(offset + first + column, lanes)))
         total = writer.variable("total", start)
@@ -339,5 +356,5 @@ def fold(
             total.set(combine(total.value, term(offset + column, 1)))
         return [total.value]
 
-    (total,) = in_runs(writer, kind, length, run, [start], RUN * count * lanes)
+    (total,) = in_runs(writer, kind, length, run, [start], RUN * count * lanes) if is_extent(length) else run(0, length)
     return writer.let(kind, total)

@@ -12,11 +12,12 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.emitter import Value
+from tilescout.ir.sizes import Extent
 from tilescout.ir.vectors import splat
 from tilescout.ops.layers import Concat, Extremes, FlatWorkload, Gather, Pool, Scatter
 from tilescout.schedules.cpu.matrix import along_row
 from tilescout.schedules.cpu.rows.family import ACCUMULATORS, ELEMENT_COST, fold
-from tilescout.schedules.cpu.tasks import each_item_with, useful_threads
+from tilescout.schedules.cpu.tasks import each_item_with, each_thread_count, useful_threads
 from tilescout.schedules.cpu.writer import Array, Writer, index, module
 from tilescout.schedules.reduction import COMBINE, identity, in_runs, taps
 
@@ -27,23 +28,29 @@ Items = Callable[..., Iterator[list[Index]]]
 _EXTREMES_RUN = 4096
 
 
+def _operations(work: FlatWorkload) -> Extent:
+    # A copy reads only as much as it writes.
+    read = 0 if isinstance(work, Concat | Gather) else work.inputs[0].size
+    return ELEMENT_COST * (read + work.output.size)
+
+
 class _CpuLoops(Family[Flat, Cpu]):
     target = "cpu"
+    takes_ranges = True
 
     def knobs(self, work: Flat, target: Cpu) -> Ranges:
         return {"threads": range(1, target.threads + 1)}
 
     def default(self, work: Flat, target: Cpu) -> Knobs:
-        # A copy reads only as much as it writes.
-        read = 0 if isinstance(work, Concat | Gather) else work.inputs[0].size
-        return {"threads": useful_threads(target.threads, ELEMENT_COST * (read + work.output.size))}
+        return {"threads": useful_threads(target.threads, _operations(work))}
 
     def priority(self, work: Flat, target: Cpu) -> float:
         return 1
 
     def schedule(self, work: Flat, target: Cpu, knobs: Knobs) -> Program:
         def items(**extents: int) -> Iterator[list[Index]]:
-            return (position for position, _ in each_item_with(writer, knobs["threads"], lambda: None, **extents))
+            for threads in each_thread_count(writer, knobs["threads"], _operations(work)):
+                yield from (position for position, _ in each_item_with(writer, threads, lambda: None, **extents))
 
         writer = Writer()
         self.write(writer, work, target.lanes, items, list(map(writer.parameter, (*work.inputs, work.output))))
@@ -105,7 +112,7 @@ class CpuExtremes(_CpuLoops[Extremes]):
             return fold(writer, kind, length, lanes, lambda column, count: array.load(start + column, count))
 
         for (run,) in items(run=runs):
-            for length in writer.lengths(run, work.size, _EXTREMES_RUN):
+            for length in writer.any_lengths(run, work.size, _EXTREMES_RUN):
                 for side, kind in enumerate(work.kinds):
                     found.store(side * runs + run, extreme(kind, x, run * _EXTREMES_RUN, length))
         for side, kind in enumerate(work.kinds):

@@ -9,6 +9,7 @@ from tilescout.ir.builder import Index, select
 from tilescout.ir.dtypes import is_float
 from tilescout.ir.emitter import Emitter, Value
 from tilescout.ir.expression import Apply, Constant, Expression, Load, apply, rewrite
+from tilescout.ir.sizes import highest, is_extent
 from tilescout.ir.vectors import Let, constant, constant_like, convert, splat
 from tilescout.ops.attention.key_range import clamp
 from tilescout.ops.attention.scoring import (
@@ -138,12 +139,12 @@ def _stays_inside(work: Attention, lookup: Lookup) -> bool:
         return False
     last = origin_of(work.batch - 1, work.heads - 1, work.q_len - 1, work.kv_len - 1, work.kv_len)
     reaches = [factor * last[term] for term, factor in terms.items() if term]
-    lowest, highest = (terms.get(None, 0) + sum(end(each, 0) for each in reaches) for end in (min, max))
-    return lowest >= 0 and highest < lookup.operand.size
+    least, most = (terms.get(None, 0) + sum(end(each, 0) for each in reaches) for end in (min, max))
+    return least >= 0 and most < lookup.operand.size
 
 
 def _int32(index: Index) -> Index:
-    return index if isinstance(index, int) else convert(index, "int32")
+    return index if is_extent(index) else convert(index, "int32")
 
 
 @functools.lru_cache(maxsize=256)
@@ -154,7 +155,7 @@ def _with_sums(work: Attention, expression: Expression) -> tuple[Expression, dic
 
     def exact_sum(node: Expression, dtype: str) -> Load | None:
         terms = None if isinstance(node, Constant) else affine(node)
-        reach = sum(abs(factor) * (extents[term] if term else 1) for term, factor in (terms or {}).items())
+        reach = highest(sum(abs(factor) * (extents[term] if term else 1) for term, factor in (terms or {}).items()))
         if not terms or (reach >= (2**24 if is_float(dtype) else 2**31) and not isinstance(node, Load)):
             return None
         name = f"sum {len(sums)}"

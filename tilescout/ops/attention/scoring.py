@@ -132,7 +132,7 @@ def affine(node: Expression) -> Affine | None:
         return None
     match node:
         case Constant(value):
-            return {None: int(value)}
+            return {None: value}
         case Load() if node in (*POSITIONS, LENGTH):
             return {node: 1}
         case Apply("cast", (inner,)):

@@ -2,14 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from tilescout.ir.dtypes import FLOATS, TYPES, is_float, numpy_type
 from tilescout.ir.expression import Expression, apply
 from tilescout.ir.operand import Bounds, Operand
+from tilescout.ir.sizes import Size, highest
 from tilescout.ops.attention.scoring import (
     HEAD,
     KEY,
@@ -22,7 +24,19 @@ from tilescout.ops.attention.scoring import (
     positions_at,
 )
 from tilescout.ops.attention.visibility import Visibility, visibility
-from tilescout.ops.fields import Converted, Flag, TypeName, choice, field, flag, real, whole, workload_class
+from tilescout.ops.fields import (
+    Converted,
+    Flag,
+    Ranged,
+    TypeName,
+    choice,
+    extent,
+    field,
+    flag,
+    real,
+    whole,
+    workload_class,
+)
 from tilescout.ops.workload import Workload
 
 # The reference holds this many scores at a time, so that its memory too is linear in the length.
@@ -59,13 +73,14 @@ class Attention(Workload):
     """Scaled dot-product attention: softmax(q @ k.T * scale) @ v, with `q` [batch,heads,q_len,dim]."""
 
     op = "attention"
+    ranged: ClassVar[Mapping[str, int]] = {"q_len": 1, "kv_len": 128, "batch": 1}
     # Not a field here: only `ScoredAttention` has another.
     scoring = Scoring()
 
-    batch: int = field(whole(1), "Sequences in the batch.")
+    batch: Ranged = field(extent("batch", 1), "Sequences in the batch. It may be a range, as the lengths may: '1..8'.")
     heads: int = field(whole(1), "Query heads.")
-    q_len: int = field(whole(1), "Queries in each sequence.")
-    kv_len: int = field(whole(1), "Keys in each sequence, at most.")
+    q_len: Ranged = field(extent("q_len", 1), "Queries in each sequence.")
+    kv_len: Ranged = field(extent("kv_len", 1), "Keys in each sequence, at most.")
     dim: int = field(whole(1), "The size of a query and of a key.")
     kv_heads: Converted[int | None, int] = field(
         whole(1), "Key and value heads, which must divide `heads`. By default `heads`.", default=None
@@ -116,7 +131,7 @@ class Attention(Workload):
     @cached_property
     def _placed(self) -> Expression | None:
         """The part of `shown` that reads positions only."""
-        behind = (QUERY + LENGTH if self.q_len > 1 else LENGTH) - KEY - self.q_len
+        behind = (QUERY + LENGTH if highest(self.q_len) > 1 else LENGTH) - KEY - self.q_len
         return conjunction([behind < self.window if self.window else None, self.scoring.mask])
 
     def visibility(self, mask: Expression | None) -> Visibility:
@@ -176,7 +191,7 @@ class Attention(Workload):
 
     @property
     def flops(self) -> int:
-        return 2 * round(self.batch * self.heads * self._pairs) * (self.dim + self.v_dim)
+        return 2 * round(highest(self.batch) * self.heads * self.largest._pairs) * (self.dim + self.v_dim)
 
     @property
     def _pairs(self) -> float:
@@ -281,7 +296,7 @@ class Attention(Workload):
             "v_dim": self.dim,
             "scale": 1 / math.sqrt(self.dim),
             "lengths": self.page > 0,
-            "pages": self.batch * self.table_width,
+            "pages": highest(self.batch * self.table_width),
         }
 
     def _validate(self) -> None:
@@ -291,11 +306,15 @@ class Attention(Workload):
             self.softcap == 0 or SOFTCAPS[0] <= self.softcap <= SOFTCAPS[1],
             "softcap must be from 1e-6 to 1e6, or 0 for none.",
         )
+        self._require(
+            not (self.page and isinstance(self.kv_len, Size)),
+            "a paged cache needs a fixed kv_len: `lengths` says how many keys there are.",
+        )
         self._require(self.mask or not self.mask_heads, "mask_heads=1 needs a mask: add mask=1, add or fill.")
         if self.window:
             self._set("causal", True)
             # One that holds every key hides none.
-            self._set("window", self.window if self.window < self.kv_len else 0)
+            self._set("window", self.window if self.window < highest(self.kv_len) else 0)
 
     def _compute(self, tensors: dict[str, Any]) -> Any:
         """Matmul, softmax, matmul. Logged schedules find the stages by their names, so those are fixed."""
