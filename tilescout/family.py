@@ -93,7 +93,7 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
         return {}
 
     def complete(self, work: WorkloadT, target: TargetT, given: Knobs) -> Knobs | None:
-        """Good knobs to go with the `given` ones, or None if the defaults will do."""
+        """Every knob, with good ones beside those `given`, or None if the defaults will do."""
         return None
 
     def estimate(self, work: WorkloadT, target: TargetT, knobs: Knobs) -> float | None:

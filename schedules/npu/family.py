@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from tilescout.backends.npu.model.arrays import larger, rounded_up, smaller
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, WorkloadT
@@ -58,10 +59,10 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
     def plans(self, work: WorkloadT, target: Npu, knobs: Knobs) -> list[NpuBlocking]:
         unit = target.unit(unit_type(work))
         shapes = self.shapes(work, target)
-        return [NpuBlocking.of(target, unit, shape, _clipped(knobs, tiles_of(shape, unit))) for shape in shapes]
+        return [NpuBlocking.of(target, unit, shape, clipped(knobs, tiles_of(shape, unit))) for shape in shapes]
 
     def l1_bytes(self, work: WorkloadT, plans: list[NpuBlocking]) -> int:
-        return max(plan.l1_bytes for plan in plans)
+        return larger(*(plan.l1_bytes for plan in plans))
 
     def knobs(self, work: WorkloadT, target: Npu) -> Ranges:
         unit = target.unit(unit_type(work))
@@ -91,8 +92,10 @@ class NpuFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
     def memory(self, work: WorkloadT, target: Npu, knobs: Knobs) -> dict[str, int]:
         """The bytes that one core needs, without writing the program."""
         plans = self.plans(work, target, knobs)
-        shards = sum(math.ceil(size / target.cores) for size in self.resident(work, target, knobs).values())
-        return {"l1": self.l1_bytes(work, plans) + shards, "accumulator": max(plan.accumulator_bytes for plan in plans)}
+        shards = sum(rounded_up(size / target.cores) for size in self.resident(work, target, knobs).values())
+        others = [{"accumulator": plan.accumulator_bytes} | plan.staged_bytes for plan in plans]
+        most = {name: larger(*(each[name] for each in others)) for name in others[0]}
+        return {"l1": self.l1_bytes(work, plans) + shards} | most
 
     def default(self, work: WorkloadT, target: Npu) -> Knobs:
         return dict(self.guess(work, target))
@@ -171,5 +174,5 @@ def _sizes(tiles: int, shares: tuple[int, ...]) -> list[int]:
     return sorted(size for size in {*_SIZES, *even} if size <= min(tiles, _SIZES[-1]))
 
 
-def _clipped(knobs: Knobs, tiles: GemmShape) -> Knobs:
-    return knobs | {f"{side}_block": min(knobs[f"{side}_block"], getattr(tiles, side)) for side in "mnk"}
+def clipped(knobs: Knobs, tiles: GemmShape) -> Knobs:
+    return knobs | {f"{side}_block": smaller(knobs[f"{side}_block"], getattr(tiles, side)) for side in "mnk"}

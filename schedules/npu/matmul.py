@@ -30,6 +30,7 @@ class Blocked(ContractionFamily[Matmul]):
         sizes = {
             side: beyond_one_block(getattr(work, side), knobs[f"{side}_block"] * getattr(unit, side)) for side in "mnk"
         }
+        sizes["k"] = min(work.k, sizes["k"] * knobs["k_split"])
         if isinstance(work, Einsum):
             # Its layouts and its epilogue have no smaller form, so a plain product stands for it.
             work = Matmul(batch=work.batch, m=work.m, n=work.n, k=work.k, dtype=work.dtype)

@@ -28,8 +28,8 @@ class GemmView:
     shape: GemmShape
     # From (batch, row, column, k) to the values of the stage's own axes.
     indices: Callable[[Any, Any, Any, Any], Sequence[Any]]
-    # Whether an index along k is real, where some only pad a block of channels.
-    real_k: Callable[[Any], Any] | None = None
+    # Whether a batch's index along k is real, where some only pad a block of channels.
+    real_k: Callable[[Any, Any], Any] | None = None
 
 
 @dataclass
@@ -75,19 +75,19 @@ class Stages(dict[str, Stage]):
         def within(side: str, index: Any) -> Any:
             return index < getattr(real, side) if getattr(real, side) < getattr(padded, side) else None
 
-        def k_within(k: Any) -> tuple[Any, Any]:
-            return within("k", k), view.real_k(k) if view.real_k else None
+        def k_within(batch: Any, k: Any) -> tuple[Any, Any]:
+            return within("k", k), view.real_k(batch, k) if view.real_k else None
 
         activation = activation.a if zero_point else activation
         a = compute(
             f"{name}_a",
             (real.batches, padded.m, padded.k),
-            lambda z, i, r: operand(activation, types[0], (z, i, 0, r), within("m", i), *k_within(r)),
+            lambda z, i, r: operand(activation, types[0], (z, i, 0, r), within("m", i), *k_within(z, r)),
         )
         b = compute(
             f"{name}_b",
             (real.batches, padded.k, padded.n),
-            lambda z, r, j: operand(weight, types[1], (z, 0, j, r), within("n", j), *k_within(r)),
+            lambda z, r, j: operand(weight, types[1], (z, 0, j, r), within("n", j), *k_within(z, r)),
         )
         axes = [*spatial_axes((real.batches, padded.m, padded.n)), reduction_axis(padded.k)]
         z, i, j, r = (axis.var for axis in axes)
@@ -100,6 +100,30 @@ class Stages(dict[str, Stage]):
         indices = [old.at(view.indices(z, i, j, 0), each) for each in old.indices]
         out = Stage(axes, old.buffer, indices, accumulator[z, i, j])
         self.replace(name, {f"{name}_a": a, f"{name}_b": b, name: multiply, f"{name}_out": out})
+
+    def as_split_gemm(
+        self, name: str, view: GemmView, part: GemmShape, padded: GemmShape, types: Sequence[str], zero_point: int = 0
+    ) -> None:
+        """As `as_gemm`, with k cut into parts that are batches of their own. NAME_total then adds up NAME_parts."""
+        old, whole, count = self[name], view.shape, part.batches // view.shape.batches
+
+        def indices(batch: Any, row: Any, column: Any, k: Any) -> Sequence[Any]:
+            return view.indices(batch // count, row, column, batch % count * part.k + k)
+
+        def real_k(batch: Any, k: Any) -> Any:
+            k += batch % count * part.k
+            inside = [k < whole.k] * (whole.k < count * part.k) + ([view.real_k(batch, k)] if view.real_k else [])
+            return tirx.all(*inside) if inside else None
+
+        self.as_gemm(name, GemmView(part, indices, real_k), padded, types, zero_point)
+        store = self[f"{name}_out"]
+        store.buffer = tirx.decl_buffer((part.batches, part.m, part.n), types[2], f"{name}_parts")
+        store.indices = [axis.var for axis in store.axes]
+        axes = [*spatial_axes((whole.batches, whole.m, whole.n)), reduction_axis(count)]
+        z, i, j, r = (axis.var for axis in axes)
+        at = [old.at(view.indices(z, i, j, 0), each) for each in old.indices]
+        total = Stage(axes, old.buffer, at, old.buffer[at] + store.buffer[z * count + r, i, j], old.initial)
+        self.replace(f"{name}_out", {f"{name}_out": store, f"{name}_total": total})
 
     def fuse_consumer(self, producer: str, consumer: str, layout: Callable[..., Any] = lambda *same: same) -> None:
         """Fuse an elementwise consumer into its producer, which keeps its own axes and takes the consumer's position.

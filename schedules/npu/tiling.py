@@ -30,6 +30,7 @@ def tile(schedule: Any, name: str, plan: NpuBlocking, work: Workload, *, a_from:
     loads = {"b": schedule.cache_read(block, 1, npu.L1, [block])}
     if a_from != "l1":
         loads["a"] = schedule.cache_read(block, 0, npu.L1, [block])
+    tilize = schedule.cache_read(block, 0, npu.L1, [block]) if plan.gather else None
     store = schedule.cache_write(block, 0, scope)
 
     # A masked copy reads or writes the operand itself. Padding keeps a padded copy in DRAM.
@@ -66,8 +67,13 @@ def tile(schedule: Any, name: str, plan: NpuBlocking, work: Workload, *, a_from:
 
     for operand in sorted(loads):
         stationary = plan.order == {"a": "input", "b": "weight"}[operand]
+        if operand == "a" and tilize is not None:
+            schedule.compute_at(tilize, outer[4] if stationary else step)
+            schedule.annotate(tilize, npu.TILIZE, plan.cores[2] if plan.multicast else 1)
+            schedule.annotate(loads[operand], npu.GATHER, plan.gather)
+        depth = (operand == "b" and plan.given_weight_depth) or plan.depth
         schedule.compute_at(loads[operand], outer[4] if stationary else step)
-        schedule.annotate(loads[operand], npu.DEPTH, 1 if stationary else plan.depth)
+        schedule.annotate(loads[operand], npu.DEPTH, 1 if stationary else depth)
         schedule.annotate(loads[operand], npu.MULTICAST, plan.multicast)
         if unit.dtype in BLOCK_FLOATS:
             schedule.annotate(loads[operand], npu.FORMAT, unit.dtype)

@@ -115,7 +115,7 @@ class Space:
                 raise ScheduleError(f"{name}={value!r} is outside the knob's range: {_list(ranges[name])}.")
             given[name] = ranges[name][ranges[name].index(value)]
         completed = self._ask(self.families[family], "complete", self._pinned | given)
-        chosen = (completed or self._snapped(family, {}).knobs) | given
+        chosen = {name: completed[name] for name in ranges} if completed else self._snapped(family, {}).knobs | given
         self._ask(self.families[family], "check", chosen)
         return Candidate(family, chosen)
 

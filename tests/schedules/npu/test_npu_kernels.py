@@ -4,7 +4,7 @@ import kernels
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tilescout as ts
@@ -12,14 +12,17 @@ from tilescout.deploy import load
 from tilescout.search.space import Space
 
 TARGETS = ["npu", "npu", "npu:wormhole", "npu:ascend910", "npu:gemmini"]
+PLACEMENT = ("input_in", "weight_in", "out_in")
 # Half of the profile's examples: each compiles a program and its unit.
 fewer = settings(max_examples=settings().max_examples // 2)
 
 
 def build_drawn(draw, work, target, family):
     space = Space(work, ts.target(target))
-    wanted = {name: draw(st.sampled_from(values), name) for name, values in space.ranges[family].items()}
+    wanted = {name: draw(st.sampled_from(values), name) for name, values in space.allowed[family].items()}
+    space = Space(work, space.target, pinned={name: each for name, each in wanted.items() if name in PLACEMENT} or None)
     candidate = space.nearest(family, wanted) or space.nearest(family, {})
+    assume(candidate)
     kernel = ts.build(work, target, family=family, knobs=candidate.knobs)
     # The family's quick sum must never admit what the program's own buffers would overflow.
     quick = space.families[family].memory(work, space.target, candidate.knobs)
@@ -43,8 +46,30 @@ def test_matmul(data, target):
     kernels.assert_matches(build_drawn(draw, work, target, "blocked"), kernels.matmul)
 
 
+@pytest.mark.parametrize(
+    ("text", "family", "reference"),
+    [
+        ("matmul:m=32,n=32,k=4096,dtype=int8", "blocked", kernels.matmul),
+        ("matmul:batch=2,m=33,n=40,k=1001,bias=1,act=gelu,residual=1,dtype=float16", "blocked", kernels.matmul),
+        ("matmul:m=5,n=7,k=900,dtype=int8,zero_point=3,out_dtype=int8", "blocked", kernels.matmul),
+        ("conv2d:n=1,ic=100,h=5,w=5,oc=20,kernel=3,pad=1,dtype=int8", "direct", kernels.convolution),
+    ],
+)
+def test_parts_of_k_are_added_up(text, family, reference):
+    kernel = ts.build(text, "npu", family=family, knobs={"k_split": 3, "edges": "pad" if "m=5" in text else "mask"})
+    assert kernel._artifact.details["cores"] % 3 == 0
+    kernels.assert_matches(kernel, reference)
+
+
+@pytest.mark.parametrize("sharding", ["height", "block"])
+def test_halos_cross_rows_and_images(sharding):
+    work = "conv2d:n=3,ic=5,h=17,w=13,oc=70,kernel=3x2,stride=2x1,dilation=2,pad=1,zero_point=9,dtype=int8"
+    knobs = {"sharding": sharding, "m_block": 1, "n_block": 1, "input_in": "l1"}
+    kernels.assert_matches(ts.build(work, "npu", family="halo", knobs=knobs), kernels.convolution)
+
+
 @fewer
-@given(st.data(), st.sampled_from(TARGETS), st.sampled_from(["direct", "im2col", "direct", "im2col", "gather"]))
+@given(st.data(), st.sampled_from(TARGETS), st.sampled_from(["direct", "im2col", "halo", "halo", "gather"]))
 def test_convolution(data, target, family):
     draw = data.draw
     groups, pair = draw(st.sampled_from([1, 1, 2, 3])), st.tuples(st.integers(1, 3), st.integers(1, 3))
@@ -60,6 +85,7 @@ def test_convolution(data, target, family):
         **{name: draw(pair) for name in ("kernel", "stride", "dilation")},
         **draw_types(draw, target),
     }
+    assume(family != "halo" or fields["kernel"] != (1, 1))
     work = (ts.ops.Conv2dTranspose if family == "gather" else ts.ops.Conv2d).create(fields)
     kernels.assert_matches(build_drawn(draw, work, target, family), kernels.convolution)
 

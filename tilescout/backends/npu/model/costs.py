@@ -57,7 +57,7 @@ def moved_bytes(task: Task) -> dict[str, float]:
     if not isinstance(task, Transfer):
         return {}
     fetched = task.total_bytes / choose(task.multicast, task.sharers, 1)
-    level = "accumulator" if _drains(task) else "l1"
+    level = "accumulator" if always(task.from_accumulator) else "l1"
     if task.home == "l1":
         return {"noc": fetched * (task.sharers > 1), level: task.total_bytes}
     return {"dram": fetched, "noc": fetched * (1 + _shared(task)), level: task.total_bytes}
@@ -99,8 +99,7 @@ def _transfer(task: Transfer, runs: int, target: Npu) -> TaskCost:
         # The cores that share a block take turns to gather it.
         gather = link + task.pieces * target.request_cycles * target.gather_request_share
         own = own + choose(shared, gather / task.sharers + target.gather_handshake_cycles, gather)
-    if _drains(task):
-        own = larger(own, task.bytes / target.accumulator_bytes_per_cycle)
+    own = larger(own, task.from_accumulator * task.bytes / target.accumulator_bytes_per_cycle)
     cycles = waiting + larger(own, *busy.values()) + after
     cause = "dram" if always(waiting + busy.get("dram", 0.0) >= larger(own + after, busy["noc"])) else "noc"
     busy[f"{task.engine}: {cause}"] = cycles
@@ -122,10 +121,6 @@ def _pass(task: GridPass, arithmetic: float, target: Npu) -> TaskCost:
 
 def _shared(task: Transfer) -> Any:
     return task.multicast & (task.sharers > 1)
-
-
-def _drains(task: Transfer) -> bool:
-    return any(buffer.memory == "accumulator" for buffer in task.reads)
 
 
 def _grid_rate(target: Npu) -> float:

@@ -167,6 +167,7 @@ class _TaskReader:
             sharers=min(sharers, cores),
             multicast=bool(statement.annotations.get(npu.MULTICAST, 0)),
             pieces=elements / piece if piece else None,
+            from_accumulator=any(each.memory == "accumulator" for each in ends.get("reads", ())),
             **ends,
         )
 

@@ -50,6 +50,8 @@ class Transfer(Task):
     multicast: bool = False
     # For a gather from a shard in L1, the contiguous pieces, each of which is a request.
     pieces: float | None = None
+    # Whether a store reads the accumulator itself, whose rate then limits it.
+    from_accumulator: bool = False
 
 
 @dataclass(eq=False, kw_only=True)
