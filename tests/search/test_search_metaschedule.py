@@ -13,6 +13,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 import tilescout as ts
+from tilescout.backends.cuda import toolchain
 from tilescout.logs.store import Store
 from tilescout.metaschedule import Builder, CostModel, Database, Runner, Space, Strategy, expand
 from tilescout.search.database import export_database, merge_database
@@ -79,6 +80,20 @@ class Instant(ms.runner.PyRunner):
     def run(self, inputs):
         assert all(tvm.runtime.load_module(each.artifact_path).implements_function("main") for each in inputs)
         return [ms.runner.RunnerFuture(lambda: True, lambda: ms.runner.RunnerResult([1e-12], None)) for _ in inputs]
+
+
+@derived_object
+class InProcess(ms.builder.PyBuilder):
+    """The steps of TVM's LocalBuilder, whose workers take half a minute to start."""
+
+    def __init__(self, error=None):
+        self.error, self.count = error, 0
+
+    def build(self, inputs):
+        self.count += len(inputs)
+        steps = ms.builder.local_builder
+        paths = (None if self.error else steps.default_export(tvm.tirx.build(x.mod, x.target)) for x in inputs)
+        return [ms.builder.BuilderResult(each, self.error) for each in paths]
 
 
 def test_a_cost_model_sees_the_definition_sampled_knobs_and_every_result():
@@ -152,6 +167,9 @@ def test_knobs_are_pinned(cli):
         (lambda: {"cost_model": ms.cost_model.RandomModel}, "instance of MetaSchedule's CostModel"),
         (lambda: {"space": tiling(), "family": "packed"}, "space of TVM's has none"),
         (lambda: {"space": tiling(), "strategy": Strategy()}, "needs space=Space"),
+        (lambda: {"runner": Instant(), "target": "npu"}, "need a CPU or a GPU"),
+        (lambda: {"builder": InProcess(), "runner": Runner()}, "only its own builder's"),
+        (lambda: {"database": Database("one"), "logs": "other"}, "different folders"),
     ],
 )
 def test_parts_that_do_not_fit_are_refused(wrong, message):
@@ -195,15 +213,69 @@ def test_tvms_database_holds_knobs_that_expand(tmp_path):
     assert_is_gram(program)
 
 
-def test_a_gpus_written_program_is_not_handed_to_tvm():
+@pytest.mark.skipif(toolchain.find_compiler() is None, reason="there is no CUDA compiler")
+def test_tvm_compiles_a_gpus_written_program(tmp_path):
     target = ts.target("cuda:sm_80").tvm_target()
     context = ms.TuneContext(gram(), target=target, space_generator=Space(), search_strategy=Strategy())
     context.pre_tuning(1)
     [candidate] = context.generate_measure_candidates()
-    with pytest.raises(ts.TuningError, match="launch plan"):
-        expand(candidate.sch, target)
+    tvm.compile(expand(candidate.sch, target), target).export_library(tmp_path / "gram.so")
+    assert b"cuLaunchKernelEx" in (tmp_path / "gram.so").read_bytes()
+    with pytest.raises(ValueError, match="device_type"):
+        tvm.runtime.load_module(str(tmp_path / "gram.so"))["main"](*[tvm.runtime.tensor(X)] * 2, np.ones((16, 16), "f"))
     with pytest.raises(ts.TuningError, match="no family packed"):
         ms.TuneContext(gram(), target=target, space_generator=Space("packed"))
+
+
+@pytest.mark.gpu
+def test_tvms_parts_build_and_run_a_gpus_written_program(tmp_path):
+    if not ts.target("cuda:sm_90").runnable:
+        pytest.skip("needs a Hopper GPU")
+    work, target = ts.workload("matmul:m=256,n=256,k=4096,dtype=float16"), ts.target("cuda")
+    for trials, parts in ((2, {"builder": InProcess()}), (4, {"runner": ms.runner.LocalRunner(timeout_sec=60)})):
+        assert ts.tune(work, target, trials=trials, **parts).records[-1].details["runner"] == "LocalRunner"
+    schedule = ms.tir_integration.compile_tir(Database(), work.definition(), target.tvm_target())
+    inputs = work.sample_inputs()
+    arrays = [tvm.runtime.tensor(each, tvm.cuda()) for each in (*inputs.values(), np.zeros((256, 256), "float16"))]
+    tvm.compile(schedule.mod, target.tvm_target())(*arrays)
+    expected = inputs["a"].astype(float) @ inputs["b"]
+    np.testing.assert_allclose(arrays[-1].numpy(), expected, atol=2e-3 * np.abs(expected).max())
+
+
+def test_tvms_builder_runner_and_database_serve_tune(tmp_path):
+    work, database = f"{WORK},const_b=1", ms.database.JSONDatabase(work_dir=str(tmp_path))
+    parts = {"builder": (builder := InProcess()), "database": database, "strategy": evolution()}
+    records = ts.tune(work, TARGET, trials=3, **parts).records
+    assert builder.count == len(database) == 3
+    assert all("guard bytes" in each.checked and each.details["runner"] == "LocalRunner" for each in records)
+    best = ms.tir_integration.compile_tir(database, ts.workload(work).definition(), TARGET)
+    assert traces.candidate_of(best).knobs == ts.build(work, TARGET, require="tuned").knobs
+
+
+def test_another_runners_times_are_ranked_beside_the_logs_best(logs):
+    earlier = ts.tune(WORK, TARGET, trials=1, builder=Builder(), runner=Runner(), database=Database(logs)).best
+    later = ts.tune(WORK, TARGET, trials=2, runner=Instant()).records[1]
+    assert "runner" not in earlier.details and later.seconds == pytest.approx(1e-12)
+    assert later.score == pytest.approx(earlier.score)
+
+
+def test_another_runner_is_given_no_wrong_kernel_and_its_failure_is_no_record():
+    @ts.register
+    class Zeros(ts.Family):
+        name, op, target = "zeros", "function", "cpu"
+
+        def knobs(self, work, target):
+            return {}
+
+        def schedule(self, work, target, knobs):
+            inputs = [te.placeholder(X.shape, name=name) for name in "xy"]
+            return te.create_prim_func([*inputs, te.compute((16, 16), lambda i, j: 0.0)])
+
+    with pytest.raises(ts.TuningError, match="1 x zeros, wrong"):
+        ts.tune(gram(), TARGET, trials=1, family="zeros", runner=Instant())
+    with pytest.raises(ts.TuningError, match=r"The builder failed on .*out of ink"):
+        ts.tune(WORK, TARGET, trials=1, builder=InProcess("out of ink"), runner=Instant())
+    assert [each.family for each in Store().records()] == ["zeros"]
 
 
 def test_the_log_does_not_trust_another_runner(logs, tmp_path):

@@ -126,6 +126,14 @@ class Backend(ABC, Generic[TargetT]):
         """Object files with a packed function for each NAME, and NAME_prepareN for its input N if it is laid out."""
         raise TargetError(f"The kernels of {target} cannot be linked into another program.")
 
+    def standalone(self, program: Program, work: Workload, target: TargetT) -> Any:
+        """An IRModule that stock TVM can compile, whose `main` runs the program."""
+        return program.module
+
+    def shared_library(self, artifact: Artifact) -> bytes:
+        """One that stock TVM can load, whose `main` runs the kernel."""
+        return artifact.library
+
     def schedule_function(self, function: Any, target: TargetT) -> Any:
         """Schedule a model's PrimFunc that no family takes. By default it stays plain loops."""
         return function

@@ -38,6 +38,12 @@ class Artifact:
         """The same code, for calls at these sizes alone."""
         return evaluate(self, sizes)
 
+    @property
+    @property
+    def main_parameters(self) -> tuple[Operand, ...]:
+        forms = {each.name: each for each in self.prepared}
+        return *(forms.get(each.name, each) for each in self.inputs), *self.outputs
+
     def to_json(self) -> dict[str, Any]:
         """Everything but the library."""
         data = dataclasses.asdict(self)

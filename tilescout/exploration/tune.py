@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields
 from typing import Any
 
 from tilescout.backends import Target
@@ -71,6 +72,9 @@ def tune(
     knobs: Mapping[str, Any] | None = None,
     space: Any = None,
     cost_model: Any = None,
+    builder: Any = None,
+    runner: Any = None,
+    database: Any = None,
 ) -> Result:
     """Search for a fast schedule, and log every trial. A repeated call resumes.
 
@@ -106,10 +110,17 @@ def tune(
         One of MetaSchedule's spaces, to search in place of the families.
     cost_model : CostModel, optional
         One of MetaSchedule's cost models, to guide the strategy in place of tilescout's.
+    builder : Builder, optional
+        One of MetaSchedule's builders, to compile the kernels that are timed. It implies TVM's LocalRunner.
+    runner : Runner, optional
+        One of MetaSchedule's runners, to time the kernels. Each is still checked first.
+    database : Database, optional
+        One of MetaSchedule's databases. The strategy reads it, and it gets each working trial, as the log does.
     """
-    work = as_workload(workload)
-    options = SearchOptions(
-        target, trials, seconds, threads, logs, seed, family, strategy, ray, rpc, knobs, space, cost_model
+    given = locals()
+    work, options = (
+        as_workload(workload),
+        SearchOptions(**{each.name: given[each.name] for each in fields(SearchOptions)}),
     )
     with ExitStack() as stack:
         outcome = tune_many({work: 1.0}, options, progress or _shown_by(stack.enter_context(status_line())))[work]

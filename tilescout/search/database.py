@@ -28,6 +28,7 @@ from tilescout.ops.functions.function import Function, as_workload
 from tilescout.ops.functions.limits import is_opaque, nodes_of
 from tilescout.schedules import layouts
 from tilescout.search.metaschedule import traces
+from tilescout.search.metaschedule.calls import original_errors
 from tilescout.search.metaschedule.database import logged_workloads, same_definition
 from tilescout.search.metaschedule.measure import measure
 from tilescout.search.metaschedule.task import FAILED, Task
@@ -80,6 +81,12 @@ def _require_exportable(record: Record, target: Target, works: dict[str, Workloa
         raise Error("It is for another target, thread count or TVM version.")
     if record.workload not in works:
         raise Error("Its workload cannot be read from the log.")
+
+
+def commit(database: Any, record: Record, space: Space) -> None:
+    """Copy a search's record to one of TVM's databases."""
+    with original_errors():
+        _commit(database, record, Task(space))
 
 
 def _commit(database: Any, record: Record, task: Task) -> None:

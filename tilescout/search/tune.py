@@ -25,9 +25,9 @@ from tilescout.search.session import Session
 DEFAULT_TRIALS = 64
 
 
-@dataclass(frozen=True)
-class SearchOptions:
-    """The arguments of `tilescout.tune`, in its order. It documents them."""
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(Components):
+    """The keywords of `tilescout.tune`, which documents them."""
 
     target: str | Target = "cpu"
     trials: int | None = None
@@ -36,14 +36,12 @@ class SearchOptions:
     logs: Folder = None
     seed: int = 0
     family: str | None = None
-    strategy: Any = "xgboost"
     ray: str | None = None
     rpc: str | None = None
     knobs: Mapping[str, Any] | None = None
-    space: Any = None
-    cost_model: Any = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.trials is not None and not (isinstance(self.trials, numbers.Integral) and self.trials >= 1):
             raise TuningError(f"trials must be a whole number of at least 1, not {self.trials!r}.")
         if self.seconds is not None and not (isinstance(self.seconds, numbers.Real) and 0 < self.seconds < math.inf):
@@ -65,22 +63,28 @@ def tune_many(
 
     `trials` is for each workload. `seconds` is for them all, and goes where most run time can be saved.
     """
-    started, store = time.monotonic(), Store(options.logs)
-    components = Components(options.strategy, options.cost_model, options.space)
+    started, store = time.monotonic(), options.store(options.logs)
     measurer, machine = _connect(options)
     measurer.deadline = started + (options.seconds or math.inf)
 
     def open_session(work: Workload) -> Session:
         if options.ray is None:
             require_memory(work, machine)
-        space = components.space_for(work, machine, options.family, options.knobs)
+        space = options.space_for(work, machine, options.family, options.knobs)
         space.require_any()
-        return Session(space, store, options.trial_limit, int(options.seed), components)
+        return Session(space, store, options.trial_limit, int(options.seed), options)
+
+    def on_record(entry: JobEntry, record: Record) -> None:
+        if record.ok and entry.session and (database := options.foreign("database")) is not None:
+            from tilescout.search.database import commit
+
+            commit(database, record, entry.session.space)
+        progress(_progress(job, entry, record))
 
     with measurer:
         if weights and options.ray is None:
             _warm_up(measurer, next(iter(weights)), machine, store, options.trial_limit)
-        job = Job(weights, measurer, open_session, lambda entry, record: progress(_progress(job, entry, record)))
+        job = Job(weights, measurer, open_session, on_record)
         job.run()
     return {entry.work: _result(entry, machine, store, options.seconds) for entry in job.entries}
 
@@ -88,6 +92,8 @@ def tune_many(
 def _connect(options: SearchOptions) -> tuple[Measurer, Target]:
     """The measurer that runs the trials, and the target as it is on that machine."""
     target, threads = backends.from_tvm(options.target, options.threads)
+    if options.foreign("builder") is not None or options.foreign("runner") is not None:
+        return _foreign_measurer(options, backends.resolve(target, threads))
     if options.ray is not None:
         from tilescout.measure.remote import cluster
 
@@ -99,6 +105,17 @@ def _connect(options: SearchOptions) -> tuple[Measurer, Target]:
     machine = backends.resolve(target, threads)
     require_runnable(machine)
     return LocalMeasurer(machine), machine
+
+
+def _foreign_measurer(options: SearchOptions, machine: Target) -> tuple[Measurer, Target]:
+    from tilescout.search.metaschedule.foreign import ForeignMeasurer
+
+    if options.ray is not None or options.rpc is not None or machine.modelled:
+        raise TuningError("TVM's builder and runner need a CPU or a GPU of this machine, to check their kernels on.")
+    if options.runner is not None and options.foreign("runner") is None:
+        raise TuningError("tilescout's runner times only its own builder's code. Leave runner out, or give TVM's.")
+    require_runnable(machine)
+    return ForeignMeasurer(machine, options.foreign("builder"), options.runner), machine
 
 
 def _warm_up(measurer: Measurer, work: Workload, target: Target, store: Store, limit: float) -> None:

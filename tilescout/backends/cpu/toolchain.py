@@ -61,12 +61,16 @@ def link(built: Any, architecture: str, extra: Sequence[Path] = ()) -> bytes:
 
 
 def compile_object(source: str, architecture: str) -> bytes:
-    """C source, which may include the headers of TVM's FFI, as an object file."""
+    return compile_c(source, architecture, "-c")
+
+
+def compile_c(source: str, architecture: str, mode: str) -> bytes:
+    """C source, which may include the headers of TVM's FFI. `mode` is the compiler's: "-c", "-S" or "-shared"."""
     headers = (f"-I{each}" for each in (libinfo.find_include_path(), libinfo.find_dlpack_include_path()))
     with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
-        text, code = Path(folder, "source.c"), Path(folder, "source.o")
+        text, code = Path(folder, "source.c"), Path(folder, "result")
         text.write_text(source)
-        _run_compiler(architecture, *headers, "-c", "-o", code, text)
+        _run_compiler(architecture, *headers, mode, "-o", code, text)
         return code.read_bytes()
 
 

@@ -9,7 +9,8 @@ from tilescout.backends.backend import Backend, Compiler, Peer
 
 if TYPE_CHECKING:
     from tilescout.backends.cuda.target import Cuda
-    from tilescout.family import Family
+    from tilescout.deploy.artifact import Artifact
+    from tilescout.family import Family, Program
     from tilescout.ir.operand import Operand
     from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
@@ -69,6 +70,18 @@ class CudaBackend(Backend["Cuda"]):
         from tilescout.backends.cuda.objects import objects
 
         return objects({name: each.artifact for name, each in choices.items()})
+
+    def standalone(self, program: Program, work: Workload, target: Cuda) -> Any:
+        from tilescout.backends.cuda.linking import is_written
+        from tilescout.backends.cuda.standalone import standalone
+
+        return standalone(self.compiler()(program, work, target)) if is_written(program.module) else program.module
+
+    def shared_library(self, artifact: Artifact) -> bytes:
+        from tilescout.backends.cpu.toolchain import compile_c
+        from tilescout.backends.cuda.objects import launcher_source
+
+        return compile_c(launcher_source({"main": artifact}), artifact.architecture, "-shared")
 
     def schedule_function(self, function: Any, target: Cuda) -> Any:
         from tilescout.schedules.cuda.fallback import schedule_function

@@ -38,16 +38,16 @@ def link(routines: Mapping[str, Routine], target: Cuda) -> Any:
 
 
 def laid_out(module: Any) -> dict[str, Operand]:
-    forms = LaunchPlan.from_text(module.attrs[PLAN]).prepared if _is_written(module) else {}
+    forms = LaunchPlan.from_text(module.attrs[PLAN]).prepared if is_written(module) else {}
     return {name: Operand(name, shape, dtype, True) for name, (shape, dtype) in forms.items()}
 
 
-def _is_written(module: Any) -> bool:
+def is_written(module: Any) -> bool:
     return module.attrs is not None and PLAN in module.attrs
 
 
 def _planned(step: Step, target: Cuda) -> tuple[Any, LaunchPlan]:
-    if _is_written(step.module):
+    if is_written(step.module):
         return step.module, LaunchPlan.from_text(step.module.attrs[PLAN])
     alone = tvm.IRModule({step.entry: step.module[step.entry]})
     return lower(alone, target.tvm_target(), {step.entry: tuple(step.arguments)})

@@ -1,7 +1,6 @@
 """CUDA kernels as an object file of TVM's packed functions, for another program to link."""
 
 import json
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,24 +15,25 @@ from tilescout.ir.dtypes import TYPES
 
 
 def objects(artifacts: Mapping[str, Artifact], driver: str = "libcuda.so.1") -> list[bytes]:
-    """See `Backend.objects`. The code is embedded as it was checked, and launcher.c runs its plan."""
-    with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
-        lines = [f"#define DRIVER {json.dumps(driver)}", Path(__file__).with_name("launcher.c").read_text()]
-        for name, artifact in artifacts.items():
-            lines += _library(name, artifact, Path(folder))
-        return [compile_object("\n".join(lines), host.architecture())]
+    """See `Backend.objects`."""
+    return [compile_object(launcher_source(artifacts, driver), host.architecture())]
 
 
-def _library(name: str, artifact: Artifact, folder: Path) -> Iterator[str]:
+def launcher_source(artifacts: Mapping[str, Artifact], driver: str = "libcuda.so.1") -> str:
+    """C, in which the code is embedded as it was checked, and launcher.c runs its plan."""
+    lines = [f"#define DRIVER {json.dumps(driver)}", Path(__file__).with_name("launcher.c").read_text()]
+    return "\n".join([*lines, *(line for name, artifact in artifacts.items() for line in _library(name, artifact))])
+
+
+def _library(name: str, artifact: Artifact) -> Iterator[str]:
     plan, code = unpack(artifact.library)
     if not code:
         raise TargetError('Linking kernels for a GPU needs NVRTC or nvcc. Run pip install "tilescout[cuda]".')
     images = {f"{name}_image{number}": each for number, each in enumerate(code.split(IMAGE_SEPARATOR))}
     for symbol, image in images.items():
-        # The driver reads PTX up to a zero.
-        (folder / symbol).write_bytes(image + b"\0")
-        text = f".pushsection .rodata\n.balign 64\n{symbol}:\n.incbin {json.dumps(str(folder / symbol))}\n.popsection"
-        yield f'__asm__({json.dumps(text)});\nextern const char {symbol}[] __attribute__((visibility("hidden")));'
+        # A string ends in a zero, up to which the driver reads PTX.
+        text = "".join(f"\\{byte:o}" for byte in image)
+        yield f'static const _Alignas(64) char {symbol}[] = "{text}";'
     sizes = [max(size, 1) for size in plan.workspaces.values()]
     yield f"static const void *const {name}_images[] = {_braces([*images, 0])};"
     yield f"static const uint64_t {name}_sizes[] = {_braces(sizes)};"

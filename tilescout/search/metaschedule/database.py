@@ -14,7 +14,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule, meta_schedule
 
 from tilescout import backends, ops
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.errors import Error, TuningError, WorkloadError
 from tilescout.logs.files import LogWarning
 from tilescout.logs.record import Record, ranked, without_replaced
@@ -26,7 +26,6 @@ from tilescout.search.build import Choice, choose
 from tilescout.search.metaschedule import traces
 from tilescout.search.metaschedule.calls import guarded, running_search
 from tilescout.search.metaschedule.measure import measure
-from tilescout.search.metaschedule.space import compilable
 from tilescout.search.metaschedule.task import FAILED, Task
 from tilescout.search.session import Session
 from tilescout.search.space import Space
@@ -44,11 +43,11 @@ class Database(meta_schedule.database.PyDatabase):
     """
 
     def __init__(self, logs: Folder = None) -> None:
-        self._store = Store(logs)
+        self.store = Store(logs)
         self._sessions: dict[Task, Session] = {}
 
     def has_workload(self, module: Any) -> bool:
-        return any(any(self._store.records(work.key)) for work in self._workloads(module))
+        return any(any(self.store.records(work.key)) for work in self._workloads(module))
 
     @guarded
     def commit_workload(self, module: Any) -> Any:
@@ -90,11 +89,11 @@ class Database(meta_schedule.database.PyDatabase):
         return list(_tuning_records(found[:top_k]))
 
     def get_all_tuning_records(self) -> list[Any]:
-        works = logged_workloads(self._store).items()
+        works = logged_workloads(self.store).items()
         return list(_tuning_records([pair for key, work in works for pair in self._logged(key, work)]))
 
     def __len__(self) -> int:
-        return sum(record.ok for record in without_replaced(self._store.records()))
+        return sum(record.ok for record in without_replaced(self.store.records()))
 
     def query_tuning_record(self, module: Any, target: Any, workload_name: str | None = None) -> Any:
         choice = self._best(module, target)
@@ -105,20 +104,16 @@ class Database(meta_schedule.database.PyDatabase):
         if not (choice := self._best(module, target)):
             return None
         steps = choice.program.trace
-        return (
-            Schedule(compilable(choice.program.module))
-            if steps is None
-            else traces.replay_json(steps, choice.space.work)
-        )
+        return Schedule(_standalone(choice)) if steps is None else traces.replay_json(steps, choice.space.work)
 
     def query_ir_module(self, module: Any, target: Any, workload_name: str | None = None) -> Any:
         choice = self._best(module, target)
-        return choice and compilable(choice.program.module)
+        return choice and _standalone(choice)
 
     def _open(self, task: Task) -> Session:
         session = task.session
-        if session is None or session.store.folder != self._store.folder:
-            session = self._sessions[task] = Session(task.space, self._store, math.inf)
+        if session is None or session.store.folder != self.store.folder:
+            session = self._sessions[task] = Session(task.space, self.store, math.inf)
             session.writer.require_writable()
             task.attach(session)
         return session
@@ -127,25 +122,29 @@ class Database(meta_schedule.database.PyDatabase):
         machine, choices = backends.resolve(target), []
         for work in self._workloads(module):
             with contextlib.suppress(TuningError):
-                if any(each.ok and each.measured_on(machine) for each in self._store.records(work.key)):
-                    choices.append(choose(work, machine, self._store, "tuned"))
+                if any(each.ok and each.measured_on(machine) for each in self.store.records(work.key)):
+                    choices.append(choose(work, machine, self.store, "tuned"))
         # A program that takes an operand laid out ahead cannot stand in for the function.
         whole = (each for each in choices if not each.artifact.prepared)
         return min(whole, key=lambda each: each.record.score if each.record else math.inf, default=None)
 
     def _workloads(self, module: Any) -> list[Workload]:
         try:
-            return same_definition(as_workload(module), self._store)
+            return same_definition(as_workload(module), self.store)
         except WorkloadError:
             # Such as a function of dynamic shapes. TVM asks about each of a model's.
             return []
 
     def _logged(self, key: str, work: Workload) -> Iterator[tuple[Task, Record]]:
         tasks: dict[Target, Task] = {}
-        for record in ranked(without_replaced(self._store.records(key))):
+        for record in ranked(without_replaced(self.store.records(key))):
             if target := target_of(record):
                 tasks[target] = tasks.get(target) or Task(Space(work, target))
                 yield tasks[target], record
+
+
+def _standalone(choice: Choice) -> Any:
+    return backend_of(choice.space.target).standalone(choice.program, choice.space.work, choice.space.target)
 
 
 def _tuning_records(found: list[tuple[Task, Record]]) -> Iterator[Any]:

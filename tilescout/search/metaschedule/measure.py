@@ -11,6 +11,8 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule, meta_schedule
 
 from tilescout import backends
+from tilescout.backends import Target, backend_of
+from tilescout.deploy.artifact import Artifact
 from tilescout.errors import ScheduleError, TuningError
 from tilescout.measure.local import LocalBuilders, LocalMeasurer
 from tilescout.measure.memory import require_memory
@@ -43,7 +45,7 @@ class Builder(meta_schedule.builder.PyBuilder):
             if isinstance(each, Trial)
         }
         for target, group in itertools.groupby(copies.values(), lambda each: each.task.target):
-            _finish(LocalBuilders(target), list(group))
+            finish(LocalBuilders(target), list(group))
         for trial, copy in copies.items():
             trial.built, trial.findings = copy.built, None if copy.built else copy.findings
         return list(map(_builder_result, trials))
@@ -57,8 +59,6 @@ def _in_search(search: RunningSearch, module: Any) -> tuple[Task, Any]:
         if candidate.sch.mod.same_as(module)
     )
     task = Task.of(context)
-    if task.target.kind != "cpu" and isinstance(search.runner, meta_schedule.runner.LocalRunner):
-        raise TuningError(f"TVM's runner cannot load Builder()'s code for {task.target}. Give runner=Runner() too.")
     if search.database is not None and not task.session:
         # If the database is the log, candidates then race its best record.
         search.database.commit_workload(task.module)
@@ -85,11 +85,16 @@ def _builder_result(trial: Trial | ScheduleError) -> Any:
     if not isinstance(trial, Trial) or not trial.built:
         cause = (trial.findings or {})["cause"] if isinstance(trial, Trial) else str(trial)
         return meta_schedule.builder.BuilderResult(None, cause)
-    # MetaSchedule removes the folder when the trial is over.
+    path = saved_library(trial.built.artifact, trial.task.target)
+    _built[path] = trial
+    return meta_schedule.builder.BuilderResult(path, None)
+
+
+def saved_library(artifact: Artifact, target: Target) -> str:
+    """A path that TVM's runner can load. MetaSchedule removes its folder when the trial is over."""
     path = Path(tempfile.mkdtemp(prefix="tilescout-"), "kernel.so")
-    path.write_bytes(trial.built.artifact.library)
-    _built[str(path)] = trial
-    return meta_schedule.builder.BuilderResult(str(path), None)
+    path.write_bytes(backend_of(target).shared_library(artifact))
+    return str(path)
 
 
 @derived_object
@@ -114,10 +119,10 @@ def measure(trials: Sequence[Trial]) -> None:
     for task, group in itertools.groupby(trials, lambda each: each.task):
         require_runnable(task.target)
         require_memory(task.work, task.target)
-        _finish(LocalMeasurer(task.target), list(group))
+        finish(LocalMeasurer(task.target), list(group))
 
 
-def _finish(measurer: LocalMeasurer, trials: list[Trial]) -> None:
+def finish(measurer: LocalMeasurer, trials: list[Trial]) -> None:
     with measurer:
         measurer.submit(trials)
         for _ in trials:

@@ -53,7 +53,9 @@ class Proposer:
         with original_errors():
             self._context = tune_context(task.module, target, generator, self._strategy, seed % (2**31 - 2) + 1)
             sketches = self._context.generate_design_space()
-            self._strategy.pre_tuning(_NO_LIMIT, _BATCH, sketches, Database(session.store.folder), self._model)
+            database = components.foreign("database")
+            database = Database(session.store.folder) if database is None else database
+            self._strategy.pre_tuning(_NO_LIMIT, _BATCH, sketches, database, self._model)
 
     def propose(self, count: int, spent: float, taken: set[Candidate]) -> list[Trial]:
         """Up to `count` trials that are not `taken`; none ends the search. `spent` is a share of the budget."""

@@ -5,12 +5,11 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from tvm.ir import CallingConv
 from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule, Trace, meta_schedule
 
 from tilescout import backends
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.backends.compiler import write_program
 from tilescout.errors import ScheduleError, TuningError
 from tilescout.ops.functions.function import as_workload
@@ -19,8 +18,6 @@ from tilescout.search.metaschedule import traces
 from tilescout.search.metaschedule.calls import guarded, running_search
 from tilescout.search.metaschedule.cost_model import show_knobs
 from tilescout.search.metaschedule.task import Task
-
-_DEVICE_KERNEL = CallingConv.DEVICE_KERNEL_LAUNCH
 
 
 @derived_object
@@ -92,17 +89,8 @@ def expand(schedule: Any, target: str | Target | Any) -> Any:
     chosen = traces.candidate_of(Schedule(module))
     space = knob_space.Space(traces.workload_of(module), backends.resolve(target), chosen.family)
     knobs = space.exact(chosen.family, chosen.knobs).knobs
-    return compilable(write_program(space.families[chosen.family], space.work, space.target, knobs).module)
-
-
-def compilable(module: Any) -> Any:
-    """A program's module, if TVM can build it alone."""
-    if any(each.attrs.get("calling_conv") == _DEVICE_KERNEL for each in module.functions.values()):
-        raise TuningError(
-            "This program is GPU kernels with a launch plan, which TVM cannot compile as a function. "
-            "Call it through tilescout.build, or search a family that is made of schedule primitives, such as traced."
-        )
-    return module
+    program = write_program(space.families[chosen.family], space.work, space.target, knobs)
+    return backend_of(space.target).standalone(program, space.work, space.target)
 
 
 @derived_object
