@@ -224,10 +224,18 @@ class _Steps:
             schedule.reorder(k, panel)
             schedule.vectorize(lane)
         else:
-            # A transpose, which uses up each cache line as it reads it.
-            lines, word = schedule.split(k, [None, math.gcd(self.tiling.k_block, 16)])
-            schedule.reorder(lines, lane, word)
+            # A transpose of squares in registers. LLVM would make slow gathers of a plain loop.
+            lines, word = schedule.split(k, [None, math.gcd(self.tiling.k_block, self.tiling.lanes)])
+            vector, lane = schedule.split(lane, [None, math.gcd(int(schedule.get(lane).extent), self.tiling.lanes)])
+            schedule.reorder(vector, lines, word, lane)
+            if self.tiling.sum.is_einsum and not self.tiling.n % self.tiling.width:
+                square = schedule.cache_read(packed, 0, "local")
+                schedule.compute_at(square, lines, preserve_unit_loops=True)
+                *_, row, run = schedule.get_loops(square)
+                schedule.unroll(row)
+                schedule.vectorize(run)
             schedule.unroll(word)
+            schedule.vectorize(lane)
 
     def _place_store(self, store: Any, loop: Any) -> None:
         schedule, total = self.schedule, self.tiling.sum
@@ -240,6 +248,10 @@ class _Steps:
             if self.tiling.k_blocks == 1 and not self.work.epilogue.is_curved:
                 schedule.unroll(row)
                 schedule.unroll(vector)
+        else:
+            # Along the output's width. LLVM would run vectors along the channels, and scatter them.
+            *_, pixels = schedule.get_loops(store)
+            schedule.vectorize(schedule.split(pixels, [None, self.tiling.rows])[1])
 
 
 @register

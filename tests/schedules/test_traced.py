@@ -42,6 +42,7 @@ def on_the_unit(sch):
     [
         ("matmul:m=25,n=70,k=64,bias=1,act=gelu,const_b=1", {"rows": 3, "vectors": 2, "k_block": 16, "unroll": 2}),
         ("matmul:batch=2,m=37,n=40,k=33,trans_b=1,dtype=bfloat16,residual=1", {"rows": 4, "vectors": 1}),
+        ("matmul:batch=2,m=12,n=64,k=48,trans_b=1,act=silu", {"rows": 4, "vectors": 2}),
         ("matmul:m=64,n=96,k=128,dtype=uint8,zero_point=3,out_dtype=int8", {"k_block": 32, "m_block": 16}),
         ("conv2d:n=1,ic=32,h=6,w=6,oc=16,kernel=3,pad=1,bias=1,act=relu", {"rows": 3, "k_block": 16}),
         ("conv2d:n=2,ic=8,h=13,w=11,oc=12,kernel=3,stride=2,groups=2,layout=nhwc", {}),
@@ -51,6 +52,13 @@ def on_the_unit(sch):
 def test_it_matches_the_reference(work, knobs):
     kernel = ts.build(work, threads=2, family="traced", knobs=knobs)
     kernels.assert_matches(kernel, kernels.matmul if work.startswith("matmul") else kernels.convolution)
+
+
+@pytest.mark.parametrize("act", ["gelu", "tanh"])
+def test_a_curved_activation_calls_no_library(act):
+    kernel = ts.build(f"matmul:m=8,n=64,k=16,act={act}", threads=1, family="traced")
+    kernels.assert_matches(kernel, kernels.matmul)
+    assert not any(name in kernel._artifact.library for name in (b"\0erff\0", b"\0tanhf\0", b"\0expf\0"))
 
 
 def test_it_joins_only_when_named():

@@ -19,6 +19,7 @@ from tvm.tirx import compilation_pipeline
 from tvm_ffi import libinfo
 
 from tilescout.backends.cpu import llvm_faults
+from tilescout.backends.cpu.vector_maths import with_vector_maths
 from tilescout.deploy import host
 from tilescout.deploy.cpu import glibc
 from tilescout.errors import TargetError
@@ -42,7 +43,7 @@ def build_for_cpu(module: Any, target: Any) -> Any:
     """Compile an IRModule with LLVM."""
     if all(FLAT in function.attrs for function in module.functions.values()):
         return llvm_faults.build(module, target, FLAT)
-    relaxed = tvm.IRModule({name: _any_alignment(each) for name, each in module.functions.items()})
+    relaxed = tvm.IRModule({name: _adapted(each) for name, each in module.functions.items()})
     return llvm_faults.build(relaxed, target)
 
 
@@ -108,9 +109,13 @@ def flattened(function: Any, target: Any) -> Any:
     """A function as flat loops with explicit vectors, like those that a Writer gives."""
     if FLAT in function.attrs:
         return function
-    module = tvm.IRModule({"main": _any_alignment(function).with_attr("global_symbol", "main")})
+    module = tvm.IRModule({"main": _adapted(function).with_attr("global_symbol", "main")})
     with tvm.transform.PassContext(config=tvm.transform.PassContext.current().config, disabled_pass=_CONVENTION):
         return tirx.get_tir_pipeline("default")[0](tirx.transform.BindTarget(target.with_host(target))(module))["main"]
+
+
+def _adapted(function: Any) -> Any:
+    return _any_alignment(with_vector_maths(function))
 
 
 def _any_alignment(function: Any) -> Any:
