@@ -18,6 +18,7 @@ WORKLOADS = (
     "matmul:batch=12,m=192,n=192,k=64",
     "matmul:m=192,n=1536,k=384,const_b=1",
     "matmul:m=192,n=384,k=1536,const_b=1,bias=1,act=relu",
+    "matmul:m=192,n=1536,k=384,const_b=1,bias=1,act=gelu",
 )
 
 

@@ -19,6 +19,9 @@ from tilescout.schedules.cpu.tasks import useful_threads
 from tilescout.schedules.layouts import LAYOUT
 from tilescout.schedules.traced import Sum, TracedFamily, divisors, index_map, nearest_divisor
 
+# L1 holds this many rows at once, whatever their stride.
+_WAYS = 8
+
 
 class Tiling:
     """The knobs as factors of the sum's loops. A matmul is padded to whole tiles, and a convolution's tile divides."""
@@ -224,16 +227,10 @@ class _Steps:
             schedule.reorder(k, panel)
             schedule.vectorize(lane)
         else:
-            # A transpose of squares in registers. LLVM would make slow gathers of a plain loop.
-            lines, word = schedule.split(k, [None, math.gcd(self.tiling.k_block, self.tiling.lanes)])
-            vector, lane = schedule.split(lane, [None, math.gcd(int(schedule.get(lane).extent), self.tiling.lanes)])
+            # A transpose, which uses up each cache line as it reads it. LLVM would make slow gathers of a plain loop.
+            lines, word = schedule.split(k, [None, math.gcd(self.tiling.k_block, 16)])
+            vector, lane = schedule.split(lane, [None, math.gcd(int(schedule.get(lane).extent), _WAYS)])
             schedule.reorder(vector, lines, word, lane)
-            if self.tiling.sum.is_einsum and not self.tiling.n % self.tiling.width:
-                square = schedule.cache_read(packed, 0, "local")
-                schedule.compute_at(square, lines, preserve_unit_loops=True)
-                *_, row, run = schedule.get_loops(square)
-                schedule.unroll(row)
-                schedule.vectorize(run)
             schedule.unroll(word)
             schedule.vectorize(lane)
 

@@ -39,7 +39,6 @@ class Artifact:
         return evaluate(self, sizes)
 
     @property
-    @property
     def main_parameters(self) -> tuple[Operand, ...]:
         forms = {each.name: each for each in self.prepared}
         return *(forms.get(each.name, each) for each in self.inputs), *self.outputs
