@@ -28,6 +28,11 @@ class MultiplyAdd:
     apply: Callable[[PrimExpr, PrimExpr, PrimExpr], PrimExpr]
     # Registers that the instruction needs for a product before it is added.
     temporaries: int = 0
+    # With 2 it multiplies matrices: the operands hold `depth` elements of two rows and of two columns, and the
+    # accumulator their four sums, row by row.
+    rows: int = 1
+    # LLVM IR that defines what `apply` calls.
+    source: str = ""
 
     def words(self, elements: PrimExpr) -> PrimExpr:
         """Loaded elements as the 32-bit lanes that `apply` takes."""

@@ -1,6 +1,6 @@
 """Schedule families for CPUs. Importing one registers it."""
 
-from tilescout.schedules.cpu import traced  # noqa: F401
+from tilescout.schedules.cpu import extended, traced  # noqa: F401
 from tilescout.schedules.cpu.attention import decode, fused, plain  # noqa: F401
 from tilescout.schedules.cpu.coded import in_registers, panels  # noqa: F401
 from tilescout.schedules.cpu.conv import depthwise, direct, im2col, planes, pointwise, transposed, winograd  # noqa: F401

@@ -92,6 +92,11 @@ class Writer(Builder):
             self.scratch_bytes += self._copies * size * numpy_type(dtype).itemsize
         return Array(self, buffer, dtype)
 
+    def define(self, source: str) -> None:
+        """Link LLVM IR, whose functions are inlined where they are called."""
+        if source:
+            self.emit(tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(source), sequence([])))
+
     def parallel(self, name: str, threads: int) -> Iterator[Index]:
         """One iteration for each thread. They all finish before the code after the loop starts."""
         self._copies = threads

@@ -10,7 +10,7 @@ from tilescout.ir.dtypes import is_float
 from tilescout.ir.loops import Loop, callee
 from tilescout.ir.vectors import lanes_of
 
-_MULTIPLY_ADDS = re.compile(r"fmuladd|\.fma$|vpdp|[su]dot|pmadd")
+_MULTIPLY_ADDS = re.compile(r"fmuladd|\.fma$|vpdp|vdpbf16|mmla|[su]dot|pmadd")
 _FREE_CALLS = re.compile(
     r"address_of|reinterpret|prefetch|masked_|likely|buffer_data|access_ptr|type_annotation|if_then_else|cvta"
 )

@@ -5,14 +5,16 @@ Vectors run along the queries, so the softmax needs no sum across lanes, and key
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tvm import tirx
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.elementary import exp2
+from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd
 from tilescout.intrinsics.cpu.vector import narrow, transpose
-from tilescout.ir.builder import Condition, Index, Registers, both, ceil_div, larger, smaller
+from tilescout.ir.builder import Condition, Index, Registers, both, ceil_div, larger, round_up, smaller
 from tilescout.ir.sizes import Extent, Size
 from tilescout.ir.vectors import PrimExpr, splat
 from tilescout.ops.attention.key_range import KeyRange
@@ -41,6 +43,10 @@ class Fused(Family[Attention, Cpu]):
     op = "attention"
     target = "cpu"
     takes_ranges = True
+
+    @property
+    def panel(self) -> "type[Panel]":
+        return Panel
 
     def knobs(self, work: Attention, target: Cpu) -> Ranges:
         return _tiles(work, target).ranges() | {"key_block": sizes_up_to(work.kv_len, 32, 512), "unroll": [1, 2, 4]}
@@ -75,14 +81,16 @@ class Fused(Family[Attention, Cpu]):
         heads, width = Heads(work), knobs["vectors"] * target.lanes
         writer, panels = heads.writer, ceil_div(work.q_len, width)
         tasks, threads = work.batch * work.heads * panels, useful_threads(target.threads, work.flops)
-        for task, state in each_task_with(writer, tasks, threads, lambda: _State.allocate(heads, knobs, width)):
+        for task, state in each_task_with(
+            writer, tasks, threads, lambda: _State.allocate(heads, knobs, width, self.panel.unit)
+        ):
             # Neighbouring tasks share their transposed mask if there is one, and else their keys.
             if work.mask and not work.mask_heads:
                 sequence, panel, head = writer.unflatten(task, sequence=work.batch, panel=panels, head=work.heads)
             else:
                 sequence, head, panel = writer.unflatten(task, sequence=work.batch, head=work.heads, panel=panels)
             for queries, live in _each_width(writer, panel, work.q_len, width, target.lanes):
-                _Panel(heads, state, knobs, target.lanes, sequence, head, panel * width, queries, live).attend()
+                self.panel(heads, state, knobs, target.lanes, sequence, head, panel * width, queries, live).attend()
         return heads.program()
 
 
@@ -102,30 +110,37 @@ class _State:
 
     queries: Matrix
     scores: Matrix
+    # The scores themselves, unless the unit multiplies another type.
+    probabilities: Matrix
     accumulator: Matrix
     # Its rows are the row max, the row sum, the row max with this block, and the accumulator's rescale factor.
     softmax: Matrix
     mask: Matrix | None
     mask_start: Registers
-    # A block of keys or values as dense float32, where they are stored otherwise.
+    # A block of keys or values in the unit's type, where they are stored otherwise.
     block: Matrix | None
 
     @staticmethod
-    def allocate(heads: Heads, knobs: Knobs, width: int) -> "_State":
+    def allocate(heads: Heads, knobs: Knobs, width: int, unit: MultiplyAdd) -> "_State":
         work, writer = heads.work, heads.writer
 
-        def matrix(name: str, rows: int, columns: int = width) -> Matrix:
-            return Matrix(writer.scratch(name, rows * columns), 0, columns)
+        def matrix(name: str, rows: int, columns: int = width, dtype: str = "float32") -> Matrix:
+            return Matrix(writer.scratch(name, rows * columns, dtype), 0, columns)
 
+        def in_words(name: str, length: int) -> Matrix:
+            return matrix(name, ceil_div(length, unit.depth), width * unit.depth, unit.right_dtype)
+
+        values = work.v_dim if unit.depth == 1 else round_up(work.v_dim, width // knobs["vectors"])
         copied = work.page or work.dtype != "float32"
         return _State(
-            matrix("queries", work.dim),
-            matrix("scores", knobs["key_block"] + knobs["rows"]),
+            in_words("queries", work.dim),
+            scores := matrix("scores", knobs["key_block"] + knobs["rows"]),
+            scores if unit.depth == 1 else in_words("probabilities", knobs["key_block"]),
             matrix("accumulator", work.v_dim),
             matrix("softmax", 4),
             matrix("mask", work.kv_len) if work.mask else None,
             writer.variable("mask_start", -1),
-            matrix("block", knobs["key_block"], max(work.dim, work.v_dim)) if copied else None,
+            matrix("block", knobs["key_block"], max(work.dim, values), unit.left_dtype) if copied else None,
         )
 
 
@@ -133,7 +148,7 @@ _ROW_MAX, _ROW_SUM, _NEXT_MAX, _FACTOR = range(4)
 
 
 @dataclass(frozen=True)
-class _Panel:
+class Panel:
     """One task: some queries of one head against all their keys."""
 
     heads: Heads
@@ -146,6 +161,7 @@ class _Panel:
     queries: int
     # The columns past so many repeat the last query, and are not stored.
     live: Index
+    unit: ClassVar[MultiplyAdd] = FMA
 
     def attend(self) -> None:
         writer, block = self.heads.writer, self.knobs["key_block"]
@@ -172,12 +188,7 @@ class _Panel:
 
     def _start(self) -> None:
         heads, state, writer, work = self.heads, self.state, self.heads.writer, self.heads.work
-        source = heads.queries(self.sequence, self.head).at(self.first, 0)
-
-        def scaled(query: Index, feature: Index, count: int) -> PrimExpr:
-            return source.floats(self._clamped(query), feature, count) * splat(score_scale(work), count)
-
-        pack_transposed(writer, scaled, state.queries, work.dim, self.queries, self.lanes)
+        self._pack_queries(heads.queries(self.sequence, self.head).at(self.first, 0))
         if state.mask:
             plane = self.sequence * work.heads + self.head if work.mask_heads else self.sequence
             start = index(plane * work.q_len + self.first)
@@ -196,6 +207,12 @@ class _Panel:
             for row, value in ((_ROW_MAX, INITIAL_MAX), (_ROW_SUM, 0.0), (_NEXT_MAX, INITIAL_MAX)):
                 state.softmax.store(row, column, splat(value, self.lanes))
 
+    def _pack_queries(self, source: Matrix) -> None:
+        def scaled(query: Index, feature: Index, count: int) -> PrimExpr:
+            return source.floats(self._clamped(query), feature, count) * splat(score_scale(self.heads.work), count)
+
+        pack_transposed(self.heads.writer, scaled, self.state.queries, self.heads.work.dim, self.queries, self.lanes)
+
     def _cached(self, name: str, start: Index, keys: Index) -> Matrix:
         work, writer, block = self.heads.work, self.heads.writer, self.state.block
         if block is None:
@@ -205,14 +222,20 @@ class _Panel:
             copy_rows(writer, source, block.at(key, 0), 1, work.dim if name == "k" else work.v_dim, self.lanes)
         return block
 
+    def _products(self, keys: list[Matrix]) -> RegisterTile:
+        """The scaled products of these keys and the queries."""
+        writer, steps = self.heads.writer, self.heads.work.dim // self.unit.depth
+        tile = RegisterTile(writer, self.lanes, len(keys), self.queries, self.unit)
+        micro_kernel(writer, tile, keys, self.state.queries, steps, self.knobs)
+        return tile
+
     def _score(self, source: Matrix, start: Index, keys: Index, length: Index) -> None:
-        state, writer, work = self.state, self.heads.writer, self.heads.work
+        state, writer = self.state, self.heads.writer
         lanes, rows = self.lanes, self.knobs["rows"]
         for strip in writer.loop("strip", ceil_div(keys, rows)):
             # A strip that passes the last key repeats it, which changes no row max.
             own = [writer.let("key", smaller(strip * rows + row, keys - 1)) for row in range(rows)]
-            tile = RegisterTile(writer, lanes, rows, self.queries)
-            micro_kernel(writer, tile, [source.at(key, 0) for key in own], state.queries, work.dim, self.knobs)
+            tile = self._products([source.at(key, 0) for key in own])
             if self._rescored:
                 for row, vector in tile.indices():
                     state.scores.store(strip * rows + row, vector * lanes, tile[row, vector])
@@ -306,15 +329,17 @@ class _Panel:
     def _accumulate(self, values: Matrix, keys: Index) -> None:
         state, writer, lanes = self.state, self.heads.writer, self.lanes
         for feature, rows in writer.pieces("feature", self.heads.work.v_dim, self.knobs["rows"]):
-            tile = RegisterTile(writer, lanes, rows, self.queries)
+            tile = RegisterTile(writer, lanes, rows, self.queries, self.unit)
             for row, vector in tile.indices():
                 factor = state.softmax.floats(_FACTOR, vector * lanes, lanes)
                 tile[row, vector] = state.accumulator.floats(feature + row, vector * lanes, lanes) * factor
-            micro_kernel(
-                writer, tile, values.transposed.at(feature, 0).rows(writer, rows), state.scores, keys, self.knobs
-            )
+            self._add_values(tile, values, feature, keys)
             for row, vector in tile.indices():
                 state.accumulator.store(feature + row, vector * lanes, tile[row, vector])
+
+    def _add_values(self, tile: RegisterTile, values: Matrix, feature: Index, keys: Index) -> None:
+        features = values.transposed.at(feature, 0).rows(self.heads.writer, tile.rows)
+        micro_kernel(self.heads.writer, tile, features, self.state.probabilities, keys, self.knobs)
 
     def _finish(self) -> None:
         state, writer, lanes = self.state, self.heads.writer, self.lanes

@@ -63,13 +63,16 @@ def read_image(
     dtype = unit.left_dtype if unit else work.dtype if work.quantised else "float32"
     size = work.n * math.prod(sizes) * work.groups * group_stride
     copy = ChannelsLastImage(writer.scratch("image", size, dtype), sizes, work.groups, group_stride)
+    dtype = copy.array.stored_as
     # Groups with no gaps between them move as one.
     runs, run = (1, work.ic) if group_stride == work.group_ic else (work.groups, work.group_ic)
 
     def load(offset: Index, count: int, valid: int | None = None) -> PrimExpr:
         """In 32-bit lanes."""
         loaded = source.load(offset, count, valid)
-        return convert(loaded, "int32") + splat(shift, count, "int32") if work.quantised else widen(loaded, work.dtype)
+        return (
+            widen(loaded, work.dtype) if dtype == "float32" else convert(loaded, "int32") + splat(shift, count, "int32")
+        )
 
     def fill_padding(offset: Index, pixels: int) -> None:
         fill_with(
@@ -111,7 +114,11 @@ def read_image(
                 fill_padding(start + (across.before + work.w) * copy.pixel_stride, across.after)
             column = part * length if length < work.w else 0
             for width in writer.lengths(part, work.w, length):
-                move_row(image, row * work.w + column, width, start + (across.before + column) * copy.pixel_stride)
+                to = start + (across.before + column) * copy.pixel_stride
+                # The gaps between groups meet weights of zero, which hide any integer and not a NaN.
+                if group_stride > work.group_ic and not work.quantised:
+                    fill_padding(to, width)
+                move_row(image, row * work.w + column, width, to)
         with writer.otherwise():
             fill_padding(start, across.padded)
     return copy

@@ -89,6 +89,15 @@ def _cost(work: Conv2d, target: Cpu, size: int) -> float:
     return (size + 2) ** 2 * (patches * per_patch + fetch) / (9 * (work.n * work.out_h * work.out_w + fetch / 4))
 
 
+def share_of_direct(work: Conv2d, target: Cpu) -> float:
+    """Its estimated time over that of a direct convolution, or 1 for a workload that it declines."""
+    try:
+        Winograd().knobs(work, target)
+    except ScheduleError:
+        return 1.0
+    return min(_cost(work, target, size) for size in SIZES)
+
+
 @register
 class Winograd(Family[Conv2d, Cpu]):
     name = "winograd"
@@ -138,7 +147,7 @@ class Winograd(Family[Conv2d, Cpu]):
         }
 
     def priority(self, work: Conv2d, target: Cpu) -> float:
-        return 3 if min(_cost(work, target, size) for size in SIZES) < 0.9 else 0.5
+        return 3 if share_of_direct(work, target) < 0.9 else 0.5
 
     def schedule(self, work: Conv2d, target: Cpu, knobs: Knobs) -> Program:
         patches, lanes = Patches(work, target, knobs), target.lanes

@@ -57,7 +57,7 @@ class Frame:
     def for_unit(self, loaded: PrimExpr, unit: MultiplyAdd) -> PrimExpr:
         """Loaded activations in the type that the unit multiplies."""
         if not self.work.quantised:
-            return widen(loaded, self.work.dtype)
+            return widen(loaded, self.work.dtype) if unit.depth == 1 else loaded
         wide = convert(loaded, "int16")
         return convert(wide + constant_like(activation_offset(self.work, unit), wide), unit.left_dtype)
 

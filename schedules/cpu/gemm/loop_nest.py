@@ -11,7 +11,7 @@ from tilescout.ir.builder import Index, ceil_div, select, smaller
 from tilescout.ir.sizes import Extent, highest
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, grid_of
 from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel, prefetch_slices
-from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
+from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, tile_for
 from tilescout.schedules.cpu.matrix import Matrix, padded_stride, prefetch_block
 from tilescout.schedules.cpu.tasks import each_task_with, share
 from tilescout.schedules.cpu.writer import Array, Writer, index
@@ -197,7 +197,7 @@ class _GemmNest:
         self._prefetch_output(strip.batch, row, column, k_block)
         for rows in grid.each_height(writer, strip.number):
             for columns in writer.lengths(panel.number, gemm.n, grid.width):
-                tile = RegisterTile(writer, gemm.target.lanes, rows, columns, gemm.unit, len(b))
+                tile = tile_for(writer, gemm.target.lanes, rows, columns, gemm.unit, len(b))
                 if isinstance(self.a, GatheredOperand):
                     self.a.accumulate(tile, strip, b[0], upcoming)
                 else:

@@ -14,7 +14,8 @@ from tilescout.schedules.cpu.gemm.contraction import Frame
 from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand, MicroPanel, OperandB, PackedOperand, write_gemm
 from tilescout.schedules.cpu.gemm.packed_weights import PackedWeights, activation_offset, unit_for
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
-from tilescout.schedules.cpu.matrix import Matrix, along_row, pack_columns, pack_panel
+from tilescout.schedules.cpu.matrix import Matrix, along_row, pack_columns
+from tilescout.schedules.cpu.writer import Writer
 
 
 def gemm_of(work: Matmul, target: Cpu) -> CpuGemm:
@@ -65,7 +66,7 @@ class PackedMatmul(GemmFamily[Matmul]):
 def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | None = None) -> Program:
     """`serves` is another workload whose operands are the same in memory, and gives the program its signature."""
     gemm = gemm_of(work, target)
-    lanes, width, b_layouts = target.lanes, knobs["vectors"] * target.lanes, work.layouts[1:]
+    width, b_layouts = knobs["vectors"] * target.lanes, work.layouts[1:]
     panels = PackedWeights(serves or work, target, b_layouts[0].distinct.shape[0], work.k, work.n, width)
     # Integer weights are packed whole even when they change, since the column sums span all of k.
     whole = work.const_b or work.quantised
@@ -75,11 +76,11 @@ def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | 
 
     def panel(product: int, micro: MicroPanel) -> Matrix:
         matrix = Matrix.of(frame.all_weights[product], b_layouts[product], micro.batch)
-        return matrix.at(micro.k_start, micro.number * width)
+        return matrix.at(micro.k_start * gemm.unit.depth, micro.number * width)
 
     def pack_b(product: int, micro: MicroPanel, copy: Matrix) -> None:
         for columns in writer.lengths(micro.number, work.n, width):
-            pack_panel(writer, panel(product, micro), copy, micro.k_steps, columns, lanes)
+            panels.pack_panel(writer, panel(product, micro), copy, _length(writer, work, gemm, micro), columns)
 
     def operand_b(product: int) -> OperandB:
         if whole:
@@ -94,6 +95,13 @@ def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | 
 
     write_products(frame, work, gemm, knobs, list(map(operand_b, range(work.products))), compensate)
     return frame.program()
+
+
+def _length(writer: Writer, work: Matmul, gemm: CpuGemm, micro: MicroPanel) -> Index:
+    """The elements of k in a block."""
+    depth = gemm.unit.depth
+    length = micro.k_steps * depth
+    return writer.let("length", smaller(length, work.k - micro.k_start * depth)) if work.k % depth else length
 
 
 def write_products(
@@ -112,11 +120,11 @@ def write_products(
         return Matrix.of(frame.activations, a_layout, micro.batch).at(micro.row, micro.k_start * unit.depth)
 
     def pack_a(micro: MicroPanel, copy: Matrix) -> None:
-        source, length = strip(micro), micro.k_steps * unit.depth
-        if work.k % unit.depth:
-            # What follows the end of k meets weights of zero, so any integers will do there.
-            length = writer.let("length", smaller(length, work.k - micro.k_start * unit.depth))
+        source, length = strip(micro), _length(writer, work, gemm, micro)
         for row in writer.loop("row", micro.rows):
+            # What follows the end of k meets weights of zero, so any integers will do there, but a NaN would not.
+            if work.k % unit.depth and not work.quantised:
+                copy.store(row, (micro.k_steps - 1) * unit.depth, copy.array.zeros(unit.depth))
 
             def move(k_index: Index, count: int, row: Index = row) -> None:
                 loaded = source.array.load(source.offset(row, k_index), count)

@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from tvm import tirx
-
 from tilescout.backends.cpu.target import Cpu
+from tilescout.intrinsics.cpu.extensions import EXTENDED_UNITS
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd, integer_unit
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import numpy_type
@@ -16,7 +15,8 @@ from tilescout.ir.vectors import PrimExpr, bits_as, convert, splat
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.matrix_layout import MatrixLayout
 from tilescout.schedules.cpu.gemm.loop_nest import InPlaceOperand, MicroPanel
-from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
+from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, tile_for
+from tilescout.schedules.cpu.gemm.words import pack_words
 from tilescout.schedules.cpu.matrix import Matrix, is_vectorisable, pack_panel
 from tilescout.schedules.cpu.tasks import each_task, useful_threads
 from tilescout.schedules.cpu.writer import Array, Writer
@@ -25,6 +25,8 @@ _LINE_BYTES = 64
 
 
 def unit_for(work: Contraction, target: Cpu) -> MultiplyAdd:
+    if target.extended:
+        return EXTENDED_UNITS[target.instructions.architecture, work.dtype]
     return integer_unit(target, work.narrow_weights) if work.quantised else FMA
 
 
@@ -101,7 +103,7 @@ class PackedWeights:
         if self.zero_point:
             panel = self.as_operand(array).view(MicroPanel(batch, column // self.tile_width, 0, 0))
             for row, vector in itertools.product(range(tile.rows), range(tile.vectors)):
-                start = panel.offset(self.k_steps, vector * tile.lanes * 4)
+                start = panel.offset(self.k_steps, vector * tile.lanes * self.unit.depth)
                 tile[row, product * tile.vectors + vector] += bits_as(array.load(start, tile.lanes * 4), "int32")
 
     def pack(self, layout: MatrixLayout, writer: Writer, given: Array, array: Array) -> None:
@@ -117,7 +119,14 @@ class PackedWeights:
                 )
                 if columns < self.width:
                     self._clear(writer, panel)
-                pack_panel(writer, source, panel, self.k, columns, self.target.lanes)
+                self.pack_panel(writer, source, panel, self.k, columns)
+
+    def pack_panel(self, writer: Writer, source: Matrix, panel: Matrix, length: Index, columns: int) -> None:
+        """Floats, from `length` rows."""
+        if self.unit.depth == 1:
+            pack_panel(writer, source, panel, length, columns, self.target.lanes)
+        else:
+            pack_words(writer, source, panel, length, columns, self.target.lanes, self.unit.depth)
 
     def pack_by_element(self, writer: Writer, array: Array, element: Callable[[Index, Index, Index], PrimExpr]) -> None:
         """Pack the stored values `element(batch, k_index, column)`, which may come from anywhere."""
@@ -136,17 +145,17 @@ class PackedWeights:
                 self._append_compensation(writer, panel)
 
     def _append_compensation(self, writer: Writer, panel: Matrix) -> None:
-        lanes = self.target.lanes
-        column_sums = RegisterTile(writer, lanes, 1, self.width, self.unit)
+        lanes, depth = self.target.lanes, self.unit.depth
+        column_sums = tile_for(writer, lanes, 1, self.width, self.unit)
         for step in writer.loop("step", self.k_steps):
             row = panel.at(step, 0)
             column_sums.accumulate(
-                lambda _: tirx.const(0x01010101, "int32"),
-                lambda vector: self.unit.words(panel.array.load(row.offset(0, vector * lanes * 4), lanes * 4)),  # noqa: B023
+                lambda _: splat(0x01010101, depth // 4, "int32"),
+                lambda vector: self.unit.words(panel.array.load(row.offset(0, vector * lanes * depth), lanes * depth)),  # noqa: B023
             )
         for _, vector in column_sums.indices():
             compensation = column_sums[0, vector] * splat(-self.zero_point, lanes, "int32")
-            panel.array.store(panel.offset(self.k_steps, vector * lanes * 4), bits_as(compensation, "int8"))
+            panel.array.store(panel.offset(self.k_steps, vector * lanes * depth), bits_as(compensation, "int8"))
 
     def _clear(self, writer: Writer, panel: Matrix) -> None:
         lanes = self.target.lanes

@@ -1,5 +1,6 @@
 """The register tile: the block of accumulators that every CPU family keeps in vector registers."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,8 +8,8 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
 from tilescout.family import Knobs, Ranges
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd
-from tilescout.ir.builder import ceil_div
-from tilescout.ir.vectors import PrimExpr, splat
+from tilescout.ir.builder import Registers, ceil_div, round_up
+from tilescout.ir.vectors import PrimExpr, shuffle, splat
 from tilescout.schedules.cpu.writer import Writer
 
 # Two multiply-adds start in a cycle and take four to finish, so fewer accumulators than this leave a unit idle.
@@ -30,7 +31,9 @@ class RegisterTile:
         # Of one product.
         self.vectors = len(self.widths) // products
         zero = splat(0, lanes, unit.accumulator_dtype)
-        self._accumulators = [[writer.variable("accumulator", zero) for _ in self.widths] for _ in range(rows)]
+        height = round_up(rows, unit.rows)
+        self._accumulators = [[writer.variable("accumulator", zero) for _ in self.widths] for _ in range(height)]
+        writer.define(unit.source)
 
     def __getitem__(self, index: tuple[int, int]) -> PrimExpr:
         return self._accumulators[index[0]][index[1]].value
@@ -60,6 +63,37 @@ class RegisterTile:
                     self[row, vector] = apply(self[row, vector], resident[row], streamed)
 
 
+class _SquareTile(RegisterTile):
+    """For a unit of two rows. A pair of rows has two registers for each vector: its left and its right two columns."""
+
+    def __getitem__(self, index: tuple[int, int]) -> PrimExpr:
+        own = 2 * (index[0] % 2)
+        return shuffle([each.value for each in self._squares(*index)], [own, own + 1, own + 4, own + 5])
+
+    def __setitem__(self, index: tuple[int, int], value: PrimExpr) -> None:
+        value = self._writer.let("row", value)
+        for half, square in enumerate(self._squares(*index)):
+            new = [4 + 2 * half, 5 + 2 * half]
+            square.set(shuffle([square.value, value], [0, 1, *new] if index[0] % 2 else [*new, 2, 3]))
+
+    def accumulate(self, a: Callable[[int], PrimExpr], b: Callable[[int], PrimExpr]) -> None:
+        let = self._writer.let
+        tops = range(0, self.rows, 2)
+        pairs = [let("a", shuffle([a(top), a(min(top + 1, self.rows - 1))], range(4))) for top in tops]
+        for vector, half in itertools.product(range(len(self.widths)), (0, 1)):
+            columns = let("b", shuffle([b(vector)], range(4 * half, 4 * half + 4)))
+            for top, pair in zip(tops, pairs, strict=True):
+                square = self._squares(top, vector)[half]
+                square.set(self.unit.apply(square.value, pair, columns))
+
+    def _squares(self, row: int, vector: int) -> list[Registers]:
+        return [self._accumulators[row - row % 2 + half][vector] for half in (0, 1)]
+
+
+def tile_for(writer: Writer, lanes: int, rows: int, columns: int, unit: MultiplyAdd, products: int = 1) -> RegisterTile:
+    return (RegisterTile if unit.rows == 1 else _SquareTile)(writer, lanes, rows, columns, unit, products)
+
+
 @dataclass(frozen=True)
 class TileSpace:
     """The register tiles that suit a target and a GEMM of `m` rows by `n` columns."""
@@ -73,7 +107,7 @@ class TileSpace:
 
     def registers(self, rows: int, vectors: int) -> int:
         vectors *= self.products
-        return rows * vectors + min(rows, vectors) + 1 + self.unit.temporaries
+        return round_up(rows, self.unit.rows) * vectors + min(rows, vectors) + 1 + self.unit.temporaries
 
     def cycles(self, rows: int, vectors: int) -> float:
         """For one k step of the whole GEMM, on a core that starts two multiply-adds and two loads in a cycle."""
@@ -84,7 +118,8 @@ class TileSpace:
         return sum(
             # Loads cost a little even when hidden: of two tiles that fill the units, the one with fewer is faster.
             down * across * (max(height * width, height + width, MIN_ACCUMULATORS + 1) + (height + width) / 6) / 2
-            for down, height in pieces(max(self.m, 1), rows)
+            for down, own in pieces(max(self.m, 1), rows)
+            for height in [round_up(own, self.unit.rows)]
             for across, width in pieces(self._vectors * self.products, vectors * self.products)
         )
 

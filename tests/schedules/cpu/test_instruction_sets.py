@@ -100,6 +100,13 @@ def emulator(tmp_path_factory):
         ("neon", "packed", "matmul:m=19,n=37,k=23,bias=1,act=gelu,trans_b=1"),
         ("neon", "packed", "matmul:m=19,n=37,k=23,dtype=uint8,zero_point=9,out_dtype=int8"),
         ("neondot", "direct", "conv2d:n=1,ic=7,h=6,w=9,oc=11,kernel=3,pad=1,dtype=uint8,zero_point=9"),
+        ("neondot", "coded_stream", "matmul:m=5,n=11,k=70,weights=int8,group=32,weight_zeros=1,activations=int8"),
+        ("neon", "coded_stream", "matmul:m=5,n=11,k=70,weights=int4,group=32,activations=int8"),
+        ("neon", "coded_panels", "matmul:m=19,n=11,k=70,weights=int4,group=32,weight_zeros=1"),
+        ("neondot+bf16", "packed_bf16", "matmul:m=19,n=37,k=23,dtype=bfloat16,bias=1"),
+        ("neondot+bf16", "packed_bf16", "matmul:m=5,n=9,k=1030,dtype=bfloat16,trans_b=1,const_b=1"),
+        ("neondot+i8mm", "packed_i8mm", "matmul:m=19,n=37,k=23,dtype=uint8,zero_point=9"),
+        ("neondot+i8mm", "direct_i8mm", "conv2d:n=1,ic=7,h=6,w=9,oc=11,kernel=3,pad=1,dtype=int8,zero_point=9"),
         ("neon", "winograd", "conv2d:n=1,ic=9,h=9,w=9,oc=11,kernel=3,pad=1"),
         ("neon", "planes", "conv2d:n=1,ic=3,h=9,w=21,oc=5,kernel=3,stride=2,dtype=float16"),
         ("neon", "fused", "attention:batch=1,heads=2,q_len=21,kv_len=50,dim=9,causal=1,mask=1"),
@@ -109,13 +116,14 @@ def emulator(tmp_path_factory):
 def test_arm_code_is_right_under_an_emulator(emulator, tmp_path, name, family, text):
     work, target = ts.workload(text), ts.target(f"cpu:{name}", 1)
     artifact = compile_program(default_program(work, target, family), work, target)
+    assert set(artifact.features) - {"asimddp"} == set(name.split("+")[1:])
     (tmp_path / "kernel.so").write_bytes(artifact.library)
 
     def run(function, *arrays):
         words = []
         for number, array in enumerate(arrays):
             array.tofile(path := tmp_path / str(number))
-            code = {"i": 0, "u": 1, "f": 2, "b": 6}[array.dtype.kind]
+            code = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}[array.dtype.kind]
             words += [path, str(code), str(8 * array.itemsize), ",".join(map(str, array.shape))]
         subprocess.run([*emulator, tmp_path / "kernel.so", f"__tvm_ffi_{function}", *words], check=True)
         return np.fromfile(path, array.dtype).reshape(array.shape)

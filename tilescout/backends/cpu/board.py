@@ -22,4 +22,4 @@ def resolve(variant: str, threads: int | None) -> Board:
     if not instructions or not host:
         raise TargetError(f"cpu:{variant} needs both instructions and a host, as in cpu:neon@board.")
     plain = target.resolve(instructions, threads)
-    return Board(f"{plain.name}@{host}", f"board {host}", plain.instructions, *_CACHES, plain.threads)
+    return Board(f"{plain.name}@{host}", f"board {host}", plain.instructions, *_CACHES, plain.threads, plain.extensions)

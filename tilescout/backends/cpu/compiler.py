@@ -10,7 +10,8 @@ from tilescout.ops import Workload
 
 def compile_program(program: Program, work: Workload, target: Cpu) -> Artifact:
     instructions = target.instructions
-    library = toolchain.link(toolchain.build_for_cpu(program.module, target.tvm_target()), instructions.architecture)
+    built = toolchain.build_for_cpu(program.module, target.tvm_target())
+    library = toolchain.link(built, instructions.architecture)
     return Artifact(
         library,
         work.inputs,
@@ -18,7 +19,7 @@ def compile_program(program: Program, work: Workload, target: Cpu) -> Artifact:
         tuple(laid_out(program.module, work.inputs).values()),
         "cpu",
         instructions.architecture,
-        instructions.features,
+        target.features_of(built),
         target.threads,
         program.details,
         work.outputs[1:],

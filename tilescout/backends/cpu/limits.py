@@ -13,13 +13,15 @@ from tilescout.deploy import arrays
 from tilescout.deploy.artifact import Artifact
 from tilescout.deploy.cpu import runtime
 from tilescout.deploy.kernel import Kernel
+from tilescout.intrinsics.cpu.extensions import EXTENDED_UNITS
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd
 from tilescout.intrinsics.cpu.vector import prefetch
 from tilescout.ir.operand import Operand
 from tilescout.ir.vectors import splat
 from tilescout.measure.timing import Call
-from tilescout.ops import Workload
+from tilescout.ops import Attention, Matmul, Workload
 from tilescout.ops.contraction import Contraction
+from tilescout.schedules.cpu.coded.layout import CodedLayout
 from tilescout.schedules.cpu.gemm.packed_weights import unit_for
 from tilescout.schedules.cpu.tasks import each_task
 from tilescout.schedules.cpu.writer import Writer, module
@@ -42,7 +44,13 @@ class Microbenchmark:
 
 
 def unit_of(work: Workload, target: Cpu) -> MultiplyAdd:
-    return unit_for(work.principal, target) if isinstance(work.principal, Contraction) else FMA
+    """The fastest that the workload's products can use."""
+    main = work.principal
+    if isinstance(main, Matmul) and main.coded:
+        return CodedLayout(main, target).product.unit
+    if isinstance(main, Contraction | Attention) and target.prefers_extension(main.dtype):
+        return EXTENDED_UNITS[target.instructions.architecture, main.dtype]
+    return unit_for(main, target) if isinstance(main, Contraction) else FMA
 
 
 @functools.cache
@@ -51,6 +59,7 @@ def arithmetic_probe(target: Cpu, unit: MultiplyAdd = FMA) -> Microbenchmark:
     operand = Operand("values", (tasks, chains + 1, lanes), unit.accumulator_dtype)
     writer = Writer()
     values = writer.parameter(operand)
+    writer.define(unit.source)
     for task in each_task(writer, tasks, target.threads):
         first = task * ((chains + 1) * lanes)
         factor = writer.let("factor", values.load(first + chains * lanes, lanes))

@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,29 @@ INSTRUCTION_SETS = {
         InstructionSet("neon", "aarch64", (), "generic", ("+neon",), 4, 32),
     )
 }
+
+
+@dataclass(frozen=True)
+class Extension:
+    """A faster product that some CPUs of a level have. Code needs it only if it uses it."""
+
+    name: str
+    level: str
+    dtypes: tuple[str, ...]
+    # As Linux and LLVM spell it, and a pattern for LLVM's intrinsics.
+    feature: str
+    llvm_attribute: str
+    intrinsics: str
+    # The maker on whose CPUs it is known to be the faster. On others only a search chooses it.
+    maker: str | None = None
+
+
+EXTENSIONS = (
+    # Intel's cores since Sapphire Rapids run it at no more than the rate of float32.
+    Extension("bf16", "avx512vnni", ("bfloat16",), "avx512_bf16", "+avx512bf16", "dpbf16ps", "AMD"),
+    Extension("bf16", "neondot", ("bfloat16",), "bf16", "+bf16", "bfmmla"),
+    Extension("i8mm", "neondot", ("int8", "uint8"), "i8mm", "+i8mm", "smmla|ummla|usdot"),
+)
 # The features that LLVM spells otherwise.
 _LLVM_NAMES = {"bmi1": "bmi", "abm": "lzcnt", "avx512_vnni": "avx512vnni", "avx_vnni": "avxvnni", "asimddp": "dotprod"}
 # Bytes of L1, L2 and L3 for a machine that does not say: small enough to fit nearly any.
@@ -59,6 +83,9 @@ class Cpu(Target):
     l2_bytes: int
     l3_bytes: int
     threads: int
+    extensions: tuple[Extension, ...] = ()
+    # Whether schedules multiply with them. Only the families of `schedules/cpu/extended.py` set it.
+    extended: bool = False
 
     @property
     def lanes(self) -> int:
@@ -74,7 +101,20 @@ class Cpu(Target):
 
     @property
     def runnable(self) -> bool:
-        return _host_has(self.instructions)
+        return _host_has(self.instructions) and all(each.feature in host.cpu_features() for each in self.extensions)
+
+    def extension_for(self, dtype: str) -> Extension | None:
+        return next((each for each in self.extensions if dtype in each.dtypes), None)
+
+    def prefers_extension(self, dtype: str) -> bool:
+        found = self.extension_for(dtype)
+        return bool(found and found.maker and found.maker in self.device)
+
+    def features_of(self, built: Any) -> tuple[str, ...]:
+        """What a CPU must have to run a module that LLVM has built."""
+        source = built.inspect_source("ll") if self.extensions else ""
+        used = (each.feature for each in self.extensions if re.search(rf"@llvm\S*(?:{each.intrinsics})", source))
+        return (*self.instructions.features, *used)
 
     def tvm_target(self) -> Any:
         from tvm.target import Target as TvmTarget
@@ -86,7 +126,7 @@ class Cpu(Target):
                 "kind": "llvm",
                 "mtriple": f"{instructions.architecture}-{system}",
                 "mcpu": instructions.llvm_cpu,
-                "mattr": list(instructions.llvm_attributes),
+                "mattr": [*instructions.llvm_attributes, *(each.llvm_attribute for each in self.extensions)],
                 "num-cores": self.threads,
             }
         )
@@ -95,6 +135,7 @@ class Cpu(Target):
         return {
             "device": self.device,
             "instructions": self.instructions.name,
+            "extensions": [each.name for each in self.extensions],
             "vector_bits": 32 * self.lanes,
             "vector_registers": self.registers,
             "l1_bytes": self.l1_bytes,
@@ -109,15 +150,21 @@ def names() -> list[str]:
 
 
 def resolve(variant: str, threads: int | None) -> Cpu:
+    level, *wanted = variant.lower().split("+")
     if not variant:
         instructions = next(filter(_host_has, INSTRUCTION_SETS.values()), None)
         if instructions is None:
             raise TargetError(f"This CPU is {host.architecture()}. tilescout generates code for x86_64 and aarch64.")
-    elif (instructions := INSTRUCTION_SETS.get(variant.lower())) is None:
+    elif (instructions := INSTRUCTION_SETS.get(level)) is None:
         raise TargetError(f"There is no target cpu:{variant}. {suggest(f'cpu:{variant}', names())}")
-    name = f"cpu:{instructions.name}" if variant else "cpu"
+    offered = {each.name: each for each in EXTENSIONS if each.level == instructions.name}
+    if unknown := [each for each in wanted if each not in offered]:
+        raise TargetError(f"cpu:{level} has no extension {unknown[0][:40]!r}. It has {', '.join(offered) or 'none'}.")
+    present = wanted if variant else [each.name for each in offered.values() if each.feature in host.cpu_features()]
+    extensions = tuple(each for each in offered.values() if each.name in present)
+    name = "+".join([f"cpu:{level}", *(each.name for each in extensions)]) if variant else "cpu"
     device, caches = (_host_name(), _host_caches()) if _host_has(instructions) else ("generic", _ASSUMED_CACHES)
-    return Cpu(name, device, instructions, caches[0], caches[1], caches[2], host.thread_count(threads))
+    return Cpu(name, device, instructions, caches[0], caches[1], caches[2], host.thread_count(threads), extensions)
 
 
 def name_for(tvm_target: Any) -> str:

@@ -105,7 +105,9 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
     if not isinstance(target, Cpu):
         return Archive("model", plan.to_json(), b"", constants, host.architecture(), ())
     needs = target.instructions
-    return Archive("model", plan.to_json(), runner_library(target), constants, needs.architecture, needs.features)
+    used = (feature for code in codes.values() if code.artifact for feature in code.artifact.features)
+    features = tuple(dict.fromkeys((*needs.features, *used)))
+    return Archive("model", plan.to_json(), runner_library(target), constants, needs.architecture, features)
 
 
 def _renamed(form: Operand) -> Operand:
