@@ -59,6 +59,8 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
         Whether `schedule` takes sizes that are given at call time. The other methods get the largest of them.
     decodes_weights : bool
         Whether it is for a matmul with `weights=int4` or `int8`. It is then offered those alone, and otherwise none.
+    takes_block_scales : bool
+        Whether it can multiply by the scales of a matmul with `scaling=block`.
 
     Parameters
     ----------
@@ -79,6 +81,7 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
     on_request: ClassVar[bool] = False
     takes_ranges: ClassVar[bool] = False
     decodes_weights: ClassVar[bool] = False
+    takes_block_scales: ClassVar[bool] = False
 
     @abstractmethod
     def knobs(self, work: WorkloadT, target: TargetT) -> Ranges:

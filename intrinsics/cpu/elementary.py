@@ -6,7 +6,7 @@ from tvm import tirx
 
 from tilescout.intrinsics.cpu.vector import multiply_add, narrow, widen
 from tilescout.ir.activations import LOG2_E as LOG2_E
-from tilescout.ir.dtypes import NARROW_FLOATS
+from tilescout.ir.dtypes import FLOAT8S, NARROW_FLOATS
 from tilescout.ir.emitter import Emitter
 from tilescout.ir.polynomials import chebyshev_fit
 from tilescout.ir.vectors import Let, PrimExpr, bits_as, constant_like
@@ -29,7 +29,7 @@ def to_working_type(stored: PrimExpr, dtype: str) -> PrimExpr:
     """Loaded values of type `dtype`, as an expression computes with them."""
     if dtype == "bool":
         return tirx.NE(stored, constant_like(0, stored))
-    return widen(stored, dtype) if dtype in NARROW_FLOATS else stored
+    return widen(stored, dtype) if dtype in (*NARROW_FLOATS, *FLOAT8S) else stored
 
 
 def exp2(let: Let, value: PrimExpr) -> PrimExpr:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from tilescout.ir.dtypes import TYPES
-from tilescout.ir.vectors import Let, PrimExpr, bits_as, constant_like, convert, lanes_of, shuffle
+from tilescout.ir.dtypes import FLOAT8S, TYPES
+from tilescout.ir.vectors import Let, PrimExpr, bits_as, constant_like, convert, lanes_of, shuffle, widen_float8
 
 
 def multiply_add(first: PrimExpr, second: PrimExpr, addend: PrimExpr) -> PrimExpr:
@@ -15,6 +15,8 @@ def multiply_add(first: PrimExpr, second: PrimExpr, addend: PrimExpr) -> PrimExp
 
 def widen(value: PrimExpr, dtype: str) -> PrimExpr:
     """Loaded values of type `dtype` as float32."""
+    if dtype in FLOAT8S:
+        return widen_float8(value, dtype)
     if parent := TYPES[dtype].truncates:
         bits = convert(value, TYPES[parent].as_bits)
         value = bits_as(bits << constant_like(TYPES[parent].bits - TYPES[dtype].bits, bits), parent)

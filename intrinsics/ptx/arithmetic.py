@@ -8,9 +8,9 @@ from tvm import tirx
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics.ptx import value
 from tilescout.ir.activations import LOG2_E as LOG2_E
-from tilescout.ir.dtypes import BYTES, HALVES, TYPES, working_type
+from tilescout.ir.dtypes import BYTES, FLOAT8S, HALVES, TYPES, working_type
 from tilescout.ir.emitter import Emitter
-from tilescout.ir.vectors import Let, PrimExpr
+from tilescout.ir.vectors import Let, PrimExpr, widen_float8
 
 
 class CudaEmitter(Emitter):
@@ -50,6 +50,8 @@ def widen(stored: PrimExpr, dtype: str) -> PrimExpr:
         return as_float(tirx.Cast("uint32", stored) << 32 - TYPES[dtype].bits)
     if working_type(dtype) == dtype:
         return stored
+    if dtype in FLOAT8S:
+        return widen_float8(stored, dtype)
     return value(f"cvt.f32.{_half(dtype)} $result, $x;", "float32", x=stored)
 
 
@@ -89,7 +91,8 @@ def unpack(word: PrimExpr, dtype: str) -> list[PrimExpr]:
         return [tirx.Cast("int32", word)]
     if dtype in BYTES:
         return [tirx.Cast("int32", tirx.Cast(dtype, word >> shift)) for shift in range(0, 32, 8)]
-    return [widen(tirx.Cast("uint16", word >> shift), dtype) for shift in (0, 16)]
+    entry = TYPES[dtype]
+    return [widen(tirx.Cast(entry.as_bits, word >> shift), dtype) for shift in range(0, 32, entry.bits)]
 
 
 def _half(dtype: str) -> str | None:
@@ -101,6 +104,17 @@ def _half(dtype: str) -> str | None:
 
 def as_float(word: PrimExpr) -> PrimExpr:
     return value("mov.b32 $result, $x;", "float32", x=word)
+
+
+def same_bits(number: PrimExpr, dtype: str) -> PrimExpr:
+    """A 32-bit number in a register of another type."""
+    return number if str(number.ty.dtype) == dtype else value("mov.b32 $result, $x;", dtype, x=number)
+
+
+def from_lane(number: PrimExpr, lane: PrimExpr | int) -> PrimExpr:
+    """Another lane's 32-bit number. The whole warp must take part."""
+    text = "shfl.sync.idx.b32 $result, $x, $lane, 31, -1;"
+    return value(text, str(number.ty.dtype), volatile=True, x=number, lane=lane)
 
 
 def across_lanes(

@@ -14,6 +14,11 @@ def load(space: str, words: Sequence[PrimExpr], address: PrimExpr) -> PrimExpr:
     return instruction(f"ld.{space}{_vector(words)}.b32 $words, [$address];", words=Written(words), address=address)
 
 
+def store_bytes(address: PrimExpr, word: PrimExpr) -> PrimExpr:
+    """The lower two of a word's, to shared memory."""
+    return instruction("st.shared.b16 [$address], $word;", address=address, word=word)
+
+
 def store(space: str, address: PrimExpr, words: Sequence[PrimExpr]) -> PrimExpr:
     return instruction(f"st.{space}{_vector(words)}.b32 [$address], $words;", address=address, words=words)
 

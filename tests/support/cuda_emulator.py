@@ -16,6 +16,7 @@ from tilescout.ir.dtypes import numpy_type
 from tilescout.schedules.cuda.common.writer import PLAN
 
 PTX_TYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "s8": "int8", "u8": "uint8", "s32": "int32"}
+PTX_TYPES["e4m3"] = "float8_e4m3fn"
 BINARY = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -50,7 +51,8 @@ POISON = 0xFF
 def run(program, work, inputs):
     plan = LaunchPlan.from_text(program.module.attrs[PLAN])
     memories = {name: np.ascontiguousarray(array).reshape(-1).view(np.uint8) for name, array in inputs.items()}
-    memories |= {name: np.full(size, POISON, np.uint8) for name, size in plan.workspaces.items()}
+    counters = [name for name in plan.workspaces if "counters" in name]
+    memories |= {name: np.full(size, POISON * (name not in counters), "u1") for name, size in plan.workspaces.items()}
     memories["out"] = np.full(work.output.bytes, POISON, np.uint8)
     for name, (shape, dtype) in plan.prepared.items():
         memories[f"{name}_prepared"] = np.full(math.prod(shape) * numpy_type(dtype).itemsize, POISON, np.uint8)
@@ -58,6 +60,7 @@ def run(program, work, inputs):
         for stage in sorted(plan.stages, reverse=True):
             for launch in plan.stages[stage]:
                 Grid(program.module[launch.kernel], launch, memories)
+    assert not any(memories[name].any() for name in counters), "a counter is not left at zero for the next call"
     return memories["out"].view(numpy_type(work.output.dtype)).reshape(work.output.shape)
 
 
@@ -302,7 +305,7 @@ class Instruction:
         return self.grid.read(self.parts[1], values[-1], 4 * len(self.outputs), mask)
 
     def st(self, mask, address, *words):
-        self.grid.write(self.parts[1], address, self.grid.bytes_of(words), mask)
+        self.grid.write(self.parts[1], address, self.grid.bytes_of(words)[:, : 2 if "b16" in self.parts else 16], mask)
 
     def cp(self, mask, destination=None, source=None, size=16, policy=None):
         """A copy poisons its destination at once and lands only when it is waited for: both extremes of its timing."""

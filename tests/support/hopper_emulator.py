@@ -104,10 +104,11 @@ class Machine:
         return np.where(rank, block - block % self.launch.cluster[0] + rank - 1, block), address % (1 << RANK)
 
     def box(self, tensor_map, corner, address, tap=None):
-        """The tensor as halves, the box's places in it, which are inside it, and the box's bytes in shared memory."""
+        """The tensor's bits, the box's places in it, which are inside it, and the box's bytes in shared memory."""
         view = self.launch.arguments[(int(tensor_map) >> SPACING) - 1]
-        assert max(view.box) <= 256 and not any(stride % 16 for stride in view.strides) and corner[0] % 8 == 0
-        assert address % 128 == 0 and view.box[0] * 2 == view.swizzle
+        size = numpy_type(view.dtype).itemsize
+        assert max(view.box) <= 256 and not any(each % 16 for each in (*view.strides, corner[0] * size))
+        assert address % 128 == 0 and view.box[0] * size == view.swizzle >= 32
         if tap is None:
             index = np.indices(view.box[::-1])[::-1].reshape(len(corner), -1) + np.array(corner)[:, None]
         else:
@@ -122,10 +123,10 @@ class Machine:
             channels = np.tile(corner[0] + np.arange(view.box[0]), view.box[1])
             index = np.vstack([channels, np.repeat(pixels, view.box[0], axis=0).T])
         inside = ((index >= 0) & (index < np.array(view.shape)[:, None])).all(axis=0)
-        places = np.array([2, *view.strides]) // 2 @ index[:, inside] + view.offset // 2
+        places = np.array([size, *view.strides]) // size @ index[:, inside] + view.offset // size
         assert view.offset % 16 == 0 and len(view.shape) == len(corner) <= 5
-        in_shared = swizzled(address + np.arange(2 * inside.size), view.swizzle)
-        return self.memories[view.memory].view(np.uint16), places, inside, in_shared
+        in_shared = swizzled(address + np.arange(size * inside.size), view.swizzle)
+        return self.memories[view.memory].view(f"u{size}"), places, inside, in_shared
 
 
 class Warpgroup(Grid):
@@ -208,7 +209,7 @@ class Named:
             offsets = None if tap is None else tap[issuer].tolist()
             box = self.machine.box(map[issuer, 0], corner[issuer].tolist(), int(destination[issuer, 0]), offsets)
             tensor, places, inside, in_shared = box
-            data = np.zeros(inside.size, np.uint16)
+            data = np.zeros(inside.size, tensor.dtype)
             data[inside] = tensor[places]
             count = 1 if blocks is None else int(blocks[issuer, 0]).bit_length()
             for receiver in range(block - block % count, block - block % count + count):
@@ -224,26 +225,31 @@ class Named:
         for thread, stores in self.group.stores.items():
             while mask[thread] and len(stores) > int(self.text.split()[1][:-1]):
                 tensor, places, inside, in_shared = stores.pop(0)
-                tensor[places] = self.machine.shared[self.group.block[thread], in_shared].view(np.uint16)[inside]
+                tensor[places] = self.machine.shared[self.group.block[thread], in_shared].view(tensor.dtype)[inside]
 
     def stmatrix(self, mask, address, words):
-        rows = words.reshape(-1, 8, 4, 4).transpose(0, 3, 1, 2).reshape(-1, 4).copy().view(np.uint8)
+        matrices = words.reshape(-1, 8, 4, 4).transpose(0, 3, 1, 2).copy().view(np.uint16)
+        rows = (matrices.swapaxes(2, 3) if ".trans" in self.text else matrices).reshape(-1, 8).copy().view(np.uint8)
         self.machine.shared[self.blocks[:, None], address + np.arange(16)] = rows
 
     def operand(self, words, lines, transposed, dtype):
         """[block, line, term] from the lower words of descriptors."""
         start, panel = (words[::128, :, None] >> shift & 0x3FFF for shift in (0, 16))
-        line, term = np.indices((lines, 16))
-        offset = line // 64 * panel * 16 + term * 128 + line % 64 * 2 if transposed else line * 128 + term * 2
-        places, blocks = swizzled(start * 16 + offset, 128) // 2, self.blocks[::128, None, None]
+        line, term = np.indices((lines, 32 // dtype.itemsize))
+        term *= 1 if transposed else dtype.itemsize
+        offset = line // 64 * panel * 16 + term * 128 + line % 64 * 2 if transposed else line * 128 + term
+        places, blocks = swizzled(start * 16 + offset, 128) // dtype.itemsize, self.blocks[::128, None, None]
         return lambda: self.machine.shared.view(dtype)[blocks, places].astype(np.float32)
 
     def multiply(self, mask, left, right, add):
         assert (mask.reshape(-1, 128) == mask[::128, None]).all(), "part of a warpgroup runs wgmma"
-        dtype = numpy_type(PTX_TYPES[re.search(r"\.f32\.(\w+)", self.text)[1]])
-        read_right = self.operand(right, 2 * len(self.registers), self.text.endswith("1; }"), dtype)
+        names = re.search(r"k\d+\.(\w+)\.(\w+)\.(\w+)", self.text).groups()
+        total, dtype, right_dtype = (numpy_type(PTX_TYPES[each]) for each in names)
+        # What follows the operands' signs, which only halves have.
+        transposed = [each == "1" for each in re.findall(r"\d", self.text.rpartition("adding")[2])[2:]] or [False]
+        read_right = self.operand(right, 2 * len(self.registers), transposed[-1], right_dtype)
         if left.shape[1] == 1:
-            read_left = self.operand(left, 64, bool(re.search(r"1, \d; }$", self.text)), dtype)
+            read_left = self.operand(left, 64, transposed[0], dtype)
         else:
             fragments = left.view(dtype).reshape(-1, 4, 8, 4, 2, 2, 2).transpose(0, 1, 5, 2, 4, 3, 6)
             read_left = functools.partial(fragments.reshape(-1, 64, 16).astype, np.float32)
@@ -253,7 +259,10 @@ class Named:
             product = (read_left() @ read_right().swapaxes(1, 2)).reshape(-1, 4, 2, 8, len(registers) // 4, 4, 2)
             by_register = product.transpose(4, 2, 6, 0, 1, 3, 5).reshape(len(registers), -1)
             for register, sums in zip(registers, by_register, strict=True):
-                register[mask] = np.where(add[:, 0], register[mask], 0) + sums
+                register[mask] = np.where(add[:, 0], register[mask], 0) + sums.astype(total)
+                if dtype.name.startswith("float8"):
+                    # Only 13 bits of the sum's fraction are kept.
+                    register.view(np.uint32)[mask] &= 0xFFFFFC00
 
         self.group.products[-1].append(finish)
 
@@ -264,9 +273,24 @@ class Named:
 
     def load_remote(self, mask, address):
         blocks, addresses = self.machine.resolve(self.blocks[:, None], address)
-        words = self.machine.shared[blocks, addresses + np.arange(16)].view(np.float32)
+        words = self.machine.shared[blocks, addresses + np.arange(16)].view(self.registers[0][0][0].dtype)
         for (cell, place), values in zip(self.registers, words.T, strict=True):
             cell[0][int(place(mask))][mask] = values
+
+    def counters(self, addresses):
+        return self.group.arrays[(int(addresses[0, 0]) >> SPACING) - 1].view(np.uint32), addresses[
+            :, 0
+        ] % 2**SPACING // 4
+
+    def count(self, mask, counter):
+        np.add.at(*self.counters(counter), 1)
+
+    def wait_for_count(self, mask, counter, count):
+        values, places = self.counters(counter)
+        self.machine.wait_until(lambda: (values[places] >= count[:, 0]).all())
+
+    def shuffle(self, mask, x, lane=0):
+        return np.take_along_axis(x.reshape(-1, 32), np.broadcast_to(lane, x.shape).reshape(-1, 32), axis=1)
 
     def load_pair(self, mask, valid, address):
         size, active, addresses = 2 if ".u16" in self.text else 4, mask.copy(), np.zeros(mask.size, np.uint64)
@@ -292,7 +316,9 @@ MEANINGS = {
     "@valid ld.global": Named.load_pair,
     "mapa": lambda self, mask, address, rank: address + (rank + 1 << RANK),
     "elect.sync": lambda self, mask: (self.group.thread[mask] % 32 == 0).astype(np.int32),
-    "shfl.sync.idx": lambda self, mask, x: x[::32].repeat(32),
+    "shfl.sync.idx": Named.shuffle,
+    "red.release": Named.count,
+    "ld.acquire": Named.wait_for_count,
     "vote.sync.any": lambda self, mask, x: x.reshape(-1, 32).max(axis=1).repeat(32),
     "rcp.approx": lambda self, mask, x: 1 / x,
     "tanh.approx": lambda self, mask, x: np.tanh(x),

@@ -92,7 +92,14 @@ def matmul(work, inputs):
     if work.weights != "none":
         return coded_matmul(work, inputs)
     spelling = "...mk,...nk->...mn" if work.trans_b else "...mk,...kn->...mn"
-    return finished(work, np.einsum(spelling, wide(inputs["a"]) - work.zero_point, wide(inputs["b"])), inputs)
+    a, b = wide(inputs["a"]) - work.zero_point, wide(inputs["b"])
+    if work.scaling == "block":
+        a = a * inputs["a_scale"].repeat(128, -1)[..., : work.k]
+        b = b * inputs["b_scale"].repeat(128, -1).repeat(128, -2)[..., : b.shape[-2], : b.shape[-1]]
+    sums = np.einsum(spelling, a, b)
+    if work.scaling in ("tensor", "row"):
+        sums = sums * inputs["a_scale"][..., None] * inputs["b_scale"][..., None, :]
+    return finished(work, sums, inputs)
 
 
 def convolution(work, inputs):

@@ -58,7 +58,8 @@ class DType:
     @property
     def cpu_storage(self) -> str:
         """The type in which a CPU loads and stores it."""
-        return self.as_bits if self.truncates or self.name == "bool" else self.name
+        unknown = self.truncates or self.name == "bool" or (self.mantissa and self.bits == 8)
+        return self.as_bits if unknown else self.name
 
     @property
     def cuda_storage(self) -> str:
@@ -92,6 +93,7 @@ _ENTRIES = (
     DType("float16", 16, 10, ptx="f16", tensor_map=6, precision=(2**-7, 2**-9, 2**-14), least_sqnr=35),
     DType("bfloat16", 16, 7, "float32", ptx="bf16", tensor_map=9, precision=(2**-5, 2**-7, 2**-120), least_sqnr=25),
     DType("float64", 64, 52),
+    DType("float8_e4m3fn", 8, 3, ptx="e4m3", tensor_map=0),
     DType("int8", 8, ptx="s8", tensor_map=0, least_sqnr=10),
     DType("uint8", 8, ptx="u8", tensor_map=0, weights="int8", least_sqnr=10),
     DType("int16", 16),
@@ -107,13 +109,15 @@ _ENTRIES = (
 TYPES = {each.name: each for each in _ENTRIES}
 
 # The floats and the integers that the built-in operators take.
-FLOATS = tuple(name for name, each in TYPES.items() if is_float(name) and each.working == "float32")
+FLOATS = tuple(name for name, each in TYPES.items() if is_float(name) and each.bits in (16, 32))
 BYTES = tuple(name for name, each in TYPES.items() if is_integer(name) and each.bits == 8)
 # Those that are computed as float32, and those of them that have 16 bits.
 NARROW_FLOATS = tuple(name for name in FLOATS if TYPES[name].working != name)
 HALVES = tuple(name for name in FLOATS if TYPES[name].bits == 16)
 # Integers that a model's constants may have, and the bytes that hold them. No kernel takes them.
 NIBBLES = {"int4": "int8", "uint4": "uint8"}
+# Floats that only a matmul's factors have. Nothing is rounded to them.
+FLOAT8S = tuple(name for name, each in TYPES.items() if is_float(name) and each.bits == 8)
 # Formats in which an NPU moves and multiplies floats. No array has one as its type.
 BLOCK_FLOATS = tuple(name for name, each in TYPES.items() if each.block)
 # The bits of a float64 below the twelve that decide how it rounds to a half. float32 holds the others exactly.

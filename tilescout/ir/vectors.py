@@ -5,6 +5,7 @@ from typing import Any
 
 from tvm import tirx
 
+from tilescout.ir.dtypes import TYPES
 from tilescout.ir.sizes import Size, Undecided, expression
 
 PrimExpr = Any
@@ -59,3 +60,14 @@ def bits_as(value: PrimExpr, element: str) -> PrimExpr:
 def shuffle(vectors: Sequence[PrimExpr], lanes: Sequence[int]) -> PrimExpr:
     """Pick lanes from the vectors laid end to end."""
     return tirx.Shuffle(list(vectors), list(lanes))
+
+
+def widen_float8(stored: PrimExpr, dtype: str) -> PrimExpr:
+    """The bytes of a float with no infinities, whose largest magnitude stands for NaN, as float32."""
+    mantissa, bits = TYPES[dtype].mantissa, convert(stored, "int32")
+    bias, magnitude = 2 ** (6 - mantissa) - 1, bits & constant_like(0x7F, bits)
+    word = magnitude * 2 ** (23 - mantissa) + (127 - bias << 23)
+    normal = bits_as(tirx.Select(magnitude < 0x7F, word, constant_like(0x7FC00000, bits)), "float32")
+    subnormal = convert(magnitude, "float32") * 2.0 ** (1 - bias - mantissa)
+    sign = tirx.Select(bits < 0x80, constant_like(1.0, normal), constant_like(-1.0, normal))
+    return sign * tirx.Select(magnitude < 2**mantissa, subnormal, normal)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tilescout.ir.dtypes import BYTES, FLOATS, TYPES, working_type
+from tilescout.ir.dtypes import BYTES, FLOAT8S, FLOATS, TYPES, working_type
 from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ir.expression import Apply, Constant, Expression, Load, apply
 from tilescout.ir.operand import Bounds, Operand
@@ -27,15 +27,16 @@ class Contraction(Workload):
 
     # The names of the activations and the weights.
     factors: ClassVar[tuple[str, str]]
+    takes_float8: ClassVar[bool] = False
 
     dtype: TypeName = field(
-        choice(*FLOATS, *BYTES),
-        "The type of the inputs. With an 8-bit type, weights are int8.",
+        choice(*FLOATS, *FLOAT8S, *BYTES),
+        "The type of the inputs. With an 8-bit integer, weights are int8. float8 is for a matmul.",
         default="float32",
     )
     out_dtype: TypeName = field(
         choice(*FLOATS, "int32", *BYTES),
-        "The type of the result: by default `dtype`, or int32 for 8-bit inputs.",
+        "The type of the result: by default `dtype`, but int32 for 8-bit integers and bfloat16 for float8.",
         default=None,
     )
     bias: Flag = field(flag, "Adds the operand `bias`, one value for each output channel.", default=False)
@@ -92,12 +93,15 @@ class Contraction(Workload):
         """Families read this, and not the fields that spell it. A subclass may give any other."""
         shape, channels, floats_out = self.output.shape, [self.channel_axis], self.out_dtype in FLOATS
         bias_dtype = self.dtype if not self.quantised else "float32" if floats_out else "int32"
+        bias_dtype = self.out_dtype if self.dtype in FLOAT8S else bias_dtype
         bias = EpilogueOperand.along("bias", bias_dtype, shape, channels, constant=True)
         scale = EpilogueOperand.along("scale", "float32", shape, channels, constant=True)
         residual = EpilogueOperand.along("residual", self.out_dtype, shape, range(len(shape)))
         value: Expression = Load(ACCUMULATOR, self.sum_dtype)
         if self.scaled and floats_out:
             value = value.astype("float32") * scale.load
+        for each in self._factor_scales:
+            value *= each.load
         if self.bias:
             value += bias.load
         if self.residual:
@@ -106,7 +110,8 @@ class Contraction(Workload):
             value = apply(self.act, value)
         if self.out_dtype in BYTES:
             value = apply("requantise", value, scale.load, Constant(self.out_zero_point, self.out_dtype))
-        return Epilogue(value, tuple(each for each in (bias, scale, residual) if each.load in value.loads))
+        operands = (*self._factor_scales, bias, scale, residual)
+        return Epilogue(value, tuple(each for each in operands if each.load in value.loads))
 
     @property
     def stores_accumulator(self) -> bool:
@@ -135,6 +140,11 @@ class Contraction(Workload):
         # product is at least 1/4, so the cap keeps that visible at any length.
         summation = 1e-4 if self.quantised else min(8 * TYPES["float32"].epsilon * ((terms or self.terms) + 4), 0.1)
         return summation + max(TYPES[self.out_dtype].epsilon, 4 * TYPES["float32"].epsilon) * np.abs(expected)
+
+    @property
+    def _factor_scales(self) -> tuple[EpilogueOperand, ...]:
+        """The scales of float8 factors, if they are the same in every term of a sum."""
+        return ()
 
     @abstractmethod
     def _factors(self) -> tuple[Operand, ...]: ...
@@ -177,10 +187,11 @@ class Contraction(Workload):
         return te.compute(self.output.shape, finish, name="epilogue")
 
     def _implied(self) -> dict[str, Any]:
-        return {"out_dtype": "int32" if self.quantised else self.dtype}
+        return {"out_dtype": "int32" if self.quantised else "bfloat16" if self.dtype in FLOAT8S else self.dtype}
 
     def _validate(self) -> None:
         floats_out = self.out_dtype in FLOATS
+        self._require(self.takes_float8 or self.dtype not in FLOAT8S, f"dtype={self.dtype} is only for a matmul.")
         self._require(self.quantised or floats_out, f"out_dtype={self.out_dtype} needs dtype=int8 or uint8.")
         self._require(self.quantised or not self.narrow_weights, "narrow_weights=1 needs dtype=int8 or uint8.")
         on_integers = self.act == "none" or ACTIVATIONS[self.act].exact

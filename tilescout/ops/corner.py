@@ -7,6 +7,7 @@ import numpy as np
 from tilescout.ops.attention.workload import Attention, ScoredAttention
 from tilescout.ops.contraction import Recognised
 from tilescout.ops.conv2d import Conv2d, Convolution
+from tilescout.ops.float8 import BLOCK
 from tilescout.ops.matmul import Matmul
 from tilescout.ops.normalisations import Normalisation
 from tilescout.ops.workload import Workload
@@ -48,9 +49,15 @@ def _crossed(part: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*part[:-2], *np.ix_(*part[-2:])) if sum(isinstance(each, np.ndarray) for each in part) == 2 else part
 
 
+def _blocks(index: Any) -> Any:
+    return index[::BLOCK] // BLOCK if isinstance(index, np.ndarray) else index
+
+
 def _matmul(work: Matmul) -> Subproblem:
     # Block floats share an exponent among sixteen columns.
     rows, columns = _ends(work.m, _ROWS), _ends(work.n, _COLUMNS, 16)
+    if work.has_block_scales:
+        columns = _ends(work.n, 2 * BLOCK, BLOCK)
     batch, terms = () if work.batch is None else (np.s_[-1:],), np.s_[:]
     slices = {
         "a": (*batch, rows),
@@ -58,6 +65,8 @@ def _matmul(work: Matmul) -> Subproblem:
         **dict.fromkeys(("scales", "zeros") if work.coded else (), (columns,)),
         **{name: _crossed(part) for name, part in work.epilogue.parts((*batch, rows, columns)).items()},
     }
+    if work.has_block_scales:
+        slices |= {"a_scale": slices["a"], "b_scale": tuple(_blocks(each) for each in slices["b"])}
     return work.replace(batch=work.batch and 1, m=len(rows), n=len(columns)), slices
 
 

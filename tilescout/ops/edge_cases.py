@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilescout.errors import WorkloadError
-from tilescout.ir.dtypes import BYTES, NARROW_FLOATS, TYPES, is_float
+from tilescout.ir.dtypes import BYTES, FLOAT8S, NARROW_FLOATS, TYPES, is_float
 from tilescout.ir.elementwise import operation
 from tilescout.ops.attention.workload import FILL, Attention
 from tilescout.ops.contraction import NARROW_WEIGHTS, Contraction, Recognised
 from tilescout.ops.corner import corner_of, is_small
+from tilescout.ops.float8 import drift
 from tilescout.ops.functions.function import Function
+from tilescout.ops.matmul import Matmul
 from tilescout.ops.normalisations import Normalisation
 from tilescout.ops.rows import RowWorkload
 from tilescout.ops.workload import Workload
@@ -110,6 +112,8 @@ def _recipes(work: Workload, samples: Arrays, generator: np.random.Generator) ->
         # As for a softmax, whose exponentials overflow unless the row's maximum is subtracted.
         for name in (each.name for each in work.inputs[:1] if is_float(each.dtype)):
             yield "large values", {name: _times(samples[name], 256)}, functools.partial(work.tolerance, growth=16)
+    elif isinstance(work, Matmul) and work.flops and work.dtype in FLOAT8S:
+        yield from _float8_sums(work, samples, generator)
     elif isinstance(work, Contraction) and work.flops:
         yield from (_integer_sums if work.quantised else _float_sums)(work, samples, generator)
 
@@ -130,6 +134,19 @@ def _float_sums(work: Contraction, samples: Arrays, generator: np.random.Generat
     changes = {each: np.zeros_like(samples[each]) for each in ("bias", "residual") if each in samples}
     changes[name] = _thinned(samples[name], _SMALL, _FEWEST_TERMS / work.terms, generator)
     yield "small values", changes, functools.partial(_small_tolerance, work, terms, factor)
+
+
+def _float8_sums(work: Matmul, samples: Arrays, generator: np.random.Generator) -> Iterator[_Recipe]:
+    """Tensor cores lose more of a long sum than one product is worth, so short sums show that none is dropped."""
+    terms, large = min(work.terms, 3 * _FEW_TERMS // 2), _power_of_two(min(max(1, 400 / math.sqrt(work.terms)), 256))
+    yield "large sums", {"a": _times(samples["a"], large)}, lambda expected: large * work.tolerance(expected / large)
+    for name, factor in (("short sums", 1.0), ("subnormal values", _SMALL)):
+        few = {"a": _thinned(samples["a"], factor, _FEW_TERMS / work.terms, generator)}
+        yield name, few, functools.partial(work.tolerance, terms=terms)
+    if work.promoted and work.terms < 2**16:
+        # Such sums grow until a kernel that does not promote them loses whole products.
+        positive = {name: np.abs(samples[name]) for name in work.factors}
+        yield "sums of one sign", positive, lambda expected: work.tolerance(expected) + drift(work.terms)
 
 
 def _small_tolerance(work: Contraction, terms: int, bend: float, expected: np.ndarray) -> np.ndarray | float:

@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tilescout.ir.dtypes import BLOCK_FLOATS, HALVES, TYPES
+from tilescout.ir.dtypes import BLOCK_FLOATS, FLOAT8S, HALVES, TYPES
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import Size
 from tilescout.ops.block_float import rounded
 from tilescout.ops.contraction import Contraction
+from tilescout.ops.epilogue import EpilogueOperand
 from tilescout.ops.fields import Converted, Flag, Ranged, choice, extent, field, flag, whole, workload_class
+from tilescout.ops.float8 import BLOCK, SCALES, SCALINGS, BlockScales, summation_error
 from tilescout.ops.matrix_layout import Axis, MatrixLayout
 from tilescout.ops.weight_formats import WEIGHT_FORMATS, CodedWeights, requantised, requantised_tensor
 
@@ -27,7 +29,8 @@ class Matmul(Contraction):
 
     op = "matmul"
     factors = ("a", "b")
-    trailing = ("weights", "group", "weight_zeros", "activations")
+    trailing = ("weights", "group", "weight_zeros", "activations", "scaling", "fast_accum")
+    takes_float8 = True
     ranged: ClassVar[Mapping[str, int]] = {"m": 1, "batch": 1}
 
     batch: Converted[int | str | None, Any] = field(
@@ -54,12 +57,23 @@ class Matmul(Contraction):
         "With `weights`: int8 rounds each group of `a` to bytes first, which is faster and less exact.",
         default="float",
     )
+    scaling: str = field(
+        choice(*SCALINGS),
+        "With float8: adds the operands `a_scale` and `b_scale`, which have a value for each tensor, row or block.",
+        default="none",
+    )
+    fast_accum: Flag = field(
+        flag, "With float8: tensor cores may keep the whole sum, in 14 bits, which is faster.", default=False
+    )
 
     def __post_init__(self) -> None:
         if (spelt := str(self.dtype).strip().lower()) in BLOCK_FLOATS:
             # NumPy has no such arrays, so dtype=bfp8 stands for block_float=bfp8 on float32.
             self._set("block_float", spelt)
             self._set("dtype", "float32")
+        elif f"{spelt}fn" in FLOAT8S:
+            # PTX and most papers leave out the suffix, which says that the type has no infinities.
+            self._set("dtype", f"{spelt}fn")
         super().__post_init__()
 
     @property
@@ -76,6 +90,15 @@ class Matmul(Contraction):
     @property
     def has_coded_weights(self) -> bool:
         return self.weights != "none"
+
+    @property
+    def has_block_scales(self) -> bool:
+        return self.scaling == "block"
+
+    @property
+    def promoted(self) -> bool:
+        """Whether sums of float8 products must go to float32 after every `BLOCK` terms."""
+        return self.dtype in FLOAT8S and not self.fast_accum
 
     @property
     def weight_dtype(self) -> str:
@@ -119,7 +142,16 @@ class Matmul(Contraction):
         # Tensor cores need each weight rounded to the activations' type, and those errors add as a random walk.
         rounds = self.coded and self.dtype in HALVES
         decoding = TYPES[self.dtype].epsilon / 2 * math.sqrt((terms or self.k) + 4) if rounds else 0.0
-        return super().tolerance(expected, terms) + decoding
+        summation = summation_error(terms or self.k, self.promoted) if self.dtype in FLOAT8S else 0.0
+        return super().tolerance(expected, terms) + decoding + summation
+
+    @property
+    def _factor_scales(self) -> tuple[EpilogueOperand, ...]:
+        if self.scaling not in ("tensor", "row"):
+            return ()
+        batch, shape = range(len(self._leading)), self.output.shape
+        sides = [[*batch, self.channel_axis - each] if self.scaling == "row" else [None] for each in (1, 0)]
+        return tuple(map(EpilogueOperand.along, SCALES, ["float32"] * 2, [shape] * 2, sides, (False, self.const_b)))
 
     def _implied(self) -> dict[str, Any]:
         return super()._implied() | dict.fromkeys(("trans_b", "const_b") if self.coded else (), True)
@@ -139,6 +171,14 @@ class Matmul(Contraction):
             not (self.const_b and isinstance(self.batch, Size)),
             "a weight has one shape, so const_b=1 needs a fixed batch.",
         )
+        if self.dtype not in FLOAT8S:
+            self._require(
+                self.scaling == "none" and not self.fast_accum, "scaling and fast_accum need dtype=float8_e4m3."
+            )
+        self._require(
+            not (self.has_block_scales and self.fast_accum),
+            "scaling=block always adds in float32: leave fast_accum out.",
+        )
         super()._validate()
 
     def _factors(self) -> tuple[Operand, ...]:
@@ -146,7 +186,8 @@ class Matmul(Contraction):
         if self.coded:
             return a, *self.coded.operands
         b_shape = (self.n, self.k) if self.trans_b else (self.k, self.n)
-        return a, Operand("b", (*self._leading, *b_shape), self.weight_dtype, constant=self.const_b)
+        b = Operand("b", (*self._leading, *b_shape), self.weight_dtype, constant=self.const_b)
+        return a, b, *(BlockScales(a, b).operands if self.has_block_scales else ())
 
     def _sample(self, operand: Operand, generator: np.random.Generator) -> np.ndarray:
         if self.coded and operand in self.coded.operands:
@@ -156,6 +197,8 @@ class Matmul(Contraction):
     def _all_sums(self, tensors: dict[str, Any]) -> list[Any]:
         from tvm import te
 
+        if self.has_block_scales:
+            return [self._sums(tensors["a"], tensors["b"], self.op, [tensors[name] for name in SCALES])]
         if not (coded := self.coded):
             return super()._all_sums(tensors)
         a = tensors["a"] if self.activations == "float" else requantised_tensor(tensors["a"], coded.group)
@@ -167,6 +210,8 @@ class Matmul(Contraction):
         return [te.compute(self.output.shape, element, name=self.op)]
 
     def _all_reference_sums(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if self.has_block_scales:
+            return [self._reference_sums(*BlockScales(*self.inputs[:2]).values(arrays))]
         if not (coded := self.coded):
             return super()._all_reference_sums(arrays)
         a = arrays["a"].astype(np.float64) if self.activations == "float" else requantised(arrays["a"], coded.group)
@@ -175,15 +220,19 @@ class Matmul(Contraction):
             total[:, start : start + step] = a @ coded.values(arrays, slice(start, start + step)).T
         return [total]
 
-    def _sums(self, activations: Any, weights: Any, name: str) -> Any:
+    def _sums(self, activations: Any, weights: Any, name: str, block_scales: Sequence[Any] = ()) -> Any:
         from tvm import te
 
         term = te.reduce_axis((0, self.k), "k")
 
         def element(*index: Any) -> Any:
             *batch, row, column = index
-            weight = weights[(*batch, column, term) if self.trans_b else (*batch, term, column)]
-            return te.sum(self._product(activations[(*batch, row, term)], weight), term)
+            in_b = (column, term) if self.trans_b else (term, column)
+            product = self._product(activations[(*batch, row, term)], weights[(*batch, *in_b)])
+            if block_scales:
+                of_a, of_b = block_scales
+                product *= of_a[(*batch, row, term // BLOCK)] * of_b[(*batch, *(each // BLOCK for each in in_b))]
+            return te.sum(product, term)
 
         return te.compute(
             self.output.shape, element, name=name, varargs_names=["batch", "m", "n"][-len(weights.shape) :]

@@ -11,13 +11,15 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilescout.backends.cuda.lock import exclusive
+from tilescout.ir.dtypes import FLOAT8S
 from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ir.spellings import offered_by
 from tilescout.measure.timing import Call
 from tilescout.ops import Attention, Conv2d, Matmul, Workload
+from tilescout.ops.float8 import SCALES
 from tilescout.ops.normalisations import Normalisation
 from tilescout.peers import Unsupported
-from tilescout.peers.torch_calls import as_torch, torch_call
+from tilescout.peers.torch_calls import as_torch, torch_call, with_epilogue
 
 Inputs = dict[str, np.ndarray]
 Prepared = AbstractContextManager[Call]
@@ -25,6 +27,8 @@ Prepared = AbstractContextManager[Call]
 
 def cublas(work: Workload, inputs: Inputs, threads: int) -> Prepared:
     _require(isinstance(work, Matmul), f"it has no {work.op}")
+    if work.dtype in FLOAT8S:
+        return on_gpu(work, inputs, _float8_gemm)
     return on_gpu(work, inputs, _int8_gemm if work.dtype == "int8" else torch_call)
 
 
@@ -104,6 +108,19 @@ def on_gpu(work: Workload, inputs: Inputs, make: Callable[..., Call], attention:
 def _int8_gemm(work: Matmul, tensors: dict[str, Any]) -> Call:
     _require(len(tensors) == 2 and work.act == "none" and not work.zero_point, "its int8 GEMM has no epilogue")
     return functools.partial(torch._int_mm, tensors["a"], tensors["b"].mT if work.trans_b else tensors["b"])
+
+
+def _float8_gemm(work: Matmul, tensors: dict[str, Any]) -> Call:
+    """cuBLASLt. The scales are put in the layout that it wants beforehand."""
+    _require(work.trans_b and work.batch is None, "its float8 GEMM needs trans_b=1 and no batch")
+    scales = [tensors.get(name, torch.ones(1, device="cuda")) for name in SCALES]
+    if work.scaling == "row":
+        scales = [scales[0][:, None], scales[1][None]]
+    elif work.has_block_scales:
+        scales = [scales[0].mT.contiguous().mT, scales[1].mT]
+    options = {"bias": tensors.get("bias"), "out_dtype": getattr(torch, work.out_dtype)}
+    multiply = functools.partial(torch._scaled_mm, tensors["a"], tensors["b"].mT, *scales, **options)
+    return with_epilogue(work, functools.partial(multiply, use_fast_accum=work.fast_accum), tensors)
 
 
 def _fusable(work: Any) -> bool:

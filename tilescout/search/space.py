@@ -9,7 +9,7 @@ from typing import Any
 
 from tilescout.backends import Target, backend_of
 from tilescout.errors import Error, ScheduleError, suggest
-from tilescout.family import STOCK, Candidate, Family, Knobs, Ranges, families
+from tilescout.family import STOCK, Candidate, Family, Knobs, Ranges, families, is_built_in
 from tilescout.ops import Workload
 from tilescout.ops.functions.function import Function
 
@@ -65,6 +65,8 @@ class Space:
                 raise ScheduleError(f"algo={algo} leaves it out.")
             if self.work.symbols and not family.takes_ranges:
                 raise ScheduleError("it is for fixed sizes.")
+            if getattr(self.work, "has_block_scales", False) and is_built_in(family) and not family.takes_block_scales:
+                raise ScheduleError("it has no scaling=block, which is for wgmma on cuda:sm_90.")
             self.allowed[name] = ranges = _plain_ranges(self._ask(family, "knobs"))
         except ScheduleError as reason:
             self.declined[name] = str(reason)

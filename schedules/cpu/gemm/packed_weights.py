@@ -8,7 +8,7 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.intrinsics.cpu.extensions import EXTENDED_UNITS
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd, integer_unit
 from tilescout.ir.builder import Index, ceil_div
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import FLOAT8S, numpy_type
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import Extent
 from tilescout.ir.vectors import PrimExpr, bits_as, convert, splat
@@ -74,6 +74,8 @@ class PackedWeights:
     def operand(self, name: str) -> Operand:
         # 16-bit floats stay so: widening them on each load costs less than the memory traffic that it saves.
         dtype = self.unit.right_dtype if self.work.quantised else self.work.weight_dtype
+        # bfloat16 holds float8 exactly, and one shift widens it.
+        dtype = "bfloat16" if dtype in FLOAT8S else dtype
         steps, stride = self.k_steps + bool(self.zero_point), self.width * self.unit.depth
         if self.work.symbols:
             # An odd number of cache lines, so that a tile's panels fall in different sets of the cache.

@@ -49,8 +49,17 @@ class ThreadBlock:
         self._shape = rows, columns = knobs["rows"], knobs["columns"] // gemm.products
         self._origin = writer.let("tile_row", row * rows), writer.let("tile_column", column * columns)
 
-    def chunk(self, number: int, row: Index, k_tile: Index, k: Index) -> tuple[PrimExpr, Any]:
-        """The address of a chunk of A (0) or B (1), and whether it exists. `row` and `k` count within the k tile."""
+    @property
+    def ends_ragged(self) -> bool:
+        """Whether this is a matmul whose k ends within the last k tile."""
+        padding = self.k_tiles * self.knobs["depth"] * self.knobs["split"] - self.gemm.work.terms
+        return not self.gemm.implicit and 0 < padding < self.knobs["depth"]
+
+    def chunk(self, number: int, row: Index, k_tile: Index, k: Index, inside: bool = False) -> tuple[PrimExpr, Any]:
+        """The address of a chunk of A (0) or B (1), and whether it exists. `row` and `k` count within the k tile.
+
+        `inside` promises that it does.
+        """
         writer, gemm, knobs, operand = self.writer, self.gemm, self.knobs, self.operands[number]
         product, row = self._in_product(row) if number else (0, row)
         rows, row = (gemm.m, gemm.n)[number], self._origin[number] + row
@@ -65,7 +74,7 @@ class ThreadBlock:
             other = writer.array(second.memory).address(second.locate(writer, self._batch, row, k)[0])
             address = select(product > 0, other, address)
         whole = self.k_tiles * knobs["depth"] * knobs["split"] == gemm.k
-        return address, writer.let("valid", both(valid, whole or k < gemm.k))
+        return address, inside or writer.let("valid", both(valid, whole or k < gemm.k))
 
     def store(self, row: Index, column: Index, *products: Sequence[PrimExpr]) -> None:
         """Neighbours in a row of the tile, for each product. `column` is the first's, and a multiple of their count."""

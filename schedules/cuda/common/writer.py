@@ -40,6 +40,11 @@ def divide(number: Index, divisor: int) -> tuple[Index, Index]:
     return tirx.Cast("int32", tirx.Div(unsigned, by)), tirx.Cast("int32", tirx.Mod(unsigned, by))
 
 
+def moved(address: PrimExpr, size: Index) -> PrimExpr:
+    """A global address, `size` bytes on. Added in 64 bits, a constant becomes part of the instruction."""
+    return address + tirx.Cast("uint64", constant(size))
+
+
 class Global(FlatArray):
     """An operand or a workspace."""
 

@@ -68,6 +68,8 @@ class Simt(ChunkedGemmFamily):
         a, b = loaders = [_OperandLoader(block, number) for number in (0, 1)]
         accumulators = writer.registers("accumulators", a.size * b.size, block.gemm.work.sum_dtype, fill=0)
         outer, inner = (a, b) if knobs["order"] == "rows" else (b, a)
+        # A ragged k tile goes first, so that the loop's loads need no masks.
+        ragged = block.ends_ragged
 
         def multiply(buffer: Index) -> None:
             for first in writer.unrolled("first", outer.size):
@@ -84,13 +86,13 @@ class Simt(ChunkedGemmFamily):
             # A whole k tile lies between these loads and their use. At the top of the loop, ptxas would sink them.
             with writer.when(ahead < block.k_tiles):
                 for loader in loaders:
-                    loader.load_global(ahead)
+                    loader.load_global(ahead - 1 if ragged else ahead, inside=ragged)
             writer.synchronise()
             for loader in loaders:
                 loader.load_fragment(0, 0)
 
         for loader in loaders:
-            loader.load_global(0)
+            loader.load_global(block.k_tiles - 1 if ragged else 0)
         next_k_tile(1)
         for k_tile in writer.loop("k_tile", block.k_tiles):
             for k in writer.unrolled("k", knobs["depth"] - 1):
@@ -137,9 +139,9 @@ class _OperandLoader:
         """The row of the tile at which one of this thread's squares starts."""
         return self._first + square * (self._lanes * _RUN)
 
-    def load_global(self, k_tile: Index) -> None:
+    def load_global(self, k_tile: Index, inside: bool = False) -> None:
         for words, row, k in self._own_chunks():
-            address, valid = self._block.chunk(self._number, self._first_row + row, k_tile, self._first_k + k)
+            address, valid = self._block.chunk(self._number, self._first_row + row, k_tile, self._first_k + k, inside)
             for each in range(0 if valid is True else _RUN):
                 self._staged[words + each] = 0
             with self._writer.when(valid):

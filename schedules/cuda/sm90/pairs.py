@@ -9,7 +9,7 @@ from tilescout.intrinsics import ptx
 from tilescout.intrinsics.ptx.arithmetic import join
 from tilescout.ir.builder import Index, select
 from tilescout.ir.vectors import PrimExpr, constant
-from tilescout.schedules.cuda.common.writer import Global
+from tilescout.schedules.cuda.common.writer import Global, moved
 
 
 def load_pair(array: Global, start: Index, offset: Index, valid: Sequence[Any], aligned: bool) -> PrimExpr:
@@ -22,8 +22,7 @@ def load_pair(array: Global, start: Index, offset: Index, valid: Sequence[Any], 
         return join(stored if array.itemsize == 2 else [*stored, *[constant(0, "uint8")] * 2])
     text = f"""{{ .reg .pred valid; setp.ne.b32 valid, $valid, 0; mov.b32 $result, 0;
         @valid ld.global.nc.u{16 * array.itemsize} $result, [$address]; }}"""
-    # Added in 64 bits, a constant offset becomes part of the instruction.
-    address = array.address(start) + tirx.Cast("uint64", constant(offset * array.itemsize))
+    address = moved(array.address(start), offset * array.itemsize)
     return ptx.value(text, "uint32", volatile=True, valid=select(valid[0], 1, 0), address=address)
 
 

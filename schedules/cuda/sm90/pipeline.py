@@ -12,19 +12,19 @@ from tilescout.errors import ScheduleError
 from tilescout.intrinsics import ptx
 from tilescout.intrinsics.ptx import cluster, mbarrier, tma, transfers, wgmma
 from tilescout.ir.builder import Index, both, ceil_div, select
-from tilescout.ir.dtypes import HALVES
+from tilescout.ir.dtypes import HALVES, TYPES
 from tilescout.ops import Workload
 from tilescout.schedules.cuda.common.writer import KernelWriter, divide
 
 HALF_BYTES = 2
-# The elements in one swizzled row of shared memory. A wider tile is several panels of this width.
+# The halves in one swizzled row of shared memory. A wider tile is several panels of this width.
 PANEL = wgmma.ROW_BYTES // HALF_BYTES
 # Rows of halves in global memory must be a multiple of this long for TMA to reach them.
 ROW_MULTIPLE = tma.ALIGNMENT // HALF_BYTES
 WARPS = wgmma.THREADS // WARP
 # The swizzle repeats every eight rows.
 SWIZZLE_BYTES = 8 * wgmma.ROW_BYTES
-# By one multiprocessor's tensor cores in one clock.
+# Of halves, by one multiprocessor's tensor cores in one clock.
 MULTIPLY_ADDS = 2048
 # Shared memory that is left for barriers.
 BARRIER_BYTES = 512
@@ -34,15 +34,24 @@ REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160)}
 MOST_COLUMNS_FOR_THREE = 192
 
 
-def require_hopper(work: Workload, target: Cuda) -> None:
+def require_hopper(work: Workload, target: Cuda, types: Sequence[str] = HALVES) -> None:
     if target.capability != 90:
         raise ScheduleError(f"wgmma exists only on sm_90, and this is sm_{target.capability}.")
-    if work.dtype not in HALVES:
-        raise ScheduleError(f"it multiplies {' and '.join(HALVES)}, not {work.dtype}.")
-    if (second := work.inputs[1].dtype) != work.dtype:
+    if work.dtype not in types:
+        raise ScheduleError(f"it multiplies {', '.join(types[:-1])} and {types[-1]}, not {work.dtype}.")
+    if (work.dtype, second := work.inputs[1].dtype) not in wgmma.FACTORS:
         raise ScheduleError(f"no wgmma multiplies {work.dtype} by {second}.")
     if not all(operand.size for operand in (*work.inputs, work.output)):
         raise ScheduleError("TMA cannot describe an empty array.")
+
+
+def panel_of(dtype: str) -> int:
+    """`PANEL`, for any type."""
+    return wgmma.ROW_BYTES // itemsize(dtype)
+
+
+def itemsize(dtype: str) -> int:
+    return TYPES[dtype].bits // 8
 
 
 class TmaSource(Protocol):
@@ -66,10 +75,11 @@ class Matrices:
     columns: int
     interleaved: int = 1
 
-    def tensor_map(self, rows: int, columns: int = PANEL) -> TensorMap:
+    def tensor_map(self, rows: int, columns: int | None = None) -> TensorMap:
+        columns, size = columns or panel_of(self.dtype), itemsize(self.dtype)
         shape = self._axes(self.columns, self.interleaved, self.rows, self.batches // self.interleaved)
-        strides = tuple(math.prod(shape[:axis]) * HALF_BYTES for axis in range(1, len(shape)))
-        return TensorMap(self.memory, self.dtype, shape, strides, self._axes(columns, 1, rows, 1), columns * HALF_BYTES)
+        strides = tuple(math.prod(shape[:axis]) * size for axis in range(1, len(shape)))
+        return TensorMap(self.memory, self.dtype, shape, strides, self._axes(columns, 1, rows, 1), columns * size)
 
     def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
         run, member = divide(batch, self.interleaved)
@@ -83,8 +93,8 @@ class Matrices:
         return (column, member, row, run) if self.interleaved > 1 else (column, row, run)
 
 
-def tile_bytes(rows: int, columns: int) -> int:
-    return rows * ceil_div(columns, PANEL) * wgmma.ROW_BYTES
+def tile_bytes(rows: int, columns: int, panel: int = PANEL) -> int:
+    return rows * ceil_div(columns, panel) * wgmma.ROW_BYTES
 
 
 class Warpgroups:
@@ -145,6 +155,9 @@ class Warpgroups:
     def sync_consumers(self) -> None:
         self.writer.evaluate(mbarrier.sync_named(1 + self.consumers, self.consumers * wgmma.THREADS))
 
+    def sync_group(self) -> None:
+        self.writer.evaluate(mbarrier.sync_named(2 + self.consumers + self.group, wgmma.THREADS))
+
     def ping_pong_wait(self) -> None:
         """Ping-pong: one consumer has the tensor cores at a time, which hides the others' epilogue or softmax."""
         self.writer.evaluate(mbarrier.sync_named(1 + self.group, 2 * wgmma.THREADS))
@@ -175,9 +188,11 @@ class TmaTiles:
         self._share = (rows, columns // count) if side_by_side else (rows // count, columns)
         self._writer, self._rows = warpgroups.writer, rows
         self._sharers, self._rank = sharers, warpgroups.rank
-        self.bytes = tile_bytes(rows, columns)
+        views = [each.tensor_map(self._share[0] // sharers) for each in self._sources]
+        self._panel = panel_of(views[0].dtype)
+        self.bytes = tile_bytes(rows, columns, self._panel)
         self.address = warpgroups.writer.shared(stages * self.bytes, SWIZZLE_BYTES)
-        self._maps = [self._writer.tensor_map(each.tensor_map(self._share[0] // sharers)) for each in self._sources]
+        self._maps = list(map(self._writer.tensor_map, views))
         warpgroups.maps += self._maps
 
     def load(self, state: "PipelineState", batch: Index, row: Index, column: Index) -> None:
@@ -185,7 +200,7 @@ class TmaTiles:
         own = self._rank * (rows // self._sharers) if self._sharers > 1 else 0
         for number, (source, tensor_map) in enumerate(zip(self._sources, self._maps, strict=True)):
             top, left = (0, number * columns) if self._side_by_side else (number * rows, 0)
-            for panel in range(0, columns, PANEL):
+            for panel in range(0, columns, self._panel):
                 corner, tap = source.locate(batch, row + own, column + panel)
                 destination = self.address + state.stage * self.bytes + self._offset(own + top, left + panel)
                 self._writer.evaluate(tma.load(destination, tensor_map, corner, state.full, self._sharers, tap))
@@ -197,7 +212,8 @@ class TmaTiles:
         return lambda row, column: first.moved(self._offset(row, column))
 
     def _offset(self, row: Index, column: Index) -> Index:
-        return (row + column // PANEL * self._rows) * wgmma.ROW_BYTES + column % PANEL * HALF_BYTES
+        panel = self._panel
+        return (row + column // panel * self._rows) * wgmma.ROW_BYTES + column % panel * (wgmma.ROW_BYTES // panel)
 
 
 class TmaPipeline:

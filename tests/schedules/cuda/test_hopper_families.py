@@ -28,6 +28,24 @@ CASES = [
     "matmul:m=131,n=45,k=77,batch=2,bias=1,residual=1,act=relu,dtype=bfloat16 rows=128 columns=64 consumers=1",
     "matmul:m=20,n=104,k=768,trans_b=1,out_dtype=float32,residual=1 columns=112 depth=128 splits=3",
     "matmul:m=100,n=40,k=260,const_b=1,residual=1 consumers=2 columns=64 splits=2",
+    "matmul:m=100,n=130,k=1100,bias=1 rows=64 columns=64 consumers=2 schedule=stream",
+    "matmul:m=60,n=200,k=1500,trans_b=1 rows=64 columns=32 consumers=1 schedule=stream",
+    "matmul:m=250,n=24,k=900,trans_b=1 rows=128 columns=32 consumers=1 schedule=stream multicast=b",
+    "matmul:m=3,n=32,k=2000,residual=1,out_dtype=float32 columns=64 consumers=1 schedule=stream",
+    "matmul:m=170,n=200,k=100,bias=1,act=relu swapped rows=64 columns=88 consumers=2 multicast=a",
+    "matmul:m=90,n=328,k=72,batch=2,trans_b=1 swapped rows=128 columns=48 consumers=2 schedule=turns",
+    "matmul:m=5,n=70,k=520,bias=1 swapped rows=64 columns=8 consumers=1 splits=3",
+    "matmul:m=20,n=190,k=1300,dtype=int8 swapped rows=64 columns=32 consumers=1 schedule=stream",
+    "matmul:m=150,n=100,k=300,dtype=int8,trans_b=1 rows=64 columns=48 consumers=2 multicast=b",
+    "matmul:m=70,n=160,k=144,dtype=uint8,out_dtype=int8,bias=1,const_b=1 rows=64 columns=96 consumers=1",
+    "matmul:m=40,n=72,k=512,dtype=int8,out_dtype=float16,bias=1,act=gelu,trans_b=1 columns=80 splits=2",
+    "matmul:m=140,n=136,k=272,dtype=float8_e4m3,trans_b=1,scaling=row,bias=1 rows=128 columns=80 consumers=1",
+    "matmul:m=70,n=40,k=200,dtype=float8_e4m3,scaling=tensor,fast_accum=1 rows=64 columns=48 consumers=2",
+    "matmul:m=24,n=100,k=300,batch=2,dtype=float8_e4m3,scaling=row swapped rows=64 columns=24 consumers=2",
+    "matmul:m=130,n=200,k=1200,dtype=float8_e4m3,trans_b=1,scaling=block rows=128 columns=128 consumers=2",
+    "matmul:m=9,n=150,k=1400,dtype=float8_e4m3,scaling=block,out_dtype=float32 columns=64 consumers=1 schedule=stream",
+    "matmul:m=9,n=150,k=600,batch=2,dtype=float8_e4m3,scaling=block columns=32 consumers=1 splits=2",
+    "conv2d:n=1,ic=128,h=9,w=7,oc=72,kernel=3,layout=nhwc rows=64 columns=32 consumers=1 schedule=stream",
     "conv2d:n=3,ic=72,h=9,w=7,oc=48,kernel=3,pad=1,layout=nhwc,bias=1,act=relu rows=64 consumers=1 schedule=persistent",
     "conv2d:n=2,ic=35,h=11,w=9,oc=50,kernel=3x2,stride=2x1,dilation=1x2,pad=1x0x2x1,residual=1 columns=32 multicast=a",
     "conv2d:n=2,ic=3,h=14,w=17,oc=16,kernel=7,stride=2,pad=3,layout=nhwc",
@@ -51,20 +69,21 @@ LARGE = [
 
 def read_case(case):
     text, *settings = case.split()
-    knobs = dict(setting.split("=") for setting in settings)
+    knobs = dict(setting.replace("swapped", "family=wgmma_swapped").split("=") for setting in settings)
     knobs = {name: int(value) if value.isdigit() else value for name, value in knobs.items()}
     work = ts.workload(text if ",dtype" in text else f"{text},dtype=float16")
     plain = {"schedule": "once", "stages": 2} | (
         {"turns": 0, "query_stages": 1, "overlap": "steps"}
         if work.op == "attention"
-        else {"multicast": "none", "splits": 1, "depth": 64}
+        else {"multicast": "none", "splits": 1, "depth": 64 if "16" in work.dtype else 128}
     )
     return work, plain | knobs
 
 
 def emulate(work, knobs, inputs):
-    space = Space(work, SMALL_HOPPER, "wgmma")
-    program = write_program(space.families["wgmma"], work, SMALL_HOPPER, space.exact("wgmma", knobs).knobs)
+    family = (knobs := dict(knobs)).pop("family", "wgmma")
+    space = Space(work, SMALL_HOPPER, family)
+    program = write_program(space.families[family], work, SMALL_HOPPER, space.exact(family, knobs).knobs)
     return hopper_emulator.run(program, work, inputs)
 
 
@@ -72,7 +91,9 @@ def assert_right(work, compute, inputs=None):
     inputs = inputs or work.sample_inputs(seed=3)
     # Attention's weights are rounded to the inputs' type, and its results are averages of values under 1.
     absolute = float(ml_dtypes.finfo(work.dtype).eps) / 2 if work.op == "attention" else 1e-3
-    relative = max(float(ml_dtypes.finfo(work.out_dtype).eps), 1e-5)
+    if "float8" in work.dtype:
+        absolute = 0.1 if work.fast_accum else 0.03
+    relative = max(float(ml_dtypes.finfo(work.out_dtype).eps), 1e-5) if "float" in work.out_dtype else 0
     expected = REFERENCES[work.op](work, inputs)
     np.testing.assert_allclose(kernels.wide(compute(inputs)), expected, rtol=relative, atol=absolute, equal_nan=False)
 
@@ -91,7 +112,8 @@ def test_each_path_is_right_on_a_gpu(case):
     work, knobs = read_case(case)
     # On a whole GPU these are too small for consumers to take turns with.
     knobs["schedule"] = knobs["schedule"].replace("turns", "persistent")
-    assert_right(work, lambda inputs: ts.build(work, target, family="wgmma", knobs=knobs)(**inputs))
+    family = knobs.pop("family", "wgmma")
+    assert_right(work, lambda inputs: ts.build(work, target, family=family, knobs=knobs)(**inputs))
 
 
 @st.composite

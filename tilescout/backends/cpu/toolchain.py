@@ -24,6 +24,7 @@ from tilescout.deploy import host
 from tilescout.deploy.cpu import glibc
 from tilescout.errors import TargetError
 from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.float8_loads import with_exact_widening
 from tilescout.schedules.cpu.writer import FLAT
 
 _CONVENTION = ["tirx.MakePackedAPI", "tirx.BF16StorageLegalize", "tirx.FP8StorageLegalize"]
@@ -115,7 +116,7 @@ def flattened(function: Any, target: Any) -> Any:
 
 
 def _adapted(function: Any) -> Any:
-    return _any_alignment(with_vector_maths(function))
+    return _any_alignment(with_vector_maths(with_exact_widening(function)))
 
 
 def _any_alignment(function: Any) -> Any:

@@ -146,7 +146,7 @@ class CudaRunner(Runner):
 
 def _leading_shares(work: Contraction) -> Iterator[Subproblem]:
     field = "n" if not isinstance(work, Matmul) else "m" if work.batch is None else "batch"
-    names = (work.factors[0], *["b"] * (field == "batch"))
+    names = (work.factors[0], "a_scale", *["b", "b_scale"] * (field == "batch"))
     total = work.output.shape[0]
     step = max(1, -(-total // host.usable_cpus()))
     for start in range(0, total, step):

@@ -14,6 +14,7 @@ from tvm import tirx
 
 from tilescout.errors import WorkloadError
 from tilescout.ir.dtypes import HALVES, TYPES, numpy_type
+from tilescout.ir.float8_loads import with_exact_widening
 from tilescout.ir.operand import Operand
 from tilescout.ops.functions import regions as regions
 from tilescout.ops.functions.limits import is_opaque, nodes_of, with_range_checks
@@ -136,7 +137,7 @@ class Evaluator:
             lambda found: found[1] + _WIDER[precision].get(found[2], found[2]),
             tvm.ir.save_json(function),
         )
-        return tvm.tirx.build(tvm.ir.load_json(text), "llvm")["main"]
+        return tvm.tirx.build(with_exact_widening(tvm.ir.load_json(text)), "llvm")["main"]
 
 
 evaluator = functools.lru_cache(maxsize=8)(Evaluator)

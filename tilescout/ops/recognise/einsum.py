@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from tilescout.ir.dtypes import BYTES, FLOATS
+from tilescout.ir.dtypes import BYTES, FLOAT8S, FLOATS
 from tilescout.ir.expression import Expression, Position
 from tilescout.ir.operand import Operand
 from tilescout.ops.einsum import COLUMN_RUN, Einsum
@@ -87,7 +87,7 @@ def _oriented(sums: Sums) -> tuple[Expression, Sequence[Expression]]:
 def _direct(factor: Expression) -> Access | None:
     """Its read, if it is only that, of a type that families take, with strides that grow as a dense array's do."""
     access = bare(factor)
-    if not (isinstance(access, Access) and access.offset.is_affine and access.dtype in (*FLOATS, *BYTES)):
+    if not (isinstance(access, Access) and access.offset.is_affine and access.dtype in (*FLOATS, *FLOAT8S, *BYTES)):
         return None
     spans = sorted((access.offset.stride(each), each.extent) for each in access.offset.axes)
     nested = all(stride * extent <= outer for (stride, extent), (outer, _) in itertools.pairwise(spans))
@@ -132,5 +132,7 @@ def _copy(operands: Operands, factor: Expression, axes: Group) -> Access:
     dtype = bare(factor).dtype
     if dtype == "float32" and not isinstance(bare(factor), Access):
         dtype = operands.sums.computed_dtype
+    # No family stores float8, and float16 holds it exactly.
+    dtype = "float16" if dtype in FLOAT8S else dtype
     value = bare(factor) if dtype in BYTES else factor
     return operands.stored(value, [each for each in axes if each in axes_of(factor)], dtype)

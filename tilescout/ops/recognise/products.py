@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tilescout.ir.dtypes import BYTES, FLOATS, HALVES
+from tilescout.ir.dtypes import BYTES, FLOAT8S, FLOATS, HALVES
 from tilescout.ir.expression import Apply, Constant, Expression, Load, Position, replace
 from tilescout.ops.epilogue import Epilogue, EpilogueOperand
 from tilescout.ops.matrix_layout import Side, merged
@@ -17,6 +17,7 @@ from tilescout.ops.workload import Workload
 Group = Sequence[Position]
 _EXACT_CASTS = {
     *((half, "float32") for half in HALVES),
+    *((narrow, wide) for narrow in FLOAT8S for wide in FLOATS),
     *((byte, wide) for byte in BYTES for wide in ("int16", "int32")),
     ("int16", "int32"),
 }
@@ -76,7 +77,7 @@ def without_zero_point(value: Expression) -> tuple[Expression, int]:
 
 
 def require_types(activations: str, weights: str) -> None:
-    if not ({activations, weights} <= {*FLOATS} or (activations in BYTES and weights == "int8")):
+    if not ({activations, weights} <= {*FLOATS, *FLOAT8S} or (activations in BYTES and weights == "int8")):
         raise Declined(f"no family multiplies {activations} by {weights}")
 
 

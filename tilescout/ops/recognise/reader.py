@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from tilescout.ir.dtypes import is_float, is_integer, working_type
+from tilescout.ir.dtypes import FLOAT8S, is_float, is_integer, working_type
 from tilescout.ir.expression import Apply, Constant, Expression, Position, apply
 from tilescout.ir.reducers import REDUCERS
 from tilescout.ops.functions.limits import is_opaque, nodes_of
@@ -101,6 +101,8 @@ def _stages(nest: Any, buffers: Buffers, tables: DistanceTables) -> Iterator[Sta
     if len(own) < len(stores) or set(starts) - {target for target, _ in stores}:
         raise Declined("it stores to one buffer twice")
     for target, value in stores:
+        if target.dtype in FLOAT8S:
+            raise Declined(f"it stores {target.dtype}")
         spatial = _spatial(target)
         rest = [each for each in loops if each not in spatial]
         name = _name(nest) if len(stores) == 1 else target.name

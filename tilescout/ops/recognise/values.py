@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tilescout.ir.dtypes import TYPES, is_float, working_type
+from tilescout.ir.dtypes import FLOAT8S, TYPES, is_float, working_type
 from tilescout.ir.expression import Constant, Expression, apply, rewrite
 from tilescout.ops.recognise.distance_tables import DistanceTables
 from tilescout.ops.recognise.simplify import as_index, simplified
@@ -90,6 +90,8 @@ def read_value(
         if isinstance(node, tirx.Let):
             return read_value(node.body, {**variables, node.var: read(node.value, guarded)}, buffers, tables)
         if isinstance(node, tirx.Cast):
+            if type_of(node) in FLOAT8S:
+                raise Declined(f"it rounds to {type_of(node)}")
             return read(node.value, guarded).astype(type_of(node)).astype(working_type(type_of(node)))
         if isinstance(node, tirx.Select):
             return apply(

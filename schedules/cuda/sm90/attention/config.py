@@ -18,7 +18,7 @@ from tilescout.schedules.cuda.sm90.pipeline import (
     Warpgroups,
     tile_bytes,
 )
-from tilescout.schedules.cuda.sm90.store import OutputMatrices, staging_buffers, staging_bytes
+from tilescout.schedules.cuda.sm90.store import OutputMatrices
 
 # A consumer's registers for the softmax's state, addresses and counters.
 _SPARE_REGISTERS = 30
@@ -101,12 +101,13 @@ class AttentionBlocking:
 
     @cached_property
     def buffers(self) -> int:
-        fitting = staging_buffers(self.target.shared_bytes - self.pipeline_bytes, self.consumers, self.columns)
+        room = self.target.shared_bytes - self.pipeline_bytes
+        fitting = output_of(self.work).staging_buffers(room, self.consumers, self.columns)
         return fitting if self.store == "tma" else 0
 
     @cached_property
     def shared_bytes(self) -> int:
-        return self.pipeline_bytes + self.buffers * staging_bytes(self.consumers, self.columns)
+        return self.pipeline_bytes + self.buffers * output_of(self.work).staging_bytes(self.consumers, self.columns)
 
     @cached_property
     def registers(self) -> int:

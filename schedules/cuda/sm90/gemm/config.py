@@ -3,30 +3,36 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Ranges
 from tilescout.intrinsics.ptx import wgmma
-from tilescout.ir.builder import ceil_div, round_up
-from tilescout.ir.dtypes import HALVES
+from tilescout.ir.builder import Index, ceil_div, round_up
+from tilescout.ir.dtypes import BYTES, FLOATS, HALVES
 from tilescout.ops.contraction import Contraction
+from tilescout.ops.epilogue import EpilogueOperand
 from tilescout.ops.fields import MOST_ELEMENTS
+from tilescout.ops.float8 import BLOCK
 from tilescout.schedules.cuda.common.gemm import Gemm
 from tilescout.schedules.cuda.common.tile_scheduler import TileScheduler
 from tilescout.schedules.cuda.common.writer import Call
+from tilescout.schedules.cuda.sm90.gemm import stream_k
 from tilescout.schedules.cuda.sm90.pipeline import (
     BARRIER_BYTES,
     MOST_COLUMNS_FOR_THREE,
     PANEL,
     REGISTERS,
-    ROW_MULTIPLE,
     TmaSource,
     Warpgroups,
+    itemsize,
+    panel_of,
     require_hopper,
     tile_bytes,
 )
-from tilescout.schedules.cuda.sm90.store import OutputMatrices, staging_buffers, staging_bytes
+from tilescout.schedules.cuda.sm90.store import OutputMatrices
 
 # A consumer's registers for addresses and counters.
 _SPARE_REGISTERS = 32
@@ -34,9 +40,9 @@ _SPARE_REGISTERS = 32
 _MOST_EARLY_OPERANDS = 2
 
 
-def padded(rows: int, columns: int) -> int:
+def padded(rows: int, columns: int, dtype: str = "float16") -> int:
     """The length of the rows of an operand's copy, in whole 32-byte sectors."""
-    pitch = round_up(columns, 2 * ROW_MULTIPLE)
+    pitch = round_up(columns, 32 // itemsize(dtype))
     if rows * pitch > MOST_ELEMENTS:
         raise ScheduleError("an operand, padded for TMA, would be too large for 32-bit indices.")
     return pitch
@@ -49,18 +55,63 @@ class TmaGemm(Gemm, ABC):
     m_major_a = n_major_b = False
     # The length of the operands' rows in memory, or a divisor of both.
     pitch: int
+    # Whether it computes the transpose of the result, so that A is the workload's b.
+    swapped = False
+    # Whether the mainloop adds each k tile's sums up apart, and whether it multiplies them by scales.
+    promoted = block_scaled = False
+    dtypes: ClassVar[tuple[str, ...]] = HALVES
 
     def __init__(self, work: Contraction, target: Cuda) -> None:
-        require_hopper(work, target)
+        require_hopper(work, target, self.dtypes)
         super().__init__(work)
-        self.target = target
+        self.target, self.types = target, (work.dtype, work.weight_dtype)
+        # The k of a panel, and of one wgmma.
+        self.itemsize, self.panel = itemsize(work.dtype), panel_of(work.dtype)
+        self.step = wgmma.DEPTH_BYTES // self.itemsize
         scattered = None if self.row_major else self.output_offset
         self.output = OutputMatrices("out", work.out_dtype, self.batches, self.m, self.n, scattered=scattered)
-        # The epilogue's operands: halves with a value for each column wait in registers through the mainloop.
-        operands = work.epilogue.operands
-        by_column = [each for each in operands if each.only_along(work.channel_axis) and each.operand.dtype in HALVES]
-        self.early_operands = by_column[:_MOST_EARLY_OPERANDS] if self.column_run == self.n else []
-        self.late_operands = [each for each in operands if each not in self.early_operands]
+
+    @cached_property
+    def paired_operands(self) -> list[EpilogueOperand]:
+        """The epilogue's halves with a value for each column. Each lane holds its own through the mainloop."""
+        operands, axis = self.work.epilogue.operands, self.work.channel_axis
+        by_column = [each for each in operands if each.only_along(axis) and each.operand.dtype in HALVES]
+        roomy = self.column_run == self.n and not (self.swapped or self.promoted)
+        return by_column[:_MOST_EARLY_OPERANDS] if roomy else []
+
+    @cached_property
+    def row_operands(self) -> list[EpilogueOperand]:
+        """Those that are the same all along a row, which lanes hold too."""
+        return self._constant_along(1, ())
+
+    @cached_property
+    def spread_operands(self) -> list[EpilogueOperand]:
+        """Others with a value for each column, which a warp's lanes hold between them."""
+        return self._constant_along(0, [*self.paired_operands, *self.row_operands])
+
+    @cached_property
+    def late_operands(self) -> list[EpilogueOperand]:
+        """The rest are loaded after the mainloop."""
+        early = [*self.paired_operands, *self.row_operands, *self.spread_operands]
+        return [each for each in self.work.epilogue.operands if each not in early]
+
+    def _constant_along(self, side: int, taken: Sequence[EpilogueOperand]) -> list[EpilogueOperand]:
+        """Operands that do not vary with the row (0) or the column (1)."""
+        found = []
+        for each in () if self.implicit else self.work.epilogue.operands:
+            layout = self.work.layout_of(each.strides)
+            axes = (layout.rows, layout.columns)[side ^ self.swapped]
+            constant = all(axis.stride == 0 or axis.extent == 1 for axis in axes)
+            found += [each] if constant and each.operand.dtype in (*FLOATS, "int32") and each not in taken else []
+        return found[: _MOST_EARLY_OPERANDS + 1]
+
+    def in_a(self, row: Index, k: Index) -> tuple[Index, Index]:
+        """As a row and a column of A as it is stored."""
+        return (k, row) if self.m_major_a else (row, k)
+
+    def in_b(self, k: Index, column: Index) -> tuple[Index, Index]:
+        """As a row and a column of B as it is stored."""
+        return (k, column) if self.n_major_b else (column, k)
 
     @abstractmethod
     def operands(self, call: Call) -> Sequence[TmaSource]:
@@ -68,22 +119,31 @@ class TmaGemm(Gemm, ABC):
 
     def ranges(self) -> Ranges:
         most = wgmma.MOST_COLUMNS // self.products
-        widths = range(PANEL, most + 1, PANEL) if self.n_major_b else range(32 // self.products, most + 1, 16)
-        panels = ceil_div(self.k, PANEL)
+        widths, panels = self._widths(most), ceil_div(self.k, self.panel)
         # Split-K pays only while large tiles leave multiprocessors idle.
         few_tiles = self.batches * ceil_div(self.m, 128) * ceil_div(self.n, most) < self.target.multiprocessors
         return {
             "rows": [rows for rows in (64, 128, 256) if rows < self.m + wgmma.ROWS],
-            "columns": [width for width in widths if width == widths[0] or width < self.n + widths.step],
-            "depth": [PANEL * count for count in (1, 2, 3, 4) if panels % count == 0],
+            "columns": [width for last, width in zip((0, *widths), widths, strict=False) if last < self.n],
+            "depth": [self.panel * count for count in (1, 2, 3, 4)[: 1 if self.promoted else 4] if panels % count == 0],
             "consumers": [1, 2, 3] if self.m > wgmma.ROWS else [1, 2],
             "stages": [2, 3, 4, 5, 6, 8, 12, 16],
-            "schedule": ["once", "persistent", "turns"],
+            "schedule": ["once", "persistent", "turns", "stream"],
             "multicast": ["none", "a", "b"],
             "band": [band for band in (1, 2, 4, 8, 16) if band == 1 or band * 128 <= self.m],
             "splits": [count for count in (1, 2, 3, 4, 6, 8) if count == 1 or (few_tiles and 2 * count <= panels)],
             "store": ["tma", "direct"] if self.output.stageable else ["direct"],
         }
+
+    def _widths(self, most: int) -> Sequence[int]:
+        if self.block_scaled:
+            # A tile then has one of b's scales for each k tile.
+            return [BLOCK // 4, BLOCK // 2, BLOCK]
+        if self.n_major_b:
+            return range(PANEL, most + 1, PANEL)
+        if self.swapped and self.work.dtype not in BYTES:
+            return range(8, most + 1, 8)
+        return range(16 if self.swapped else 32 // self.products, most + 1, 16)
 
 
 @dataclass
@@ -97,6 +157,7 @@ class GemmConfig:
     stages: int
     # "once": a block for each tile. "persistent": blocks stay and take tile after tile. "turns": ping-pong, in
     # which each consumer has whole tiles of its own, so that its epilogue hides behind the next one's mainloop.
+    # "stream": Stream-K, in which the blocks of a persistent kernel share the tiles of the last wave.
     schedule: str
     # The operand that a cluster of two blocks loads once for both.
     multicast: str
@@ -128,13 +189,16 @@ class GemmConfig:
 
     def _derive_resources(self) -> None:
         gemm, target, staged = self.gemm, self.gemm.target, self.store == "tma"
-        self.stage_bytes = tile_bytes(self.loaded_rows + self.width, self.depth)
-        pipeline, buffer = self.stages * self.stage_bytes + BARRIER_BYTES, staging_bytes(self.consumers, self.columns)
-        room = target.shared_bytes - pipeline
-        self.buffers = staged * staging_buffers(room, self.consumers, self.columns, self.rows // wgmma.ROWS)
+        self.stage_bytes = tile_bytes(self.loaded_rows + self.width, self.depth, gemm.panel)
+        pipeline, slabs = self.stages * self.stage_bytes + BARRIER_BYTES, self.rows // wgmma.ROWS
+        room, buffer = target.shared_bytes - pipeline, gemm.output.staging_bytes(self.consumers, self.columns)
+        self.buffers = staged * gemm.output.staging_buffers(room, self.consumers, self.columns, slabs)
         self.least_shared_bytes, self.shared_bytes = pipeline + staged * buffer, pipeline + self.buffers * buffer
         # Global addresses and what is loaded from them take more registers.
-        extra = len(gemm.early_operands) * self.columns // 8 + 16 * bool(gemm.late_operands or not staged)
+        extra = len(gemm.paired_operands) * self.columns // 8 + 16 * bool(gemm.late_operands or not staged)
+        if gemm.promoted:
+            # The epilogue's registers are then those of the partial sums.
+            extra = self.width // 2 + 8 * gemm.block_scaled
         self.registers = self.rows * self.width // wgmma.THREADS + extra + _SPARE_REGISTERS
         # With a producer of one warp, even three consumers have 128 registers each.
         self.threads = Warpgroups.threads(self.consumers, lending=self.registers > 112)
@@ -142,6 +206,13 @@ class GemmConfig:
         self.resident = 2 if fitting > 1 and self.threads % wgmma.THREADS else 1
         wave = max(1, target.multiprocessors * self.resident // self.cluster)
         self.clusters = self.scheduler.tiles if self.schedule == "once" else min(self.scheduler.tiles, wave)
+        self.stream = None
+        if self.schedule == "stream":
+            self.resident = 1
+            self.exchange = 1 + ceil_div(4 * min(gemm.m, self.block_rows) * self.width, self.stage_bytes)
+            workers = max(1, target.multiprocessors // self.cluster)
+            self.stream = stream_k.plan(self.scheduler.tiles, self.scheduler.k_tiles, workers, self.exchange)
+            self.clusters = self.stream.busy_workers if self.stream else self.clusters
 
     def problem(self) -> str | None:
         """Why these knobs cannot work together."""
@@ -153,6 +224,14 @@ class GemmConfig:
             return f"{self.stages} stages need {self.shared_bytes:,} bytes of shared memory, which is too much."
         if self.ping_pong and (self.consumers == 1 or self.scheduler.tiles == self.clusters):
             return "schedule=turns (ping-pong) needs several consumers, and several tiles for each block."
+        if self.schedule == "stream" and not self.stream:
+            return "schedule=stream (Stream-K) needs a last wave that is part full, and a k that is worth cutting."
+        if self.multicast == "b" and not self.gemm.n_major_b and self.columns % 16:
+            return "multicast=b needs columns that are a multiple of 16."
+        if self.store == "tma" and self.gemm.output.piece(self.columns) * itemsize(self.gemm.output.dtype) < 32:
+            return "store=tma needs columns that are a multiple of 32 bytes."
+        if self.store == "tma" and self.gemm.swapped and self.splits > 1:
+            return "with swapped operands, splits needs store=direct."
         if self.block_rows > 256 * self.cluster_shape[1]:
             return f"a tile of {self.block_rows} rows is more than TMA copies at once, 256."
         if self.block_rows - self.rows >= self.gemm.m:

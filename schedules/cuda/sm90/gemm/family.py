@@ -6,6 +6,7 @@ The constants are rounded from a fit to timings on an H100 with a cold L2.
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from tilescout.backends.cuda.target import Cuda
@@ -60,17 +61,21 @@ def _features(config: GemmConfig) -> dict[str, float]:
     """All are relative to the machine."""
     gemm, target, ping_pong = config.gemm, config.gemm.target, config.ping_pong
     blocks, k_tiles = config.scheduler.tiles * config.cluster, config.scheduler.k_tiles_per_split
-    waves = math.ceil(blocks / (target.multiprocessors * _USABLE[config.cluster]))
+    waves: float = math.ceil(blocks / (target.multiprocessors * _USABLE[config.cluster]))
+    if cut := config.stream:
+        waves = cut.waves + (cut.owner_length + cut.contributions * config.exchange) / k_tiles
     per_k, epilogue = _mainloop_clocks(config), _epilogue_clocks(config)
+    # The rates are for halves, and twice as many bytes take the same time.
+    depth = config.depth * gemm.itemsize / HALF_BYTES
     # A lone consumer leaves the tensor cores idle while it waits on a barrier.
-    mainloop = k_tiles * (config.depth * _overlapped(*per_k.values(), sharpness=5) + 12 * (config.consumers == 1))
+    mainloop = k_tiles * (depth * _overlapped(*per_k.values(), sharpness=5) + 12 * (config.consumers == 1))
     # Blocks that share their stages wait for each other, and widths that are odd multiples of 16 run a little slower.
     mainloop *= 1 + 0.03 * (config.multicast != "none") + 0.04 * (config.width % 32 > 0)
     exposed = epilogue + _NEW_BLOCK * (config.schedule == "once")
     if ping_pong:
         exposed = max(0.0, epilogue - mainloop * (1 - 1 / config.consumers))
     streaming = gemm.work.bytes / (_MEMORY_RATE * min(target.multiprocessors, 2 * blocks))
-    clocks = _overlapped(waves * mainloop + (waves - 1) * exposed, streaming, sharpness=2)
+    clocks = _overlapped(waves * mainloop + math.ceil(waves - 1) * exposed, streaming, sharpness=2)
     clocks += epilogue * (1 + ping_pong) + _LAUNCH + _CLUSTER * (config.cluster > 1)
     if config.splits > 1:
         clocks += _CLUSTER + 0.075 * config.splits * config.loaded_rows * config.width
@@ -85,15 +90,14 @@ def _features(config: GemmConfig) -> dict[str, float]:
     }
 
 
-@functools.lru_cache(maxsize=64)
-def _best(kind: type[TmaGemm], work: Contraction, target: Cuda) -> Knobs:
-    gemm = kind(work, target)
-    ranges = gemm.ranges()
+def _candidates(gemm: TmaGemm) -> Iterator[tuple[Knobs, GemmConfig]]:
+    ranges, target = gemm.ranges(), gemm.target
     varied = ("rows", "columns", "consumers", "schedule", "multicast", "splits")
-    fixed = {"depth": PANEL, "band": min(8, ranges["band"][-1]), "store": ranges["store"][0]}
-    estimates = []
+    fixed = {"depth": gemm.panel, "band": min(8, ranges["band"][-1]), "store": ranges["store"][0]}
     for values in itertools.product(*(ranges[name] for name in varied)):
         knobs: dict[str, Any] = dict(zip(varied, values, strict=True)) | fixed
+        if gemm.swapped and knobs["splits"] > 1:
+            knobs["store"] = "direct"
         shallow = GemmConfig(gemm, stages=3, **knobs)
         if shallow.problem():
             continue
@@ -101,8 +105,12 @@ def _best(kind: type[TmaGemm], work: Contraction, target: Cuda) -> Knobs:
         most = 3 + (target.shared_bytes - shallow.least_shared_bytes) // shallow.stage_bytes
         knobs["stages"] = max(count for count in ranges["stages"] if count <= most)
         if not (config := GemmConfig(gemm, **knobs)).problem():
-            estimates.append((_features(config)["estimated_efficiency"], knobs))
-    return max(estimates, key=lambda each: each[0])[1]
+            yield knobs, config
+
+
+@functools.lru_cache(maxsize=64)
+def _best(kind: type[TmaGemm], work: Contraction, target: Cuda) -> Knobs:
+    return max(_candidates(kind(work, target)), key=lambda each: _features(each[1])["estimated_efficiency"])[0]
 
 
 class TmaGemmFamily(Family[Contraction, Cuda]):
@@ -123,7 +131,7 @@ class TmaGemmFamily(Family[Contraction, Cuda]):
             raise ScheduleError(f"{self.name}: {problem}")
 
     def priority(self, work: Contraction, target: Cuda) -> float:
-        return 5
+        return 5 - self.gemm.swapped
 
     def features(self, work: Contraction, target: Cuda, knobs: Knobs) -> dict[str, float]:
         return _features(GemmConfig(self.gemm(work, target), **knobs))

@@ -10,24 +10,32 @@ from tilescout.errors import ScheduleError
 from tilescout.family import register
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.ir.builder import Index
+from tilescout.ir.dtypes import BYTES, FLOAT8S, HALVES
 from tilescout.ops import Matmul
+from tilescout.ops.epilogue import EpilogueOperand
 from tilescout.ops.matrix_layout import MatrixLayout
 from tilescout.schedules.cuda.common.relayout import dense, relayout, strided
 from tilescout.schedules.cuda.common.writer import Call, divide
 from tilescout.schedules.cuda.sm90.gemm.config import TmaGemm, padded
 from tilescout.schedules.cuda.sm90.gemm.family import TmaGemmFamily
 from tilescout.schedules.cuda.sm90.gemm.strided import StridedMatrices
-from tilescout.schedules.cuda.sm90.pipeline import PANEL, Matrices, TmaSource
-from tilescout.schedules.cuda.sm90.store import OutputMatrices
+from tilescout.schedules.cuda.sm90.pipeline import HALF_BYTES, Matrices, TmaSource, panel_of
+from tilescout.schedules.cuda.sm90.store import OutputMatrices, TransposedOutput
 
 
 class _MatmulGemm(TmaGemm):
+    dtypes = (*HALVES, *FLOAT8S, *BYTES)
+
     def __init__(self, work: Matmul, target: Cuda) -> None:
         super().__init__(work, target)
         if work.block_float != "none":
             raise ScheduleError("block floating point is for NPUs.")
-        a, *weights = work.layouts
-        self.k, self.m_major_a, self.n_major_b = work.k, not a.is_row_major, not work.trans_b
+        if work.zero_point:
+            raise ScheduleError("it takes no zero_point.")
+        self.k, self.promoted, self.block_scaled = work.k, work.promoted, work.has_block_scales
+        # wgmma transposes only halves. Other operands are copied if k is not their inner axis.
+        (a, *weights), transposes = work.layouts, self.itemsize == HALF_BYTES
+        self.m_major_a, self.n_major_b = transposes and not a.is_row_major, transposes and not work.trans_b
         stored = [each if self.n_major_b else each.transposed for each in weights]
         self._sources = [
             StridedMatrices(operand.name, operand.dtype, layout)
@@ -47,7 +55,7 @@ class _MatmulGemm(TmaGemm):
     def _pitch(self, source: StridedMatrices) -> int:
         """The length of its rows as TMA reads them: longer than they are, if they need copying to be aligned."""
         batches, rows, columns = source.layout.distinct.shape
-        return columns if self._in_place(source) else padded(batches * rows, columns)
+        return columns if self._in_place(source) else padded(batches * rows, columns, source.dtype)
 
     def _readable(self, call: Call, source: StridedMatrices) -> TmaSource:
         memory, layout, pitch = source.memory, source.layout.distinct, self._pitch(source)
@@ -57,8 +65,27 @@ class _MatmulGemm(TmaGemm):
         if layout.is_dense:
             copy = relayout(call, dense(memory, rows, columns), (1, batches * rows, columns), pitch)
         else:
-            copy = relayout(call, strided(memory, layout), layout.shape, pitch)
+            copy = relayout(call, strided(memory, layout), layout.shape, pitch, gathered_chunks=2 // self.itemsize)
         return _Broadcast(Matrices(copy.memory, source.dtype, batches, rows, pitch), source.layout)
+
+
+class _SwappedGemm(_MatmulGemm):
+    """The transpose of the result is b's transpose times a's. Tiles then cut m in steps of 8, and not of 64."""
+
+    swapped = True
+
+    def __init__(self, work: Matmul, target: Cuda) -> None:
+        super().__init__(work, target)
+        if work.products > 1 or self.block_scaled or not work.out_layout.is_dense:
+            raise ScheduleError("it takes one product with a dense result, and no block scales.")
+        self.m, self.n, self.m_major_a, self.n_major_b = self.n, self.m, self.n_major_b, self.m_major_a
+        self._sources, self.types = self._sources[::-1], self.types[::-1]
+        self.output = TransposedOutput("out", work.out_dtype, self.batches, self.m, self.n)
+        if self.late_operands:
+            raise ScheduleError(f"it would read {self.late_operands[0].name} an element at a time.")
+
+    def operand_offset(self, operand: EpilogueOperand, batch: Index, row: Index, column: Index) -> Index:
+        return super().operand_offset(operand, batch, column, row)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +94,9 @@ class _StridedOutput(OutputMatrices):
 
     @property
     def stageable(self) -> bool:
-        return super().stageable and self._boxes.takes_boxes(wgmma.WARP_ROWS, PANEL)
+        return super().stageable and self._boxes.takes_boxes(wgmma.WARP_ROWS, panel_of(self.dtype))
 
-    def tensor_map(self, rows: int, columns: int = PANEL) -> TensorMap:
+    def tensor_map(self, rows: int, columns: int | None = None) -> TensorMap:
         return self._boxes.tensor_map(rows, columns)
 
     def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
@@ -102,3 +129,10 @@ class MatmulWgmma(TmaGemmFamily):
     op = "matmul"
     other_ops = ("einsum",)
     gemm = _MatmulGemm
+    takes_block_scales = True
+
+
+@register
+class MatmulWgmmaSwapped(MatmulWgmma):
+    name = "wgmma_swapped"
+    gemm = _SwappedGemm

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilescout.deploy.cuda.launch_plan import TensorMap
+from tilescout.intrinsics.ptx import tma
 from tilescout.ir.builder import Index
 from tilescout.ops.matrix_layout import Axis, MatrixLayout, positions
 from tilescout.schedules.cuda.common.writer import divide
-from tilescout.schedules.cuda.sm90.pipeline import HALF_BYTES, PANEL, ROW_MULTIPLE
+from tilescout.schedules.cuda.sm90.pipeline import itemsize, panel_of
 
 _MOST_DIMENSIONS = 5
 
@@ -22,19 +23,21 @@ class StridedMatrices:
         """Whether TMA can copy these. A box lies along one axis of each side, so it must not run into the next."""
         sides = (self.layout.rows, rows), (self.layout.columns, columns)
         whole = all(len(side) == 1 or side[-1].extent % size == 0 for side, size in sides)
-        return whole and self.layout.has_aligned_runs(ROW_MULTIPLE) and len(self._order) <= _MOST_DIMENSIONS
+        aligned = self.layout.has_aligned_runs(tma.ALIGNMENT // itemsize(self.dtype))
+        return whole and aligned and len(self._order) <= _MOST_DIMENSIONS
 
-    def tensor_map(self, rows: int, columns: int = PANEL) -> TensorMap:
+    def tensor_map(self, rows: int, columns: int | None = None) -> TensorMap:
+        columns, size = columns or panel_of(self.dtype), itemsize(self.dtype)
         axes, count = self._axes, len(self.layout.columns)
         sizes = {len(axes) - 1: columns, len(axes) - 1 - count: rows}
         return TensorMap(
             self.memory,
             self.dtype,
             shape=tuple(axes[each].extent for each in self._order),
-            strides=tuple(axes[each].stride * HALF_BYTES for each in self._order[1:]),
+            strides=tuple(axes[each].stride * size for each in self._order[1:]),
             box=tuple(sizes.get(each, 1) for each in self._order),
-            swizzle=columns * HALF_BYTES,
-            offset=self.layout.start * HALF_BYTES,
+            swizzle=columns * size,
+            offset=self.layout.start * size,
         )
 
     def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
