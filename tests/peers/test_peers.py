@@ -51,6 +51,17 @@ def test_a_peer_computes_the_workload(text, peer):
     assert absent(text, peer) is None
 
 
+@pytest.mark.parametrize("fields", ["weights=int4,group=16,weight_zeros=1,bias=1", "weights=int8,activations=int8"])
+def test_matmul_n_bits_computes_coded_weights(fields):
+    assert absent(f"{MATMUL},{fields}", "onnxruntime") is None
+
+
+@needs_openvino
+@pytest.mark.parametrize("text", [f"{MATMUL},const_b=1,bias=1,act=relu", CONV, ATTENTION])
+def test_openvino_computes_bfloat16(text):
+    assert absent(f"{text},dtype=bfloat16", "openvino") is None
+
+
 @pytest.mark.parametrize("peer", ["numpy", "onnxruntime", "openvino", "torch"])
 def test_a_peer_computes_every_activation(peer):
     if not importlib.util.find_spec(peer):
@@ -91,7 +102,7 @@ def test_openvino_is_held_to_the_same_precision_and_threads():
         setting = openvino_cpu.infer_request(graph.serialised(), graph.feeds, threads).get_compiled_model().get_property
         assert setting("INFERENCE_PRECISION_HINT").get_type_name() == "f32"
         assert (setting("DYNAMIC_QUANTIZATION_GROUP_SIZE"), setting("INFERENCE_NUM_THREADS")) == (0, threads)
-    assert "held to float32" in absent(f"{MATMUL},dtype=bfloat16", "openvino")
+    assert "held to float32" in absent(f"{MATMUL},dtype=float16", "openvino")
     assert absent(f"{CONV},dtype=uint8,narrow_weights=1,zero_point=3,out_dtype=float32,bias=1", "openvino") is None
 
 

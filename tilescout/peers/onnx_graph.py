@@ -6,16 +6,20 @@ from typing import Any
 import numpy as np
 from onnx import defs, helper, numpy_helper
 
+from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ir.spellings import offered_by, spelt_with
 from tilescout.ops import Attention, Conv2d, Conv2dTranspose, Matmul, Workload
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.normalisations import Norm, Normalisation
+from tilescout.ops.weight_formats import CodedWeights
 from tilescout.peers import Unsupported
 from tilescout.peers.activations import interpret
 
 # The first opsets with Gelu, and with Attention and RMSNormalization. Older libraries read only older opsets.
 _OPSET, _LATER_OPSET = 20, 23
+# The groups that MatMulNBits has kernels for.
+_BLOCKS = (16, 32, 64, 128, 256)
 _NAMES = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max", "minimum": "Min"}
 
 
@@ -27,7 +31,7 @@ class PeerGraph:
         self.nodes: list[Any] = []
         self.constants = {each.name: inputs[each.name] for each in work.inputs if each.constant}
         self.feeds = {name: array for name, array in inputs.items() if name not in self.constants}
-        self.out = np.empty(work.output.shape, "float32" if dequantised else work.out_dtype)
+        self.out = np.empty(work.output.shape, numpy_type("float32" if dequantised else work.out_dtype))
         if isinstance(work, Attention):
             self.result = _attention(self, work)
         elif isinstance(work, Normalisation):
@@ -56,9 +60,11 @@ class PeerGraph:
         inputs = [declare(*feed) for feed in self.feeds.items()]
         constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
         proto = helper.make_graph(self.nodes, self.work.op, inputs, [declare(self.result, self.out)], constants)
-        known = all(defs.has(node.op_type, _OPSET) for node in self.nodes)
+        known = all(node.domain or defs.has(node.op_type, _OPSET) for node in self.nodes)
         opset = helper.make_opsetid("", _OPSET if known else _LATER_OPSET)
-        return helper.make_model_gen_version(proto, opset_imports=[opset]).SerializeToString()
+        model = helper.make_model_gen_version(proto, opset_imports=[opset])
+        model.opset_import.extend(helper.make_opsetid(each, 1) for each in {node.domain for node in self.nodes} - {""})
+        return model.SerializeToString()
 
 
 def _factors(graph: PeerGraph, work: Contraction, activations: str, weights: str, channel_axis: int) -> tuple[str, str]:
@@ -77,7 +83,28 @@ def _bias(graph: PeerGraph) -> str:
     return graph.constant(graph.constants["bias"], "float32") if graph.dequantised else "bias"
 
 
+def _matmul_n_bits(graph: PeerGraph, work: Matmul, coded: CodedWeights) -> str:
+    form, constants = coded.format, graph.constants
+    block = coded.group if coded.groups > 1 else max(_BLOCKS[0], 1 << (coded.group - 1).bit_length())
+    if block not in _BLOCKS:
+        raise Unsupported(f"its groups are powers of two from {_BLOCKS[0]} to {_BLOCKS[-1]}")
+
+    def unsigned(stored: np.ndarray) -> np.ndarray:
+        return (stored.astype(np.int16) - form.lowest).astype(np.uint8)
+
+    padding = coded.groups * block // form.per_byte - coded.row_bytes
+    constants["b"] = np.pad(unsigned(constants["b"]), ((0, 0), (0, padding))).reshape(work.n, coded.groups, -1)
+    if coded.has_zeros:
+        constants["zeros"] = unsigned(form.packed(constants["zeros"]))
+    options = {"K": work.k, "N": work.n, "bits": form.bits, "block_size": block, "domain": "com.microsoft"}
+    operands = ["a", *(each.name for each in coded.operands)]
+    product = graph.add("MatMulNBits", *operands, **options, accuracy_level=4 if work.activations == "int8" else 1)
+    return graph.add("Add", product, "bias") if work.bias else product
+
+
 def _matmul(graph: PeerGraph, work: Matmul) -> str:
+    if work.coded:
+        return _matmul_n_bits(graph, work, work.coded)
     axes = [1, 0] if work.batch is None else [0, 2, 1]
     a, b = _factors(graph, work, "a", graph.add("Transpose", "b", perm=axes) if work.trans_b else "b", len(axes) - 1)
     if work.quantised and not graph.dequantised:

@@ -26,8 +26,8 @@ class CpuBackend(Backend["Cpu"]):
     peers: ClassVar[Mapping[str, Peer]] = {
         "numpy": Peer("tilescout.peers.numpy_cpu:prepare"),
         "torch": Peer("tilescout.peers.torch_cpu:prepare", ("torch",)),
-        "onnxruntime": Peer("tilescout.peers.onnxruntime_cpu:prepare", ("onnx", "onnxruntime")),
-        "openvino": Peer("tilescout.peers.openvino_cpu:prepare", ("onnx", "openvino")),
+        "onnxruntime": Peer("tilescout.peers.onnxruntime_cpu:prepare", ("onnx", "onnxruntime"), decodes_weights=True),
+        "openvino": Peer("tilescout.peers.openvino_cpu:prepare", ("onnx", "openvino"), decodes_weights=True),
     }
 
     def names(self) -> list[str]:

@@ -79,9 +79,17 @@ class Function(Workload):
 
         return recognise(self.definition(), self.constants)
 
+    @cached_property
+    def parts_on_floats(self) -> tuple["Part", ...]:
+        """For a target that cannot multiply by codes: the weights are decoded in a part of their own."""
+        from tilescout.ops.recognise import recognise
+
+        return recognise(self.definition(), self.constants, keeps_codes=False)
+
     @property
     def principal(self) -> Workload:
-        return (self.parts and max(self.parts, key=cost_of).workload) or self
+        called = [part for part in self.parts if not all(each.constant for each in part.writes)] or self.parts
+        return (called and max(called, key=cost_of).workload) or self
 
     def memory_of(self, buffer: "Buffer") -> Operand:
         """The operand that a part's buffer is, or an intermediate whose name no operand has."""

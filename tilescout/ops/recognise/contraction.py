@@ -8,31 +8,31 @@ from operator import mul
 from tilescout.ir.dtypes import FLOATS, HALVES, working_type
 from tilescout.ir.expression import Expression, Load, Position, replace
 from tilescout.ops.epilogue import ACCUMULATORS
-from tilescout.ops.recognise import convolution, einsum
+from tilescout.ops.recognise import coded, convolution, einsum
 from tilescout.ops.recognise.indices import Index
 from tilescout.ops.recognise.parts import Match
 from tilescout.ops.recognise.products import Sums, bare, factors, is_inside
 from tilescout.ops.recognise.stages import Access, Declined, Definition, Stage, accesses, at, refined
 
 
-def match(stage: Stage, definition: Definition) -> Match:
+def match(stage: Stage, definition: Definition, keeps_codes: bool = True) -> Match:
     if stage.reducer:
         definition = Definition(definition.stages, definition.stored - {stage.output})
         own = Access.of(stage.output, stage.axes)
-        return _single(stage, own.value, own, definition)
+        return _single(stage, own.value, own, definition, keeps_codes)
     found = [each for each in accesses(stage.value) if _is_used_once(each, stage, definition)]
     if not found:
         raise Declined("it follows no sum")
     if len(found) == len(ACCUMULATORS):
         with contextlib.suppress(Declined):
             sums = _sums(stage, stage.value, found, definition)
-            if not convolution.slides(sums):
+            if not (convolution.slides(sums) or (keeps_codes and coded.decodes(sums))):
                 return einsum.match(sums)
     # One sum takes the epilogue, which reads the others from memory.
     for access in found[:-1]:
         with contextlib.suppress(Declined):
-            return _single(stage, stage.value, access, definition)
-    return _single(stage, stage.value, found[-1], definition)
+            return _single(stage, stage.value, access, definition, keeps_codes)
+    return _single(stage, stage.value, found[-1], definition, keeps_codes)
 
 
 def _is_used_once(access: Access, stage: Stage, definition: Definition) -> bool:
@@ -40,13 +40,16 @@ def _is_used_once(access: Access, stage: Stage, definition: Definition) -> bool:
     return bool(reduction and reduction.reducer == "sum" and access.buffer.size >= stage.output.size)
 
 
-def _single(stage: Stage, value: Expression, access: Access, definition: Definition) -> Match:
+def _single(stage: Stage, value: Expression, access: Access, definition: Definition, keeps_codes: bool) -> Match:
     sums = _sums(stage, value, [access], definition)
     # What a convolution cannot do as it reads, such as an activation or a reflected padding, is stored first.
     apart = Definition(definition.stages, definition.stored | {*definition.stages[access.buffer].reads})
     for each in (definition, apart):
         with contextlib.suppress(Declined):
             return convolution.match(sums if each is definition else _sums(stage, value, [access], each))
+    if keeps_codes:
+        with contextlib.suppress(Declined):
+            return coded.match(sums)
     return einsum.match(sums)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import graphlib
 from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any
 
 from tilescout.errors import WorkloadError
@@ -15,15 +16,16 @@ from tilescout.ops.recognise.writer import as_function
 
 # In the order in which they are tried. The form "rows" then takes what it can of the rest.
 FORMS: dict[str, Form] = {"attention": attention.match, "a contraction": contraction.match}
+_FORMS_ON_FLOATS: dict[str, Form] = FORMS | {"a contraction": partial(contraction.match, keeps_codes=False)}
 # An inlined expression of more operations than this, shared ones counted each time, is kept in memory instead.
 _LARGEST_TREE = 300
 # What each inlined stage adds to that, which keeps a long chain of copies within Python's stack.
 _STAGE_SIZE = 4
 
 
-def recognise(function: Any, constants: Collection[str] = ()) -> tuple[Part, ...]:
+def recognise(function: Any, constants: Collection[str] = (), keeps_codes: bool = True) -> tuple[Part, ...]:
     """The parts of a PrimFunc, in an order in which they can run. `constants` names parameters."""
-    cover = _Cover(read(function, constants))
+    cover = _Cover(read(function, constants), FORMS if keeps_codes else _FORMS_ON_FLOATS)
     # A match changes what is left to offer.
     while any(cover.offer(*each) for each in cover.offers()):
         pass
@@ -33,7 +35,8 @@ def recognise(function: Any, constants: Collection[str] = ()) -> tuple[Part, ...
 
 
 class _Cover:
-    def __init__(self, steps: list[Stage | Opaque]) -> None:
+    def __init__(self, steps: list[Stage | Opaque], forms: dict[str, Form]) -> None:
+        self.forms = forms
         self.outputs = [buffer for each in steps for buffer in each.writes if buffer.parameter is not None]
         self.stages = {each.output: each for each in steps if isinstance(each, Stage)}
         self.parts: dict[Buffer, Part] = {}
@@ -66,7 +69,7 @@ class _Cover:
     def offer(self, form: str, buffer: Buffer) -> bool:
         self.reasons[form, buffer] = ""
         try:
-            match = FORMS[form](self.definition.inlined(buffer), self.definition)
+            match = self.forms[form](self.definition.inlined(buffer), self.definition)
         except (Declined, WorkloadError) as reason:
             self.reasons[form, buffer] = str(reason)
             return False
