@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_models
 import pytest
-from onnx_models import agrees, classifier, encoder
+from onnx_models import agrees, encoder
 from onnx_models import setup_function as setup_function
 
 import tilescout as ts
@@ -47,19 +47,6 @@ def test_an_older_instruction_set_gives_the_same_values():
 def test_an_npu_takes_the_kernels_in_its_own_type():
     compiled = agrees(*encoder(), 1e-2, target="npu")
     assert {work.dtype for work in onnx_models.workloads(compiled)} == {"float16"}
-
-
-def test_the_npu_report_has_regions_and_every_crossing():
-    report = explain_model(classifier()[0], "npu", ["N=1"])
-    facts = report.to_json()
-    assert [each["device"] for each in facts["regions"]] == ["cpu", "npu", "cpu", "npu", "cpu", "npu", "cpu"]
-    crossings = [each for each in facts["moves"] if each["kind"] == "crossing"]
-    assert [each["detail"] for each in crossings] == ["CPU to NPU", "NPU to CPU"] * 3
-    assert crossings[0]["bytes"] == 2 * 3 * 18 * 22
-    extra = sum(each["seconds"] for each in crossings)
-    assert extra > 0
-    assert facts["seconds"] == pytest.approx(extra + sum(each["seconds"] for each in facts["layers"]))
-    assert "modelled" in str(report)
 
 
 def test_what_an_npu_cannot_multiply_stays_on_the_cpu_with_the_reason():

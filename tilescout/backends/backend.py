@@ -12,11 +12,11 @@ from tilescout.errors import ScheduleError, TargetError
 if TYPE_CHECKING:
     from tilescout.deploy.artifact import Artifact
     from tilescout.family import Family, Program
-    from tilescout.graph.tensor import Graph
     from tilescout.ir.builder import Condition
     from tilescout.ir.operand import Operand
     from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
+    from tilescout.logs.store import Store
     from tilescout.measure.runner import Runner
     from tilescout.measure.timing import Call
     from tilescout.ops import Workload
@@ -99,9 +99,11 @@ class Backend(ABC, Generic[TargetT]):
         """The fields to add to a kernel's entry in a model's `layers`."""
         return {}
 
-    def explain_model(self, graph: Graph, layers: list[dict[str, Any]], target: TargetT) -> dict[str, Any]:
-        """The fields to add to a model's explanation. Unless they hold `seconds`, the model is timed."""
-        return {}
+    def plan_model(
+        self, model: Any, shapes: Mapping[str, Any] | None, target: TargetT, store: Store, dtype: str | None
+    ) -> dict[str, Any] | None:
+        """An ONNX model's explanation, with `seconds`, `layers` and `memory`. None to compile and time it instead."""
+        return None
 
     def merge(self, modules: Mapping[str, Any]) -> Any:
         """One IRModule that has the `main` of each of these under its name. None of them lays an operand out."""

@@ -8,7 +8,6 @@ import typer
 import tilescout
 from tilescout.cli import options
 from tilescout.cli.output import note, say, say_json
-from tilescout.errors import Error
 
 
 def explain(
@@ -24,6 +23,9 @@ def explain(
     timeline: Annotated[
         Path | None, typer.Option(metavar="FILE.json", help="On an NPU, write a timeline that Perfetto opens.")
     ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="On an NPU, the type of a model's floats, such as bfp8.")
+    ] = None,
     plugins: options.Plugins = None,
     as_json: options.Json = False,
 ) -> None:
@@ -37,13 +39,12 @@ def explain(
         "knobs": options.parse_knobs(knobs),
         "shapes": shapes,
         "profile": profile,
+        "dtype": dtype,
     }
     result = tilescout.explain(workload, target, threads=threads, logs=logs, **given)
     facts = result.to_json()
     is_model = "layers" in facts
     if timeline:
-        if is_model:
-            raise Error("A timeline is for one workload. Explain that layer's workload instead.")
         write_timeline(result, timeline)
         note(f"Wrote {timeline}. Open it in Perfetto.")
     if as_json:

@@ -121,13 +121,14 @@ def explain(
     knobs: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Any] | None = None,
     profile: bool = False,
+    dtype: str | None = None,
 ) -> Explanation:
     """Show the schedule that `build` picks, its generated code, and what limits its speed.
 
     Parameters
     ----------
     workload : str, Workload, function, Result, Attempt or path
-        Whatever `build` takes, a result of `tune`, an attempt, or an ONNX model's file.
+        Whatever `build` takes, a result of `tune`, an attempt, or an ONNX model or its file.
     target : str or Target
         The machine, such as "cpu", "cuda" or "npu:wormhole". `list_targets` names them.
     threads : int, optional
@@ -142,21 +143,31 @@ def explain(
         The sizes of a model's inputs, as in `compile`.
     profile : bool
         On a GPU, add Nsight Compute's counters.
+    dtype : str, optional
+        For a model on an NPU, the unit's type that holds and multiplies its floats, such as "bfloat16" or "bfp8".
     """
+    if dtype is not None and not is_model(workload):
+        raise Error("dtype is for an ONNX model. A workload has its type in its fields.")
     if isinstance(workload, SearchResult):
         workload = Attempt(workload.best, workload.workload, workload.target, Store(workload.log.parent))
     if isinstance(workload, Attempt):
         return explain_choice(workload._choice(), workload._store, profile)
-    if isinstance(workload, os.PathLike) or (isinstance(workload, str) and workload.lower().endswith(".onnx")):
+    if is_model(workload):
         if family or knobs or profile:
             raise Error("A family, knobs and a profile are for one workload. Explain that layer's workload instead.")
         from tilescout.exploration.models.explain import explain_model
 
-        return explain_model(Path(workload), target, shapes, threads, logs)
+        return explain_model(workload, target, shapes, threads, logs, dtype)
     if shapes:
         raise Error("Shapes are for an ONNX model. A workload has its sizes in its fields.")
     work, machine, store = as_workload(workload), backends.resolve(target, threads), Store(logs)
     return explain_choice(choose(work, machine, store, None, family, knobs), store, profile)
+
+
+def is_model(given: Any) -> bool:
+    """Whether it is a path, an .onnx file's name or an `onnx.ModelProto`."""
+    named = isinstance(given, str) and given.lower().endswith(".onnx")
+    return named or isinstance(given, os.PathLike) or type(given).__name__ == "ModelProto"
 
 
 def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Explanation:
@@ -210,7 +221,7 @@ def loops_of(choice: Choice) -> str:
 
 def write_timeline(explanation: Explanation, path: Path) -> None:
     if "timeline" not in explanation.to_json():
-        raise TargetError("Only an NPU's kernel has a timeline. Give --target npu, or leave --timeline out.")
+        raise TargetError("Only an NPU has a timeline. Give --target npu, or leave --timeline out.")
     try:
         path.write_text(json.dumps(explanation.timeline))
     except OSError as error:

@@ -14,7 +14,7 @@ def available(facts: Facts) -> dict[str, Callable[[Facts], Chart]]:
     pictures = {
         "tiling": (facts.get("tiling"), _working_sets if facts.get("working_sets") else _memories),
         "roofline": (facts.get("roof") and facts["seconds"] and facts["flops"], _roofline),
-        "timeline": (_spans(facts), _timeline),
+        "timeline": (_spans(facts), timeline),
     }
     return {name: draw for name, (possible, draw) in pictures.items() if possible}
 
@@ -90,10 +90,10 @@ def _spans(facts: Facts) -> dict[str, list[tuple[float, float]]]:
     return dict([(name, spans) for name, spans in tracks.items() if spans][:_MOST_TRACKS])
 
 
-def _timeline(facts: Facts) -> Chart:
+def timeline(facts: Facts, title: str = "Timeline of one core: gaps are stalls") -> Chart:
     tracks = _spans(facts)
     scale, unit = time_unit([max(start + length for spans in tracks.values() for start, length in spans)])
-    chart = Chart("Timeline of one core: gaps are stalls", f"modelled time ({unit})", "", 1.2 + 0.4 * len(tracks))
+    chart = Chart(title, f"modelled time ({unit})", "", 1.2 + 0.4 * len(tracks))
     for row, spans in enumerate(tracks.values()):
         scaled = [(start * scale, length * scale) for start, length in spans]
         edge = 0.4 if len(spans) < 150 else 0

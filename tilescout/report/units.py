@@ -17,6 +17,13 @@ def size(count: float | None) -> str:
     )
 
 
+def energy(joules: float | None) -> str:
+    if joules is None:
+        return "-"
+    scale, unit = next(((scale, unit) for scale, unit in ((1, "J"), (1e-3, "mJ")) if joules >= scale), (1e-6, "uJ"))
+    return f"{_three_figures(joules / scale)} {unit}"
+
+
 def rate(flops: int, seconds: float | None) -> str:
     giga = flops / seconds / 1e9 if seconds else 0.0
     return f"{_three_figures(giga / 1000)} TFLOP/s" if giga >= 10_000 else f"{_three_figures(giga)} GFLOP/s"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tvm.s_tir import Schedule
 
 import tilescout as ts
-from tilescout.backends.npu.estimate import move_seconds, placement
+from tilescout.backends.npu.estimate import placement
 from tilescout.backends.npu.model.pipeline import Pipeline
 from tilescout.backends.npu.model.reader import read
 from tilescout.backends.npu.model.timing import time_program
@@ -164,7 +164,8 @@ def test_explain_has_a_timeline_without_overlaps():
     assert "too large to run whole, so the same knobs ran on matmul:" in facts["checked"]
     events = facts["timeline"]["traceEvents"]
     tracks = {each["args"]["name"]: each["tid"] for each in events if each["name"] == "thread_name"}
-    assert list(tracks) == ["reader 0", "reader 1", "compute", "writer"]
+    assert list(tracks) == ["reader 0", "reader 1", "compute", "writer", "launch"]
+    assert [each["tid"] for each in events if each["name"] == "launch"] == [tracks.pop("launch")]
     for track in tracks.values():
         slices = [
             (each["ts"], each["ts"] + each["dur"]) for each in events if each["ph"] == "X" and each["tid"] == track
@@ -192,4 +193,3 @@ def test_a_placement_has_the_kernels_layout_sharding_and_time():
     free, held = placement(choice), placement(choose(work, target, Store(None), None, "direct", knobs))
     assert (free["layout"], held["sharding"]) == ("nc1hwc0", "width")
     assert 0 < free["layout_seconds"] < free["seconds"] < held["seconds"]
-    assert move_seconds(target, 512e6) == pytest.approx(2e-3, rel=1e-3)

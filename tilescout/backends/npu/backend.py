@@ -9,9 +9,9 @@ from tilescout.backends.backend import Backend, Compiler
 
 if TYPE_CHECKING:
     from tilescout.backends.npu.target import Npu
-    from tilescout.graph.tensor import Graph
     from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
+    from tilescout.logs.store import Store
     from tilescout.measure.runner import Runner
     from tilescout.search.build import Choice
 
@@ -54,10 +54,17 @@ class NpuBackend(Backend["Npu"]):
 
         return {"modelled": placement(choice)}
 
-    def explain_model(self, graph: Graph, layers: list[dict[str, Any]], target: Npu) -> dict[str, Any]:
-        from tilescout.backends.npu.explanation.model import split
+    def plan_model(
+        self, model: Any, shapes: Mapping[str, Any] | None, target: Npu, store: Store, dtype: str | None
+    ) -> dict[str, Any]:
+        from tilescout.backends.npu.explanation.model import plan_facts
+        from tilescout.backends.npu.planning.formats import FloatFormat
+        from tilescout.backends.npu.planning.network import read_network
+        from tilescout.backends.npu.planning.plan import plan_network
+        from tilescout.backends.npu.planning.pricing import Pricer
 
-        return split(graph, layers, target)
+        network = read_network(model, shapes)
+        return plan_facts(*plan_network(network, Pricer(FloatFormat.of(network, target, dtype), store)))
 
     def link(self, routines: Mapping[str, Routine], target: Npu) -> Any:
         """The steps side by side. The model times each alone, and the host joins them only to run them."""

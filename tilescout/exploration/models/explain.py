@@ -8,8 +8,9 @@ from typing import Any
 
 from tilescout import backends
 from tilescout.backends import Target
-from tilescout.backends.npu.explanation.model import region_blocks
+from tilescout.backends.npu.explanation.model_report import plan_summary, region_blocks
 from tilescout.deploy.model import Model
+from tilescout.errors import Error, suggest
 from tilescout.exploration.explain import Explanation
 from tilescout.graph.check.samples import sample_inputs
 from tilescout.graph.compile import compile_graph
@@ -17,8 +18,9 @@ from tilescout.graph.onnx.reader import OnnxFile, Source, parse_shape_options
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.logs.store import Folder, Store
 from tilescout.measure import timing
-from tilescout.report import units
-from tilescout.report.display import Block, Paragraph, Table
+from tilescout.report import model_plots, units
+from tilescout.report.display import Block, Paragraph, Picture, Table, optional
+from tilescout.report.plots import Chart
 
 _SECONDS = 0.5
 _LEAST_PASSES, _MOST_PASSES = 3, 50
@@ -31,17 +33,36 @@ class ModelExplanation(Explanation):
     def facts(self) -> dict[str, Any]:
         return self._facts
 
+    def plot(self, which: str | None = None) -> Chart:
+        """One picture: "layers", or for an NPU "timeline", which is its default, and "memory"."""
+        available = model_plots.available(self._facts)
+        if (which := which or next(iter(available), "layers")) not in available:
+            raise Error(f"This explanation has no {which} picture. It has: {', '.join(available) or 'none'}.")
+        return available[which](self._facts)
+
+    def to_pandas(self, which: str = "layers") -> Any:
+        """A row for each of the "layers", or for an NPU of the "tensors", "moves" or "regions"."""
+        tables = [name for name in ("layers", "tensors", "moves", "regions") if name in self._facts]
+        if which not in tables:
+            raise Error(f"This explanation has no table {str(which)[:40]}. {suggest(which, tables)}")
+        # A layer's placement gives columns of its own.
+        rows = [{**row.get("modelled", {}), **row} for row in self._facts[which]]
+        return optional("pandas", "A DataFrame").DataFrame(rows).drop(columns="modelled", errors="ignore")
+
     def _blocks(self) -> Iterator[Block]:
         facts, layers, memory = self.facts, self.facts["layers"], self.facts["memory"]
         split = "regions" in facts
         total = "not timed, since this machine cannot run it" if facts["seconds"] is None else "an inference takes "
         if facts["seconds"] is not None:
-            total += units.duration(facts["seconds"]) + (", with the NPU's part modelled" if split else "")
+            total += units.duration(facts["seconds"]) + (" (modelled)" if split else "")
         yield Paragraph(f"{facts['model']} for {facts['target']}, threads={facts['threads']}: {total}", strong=True)
+        if split:
+            yield from plan_summary(facts)
+            yield Picture("Timeline", self.plot)
         rows = [
             (
                 each["name"],
-                units.duration(each["seconds"]) + (" (modelled)" if each["device"] == "npu" else ""),
+                units.duration(each["seconds"]),
                 _percent(each["share"]),
                 *[each["device"]][:split],
                 each["origin"],
@@ -50,7 +71,10 @@ class ModelExplanation(Explanation):
             )
             for each in layers
         ]
-        yield Table(("layer", "time", "share", *["device"][:split], "origin", "computes", "schedule"), rows)
+        yield Table(
+            ("layer", "modelled " * split + "time", "share", *["device"][:split], "origin", "computes", "schedule"),
+            rows,
+        )
         shares: dict[str, float] = {}
         for each in layers:
             shares[each["op"]] = shares.get(each["op"], 0) + (each["share"] or 0)
@@ -61,44 +85,49 @@ class ModelExplanation(Explanation):
             yield from region_blocks(facts)
         parts = ", ".join(f"{units.size(memory[part])} of {part}" for part in ("weights", "activations", "scratch"))
         yield Paragraph(f"Peak memory is {units.size(memory['peak'])}: {parts}.")
-        if untuned := sum(each["origin"] in ("default", "transferred") for each in layers):
+        if not split and (untuned := sum(each["origin"] in ("default", "transferred") for each in layers)):
             yield Paragraph(
                 f"{untuned} layers are not tuned. Run `tilescout tune` with the same model, shapes and target."
             )
 
 
 def explain_model(
-    path: Source, target: str | Target = "cpu", shapes: Any = None, threads: int | None = None, logs: Folder = None
+    path: Source,
+    target: str | Target = "cpu",
+    shapes: Any = None,
+    threads: int | None = None,
+    logs: Folder = None,
+    dtype: str | None = None,
 ) -> ModelExplanation:
     """`shapes` is a dict, as in `compile`, or the values of `--shape`."""
-    machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(path)
+    machine, store = backends.resolve(target, threads), Store(logs)
     shapes = shapes if isinstance(shapes, Mapping) else parse_shape_options(shapes)
+    facts = backends.backend_of(machine).plan_model(path, shapes, machine, store, dtype)
+    if facts is None and dtype is not None:
+        raise Error(f"dtype is for a model on an NPU. On {machine} a model runs in its own types.")
+    facts = facts or _timed(OnnxFile.read(path), shapes, machine, store)
+    total = sum(each["seconds"] or 0 for each in facts["layers"])
+    for each in facts["layers"]:
+        each["share"] = each["seconds"] / total if total else None
+    return ModelExplanation({"model": facts["model"], "target": str(machine), "threads": machine.threads} | facts)
+
+
+def _timed(file: OnnxFile, shapes: Any, machine: Target, store: Store) -> dict[str, Any]:
     graph = optimised_graph(file, shapes, machine, store)
     model = compile_graph(graph, file.name, machine, store)
     inputs = sample_inputs(graph, mild=True)
     times: Any = _layer_seconds(model, inputs) if machine.runnable else [None] * len(model.layers)
     device = model._plan.device
-    layers: list[dict[str, Any]] = [
-        about | {"device": device, "seconds": seconds} for about, seconds in zip(model.layers, times, strict=True)
-    ]
-    facts: dict[str, Any] = {"model": file.name, "target": str(machine), "threads": model.threads, "seconds": None}
-    facts |= backends.backend_of(machine).explain_model(graph, layers, machine)
-    if machine.runnable and facts["seconds"] is None:
-        facts["seconds"] = timing.wall_clock(lambda: model(**inputs), _SECONDS)
-    total = sum(each["seconds"] or 0 for each in layers)
-    for each in layers:
-        each["share"] = each["seconds"] / total if total else None
-    return ModelExplanation(facts | {"layers": layers, "memory": _memory(model)})
+    layers = [about | {"device": device, "seconds": each} for about, each in zip(model.layers, times, strict=True)]
+    seconds = timing.wall_clock(lambda: model(**inputs), _SECONDS) if machine.runnable else None
+    return {"model": file.name, "seconds": seconds, "layers": layers, "memory": _memory(model)}
 
 
 def _layer_seconds(model: Model, inputs: dict[str, Any]) -> list[float]:
-    """Whole passes, a layer at a time, so that each finds the caches as it would in an inference.
-
-    An NPU's layers are left out: their times come from its model, and simulating them is slow.
-    """
+    """Whole passes, a layer at a time, so that each finds the caches as it would in an inference."""
     plan, executor = model._plan, model._executor
     assert executor is not None
-    calls = [executor.sequence([] if "modelled" in step.about else [step]) for step in plan.steps]
+    calls = [executor.sequence([step]) for step in plan.steps]
     samples: list[list[float]] = [[] for _ in calls]
     deadline = time.perf_counter() + _SECONDS
     for number in range(_MOST_PASSES):

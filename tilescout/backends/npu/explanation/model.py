@@ -1,112 +1,173 @@
-"""How a model divides between an NPU and the CPU, and what moving its tensors costs. Every cost is modelled."""
+"""A model's plan on an NPU, as JSON. docs/npu-models.md describes each key. Every time in it is modelled."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
-from tilescout.backends.npu.estimate import move_seconds
-from tilescout.graph.passes.partition import refusal
-from tilescout.graph.tensor import Graph, Tensor
-from tilescout.ops.layers import Elementwise
-from tilescout.report import units
-from tilescout.report.display import Block, Paragraph, Table
+from tilescout.backends.npu.model.timing import chrome_trace
+from tilescout.backends.npu.planning.dispatch import Span
+from tilescout.backends.npu.planning.energy import area_mm2
+from tilescout.backends.npu.planning.placement import Reshard, Step
+from tilescout.backends.npu.planning.plan import Crossing, Plan
+from tilescout.backends.npu.planning.pricing import Sharding
+from tilescout.ir.dtypes import FLOATS
+from tilescout.ops import OPERATORS
+
+# Each part of an inference's time, with its name in a sentence and what to try.
+_LIMITS = {
+    "kernels": ("its kernels", "Explain the slowest layer's workload, or try a narrower dtype."),
+    "dispatch": ("dispatch and launches", "Try a larger batch, which gives each program more to do."),
+    "resharding": ("resharding", "A faster NoC would help."),
+    "link": ("the host's link", "Try a faster link, or fewer and smaller inputs and outputs."),
+    "host": ("the layers on the host", "The regions say why they are there."),
+}
 
 
-def split(graph: Graph, layers: list[dict[str, Any]], target: Any) -> dict[str, Any]:
-    """Set each layer's device and time, and give the regions, the moves and the total time."""
-    computed = graph.computed()
-    by_tensor = dict(zip(computed, (each for each in layers if not each["op"].startswith("lay out")), strict=True))
-    readers: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in (*graph.inputs.values(), *computed)}
-    for tensor in computed:
-        for source in _sources(tensor):
-            readers[source].append(tensor)
-    results = {each.storage for each in graph.roots}
-    kernels = {tensor: by_tensor[tensor]["modelled"] for tensor in computed if tensor.attributes.get("npu")}
-    # Rearranging a tensor between two of the NPU's kernels is not worth two crossings.
-    copies = {
-        tensor
-        for tensor in computed
-        if _only_moves(tensor) and tensor not in results and {*_sources(tensor), *readers[tensor]} <= kernels.keys()
+def plan_facts(plan: Plan, alone: Plan) -> dict[str, Any]:
+    """`alone` is the plan that takes each layer by itself."""
+    chip, parts = plan.chip, breakdown(plan)
+    done = [(each, plan.spans[command]) for command, each in plan.commands.items()]
+    layers = [_layer(plan, each, span) for each, span in done if isinstance(each, Step)]
+    programs = [command.program for command in plan.commands if command.kind == "program"]
+    scratch = max((each["scratch_bytes"] for each in layers), default=0)
+    l1 = {"l1_peak": max((step.l1_bytes for step in plan.steps), default=0), "l1_available": chip.l1_bytes}
+    return {
+        "model": plan.network.name,
+        "seconds": plan.seconds,
+        "modelled": True,
+        "dtype": plan.floats.name,
+        "layer_by_layer_seconds": alone.seconds,
+        "gain": alone.seconds / plan.seconds if plan.seconds else 1.0,
+        "cold_seconds": plan.cold_seconds,
+        "interval_seconds": plan.interval_seconds,
+        "breakdown": parts,
+        "verdict": _verdict(plan, parts),
+        "dispatch": {
+            "mode": chip.dispatch_mode,
+            "queues": chip.command_queues,
+            "programs": len(programs),
+            "distinct_programs": len(set(programs)),
+        },
+        "layers": layers,
+        "regions": list(_regions(layers)),
+        "moves": [move for each, span in done for move in _moves(plan, each, span)],
+        "tensors": list(_tensors(plan)),
+        "memory": plan.memory | {"scratch": scratch, "peak": sum(plan.memory.values()) + scratch} | l1,
+        "energy": {"joules": sum(plan.joules.values()), "parts": plan.joules, "validated": False},
+        "area": {"mm2": sum(area_mm2(chip).values()), "parts": area_mm2(chip), "validated": False},
+        "timeline": _timeline(plan),
     }
-    resident = copies | kernels.keys()
-
-    moves = []
-    for tensor, users in readers.items():
-        layer, whole_pass = by_tensor.get(tensor, {}), move_seconds(target, tensor.bytes)
-        if tensor in kernels:
-            layer |= {"device": "npu", "seconds": kernels[tensor]["seconds"]}
-            if seconds := kernels[tensor]["layout_seconds"]:
-                detail = f"rows to {kernels[tensor]['layout']} and back"
-                moves.append(_move("layout change", tensor.inputs[0], tensor.source, detail, seconds, inside=True))
-        elif tensor in copies:
-            layer |= {"device": "npu", "seconds": whole_pass}
-            moves.append(_move("layout change", tensor, users[0].source, "a transpose or slice", whole_pass, True))
-        elif layer:
-            heavy = tensor.op == "kernel" and not tensor["work"].light
-            layer["reason"] = refusal(tensor["work"], target) if heavy else "No NPU kernel computes it."
-        across = [each.source for each in users if (each in resident) != (tensor in resident)]
-        if across or (tensor in resident and tensor in results):
-            detail = "NPU to CPU" if tensor in resident else "CPU to NPU"
-            moves.append(_move("crossing", tensor, next(iter(across), "the output"), detail, whole_pass))
-        for user in users if tensor in kernels else ():
-            if user in kernels:
-                moves += _resharding(tensor, user, kernels[tensor], kernels[user], target)
-    regions = list(_regions(layers))
-    seconds = sum(each["seconds"] for each in (*regions, *moves) if not each.get("within_layers"))
-    return {"seconds": seconds, "modelled": True, "regions": regions, "moves": moves}
 
 
-def region_blocks(facts: dict[str, Any]) -> Iterable[Block]:
-    rows = [
-        (each["device"], each["layers"], each["first"], each["last"], units.duration(each["seconds"]), each["reason"])
-        for each in facts["regions"]
-    ]
-    yield Paragraph("Regions. The NPU's times are modelled, and the CPU's are measured on this machine.", strong=True)
-    yield Table(("device", "layers", "first", "last", "time", "why not on the NPU"), rows)
-    yield Paragraph(
-        "Moves. The NPU's description has no host link, so a crossing costs one pass through DRAM.", strong=True
-    )
-    costs = [
-        (
-            units.size(x["bytes"]),
-            units.duration(x["seconds"]),
-            "in the layers' times" if x["within_layers"] else "extra",
-        )
-        for x in facts["moves"]
-    ]
-    yield Table(
-        ("kind", "from", "to", "detail", "size", "modelled time", "counted"),
-        [(x["kind"], x["from"], x["to"], x["detail"], *cost) for x, cost in zip(facts["moves"], costs, strict=True)],
-    )
+def breakdown(plan: Plan) -> dict[str, float]:
+    """The seconds of each of `_LIMITS`. They add up to the whole."""
+    parts = dict.fromkeys(_LIMITS, 0.0)
+    for command, span in plan.spans.items():
+        own = "resharding" if isinstance(plan.commands[command], Reshard) else "kernels"
+        parts[{"program": own, "crossing": "link", "host": "host"}[command.kind]] += span.seconds
+        parts["dispatch"] += span.gap + span.launch
+    return parts
 
 
-def _move(kind: str, tensor: Tensor, reader: str, detail: str, seconds: float, inside: bool = False) -> dict[str, Any]:
-    names = {"kind": kind, "from": tensor.storage.source, "to": reader, "detail": detail}
-    return names | {"bytes": tensor.bytes, "seconds": seconds, "within_layers": inside}
+def _verdict(plan: Plan, parts: dict[str, float]) -> dict[str, Any]:
+    limit = max(parts, key=parts.__getitem__)
+    name, advice = _LIMITS[limit]
+    if limit == "dispatch" and plan.chip.dispatch_mode != "traced":
+        advice = "Try dispatch.mode=traced, which takes the host out of it."
+    share = parts[limit] / plan.seconds if plan.seconds else 0.0
+    return {"limit": limit, "sentence": f"Limited by {name}: {share:.0%} of the modelled time.", "advice": advice}
 
 
-def _resharding(
-    tensor: Tensor, user: Tensor, writer: dict[str, Any], reader: dict[str, Any], target: Any
-) -> Iterator[dict[str, Any]]:
-    source, destination = writer["out_in"], reader["input_in"]
-    if (source, writer["sharding"]) == (destination, reader["sharding"]):
-        return
-    detail = f"{writer['sharding']} in {source} to {reader['sharding']} in {destination}"
-    if source == destination == "dram":
-        # One kernel's stores and the other's loads already do it.
-        seconds = move_seconds(target, tensor.bytes, "l1", "dram") + move_seconds(target, tensor.bytes, "dram", "l1")
-        yield _move("resharding", tensor, user.source, detail, seconds, inside=True)
-    else:
-        yield _move("resharding", tensor, user.source, detail, move_seconds(target, tensor.bytes, source, destination))
+def _layer(plan: Plan, step: Step, span: Span) -> dict[str, Any]:
+    layer, schedule, price = step.layer, step.schedule, step.price
+    work = schedule.work if schedule else layer.work
+    about = {
+        "name": layer.name,
+        "op": layer.label,
+        "workload": str(work) if work and work.op in OPERATORS else None,
+        "schedule": "the host's roofline",
+        "origin": "fixed",
+        "checked": None,
+        "scratch_bytes": 0,
+        "device": "cpu",
+        "seconds": span.total,
+        "start": span.start,
+        "gap_seconds": span.gap,
+        "launch_seconds": span.launch,
+        "kernel_seconds": span.seconds,
+        "l1_bytes": step.l1_bytes,
+    }
+    if not (schedule and price):
+        return about | {"reason": plan.reasons[layer]}
+    weight = max((each for each in layer.inputs if each.constant), key=plan.size, default=None)
+    operands = {"input_in": next(iter(layer.inputs), None), "weight_in": weight, "out_in": layer.output}
+    homes = {name: "l1" if value in step.resident else "dram" for name, value in operands.items()}
+    knobs = schedule.candidate.knobs if schedule.candidate else {}
+    stalls = price.figures["stalls"]
+    modelled = {
+        "seconds": span.total,
+        "layout": schedule.layout,
+        "layout_seconds": plan.chip.seconds(stalls["layout"]),
+        "sharding": knobs.get("sharding", "height"),
+        **homes,
+    }
+    chosen = " ".join(f"{name}={homes.get(name, value)}" for name, value in knobs.items())
+    return about | {
+        "schedule": f"{schedule.candidate.family} {chosen}" if schedule.candidate else "one pass",
+        "origin": schedule.origin,
+        "device": "npu",
+        "bottleneck": price.figures["bottleneck"],
+        "utilisation": price.figures["utilisation"],
+        "dram_bytes": price.figures["bytes_moved"]["dram"],
+        "modelled": modelled,
+    }
 
 
-def _sources(tensor: Tensor) -> list[Tensor]:
-    return [each for each in dict.fromkeys(each.storage for each in tensor.inputs) if not each.known]
+def _moves(plan: Plan, done: Step | Reshard | Crossing, span: Span) -> Iterator[dict[str, Any]]:
+    def move(kind: str, value: Any, reader: str, detail: str, seconds: float) -> dict[str, Any]:
+        names = {"kind": kind, "from": value.name, "to": reader, "detail": detail, "bytes": round(plan.size(value))}
+        return names | {"seconds": seconds, "within_layers": isinstance(done, Step)}
+
+    if isinstance(done, Crossing):
+        reader = done.reader.name if done.reader else "the output"
+        yield move("crossing", done.value, reader, "CPU to NPU" if done.to_chip else "NPU to CPU", span.total)
+    elif isinstance(done, Reshard):
+        detail = f"{_spell(done.before)} to {_spell(done.after)}"
+        yield move("resharding", done.value, done.reader.name, detail, span.total)
+    elif done.price and done.schedule and done.layer.inputs and (cycles := done.price.figures["stalls"]["layout"]):
+        detail = "a transpose, slice or copy" if done.schedule.work.light else f"to {done.schedule.layout}"
+        yield move("layout change", done.layer.inputs[0], done.layer.name, detail, plan.chip.seconds(cycles))
 
 
-def _only_moves(tensor: Tensor) -> bool:
-    work = tensor.attributes.get("work")
-    return isinstance(work, Elementwise) and {*work.value.operations} <= {"cast"}
+def _spell(sharding: Sharding) -> str:
+    return f"{sharding.kind} on {sharding.cores} cores"
+
+
+def _tensors(plan: Plan) -> Iterator[dict[str, Any]]:
+    """Each tensor that the chip holds, as it is first written. The link carries rows, and kernels write tiles."""
+    position = {step.layer: number for number, step in enumerate(plan.steps)}
+    seen = set()
+    for step in filter(lambda each: each.schedule, plan.steps):
+        for value in (*step.layer.inputs, step.layer.output):
+            if value in seen:
+                continue
+            seen.add(value)
+            sharding, readers = step.resident.get(value), plan.network.readers[value]
+            ends = value.constant or value in plan.network.outputs
+            yield {
+                "name": value.name or f"a weight of {step.layer.name}",
+                "shape": list(value.shape),
+                "dtype": plan.floats.name if value.dtype in FLOATS else value.dtype,
+                "bytes": round(plan.size(value)),
+                "weight": value.constant,
+                "memory": "l1" if sharding else "dram",
+                "layout": "tiles" if value.constant or value is step.layer.output else "rows",
+                "sharding": sharding.kind if sharding else "interleaved",
+                "cores": sharding.cores if sharding else 0,
+                "first": 0 if value.constant else position[step.layer],
+                "last": len(plan.steps) - 1 if ends else position[(readers or [step.layer])[-1]],
+            }
 
 
 def _regions(layers: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -118,5 +179,20 @@ def _regions(layers: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             "first": members[0]["name"],
             "last": members[-1]["name"],
             "seconds": sum(each["seconds"] for each in members),
-            "reason": " ".join(dict.fromkeys(each["reason"] for each in members if "reason" in each)),
+            "reason": " ".join(Counter(each["reason"] for each in members if "reason" in each)),
         }
+
+
+def _timeline(plan: Plan) -> dict[str, Any]:
+    slices = []
+    for command, span in plan.spans.items():
+        begins = span.start + span.gap
+        track = {"program": "compute", "crossing": "link", "host": "host"}[command.kind]
+        slices += [
+            ("host", f"issue {command.name}", *span.issued),
+            ("waiting for dispatch", command.name, span.start, span.gap),
+            ("launch", command.name, begins, span.launch),
+            (track, command.name, begins + span.launch, span.seconds),
+        ]
+    tracks = ("host", "link", "waiting for dispatch", "launch", "compute")
+    return chrome_trace(f"{plan.chip.device}, one inference (modelled)", tracks, slices, plan.chip)

@@ -37,7 +37,7 @@ class Pipeline:
         self._engines = list(dict.fromkeys(["compute", *(each.engine for each in self.costs.values())]))
         self._filled_by: dict[CircularBuffer, str] = {}
         self.cycles = self._state["spent", "launch"] = target.launch_cycles
-        self._note("compute", "launch", 0.0, self.cycles)
+        self._note("launch", "launch", 0.0, self.cycles)
         for phase in program.phases:
             self._state.update(dict.fromkeys((*self._engines, *_SHARED), self.cycles))
             self._loop(phase, 1)

@@ -23,20 +23,21 @@ from tilescout.backends.npu.model.tasks import (
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics import npu
-from tilescout.ir.dtypes import TYPES, numpy_type
+from tilescout.ir.dtypes import FLOATS, HALVES, TYPES, numpy_type
 from tilescout.ir.loops import BufferAccess, Loop
 from tilescout.ops import Workload
 
 _MEMORIES = {npu.L1: "l1", npu.ACCUMULATOR: "accumulator"}
 
 
-def read(function: Any, work: Workload, target: Npu) -> CoreProgram:
-    return _TaskReader(function, work, target).program()
+def read(function: Any, work: Workload, target: Npu, float_bytes: float | None = None) -> CoreProgram:
+    """With `float_bytes`, that is the size of an element of every float operand, and of every buffer of halves."""
+    return _TaskReader(function, work, target, float_bytes).program()
 
 
 class _TaskReader:
-    def __init__(self, function: Any, work: Workload, target: Npu) -> None:
-        self._target = target
+    def __init__(self, function: Any, work: Workload, target: Npu, float_bytes: float | None) -> None:
+        self._target, self._float_bytes, self._parameters = target, float_bytes, set(function.params)
         self._unit = npu.unit_for(work, target)
         operands = list(zip(function.params, (*work.inputs, work.output), strict=False))
         self._statements = _after_preparation(
@@ -104,7 +105,10 @@ class _TaskReader:
             moved = user.write.buffer.same_as(buffer) or user.write.buffer.ty.storage_scope in _MEMORIES
             if npu.FORMAT in user.annotations and moved:
                 return TYPES[str(user.annotations[npu.FORMAT])].bytes
-        return numpy_type(str(buffer.ty.dtype.dtype)).itemsize
+        dtype = str(buffer.ty.dtype.dtype)
+        if self._float_bytes and dtype in (FLOATS if buffer in self._parameters else HALVES):
+            return self._float_bytes
+        return numpy_type(dtype).itemsize
 
     def _tasks(self, statement: NpuStatement, cores: int) -> Iterator[Task]:
         name, destination = statement.name.replace("_global.l1", ""), self._local.get(statement.write.buffer)

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilescout.backends.npu.model.costs import moved_bytes
@@ -80,26 +81,32 @@ def in_sequence(parts: list[dict[str, Any]], target: Npu) -> dict[str, Any]:
 
 
 def timeline(program: CoreProgram, target: Npu) -> dict[str, Any]:
-    """The busiest core in Chrome's trace format, which Perfetto opens. Times are in microseconds."""
+    """The busiest core."""
     events = Pipeline(program, target, in_full=_SLICES, record=True).events or []
-    tracks = {name: position for position, name in enumerate(("reader 0", "reader 1", "compute", "writer"), 1)}
-    labels = [{"name": "process_name", "tid": 0, "args": {"name": f"{target.device}, busiest core (modelled)"}}]
-    labels += [{"name": "thread_name", "tid": position, "args": {"name": name}} for name, position in tracks.items()]
+    slices = [(each.engine, each.name, target.seconds(each.start), target.seconds(each.cycles)) for each in events]
+    tracks = ("reader 0", "reader 1", "compute", "writer", "launch")
+    return chrome_trace(f"{target.device}, busiest core (modelled)", tracks, slices, target)
 
-    def nanoseconds(cycles: float) -> int:
-        """Whole, or Perfetto's own rounding makes neighbours overlap."""
-        return round(target.seconds(cycles) * 1e9)
 
-    slices = [
+def chrome_trace(
+    title: str, tracks: Sequence[str], slices: Iterable[tuple[str, str, float, float]], target: Npu
+) -> dict[str, Any]:
+    """Chrome's format, which Perfetto opens. A slice is a track, a name, a start and a length, in seconds."""
+    numbers = {name: number for number, name in enumerate(tracks, 1)}
+    labels = [{"name": "process_name", "tid": 0, "args": {"name": title}}]
+    labels += [{"name": "thread_name", "tid": number, "args": {"name": name}} for name, number in numbers.items()]
+    # In whole nanoseconds, or Perfetto's own rounding makes neighbours overlap.
+    events = [
         {
-            "name": event.name,
+            "name": name,
             "ph": "X",
             "pid": 1,
-            "tid": tracks[event.engine],
-            "ts": nanoseconds(event.start) / 1000,
-            "dur": (nanoseconds(event.start + event.cycles) - nanoseconds(event.start)) / 1000,
-            "args": {"cycles": round(event.cycles)},
+            "tid": numbers[track],
+            "ts": round(start * 1e9) / 1000,
+            "dur": (round((start + seconds) * 1e9) - round(start * 1e9)) / 1000,
+            "args": {"cycles": round(seconds / target.seconds(1))},
         }
-        for event in events
+        for track, name, start, seconds in slices
+        if seconds
     ]
-    return {"traceEvents": [*(label | {"ph": "M", "pid": 1} for label in labels), *slices], "displayTimeUnit": "ns"}
+    return {"traceEvents": [*(label | {"ph": "M", "pid": 1} for label in labels), *events], "displayTimeUnit": "ns"}

@@ -1,0 +1,193 @@
+"""A model's plan for one chip: which layers the chip runs, how, and the commands of one inference."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tilescout.backends.npu.planning import dispatch
+from tilescout.backends.npu.planning.dispatch import Command, Dispatcher, Span
+from tilescout.backends.npu.planning.energy import static_joules
+from tilescout.backends.npu.planning.formats import FloatFormat
+from tilescout.backends.npu.planning.network import Layer, Network, Value
+from tilescout.backends.npu.planning.placement import Placer, Reshard, Step
+from tilescout.backends.npu.planning.pricing import Pricer
+from tilescout.backends.npu.target import Npu
+from tilescout.errors import ModelError
+from tilescout.ir.dtypes import FLOATS, TYPES
+from tilescout.ops import Workload
+from tilescout.report import units
+
+
+class Crossing(NamedTuple):
+    value: Value
+    to_chip: bool
+    # None for one of the model's outputs.
+    reader: Layer | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    network: Network
+    floats: FloatFormat
+    steps: list[Step]
+    # Why each layer on the host is there.
+    reasons: dict[Layer, str]
+    # Whether the model's own inputs and outputs cross the host's link.
+    from_host: bool = True
+
+    @property
+    def chip(self) -> Npu:
+        return self.floats.chip
+
+    def size(self, value: Value) -> float:
+        """In bytes, on the chip."""
+        return value.size * self.floats.element_bytes(value.dtype)
+
+    @cached_property
+    def commands(self) -> dict[Command, Step | Reshard | Crossing]:
+        """In order, each with what it does."""
+        return dict(self._commands())
+
+    @cached_property
+    def spans(self) -> dict[Command, Span]:
+        """Of a warm inference."""
+        dispatcher = Dispatcher(self.chip)
+        dispatcher.run(self.commands)
+        return dict(zip(self.commands, dispatcher.run(self.commands), strict=True))
+
+    @property
+    def seconds(self) -> float:
+        return sum(span.total for span in self.spans.values())
+
+    @property
+    def cold_seconds(self) -> float:
+        """The first inference also uploads the weights, and compiles each distinct program."""
+        upload = dispatch.crossing_seconds(self.memory["weights"], self.chip) if self.memory["weights"] else 0.0
+        return upload + sum(span.total for span in Dispatcher(self.chip).run(self.commands))
+
+    @property
+    def interval_seconds(self) -> float:
+        """Between inferences in a stream. A second queue moves the inputs and outputs of one while another runs."""
+        crossings = ((command, each) for command, each in self.commands.items() if isinstance(each, Crossing))
+        ends = sum(command.seconds for command, each in crossings if self._is_end(each))
+        overlaps = self.chip.command_queues > 1 and self.chip.dispatch_mode != "slow"
+        return max(self.seconds - ends, ends) if overlaps else self.seconds
+
+    @cached_property
+    def joules(self) -> dict[str, float]:
+        """On the chip and in its DRAM, by where it is spent."""
+        spent: Counter[str] = Counter()
+        for each in self.commands.values():
+            if isinstance(each, Crossing):
+                spent.update({"dram": self.size(each.value) * self.chip.dram_pj_per_byte * 1e-12})
+            elif each.price:
+                spent.update(each.price.joules)
+        return dict(spent) | {"static": static_joules(self.chip, self.seconds)}
+
+    @cached_property
+    def memory(self) -> dict[str, int]:
+        """Of the chip's DRAM: the weights, and the most activations that are live at once."""
+        on_chip = [step for step in self.steps if step.schedule]
+        weights = {value for step in on_chip for value in step.layer.inputs if value.constant}
+        live: dict[Value, float] = {}
+        most = 0.0
+        for step in self.steps:
+            operands = (*step.layer.inputs, step.layer.output) if step.schedule else ()
+            live |= {value: self.size(value) for value in operands if not (value.constant or value in step.resident)}
+            most = max(most, sum(live.values()))
+            for value in step.layer.inputs:
+                if self.network.readers[value][-1] is step.layer and value not in self.network.outputs:
+                    live.pop(value, None)
+        return {"weights": round(sum(map(self.size, weights))), "activations": round(most)}
+
+    def _is_end(self, crossing: Crossing) -> bool:
+        return crossing.reader is None or crossing.value not in self.network.writers
+
+    def _commands(self) -> Iterator[tuple[Command, Step | Reshard | Crossing]]:
+        crossed: set[Value] = set()
+
+        def crossings(values: tuple[Value, ...], reader: Layer | None) -> Iterator[tuple[Command, Crossing]]:
+            to_chip = reader is not None and reader not in self.reasons
+            for value in values:
+                writer, crossing = self.network.writers.get(value), Crossing(value, to_chip, reader)
+                elsewhere = (writer is not None and writer not in self.reasons) != to_chip
+                if elsewhere and not value.constant and value not in crossed:
+                    crossed.add(value)
+                    if self.from_host or not self._is_end(crossing):
+                        seconds = dispatch.crossing_seconds(self.size(value), self.chip)
+                        yield Command("crossing", value.name, seconds), crossing
+
+        for step in self.steps:
+            layer = step.layer
+            yield from crossings(layer.inputs, layer)
+            for each in step.reshards:
+                yield Command("program", f"reshard {each.value.name}", each.price.seconds, each.price), each
+            if step.price:
+                yield Command("program", layer.name, step.price.seconds, step.price), step
+            else:
+                yield Command("host", layer.name, _host_seconds(layer, self.chip)), step
+        yield from crossings(self.network.outputs, None)
+
+
+def plan_network(network: Network, pricer: Pricer, from_host: bool = True) -> tuple[Plan, Plan]:
+    """The plan across layers, and the one that takes each layer alone. Raises ModelError if DRAM is too small."""
+    works, reasons = _divided(network, pricer)
+    placer = Placer(network, works, pricer)
+    across, alone = (
+        Plan(network, pricer.floats, steps, reasons, from_host)
+        for steps in (placer.across_layers(), placer.layer_by_layer())
+    )
+    # The search prices dispatch by its steady state, and a queue can do better than that.
+    best = min(across, alone, key=lambda plan: plan.seconds)
+    if (needed := sum(best.memory.values())) > best.chip.dram_bytes:
+        raise ModelError(
+            f"{network.name} needs {units.size(needed)} of DRAM, {units.size(best.memory['weights'])} of it for "
+            f"weights, and {best.chip} has {units.size(best.chip.dram_bytes)}. Use a narrower dtype, or more DRAM."
+        )
+    return best, alone
+
+
+def _divided(network: Network, pricer: Pricer) -> tuple[dict[Layer, Workload], dict[Layer, str]]:
+    """The chip's layers with their workloads in its types, and the host's with the reasons."""
+    works, reasons = {}, {}
+    converted: dict[Workload, Workload] = {}
+    for layer in network.layers:
+        if layer.work is None:
+            reasons[layer] = "No NPU kernel computes it."
+            continue
+        if layer.work not in converted:
+            converted[layer.work] = pricer.floats.convert(layer.work)
+        work, types = converted[layer.work], {each.dtype for each in (*layer.inputs, layer.output)}
+        if work.light and ("float64" in types or (pricer.floats.name is None and not types.isdisjoint(FLOATS))):
+            reasons[layer] = f"The NPU lacks its floats. It has: {', '.join(pricer.floats.chip.types)}."
+        elif pricer.fastest(work):
+            works[layer] = work
+        else:
+            reasons[layer] = pricer.refusal(work)
+    for layer in _stranded(network, works):
+        del works[layer]
+        reasons[layer] = "It lies among the host's layers, and is not worth two crossings."
+    return works, reasons
+
+
+def _stranded(network: Network, works: dict[Layer, Workload]) -> Iterator[Layer]:
+    """The groups of the chip's light layers that touch the host's layers, and none of the chip's heavy ones."""
+    waiting = {layer for layer, work in works.items() if work.light}
+    while waiting:
+        group, borders = [waiting.pop()], set()
+        for layer in group:
+            writers = (network.writers[each] for each in layer.inputs if each in network.writers)
+            near = {*writers, *network.readers[layer.output]}
+            group += near & waiting
+            waiting -= near
+            borders |= near
+        if (borders := borders - {*group}) and borders.isdisjoint(works):
+            yield from group
+
+
+def _host_seconds(layer: Layer, chip: Npu) -> float:
+    operands = (*layer.inputs, layer.output)
+    flops = layer.work.flops if layer.work else max(each.size for each in operands)
+    return dispatch.host_seconds(flops, sum(each.size * TYPES[each.dtype].bytes for each in operands), chip)
