@@ -51,7 +51,9 @@ def program_hash(program: Program) -> str:
 
 def compile_program(program: Program, work: Workload, target: Target) -> Artifact:
     artifact = backend_of(target).compiler()(program, work, target)
-    return dataclasses.replace(artifact, sizes={each.name: each.size for each in work.symbols})
+    sizes = {each.name: each.size for each in work.symbols}
+    # A copy would compile an NPU's library, which is left until it is needed, and drop what that needs.
+    return dataclasses.replace(artifact, sizes=sizes) if sizes else artifact
 
 
 def _replayable_trace(schedule: Any, work: Workload) -> Any:
