@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 import onnx_models
 import pytest
-from folders import ROOT
 from onnx_models import model
 
 import tilescout as ts
@@ -97,7 +96,7 @@ def test_resharding_is_a_program_with_a_price():
 
 
 def test_the_host_is_modelled_from_its_description():
-    body = "a = MatMul(x, x) b = Hardmax(a) c = Erf(b) d = Hardmax(c) y = MatMul(d, d)"
+    body = "a = MatMul(x, x) b = Acosh(a) c = Erf(b) d = Acosh(c) y = MatMul(d, d)"
     proto = model("(float[64, 64] x) => (float[64, 64] y)", body)
     changes = {"host.gb_per_s": 0.5, "host.link_gb_per_s": 2, "host.link_latency_us": 7}
     why = ts.explain(proto, ts.target(SMALL, changes=changes))
@@ -200,10 +199,8 @@ def test_a_second_queue_overlaps_inputs_and_outputs_and_a_cold_start_compiles(pl
     assert planned.cold_seconds == pytest.approx(0.5 * planned.dispatch["distinct_programs"], rel=0.01)
 
 
-def test_delivery_follows_tenstorrents_traced_programs():
-    if not (path := ROOT.parent / "shared/npu/dispatch_traced.csv").exists():
-        pytest.skip("needs the measurements")
-    for row in csv.DictReader(path.read_text().splitlines()):
+def test_delivery_follows_tenstorrents_traced_programs(shared):
+    for row in csv.DictReader((shared / "npu" / "dispatch_traced.csv").read_text().splitlines()):
         if row["kernels"] == "brisc+trisc":
             chip = ts.target("npu:wormhole", changes={"dispatch.kernel_bytes": int(row["kernel_bytes"])})
             assert dispatch.delivery_seconds(chip) * 1e6 == pytest.approx(float(row["us_per_program"]), rel=0.03)
