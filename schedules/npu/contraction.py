@@ -162,8 +162,10 @@ class _Pricing:
         # A systolic array streams only the real part of a ragged tile.
         side = STREAMED.get(plan.unit.dataflow)
         multiply = calls * plan.unit.call_cycles * (getattr(shape, side) / getattr(plan.padded, side) if side else 1)
-        gemm = larger(multiply, read / (target.dram_bytes_per_cycle * target.read_efficiency))
-        return target.launch_cycles + self.work.products * gemm + (cost(layout, 1, target).cycles if layout else 0)
+        written = self.work.output.bytes * (knobs["out_in"] == "dram") * (knobs["k_split"] == 1)
+        dram = self.work.products * read / target.read_efficiency + written / target.write_efficiency
+        gemms = larger(self.work.products * multiply, dram / target.dram_bytes_per_cycle)
+        return target.launch_cycles + gemms + (cost(layout, 1, target).cycles if layout else 0)
 
     def rough_cycles(self, knobs: Knobs) -> Any:
         return self.target.launch_cycles + sum(

@@ -87,23 +87,28 @@ class GemmOutline:
         period = larger(dram, _busy(streamed, "noc"), *(each.cycles for each in streamed))
         step = larger(period, compute, (arrival + compute) / plan.depth)
         # While the unit stalls at the end of a wave, the readers fill every slot.
-        refilled = stall + 2 * compute + arrival + (steps - plan.depth - 1) * step
+        refill = compute + (steps - plan.depth - 1) * step
+        # A wave's store takes its turn at DRAM after the wave's last load, and holds up the next one's first.
+        written = _busy([each for _, each in finish], "dram")
+        behind = written + 2 * dram + streamed[-1].after
         wave = larger(
             steps * step,
             steps * compute + stall,
-            choose(steps > plan.depth, refilled, 0.0),
+            choose(steps > plan.depth, larger(stall + compute + arrival, behind) + refill, 0.0),
+            choose((steps > 1) & (written > 0) & (dram > 0), behind + (steps - 2) * period, 0.0),
             writer + vector,
-            steps * dram + _busy([each for _, each in finish], "dram"),
+            steps * dram + written,
         )
         first = _arrival(list(loads.values()))
         first_wave = held_work + (steps - 1) * step + compute
         if self._held is None:
             return first + first_wave + (self._waves - 1) * wave + tail
-        groups = self._load_runs(self._held)
-        between = larger(stall, loads[self._held].cycles)
-        cycles = first + groups * first_wave + (groups - 1) * between + (self._waves - groups) * wave + tail
-        written = _busy([each for _, each in finish], "dram")
-        return larger(cycles, self._runs * dram + groups * _busy([loads[self._held]], "dram") + self._waves * written)
+        # A stationary operand has one slot, so its next block is loaded only once the unit has done with the last.
+        groups, held = self._load_runs(self._held), loads[self._held]
+        between = larger(stall, held.cycles, _busy([held, *streamed], "dram") + streamed[-1].after)
+        changing = larger(first_wave + between, wave + _busy([held], "dram"))
+        cycles = first + first_wave + (groups - 1) * changing + (self._waves - groups) * wave + tail
+        return larger(cycles, self._runs * dram + groups * _busy([held], "dram") + self._waves * written)
 
     def _load_runs(self, name: str) -> Any:
         if name != self._held:

@@ -19,7 +19,7 @@ _BUFFERS = ("order", "sums", "out_depth", "multicast")
 _STRUCTURE = ("order", "edges", "epilogue", "input_in", "weight_in", "out_in")
 _COARSE = {"k_block": (1, 4, 16), "depth": (1, 2)}
 # The points that go on from each round.
-_FIRST_SHARES, _MOST_SHARES, _REFINED, _SIMULATED = 24, 400, 32, 16
+_FIRST_SHARES, _MOST_SHARES, _REFINED, _SIMULATED = 24, 1000, 128, 64
 # The simulation stops once the closed form promises less than this gain.
 _WORTH_SIMULATING = 0.003
 

@@ -4,12 +4,14 @@ import warnings
 
 from tilescout import tables
 from tilescout.backends.npu.target import Npu
+from tilescout.backends.npu.validation.conv import CONV
 from tilescout.backends.npu.validation.matmul import MATMUL
 from tilescout.backends.npu.validation.rows import Kind, Measured
 from tilescout.errors import Error, suggest
 
 KINDS = {
     "matmul": MATMUL,
+    "convolution": CONV,
 }
 # Each row takes about 20 ms to schedule.
 MOST_ROWS = 5000
