@@ -22,7 +22,7 @@ class _Prepared(base.BackendRep):
     def __init__(self, source: Any, options: dict[str, Any]) -> None:
         file = OnnxFile.read(source)
         require_supported(file)
-        file.require_tensors()
+        file.declared_shapes()
         self._source, self._options = source, options
         self._names = [each.name for each in file.inputs]
         self._models: dict[Any, Model] = {}

@@ -17,6 +17,7 @@ import tilescout as ts
 from tilescout.deploy import host, load
 from tilescout.exploration.models.check import check_model
 from tilescout.exploration.models.explain import explain_model
+from tilescout.graph.onnx.input_shapes import input_shapes
 from tilescout.graph.onnx.reader import OnnxFile, parse_shape_options
 
 
@@ -37,7 +38,7 @@ def test_a_missing_dimension_is_named_with_the_remedy():
 
 @pytest.mark.parametrize("options", [["ids=2x16"], ["batch=2", "length=16"], ["mask=2X16", "batch=2"], ["ids=(2, 16)"]])
 def test_one_shape_sets_the_dimensions_that_inputs_share(options):
-    shapes = OnnxFile.read(encoder()[0]).input_shapes(parse_shape_options(options))
+    shapes = input_shapes(OnnxFile.read(encoder()[0]), parse_shape_options(options))
     assert shapes == {"ids": (2, 16), "mask": (2, 16)}
 
 

@@ -18,6 +18,7 @@ def explain(
     family: Annotated[str | None, typer.Option(metavar="NAME", help="Explain this family's schedule.")] = None,
     knobs: options.Knobs = None,
     shapes: options.Shapes = None,
+    state: options.State = None,
     code: Annotated[bool, typer.Option("--code", help="Print all the TensorIR and the generated code.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="On a GPU, add Nsight Compute's counters.")] = False,
     timeline: Annotated[
@@ -38,6 +39,7 @@ def explain(
         "family": family,
         "knobs": options.parse_knobs(knobs),
         "shapes": shapes,
+        "state": state,
         "profile": profile,
         "dtype": dtype,
     }

@@ -18,6 +18,7 @@ def export(
         Path | None, typer.Option("--output", "-o", metavar="FILE.tsk", help="Default: kernel.tsk, or MODEL.tsk.")
     ] = None,
     shapes: options.Shapes = None,
+    state: options.State = None,
     bind: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FILE.npy", help="Store an operand in the file.")
     ] = None,
@@ -35,15 +36,18 @@ def export(
     """Write a kernel or a whole model as one .tsk file, from the best schedules that the log knows."""
     options.skip_torch()
     options.load_plugins(plugins)
-    settings = {"target": target, "threads": threads, "logs": logs, "require": require}
+    settings: dict[str, Any] = {"target": target, "threads": threads, "logs": logs, "require": require}
     if workload.lower().endswith(".onnx"):
         if bind:
             raise OperandError("--bind is for a workload. A model's weights are all stored.")
         output = output or Path(f"{Path(workload).stem}.tsk")
-        about, summary = _export_model(workload, shapes, output, settings | {"check": check, "winograd": winograd})
+        settings |= {"check": check, "winograd": winograd}
+        about, summary = _export_model(workload, shapes, state, output, settings)
     else:
         if shapes:
             raise OperandError("--shape is for a model, whose name ends in .onnx. A workload's text has its sizes.")
+        if state:
+            raise OperandError("--state is for a model, whose name ends in .onnx.")
         if not check:
             raise OperandError("--no-check is for a model. A kernel is always checked.")
         if not winograd:
@@ -66,13 +70,13 @@ def _export_kernel(
 
 
 def _export_model(
-    path: str, shapes: list[str] | None, output: Path, settings: dict[str, Any]
+    path: str, shapes: list[str] | None, state: list[str] | None, output: Path, settings: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
     from tilescout.graph.onnx.reader import parse_shape_options
 
     if output.resolve() == Path(path).resolve():
         raise ArchiveError(f"Writing {output} would replace the model. Choose another name.")
-    model = tilescout.compile(path, shapes=parse_shape_options(shapes), **settings)
+    model = tilescout.compile(path, shapes=parse_shape_options(shapes), state=state, **settings)
     model.export(output)
     origins = Counter(layer["origin"] for layer in model.layers)
     about = {"inputs": model.inputs, "outputs": model.outputs, "origins": origins, "layers": model.layers}

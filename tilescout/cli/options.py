@@ -21,7 +21,12 @@ Logs = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: $TILESC
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on standard output.")]
 Winograd = Annotated[bool, typer.Option(help="Let a model's 3x3 convolutions use Winograd's method.")]
 Shapes = Annotated[
-    list[str] | None, typer.Option("--shape", metavar="NAME=1x128", help="The size of a model's input or dimension.")
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x128", help="The size of a model's input or dimension, or a range: 1..512."),
+]
+State = Annotated[
+    list[str] | None,
+    typer.Option("--state", metavar="OUTPUT=INPUT", help="An output that a model keeps as its next input, or `auto`."),
 ]
 Knobs = Annotated[
     list[str] | None, typer.Option("--knobs", "--knob", metavar="NAME=VALUE,...", help="Knobs to hold at these values.")

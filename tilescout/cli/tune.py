@@ -42,6 +42,7 @@ def tune(
     ray: Annotated[str | None, _option("ADDRESS", "Spread the trials over a Ray cluster.")] = None,
     rpc: Annotated[str | None, _option("HOST:PORT", "Measure on a board that runs TVM's RPC server.")] = None,
     shapes: options.Shapes = None,
+    state: options.State = None,
     winograd: options.Winograd = True,
     plugins: options.Plugins = None,
     as_json: options.Json = False,
@@ -71,7 +72,7 @@ def tune(
     flags |= {"family": family, "strategy": strategy, "ray": ray, "rpc": rpc, "knobs": options.parse_knobs(knobs)}
     settings: dict[str, Any] = job.settings | {name: value for name, value in flags.items() if value is not None}
     options.load_plugins(plugins)
-    _add_models(job, models, shapes or [], winograd, settings)
+    _add_models(job, models, shapes or [], state, winograd, settings)
     alone = len(workloads) == 1 and not is_file(workloads[0])
     title = str(*job.weights) if len(job.weights) == 1 else f"{len(job.weights)} workloads"
     try:
@@ -86,7 +87,11 @@ def tune(
         _report_job(outcomes, as_json)
 
 
-def _add_models(job: "JobSpec", models: list[str], shapes: list[str], winograd: bool, settings: dict[str, Any]) -> None:
+def _add_models(
+    job: "JobSpec", models: list[str], shapes: list[str], state: Any, winograd: bool, settings: dict[str, Any]
+) -> None:
+    if state and not models:
+        raise WorkloadError("--state is for a model, and no .onnx file is named.")
     if shapes and not models:
         raise WorkloadError("--shape sets the inputs of a model, and no .onnx file is named.")
     if not winograd and not models:
@@ -95,7 +100,7 @@ def _add_models(job: "JobSpec", models: list[str], shapes: list[str], winograd: 
         from tilescout.graph.tasks import model_workloads
 
         machine = tilescout.target(settings.get("target", "cpu"), settings.get("threads"))
-        for work, runs in model_workloads(model, machine, shapes, winograd).items():
+        for work, runs in model_workloads(model, machine, shapes, winograd, state).items():
             job.add(work, runs)
     if not job.weights:
         note(f"{', '.join(models)} has no matmul, convolution, attention, norm or softmax to tune.")

@@ -32,6 +32,19 @@ def as_numpy(value: Any, operand: Operand) -> np.ndarray:
     return array
 
 
+def as_array(value: Any, name: str) -> np.ndarray:
+    """The same, whatever its shape and type."""
+    return np.asarray(value) if isinstance(value, np.ndarray | np.generic) else _from_dlpack(value, name)
+
+
+def as_destination(out: Any, output: Operand) -> np.ndarray:
+    if type(out) is not np.ndarray or out.shape != output.shape or out.dtype != numpy_type(output.dtype):
+        out = as_numpy(out, output)
+    if not out.flags.writeable:
+        raise OperandError(f"Operand {output.name} is read-only. Pass a writeable array, or leave it out.")
+    return out
+
+
 def require_match(operand: Operand, shape: tuple[int, ...], dtype: str) -> None:
     if shape != operand.shape:
         raise OperandError(

@@ -1,10 +1,15 @@
 """A model's execution plan: the buffers and the calls of one inference. docs/models.md has the format."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import Extent, evaluate
+
+# Left out where they are empty, so that a plan without them has format 1.
+_FORMAT_2 = ("sizes", "conditions", "state", "growth")
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,10 @@ class TensorSlot(Operand):
     """A tensor that is stored at offset 0 of `memory`: a buffer's name, or a constant's in the archive."""
 
     memory: str = ""
+
+    def at(self, sizes: Mapping[str, int]) -> Self:
+        """With the shape that it has in a call of these sizes."""
+        return type(self)(self.name, evaluate(self.shape, sizes), self.dtype, memory=self.memory) if sizes else self
 
     def to_json(self) -> list[Any]:
         return [self.name, self.shape, self.dtype, self.memory]
@@ -31,6 +40,8 @@ class Step:
     arguments: tuple[TensorSlot, ...]
     # For people: name, op, workload, schedule, origin, checked and scratch_bytes.
     about: dict[str, Any]
+    # The sizes that the function takes at call time, by its own names for them, and in its order.
+    sizes: dict[str, Extent] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -45,19 +56,32 @@ class ExecutionPlan:
     inputs: tuple[TensorSlot, ...]
     outputs: tuple[TensorSlot, ...]
     # Checked after each run: a tensor of indices, named after its node, and the length of the axis that it indexes.
-    guards: tuple[tuple[TensorSlot, int], ...]
+    guards: tuple[tuple[TensorSlot, Extent], ...]
     # Run once, on loading, to pack the weights that the compiling machine could not.
     setup: tuple[Step, ...]
     steps: tuple[Step, ...]
     # How the model was checked whole, if it was.
     checked: str | None = None
+    # What a call's sizes must meet beside their ranges: a size that must not be negative, and that in words.
+    conditions: tuple[tuple[Extent, str], ...] = ()
+    # The inputs that a session keeps, each with the tensor that is copied to it after a call. For a cache that grows in
+    # place the two have one memory.
+    state: tuple[tuple[TensorSlot, TensorSlot], ...] = ()
+    # For each dimension along which the state grows from 0, its size after a call.
+    growth: dict[str, Extent] = field(default_factory=dict)
+
+    @property
+    def own_buffers(self) -> dict[str, int]:
+        """Those that each session has for itself. The others hold the weights that `setup` packs."""
+        packed = {step.arguments[-1].memory for step in self.setup}
+        return {name: size for name, size in self.buffers.items() if name not in packed}
 
     def to_json(self) -> dict[str, Any]:
         def plain(value: Any) -> Any:
             if isinstance(value, TensorSlot):
                 return value.to_json()
             if dataclasses.is_dataclass(value):
-                return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+                return {name: plain(each) for name, each in vars(value).items() if each or name not in _FORMAT_2}
             return list(map(plain, value)) if isinstance(value, tuple) else value
 
         return plain(self)
@@ -71,5 +95,6 @@ class ExecutionPlan:
         for name in ("setup", "steps"):
             parts[name] = tuple(Step(**each | {"arguments": slots(each["arguments"])}) for each in data[name])
         parts["guards"] = tuple((TensorSlot.from_json(slot), extent) for slot, extent in data["guards"])
-        data = {"checked": None} | data
-        return cls(**{field.name: parts.get(field.name, data[field.name]) for field in dataclasses.fields(cls)})
+        parts["state"] = tuple(map(slots, data.get("state", ())))
+        parts["conditions"] = tuple(map(tuple, data.get("conditions", ())))
+        return cls(**{each.name: data[each.name] for each in dataclasses.fields(cls) if each.name in data} | parts)

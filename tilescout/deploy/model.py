@@ -1,49 +1,57 @@
 """A compiled model as a Python callable."""
 
+import copy
 import dataclasses
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 
-from tilescout.deploy import arrays, host
+from tilescout.deploy import host
 from tilescout.deploy.archive import Archive
 from tilescout.deploy.cpu.model import CpuExecutor
-from tilescout.deploy.execution_plan import ExecutionPlan, TensorSlot
+from tilescout.deploy.dimensions import Dimensions, spelt
+from tilescout.deploy.execution_plan import ExecutionPlan
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import ArchiveError, OperandError, TargetError, suggest
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.sizes import evaluate
 
 
 class Model:
     """A compiled model. Get one from `tilescout.compile` or `tilescout.deploy.load`, and call it with its inputs.
 
-    It owns its buffers, so calls from several threads run one at a time.
+    It owns its buffers and its state, so calls from several threads run one at a time. `session` gives another.
     """
 
     def __init__(self, archive: Archive, threads: int | None = None, runnable: bool = True) -> None:
-        self._archive, self._lock, self._executor = archive, fork_safe_lock(), None
+        self._archive = archive
         try:
             self._plan = plan = ExecutionPlan.from_json(archive.content)
             self.threads = plan.threads if threads is None else host.thread_count(threads)
-            self._inputs = {slot.name: (slot, numpy_type(slot.dtype)) for slot in plan.inputs}
-            if runnable:
-                self._executor = _executor(plan, archive, self.threads)
-                self._run = self._executor.sequence(plan.steps)
+            self._inputs = dict.fromkeys(slot.name for slot in plan.inputs)
+            self._dimensions = Dimensions(plan)
+            self._copied = [pair for pair in plan.state if pair[0].memory != pair[1].memory]
+            self._open(_executor(plan, archive, self.threads) if runnable else None)
         except TargetError:
             raise
         except (KeyError, TypeError, ValueError, RuntimeError, AttributeError) as error:
             raise ArchiveError(f"The file's model cannot be loaded ({error!r}). Export it again.") from error
 
     @property
-    def inputs(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """The shape and the type of each input."""
-        return {slot.name: (slot.shape, slot.dtype) for slot in self._plan.inputs}
+    def inputs(self) -> dict[str, tuple[tuple[Any, ...], str]]:
+        """The shape and the type of each input. A size that is read at call time is its dimension's name."""
+        return {slot.name: (spelt(slot.shape), slot.dtype) for slot in self._plan.inputs}
 
     @property
-    def outputs(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """The shape and the type of each output."""
-        return {slot.name: (slot.shape, slot.dtype) for slot in self._plan.outputs}
+    def outputs(self) -> dict[str, tuple[tuple[Any, ...], str]]:
+        """The shape and the type of each output. A size that follows from the call is a formula, as text."""
+        return {slot.name: (spelt(slot.shape), slot.dtype) for slot in self._plan.outputs}
+
+    @property
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        """The lowest and the highest size of each dimension that is read at call time."""
+        return dict(self._dimensions.ranges)
 
     @property
     def layers(self) -> list[dict[str, Any]]:
@@ -59,29 +67,55 @@ class Model:
         plan, signature = self._plan, f"({', '.join(self.inputs)}) -> ({', '.join(self.outputs)})"
         return f"<Model {plan.name} {signature}: {len(plan.steps)} layers for {plan.target}>"
 
-    def __call__(self, /, *values: Any, **named: Any) -> dict[str, np.ndarray]:
-        """Run one inference, and return a new array for each output, by name.
+    def __call__(self, /, *values: Any, out: Any = None, **named: Any) -> dict[str, Any]:
+        """Run one inference, and return each output by name. A call that raises leaves the state as it was.
 
         Parameters
         ----------
         *values
-            The inputs in the order of `inputs`: NumPy arrays, or DLPack tensors in host memory.
+            The inputs in the order of `inputs`: NumPy arrays or DLPack tensors. On a GPU they may be device tensors,
+            and the outputs then are too.
+        out : dict, optional
+            Arrays to write outputs to, by name. The other outputs are new arrays.
         **named
             The inputs by name.
         """
-        plan, executor = self._plan, self._executor
-        if executor is None:
-            raise TargetError(f"This machine cannot run a model for {plan.target}. Export it, and run it there.")
+        plan, executor = self._plan, self._runnable()
+        if out is not None and "out" in self._inputs:
+            named["out"], out = out, None
         if values or named.keys() != self._inputs.keys():
             named = self._by_name(values, named)
-        given = [(slot, _as_input(named[name], slot, dtype)) for name, (slot, dtype) in self._inputs.items()]
-        with self._lock:
-            for slot, array in given:
-                executor.write(slot, array)
+        given = {name: executor.as_operand(named[name], name) for name in self._inputs}
+        out = {} if out is None else self._destinations(out)
+        with self._lock, executor.ordered_with([*given.values(), *out.values()]):
+            sizes = self._begin(given)
+            writers = {
+                slot.name: executor.writer(slot.at(sizes), out.get(slot.name), given.values()) for slot in plan.outputs
+            }
             self._run()
             for slot, extent in plan.guards:
-                _require_in_range(executor.read(slot), extent, slot.name)
-            return {slot.name: executor.read(slot) for slot in plan.outputs}
+                _require_in_range(executor.read(slot.at(sizes)), evaluate(extent, sizes), slot.name)
+            results = {name: write() for name, write in writers.items()}
+            self._commit(sizes)
+            return results
+
+    def session(self, threads: int | None = None) -> Self:
+        """The same model with buffers and an empty state of its own. It shares the weights, and runs beside this one.
+
+        Parameters
+        ----------
+        threads : int, optional
+            CPU threads for each of its calls. By default as many as this one has.
+        """
+        other = copy.copy(self)
+        other.threads = self.threads if threads is None else host.thread_count(threads)
+        other._open(self._runnable().fork(other.threads))
+        return other
+
+    def reset(self) -> None:
+        """Empty the state: a cache has no length, and any other state is zeros."""
+        with self._lock:
+            self._held = None
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the code, the execution plan and the weights as one .tsk file, which `tilescout.deploy.load` opens.
@@ -92,6 +126,45 @@ class Model:
             The file to write. One that exists is replaced.
         """
         self._archive.write(path)
+
+    def _open(self, executor: Any) -> None:
+        self._executor, self._lock = executor, fork_safe_lock()
+        self._run = executor and executor.sequence(self._plan.steps)
+        # The sizes of the state's dimensions, or None while it is empty.
+        self._held: dict[str, int] | None = None
+
+    def _runnable(self) -> Any:
+        if self._executor is None:
+            raise TargetError(f"This machine cannot run a model for {self._plan.target}. Export it, and run it there.")
+        return self._executor
+
+    def _begin(self, given: Mapping[str, Any]) -> dict[str, int]:
+        """Read a call's sizes, and put its inputs in place."""
+        sizes = self._dimensions.read({name: each.shape for name, each in given.items()}, self._held)
+        self._executor.resize(sizes)
+        for slot in self._plan.inputs:
+            self._executor.write(slot.at(sizes), given[slot.name])
+        for before, _ in self._copied if self._held is None else ():
+            self._executor.clear(before.at(sizes))
+        return sizes
+
+    def _commit(self, sizes: dict[str, int]) -> None:
+        """Make a call's results the state. Until then a cache has only been written past its length."""
+        for before, after in self._copied:
+            self._executor.copy(after.at(sizes), before.memory)
+        self._held = self._dimensions.held_after(sizes)
+
+    def _destinations(self, out: Any) -> Mapping[str, Any]:
+        names = [slot.name for slot in self._plan.outputs]
+        if not isinstance(out, Mapping):
+            out = tuple(out) if isinstance(out, tuple | list) else (out,)
+            if len(out) != len(names):
+                raise OperandError(f"This model gives ({', '.join(names)}), so out must be a dict of arrays by name.")
+            return dict(zip(names, out, strict=True))
+        for name in out:
+            if name not in names:
+                raise OperandError(f"This model has no output {name}. {suggest(str(name), names)}")
+        return out
 
     def _record_check(self, summary: str, by_step: list[str]) -> None:
         """Record the whole model's check. A step whose kernel was checked by itself keeps that note."""
@@ -108,6 +181,8 @@ class Model:
         if len(values) > len(names):
             raise OperandError(f"{signature}, and got {len(values)} inputs.")
         for name in named:
+            if any(name == before.name for before, _ in self._plan.state):
+                raise OperandError(f"{signature}: {name} is state, which it keeps by itself.")
             if name not in names:
                 raise OperandError(f"This model has no input {name}. {suggest(name, names)}")
             if name in names[: len(values)]:
@@ -123,16 +198,6 @@ def _executor(plan: ExecutionPlan, archive: Archive, threads: int) -> Any:
 
         return CudaExecutor(plan, archive)
     return CpuExecutor(plan, archive, threads)
-
-
-def _as_input(value: Any, slot: TensorSlot, dtype: np.dtype) -> np.ndarray:
-    array = np.asarray(value) if isinstance(value, np.generic) else value
-    if isinstance(array, np.ndarray) and array.shape != slot.shape:
-        raise OperandError(
-            f"The input {slot.name} has shape {array.shape}, but this model was compiled for {slot.shape}. "
-            "Pad or reshape it, or compile the model for that shape."
-        )
-    return array if type(array) is np.ndarray and array.dtype == dtype else arrays.as_numpy(array, slot)
 
 
 def _require_in_range(indices: np.ndarray, extent: int, node: str) -> None:

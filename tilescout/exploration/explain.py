@@ -122,6 +122,7 @@ def explain(
     shapes: Mapping[str, Any] | None = None,
     profile: bool = False,
     dtype: str | None = None,
+    state: Any = None,
 ) -> Explanation:
     """Show the schedule that `build` picks, its generated code, and what limits its speed.
 
@@ -145,6 +146,8 @@ def explain(
         On a GPU, add Nsight Compute's counters.
     dtype : str, optional
         For a model on an NPU, the unit's type that holds and multiplies its floats, such as "bfloat16" or "bfp8".
+    state : dict or "auto", optional
+        The outputs that a model keeps, as in `compile`.
     """
     if dtype is not None and not is_model(workload):
         raise Error("dtype is for an ONNX model. A workload has its type in its fields.")
@@ -157,9 +160,9 @@ def explain(
             raise Error("A family, knobs and a profile are for one workload. Explain that layer's workload instead.")
         from tilescout.exploration.models.explain import explain_model
 
-        return explain_model(workload, target, shapes, threads, logs, dtype)
-    if shapes:
-        raise Error("Shapes are for an ONNX model. A workload has its sizes in its fields.")
+        return explain_model(workload, target, shapes, threads, logs, dtype, state)
+    if shapes or state:
+        raise Error("Shapes and state are for an ONNX model. A workload has its sizes in its fields.")
     work, machine, store = as_workload(workload), backends.resolve(target, threads), Store(logs)
     return explain_choice(choose(work, machine, store, None, family, knobs), store, profile)
 

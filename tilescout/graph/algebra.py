@@ -9,14 +9,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilescout.graph.tensor import Shape, Tensor, constant, filled
+from tilescout.graph.extents import broadcast_shapes, folded_sizes, require_equal_ranges
+from tilescout.graph.tensor import Shape, Tensor, constant, filled, is_ranged
 from tilescout.ir.dtypes import converted, is_float
 from tilescout.ir.elementwise import operation, result_type
 from tilescout.ir.operand import strided_view
+from tilescout.ir.sizes import Extent, Size, highest
 from tilescout.ops.layers import Reduce
 
 # For each axis of a view's source: the axis of the view that walks it (None to stay put), the start and the step.
-Picks = tuple[tuple[int | None, int, int], ...]
+Picks = tuple[tuple[int | None, Extent, int], ...]
 
 
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
@@ -27,7 +29,7 @@ def apply(op: str, *operands: Tensor | float, dtype: str | None = None) -> Tenso
     like = [each for each in operands if isinstance(each, Tensor)][-1]
     inputs = tuple(each if isinstance(each, Tensor) else constant(each, like.dtype) for each in operands)
     dtype = dtype or result_type(op, *(each.dtype for each in inputs))
-    shape = np.broadcast_shapes(*(each.shape for each in inputs))
+    shape = broadcast_shapes(*(each.shape for each in inputs))
     if op in _NEUTRAL and inputs[1].scalar == _NEUTRAL[op] and inputs[0].shape == shape:
         return inputs[0]
     if order := next((layout_of(each) for each in inputs if each.shape == shape and layout_of(each)), None):
@@ -41,7 +43,7 @@ def apply(op: str, *operands: Tensor | float, dtype: str | None = None) -> Tenso
 def fold(tensor: Tensor) -> Tensor:
     """An elementwise operation on constants as a constant."""
     if not all(each.known for each in tensor.inputs):
-        return tensor
+        return folded_sizes(tensor) if all(each.folded for each in tensor.inputs) else tensor
     with np.errstate(all="ignore"):
         values = operation(tensor.op).numpy(*(_without_repeats(each.data) for each in tensor.inputs))
         result = converted(np.asarray(values), tensor.dtype)
@@ -57,27 +59,32 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return x if x.dtype == dtype else apply("cast", x, dtype=dtype)
 
 
-def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    shape = tuple(map(int, shape))
-    if math.prod(shape) != x.size or min(shape, default=0) < 0:
+def reshape(x: Tensor, shape: Sequence[Extent]) -> Tensor:
+    shape = tuple(size if isinstance(size, Size) else int(size) for size in shape)
+    if math.prod(shape) != x.size or any(highest(size) < 0 for size in shape):
+        require_equal_ranges([x.size], [math.prod(shape)])
         raise ValueError(f"a tensor of shape {x.shape} cannot take the shape {shape}")
     if shape == x.shape:
         return x
-    if x.known:
-        return constant(x.data.reshape(shape))
+    if x.folded and not is_ranged(shape):
+        return constant(x.data.reshape(shape), x.dtype)
     return x.storage if x.storage.shape == shape else Tensor("reshape", (x.storage,), shape, x.dtype)
 
 
 def view(x: Tensor, shape: Shape, picks: Picks) -> Tensor:
     if x.op == "view":
         x, picks = x.inputs[0], compose(x["picks"], picks)
-    if not math.prod(shape):
+    if 0 in shape:
         return filled(shape, 0, x.dtype)
-    if x.known:
+    fixed = not is_ranged((*shape, *(start for _, start, _ in picks)))
+    if x.known and fixed:
         data = _without_repeats(x.data)
         kept = tuple(pick if size > 1 else (None, 0, 0) for pick, size in zip(picks, data.shape, strict=True))
         offset, steps = strides(data.shape, kept, len(shape))
         return constant(strided_view(data, shape, steps, offset))
+    if x.folded and fixed:
+        offset, steps = strides(x.shape, picks, len(shape))
+        return constant(x.data.take(strided_view(np.arange(x.size), shape, steps, offset)), x.dtype)
     if shape == x.shape and picks == identity(shape):
         return x
     return Tensor("view", (x,), shape, x.dtype, {"picks": picks})
@@ -95,11 +102,11 @@ def compose(inner: Picks, outer: Picks) -> Picks:
     )
 
 
-def strides(source: Shape, picks: Picks, rank: int) -> tuple[int, Shape]:
-    """Where a view starts in its dense source, and how far each of its axes moves."""
+def strides(source: Shape, picks: Picks, rank: int, given: Shape | None = None) -> tuple[Extent, Shape]:
+    """Where a view starts in its source, and how far each of its axes moves. The source is dense, or has `given`."""
     offset, steps = 0, [0] * rank
     for source_axis, (axis, start, step) in enumerate(picks):
-        stride = math.prod(source[source_axis + 1 :])
+        stride = given[source_axis] if given else math.prod(source[source_axis + 1 :])
         offset += start * stride
         if axis is not None:
             steps[axis] += step * stride
@@ -113,9 +120,9 @@ def broadcast_picks(source: Shape, shape: Shape) -> Picks:
     )
 
 
-def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
+def broadcast(x: Tensor, shape: Sequence[Extent]) -> Tensor:
     shape = tuple(shape)
-    if np.broadcast_shapes(x.shape, shape) != shape:
+    if broadcast_shapes(x.shape, shape) != shape:
         raise ValueError(f"a tensor of shape {x.shape} does not broadcast to {shape}")
     return reshape(x, shape) if x.size == math.prod(shape) else view(x, shape, broadcast_picks(x.shape, shape))
 
@@ -135,22 +142,29 @@ def swap_last(x: Tensor) -> Tensor:
 
 def narrow(x: Tensor, axis: int, kept: range) -> Tensor:
     """A slice along one axis."""
-    if kept == range(x.shape[axis]):
+    return part(x, axis, kept.start, len(kept), kept.step)
+
+
+def part(x: Tensor, axis: int, start: Extent, count: Extent, step: int = 1) -> Tensor:
+    """The same, where the start or the count may be read at call time."""
+    if count == x.shape[axis] and (step == 1 or count in (0, 1)):
         return x
     if order := layout_of(x):
-        return in_layout(narrow(x.inputs[0], order[axis], kept), order)
-    picks = tuple((each, kept.start, kept.step) if each == axis else (each, 0, 1) for each in range(x.rank))
-    return view(x, resized(x.shape, axis, len(kept)), picks)
+        return in_layout(part(x.inputs[0], order[axis], start, count, step), order)
+    picks = tuple((each, start, step) if each == axis else (each, 0, 1) for each in range(x.rank))
+    return view(x, resized(x.shape, axis, count), picks)
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     if len({(resized(each.shape, axis, 0), each.dtype) for each in parts}) > 1:
+        for each in parts:
+            require_equal_ranges(resized(parts[0].shape, axis, 0), resized(each.shape, axis, 0))
         raise ValueError(f"tensors of shapes {[each.shape for each in parts]} do not join along axis {axis}")
-    parts = [each for each in parts if each.size] or parts
+    parts = [each for each in parts if not each.empty] or parts
     if len(parts) == 1:
         return parts[0]
-    if all(each.known for each in parts):
-        return constant(np.concatenate([each.data for each in parts], axis))
+    if all(each.folded for each in parts):
+        return constant(np.concatenate([each.data for each in parts], axis), parts[0].dtype)
     if order := next(filter(None, map(layout_of, parts)), None):
         return in_layout(concat([_stored(each, order) for each in parts], order[axis]), order)
     shape = resized(parts[0].shape, axis, sum(each.shape[axis] for each in parts))
@@ -165,6 +179,8 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
         work = Reduce(kind=kind, outer=1, extent=extent, inner=math.prod(shape), dtype=x.dtype)
         with np.errstate(all="ignore"):
             return constant(work.reference({"x": np.moveaxis(x.data, axes, range(len(axes)))}).reshape(shape), x.dtype)
+    if x.folded and kind in ("sum", "prod"):
+        return constant(getattr(np, kind)(x.data, tuple(axes), keepdims=True), x.dtype)
     if order := layout_of(x):
         return in_layout(reduce(kind, x.inputs[0], [order[axis] for axis in axes]), order)
     remaining = sorted(axes)
@@ -187,7 +203,10 @@ def widened(x: Tensor) -> Tensor:
 
 def positions(shape: Shape, axis: int, dtype: str = "int64") -> Tensor:
     """Each element's index along one axis, shaped to broadcast."""
-    return constant(np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis)), dtype)
+    length = shape[axis]
+    row = Tensor("positions", (), (length,), dtype) if isinstance(length, Size) else constant(np.arange(length), dtype)
+    own = (length, *[1] * (len(shape) - 1 - axis))
+    return view(row, own, identity(row.shape))
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -220,7 +239,7 @@ def along(x: Tensor, axis: int, rank: int) -> Tensor:
     return reshape(x, () if x.size == 1 else (x.size, *[1] * (rank - 1 - axis)))
 
 
-def resized(shape: Shape, axis: int, size: int) -> Shape:
+def resized(shape: Shape, axis: int, size: Extent) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 

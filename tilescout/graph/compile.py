@@ -8,6 +8,7 @@ from tilescout.graph.check.verify import verify
 from tilescout.graph.lower.assemble import assemble
 from tilescout.graph.lower.code import code_for
 from tilescout.graph.onnx.reader import OnnxFile, Shapes, Source
+from tilescout.graph.onnx.state import StateNames
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.graph.tensor import Graph
 from tilescout.logs.store import Folder, Store
@@ -26,6 +27,7 @@ def compile(
     require: str | None = None,
     check: bool = True,
     winograd: bool = True,
+    state: StateNames = None,
 ) -> Model:
     """Compile an .onnx file or an `onnx.ModelProto`, without searching.
 
@@ -36,7 +38,7 @@ def compile(
     target : str or Target
         The machine to compile for, such as "cpu", "cuda" or "npu:wormhole".
     shapes : dict, optional
-        The shapes of inputs, or the sizes of named dimensions, by name.
+        The shapes of inputs, or the sizes of named dimensions, by name. A range, as in "1..512", is read at call time.
     threads : int, optional
         CPU threads to compile for. By default all that this process may use.
     logs : path, optional
@@ -47,9 +49,12 @@ def compile(
         Run the model once on sample inputs, and compare it with the graph as it is written.
     winograd : bool
         Whether convolutions may use Winograd's algorithm, which rounds more than direct sums.
+    state : dict or "auto", optional
+        For outputs that are inputs in the next call, such as a cache of keys, the input's name by the output's. The
+        model keeps them, so they are neither passed nor returned. "auto" pairs them by their usual names.
     """
     machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(model)
-    graph = optimised_graph(file, shapes, machine, store, winograd)
+    graph = optimised_graph(file, shapes, machine, store, winograd, state)
     compiled = compile_graph(graph, file.name, machine, store, require)
     if check:
         _check(compiled, file, graph, machine, store)
@@ -66,7 +71,7 @@ def _check(model: Model, file: OnnxFile, graph: Graph, target: Target, store: St
     obstacle = _obstacle(graph, target)
     runs = compile_graph(graph, file.name, backends.resolve("cpu", None), store) if obstacle else model
     findings = verify(file, graph, runs)
-    how = f"against {findings.against}, on sample inputs"
+    how = f"against {findings.against}, on sample inputs" + f" of {findings.calls} sizes" * bool(graph.ranges)
     if obstacle:
         how = f"only as built for this CPU, since {obstacle}: {how}"
     doubts = [findings.doubts.get(tensor) for tensor in step_tensors(graph, model)]

@@ -9,10 +9,12 @@ import numpy as np
 from tilescout.errors import WorkloadError
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape
-from tilescout.graph.tensor import Shape, Tensor, constant, filled
+from tilescout.graph.extents import broadcast_shapes, require_equal_ranges
+from tilescout.graph.tensor import Shape, Tensor, constant, filled, is_ranged
 from tilescout.ir.dtypes import HALVES
 from tilescout.ops import Matmul, Workload
-from tilescout.ops.normalisations import Normalisation
+from tilescout.ops.layers import RangedMatmul, RangedSoftmax
+from tilescout.ops.normalisations import Normalisation, Softmax
 
 # The product of activations and weights, given further fields of its workload.
 ProductFunction = Callable[..., Tensor]
@@ -23,6 +25,7 @@ def kernel(work: Workload, shape: Shape, **operands: Tensor) -> Tensor:
     inputs = tuple(operands[each.name] for each in work.inputs)
     for tensor, operand in zip(inputs, work.inputs, strict=True):
         if (tensor.size, tensor.dtype) != (operand.size, operand.dtype):
+            require_equal_ranges([tensor.size], [operand.size])
             raise ValueError(
                 f"{operand.name} is {tensor.dtype}{list(tensor.shape)}, not {operand.dtype}{list(operand.shape)}"
             )
@@ -46,6 +49,8 @@ def normalised(
     """
     x, row = unwidened(x), x.shape[axis:]
     fields = {"rows": math.prod(x.shape[:axis]), "columns": math.prod(row), "dtype": x.dtype, "out_dtype": dtype}
+    if operator is Softmax and is_ranged(row):
+        operator = RangedSoftmax
     try:
         # ONNX holds a float32, and its shortest spelling is the one that a user's workload has.
         work = operator.create(fields if epsilon is None else fields | {"epsilon": str(np.float32(epsilon))})
@@ -74,15 +79,17 @@ def matmul(a: Tensor, b: Tensor, **fields: Any) -> Tensor:
     """As NumPy's, for operands with at least two axes."""
     (m, k), n = a.shape[-2:], b.shape[-1]
     if b.shape[-2] != k:
+        require_equal_ranges([k], b.shape[-2:])
         raise ValueError(f"tensors of shapes {a.shape} and {b.shape} cannot be multiplied")
-    leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    leading = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if math.prod(b.shape[:-2]) == 1:
         sizes = {"m": math.prod(leading) * m}
     else:
         sizes = {"batch": math.prod(leading), "m": m}
         a, b = algebra.broadcast(a, (*leading, m, k)), algebra.broadcast(b, (*leading, k, n))
-    work = Matmul.create({**sizes, "n": n, "k": k, "dtype": a.dtype, "const_b": b.known, **fields})
-    if not (k and work.output.size):
+    fields = {**sizes, "n": n, "k": k, "dtype": a.dtype, **fields}
+    work = RangedMatmul.create(fields) if is_ranged((n, k)) else Matmul.create({"const_b": b.known, **fields})
+    if 0 in (k, work.output.size):
         return filled((*leading, m, n), 0, work.out_dtype)
     return kernel(work, (*leading, m, n), a=a, b=b)
 

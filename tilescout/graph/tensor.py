@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.dtypes import is_integer, numpy_type
+from tilescout.ir.sizes import Extent, Size, symbols_of
 
-Shape = tuple[int, ...]
+# Each size is an int or, if it is read at call time, a `Size`.
+Shape = tuple[Extent, ...]
 
 
 @dataclass(eq=False, repr=False)
@@ -18,11 +20,14 @@ class Tensor:
     """`op` is one of:
 
     input, constant   `data` holds a constant's value
+    sizes             integers that follow from the sizes of a call, as an array of objects in `data`
+    positions         0, 1, 2 and so on, up to a length that is read at call time
     reshape           the same memory under another shape
     view              a transpose, slice or broadcast: see `algebra.view`
     kernel            the workload `work`; its operands and result may have any shape of the right size
     relax             result number `result` of a TensorIR `function` from Relax's importer
     concat, reduce    along `axis`; they become kernels once no pass needs to look inside them
+    append            a buffer that is longer along `axis` than its input, which is written into it from `start` on
     any other         an elementwise operation, which broadcasts its inputs
     """
 
@@ -36,7 +41,7 @@ class Tensor:
     source: str = ""
 
     @property
-    def size(self) -> int:
+    def size(self) -> Extent:
         return math.prod(self.shape)
 
     @property
@@ -44,13 +49,23 @@ class Tensor:
         return len(self.shape)
 
     @property
-    def bytes(self) -> int:
+    def bytes(self) -> Extent:
         return self.size * numpy_type(self.dtype).itemsize
 
     @property
     def known(self) -> bool:
         """Whether its value is known at compile time."""
         return self.op == "constant"
+
+    @property
+    def folded(self) -> bool:
+        """Whether `data` has its value: it is a constant, or follows from the sizes of the call alone."""
+        return self.op in ("constant", "sizes")
+
+    @property
+    def empty(self) -> bool:
+        """Whether it has no elements, whatever the sizes of the call."""
+        return 0 in self.shape
 
     @property
     def scalar(self) -> Any:
@@ -87,8 +102,20 @@ class IndexGuard:
     """Indices that must lie in [-extent, extent). Kernels clamp them, and the model raises after the run."""
 
     indices: Tensor
-    extent: int
+    extent: Extent
     node: str
+
+
+@dataclass(frozen=True)
+class State:
+    """An input that a session keeps, and gives the value of an output after each call."""
+
+    output: str
+    before: Tensor
+    after: Tensor
+    # The output's shape. If it grows in place, `after` is the whole cache, and this is the part of it that is filled.
+    shape: Shape
+    in_place: bool = False
 
 
 @dataclass
@@ -99,9 +126,23 @@ class Graph:
     # Every tensor of the ONNX graph by name, whether or not it is still computed.
     named: dict[str, Tensor] = field(default_factory=dict)
 
+    # By the input's name. Neither it nor its output is among `inputs` and `outputs`.
+    state: dict[str, State] = field(default_factory=dict)
+    # For each dimension along which the state grows, its size after a call.
+    growth: dict[str, Extent] = field(default_factory=dict)
+    # Sizes that must not be negative in a call, each with that in words.
+    conditions: dict[Extent, str] = field(default_factory=dict)
+
     @property
     def roots(self) -> list[Tensor]:
-        return [*self.outputs.values(), *(guard.indices for guard in self.guards)]
+        kept = (each.after for each in self.state.values())
+        return [*self.outputs.values(), *(guard.indices for guard in self.guards), *kept]
+
+    @property
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        """Of the dimensions whose sizes are read at call time."""
+        given = (*self.inputs.values(), *(each.before for each in self.state.values()))
+        return {each.name: (each.lowest, each.highest) for each in symbols_of([x.shape for x in given])}
 
     def order(self) -> list[Tensor]:
         """The tensors that the outputs need, each after its inputs."""
@@ -129,9 +170,26 @@ def in_order(roots: Iterable[Tensor]) -> list[Tensor]:
 
 
 def constant(value: Any, dtype: str | None = None) -> Tensor:
+    """The value may hold Sizes."""
+    if _holds_sizes(value):
+        data, dtype = np.array(value, object), dtype or "int64"
+        whole = Tensor("sizes", (), data.shape, dtype if is_integer(dtype) else "int64", data=data)
+        return whole if whole.dtype == dtype else Tensor("cast", (whole,), data.shape, dtype)
     data = np.asarray(value, None if dtype is None else numpy_type(dtype))
     return Tensor("constant", (), data.shape, data.dtype.name, data=data)
 
 
-def filled(shape: Sequence[int], value: float, dtype: str) -> Tensor:
+def filled(shape: Sequence[Extent], value: float, dtype: str) -> Tensor:
+    if is_ranged(shape):
+        return Tensor("view", (constant(value, dtype),), tuple(shape), dtype, {"picks": ()})
     return constant(np.broadcast_to(np.asarray(value, numpy_type(dtype)), shape))
+
+
+def is_ranged(sizes: Iterable[Any]) -> bool:
+    return any(isinstance(each, Size) for each in sizes)
+
+
+def _holds_sizes(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype == object and is_ranged(value.flat)
+    return is_ranged(value if isinstance(value, tuple | list) else [value])

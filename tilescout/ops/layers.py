@@ -2,17 +2,19 @@
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from tilescout.errors import WorkloadError
 from tilescout.ir.dtypes import is_float
 from tilescout.ir.expression import Constant, Expression, apply
 from tilescout.ir.operand import Operand
 from tilescout.ir.reducers import REDUCERS
 from tilescout.ir.sizes import Extent, Size, highest
 from tilescout.ops.fields import TypeName, field, workload_class
-from tilescout.ops.rows import Reduction, RowOutput, RowStatement, RowWorkload, StridedRead
+from tilescout.ops.normalisations import Softmax
+from tilescout.ops.rows import Reduction, RowOutput, RowStatement, RowWorkload, StridedPosition, StridedRead
 from tilescout.ops.workload import Workload, rounding_tolerance
 
 
@@ -29,12 +31,13 @@ class Elementwise(RowWorkload):
     shape: tuple[int, ...]
     reads: tuple[StridedRead, ...]
     value: Expression
+    positions: tuple[StridedPosition, ...] = ()
     out_dtype: TypeName = field(str, "By default `dtype`.", default=None)
 
     @cached_property
     def statement(self) -> RowStatement:
         (out,) = _flat(self.dtype, out=math.prod(self.shape))
-        return RowStatement(self.shape, self.reads, (), (RowOutput(out, self.value),))
+        return RowStatement(self.shape, self.reads, (), (RowOutput(out, self.value),), self.positions)
 
     @property
     def label(self) -> str:
@@ -60,9 +63,9 @@ class Reduce(RowWorkload):
     op = "reduce"
 
     kind: str
-    outer: int
-    extent: int
-    inner: int
+    outer: Extent
+    extent: Extent
+    inner: Extent
     out_dtype: TypeName = field(str, "By default `dtype`.", default=None)
 
     @cached_property
@@ -72,7 +75,7 @@ class Reduce(RowWorkload):
         # The square of a float32 may not fit in one.
         wide = read.element.astype("float64")
         term = wide * wide if self.kind == "norm" else read.element
-        share = _mean_scale(self.extent)
+        share = _mean_scale(highest(self.extent))
         term = term * share if self.kind == "mean" else term
         total = Reduction("total", self.kind if self.kind in REDUCERS else "sum", term)
         value: Expression = total.result
@@ -87,6 +90,48 @@ class Reduce(RowWorkload):
     @property
     def label(self) -> str:
         return self.kind
+
+
+@workload_class
+class RangedMatmul(RowWorkload):
+    """(a - zero_point) @ b where n or k is read at call time, which no tiled kernel takes."""
+
+    op = "ranged_matmul"
+
+    batch: Extent = 1
+    m: Extent
+    n: Extent
+    k: Extent
+    zero_point: int = 0
+    out_dtype: TypeName = field(str, "By default `dtype`, and int32 for bytes.", default=None)
+
+    @cached_property
+    def statement(self) -> RowStatement:
+        batch, m, n, k = self.batch, self.m, self.n, self.k
+        sums, weights = ("float32", self.dtype) if is_float(self.dtype) else ("int32", "int8")
+        a = StridedRead(Operand("a", (batch * m * k,), self.dtype), (m * k, k, 0, 1))
+        b = StridedRead(Operand("b", (batch * k * n,), weights), (k * n, 0, 1, n))
+        left = a.element.astype(sums) - self.zero_point if self.zero_point else a.element.astype(sums)
+        total = Reduction("total", "sum", left * b.element.astype(sums))
+        (out,) = _flat(self.out_dtype, out=batch * m * n)
+        return RowStatement((batch, m, n, k), (a, b), (total,), (RowOutput(out, total.result, True),))
+
+    def _implied(self) -> dict[str, Any]:
+        return {"out_dtype": self.dtype if is_float(self.dtype) else "int32"}
+
+
+@workload_class
+class RangedSoftmax(Softmax):
+    """With rows whose length is read at call time."""
+
+    op = "ranged_softmax"
+    ranged: ClassVar[Any] = {}
+
+    columns: Extent
+
+    @property
+    def label(self) -> str:
+        return Softmax.op
 
 
 @workload_class
@@ -142,6 +187,34 @@ class Concat(FlatWorkload):
             return tirx.if_then_else(column < width, own, joined(row, column - width, number + 1))
 
         return stages.output(self.output, (self.rows, sum(self.widths)), joined)
+
+
+@workload_class
+class Append(FlatWorkload):
+    """out[row, start + i] = x[row, i], where a row of `out` has `pitch` elements. The others keep their values."""
+
+    op = "append"
+
+    rows: Extent
+    width: Extent
+    start: Extent
+    pitch: Extent
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return _flat(self.dtype, x=self.rows * self.width)
+
+    @property
+    def output(self) -> Operand:
+        return self._out(self.rows * self.pitch)
+
+    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        """Of an output that was zeros."""
+        margins = (self.start, self.pitch - self.start - self.width)
+        return self._wide(np.pad(arrays["x"].reshape(self.rows, self.width), ((0, 0), margins)))
+
+    def _compute(self, tensors: dict[str, Any]) -> Any:
+        raise WorkloadError("append: it keeps a part of its output, which no tensor expression can say.")
 
 
 @workload_class

@@ -14,7 +14,7 @@ from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.emitter import Value
 from tilescout.ir.sizes import Extent
 from tilescout.ir.vectors import splat
-from tilescout.ops.layers import Concat, Extremes, FlatWorkload, Gather, Pool, Scatter
+from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Pool, Scatter
 from tilescout.schedules.cpu.matrix import along_row
 from tilescout.schedules.cpu.rows.family import ACCUMULATORS, ELEMENT_COST, fold
 from tilescout.schedules.cpu.tasks import each_item_with, each_thread_count, useful_threads
@@ -69,6 +69,20 @@ class CpuConcat(_CpuLoops[Concat]):
         for (row,) in items(row=work.rows):
             for number, (source, width) in enumerate(zip(inputs, work.widths, strict=True)):
                 _copy(writer, source, row * width, out, row * total + sum(work.widths[:number]), width, lanes)
+
+
+@register
+class CpuAppend(_CpuLoops[Append]):
+    name = op = "append"
+
+    def default(self, work: Append, target: Cpu) -> Knobs:
+        # Most calls append one token, which is less work than waking a thread.
+        return {"threads": 1}
+
+    def write(self, writer: Writer, work: Append, lanes: int, items: Items, arrays: list[Array]) -> None:
+        x, out = arrays
+        for (row,) in items(row=work.rows):
+            _copy(writer, x, row * work.width, out, row * work.pitch + work.start, work.width, lanes)
 
 
 @register

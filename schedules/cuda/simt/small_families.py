@@ -14,7 +14,7 @@ from tilescout.intrinsics.ptx import arithmetic
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.emitter import Value
 from tilescout.ir.vectors import constant, convert
-from tilescout.ops.layers import Concat, Extremes, FlatWorkload, Gather, Indexed, Pool, Scatter
+from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Indexed, Pool, Scatter
 from tilescout.schedules.cuda.common.writer import Call, Global, KernelWriter, divide
 from tilescout.schedules.reduction import COMBINE, identity, in_runs, taps
 
@@ -64,6 +64,16 @@ class CudaConcat(_CudaThreads[Concat]):
                 source, inside = writer.array(f"x{number}"), constant(column - sum(work.widths[:number]))
                 with writer.when(tirx.all(inside >= 0, inside < width)):
                     writer.array("out").store(offset, source.load(row * width + inside))
+
+
+@register
+class CudaAppend(_CudaThreads[Append]):
+    name = op = "append"
+
+    def write(self, call: Call, work: Append, items: Items) -> None:
+        for writer, offset in items("append", work.rows * work.width):
+            row, column = writer.unflatten(offset, work.rows, work.width)
+            writer.array("out").store(row * work.pitch + work.start + column, writer.array("x").load(offset))
 
 
 @register

@@ -73,18 +73,23 @@ def is_cupy(value: Any) -> bool:
     return cupy is not None and isinstance(value, cupy.ndarray)
 
 
+def is_on_gpu(value: Any) -> bool:
+    if is_torch(value):
+        return value.is_cuda
+    return isinstance(value, DeviceArray) or (
+        hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _ON_GPU
+    )
+
+
 def view(value: Any, operand: Operand) -> DeviceView | None:
     """A tensor on a GPU, without a copy. None for anything else."""
     if isinstance(value, DeviceArray):
         arrays.require_match(operand, value.shape, value.dtype)
         return DeviceView(value.memory.address, value.memory.device.ordinal, True, value)
-    torch = is_torch(value)
-    if torch:
-        if not value.is_cuda:
-            return None
-        value = value.detach() if value.requires_grad else value
-    elif not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] not in _ON_GPU:
+    if not is_on_gpu(value):
         return None
+    if (torch := is_torch(value)) and value.requires_grad:
+        value = value.detach()
     cupy = not torch and is_cupy(value)
     try:
         # Otherwise CuPy makes the default stream wait for its own, which ends a capture.

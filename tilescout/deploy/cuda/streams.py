@@ -25,8 +25,7 @@ class StreamOrder:
     def __init__(
         self, tensors: Sequence[tuple[Any, device_arrays.DeviceView]], ordinal: int, captured: list[Any]
     ) -> None:
-        libraries = {type(value): value for value, _ in tensors}.values()
-        streams = dict.fromkeys(device_arrays.current_stream(value, ordinal) for value in libraries)
+        streams = current_streams([value for value, _ in tensors], ordinal)
         self._stream, *self._others = sorted(streams, key=bool, reverse=True) or [0]
         self._device = driver.device(ordinal)
         self._foreign = [(value, view) for value, view in tensors if view.foreign]
@@ -37,14 +36,14 @@ class StreamOrder:
 
     def __enter__(self) -> int:
         for other in self._others:
-            self._wait_for(self._stream, other)
+            wait_for(self._device, self._stream, other)
         return self._stream
 
     def __exit__(self, *_: object) -> None:
         if self._foreign:
-            _release_queue().put((self._device, self._record_event(self._stream), self._foreign))
+            _release_queue().put((self._device, _record_event(self._device, self._stream), self._foreign))
         for other in self._others:
-            self._wait_for(other, self._stream)
+            wait_for(self._device, other, self._stream)
 
     def _capturing(self, stream: int) -> bool:
         """The default stream cannot be captured, and asking about it during another's capture is an error."""
@@ -54,17 +53,24 @@ class StreamOrder:
                 driver.call("cuStreamIsCapturing", c_void_p(stream), byref(status))
         return bool(status.value)
 
-    def _record_event(self, stream: int) -> c_void_p:
-        with self._device:
-            event = driver.result("cuEventCreate", _EVENT_FLAGS)
-            driver.call("cuEventRecord", event, c_void_p(stream))
-        return event
 
-    def _wait_for(self, stream: int, earlier: int) -> None:
-        event = self._record_event(earlier)
-        with self._device:
-            driver.call("cuStreamWaitEvent", c_void_p(stream), event, 0)
-            driver.call("cuEventDestroy_v2", event)
+def current_streams(tensors: Sequence[Any], ordinal: int) -> list[int]:
+    libraries = {type(value): value for value in tensors}.values()
+    return list(dict.fromkeys(device_arrays.current_stream(value, ordinal) for value in libraries))
+
+
+def wait_for(device: driver.Device, stream: int, earlier: int) -> None:
+    event = _record_event(device, earlier)
+    with device:
+        driver.call("cuStreamWaitEvent", c_void_p(stream), event, 0)
+        driver.call("cuEventDestroy_v2", event)
+
+
+def _record_event(device: driver.Device, stream: int) -> c_void_p:
+    with device:
+        event = driver.result("cuEventCreate", _EVENT_FLAGS)
+        driver.call("cuEventRecord", event, c_void_p(stream))
+    return event
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from tilescout.deploy.model import Model
 from tilescout.errors import ModelError, OperandError
 from tilescout.exploration.models.counterparts import float_counterparts
 from tilescout.graph.check.reference import Reference
-from tilescout.graph.check.samples import sample_inputs
+from tilescout.graph.check.samples import sample_inputs, sample_sizes
 from tilescout.graph.check.segments import segments
 from tilescout.graph.check.stepper import Stepper
 from tilescout.graph.compile import compile_graph
@@ -22,6 +22,7 @@ from tilescout.graph.onnx.reader import OnnxFile, Shapes, Source
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ir.dtypes import TYPES
+from tilescout.ir.sizes import Size
 from tilescout.logs.store import Folder, Store
 from tilescout.report.display import Block, Displayable, Paragraph, Table
 
@@ -95,7 +96,9 @@ def check_model(
     """ONNX Runtime runs the same file, or `against`: the float model that it was quantised from."""
     machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(model)
     other = file if against is None else OnnxFile.read(against)
-    known = {name: array.shape for name, array in (inputs or {}).items()}
+    # With a range, the given inputs are one call of the model that would be deployed.
+    ranged = any(".." in str(each) for each in (shapes or {}).values())
+    known = {} if ranged else {name: array.shape for name, array in (inputs or {}).items()}
     graph = optimised_graph(file, {**known, **(shapes or {})}, machine, store, winograd)
     if least_sqnr is None:
         types = {tensor.dtype for tensor in graph.order()}
@@ -126,10 +129,14 @@ def check_model(
 
 def _accepted_inputs(model: Model, graph: Graph, given: Mapping[str, np.ndarray] | None) -> dict[str, np.ndarray]:
     """A call finds what is wrong with the given ones, and random ones that lead to an index out of range."""
+    sizes = sample_sizes(graph)[-1]
+    for name in graph.inputs.keys() & (given or {}):
+        axes = zip(graph.inputs[name].shape, (given or {})[name].shape, strict=False)
+        sizes |= {size.symbol.name: length for size, length in axes if isinstance(size, Size) and size.symbol}
     try:
-        model(**(feeds := sample_inputs(graph, given)))
+        model(**(feeds := sample_inputs(graph, given, sizes=sizes)))
     except OperandError:
-        model(**(feeds := sample_inputs(graph, given, mild=True)))
+        model(**(feeds := sample_inputs(graph, given, mild=True, sizes=sizes)))
     return feeds
 
 
@@ -137,7 +144,7 @@ def _shown(graph: Graph, holders: dict[str, Tensor]) -> list[str]:
     """The outputs, and one name for each layer's result: its reshapes would repeat the same figures."""
     names, unseen = [], set(graph.computed())
     for name, holder in holders.items():
-        if name in graph.outputs or (holder in unseen and holder.size > 1):
+        if name in graph.outputs or (holder in unseen and holder.size not in (0, 1)):
             names.append(name)
             unseen.discard(holder)
     return names

@@ -12,9 +12,10 @@ from tilescout.backends.npu.explanation.model_report import plan_summary, region
 from tilescout.deploy.model import Model
 from tilescout.errors import Error, suggest
 from tilescout.exploration.explain import Explanation
-from tilescout.graph.check.samples import sample_inputs
+from tilescout.graph.check.samples import sample_inputs, sample_sizes
 from tilescout.graph.compile import compile_graph
 from tilescout.graph.onnx.reader import OnnxFile, Source, parse_shape_options
+from tilescout.graph.onnx.state import StateNames
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.logs.store import Folder, Store
 from tilescout.measure import timing
@@ -55,7 +56,9 @@ class ModelExplanation(Explanation):
         total = "not timed, since this machine cannot run it" if facts["seconds"] is None else "an inference takes "
         if facts["seconds"] is not None:
             total += units.duration(facts["seconds"]) + (" (modelled)" if split else "")
-        yield Paragraph(f"{facts['model']} for {facts['target']}, threads={facts['threads']}: {total}", strong=True)
+        sizes = "".join(f", {name}={size}" for name, size in facts.get("sizes", {}).items())
+        title = f"{facts['model']} for {facts['target']}, threads={facts['threads']}{sizes}: {total}"
+        yield Paragraph(title, strong=True)
         if split:
             yield from plan_summary(facts)
             yield Picture("Timeline", self.plot)
@@ -98,6 +101,7 @@ def explain_model(
     threads: int | None = None,
     logs: Folder = None,
     dtype: str | None = None,
+    state: StateNames = None,
 ) -> ModelExplanation:
     """`shapes` is a dict, as in `compile`, or the values of `--shape`."""
     machine, store = backends.resolve(target, threads), Store(logs)
@@ -105,22 +109,26 @@ def explain_model(
     facts = backends.backend_of(machine).plan_model(path, shapes, machine, store, dtype)
     if facts is None and dtype is not None:
         raise Error(f"dtype is for a model on an NPU. On {machine} a model runs in its own types.")
-    facts = facts or _timed(OnnxFile.read(path), shapes, machine, store)
+    if facts is not None and state:
+        raise Error(f"A model is explained for {machine} without state. Give its state's inputs fixed shapes.")
+    facts = facts or _timed(OnnxFile.read(path), shapes, machine, store, state)
     total = sum(each["seconds"] or 0 for each in facts["layers"])
     for each in facts["layers"]:
         each["share"] = each["seconds"] / total if total else None
     return ModelExplanation({"model": facts["model"], "target": str(machine), "threads": machine.threads} | facts)
 
 
-def _timed(file: OnnxFile, shapes: Any, machine: Target, store: Store) -> dict[str, Any]:
-    graph = optimised_graph(file, shapes, machine, store)
+def _timed(file: OnnxFile, shapes: Any, machine: Target, store: Store, state: StateNames) -> dict[str, Any]:
+    graph = optimised_graph(file, shapes, machine, store, state=state)
     model = compile_graph(graph, file.name, machine, store)
-    inputs = sample_inputs(graph, mild=True)
+    sizes = sample_sizes(graph)[-1]
+    inputs = sample_inputs(graph, mild=True, sizes=sizes)
     times: Any = _layer_seconds(model, inputs) if machine.runnable else [None] * len(model.layers)
     device = model._plan.device
     layers = [about | {"device": device, "seconds": each} for about, each in zip(model.layers, times, strict=True)]
-    seconds = timing.wall_clock(lambda: model(**inputs), _SECONDS) if machine.runnable else None
-    return {"model": file.name, "seconds": seconds, "layers": layers, "memory": _memory(model)}
+    seconds = timing.wall_clock(lambda: (model.reset(), model(**inputs)), _SECONDS) if machine.runnable else None
+    facts = {"model": file.name, "seconds": seconds, "layers": layers, "memory": _memory(model)}
+    return facts | {"sizes": sizes} if sizes else facts
 
 
 def _layer_seconds(model: Model, inputs: dict[str, Any]) -> list[float]:
@@ -131,8 +139,7 @@ def _layer_seconds(model: Model, inputs: dict[str, Any]) -> list[float]:
     samples: list[list[float]] = [[] for _ in calls]
     deadline = time.perf_counter() + _SECONDS
     for number in range(_MOST_PASSES):
-        for slot in plan.inputs:
-            executor.write(slot, inputs[slot.name])
+        model._begin(inputs)
         for call, times in zip(calls, samples, strict=True):
             start = time.perf_counter()
             call()

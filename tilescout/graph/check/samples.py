@@ -1,15 +1,71 @@
 """Inputs to run a model on, for checking and timing it."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from tilescout.errors import ModelError
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ir.dtypes import BYTES, is_float, numpy_type
+from tilescout.ir.sizes import evaluate, symbols_of
+
+Sizes = dict[str, int]
+# Odd sizes that differ, so that a layer which mixes two dimensions up, or drops a remainder, shows it.
+_SMALL = (3, 7, 19, 5, 11, 13)
+# The reference gets through this many elements of layers' results in a few seconds.
+_MOST_ELEMENTS = 2**23
+
+
+def sample_sizes(graph: Graph) -> list[Sizes]:
+    """For a few calls in a row: low sizes, small ones, and the highest that are quick to check.
+
+    A call whose state has not grown starts anew. The last call always does.
+    """
+    ranges = graph.ranges
+    if not ranges:
+        return [{}, {}] if graph.state else [{}]
+    free, empty = [name for name in ranges if name not in graph.growth], dict.fromkeys(graph.growth, 0)
+    least = {name: min(max(ranges[name][0], 1), ranges[name][1]) for name in free}
+    small = {name: min(least[name] + step - 1, ranges[name][1]) for name, step in zip(free, itertools.cycle(_SMALL))}
+    large = {name: ranges[name][1] for name in free}
+    kept = {each.name for each in symbols_of([state.before.shape for state in graph.state.values()])}
+    results = sum(each.size for each in graph.computed() if each.op == "kernel" and each["work"].op != "append")
+    calls = [_allowed(graph, least | empty, least)]
+    if first := _allowed(graph, small | empty, least):
+        held = {name: evaluate(graph.growth.get(name, first[name]), first) for name in kept}
+        calls += [first, _allowed(graph, least | held, least | held) if graph.state else None]
+    affordable = (each for each in _shrinking(large, small) if evaluate(results, each | empty) <= _MOST_ELEMENTS)
+    calls.append(_allowed(graph, next(affordable, small) | empty, least))
+    if not any(calls):
+        raise ModelError(f"No sizes were found that meet the model's needs: {'; '.join(graph.conditions.values())}.")
+    found = [each for each in calls if each]
+    return [each for number, each in enumerate(found) if graph.state or each not in found[number + 1 :]]
+
+
+def _shrinking(sizes: Sizes, floor: Sizes) -> Iterator[Sizes]:
+    """The sizes, and then again and again with the one that is furthest above its floor cut by a third."""
+    yield sizes
+    while above := [name for name in floor if sizes[name] > floor[name]]:
+        name = max(above, key=lambda each: sizes[each] / max(floor[each], 1))
+        yield (sizes := sizes | {name: max(floor[name], sizes[name] * 2 // 3)})
+
+
+def _allowed(graph: Graph, wanted: Sizes, floor: Sizes) -> Sizes | None:
+    """Sizes near these that meet the graph's conditions. A mask that must cover every key is lengthened, say."""
+    for sizes in _shrinking(wanted, floor):
+        for margin in graph.conditions:
+            for name in (each.name for each in symbols_of(margin) if each.name not in graph.growth):
+                raised = sizes | {name: sizes[name] + max(0, -evaluate(margin, sizes))}
+                sizes = raised if evaluate(margin, raised) >= 0 else sizes
+        inside = all(lowest <= sizes[name] <= highest for name, (lowest, highest) in graph.ranges.items())
+        if inside and all(evaluate(margin, sizes) >= 0 for margin in graph.conditions):
+            return sizes
+    return None
 
 
 def sample_inputs(
-    graph: Graph, given: Mapping[str, np.ndarray] | None = None, mild: bool = False
+    graph: Graph, given: Mapping[str, np.ndarray] | None = None, mild: bool = False, sizes: Sizes | None = None
 ) -> dict[str, np.ndarray]:
     """Random floats, bytes, valid indices, short lengths, and masks that hide something.
 
@@ -18,8 +74,10 @@ def sample_inputs(
     generator = np.random.default_rng(0)
     arrays: dict[str, np.ndarray] = {}
     values: np.ndarray
-    for name, tensor in graph.inputs.items():
-        if extents := [guard.extent for guard in graph.guards if guard.indices.storage is tensor]:
+    sizes = sample_sizes(graph)[-1] if sizes is None else sizes
+    for name, declared in graph.inputs.items():
+        tensor = Tensor("input", (), evaluate(declared.shape, sizes), declared.dtype)
+        if extents := [evaluate(guard.extent, sizes) for guard in graph.guards if guard.indices.storage is declared]:
             values = generator.choice(max(1, min(extents)), tensor.shape, replace=tensor.size > min(extents))
         elif _may_be_mask(name, tensor):
             values = np.ones(tensor.shape) if mild else _mask(tensor, generator)
@@ -31,6 +89,12 @@ def sample_inputs(
             values = np.ones(tensor.shape) if mild else generator.integers(2, 6, tensor.shape)
         arrays[name] = np.asarray(values).astype(numpy_type(tensor.dtype))
     return arrays | dict(given or {})
+
+
+def empty_state(graph: Graph, sizes: Sizes) -> dict[str, np.ndarray]:
+    """Zeros in the shapes that the state has before a call of these sizes."""
+    tensors = {name: each.before for name, each in graph.state.items()}
+    return {name: np.zeros(evaluate(x.shape, sizes), numpy_type(x.dtype)) for name, x in tensors.items()}
 
 
 def _may_be_mask(name: str, tensor: Tensor) -> bool:

@@ -14,13 +14,14 @@ from tilescout.deploy.model import Model
 from tilescout.errors import BuildError
 from tilescout.graph.check.reference import Reference, is_float, reads
 from tilescout.graph.check.rounding import Comparator
-from tilescout.graph.check.samples import sample_inputs
+from tilescout.graph.check.samples import Sizes, empty_state, sample_inputs, sample_sizes
 from tilescout.graph.check.segments import Segment, segments
 from tilescout.graph.check.stepper import Stepper, holders
 from tilescout.graph.check.undefined import why_undefined
 from tilescout.graph.onnx.inference import TensorType, fits
 from tilescout.graph.onnx.reader import OnnxFile
-from tilescout.graph.tensor import Graph, Tensor
+from tilescout.graph.tensor import Graph, Tensor, constant, is_ranged
+from tilescout.ir.sizes import evaluate
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,23 @@ class Findings:
     against: str
     # The layers that could not be checked, each with the reason.
     doubts: dict[Tensor, str]
+    # How many calls were made, each with sizes of its own.
+    calls: int
 
 
 def verify(file: OnnxFile, graph: Graph, model: Model) -> Findings:
     """Raises BuildError at the first layer that differs."""
-    check = _ModelCheck(file, graph, model)
-    doubts = check.run(sample_inputs(graph))
+    check, calls = (
+        _ModelCheck(file, graph, model.session() if graph.ranges or graph.state else model),
+        sample_sizes(graph),
+    )
+    doubts = check.run(calls)
     if doubts:
-        doubts = {name: why for name, why in check.run(sample_inputs(graph, mild=True)).items() if name in doubts}
+        doubts = {name: why for name, why in check.run(calls, mild=True).items() if name in doubts}
     by_layer = {layer: why for name, why in doubts.items() for layer in check.layers_behind(name)}
     seen = {layer for name in check.holders for layer in check.layers_behind(name)}
     unseen = dict.fromkeys((each for each in graph.computed() if each not in seen), "it only serves a check of indices")
-    return Findings(check.reference.description, by_layer | unseen)
+    return Findings(check.reference.description, by_layer | unseen, len(calls))
 
 
 class _ModelCheck:
@@ -48,23 +54,41 @@ class _ModelCheck:
         self.reference, self.holders = Reference(file), holders(graph)
         self._file, self._graph, self._model = file, graph, model
         self._stored = set(self.holders.values())
-        self._constants = {name for name, tensor in graph.named.items() if tensor.known}
+        self._constants = {name for name, tensor in graph.named.items() if tensor.folded}
+        # With the shapes of the call that is being checked.
+        self._named = graph.named
 
-    def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, str]:
-        """The tensors that these inputs cannot check, each with the reason."""
+    def run(self, calls: list[Sizes], mild: bool = False) -> dict[str, str]:
+        """The tensors that none of these calls can check, each with the reason."""
+        graph, found, state = self._graph, [], dict[str, np.ndarray]()
+        for sizes in calls:
+            empty = empty_state(graph, sizes)
+            if any(name not in state or state[name].shape != each.shape for name, each in empty.items()):
+                self._model.reset()
+                state = empty
+            self._named = {name: _at(tensor, sizes) for name, tensor in graph.named.items()}
+            feeds = sample_inputs(graph, mild=mild, sizes=sizes) | state
+            doubts, written = self._run_once(feeds)
+            found.append(doubts)
+            state = {name: (feeds | written)[each.output] for name, each in graph.state.items()}
+        return {name: why for name, why in found[-1].items() if all(name in each for each in found)}
+
+    def _run_once(self, feeds: Mapping[str, np.ndarray]) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+        """The doubts, and the outputs with the new state."""
         stepper, doubts, written = Stepper(self._graph, self._model, feeds), {}, {}
+        wanted = {*self._graph.outputs, *(each.output for each in self._graph.state.values())}
         for segment in segments(self.reference, feeds, self.holders):
             actual = stepper.take(segment.name)
             self._require_inferred_types(segment)
             if doubt := segment.failure or self._compare(segment, actual):
                 doubts[segment.name] = doubt
             segment.values[segment.name] = actual
-            if segment.name in self._graph.outputs:
+            if segment.name in wanted:
                 written[segment.name] = actual
         for name, returned in stepper.outputs().items():
             if name in written and returned.tobytes() != written[name].tobytes():
                 self._fail(name, "is overwritten by a later layer")
-        return doubts
+        return doubts, written
 
     def layers_behind(self, name: str) -> list[Tensor]:
         """The layers between a tensor and the stored ones before it, earliest first."""
@@ -105,7 +129,7 @@ class _ModelCheck:
         wanted = {segment.name, *_read_by(segment)}
         for node in segment.nodes:
             for name, (dtype, shape) in self._inferred(node).items():
-                ours, theirs = self._graph.named.get(name), segment.values.get(name)
+                ours, theirs = self._named.get(name), segment.values.get(name)
                 if ours is None or name not in wanted or (ours.dtype == dtype and fits(ours.shape, shape)):
                     continue
                 # Shape inference can be wrong too, so the reference's result overrules it.
@@ -113,7 +137,7 @@ class _ModelCheck:
                     self._fail(name, f"is {_spell(ours.shape, ours.dtype)}, and ONNX infers {_spell(shape, dtype)}")
 
     def _inferred(self, node: Any) -> dict[str, TensorType]:
-        return {} if node.op_type in ("Constant", "If") else self.reference.infer_types(node, self._graph.named)
+        return {} if node.op_type in ("Constant", "If") else self.reference.infer_types(node, self._named)
 
     def _fail(self, name: str, problem: str) -> NoReturn:
         node = next(each for each in self._file.proto.graph.node if name in each.output)
@@ -124,6 +148,12 @@ class _ModelCheck:
             f"of the {node.op_type} node {label} {problem}. `tilescout check` shows every layer. To take the model as "
             "it is, pass check=False or --no-check."
         )
+
+
+def _at(tensor: Tensor, sizes: Sizes) -> Tensor:
+    if tensor.op == "sizes":
+        return constant(evaluate(tensor.data.tolist(), sizes), tensor.dtype)
+    return Tensor("input", (), evaluate(tensor.shape, sizes), tensor.dtype) if is_ranged(tensor.shape) else tensor
 
 
 def _read_by(segment: Segment) -> Iterator[str]:

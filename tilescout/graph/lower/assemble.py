@@ -16,6 +16,7 @@ from tilescout.graph.lower.code import Code, runner_library
 from tilescout.graph.lower.memory import assign_buffers
 from tilescout.graph.tensor import Graph, Tensor, constant
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import highest
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,13 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
     calls = _Calls(target)
     for tensor, code in codes.items():
         calls.add(tensor, code)
-    accesses = [(call.reads, call.writes) for call in calls.steps]
+    # State has a buffer of its own, which lasts from one call to the next.
+    kept = {each.after if each.in_place else each.before: f"state{n}" for n, each in enumerate(graph.state.values())}
+    accesses = [(call.reads, [each for each in call.writes if each not in kept]) for call in calls.steps]
     homes, sizes = assign_buffers(graph.inputs.values(), accesses, [each.storage for each in graph.roots])
-    memories = {tensor: f"buffer{number}" for tensor, number in homes.items()}
+    memories = {tensor: f"buffer{number}" for tensor, number in homes.items()} | kept
     buffers = {f"buffer{number}": size for number, size in enumerate(sizes)}
+    buffers |= {memory: highest(tensor.bytes) for tensor, memory in kept.items()}
     for number, call in enumerate(calls.setup):
         memories[call.writes[0]] = f"laid_out{number}"
         buffers[f"laid_out{number}"] = call.writes[0].bytes
@@ -88,7 +92,8 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
             libraries[code.library] = f"library{len(libraries)}"
             constants[libraries[code.library]] = np.frombuffer(code.library, np.uint8)
         pairs = zip((*call.reads, *call.writes), code.operands, strict=True)
-        return Step(libraries[code.library], code.function, tuple(slot(x, o.name, o) for x, o in pairs), code.about)
+        arguments = tuple(slot(tensor, operand.name, operand) for tensor, operand in pairs)
+        return Step(libraries[code.library], code.function, arguments, code.about, code.sizes)
 
     plan = ExecutionPlan(
         name,
@@ -101,6 +106,12 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
         tuple((slot(guard.indices, guard.node), guard.extent) for guard in graph.guards),
         tuple(map(step, calls.setup)),
         tuple(map(step, calls.steps)),
+        conditions=tuple(graph.conditions.items()),
+        state=tuple(
+            (slot(each.after if each.in_place else each.before, name, each.before), slot(each.after, each.output))
+            for name, each in graph.state.items()
+        ),
+        growth=graph.growth,
     )
     if not isinstance(target, Cpu):
         return Archive("model", plan.to_json(), b"", constants, host.architecture(), ())

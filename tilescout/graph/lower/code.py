@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from tilescout.backends import Target, backend_of, host_of
 from tilescout.backends.compiler import compile_program, write_program
 from tilescout.backends.cpu import toolchain
 from tilescout.deploy.artifact import Artifact
-from tilescout.errors import BuildError, Error, TuningError
+from tilescout.errors import BuildError, Error, ModelError, TuningError
 from tilescout.family import Program
 from tilescout.graph.passes.partition import has_family
 from tilescout.graph.tensor import Tensor
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import Extent
 from tilescout.logs.store import Store
 from tilescout.measure.worker import describe
 from tilescout.ops import OPERATORS, Workload
@@ -35,6 +36,8 @@ class Code:
     about: dict[str, Any]
     # For a workload, the kernel whose `prepare_` functions lay its weights out.
     artifact: Artifact | None = None
+    # The sizes that the function takes at call time, in terms of the model's dimensions.
+    sizes: dict[str, Extent] = field(default_factory=dict)
 
 
 def code_for(tensors: Iterable[Tensor], target: Target, store: Store, require: str | None) -> dict[Tensor, Code]:
@@ -54,7 +57,7 @@ def code_for(tensors: Iterable[Tensor], target: Target, store: Store, require: s
         else:
             about = _about(tensor["name"], "from Relax")
             codes[key] = _plain_code(function_workload(tensor["function"]), host, tensor.source, about)
-    return {tensor: codes[key] for tensor, key in keys.items()}
+    return {tensor: _for_model(codes[key], tensor) for tensor, key in keys.items()}
 
 
 @functools.cache
@@ -73,7 +76,16 @@ def _without_argument_checks() -> Any:
 def _key(tensor: Tensor) -> Any:
     if tensor.op == "relax":
         return tvm_ffi.structural_hash(tensor["function"])
-    return tensor["work"]
+    return tensor["work"].with_own_symbols()[0]
+
+
+def _for_model(code: Code, tensor: Tensor) -> Code:
+    """Layers whose sizes have the same ranges share code, and each says what its own sizes are."""
+    if tensor.op == "relax" or not (work := tensor["work"]).symbols:
+        return code
+    own, given = work.with_own_symbols()
+    sizes = {each.name: given[each.name] for each in own.symbols}
+    return replace(code, operands=(*work.inputs, work.output), sizes=sizes)
 
 
 def _is_logged(work: Workload, store: Store) -> bool:
@@ -94,6 +106,11 @@ def _about(op: str, schedule: str, work: Workload | None = None) -> dict[str, An
 
 def _kernel_code(work: Workload, target: Target, store: Store, require: str | None, node: str) -> Code:
     if not has_family(work, target):
+        if work.symbols:
+            raise ModelError(
+                f"Cannot compile the node {node}: no schedule family takes {work} on {target} with sizes that are "
+                "read at call time. Give its dimensions one size."
+            )
         if require not in (None, "default"):
             raise TuningError(
                 f"The layer {node} cannot be {require}: no schedule family takes {work} on {target}. "

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from tilescout.graph.tensor import Tensor
+from tilescout.ir.sizes import highest
 
 
 def assign_buffers(
@@ -18,13 +19,14 @@ def assign_buffers(
     free: list[int] = []
     for number, (reads, writes) in enumerate(steps):
         for tensor in writes:
-            fitting = [buffer for buffer in free if sizes[buffer] >= tensor.bytes]
+            size = highest(tensor.bytes)
+            fitting = [buffer for buffer in free if sizes[buffer] >= size]
             if free:
                 homes[tensor] = min(fitting, key=sizes.__getitem__) if fitting else max(free, key=sizes.__getitem__)
                 free.remove(homes[tensor])
             else:
                 homes[tensor] = len(sizes)
                 sizes.append(0)
-            sizes[homes[tensor]] = max(sizes[homes[tensor]], tensor.bytes)
+            sizes[homes[tensor]] = max(sizes[homes[tensor]], size)
         free[:0] = [homes[x] for x in dict.fromkeys((*reads, *writes)) if x in homes and last_use[x] == number]
     return homes, sizes

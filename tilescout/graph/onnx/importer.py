@@ -1,4 +1,4 @@
-"""From an ONNX graph to tensors with fixed shapes."""
+"""From an ONNX graph to tensors whose shapes are fixed, or follow from the sizes of the inputs."""
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, MutableMapping
@@ -10,13 +10,17 @@ import numpy as np
 
 from tilescout.errors import Error, ModelError
 from tilescout.graph.algebra import cast, reshape, widened
+from tilescout.graph.extents import Unequal
 from tilescout.graph.onnx.converters.relax import relax_converts, through_relax
 from tilescout.graph.onnx.definitions import definition_of, is_defined
 from tilescout.graph.onnx.inference import fits, infer_types, model_of, require_valid_types
+from tilescout.graph.onnx.input_shapes import input_shapes
 from tilescout.graph.onnx.node import CONVERTERS, Declined, Node, axis_of
 from tilescout.graph.onnx.reader import OnnxFile, Shapes, dtype_of, onnx
-from tilescout.graph.tensor import Graph, Tensor, constant, filled
+from tilescout.graph.onnx.state import StateNames, keep_state, starting_empty, state_names
+from tilescout.graph.tensor import Graph, Shape, Tensor, constant, filled, in_order
 from tilescout.ir.dtypes import BLOCK_FLOATS, FLOATS, NIBBLES, TYPES
+from tilescout.ir.sizes import Extent, SizeError, Symbol, evaluate, highest, lowest, symbol, symbols_of
 from tilescout.ops.fields import MOST_ELEMENTS
 
 _TYPES = TYPES.keys() - BLOCK_FLOATS
@@ -27,17 +31,71 @@ _RANDOM = ("Random", "Bernoulli")
 _LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
 
-def import_graph(file: OnnxFile, shapes: Shapes | None) -> Graph:
-    proto = file.proto
+def import_graph(file: OnnxFile, shapes: Shapes | None, state: StateNames = None) -> Graph:
     require_supported(file)
-    graph = Graph()
-    for value, (name, shape) in zip(file.inputs, file.input_shapes(shapes).items(), strict=True):
+    names, trusting = state_names(file, state), input_shapes(file, shapes)
+    try:
+        return _import_solving(file, trusting, names)
+    except ModelError as error:
+        # Exporters name a mask's length "past_sequence_length + 1", although it grows with the number of new tokens.
+        if not isinstance(error.__cause__, Unequal) or (doubting := input_shapes(file, shapes, False)) == trusting:
+            raise
+    return _import_solving(file, doubting, names)
+
+
+def _import_solving(file: OnnxFile, shapes: dict[str, Shape], state: dict[str, str]) -> Graph:
+    """Where a node needs two sizes to be equal, start again with a condition that makes them so. Calls check it."""
+    conditions: dict[Extent, str] = {}
+    kept, slices_fit = {each.name for each in symbols_of([shapes[name] for name in state.values()])}, False
+    weights: dict[str, Tensor] = {}
+    while True:
+        try:
+            graph = _import(file, shapes, Graph(conditions=dict(conditions)), weights, slices_fit)
+        except ModelError as error:
+            if not isinstance(error.__cause__, Unequal):
+                raise
+            if solved := _solved(error.__cause__.difference, shapes, kept):
+                defined, formula = solved
+                shapes = evaluate(shapes, {defined.name: formula})
+                conditions = {evaluate(each, {defined.name: formula}): words for each, words in conditions.items()}
+                words = f"{defined.name}, which is {formula}, to be from {defined.lowest} to {defined.highest}"
+                conditions |= dict.fromkeys((formula - defined.lowest, defined.highest - formula), words)
+            elif slices_fit:
+                raise
+            else:
+                slices_fit = True
+            continue
+        keep_state(graph, state)
+        if (widened_shapes := starting_empty(graph, shapes)) == shapes:
+            graph.conditions = {each: words for each, words in graph.conditions.items() if lowest(each) < 0}
+            return graph
+        shapes = widened_shapes
+
+
+def _solved(difference: Extent, shapes: dict[str, Shape], kept: set[str]) -> tuple[Symbol, Extent] | None:
+    """A dimension, and the sum of others that it must be for the difference to be 0. The state's are defined last."""
+    order = [each.name for shape in shapes.values() for each in symbols_of(shape)]
+    for each in sorted(symbols_of(difference), key=lambda each: (each.name in kept, -order.index(each.name))):
+        own = symbol(each.name, each.lowest, each.highest)
+        for formula in (own - difference, own + difference):
+            others = symbols_of(formula)
+            if others and each not in others and lowest(formula) >= 0:
+                return each, formula
+    return None
+
+
+def _import(
+    file: OnnxFile, shapes: dict[str, Shape], graph: Graph, weights: dict[str, Tensor], slices_fit: bool
+) -> Graph:
+    """`weights` keeps what is read, for the next attempt."""
+    proto = file.proto
+    for value, (name, shape) in zip(file.inputs, shapes.items(), strict=True):
         try:
             tensor = Tensor("input", (), shape, dtype_of(value.type.tensor_type.elem_type), source=name)
             graph.inputs[name] = graph.named[name] = _validated(tensor)
         except (KeyError, ValueError) as error:
             raise ModelError(f"The input {name} of {file.name} cannot be used: {error}.") from None
-    results = _Scope(file, graph, graph.named, file.opsets).convert_graph(proto.graph)
+    results = _Scope(file, graph, graph.named, file.opsets, slices_fit).convert_graph(proto.graph, weights)
     graph.outputs = {each.name: result for each, result in zip(proto.graph.output, results, strict=True)}
     for name, result in graph.outputs.items():
         if result.dtype not in _TYPES:
@@ -93,12 +151,15 @@ class _Scope:
     graph: Graph
     names: MutableMapping[str, Any]
     opsets: dict[str, int]
+    slices_fit: bool
     # In a definition, the model's node that it defines.
     owner: str = ""
 
-    def convert_graph(self, body: Any) -> list[Tensor]:
+    def convert_graph(self, body: Any, weights: dict[str, Tensor]) -> list[Tensor]:
         for weight in body.initializer:
-            self.names[weight.name] = constant(self.file.array(weight))
+            if weight.name not in weights:
+                weights[weight.name] = constant(self.file.array(weight))
+            self.names[weight.name] = weights[weight.name]
         for proto in body.node:
             try:
                 self.convert_node(proto)
@@ -106,10 +167,8 @@ class _Scope:
                 raise
             except Exception as error:
                 # A malformed node can fail anywhere in a converter, in Relax or in NumPy.
-                plain = isinstance(error, ValueError | Error)
-                reason = ("" if plain else f"{type(error).__name__}: ") + str(error).strip().split("\n")[-1][:300]
                 where = f"the {proto.op_type} node {_name(proto)} of {self.file.name}"
-                raise ModelError(f"Cannot compile {where}: {reason.rstrip('.')}.") from error
+                raise ModelError(f"Cannot compile {where}: {self._reason(proto, error)}.") from error
         return [self._find(each.name, "the outputs") for each in body.output]
 
     def convert_node(self, proto: Any) -> None:
@@ -117,7 +176,9 @@ class _Scope:
         inputs = [_constant_if_empty(self._find(name, f"node {label}")) if name else None for name in proto.input]
         attributes = {each.name: _attribute(self.file, each) for each in proto.attribute}
         wanted = [bool(name) for name in proto.output]
-        node = Node(proto.op_type, label, inputs, attributes, wanted, self.opsets.get("", 1), self.graph)
+        node = Node(
+            proto.op_type, label, inputs, attributes, wanted, self.opsets.get("", 1), self.graph, self.slices_fit
+        )
         if not (self.owner or _domain(proto)):
             require_valid_types(node)
         results = self._results(proto, _with_modern_broadcasting(node))
@@ -125,6 +186,16 @@ class _Scope:
             if name:
                 self.names[name] = _constant_if_empty(results[number])
                 self.names[name].credit(label)
+
+    def _reason(self, proto: Any, error: Exception) -> str:
+        plain = isinstance(error, ValueError | Error)
+        reason = ("" if plain else f"{type(error).__name__}: ") + str(error).strip().split("\n")[-1][:300].rstrip(".")
+        given = [self.names[name] for name in proto.input if name in self.names]
+        ranged = symbols_of([(each.shape, each.data.tolist() if each.op == "sizes" else ()) for each in given])
+        if not ranged or (plain and not isinstance(error, SizeError)):
+            return reason
+        names = " or ".join(each.name for each in ranged)
+        return f"{reason if plain else 'it cannot take a size that is read at call time'}. Give {names} one size"
 
     def _find(self, name: str, user: str) -> Tensor:
         if name not in self.names:
@@ -138,10 +209,11 @@ class _Scope:
             return [constant(value, "float32" if kind.startswith("value_float") else None)]
         if node.op == "If":
             if not node[0].known:
-                raise ValueError("its condition depends on the values of the inputs")
+                by_sizes = all(each.folded for each in in_order([node[0]]) if not each.inputs)
+                raise ValueError(f"its condition depends on the {'sizes' if by_sizes else 'values'} of the inputs")
             # A branch has its own scope, whose names may shadow outer ones.
             branch = replace(self, names=ChainMap({}, self.names))
-            return branch.convert_graph(node.get("then_branch" if node[0].scalar else "else_branch"))
+            return branch.convert_graph(node.get("then_branch" if node[0].scalar else "else_branch"), {})
         if converter := CONVERTERS.get(_full_name(proto)):
             with suppress(Declined):
                 results = converter(node)
@@ -161,7 +233,7 @@ class _Scope:
     def _expand(self, function: Any, node: Node) -> list[Any]:
         names = {name: node[number] for number, name in enumerate(function.input)}
         opsets = {each.domain: each.version for each in function.opset_import}
-        scope = _Scope(self.file, self.graph, names, opsets, node.name)
+        scope = _Scope(self.file, self.graph, names, opsets, self.slices_fit, node.name)
         for proto in function.node:
             scope.convert_node(proto)
         return [names.get(name) for name in function.output]
@@ -208,12 +280,13 @@ def _attribute(file: OnnxFile, attribute: Any) -> Any:
 
 def _constant_if_empty(tensor: Tensor) -> Tensor:
     """A tensor of no elements is a constant, so that no layer reads or writes one."""
-    return tensor if _validated(tensor).size else filled(tensor.shape, 0, tensor.dtype)
+    return filled(tensor.shape, 0, tensor.dtype) if _validated(tensor).empty else tensor
 
 
 def _validated(tensor: Tensor) -> Tensor:
     if tensor.dtype not in _TYPES and not (tensor.known and tensor.dtype in NIBBLES):
         raise ValueError(f"the type {tensor.dtype} is unsupported")
-    if tensor.size > MOST_ELEMENTS:
-        raise ValueError(f"a tensor of shape {tensor.shape} is too large: the limit is {MOST_ELEMENTS:,} elements")
+    if highest(tensor.size) > MOST_ELEMENTS:
+        shape = tuple(map(highest, tensor.shape))
+        raise ValueError(f"a tensor of shape {shape} is too large: the limit is {MOST_ELEMENTS:,} elements")
     return tensor

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilescout.graph.tensor import Graph, IndexGuard, Tensor
+from tilescout.ir.sizes import Extent, Size, highest, lowest
 
 
 class Declined(Exception):
@@ -22,6 +23,8 @@ class Node:
     wanted: Sequence[bool]
     opset: int
     graph: Graph
+    # Whether a slice may be taken to end inside its axis where the ranges leave that open. Calls then check it.
+    slices_fit: bool = False
 
     def __getitem__(self, number: int) -> Any:
         return self.inputs[number] if number < len(self.inputs) else None
@@ -30,16 +33,31 @@ class Node:
         return self.attributes.get(attribute, default)
 
     def numbers(self, number: int, attribute: str = "", default: Any = None) -> Any:
-        """A list that older opsets give as an attribute, and newer ones as an input that must be constant."""
+        """A list that older opsets give as an attribute, and newer ones as an input of constants or Sizes."""
         if (tensor := self[number]) is None:
             return self.get(attribute, default)
-        if not tensor.known:
+        if not tensor.folded:
             raise ValueError(f"its input {number} decides a shape, and so must not depend on the values of the inputs")
         return tensor.data.reshape(-1).tolist()
 
-    def guard(self, indices: Tensor, extent: int) -> None:
-        """Check indices against an axis: at once if they are constant, else after each run."""
-        if not indices.known:
+    def assume(self, margin: Extent, words: str) -> None:
+        """Have each call check that a size is not negative, unless its range says so."""
+        if highest(margin) < 0:
+            raise ValueError(f"it needs {words}")
+        if lowest(margin) < 0:
+            self.graph.conditions.setdefault(margin, f"{words} for the node {self.name}")
+
+    def guard(self, indices: Tensor, extent: Extent) -> None:
+        """Check indices against an axis: at once if they are constant, before a run if they are sizes, else after."""
+        if indices.empty:
+            return
+        if indices.folded and (isinstance(extent, Size) or not indices.known):
+            for index in dict.fromkeys(
+                (indices.data.min(), indices.data.max()) if indices.known else indices.data.flat
+            ):
+                for margin in (extent + index, extent - 1 - index):
+                    self.assume(margin, f"the index {index} to lie within an axis of {extent}")
+        elif not indices.known:
             self.graph.guards.append(IndexGuard(indices, extent, self.name))
         elif (outside := indices.data[(indices.data < -extent) | (indices.data >= extent)]).size:
             raise ValueError(f"the index {outside[0]} is out of range for an axis of {extent}")

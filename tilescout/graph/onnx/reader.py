@@ -1,7 +1,6 @@
-"""Read an ONNX file, its external weights and its input shapes, or say what is wrong with them."""
+"""Read an ONNX file and its external weights, or say what is wrong with them."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.errors import ModelError, suggest
-from tilescout.graph.tensor import Shape
+from tilescout.errors import ModelError
 from tilescout.ir.dtypes import numpy_type
-from tilescout.ops.fields import MOST_ELEMENTS
+from tilescout.ir.sizes import Size
 
 try:
     import onnx
@@ -20,8 +18,8 @@ try:
 except ImportError:
     raise ModelError("Reading models needs the onnx package. Install it: pip install onnx") from None
 
-# An input's name and its shape, or a dimension's name and its size.
-Shapes = Mapping[str, int | Sequence[int] | str]
+# An input's name and its shape, or a dimension's name and its size. A size may be a range, as in "1..512".
+Shapes = Mapping[str, int | Sequence[int | str] | str]
 # A path, or an onnx.ModelProto.
 Source = Any
 # Protocol buffers cannot be larger.
@@ -68,9 +66,8 @@ class OnnxFile:
         weights = {each.name for each in self.proto.graph.initializer}
         return [each for each in self.proto.graph.input if each.name not in weights]
 
-    def require_tensors(self) -> None:
-        for each in self.inputs:
-            _dimensions(each)
+    def declared_shapes(self) -> dict[str, list[Any] | None]:
+        return {each.name: _dimensions(each) for each in self.inputs}
 
     def array(self, tensor: Any) -> np.ndarray:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -81,33 +78,6 @@ class OnnxFile:
             return onnx.numpy_helper.to_array(tensor)
         except (ValueError, TypeError, KeyError) as error:
             raise ModelError(f"The weight {tensor.name} of {self.name} is damaged: {error}") from None
-
-    def input_shapes(self, given: Shapes | None) -> dict[str, Shape]:
-        """Every input's shape. One input's shape also sets the named dimensions that it shares with the others."""
-        declared = {each.name: _dimensions(each) for each in self.inputs}
-        symbols = dict.fromkeys(size for shape in declared.values() for size in shape or () if isinstance(size, str))
-        sizes: dict[str, int] = {}
-        shapes: dict[str, Shape] = {}
-        for name, value in (given or {}).items():
-            shape = _sizes(name, value)
-            if name in declared:
-                shapes[name] = shape
-                _bind(name, declared[name], shape, sizes)
-            elif name in symbols:
-                _bind(name, [name], shape, sizes)
-            else:
-                choices = suggest(name, [*declared, *symbols])
-                raise ModelError(f"{self.name} has no input or dimension named {name}. {choices}")
-        problems = []
-        for name, dimensions in declared.items():
-            if name not in shapes:
-                found: list[Any] = [sizes.get(size, size) for size in dimensions or ()]
-                if dimensions is None or not all(isinstance(size, int) for size in found):
-                    problems.append(_missing(name, None if dimensions is None else found))
-                shapes[name] = tuple(found)
-        if problems:
-            raise ModelError(f"{self.name} needs fixed shapes." + "".join(f"\n  {each}" for each in problems))
-        return {name: shapes[name] for name in declared}
 
     def _external(self, tensor: Any) -> bytes:
         entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -156,7 +126,8 @@ def type_proto(tensor: Any) -> Any:
     if tensor is None:
         return onnx.TypeProto()
     dtype = numpy_type(tensor.dtype) if isinstance(tensor.dtype, str) else tensor.dtype
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), tensor.shape)
+    shape = [None if isinstance(size, Size) else size for size in tensor.shape]
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 
 def _parse(path: Path) -> Any:
@@ -183,36 +154,3 @@ def _dimensions(value: Any) -> list[Any] | None:
         each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else each.dim_param or None
         for each in value.type.tensor_type.shape.dim
     ]
-
-
-def _sizes(name: str, value: Any) -> Shape:
-    parts = re.split("[xX,\N{MULTIPLICATION SIGN}]", value.strip("()[], ")) if isinstance(value, str) else value
-    texts = [str(part).strip() for part in (parts if isinstance(parts, Iterable) else [parts])]
-    if not all(re.fullmatch("[0-9]{1,10}", text) and int(text) <= MOST_ELEMENTS for text in texts):
-        raise ModelError(f"The shape of {name} must be whole numbers, as in 1x128, not {str(value)[:80]!r}.")
-    return tuple(map(int, texts))
-
-
-def _bind(name: str, dimensions: list[Any] | None, shape: Shape, sizes: dict[str, int]) -> None:
-    if dimensions is None:
-        return
-    for dimension, size in zip(dimensions, shape, strict=False):
-        if isinstance(dimension, str) and sizes.setdefault(dimension, size) != size:
-            raise ModelError(f"The dimension {dimension} is given as both {sizes[dimension]} and {size}.")
-    fixed = (isinstance(each, int) and each != size for each, size in zip(dimensions, shape, strict=False))
-    if len(dimensions) != len(shape) or any(fixed):
-        raise ModelError(f"{name} has the shape {_spell(dimensions)} in the model, which {_spell(shape)} does not fit.")
-
-
-def _missing(name: str, dimensions: list[Any] | None) -> str:
-    if dimensions is None:
-        return f'{name} has no shape: give --shape {name}=1x3, or shapes={{"{name}": (1, 3)}}, with your sizes.'
-    example = tuple(size if isinstance(size, int) else 1 for size in dimensions)
-    whole = f'--shape {name}={"x".join(map(str, example))}, or shapes={{"{name}": {example}}}'
-    unknown = [size or "?" for size in dimensions if not isinstance(size, int)]
-    by_name = "" if "?" in unknown else " ".join(f"--shape {size}=1" for size in unknown) + ", or "
-    return f"{name} is {_spell(dimensions)}, with no size for {', '.join(unknown)}: give {by_name}{whole}."
-
-
-def _spell(dimensions: Sequence[Any]) -> str:
-    return "(" + ", ".join("?" if size is None else str(size) for size in dimensions) + ")"

@@ -50,7 +50,7 @@ def fuse_attention(tensor: Tensor) -> Tensor | None:
 def token_major_attention(tensor: Tensor) -> Tensor | None:
     """Use the layout blhd, which the projections write, if that saves transposing q, k, v and the result."""
     work = tensor.attributes.get("work")
-    if not isinstance(work, Attention) or work.layout != "bhld":
+    if not isinstance(work, Attention) or work.layout != "bhld" or work.lengths:
         return None
     moved = {name: algebra.transpose(x, SWAP_HEADS) for name, x in zip("qkv", tensor.inputs, strict=False)}
     if sum(x.op == "view" for x in moved.values()) > 1:

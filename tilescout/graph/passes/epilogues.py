@@ -8,7 +8,7 @@ from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.kernels import operands_of, revised
 from tilescout.graph.passes import normalisations
-from tilescout.graph.tensor import Tensor, constant, filled
+from tilescout.graph.tensor import Tensor, constant, filled, is_ranged
 from tilescout.ir.dtypes import BYTES, FLOATS, TYPES
 from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ops import Conv2d, Matmul
@@ -85,7 +85,7 @@ def requantised(tensor: Tensor, side: int) -> Tensor | None:
 
 def _by_channel(tensor: Tensor, producer: Tensor) -> Tensor | None:
     """A vector with a value for each channel, if the tensor varies along nothing else."""
-    if tensor.size > 1 and tensor.size != tensor.shape[-1]:
+    if tensor.size not in (1, *tensor.shape[-1:]) or is_ranged(tensor.shape):
         return None
     # With one row, what looks like a bias and changes with every call is a residual.
     if tensor.shape == producer.shape and not tensor.known and producer.dtype in FLOATS:

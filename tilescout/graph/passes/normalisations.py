@@ -10,7 +10,7 @@ import numpy as np
 from tilescout.graph.algebra import apply, broadcast, cast, reshape
 from tilescout.graph.kernels import normalised, operands_of, revised, unwidened
 from tilescout.graph.passes.patterns import operand_orders, split_scale
-from tilescout.graph.tensor import Tensor
+from tilescout.graph.tensor import Tensor, is_ranged
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ops.normalisations import LayerNorm, RmsNorm, Softmax
 
@@ -48,9 +48,9 @@ def absorbed(producer: Tensor, tensor: Tensor, other: Tensor | None) -> Tensor |
     if other is None or {"multiply": "weight", "add": "bias"}.get(tensor.op) not in vectors:
         return None
     shape = vectors["weight"].shape
-    if other.size > 1 and (other.size, other.shape[-len(shape) :]) != (math.prod(shape), shape):
+    if other.size != 1 and (other.size, other.shape[-len(shape) :]) != (math.prod(shape), shape):
         return None
-    operand = broadcast(reshape(other, shape if other.size > 1 else ()), shape)
+    operand = broadcast(reshape(other, shape if other.size != 1 else ()), shape)
     if tensor.op == "add":
         changed = {"bias": operand if _is_all(vectors["bias"], 0) else apply("add", vectors["bias"], operand)}
     else:
@@ -92,9 +92,8 @@ def _reduced(tensor: Tensor, kind: str) -> tuple[Tensor | None, int]:
     if total.op != "reduce" or total["last"] != total.rank - 1 or total.dtype not in FLOATS:
         return None, 0
     x, axis = total.inputs[0], total["first"]
-    averages = (total["kind"], kind) == ("sum", "mean") and math.isclose(
-        factor * math.prod(x.shape[axis:]), 1, rel_tol=1e-6
-    )
+    scaled_sum = (total["kind"], kind) == ("sum", "mean") and not is_ranged(x.shape[axis:])
+    averages = scaled_sum and math.isclose(factor * math.prod(x.shape[axis:]), 1, rel_tol=1e-6)
     return (_bare(x), axis) if averages or (total["kind"], factor) == (kind, 1) else (None, 0)
 
 

@@ -5,13 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from tilescout.backends import Target, backend_of
+from tilescout.errors import ModelError
 from tilescout.graph import algebra
 from tilescout.graph.onnx.importer import import_graph
 from tilescout.graph.onnx.reader import OnnxFile, Shapes
+from tilescout.graph.onnx.state import StateNames
 from tilescout.graph.passes import (
     activations,
     attention,
     coded_weights,
+    decoding,
     epilogues,
     normalisations,
     patterns,
@@ -19,8 +22,9 @@ from tilescout.graph.passes import (
 )
 from tilescout.graph.passes.formulas import make_layers
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
-from tilescout.graph.tensor import Graph, Tensor
+from tilescout.graph.tensor import Graph, Tensor, is_ranged
 from tilescout.ir.elementwise import OPERATIONS
+from tilescout.ir.sizes import Size, lowest
 from tilescout.logs.store import Store
 from tilescout.ops import Conv2d, Workload
 
@@ -44,18 +48,27 @@ _KERNEL_VARIANTS = (attention.token_major_attention, patterns.transposed_operand
 
 
 def optimised_graph(
-    file: OnnxFile, shapes: Shapes | None, target: Target | None, store: Store | None, winograd: bool = True
+    file: OnnxFile,
+    shapes: Shapes | None,
+    target: Target | None,
+    store: Store | None,
+    winograd: bool = True,
+    state: StateNames = None,
 ) -> Graph:
     """A graph of nothing but inputs, constants, reshapes, kernels and Relax's functions.
 
     Without a target, every variant and fusion is taken.
     """
-    graph = import_graph(file, shapes)
+    graph = import_graph(file, shapes, state)
+    if graph.ranges and target and backend_of(target).host:
+        raise ModelError(f"A model for {target} needs fixed shapes. Give {' and '.join(graph.ranges)} one size.")
     _eliminate_common_subexpressions(graph)
     for rule in _REWRITES:
         _rewrite(graph, rule)
     _rewrite(graph, _fold_constants)
     _rewrite(graph, functools.partial(coded_weights.float_activations, target))
+    if graph.ranges:
+        _rewrite_for_decoding(graph)
     _choose_kernel_variants(graph, target)
     _eliminate_common_subexpressions(graph)
     # A model repeats its layers, and the log may be long.
@@ -66,6 +79,7 @@ def optimised_graph(
         move_to_npu(graph, target)
         _eliminate_common_subexpressions(graph)
     make_layers(graph)
+    _rule_out_empty_kernels(graph)
     if not winograd:
         _rule_out_winograd(graph)
     return graph
@@ -77,6 +91,15 @@ def _rewrite(graph: Graph, rule: Callable[[Tensor], Tensor | None]) -> None:
             _replace(tensor, equal)
 
 
+def _rewrite_for_decoding(graph: Graph) -> None:
+    _rewrite(graph, decoding.unrepeated_heads)
+    decoding.grow_in_place(graph)
+    _rewrite(graph, decoding.attention_over_caches)
+    _rewrite(graph, decoding.rotary_in_one_pass)
+    if graph.growth:
+        decoding.merge_products(graph)
+
+
 def _choose_kernel_variants(graph: Graph, target: Target | None) -> None:
     for tensor in graph.order():
         for variant in _KERNEL_VARIANTS:
@@ -84,6 +107,14 @@ def _choose_kernel_variants(graph: Graph, target: Target | None) -> None:
                 tensor.become(equal)
         if tensor.op == "view" and tensor.inputs[0].op == "view":
             _compose_views(tensor)
+
+
+def _rule_out_empty_kernels(graph: Graph) -> None:
+    """The range of a tunable kernel starts at 1."""
+    for tensor in graph.computed() if graph.ranges else ():
+        for size in (getattr(tensor["work"], name) for name in tensor["work"].ranged) if tensor.op == "kernel" else ():
+            if isinstance(size, Size) and lowest(size) < 1:
+                graph.conditions.setdefault(size - 1, f"{size} to be at least 1 for the node {tensor.source}")
 
 
 def _rule_out_winograd(graph: Graph) -> None:
@@ -122,7 +153,7 @@ def _fold_constants(tensor: Tensor) -> Tensor | None:
     """Dequantise the weights that no integer kernel took, and fold what is computed from them."""
     if tensor.op == "kernel" and tensor["work"].op == "matmul" and tensor.inputs[1].known:
         tensor.attributes = {"work": tensor["work"].replace(const_b=True)}
-    if not all(each.known for each in tensor.inputs):
+    if not all(each.known for each in tensor.inputs) or is_ranged(tensor.shape):
         return None
     if tensor.op in OPERATIONS:
         return algebra.fold(tensor)
@@ -138,8 +169,9 @@ def _eliminate_common_subexpressions(graph: Graph) -> None:
     for tensor in graph.order():
         tensor.inputs = tuple(first[each] for each in tensor.inputs)
         key: Any = tensor
-        if tensor.inputs or tensor.scalar is not None:
-            key = tensor.op, tensor.inputs, tensor.shape, tensor.dtype, repr(tensor.scalar), *tensor.attributes.items()
+        if tensor.op not in ("input", "constant") or tensor.scalar is not None:
+            value = tuple(tensor.data.flat) if tensor.op == "sizes" else repr(tensor.scalar)
+            key = tensor.op, tensor.inputs, tensor.shape, tensor.dtype, value, *tensor.attributes.items()
         first[tensor] = seen.setdefault(key, tensor)
     graph.named.update({name: first.get(tensor, tensor) for name, tensor in graph.named.items()})
 
@@ -169,7 +201,7 @@ def _worth_fusing(plain: Workload, fused: Workload, target: Target | None, secon
 
 
 def _logged_seconds(store: Store | None, target: Target | None, work: Workload) -> float | None:
-    if store is None or target is None or not backend_of(target).uses_host_cpu:
+    if store is None or target is None or not backend_of(target).uses_host_cpu or work.symbols:
         return None
     best = store.fastest(work.key, lambda record: record.measured_on(target))
     return best.seconds if best else None

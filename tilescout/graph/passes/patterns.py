@@ -7,11 +7,12 @@ from tilescout.graph.kernels import revised
 from tilescout.graph.tensor import Tensor
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ops import Matmul
+from tilescout.ops.layers import RangedMatmul
 
 
 def transposed_operand(tensor: Tensor) -> Tensor | None:
     """A matmul reads the transpose of its second operand in place."""
-    if not is_plain_matmul(tensor) or tensor.inputs[1].op != "view":
+    if not is_plain_matmul(tensor) or tensor.inputs[1].op != "view" or isinstance(tensor["work"], RangedMatmul):
         return None
     stored = algebra.swap_last(tensor.inputs[1])
     return None if stored.op == "view" else revised(tensor, {"trans_b": True}, b=stored)
@@ -20,7 +21,8 @@ def transposed_operand(tensor: Tensor) -> Tensor | None:
 def is_plain_matmul(tensor: Tensor) -> bool:
     """Whether it is a float a @ b with no epilogue, and b is not a weight."""
     work = tensor.attributes.get("work")
-    return isinstance(work, Matmul) and work.dtype in FLOATS and work.fields.keys() <= {"batch", *"mnk", "dtype"}
+    product = isinstance(work, Matmul | RangedMatmul)
+    return product and tensor["work"].dtype in FLOATS and tensor["work"].fields.keys() <= {"batch", *"mnk", "dtype"}
 
 
 def operand_orders(tensor: Tensor, op: str) -> list[tuple[Tensor, ...]]:

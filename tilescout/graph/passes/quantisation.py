@@ -11,6 +11,7 @@ from tilescout.graph.kernels import integer_product, matmul, revised
 from tilescout.graph.onnx.converters.products import convolve
 from tilescout.graph.tensor import Tensor
 from tilescout.ir.dtypes import BYTES
+from tilescout.ir.sizes import highest
 from tilescout.ops import Conv2d, Matmul
 from tilescout.ops.contraction import Contraction
 
@@ -21,13 +22,13 @@ def integer_kernel(tensor: Tensor) -> Tensor | None:
     if not isinstance(work, Matmul | Conv2d) or work.dtype != "float32" or len(tensor.inputs) != 2:
         return None
     left, right = map(_dequantised, tensor.inputs)
-    if left is None or right is None or left[1].size > 1:
+    if left is None or right is None or left[1].size != 1:
         return None
     (x, x_scale, x_zero), (weight, scale, zero) = left, right
     channels = -1 if isinstance(work, Matmul) else 0
     if any(each.size != with_rank(each, weight.rank).shape[channels] for each in (scale, zero)):
         return None
-    if work.terms * _largest_magnitude(x, x_zero) * _largest_magnitude(weight, zero) > np.iinfo(np.int32).max:
+    if highest(work.terms) * _largest_magnitude(x, x_zero) * _largest_magnitude(weight, zero) > np.iinfo(np.int32).max:
         return None
     fields = {name: value for name, value in work.fields.items() if name != "dtype"}
     product = matmul if isinstance(work, Matmul) else functools.partial(convolve, Conv2d, **fields)

@@ -10,8 +10,9 @@ from tilescout.graph.algebra import apply, broadcast, cast, reshape, transpose
 from tilescout.graph.kernels import kernel, matmul
 from tilescout.graph.onnx.converters.reductions import softmax
 from tilescout.graph.onnx.node import Node, converts
-from tilescout.graph.tensor import Tensor, constant, filled
+from tilescout.graph.tensor import Tensor, filled
 from tilescout.ir.dtypes import FLOATS
+from tilescout.ir.sizes import Extent, highest
 from tilescout.ops.attention.workload import SOFTCAPS, Attention
 
 # Between [batch, heads, length, dim] and [batch, length, heads, dim].
@@ -28,7 +29,7 @@ def attention(
     """
     (batch, heads, q_len, dim), (_, kv_heads, kv_len, v_dim) = q.shape, v.shape
     shape, operands = (batch, heads, q_len, v_dim), {"q": q, "k": k, "v": v}
-    if not (kv_len and math.prod(shape)):
+    if 0 in (kv_len, *shape):
         return filled(shape, 0, q.dtype)
     fields |= {"q_len": q_len, "kv_len": kv_len, "dim": dim, "v_dim": v_dim, "dtype": q.dtype}
     # A scale that was stored as float32 is the default one, and shares its records.
@@ -77,16 +78,16 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
     return reshape(repeated, (batch, heads, *rest))
 
 
-def _mask(node: Node, q_len: int, kv_len: int, past: int, kernel_is_causal: bool) -> Tensor | None:
+def _mask(node: Node, q_len: Extent, kv_len: Extent, past: Extent, kernel_is_causal: bool) -> Tensor | None:
     """Everything that hides or biases a score, as one boolean or additive mask."""
     mask, dtype = node[3], node[0].dtype
     if mask is not None and mask.dtype != "bool":
         mask = cast(mask, dtype)
-    if mask is not None and mask.rank and mask.shape[-1] < kv_len:
+    if mask is not None and mask.rank and highest(mask.shape[-1] - kv_len) < 0:
         hidden = filled((*mask.shape[:-1], kv_len - mask.shape[-1]), -np.inf if mask.dtype == dtype else 0, mask.dtype)
         mask = algebra.concat([mask, hidden], mask.rank - 1)
 
-    keys, queries = constant(np.arange(kv_len)), constant(np.arange(q_len)[:, None])
+    keys, queries = algebra.positions((kv_len,), 0), algebra.positions((q_len, 1), 0)
     conditions = []
     if node[6] is None:
         queries = apply("add", queries, past)

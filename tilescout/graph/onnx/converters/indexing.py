@@ -15,6 +15,7 @@ from tilescout.graph.onnx.node import Declined, Node, axis_of, converts
 from tilescout.graph.onnx.reader import onnx
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
 from tilescout.ir.dtypes import FLOATS
+from tilescout.ir.sizes import Extent, highest, lowest
 from tilescout.ops import layers
 
 _SCATTER_KINDS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
@@ -36,11 +37,11 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     if indices.rank == 1 and (order := algebra.layout_of(x)):
         return algebra.in_layout(gather(x.inputs[0], indices, order[axis]), order)
     extent, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    if x.known and indices.known:
-        return constant(np.take(x.data, indices.data, axis))
-    if indices.scalar is not None:
-        return reshape(algebra.narrow(x, axis, range(indices.scalar % extent, indices.scalar % extent + 1)), shape)
-    if not extent and indices.size:
+    if x.folded and indices.known:
+        return constant(np.take(x.data, indices.data, axis), x.dtype)
+    if indices.folded and indices.size == 1 and (lowest(index := indices.data.item()) >= 0 or highest(index) < 0):
+        return reshape(algebra.part(x, axis, index + extent * (highest(index) < 0), 1), shape)
+    if extent == 0 and not indices.empty:
         raise ValueError("it gathers from an empty axis")
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     work = layers.Gather(outer=outer, extent=extent, inner=inner, count=indices.size, dtype=x.dtype)
@@ -50,8 +51,9 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 @converts("GatherElements", "GatherND")
 def _gather_rows(node: Node) -> Tensor:
     rows, row_shape = _rows(node)
-    x = reshape(node[0], (node[0].size // max(1, math.prod(row_shape)), *row_shape))
-    return gather(x, rows, 0) if math.prod(row_shape) else filled(rows.shape + row_shape, 0, x.dtype)
+    if 0 in row_shape:
+        return filled(rows.shape + row_shape, 0, node[0].dtype)
+    return gather(reshape(node[0], (node[0].size // math.prod(row_shape), *row_shape)), rows, 0)
 
 
 @converts("ScatterElements", "Scatter", "ScatterND")
@@ -62,12 +64,12 @@ def _scatter_rows(node: Node) -> Tensor:
     if (reduction := node.get("reduction", "none")) not in _SCATTER_KINDS:
         raise ValueError(f"the reduction {reduction} is unsupported")
     x, updates = node[0], node[2]
-    if reduction == "add" and x.dtype in FLOATS and _most_updates(node, rows) > _MOST_FLOAT32_UPDATES:
+    if reduction == "add" and x.dtype in FLOATS and highest(_most_updates(node, rows)) > _MOST_FLOAT32_UPDATES:
         x, updates = cast(x, "float64"), cast(updates, "float64")
     return cast(_scatter(_SCATTER_KINDS[reduction], x, rows, updates), node[0].dtype)
 
 
-def _most_updates(node: Node, rows: Tensor) -> int:
+def _most_updates(node: Node, rows: Tensor) -> Extent:
     """How many updates one element can get."""
     if rows.known:
         return int(np.unique(rows.data, return_counts=True)[1].max(initial=0))
@@ -85,8 +87,10 @@ def _rows(node: Node) -> tuple[Tensor, Shape]:
         given, rank, shape = {axis_of(node.get("axis", 0), x.rank): indices}, x.rank, list(indices.shape)
     implicit = [axis for axis in range(rank) if axis not in given]
     uneven = len(shape) != rank and not node.op.endswith("ND")
-    if rank > x.rank or uneven or any(shape[axis] > x.shape[axis] for axis in implicit):
+    if rank > x.rank or uneven or any(highest(x.shape[axis] - shape[axis]) < 0 for axis in implicit):
         raise ValueError(f"indices of shape {indices.shape} do not suit data of shape {x.shape}")
+    for axis in implicit:
+        node.assume(x.shape[axis] - shape[axis], f"{shape[axis]} to be at most {x.shape[axis]}")
     coordinates = {axis: positions(tuple(shape), axis) for axis in implicit}
     coordinates |= {axis: _normalised(node, each, x.shape[axis]) for axis, each in given.items()}
     offsets = (apply("multiply", index, math.prod(x.shape[axis + 1 : rank])) for axis, index in coordinates.items())
@@ -94,9 +98,9 @@ def _rows(node: Node) -> tuple[Tensor, Shape]:
 
 
 def _scatter(kind: str | None, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
-    if not updates.size:
+    if updates.empty:
         return x
-    if not x.size:
+    if x.empty:
         raise ValueError("it scatters into an empty tensor")
     data, updates = (algebra.widened(each) if kind else each for each in (x, updates))
     inner = updates.size // rows.size
@@ -109,7 +113,7 @@ def _scatter(kind: str | None, x: Tensor, rows: Tensor, updates: Tensor) -> Tens
     return cast(result, x.dtype)
 
 
-def _normalised(node: Node, indices: Tensor, extent: int) -> Tensor:
+def _normalised(node: Node, indices: Tensor, extent: Extent) -> Tensor:
     """Range-checked indices, with negative ones wrapped."""
     node.guard(indices, extent)
     indices = cast(indices, "int64")

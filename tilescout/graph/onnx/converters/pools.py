@@ -48,7 +48,7 @@ def _local_response_normalization(node: Node) -> Tensor:
     x, size = widened(node[0]), node.get("size")
     if size < 1 or x.rank < 2:
         raise ValueError("it needs a positive size, and an input with channels")
-    if not x.size:
+    if x.empty:
         return node[0]
     channels = x.shape[1:2]
     window = Window(channels, (size,), (1,), (1,), ((size - 1) // 2,), (size // 2,))

@@ -10,8 +10,9 @@ from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, channels_first, channels_last
 from tilescout.graph.kernels import kernel, matmul, with_vectors
 from tilescout.graph.onnx.node import Node, converts, require
-from tilescout.graph.tensor import Shape, Tensor, filled
+from tilescout.graph.tensor import Shape, Tensor, filled, is_ranged
 from tilescout.ir.dtypes import FLOATS
+from tilescout.ir.sizes import SizeError
 from tilescout.ops import Conv2d, Conv2dTranspose
 
 
@@ -51,6 +52,8 @@ class Window:
     @classmethod
     def of(cls, node: Node, kernel: Shape) -> "Window":
         size = node[0].shape[2:]
+        if is_ranged(size):
+            raise SizeError("only the number of images may be read at call time, and not their size")
         count = len(size)
         stride, dilation = (tuple(node.get(name) or (1,) * count) for name in ("strides", "dilations"))
         pads = tuple(node.get("pads") or (0,) * 2 * count)
@@ -90,9 +93,9 @@ def convolution(node: Node, weight_shape: Shape) -> functools.partial[Tensor]:
 
 
 def convolve(op: Any, x: Tensor, weight: Tensor, **fields: Any) -> Tensor:
-    work = op.create({"n": max(1, x.shape[0]), "ic": x.shape[-1], "dtype": x.dtype, **fields})
+    work = op.create({"n": 1 if x.shape[0] == 0 else x.shape[0], "ic": x.shape[-1], "dtype": x.dtype, **fields})
     shape = (x.shape[0], *(work.out_h, work.out_w)[4 - x.rank :], work.oc)
-    return kernel(work, shape, x=x, weight=weight) if x.size else filled(shape, 0, work.out_dtype)
+    return filled(shape, 0, work.out_dtype) if x.empty else kernel(work, shape, x=x, weight=weight)
 
 
 @converts("Conv")

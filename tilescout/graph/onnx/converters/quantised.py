@@ -45,7 +45,7 @@ def _by_block(op: str, x: Tensor, scale: Tensor, zero: Tensor, axis: int, block:
 @converts("DynamicQuantizeLinear")
 def _dynamic_quantise(node: Node) -> list[Tensor]:
     x = cast(node[0], "float32")
-    if not x.size:
+    if x.empty:
         return [cast(x, "uint8"), constant(1, "float32"), constant(0, "uint8")]
     stored = x.inputs[0] if algebra.layout_of(x) else x
     extremes = computed_by(layers.Extremes(size=x.size, dtype="float32"), (2,), stored)

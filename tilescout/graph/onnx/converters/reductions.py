@@ -27,7 +27,7 @@ def _floats(x: Tensor) -> Tensor:
 def _extreme(kind: str, x: Tensor, axes: Axes) -> Tensor:
     result = reduce(kind, widened(x), axes)
     # Of no elements it is the limit of x's own type.
-    return result if x.size else filled(result.shape, TYPES[x.dtype].limits[kind == "min"], x.dtype)
+    return filled(result.shape, TYPES[x.dtype].limits[kind == "min"], x.dtype) if x.empty else result
 
 
 def _mean(x: Tensor, axes: Axes) -> Tensor:
@@ -151,7 +151,7 @@ def _along_an_axis(node: Node) -> Tensor:
     axis = axis_of(node.get("axis", -1 if node.opset >= 13 else 1), x.rank)
     # Before opset 13 they ran over all the axes from `axis` on.
     rows = x if node.opset >= 13 else reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-    return reshape(cast(_ALONG_AN_AXIS[node.op](rows, axis), x.dtype), x.shape) if x.size else x
+    return x if x.empty else reshape(cast(_ALONG_AN_AXIS[node.op](rows, axis), x.dtype), x.shape)
 
 
 @converts("BatchNormalization")
@@ -193,7 +193,7 @@ def _rms_normalization(node: Node) -> list[Tensor]:
 @converts("InstanceNormalization", "GroupNormalization")
 def _group_normalization(node: Node) -> Tensor:
     x = widened(node[0])
-    if not x.size:
+    if x.empty:
         return node[0]
     (images, channels, *_), groups = x.shape, node.get("num_groups", x.shape[1])
     grouped = reshape(x, (images, groups, channels // groups, math.prod(x.shape[2:])))

@@ -13,8 +13,9 @@ from tilescout.graph.algebra import cast, reshape
 from tilescout.graph.onnx.inference import TensorType, fits, infer_types, model_of
 from tilescout.graph.onnx.node import Node
 from tilescout.graph.onnx.reader import onnx
-from tilescout.graph.tensor import Tensor, constant, filled
+from tilescout.graph.tensor import Tensor, constant, filled, is_ranged
 from tilescout.ir.dtypes import FLOATS
+from tilescout.ir.sizes import SizeError
 
 # One float32 accumulator stays within about 2e-5 of a sum this long.
 _LONGEST_FLOAT32_SUM = 2048
@@ -42,6 +43,8 @@ def relax_converts(domain: str, op: str) -> bool:
 def through_relax(proto: Any, node: Node, opsets: dict[str, int]) -> list[Any]:
     if node.op in _WRONG_WHEN and _WRONG_WHEN[node.op](node):
         raise ValueError("this combination of its attributes is unsupported")
+    if any(is_ranged(each.shape) for each in filter(None, node.inputs)):
+        raise SizeError("it runs through Relax, which is given only fixed sizes")
     types = infer_types(proto, node, opsets)
     if any(wanted and number not in types for number, wanted in enumerate(node.wanted)):
         raise ValueError("ONNX cannot infer the types of its outputs")

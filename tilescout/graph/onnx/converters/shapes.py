@@ -7,11 +7,13 @@ import numpy as np
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape
+from tilescout.graph.extents import Unequal, broadcast_shapes, require_equal_ranges
 from tilescout.graph.onnx.converters.indexing import gather
-from tilescout.graph.onnx.node import Node, axis_of, converts
+from tilescout.graph.onnx.node import Node, axis_of, converts, require
 from tilescout.graph.onnx.reader import dtype_of
-from tilescout.graph.tensor import Tensor, constant, filled
+from tilescout.graph.tensor import Tensor, constant, filled, is_ranged
 from tilescout.ir.dtypes import FLOATS
+from tilescout.ir.sizes import Extent, Size, SizeError, highest, lowest, maximum, minimum, symbols_of
 
 
 @converts("Identity")
@@ -47,7 +49,10 @@ def _reshape(node: Node) -> Tensor:
     x, copies = node[0], not node.get("allowzero")
     shape = [x.shape[axis] if copies and size == 0 else size for axis, size in enumerate(node.numbers(1, "shape"))]
     if -1 in shape:
-        shape[shape.index(-1)] = x.size // max(1, -math.prod(shape))
+        rest = -math.prod(shape)
+        shape[shape.index(-1)] = x.size // (rest if isinstance(rest, Size) else max(1, rest))
+    for size in filter(symbols_of, shape):
+        node.assume(size, f"{size} not to be negative")
     return reshape(x, shape)
 
 
@@ -61,7 +66,9 @@ def _flatten(node: Node) -> Tensor:
 def _squeeze(node: Node) -> Tensor:
     x = node[0]
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = {axis_of(axis, x.rank) for axis in node.numbers(1, "axes", ones)}
+    if (axes := node.numbers(1, "axes")) is None and any(isinstance(n, Size) and lowest(n) < 2 for n in x.shape):
+        raise SizeError("it has no `axes`, so its rank depends on whether a size is 1")
+    dropped = {axis_of(axis, x.rank) for axis in (ones if axes is None else axes)}
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -80,7 +87,7 @@ def _transpose(node: Node) -> Tensor:
 
 @converts("Expand")
 def _expand(node: Node) -> Tensor:
-    return algebra.broadcast(node[0], np.broadcast_shapes(node[0].shape, node.numbers(1)))
+    return algebra.broadcast(node[0], broadcast_shapes(node[0].shape, node.numbers(1)))
 
 
 @converts("Tile")
@@ -110,20 +117,65 @@ def _slice(node: Node) -> Tensor:
     axes, steps = node.numbers(3, "axes", range(len(starts))), node.numbers(4, "steps", [1] * len(starts))
     for given, start, end, step in zip(axes, starts, ends, steps, strict=True):
         axis = axis_of(given, x.rank)
-        x = algebra.narrow(x, axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
+        if is_ranged((x.shape[axis], start, end)):
+            x = algebra.part(x, axis, *_ranged_slice(node, x.shape[axis], start, end, step), step)
+        else:
+            x = algebra.narrow(x, axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
     return x
+
+
+def _ranged_slice(node: Node, length: Extent, start: Extent, end: Extent, step: int) -> tuple[Extent, Extent]:
+    """The first index and the count."""
+
+    def assumed(margin: Extent, words: str) -> bool:
+        # The range of one dimension can say that a slice fits, but not the ranges of several.
+        if fits := node.slices_fit and len(symbols_of(margin)) > 1 and highest(margin) >= 0:
+            node.assume(margin, words)
+        return fits
+
+    def at_most(size: Extent, limit: Extent) -> Extent:
+        return size if assumed(limit - size, f"{size} to be at most {limit}") else minimum(size, limit)
+
+    def inside(index: Extent, least: int, most: Extent) -> Extent:
+        if lowest(index) < 0 <= highest(index):
+            if not node.slices_fit:
+                raise Unequal(index, abs(index))
+            node.assume(index, f"{index} not to be negative")
+            return at_most(index, most)
+        return length - at_most(-index, length - least) if highest(index) < 0 else at_most(index, most)
+
+    if step < 0:
+        first = minimum(inside(start, 0, length - 1), length - 1)
+        return first, _count(first - inside(end, -1, length - 1), -step)
+    first, last = inside(start, 0, length), inside(end, 0, length)
+    if step == 1 and assumed(last - first, f"{first} to be at most {last}"):
+        return first, last - first
+    return first, _count(last - first, step)
+
+
+def _count(distance: Extent, step: int) -> Extent:
+    return maximum((distance + step - 1) // step, 0)
+
+
+@converts("Range")
+def _range(node: Node) -> Tensor:
+    require(not all(each.known for each in node.inputs))
+    (start,), (limit,), (step,) = map(node.numbers, range(3))
+    steps = algebra.positions([_count(limit - start if step > 0 else start - limit, abs(step))], 0, node[0].dtype)
+    return apply("add", apply("multiply", steps, step), start)
 
 
 @converts("Split")
 def _split(node: Node) -> list[Tensor]:
     x, count = node[0], len(node.wanted)
     axis = axis_of(node.get("axis", 0), x.rank)
-    sizes = [int(size) for size in node.numbers(1, "split", ())]
+    sizes = [size if isinstance(size, Size) else int(size) for size in node.numbers(1, "split", ())]
     if sizes and (sum(sizes), len(sizes)) != (x.shape[axis], count):
+        require_equal_ranges([sum(sizes)], [x.shape[axis]])
         raise ValueError(f"the sizes {sizes} do not split an axis of {x.shape[axis]} into {count} parts")
-    sizes = sizes or [-(-x.shape[axis] // count)] * count
-    edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return [algebra.narrow(x, axis, range(x.shape[axis])[start:end]) for start, end in edges]
+    sizes = sizes or [_count(x.shape[axis], count)] * count
+    edges = itertools.pairwise(minimum(edge, x.shape[axis]) for edge in itertools.accumulate(sizes, initial=0))
+    return [algebra.part(x, axis, start, end - start) for start, end in edges]
 
 
 @converts("Concat")
@@ -139,12 +191,13 @@ def _pad(node: Node) -> Tensor:
     axes = [axis_of(axis, x.rank) for axis in node.numbers(3, default=range(x.rank))]
     for axis, *margins in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         # A negative margin crops.
-        cut_before, cut_after = (max(0, -size) for size in margins)
-        added = [max(0, size) for size in margins]
+        cut_before, cut_after = (maximum(0, -size) for size in margins)
+        added = [maximum(0, size) for size in margins]
         if mode == "constant":
             before, after = (algebra.broadcast(value, algebra.resized(x.shape, axis, size)) for size in added)
             x = algebra.concat([before, x, after], axis)
-            x = algebra.narrow(x, axis, range(cut_before, x.shape[axis] - cut_after))
+            node.assume(count := x.shape[axis] - cut_before - cut_after, "to crop no more than there is")
+            x = algebra.part(x, axis, cut_before, maximum(count, 0))
         elif any(margins):
             x = gather(x, constant(np.pad(np.arange(cut_before, x.shape[axis] - cut_after), added, mode)), axis)
     return x
@@ -153,19 +206,20 @@ def _pad(node: Node) -> Tensor:
 @converts("CumSum")
 def _cumulative_sum(node: Node) -> Tensor:
     x = cast(node[0], "float32" if node[0].dtype in FLOATS else node[0].dtype)
-    if not x.size:
+    if x.empty:
         return node[0]
     axis = axis_of(node.numbers(1)[0], x.rank)
     length, backward = x.shape[axis], node.get("reverse")
 
     def shifted(x: Tensor, distance: int) -> Tensor:
-        zeros = filled(algebra.resized(x.shape, axis, distance), 0, x.dtype)
-        kept = algebra.narrow(x, axis, range(distance, length) if backward else range(length - distance))
+        gap = minimum(distance, length)
+        zeros = filled(algebra.resized(x.shape, axis, gap), 0, x.dtype)
+        kept = algebra.part(x, axis, gap if backward else 0, length - gap)
         return algebra.concat([kept, zeros] if backward else [zeros, kept], axis)
 
     x = shifted(x, 1) if node.get("exclusive") else x
     # Each round doubles the number of terms that an element holds.
-    for power in range((length - 1).bit_length()):
+    for power in range((highest(length) - 1).bit_length()):
         x = apply("add", x, shifted(x, 2**power))
     return cast(x, node[0].dtype)
 
