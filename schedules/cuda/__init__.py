@@ -10,6 +10,7 @@ import tilescout.schedules.cuda.simt.traced
 import tilescout.schedules.cuda.sm80.attention
 import tilescout.schedules.cuda.sm80.coded.family
 import tilescout.schedules.cuda.sm80.gemm
+import tilescout.schedules.cuda.sm80.grouped
 import tilescout.schedules.cuda.sm80.traced
 import tilescout.schedules.cuda.sm90.attention.family
 import tilescout.schedules.cuda.sm90.gemm.conv

@@ -27,6 +27,8 @@ CONVOLUTIONS = [
     "conv2d:n=2,ic=16,h=9,w=5,oc=16,groups=16,kernel=3,stride=2,pad=1,layout=nhwc,dtype=float16,bias=1",
     "conv2d:n=1,ic=3,h=8,w=7,oc=6,groups=3,kernel=3,dilation=2,pad=2,dtype=int8,zero_point=-5",
     "conv2d:n=1,ic=1,h=1,w=1,oc=1,kernel=3,pad=1,dtype=float16",
+    "conv2d:n=2,ic=24,h=5,w=11,oc=48,groups=3,kernel=3,pad=1,layout=nhwc,dtype=float16,bias=1,act=relu,residual=1",
+    "conv2d:n=1,ic=64,h=9,w=40,oc=32,groups=4,kernel=2x3,stride=2x1,dilation=1x2,pad=1x0x0x2,layout=nhwc,dtype=bfloat16",
     "conv2d_transpose:n=1,ic=12,h=4,w=3,oc=10,groups=2,kernel=3,stride=2,pad=1,output_pad=1,dtype=float16,bias=1",
 ]
 ATTENTIONS = [
