@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tilescout.backends.cuda.clock import cold_clock
 from tilescout.backends.cuda.lock import exclusive
 from tilescout.ir.dtypes import FLOAT8S
 from tilescout.ir.elementwise import ACTIVATIONS
@@ -43,6 +44,24 @@ def cublas_fused(work: Workload, inputs: Inputs, threads: int) -> Prepared:
         return functools.partial(getattr(torch, function), tensors["bias"], a, b, **options)
 
     return on_gpu(work, inputs, fused)
+
+
+def tinygemm(work: Workload, inputs: Inputs, threads: int) -> Prepared:
+    """PyTorch's kernel for 4-bit weights. It is given whichever of its three layouts is fastest."""
+    _require(isinstance(work, Matmul) and work.weights == "int4" and work.dtype == "bfloat16", "it is for int4 weights")
+    _require(work.epilogue.is_identity, "it has no epilogue")  # type: ignore[attr-defined]
+
+    def fastest(work: Any, tensors: dict[str, Any]) -> Call:
+        coded, scales = work.coded, tensors["scales"]
+        # It has the first code in the high nibble, and computes (code - 8) * scale + offset.
+        codes, offsets = tensors["b"] << 4 | tensors["b"] >> 4, (8.0 - tensors.get("zeros", 8)) * scales.float()
+        pairs = torch.stack([scales.T, offsets.T.to(scales.dtype)], dim=-1).contiguous()
+        _require(coded.group in (32, 64, 128, 256) and work.k % max(128, coded.group) == 0, "it has no such groups")
+        layouts = [torch._convert_weight_to_int4pack(codes, k_tiles) for k_tiles in (2, 4, 8)]
+        calls = [functools.partial(torch._weight_int4pack_mm, tensors["a"], x, coded.group, pairs) for x in layouts]
+        return min(calls, key=lambda call: (call(), cold_clock(call, 0.005))[1])
+
+    return on_gpu(work, inputs, fastest)
 
 
 def cudnn(work: Workload, inputs: Inputs, threads: int) -> Prepared:

@@ -26,7 +26,10 @@ class CudaBackend(Backend["Cuda"]):
     peers: ClassVar[Mapping[str, Peer]] = {
         name: Peer(f"tilescout.peers.torch_cuda:{name}", ("torch",))
         for name in ("cublas", "cublas_fused", "cudnn", "cudnn_fused", "aten", "flash_attention", "efficient_attention")
-    } | {"triton": Peer("tilescout.peers.triton_cuda:prepare", ("torch", "triton"))}
+    } | {
+        "tinygemm": Peer("tilescout.peers.torch_cuda:tinygemm", ("torch",), decodes_weights=True),
+        "triton": Peer("tilescout.peers.triton_cuda:prepare", ("torch", "triton")),
+    }
 
     def names(self) -> list[str]:
         from tilescout.backends.cuda.target import names
