@@ -55,6 +55,8 @@ def test_a_changed_figure_is_another_machine_and_a_changed_encoding_is_not(tmp_p
         ("4096", '"4 KiB"', "l1.bytes must be a whole number"),
         ("4096", "4 KiB", "l1.bytes = 4 KiB"),
         ("4096", "100", "l1.bytes is too small"),
+        ("l1.bytes", "l0a.bytes = 512\nl1.bytes", "l0a.bytes and l0b.bytes go together"),
+        ("l1.bytes", "unified_buffer.bytes = 64\nl1.bytes", "unified_buffer.bytes is too small"),
         ("rows = 2", "rows = 0", "grid.rows must be a whole number above 0"),
         ("rows = 2", "rows = 2.5", "grid.rows"),
         ("rows = 2", "rows = true", "grid.rows"),
@@ -73,6 +75,10 @@ def test_a_changed_figure_is_another_machine_and_a_changed_encoding_is_not(tmp_p
 def test_a_mistake_names_its_key(tmp_path, old, new, message):
     with pytest.raises(ts.Error, match=re.escape(message)):
         described(tmp_path, SMALL.replace(old, new))
+
+
+def test_optional_keys_leave_wormhole_the_machine_of_its_existing_records():
+    assert ts.target("npu:wormhole").identity["features"] == ["78751bf3e3404942"]
 
 
 def test_unknown_names_and_missing_files(tmp_path):

@@ -139,7 +139,7 @@ def test_a_users_wrong_schedule_is_refused():
         ts.build("matmul:m=64,n=64,k=64,dtype=int8", "npu", family="mine")
 
 
-@given(st.data(), st.sampled_from(["npu", "npu:wormhole", "npu:ascend910", "npu:gemmini"]))
+@given(st.data(), st.sampled_from(["npu", "npu:wormhole", "npu:blackhole", "npu:ascend910", "npu:gemmini"]))
 def test_any_schedule_respects_the_roofs_and_extrapolates_faithfully(data, name):
     target = ts.target(name)
     work = ts.matmul(**{side: data.draw(st.integers(1, 900), side) for side in "mnk"}, dtype="int8")

@@ -40,6 +40,30 @@ def test_wormholes_shipped_constants_are_a_fit_to_its_measurements(shared):
     assert not any(row["overflow"] for row in result["rows"])
 
 
+def test_blackhole_predicts_convolutions_that_it_was_not_fitted_to(shared):
+    path, target = shared / "npu" / "blackhole_conv.csv", ts.target("npu:blackhole_p100")
+    start = {"gather.request_share": 0.5, "gather.tilize_efficiency": 0.9, "gather.handshake_cycles": 100}
+    rows = read_measurements(path, target)
+    channels = sorted({row.work.ic for row in rows})
+    errors = calibration.cross_validate(
+        rows, calibration.calibrated(target, start), list(start), lambda row: channels.index(row.work.ic) % 3
+    )
+    assert len(errors) == 31 and statistics.fmean(map(abs, errors)) < 0.2
+    assert validate(path, target.name)["mean_error"] < 0.15
+
+
+def test_a_files_columns_tell_its_kind(tmp_path):
+    header = "n,ic,h,w,oc,kh,kw,out_h,in_memory"
+    lines = [f"1,64,30,30,64,3,3,28,L1_{each}_SHARDED" for each in ("HEIGHT", "BLOCK", "WIDTH")]
+    rows = validate(table(tmp_path, *lines, header=header), "npu:blackhole")["rows"]
+    assert all(row["workload"].startswith("conv2d:") for row in rows)
+    assert len({row["predicted_ns"] for row in rows}) == 3
+    with pytest.raises(ts.Error, match="line 2: out_h=30 disagrees"):
+        validate(table(tmp_path, "1,64,30,30,64,3,3,30", header=header), "npu:blackhole")
+    with pytest.raises(ts.Error, match=r"m, n, k for matmul; .*kh, kw for convolution"):
+        validate(table(tmp_path, "1,2", header="n,ic"), "npu:blackhole")
+
+
 def test_systolic_cycles_are_scalesims(shared):
     path = shared / "npu" / "scalesim_cycles.csv"
     expected = [int(row["compute_cycles"]) for row in csv.DictReader(path.read_text().splitlines())]

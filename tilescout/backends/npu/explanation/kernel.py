@@ -3,11 +3,12 @@
 import re
 from typing import Any
 
+from tilescout.backends.npu.explanation.advice import knob_advice
 from tilescout.backends.npu.model import timing
 from tilescout.backends.npu.model.reader import read
 from tilescout.backends.npu.model.statements import unit_source
 from tilescout.backends.npu.model.tasks import CoreProgram
-from tilescout.backends.npu.target import Npu
+from tilescout.backends.npu.target import MEMORIES, Npu
 from tilescout.family import Program
 from tilescout.intrinsics.npu import unit_for
 from tilescout.ops import Workload
@@ -16,33 +17,33 @@ from tilescout.schedules.npu.family import NpuProgram
 from tilescout.schedules.parts import LinkedProgram
 from tilescout.search.build import Choice
 
-# For each bottleneck: the kind of limit, its name in a sentence, and what to try.
+# For each bottleneck: the kind of limit, its name in a sentence, and what would help beyond the knobs.
 _LIMITS = {
     "compute": ("compute", "the matmul unit", "Only a faster unit, a narrower type or more cores would help much."),
-    "dram": ("bandwidth", "DRAM", "Try larger blocks, multicast=1, a stationary operand, or operands in L1."),
-    "noc": ("bandwidth", "the NoC", "Try sharding=block with multicast=1, or larger blocks."),
-    "l1": ("bandwidth", "L1's feed to the unit", "Try larger blocks, which use each tile for more calls."),
-    "accumulator": ("bandwidth", "partial sums going to L1", "Try a larger k_block, or sums=accumulator."),
+    "dram": ("bandwidth", "DRAM", "More DRAM bandwidth, a larger L1 or a narrower type would help."),
+    "noc": ("bandwidth", "the NoC", "Wider links or a narrower type would help."),
+    "l1": ("bandwidth", "L1's feed to the unit", "A faster L1 or a larger accumulator would help."),
+    "accumulator": ("bandwidth", "partial sums going to L1", "A larger or faster accumulator would help."),
     "vector": ("compute", "the vector unit", "More vector lanes would help, and a faster matmul unit would not."),
-    "layout": ("layout", "passes that only lay data out", "Try edges=mask, or the other convolution family."),
+    "layout": (
+        "layout",
+        "passes that only lay data out",
+        "Another family, or operands already in its layout, may help.",
+    ),
     "launch": ("dispatch", "the launch", "The workload is too small for this machine: batch it."),
 }
-_STALL_ADVICE = {
-    "writer": "out_depth=2",
-    "dram": "depth=2 or a larger k_block",
-    "noc": "depth=2",
-    "fill": "larger blocks",
-}
+_WAITS = ("writer", "dram", "noc", "fill")
 
 
 def details(choice: Choice) -> dict[str, Any]:
     """For a user's function, the totals, and the rest from the part that takes longest."""
     work, target, scheduled = choice.space.work, choice.space.target, choice.program
     assert isinstance(target, Npu)
-    if not isinstance(scheduled, LinkedProgram):
-        return _details(work, target, scheduled)
-    whole = timing.in_sequence([_details(part, target, own) for part, own in scheduled.parts], target)
-    return whole | {"verdict": _verdict(whole, target)}
+    if isinstance(scheduled, LinkedProgram):
+        whole = timing.in_sequence([_details(part, target, own) for part, own in scheduled.parts], target)
+    else:
+        whole = _details(work, target, scheduled)
+    return whole | {"verdict": _verdict(whole, target, knob_advice(choice, whole["cycles"]))}
 
 
 def _details(work: Workload, target: Npu, scheduled: Program) -> dict[str, Any]:
@@ -53,13 +54,12 @@ def _details(work: Workload, target: Npu, scheduled: Program) -> dict[str, Any]:
     return figures | {
         "modelled": True,
         "buffers": _buffers(program),
-        "verdict": _verdict(figures, target),
         "roof": {
             "flops_per_second": peak,
             "bytes_per_second": target.dram_gb_per_s * 1e9,
             "method": "from the description",
         },
-        "tiling": [_holding(program, memory, figures["memory"][memory]) for memory in ("accumulator", "l1")],
+        "tiling": [_holding(program, memory, sizes) for memory, sizes in reversed(figures["memory"].items())],
         "steps": steps
         and [re.sub(r", (preserve_unit_iters|disable_predication)=\w+", "", str(each)) for each in steps],
         "source": unit_source(scheduled.module["main"]),
@@ -70,30 +70,31 @@ def _details(work: Workload, target: Npu, scheduled: Program) -> dict[str, Any]:
 
 def _buffers(program: CoreProgram, memory: str | None = None) -> dict[str, int]:
     buffers = (each for phase in program.buffers() for each in phase if each.bytes and memory in (None, each.memory))
-    shards = {} if memory == "accumulator" else {f"shard of {name}": size for name, size in program.shards.items()}
+    shards = {} if memory not in (None, "l1") else {f"shard of {name}": size for name, size in program.shards.items()}
     return {each.name: each.bytes for each in buffers} | shards
 
 
 def _holding(program: CoreProgram, memory: str, sizes: dict[str, int]) -> dict[str, Any]:
     holds = ", ".join(f"{name} {units.size(size)}" for name, size in _buffers(program, memory).items())
+    implied = "a sub-block of partial sums" if memory == "accumulator" else "a sub-block's operand tiles, twice"
     return {
-        "memory": memory.replace("l1", "L1"),
-        "holds": holds or ("a sub-block of partial sums" if sizes["needed"] else "nothing"),
+        "memory": MEMORIES[memory].removeprefix("the "),
+        "holds": holds or (implied if sizes["needed"] else "nothing"),
         "bytes": sizes["needed"],
         "capacity": sizes["available"],
     }
 
 
-def _verdict(figures: dict[str, Any], target: Npu) -> dict[str, Any]:
+def _verdict(figures: dict[str, Any], target: Npu, knobs_to_try: str) -> dict[str, Any]:
     bottleneck, cycles, stalls = figures["bottleneck"], figures["cycles"], figures["stalls"]
     limit, name, advice = _LIMITS[bottleneck]
-    wait = max(_STALL_ADVICE, key=stalls.__getitem__)
+    wait = max(_WAITS, key=stalls.__getitem__)
     if bottleneck == "compute" and 2 * figures["cores"] <= target.cores:
-        limit, advice = "idle cores", "Try smaller blocks, or another sharding."
+        limit, advice = "idle cores", "The blocks are too few for the grid."
     elif bottleneck == "compute" and figures["padding_waste"] > 0.25:
-        advice = "Much of the unit's work is padding. Try edges=mask, or a shape that fills its tiles."
+        advice = "Much of the unit's work is padding. A shape that fills its tiles would help."
     elif bottleneck == "compute" and stalls[wait] > cycles / 10:
-        advice = f"The unit also waits {stalls[wait] / cycles:.0%} of the time ({wait}). Try {_STALL_ADVICE[wait]}."
+        advice = f"The unit also waits {stalls[wait] / cycles:.0%} of the time ({wait})."
     sentence = (
         f"Limited by {name}, which takes {figures['busy'][bottleneck] / cycles:.0%} of {cycles:,} modelled cycles."
     )
@@ -104,4 +105,4 @@ def _verdict(figures: dict[str, Any], target: Npu) -> dict[str, Any]:
         )
     elif limit in ("bandwidth", "layout"):
         advice = "Only the vector units work. Fewer passes over memory, or a narrower type, would help."
-    return {"limit": limit, "sentence": sentence, "advice": advice}
+    return {"limit": limit, "sentence": sentence, "advice": f"{advice} {knobs_to_try}".strip()}

@@ -79,23 +79,25 @@ def _workload(cells: dict[str, str], unit: Unit) -> Conv2d:
 
 def _blocking(cells: dict[str, str], work: Conv2d, machine: Npu, unit: Unit) -> tuple[NpuHaloConv, NpuBlocking]:
     """A block of k is one row of the kernel, over the channels that one column of cores holds."""
-    memory = choice(cells, "in_memory", ["l1_height_sharded", "l1_block_sharded"], "l1_height_sharded")
+    grids = {"height": (machine.cores, 1), "block": (machine.rows, machine.columns), "width": (1, machine.cores)}
+    memory = choice(cells, "in_memory", [f"l1_{each}_sharded" for each in grids], "l1_height_sharded").split("_")[1]
     tiles = tiles_of(GemmShape(1, work.n * work.out_pixels, work.oc, 1), unit)
-    rows, columns = (machine.rows, machine.columns) if "block" in memory else (machine.cores, 1)
+    rows, columns = grids[memory]
     m_share = whole_number(cells, "per_core_m", ceil_div(tiles.m, whole_number(cells, "cores_nhw", rows)))
     n_share = whole_number(cells, "per_core_n", ceil_div(tiles.n, whole_number(cells, "cores_c", columns)))
     m_block, row_tiles = whole_number(cells, "act_block_h", m_share), ceil_div(work.kernel[1] * work.ic, unit.k)
     k_block = whole_number(cells, "act_block_w", row_tiles)
     sub_block = whole_number(cells, "out_subblock_h", 1), whole_number(cells, "out_subblock_w", 1)
-    if m_share % m_block or m_block % sub_block[0] or n_share % sub_block[1]:
-        raise ValueError("out_subblock_h must divide act_block_h, that per_core_m, and out_subblock_w per_core_n.")
+    if m_block % sub_block[0] or n_share % sub_block[1]:
+        raise ValueError("out_subblock_h must divide act_block_h, and out_subblock_w per_core_n.")
     if (needed := ceil_div(tiles.m, m_share) * ceil_div(tiles.n, n_share)) > machine.cores:
         raise ValueError(f"per_core_m and per_core_n need {needed} cores, and {machine} has {machine.cores}.")
-    channels = k_block * unit.k // work.kernel[1] // _CHANNEL_ALIGNMENT * _CHANNEL_ALIGNMENT
+    channels = k_block * unit.k // work.kernel[1]
+    channels -= channels % _CHANNEL_ALIGNMENT * (channels < work.ic)
     if not channels:
         raise ValueError(f"act_block_w={k_block} is too short for a row of the kernel.")
     family = NpuHaloConv(ceil_div(work.ic, channels), k_block * unit.k)
-    waves = min(m_share // m_block, ceil_div(tiles.m, m_block))
+    waves = min(ceil_div(m_share, m_block), ceil_div(tiles.m, m_block))
     return family, NpuBlocking(
         target=machine,
         unit=unit,
@@ -104,7 +106,7 @@ def _blocking(cells: dict[str, str], work: Conv2d, machine: Npu, unit: Unit) -> 
         n_block=n_share,
         k_block=k_block,
         # With height sharding, a core that takes several blocks of pixels keeps the weights.
-        order="weight" if waves > 1 and "height" in memory else "output",
+        order="weight" if waves > 1 and memory == "height" else "output",
         depth=1 + flag(cells, "act_double_buffer"),
         given_weight_depth=1 + flag(cells, "weight_double_buffer"),
         sums="l1",
