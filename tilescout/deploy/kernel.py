@@ -124,7 +124,7 @@ class Kernel:
             if free[name].bounds and free[name].dtype == "int32":
                 raise OperandError(f"Operand {name} holds indices that are checked on every call, and cannot be bound.")
             if free[name].bounds:
-                arrays.require_bounds({free[name]: arrays.as_numpy(value, free[name])})
+                arrays.require_bounds({free[name]: self._readable(value, free[name])})
             stored[name] = self._laid_out(value, free[name])
         bound = copy.copy(self)
         bound._set_constants(stored)
@@ -201,6 +201,9 @@ class Kernel:
             wanted = " ".join((self._artifact.architecture, *self._artifact.features))
             raise TargetError(f"This kernel was compiled for another CPU ({wanted}). Export it, and run it there.")
         return self._library[name]
+
+    def _readable(self, value: Any, operand: Operand) -> np.ndarray:
+        return arrays.as_numpy(value, operand)
 
     def _laid_out(self, value: Any, operand: Operand) -> np.ndarray:
         """A private copy of an operand, packed into the layout that `main` reads."""

@@ -54,6 +54,9 @@ class CudaKernel(Kernel):
         self._device_constants: dict[int, dict[str, driver.Memory]] = {}
         self._torch_call: TorchCall | None = None
 
+    def _readable(self, value: Any, operand: Operand) -> np.ndarray:
+        return _on_host(self._laid_out(value, operand))
+
     def _laid_out(self, value: Any, operand: Operand) -> Any:
         """A private copy, not yet packed: each GPU packs it on its first call."""
         if (view := self._view(value, operand)) is None:
