@@ -5,7 +5,17 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from tilescout.ir.dtypes import FLOAT8S, TYPES
-from tilescout.ir.vectors import Let, PrimExpr, bits_as, constant_like, convert, lanes_of, shuffle, widen_float8
+from tilescout.ir.vectors import (
+    Let,
+    PrimExpr,
+    bits_as,
+    constant_like,
+    convert,
+    lanes_of,
+    narrow_float8,
+    shuffle,
+    widen_float8,
+)
 
 
 def multiply_add(first: PrimExpr, second: PrimExpr, addend: PrimExpr) -> PrimExpr:
@@ -25,6 +35,8 @@ def widen(value: PrimExpr, dtype: str) -> PrimExpr:
 
 def narrow(let: Let, value: PrimExpr, dtype: str) -> PrimExpr:
     """Values as they are stored in an array of type `dtype`, rounded to nearest even."""
+    if dtype in FLOAT8S:
+        return narrow_float8(let("wide", value), dtype)
     entry = TYPES[dtype]
     if not entry.truncates:
         return convert(value, dtype)

@@ -10,7 +10,7 @@ from tilescout.intrinsics.ptx import value
 from tilescout.ir.activations import LOG2_E as LOG2_E
 from tilescout.ir.dtypes import BYTES, FLOAT8S, HALVES, TYPES, working_type
 from tilescout.ir.emitter import Emitter
-from tilescout.ir.vectors import Let, PrimExpr, widen_float8
+from tilescout.ir.vectors import Let, PrimExpr, narrow_float8, widen_float8
 
 
 class CudaEmitter(Emitter):
@@ -57,6 +57,8 @@ def widen(stored: PrimExpr, dtype: str) -> PrimExpr:
 
 def narrow(number: PrimExpr, dtype: str) -> PrimExpr:
     """A float32 or an int32 as it is stored in an array of type `dtype`."""
+    if dtype in FLOAT8S:
+        return narrow_float8(number, dtype)
     if working_type(dtype) != dtype:
         return value(f"cvt.rn.{_half(dtype)}.f32 $result, $x;", "uint16", x=number)
     return number if dtype in ("float32", "int32") else tirx.Cast(dtype, number)
@@ -64,6 +66,8 @@ def narrow(number: PrimExpr, dtype: str) -> PrimExpr:
 
 def pack(numbers: Sequence[PrimExpr], dtype: str) -> PrimExpr:
     """The uint32 that holds one, two or four float32 or int32 values as `dtype`, the first lowest."""
+    if dtype in FLOAT8S:
+        return join([narrow(each, dtype) for each in numbers])
     if working_type(dtype) != dtype:
         return value(f"cvt.rn.{_half(dtype)}x2.f32 $result, $high, $low;", "uint32", high=numbers[1], low=numbers[0])
     if dtype in ("float32", "int32"):

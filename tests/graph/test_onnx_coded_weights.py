@@ -1,7 +1,9 @@
+import emulated_layers
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnx_models import agrees, model, normal, operators, random, setup_function, workloads  # noqa: F401
 
 import tilescout as ts
@@ -98,3 +100,27 @@ def test_a_quantised_table_is_gathered_without_being_decoded_whole(dtype, has_ze
     proto = microsoft("(int64[2, 3] ids) => (float[2, 3, 96] y)", body, **weights)
     agrees(proto, {"ids": random.integers(-rows, rows, (2, 3))}).export(tmp_path / "table.tsk")
     assert (tmp_path / "table.tsk").stat().st_size < rows * 96
+
+
+@pytest.mark.parametrize(("columns", "scaling"), [((), "tensor"), ((N,), "row")])
+def test_float8_factors_are_multiplied_as_they_are(columns, scaling):
+    body = """q = QuantizeLinear(x, step, zero) a = DequantizeLinear(q, step, zero)
+        w = DequantizeLinear<axis=0>(codes, scales) product = Gemm<transB=1>(a, w, bias) y = Relu(product)"""
+    weights = {"codes": normal(N, K).astype("float8_e4m3fn"), "zero": np.zeros((), "float8_e4m3fn"), "bias": normal(N)}
+    proto = model(f"(float[3, {K}] x) => (float[3, {N}] y)", body, 21, **weights, step=0.005, scales=normal(*columns))
+    [work] = workloads(agrees(proto, {"x": normal(3, K)}))
+    assert (work.dtype, work.scaling, work.bias, work.act) == ("float8_e4m3fn", scaling, True, "relu")
+
+
+@pytest.mark.parametrize("saturate", [0, 1])
+def test_values_round_to_the_nearest_float8_on_a_cpu_and_on_a_gpu(saturate):
+    exact = np.sort(np.arange(127, dtype="u1").view("float8_e4m3fn").astype("f"))
+    ties = np.append((exact[1:] + exact[:-1]) / 2, 464).astype("f")
+    x = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 999), [1e9, np.inf, np.nan, 1e-40]])
+    x = np.stack([x, -x]).astype("f")
+    body = f"q = Cast<to=17, saturate={saturate}>(x) turned = Transpose(q) y = Cast<to=1>(turned)"
+    proto = model(f"(float[2, {x.shape[1]}] x) => (float8e4m3fn[a, b] q, float[b, a] y)", body, 21)
+    _, expected = ReferenceEvaluator(proto).run(None, {"x": x})
+    for results in (ts.compile(proto)(x=x), emulated_layers.run(proto, {"x": x})):
+        np.testing.assert_array_equal(results["y"], expected)
+        np.testing.assert_array_equal(results["q"].astype("f").T, expected)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import ml_dtypes
+
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.kernels import kernel
@@ -51,3 +53,8 @@ def coded_matmul(
     sizes = {"m": a.size // k, "n": n, "k": k, "dtype": a.dtype}
     work = Matmul.create(fields | sizes | {"weights": form.name, "weight_zeros": "zeros" in given})
     return kernel(work, (*leading, n), **given) if work.output.size else filled((*leading, n), 0, work.out_dtype)
+
+
+def to_float8(x: Tensor, dtype: str, saturates: bool) -> Tensor:
+    x, largest = cast(x, "float32"), float(ml_dtypes.finfo(dtype).max)
+    return cast(apply("minimum", apply("maximum", x, -largest), largest) if saturates else x, dtype)

@@ -185,10 +185,15 @@ def _quantise(emit: Emitter, x: Value, scale: Value, zero: Value) -> Value:
 
 
 def _numpy_dequantise(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    if x.dtype.kind not in "iu":
+        return x.astype(np.float32) * scale.astype(np.float32)
     return (x.astype(np.int64) - zero).astype(np.float32) * scale.astype(np.float32)
 
 
 def _dequantise(emit: Emitter, x: Value, scale: Value, zero: Value) -> Value:
+    """float8 has no zero point but zero."""
+    if emit.is_float(x):
+        return x * scale
     return emit.convert(emit.convert(x, "int32") - emit.convert(zero, "int32"), "float32") * scale
 
 

@@ -93,7 +93,7 @@ _ENTRIES = (
     DType("float16", 16, 10, ptx="f16", tensor_map=6, precision=(2**-7, 2**-9, 2**-14), least_sqnr=35),
     DType("bfloat16", 16, 7, "float32", ptx="bf16", tensor_map=9, precision=(2**-5, 2**-7, 2**-120), least_sqnr=25),
     DType("float64", 64, 52),
-    DType("float8_e4m3fn", 8, 3, ptx="e4m3", tensor_map=0),
+    DType("float8_e4m3fn", 8, 3, ptx="e4m3", tensor_map=0, precision=(2**-8, 2**-11, 2**-112), least_sqnr=10),
     DType("int8", 8, ptx="s8", tensor_map=0, least_sqnr=10),
     DType("uint8", 8, ptx="u8", tensor_map=0, weights="int8", least_sqnr=10),
     DType("int16", 16),
@@ -116,7 +116,7 @@ NARROW_FLOATS = tuple(name for name in FLOATS if TYPES[name].working != name)
 HALVES = tuple(name for name in FLOATS if TYPES[name].bits == 16)
 # Integers that a model's constants may have, and the bytes that hold them. No kernel takes them.
 NIBBLES = {"int4": "int8", "uint4": "uint8"}
-# Floats that only a matmul's factors have. Nothing is rounded to them.
+# Floats that only a matmul's factors have, and the tensors of a model that is quantised to them.
 FLOAT8S = tuple(name for name, each in TYPES.items() if is_float(name) and each.bits == 8)
 # Formats in which an NPU moves and multiplies floats. No array has one as its type.
 BLOCK_FLOATS = tuple(name for name, each in TYPES.items() if each.block)

@@ -7,7 +7,15 @@ from typing import Any
 from tvm import tirx
 
 from tilescout.ir import vectors
-from tilescout.ir.dtypes import BELOW_HALVES, NARROW_FLOATS, is_float, rounded_to_odd, rounds_twice, working_type
+from tilescout.ir.dtypes import (
+    BELOW_HALVES,
+    FLOAT8S,
+    NARROW_FLOATS,
+    is_float,
+    rounded_to_odd,
+    rounds_twice,
+    working_type,
+)
 from tilescout.ir.elementwise import operation
 from tilescout.ir.expression import Apply, Constant, Expression, Load
 
@@ -146,6 +154,10 @@ class Emitter:
             masks = (self.constant(mask, bits) for mask in (BELOW_HALVES, ~BELOW_HALVES))
             value = self.bits_as(rounded_to_odd(bits, *masks), "float64")
         value = self.convert(self.as_number(value) if self.type_of(value) == "bool" else value, working_type(dtype))
+        if dtype in FLOAT8S:
+            return vectors.widen_float8(
+                self.hold("code", vectors.narrow_float8(self.hold("wide", value), dtype)), dtype
+            )
         return self.round_to(value, dtype) if dtype in NARROW_FLOATS else value
 
     def _typed(self, values: Sequence[Value]) -> list[Value]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.ir.dtypes import NARROW_FLOATS, converted, is_float, working_type
+from tilescout.ir.dtypes import FLOAT8S, NARROW_FLOATS, converted, is_float, working_type
 from tilescout.ir.elementwise import operation, result_type
 from tilescout.ir.sizes import Size
 
@@ -158,7 +158,11 @@ def evaluate(expression: Expression, arrays: Mapping[str, Any], exact: bool = Fa
         for node in expression.nodes:
             if isinstance(node, Apply):
                 value = np.asarray(operation(node.op).numpy(*(values[each] for each in node.operands)))
-                value = converted(value, node.dtype) if node.op == "cast" and node.dtype in NARROW_FLOATS else value
+                value = (
+                    converted(value, node.dtype)
+                    if node.op == "cast" and node.dtype in (*NARROW_FLOATS, *FLOAT8S)
+                    else value
+                )
             else:
                 value = np.asarray(arrays[node.name] if isinstance(node, Load) else vars(node)["value"])
             values[node] = converted(value, "float64" if exact and is_float(node.dtype) else node.dtype)

@@ -71,3 +71,25 @@ def widen_float8(stored: PrimExpr, dtype: str) -> PrimExpr:
     subnormal = convert(magnitude, "float32") * 2.0 ** (1 - bias - mantissa)
     sign = tirx.Select(bits < 0x80, constant_like(1.0, normal), constant_like(-1.0, normal))
     return sign * tirx.Select(magnitude < 2**mantissa, subnormal, normal)
+
+
+def narrow_float8(value: PrimExpr, dtype: str) -> PrimExpr:
+    """The inverse, with ties to even. What is too large becomes NaN."""
+    mantissa, bits = TYPES[dtype].mantissa, bits_as(value, "int32")
+    bias, dropped = 2 ** (6 - mantissa) - 1, 23 - mantissa
+
+    def number(whole: int) -> PrimExpr:
+        return constant_like(whole, bits)
+
+    magnitude = tirx.min(bits & number(2**31 - 1), number(0x7F800000))
+    rounded = (magnitude + number(2 ** (dropped - 1) - 1) + ((magnitude >> number(dropped)) & number(1))) >> number(
+        dropped
+    )
+    normal = tirx.min(rounded - number(127 - bias << mantissa), number(0x7F))
+    # Beside this power of two, float32 has the spacing of the subnormal values.
+    power = dropped + 1 - bias
+    subnormal = bits_as(bits_as(magnitude, "float32") + constant_like(2.0**power, value), "int32") - number(
+        127 + power << 23
+    )
+    code = tirx.Select(magnitude < number(128 - bias << 23), subnormal, normal)
+    return convert(code | ((bits >> number(24)) & number(0x80)), "uint8")

@@ -12,7 +12,7 @@ from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.elementary import CpuEmitter, to_working_type
 from tilescout.intrinsics.cpu.vector import narrow, prefetch, reduce_lanes
 from tilescout.ir.builder import Index, ceil_div, known, larger, smaller
-from tilescout.ir.dtypes import NARROW_FLOATS, working_type
+from tilescout.ir.dtypes import FLOAT8S, NARROW_FLOATS, working_type
 from tilescout.ir.emitter import Value
 from tilescout.ir.expression import Expression
 from tilescout.ir.sizes import Extent, highest, is_extent
@@ -301,7 +301,11 @@ class _RowLoops:
         out, lanes = self.arrays[name], lanes_of(value)
         if out.dtype == "bool":
             value = tirx.Select(value, splat(1, lanes, "uint8"), splat(0, lanes, "uint8"))
-        out.store(offset, narrow(self.emitter.hold, value, out.dtype) if out.dtype in NARROW_FLOATS else value, valid)
+        out.store(
+            offset,
+            narrow(self.emitter.hold, value, out.dtype) if out.dtype in (*NARROW_FLOATS, *FLOAT8S) else value,
+            valid,
+        )
 
 
 def _gathered(array: Array, offset: Index, steps: list[int], valid: int | None) -> Value:

@@ -13,7 +13,7 @@ from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.ptx import arithmetic, transfers
 from tilescout.ir.builder import Index, Registers, both, ceil_div, equal, larger, smaller
-from tilescout.ir.dtypes import FLOATS, HALVES, numpy_type
+from tilescout.ir.dtypes import FLOAT8S, FLOATS, HALVES, numpy_type
 from tilescout.ir.emitter import Value
 from tilescout.ir.expression import Expression
 from tilescout.ir.vectors import constant_like, convert
@@ -338,4 +338,7 @@ def _inside(read: StridedRead, offset: Index, count: int) -> Index:
 
 
 def _store(out: Global, offset: Index, value: Value) -> None:
-    out.store(offset, arithmetic.narrow(value, out.dtype) if out.dtype in HALVES else convert(value, out.stored_as))
+    out.store(
+        offset,
+        arithmetic.narrow(value, out.dtype) if out.dtype in (*HALVES, *FLOAT8S) else convert(value, out.stored_as),
+    )

@@ -9,7 +9,7 @@ from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.kernels import operands_of, revised
 from tilescout.graph.passes import normalisations
 from tilescout.graph.tensor import Tensor, constant, filled, is_ranged
-from tilescout.ir.dtypes import BYTES, FLOATS, TYPES
+from tilescout.ir.dtypes import BYTES, FLOAT8S, FLOATS, TYPES
 from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ops import Conv2d, Matmul
 from tilescout.ops.contraction import Contraction
@@ -115,7 +115,11 @@ def _scaled(producer: Tensor, vector: Tensor) -> Tensor | None:
     factor = vector
     if not work.scaled:
         weight = operands[name]
-        if not (weight.known and vector.known) or (work.has_coded_weights and weight.dtype != vector.dtype):
+        if (
+            not (weight.known and vector.known)
+            or weight.dtype in FLOAT8S
+            or (work.has_coded_weights and weight.dtype != vector.dtype)
+        ):
             return None
         if isinstance(work, Conv2d):
             factor = algebra.along(vector, 0, weight.rank)

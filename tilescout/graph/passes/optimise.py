@@ -40,6 +40,7 @@ _REWRITES = (
     normalisations.spelt_softmax,
     attention.fuse_attention,
     quantisation.integer_kernel,
+    quantisation.float8_kernel,
     coded_weights.coded_kernel,
     coded_weights.spread_blocks,
 )

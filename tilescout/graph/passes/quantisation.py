@@ -1,4 +1,4 @@
-"""Turn float kernels between QDQ nodes into integer ones. Each rule gives an equal tensor, or None."""
+"""Turn float kernels between QDQ nodes into 8-bit ones. Each rule gives an equal tensor, or None."""
 
 import functools
 
@@ -7,10 +7,10 @@ import numpy as np
 from tilescout.errors import WorkloadError
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape, with_rank
-from tilescout.graph.kernels import integer_product, matmul, revised
+from tilescout.graph.kernels import integer_product, kernel, matmul, revised
 from tilescout.graph.onnx.converters.products import convolve
 from tilescout.graph.tensor import Tensor
-from tilescout.ir.dtypes import BYTES
+from tilescout.ir.dtypes import BYTES, FLOAT8S, FLOATS
 from tilescout.ir.sizes import highest
 from tilescout.ops import Conv2d, Matmul
 from tilescout.ops.contraction import Contraction
@@ -39,6 +39,24 @@ def integer_kernel(tensor: Tensor) -> Tensor | None:
     return apply("multiply", cast(accumulator, "float32"), apply("multiply", reshape(scale, (scale.size,)), x_scale))
 
 
+def float8_kernel(tensor: Tensor) -> Tensor | None:
+    """A matmul of two tensors that are dequantised from float8, with a scale for all of each, or for each column."""
+    work = tensor.attributes.get("work")
+    if not isinstance(work, Matmul) or work.dtype not in FLOATS or len(tensor.inputs) != 2:
+        return None
+    left, right = (_dequantised(each, FLOAT8S) for each in tensor.inputs)
+    if left is None or right is None or left[1].size > 1 or right[1].size != with_rank(right[1], 1).shape[-1]:
+        return None
+    scaled = work.replace(
+        dtype=left[0].dtype, out_dtype=work.out_dtype, scaling="row" if right[1].size > 1 else "tensor"
+    )
+    scales = {
+        each.name: algebra.broadcast(reshape(cast(given, "float32"), (given.size,)), each.shape)
+        for each, given in zip(scaled.inputs[2:], (left[1], right[1]), strict=True)
+    }
+    return kernel(scaled, tensor.shape, a=left[0], b=right[0], **scales)
+
+
 def narrow_weights(tensor: Tensor) -> Tensor | None:
     """Weights of seven bits cannot saturate AVX2's fast product of bytes."""
     work = tensor.attributes.get("work")
@@ -48,11 +66,11 @@ def narrow_weights(tensor: Tensor) -> Tensor | None:
     return revised(tensor, {"narrow_weights": True}) if weights.min() >= -64 and weights.max() <= 64 else None
 
 
-def _dequantised(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+def _dequantised(tensor: Tensor, dtypes: tuple[str, ...] = BYTES) -> tuple[Tensor, Tensor, Tensor] | None:
     """The 8-bit tensor, the scale and the zero point that a float tensor was dequantised from."""
-    if tensor.op == "dequantise" and tensor.inputs[0].dtype in BYTES:
+    if tensor.op == "dequantise" and tensor.inputs[0].dtype in dtypes:
         return tensor.inputs[0], tensor.inputs[1], tensor.inputs[2]
-    if tensor.op in ("reshape", "view") and (found := _dequantised(tensor.inputs[0])) and found[1].size == 1:
+    if tensor.op in ("reshape", "view") and (found := _dequantised(tensor.inputs[0], dtypes)) and found[1].size == 1:
         x, shape = found[0], tensor.shape
         moved = reshape(x, shape) if tensor.op == "reshape" else algebra.view(x, shape, tensor["picks"])
         return moved, reshape(found[1], ()), reshape(found[2], ())

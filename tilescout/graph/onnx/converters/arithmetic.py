@@ -5,10 +5,11 @@ import math
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import along, apply, cast
+from tilescout.graph.codes import to_float8
 from tilescout.graph.onnx.node import Node, converts
 from tilescout.graph.onnx.reader import dtype_of
 from tilescout.graph.tensor import Tensor
-from tilescout.ir.dtypes import FLOATS, is_float, is_integer
+from tilescout.ir.dtypes import FLOAT8S, FLOATS, is_float, is_integer
 
 _PLAIN = {
     "Sub": "subtract",
@@ -109,7 +110,8 @@ def _reciprocal(node: Node) -> Tensor:
 
 @converts("Cast", "CastLike")
 def _cast(node: Node) -> Tensor:
-    return cast(node[0], dtype_of(node.get("to")) if node.op == "Cast" else node[1].dtype)
+    dtype = dtype_of(node.get("to")) if node.op == "Cast" else node[1].dtype
+    return to_float8(node[0], dtype, node.get("saturate", 1)) if dtype in FLOAT8S else cast(node[0], dtype)
 
 
 @converts("Pow")

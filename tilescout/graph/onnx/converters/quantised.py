@@ -9,7 +9,7 @@ from tilescout.graph.onnx.node import Node, axis_of, converts
 from tilescout.graph.onnx.reader import dtype_of
 from tilescout.graph.tensor import Tensor, constant
 from tilescout.ir.builder import ceil_div
-from tilescout.ir.dtypes import NIBBLES, is_integer
+from tilescout.ir.dtypes import FLOAT8S, NIBBLES, is_integer
 from tilescout.ops import layers
 
 
@@ -22,11 +22,14 @@ def _quantise_or_dequantise(node: Node) -> Tensor:
         if quantises:
             raise ValueError(f"the type {zero.dtype} is supported only for weights that are stored in it")
         x, zero = (constant(each.data.astype(NIBBLES[each.dtype])) for each in (x, zero))
-    if not is_integer(zero.dtype):
-        raise ValueError(f"quantised values must be bytes or other integers, not {zero.dtype}")
+    if not (is_integer(zero.dtype) or zero.dtype in FLOAT8S):
+        raise ValueError(f"quantised values must be integers or {', '.join(FLOAT8S)}, not {zero.dtype}")
     axis = axis_of(node.get("axis", 1), x.rank) if scale.size > 1 else 0
     op, block = "quantise" if quantises else "dequantise", node.get("block_size")
-    if block and scale.size > 1:
+    if quantises and zero.dtype in FLOAT8S:
+        step = codes.spread(scale, axis, block, x.shape[axis]) if block else along(scale, axis, x.rank)
+        result = codes.to_float8(apply("divide", cast(x, step.dtype), step), zero.dtype, node.get("saturate", 1))
+    elif block and scale.size > 1:
         result = _by_block(op, x, scale, zero, axis, block)
     else:
         result = apply(op, x, *(along(each, axis, x.rank) for each in (scale, zero)))
