@@ -25,6 +25,7 @@ MASKED = "npu.masked"  # on the unit's block: the real m, n and k, past which a 
 GATHER = "npu.gather"  # on a load from a shard in L1: the elements in each contiguous piece that it gathers
 TILIZE = "npu.tilize"  # on a copy within L1 that turns gathered rows into tiles: the cores that take turns at it
 HALO = "npu.halo"  # on a pass that gives each core its shard of an image and the pixels around it: those cores
+BESIDE = "npu.beside"  # on vector work: it runs while the unit makes the calls of the same loop's other iterations
 RESIDENT = "npu.resident"  # on the function: the buffers that live sharded over the cores' L1, not in DRAM
 
 _PREFIX = "npu_mac"

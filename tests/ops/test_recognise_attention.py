@@ -119,7 +119,7 @@ def test_cuda_families_compute_the_definition_on_a_gpu(score, mask):
         assert_close(ts.build(work, "cuda", family=family)(**operands), expected, work.dtype)
 
 
-@pytest.mark.parametrize("family", ["fused", "split"])
+@pytest.mark.parametrize("family", ["flash", "fused", "split"])
 def test_the_npu_computes_the_definition(family):
     work, operands, expected = only_part(Spelling("alibi", "documents", group=2, dtype="bfloat16"))
     assert_close(ts.build(work, "npu", family=family)(**operands), expected, work.dtype)

@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+import numpy as np
 from tvm import tirx
 
 from tilescout.ir.dtypes import numpy_type
@@ -33,11 +34,20 @@ def known(*values: Index) -> bool:
     return all(isinstance(each, int) for each in values)
 
 
+def _has_array(first: Index, second: Index) -> bool:
+    """An array holds an index for each of many places, to count what a program will do."""
+    return isinstance(first, np.ndarray) or isinstance(second, np.ndarray)
+
+
 def smaller(first: Index, second: Index) -> Index:
+    if _has_array(first, second):
+        return np.minimum(first, second)
     return minimum(first, second) if is_extent(first) and is_extent(second) else tirx.min(first, second)
 
 
 def larger(first: Index, second: Index) -> Index:
+    if _has_array(first, second):
+        return np.maximum(first, second)
     return maximum(first, second) if is_extent(first) and is_extent(second) else tirx.max(first, second)
 
 

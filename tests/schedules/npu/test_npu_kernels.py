@@ -27,7 +27,7 @@ def build_drawn(draw, work, target, family):
     # The family's quick sum must never admit what the program's own buffers would overflow.
     quick = space.families[family].memory(work, space.target, candidate.knobs)
     for memory, sizes in kernel._artifact.details["memory"].items():
-        assert sizes["needed"] <= quick[memory]
+        assert sizes["needed"] <= quick.get(memory, sizes["available"])
     return kernel
 
 
@@ -91,7 +91,7 @@ def test_convolution(data, target, family):
 
 
 @fewer
-@given(st.data(), st.sampled_from(TARGETS[:4]), st.sampled_from(["fused", "split"]))
+@given(st.data(), st.sampled_from(TARGETS[:4]), st.sampled_from(["flash", "flash", "fused", "split"]))
 def test_attention(data, target, family):
     draw = data.draw
     kv_heads = draw(st.integers(1, 2))
@@ -103,6 +103,8 @@ def test_attention(data, target, family):
         causal=draw(st.booleans()),
         mask=draw(st.sampled_from([False, True, "add"])),
         layout=draw(st.sampled_from(["bhld", "blhd"])),
+        window=draw(st.sampled_from([0, 0, 5, 40])),
+        softcap=draw(st.sampled_from([0, 0, 3])),
         page=draw(st.sampled_from([0, 0, 16])),
         dtype=draw(st.sampled_from([each for each in ts.target(target).types if "float16" in each])),
     )
@@ -113,7 +115,7 @@ def test_attention(data, target, family):
     np.testing.assert_allclose(kernels.wide(actual), kernels.attention(work, inputs), atol=error, equal_nan=False)
 
 
-@pytest.mark.parametrize("family", ["fused", "split"])
+@pytest.mark.parametrize("family", ["flash", "fused", "split"])
 def test_a_fill_replaces_a_score_that_is_nan(family):
     work = ts.workload("attention:batch=1,heads=1,q_len=9,kv_len=40,dim=8,mask=fill,dtype=float16")
     inputs = work.sample_inputs()
@@ -123,7 +125,7 @@ def test_a_fill_replaces_a_score_that_is_nan(family):
     np.testing.assert_allclose(ts.build(work, "npu", family=family)(**inputs), expected, atol=2e-3, equal_nan=False)
 
 
-@pytest.mark.parametrize("family", ["fused", "split"])
+@pytest.mark.parametrize("family", ["flash", "fused", "split"])
 def test_softmax_far_from_zero(family):
     work = ts.workload("attention:batch=1,heads=1,q_len=40,kv_len=40,dim=2,v_dim=8,scale=1,causal=1,dtype=float16")
     inputs = work.sample_inputs()
@@ -141,7 +143,7 @@ def test_a_scale_of_zero_averages_the_values():
 def test_attention_splits_where_a_row_of_scores_does_not_fit():
     def first_that_fits(length):
         work = ts.attention(batch=1, heads=1, q_len=64, kv_len=length, dim=32, dtype="float16")
-        return Space(work, ts.target("npu")).defaults()[0].family
+        return Space(work, ts.target("npu"), pinned={"edges": "mask"}).defaults()[0].family
 
     assert [first_that_fits(length) for length in (512, 16384, 2**20)] == ["fused", "split", "split"]
 

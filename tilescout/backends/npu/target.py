@@ -67,6 +67,8 @@ class Npu(Target):
     measured_sum_bytes: int = key("accumulator.measured_sum_bytes", 4, highest=4)
     vector_lanes: int = key("vector.lanes", 32)
     function_cycles: float = key("vector.function_cycles", 4.0)
+    fast_exp_cycles: float = optional_key("vector.fast_exp_cycles", 0.0, lowest=0, identifies=False)
+    pass_cycles: float = optional_key("vector.pass_cycles", 0.0, lowest=0)
     dram_gb_per_s: float = key("dram.gb_per_s")
     read_efficiency: float = key("dram.read_efficiency", 1.0, highest=1)
     write_efficiency: float = key("dram.write_efficiency", 1.0, highest=1)
@@ -74,6 +76,7 @@ class Npu(Target):
     noc_bytes_per_cycle: float = key("noc.bytes_per_cycle")
     hop_cycles: float = key("noc.hop_cycles", 0.0, lowest=0)
     request_cycles: float = key("noc.request_cycles", 0.0, lowest=0)
+    congestion: float = optional_key("noc.congestion", 0.0, lowest=0)
     gather_request_share: float = optional_key("gather.request_share", 0.25, highest=1)
     gather_handshake_cycles: float = optional_key("gather.handshake_cycles", 0.0, lowest=0)
     tilize_efficiency: float = optional_key("gather.tilize_efficiency", 1.0, highest=1)
@@ -121,6 +124,17 @@ class Npu(Target):
     @property
     def dram_bytes_per_cycle(self) -> float:
         return 1000 * self.dram_gb_per_s / self.clock_mhz
+
+    @property
+    def own_read_efficiency(self) -> float:
+        """When each core reads for itself, the data crosses the whole grid, and waits for its links on the way."""
+        if not self.congestion:
+            return self.read_efficiency
+        links = (self.rows + self.columns) * self.noc_bytes_per_cycle
+        return 1 / (1 + self.congestion * self.dram_bytes_per_cycle / links)
+
+    def vector_cycles(self, operations: Any, functions: Any = 0) -> Any:
+        return (operations + functions * self.function_cycles) / self.vector_lanes
 
     def seconds(self, cycles: float) -> float:
         return cycles / (self.clock_mhz * 1e6)

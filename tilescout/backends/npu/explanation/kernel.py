@@ -50,7 +50,7 @@ def _details(work: Workload, target: Npu, scheduled: Program) -> dict[str, Any]:
     program = read(scheduled.module["main"], work, target)
     figures, unit = timing.figures(program, work, target), unit_for(work, target)
     peak = target.cores * 2 * unit.m * unit.n * unit.k / target.seconds(unit.call_cycles)
-    steps = scheduled.schedule.trace.as_python() if isinstance(scheduled, NpuProgram) else None
+    steps = scheduled.schedule and scheduled.schedule.trace.as_python() if isinstance(scheduled, NpuProgram) else None
     return figures | {
         "modelled": True,
         "buffers": _buffers(program),

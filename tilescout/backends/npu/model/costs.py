@@ -26,6 +26,15 @@ class TaskCost:
 
 
 def cost(task: Task, runs: int, target: Npu) -> TaskCost:
+    if task.share == 1:
+        return _whole_cost(task, runs, target)
+    # A loop that never runs moves nothing, over any number of runs.
+    whole, share = _whole_cost(task, runs * task.share or 1, target), task.share
+    busy, spent = ({name: cycles * share for name, cycles in each.items()} for each in (whole.busy, whole.spent))
+    return TaskCost(whole.engine, whole.cycles * share, whole.cause, busy, spent, whole.after * share)
+
+
+def _whole_cost(task: Task, runs: float, target: Npu) -> TaskCost:
     if isinstance(task, Transfer):
         return _transfer(task, runs, target)
     if isinstance(task, UnitCalls):
@@ -38,10 +47,18 @@ def cost(task: Task, runs: int, target: Npu) -> TaskCost:
         cycles = task.bytes / target.accumulator_bytes_per_cycle
         return TaskCost("writer", cycles, "writer", {"accumulator": cycles})
     assert isinstance(task, VectorWork)
-    arithmetic = (task.operations + task.functions * target.function_cycles) / target.vector_lanes
     if isinstance(task, GridPass):
-        return _pass(task, arithmetic / task.cores, target)
-    return TaskCost("compute", arithmetic, "vector", {"vector": arithmetic}, {"vector": arithmetic})
+        return _pass(task, target.vector_cycles(task.operations, task.functions) / task.cores, target)
+    cycles = exposed = _vector(task, target)
+    if task.beside:
+        unit = sum(_calls(each, target).cycles for each in task.beside if isinstance(each, UnitCalls))
+        vector = sum(_vector(each, target) for each in task.beside if isinstance(each, VectorWork))
+        exposed *= max(0.0, 1 - unit / vector)
+    return TaskCost("compute", exposed, "vector", {"vector": cycles}, {"vector": exposed})
+
+
+def _vector(task: VectorWork, target: Npu) -> float:
+    return target.pass_cycles + target.vector_cycles(task.operations, task.functions)
 
 
 def moved_bytes(task: Task) -> dict[str, float]:
@@ -79,7 +96,7 @@ def _calls(task: UnitCalls, target: Npu) -> TaskCost:
     return TaskCost("compute", cycles, "compute", {"compute": unit, busiest: traffic}, spent)
 
 
-def _transfer(task: Transfer, runs: int, target: Npu) -> TaskCost:
+def _transfer(task: Transfer, runs: float, target: Npu) -> TaskCost:
     # At each run all cores make the same transfer, so the shared resources carry all of them.
     moved, shared = moved_bytes(task), _shared(task)
     link = task.bytes / target.noc_bytes_per_cycle
@@ -89,7 +106,8 @@ def _transfer(task: Transfer, runs: int, target: Npu) -> TaskCost:
     after = (link + hops) * shared
     busy = {"noc": moved["noc"] / runs / (1 + shared * (task.home == "dram")) / _grid_rate(target)}
     if task.home == "dram":
-        efficiency = target.read_efficiency if task.writes else target.write_efficiency
+        reads = choose(shared, target.read_efficiency, target.own_read_efficiency)
+        efficiency = reads if task.writes else target.write_efficiency
         busy["dram"] = moved["dram"] / runs / (target.dram_bytes_per_cycle * efficiency)
         waiting, own = target.dram_latency_cycles, link + requests
     else:
@@ -107,7 +125,7 @@ def _transfer(task: Transfer, runs: int, target: Npu) -> TaskCost:
 
 
 def _pass(task: GridPass, arithmetic: float, target: Npu) -> TaskCost:
-    dram = task.read["dram"] / target.read_efficiency + task.written["dram"] / target.write_efficiency
+    dram = task.read["dram"] / target.own_read_efficiency + task.written["dram"] / target.write_efficiency
     dram /= target.dram_bytes_per_cycle
     largest = larger(sum(task.read.values()), sum(task.written.values()))
     noc = larger(largest / task.cores / target.noc_bytes_per_cycle, moved_bytes(task)["noc"] / _grid_rate(target))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -62,6 +63,7 @@ class _TaskReader:
     def program(self) -> CoreProgram:
         phases: dict[object, TaskLoop] = {}
         loops: dict[Loop, TaskLoop] = {}
+        side_by_side: dict[TaskLoop, list[Task]] = defaultdict(list)
         for statement in self._statements:
             # More iterations than the grid has cores run in waves.
             wanted, outer = extent(statement.core_loops), statement.outer_loops
@@ -72,7 +74,14 @@ class _TaskReader:
                     loops[loop] = TaskLoop(count, owns=self._owners.get(loop, []))
                     parent.body.append(loops[loop])
                 parent = loops[loop]
-            parent.body += self._tasks(statement, min(wanted, self._target.cores))
+            for task in self._tasks(statement, min(wanted, self._target.cores)):
+                task.share = statement.shares.busiest
+                parent.body.append(task)
+                if isinstance(task, UnitCalls):
+                    side_by_side[parent].append(task)
+                elif isinstance(task, VectorWork) and statement.annotations.get(npu.BESIDE):
+                    task.beside = side_by_side[parent]
+                    task.beside.append(task)
         holders = {each.write.buffer: each.annotations.get(npu.HALO) for each in self._statements}
         shards = {
             name: math.ceil(self._bytes(buffer) / int(holders.get(buffer) or self._target.cores))
@@ -167,7 +176,7 @@ class _TaskReader:
             home=self._home(access),
             bytes=elements * width,
             tiles=math.ceil(elements / (self._unit.m * self._unit.k)),
-            total_bytes=statement.iterations(set(statement.loops) - repeated) * width,
+            total_bytes=statement.iterations(set(statement.loops) - repeated) * statement.shares.mean * width,
             sharers=min(sharers, cores),
             multicast=bool(statement.annotations.get(npu.MULTICAST, 0)),
             pieces=elements / piece if piece else None,
@@ -205,7 +214,7 @@ class _TaskReader:
             cores=cores,
             unit=unit,
             count=count,
-            total=round(statement.iterations(statement.loops)),
+            total=round(statement.iterations(statement.loops) * statement.shares.mean),
             streamed=streamed,
             folds=folds,
             drained_bytes=in_l1 * c.elements * self._target.sum_bytes / k_calls,

@@ -1,12 +1,13 @@
 """What a scheduled function's statements mean on an NPU: copies, vector work and calls of the matmul unit."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tvm
 from tvm import tirx
 
+from tilescout.backends.npu.model.uneven import Shares, even_out
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics import npu
 from tilescout.ir.loops import BufferAccess, Loop, LoopNest, Statement, arms_of, callee, upper_bound
@@ -17,12 +18,13 @@ _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.FloorDiv, tirx.Floor
 class NpuStatement:
     """A store of one element, or a call of the unit on three tiles."""
 
-    def __init__(self, statement: Statement) -> None:
+    def __init__(self, statement: Statement, shares: Mapping[Loop, Shares]) -> None:
         blocks = [realize.block for realize in statement.blocks]
         self.name = next((block.name_hint for block in blocks if block.name_hint != "root"), "loops")
         self.annotations = {key: value for block in blocks for key, value in block.annotations.items()}
         self.instruction = _instruction(statement)
         self.loops = statement.parent.loops
+        self.shares = next((shares[loop] for loop in reversed(self.loops) if loop in shares), Shares())
         self.core_loops = [loop for loop in self.loops if loop.kind == "parallel"]
         self.serial_loops = [loop for loop in self.loops if loop.kind != "parallel"]
         # The outer loops hold other statements too. The inner ones hold nothing else.
@@ -52,15 +54,16 @@ def extent(loops: Iterable[Loop]) -> int:
 
 
 def statements(function: Any) -> list[NpuStatement]:
-    found = []
-    for statement in LoopNest(function, parallel=npu.CORES).statements:
+    found, nest = [], LoopNest(function, parallel=npu.CORES)
+    shares = even_out(nest)
+    for statement in nest.statements:
         node = statement.node
         if branch := next((each for each in statement.parent.outwards() if each.kind in ("while", "else")), None):
             raise _untimed(branch.node)
         if not extent(statement.parent.loops) or isinstance(node, tirx.AllocBuffer | tirx.DeclBuffer):
             continue
         if isinstance(node, tirx.BufferStore) or _instruction(statement):
-            found.append(NpuStatement(statement))
+            found.append(NpuStatement(statement, shares))
         elif not isinstance(getattr(node, "value", None), tirx.IntImm):
             raise _untimed(node)
     return found

@@ -33,6 +33,8 @@ class Task:
     reads: tuple[CircularBuffer, ...] = ()
     writes: CircularBuffer | None = None
     cores: int = 1
+    # In a loop of uneven length, the share of its runs that take place.
+    share: float = 1.0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -96,6 +98,8 @@ class VectorWork(Task):
     operations: float
     # Exponentials and the like.
     functions: float
+    # If it runs beside the unit: the calls that hide it, and all the vector work that they hide.
+    beside: list[Task] | None = None
 
 
 @dataclass(eq=False, kw_only=True)

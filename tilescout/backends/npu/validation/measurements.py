@@ -4,6 +4,7 @@ import warnings
 
 from tilescout import tables
 from tilescout.backends.npu.target import Npu
+from tilescout.backends.npu.validation.attention import ATTENTION, DECODING
 from tilescout.backends.npu.validation.conv import CONV
 from tilescout.backends.npu.validation.matmul import MATMUL
 from tilescout.backends.npu.validation.rows import Kind, Measured
@@ -12,6 +13,8 @@ from tilescout.errors import Error, suggest
 KINDS = {
     "matmul": MATMUL,
     "convolution": CONV,
+    "attention": ATTENTION,
+    "decoding": DECODING,
 }
 # Each row takes about 20 ms to schedule.
 MOST_ROWS = 5000
