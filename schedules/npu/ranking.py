@@ -22,6 +22,7 @@ _COARSE = {"k_block": (1, 4, 16), "depth": (1, 2)}
 _FIRST_SHARES, _MOST_SHARES, _REFINED, _SIMULATED = 24, 1000, 128, 64
 # The simulation stops once the closed form promises less than this gain.
 _WORTH_SIMULATING = 0.003
+_AS_FAST = 0.01
 
 
 class Pricing(Protocol):
@@ -69,7 +70,16 @@ class _Ranking:
                 break
             if (cycles := self._pricing.cycles(self._point(points[:, column]))) < least:
                 best, least = points[:, column], cycles
-        return self._point(best)
+        return self._widest_split(self._point(best), least)
+
+    def _widest_split(self, knobs: Knobs, cycles: float) -> Knobs:
+        """Of splits that the model can barely tell apart, the widest depends least on one core's own rates."""
+        for split in reversed([each for each in self._ranges["k_split"] if each > knobs["k_split"] > 1]):
+            wider = knobs | {"k_split": split}
+            one_wave = math.prod(self._pricing.plan(wider).waves) == 1
+            if one_wave and self._pricing.fits(wider) and self._pricing.cycles(wider) <= cycles * (1 + _AS_FAST):
+                return wider
+        return knobs
 
     def _shares(self, smallest: np.ndarray) -> np.ndarray:
         """The ways to share the output out, less those that cannot fit or that repeat another."""

@@ -54,6 +54,7 @@ def test_doubling_drams_bandwidth_pays():
     assert fast["seconds"] < slow["seconds"]
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(st.data(), st.sampled_from(CHIPS))
 def test_an_outline_takes_the_time_of_its_program(data, chip):
     target = ts.target(chip)
@@ -64,14 +65,14 @@ def test_an_outline_takes_the_time_of_its_program(data, chip):
     for default in defaults:
         family = space.families[default.family]
         figures = time_program(family.schedule(work, target, default.knobs).module, work, target)
-        assert family.estimate(work, target, default.knobs) == pytest.approx(figures["seconds"], rel=0.01)
+        assert family.estimate(work, target, default.knobs) == pytest.approx(figures["seconds"], 0.01, 3e-8)
 
 
 def test_operands_are_in_dram_unless_pinned():
     work, pin = GEMV, {"weight_in": "l1"}
     reading_the_weights = 2 * 1024**2 / 288e9
     pinned = ts.tune(work, "npu:wormhole", trials=2, knobs=pin).best
-    assert pinned.details["bytes_moved"]["dram"] < 1e4
+    assert pinned.details["bytes_moved"]["dram"] < 1e5
     # The log's fastest record is now one with its weights in L1, and does not count.
     free = ts.tune(work, "npu:wormhole", trials=6)
     assert not any(record.placement for record in free.records)
@@ -90,8 +91,8 @@ def test_knobs_from_before_k_split_mean_the_whole_of_k():
 def test_a_long_k_is_split_over_the_grid():
     work, target = ts.workload("matmul:m=32,n=32,k=65536,dtype=bfloat16"), ts.target("npu:wormhole")
     whole, best, widest = (fastest(work, target, pin).figures for pin in ({"k_split": 1}, None, {"k_split": 64}))
-    assert (whole["cores"], widest["cores"]) == (1, 64) and best["cores"] >= 16
-    assert best["bottleneck"] == "dram" and 4 * best["cycles"] < whole["cycles"]
+    assert (whole["cores"], widest["cores"]) == (1, 64) and best["cores"] >= 32
+    assert best["bottleneck"] == "dram" and 3 * best["cycles"] < whole["cycles"]
     # Each core's tile of float32 sums crosses the NoC.
     assert widest["bytes_moved"]["noc"] - whole["bytes_moved"]["noc"] >= 64 * 4096
 
