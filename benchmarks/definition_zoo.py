@@ -133,7 +133,7 @@ IN_TE = SimpleNamespace(
 IN_TE.whole, IN_TE.clamp = lambda x: x.astype("int32"), lambda x, low, high: tirx.min(tirx.max(x, low), high)
 IN_TORCH = SimpleNamespace(**{name: getattr(torch, name) for name in ("exp", "tanh", "log", "abs", "where", "clamp")})
 IN_TORCH.both, IN_TORCH.either = torch.logical_and, torch.logical_or
-IN_TORCH.real, IN_TORCH.whole = torch.Tensor.float, torch.Tensor.long
+IN_TORCH.real, IN_TORCH.whole = lambda x: x.float(), lambda x: x.long()
 
 
 def attention(gpu, visible, score=None, capped=False, operands=()):

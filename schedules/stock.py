@@ -139,6 +139,9 @@ class Stock(Family[Workload, Target]):
         trace.apply_to_schedule(schedule, False)
         schedule.enter_postproc()
         for postprocessor in sketches.generator.postprocs:
-            if not postprocessor.apply(schedule):
+            # A loop of varying length, as in adaptive pooling, troubles only MetaSchedule's own cost model.
+            if not (
+                isinstance(postprocessor, meta_schedule.postproc.DisallowDynamicLoop) or postprocessor.apply(schedule)
+            ):
                 raise ScheduleError(f"MetaSchedule's {postprocessor} refuses these knobs.")
         return schedule

@@ -62,12 +62,19 @@ def test_an_unfused_module_runs_our_kernels_on_weights_that_are_laid_out():
     module, x, expected = mlp(fuse=False)
     schedules = ApplySchedules("cpu", threads=2)
     scheduled = schedules(module)
+    assert len(schedules.kernels) == 2
     np.testing.assert_allclose(run(tvm.compile(scheduled, "llvm"), x, tvm.cpu()), expected, atol=1e-4)
     assert [each.family for name, each in schedules.kernels.items() if "matmul" in name] == ["packed", "packed"]
     assert (
         list(schedules.left) == [each.name_hint for each in scheduled.functions if each.name_hint != "main"] == ["take"]
     )
     assert "_prepare" not in scheduled.script() and not {(128, 256), (256, 128)} & set(constant_shapes(scheduled))
+
+
+def test_without_fusion_each_function_is_served_as_it_is():
+    schedules = ApplySchedules("cpu", threads=1, fuse=False)
+    schedules(mlp(4, 8, fuse=False)[0])
+    assert sorted(schedules.kernels) == ["add", "matmul", "matmul1", "relu"]
 
 
 def test_an_exported_library_runs_tuned_kernels_on_our_threads_without_tilescout(tmp_path):

@@ -46,6 +46,8 @@ class ApplySchedules:
         How many CPU threads the kernels use. By default, every CPU that the process may use.
     require : str, optional
         The least trusted origin that will do, as in `build`. Anything less raises TuningError.
+    fuse : bool
+        First group the calls with Relax's FuseOps and FuseTIR, so that a bias or an activation is part of its matmul.
 
     Attributes
     ----------
@@ -58,11 +60,18 @@ class ApplySchedules:
     """
 
     def __init__(
-        self, target: Any = "cpu", logs: Folder = None, *, threads: int | None = None, require: str | None = None
+        self,
+        target: Any = "cpu",
+        logs: Folder = None,
+        *,
+        threads: int | None = None,
+        require: str | None = None,
+        fuse: bool = True,
     ) -> None:
         self._target, self._store, self._require = backends.resolve(target, threads), Store(logs), require
         if self._target.modelled:
             raise TargetError(f"Relax cannot run {self._target}, which is modelled. Give a CPU or a GPU.")
+        self._fuse = fuse
         self.kernels: dict[str, Kernel] = {}
         self.workloads: dict[str, Workload] = {}
         self.left: dict[str, str] = {}
@@ -72,6 +81,7 @@ class ApplySchedules:
             warnings.warn("The module has no TensorIR function to schedule. Apply LegalizeOps first.", stacklevel=2)
         # A weight that is transposed or cast first becomes a constant itself.
         module = relax.transform.FoldConstant()(module)
+        module = _fused(module) if self._fuse else module
         # The kernels are compiled as they are everywhere else, whatever options the caller's passes run under.
         with tvm.transform.PassContext():
             rewriter = _Rewriter(module, self._target, self._store, self._require)
@@ -80,6 +90,16 @@ class ApplySchedules:
         self.workloads = {each.name: each.choice.space.work for each in rewriter.served}
         self.left = rewriter.left
         return module
+
+
+def _fused(module: Any) -> Any:
+    """A function that is scheduled already keeps to itself."""
+    module = module.clone()
+    for name, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc) and function.attrs.get(_SCHEDULED):
+            module[name] = function.with_attr("op_pattern", _OPAQUE)
+    names = ("ConvertToDataflow", "AnnotateTIROpPattern", "FuseOps", "FuseTIR")
+    return tvm.transform.Sequential([getattr(relax.transform, name)() for name in names])(module)
 
 
 class _Served:

@@ -204,7 +204,7 @@ def test_a_whole_definition_builds_with_what_follows_its_attention():
 def test_a_table_of_buckets_by_distance_is_fused(index):
     heads, tokens, dim = 3, 40, 8
     q, k, v = (te.placeholder((heads, tokens, dim), name=name) for name in "qkv")
-    table, listed = te.placeholder((16, heads), name="table"), te.placeholder((2 * tokens,), "int32", "listed")
+    table, listed = te.placeholder((16, heads), "float16", "table"), te.placeholder((2 * tokens,), "int32", "listed")
 
     def bucket(i, j, x, listed):
         far = 3 + (x.log(x.maximum(x.abs(j - i), 3).astype("float32") / 3) * 1.7).astype("int32")
@@ -216,7 +216,7 @@ def test_a_table_of_buckets_by_distance_is_fused(index):
 
     in_te = SimpleNamespace(log=te.log, abs=te.abs, maximum=tirx.max, minimum=tirx.min, where=te.if_then_else)
     buckets = te.compute((tokens, tokens), lambda i, j: bucket(i, j, in_te, listed), "buckets")
-    bias = te.compute((heads, tokens, tokens), lambda h, i, j: table[buckets[i, j], h], "bias")
+    bias = te.compute((heads, tokens, tokens), lambda h, i, j: table[buckets[i, j], h].astype("float32"), "bias")
     out = topi.nn.batch_matmul(topi.nn.softmax(topi.nn.batch_matmul(q, k) + bias), v, transpose_b=False)
     work = ts.workload([q, k, v, table, listed, out])
     assert [(part.writes[0].size, type(part.workload).__name__) for part in work.parts] == [

@@ -10,6 +10,7 @@ import pytest
 import tvm_ffi
 from definitions import assert_centres, centred, embedded, product, two_layers
 from folders import FIXTURES
+from scipy import special
 from tvm import te, topi
 
 import tilescout as ts
@@ -205,3 +206,46 @@ def test_a_zero_point_may_be_added():
     a, b = work.sample_inputs(3).values()
     assert work.principal.op == "einsum"
     np.testing.assert_array_equal(ts.build(work, CPU)(a, b), (a.astype(int) + 5) @ b)
+
+
+def normalised_product():
+    x, w = te.placeholder((64, 96), name="x"), te.placeholder((96, 48), name="w")
+    return [x, w, topi.nn.softmax(topi.matmul(x, w))]
+
+
+def test_a_fault_in_recognition_leaves_the_definition_as_it_is_written(monkeypatch):
+    monkeypatch.setattr("tilescout.ops.recognise.driver.read", lambda *_: {}["stage"])
+    work = ts.workload(normalised_product())
+    assert ts.build(work, threads=1).family == "stock"
+    [part] = ts.explain(work, threads=1).parts
+    assert part["reason"] == "recognition failed with KeyError: 'stage'"
+
+
+def test_a_part_starts_from_its_operators_records():
+    knobs = {"rows": 3, "vectors": 1, "unroll": 4}
+    assert ts.explore("matmul:m=64,n=48,k=96", threads=1).attempt("packed", **knobs).ok
+    kernel = ts.build(normalised_product(), threads=1)
+    assert (kernel.origin, {name: kernel.knobs[f"1.{name}"] for name in knobs}) == ("transferred", knobs)
+
+
+def test_uneven_adaptive_pooling_builds():
+    x = te.placeholder((1, 2, 10, 7), name="x")
+    tensors = [x, topi.nn.adaptive_pool(x, (3, 2), "avg")]
+    given = np.random.default_rng(0).random((1, 2, 10, 7), np.float32)
+    means = [given[..., i : i + 4, j : j + 4].mean(axis=(2, 3)) for i in (0, 3, 6) for j in (0, 3)]
+    np.testing.assert_allclose(ts.build(tensors)(given), np.stack(means, -1).reshape(1, 2, 3, 2), rtol=1e-5)
+    assert "dlight" in ts.build(tensors, "cuda:sm_80").family
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "erf", "tanh", "sigmoid"])
+def test_a_stock_kernels_vector_maths_is_as_exact_as_the_librarys(name):
+    x, scale = te.placeholder((6, 32), name="x"), te.placeholder((32,), name="scale")
+    y = te.compute(x.shape, lambda i, j: getattr(te, name)(x[i, j] * scale[j]))
+    kernel = ts.build([x, scale, y], threads=1, family="stock")
+    given = np.r_[-np.geomspace(1e-9, 80, 93), 0, np.inf, -np.inf, np.nan, 1, 200, np.geomspace(1e-9, 80, 93)]
+    given = given.astype("float32").reshape(6, 32)
+    reference = {"erf": special.erf, "sigmoid": special.expit}.get(name) or getattr(np, name)
+    with np.errstate(all="ignore"):
+        expected = reference(given.astype(float)).astype("float32")
+    np.testing.assert_allclose(kernel(given, np.ones(32, "float32")), expected, rtol=1e-5)
+    assert f"\0{name}f\0".encode() not in kernel._artifact.library

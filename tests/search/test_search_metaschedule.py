@@ -219,10 +219,11 @@ def test_tvm_compiles_a_gpus_written_program(tmp_path):
     context = ms.TuneContext(gram(), target=target, space_generator=Space(), search_strategy=Strategy())
     context.pre_tuning(1)
     [candidate] = context.generate_measure_candidates()
-    tvm.compile(expand(candidate.sch, target), target).export_library(tmp_path / "gram.so")
+    tvm.compile(module := expand(candidate.sch, target), target).export_library(tmp_path / "gram.so")
     assert b"cuLaunchKernelEx" in (tmp_path / "gram.so").read_bytes()
-    with pytest.raises(ValueError, match="device_type"):
-        tvm.runtime.load_module(str(tmp_path / "gram.so"))["main"](*[tvm.runtime.tensor(X)] * 2, np.ones((16, 16), "f"))
+    # Built for the host's memory, it gets as far as the launcher.
+    with pytest.raises(ValueError, match="on one GPU"):
+        tvm.tirx.build(module, "llvm")["main"](*map(tvm.runtime.tensor, (X, X, np.ones((16, 16), "f"))))
     with pytest.raises(ts.TuningError, match="no family packed"):
         ms.TuneContext(gram(), target=target, space_generator=Space("packed"))
 

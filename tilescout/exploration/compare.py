@@ -18,7 +18,7 @@ from tilescout.logs.record import Record
 from tilescout.logs.store import Folder
 from tilescout.measure import timing
 from tilescout.ops import Workload
-from tilescout.ops.functions.function import is_definition
+from tilescout.ops.functions.signature import is_definition
 from tilescout.peers.own import Baseline
 from tilescout.search.build import Choice, choose
 from tilescout.search.result import SearchResult

@@ -20,16 +20,12 @@ from tilescout.measure.runner import FULLY_CHECKED, Runner
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 from tilescout.ops.functions.function import Function, as_workload
-from tilescout.search.model import CostModel
 from tilescout.search.space import Space
-from tilescout.search.strategies import guesses
-from tilescout.search.transfer import best_knobs, neighbours
+from tilescout.search.transferred import transferred
 from tilescout.search.validity import Accept, Rebuilt, RecordValidator, is_current
 
 # From the most trusted down. `require` names the least that will do.
 ORIGINS = ("tuned", "transferred", "default")
-# Beyond this many doublings, the machine's own defaults are the better guess.
-_REACH = 4.0
 
 
 @dataclass(frozen=True)
@@ -229,12 +225,9 @@ def _guesses(space: Space, store: Store, hints: list[Record]) -> Iterator[tuple[
         if (candidate := space.nearest(record.family, record.knobs)) and candidate not in seen:
             seen.add(candidate)
             yield candidate, "transferred"
-    near = neighbours(space, store)
-    if best_knobs(space, near, _REACH, 1):
-        ranked = guesses(space, near, CostModel(space, near), _REACH)
-        if candidate := next((each for each in ranked if each not in seen), None):
-            seen.add(candidate)
-            yield candidate, "transferred"
+    if candidate := next((each for each in transferred(space, store) if each not in seen), None):
+        seen.add(candidate)
+        yield candidate, "transferred"
     yield from ((candidate, "default") for candidate in space.defaults() if candidate not in seen)
     # If no recognised kernel passes the check, a function can still be scheduled as it is written.
     fallback = backend_of(space.target).fallback_family() if isinstance(space.work, Function) else None

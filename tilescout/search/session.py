@@ -17,6 +17,7 @@ from tilescout.measure.trial import Trial, TuningTask
 from tilescout.ops.functions.function import Function
 from tilescout.search.components import Components
 from tilescout.search.space import Space
+from tilescout.search.transferred import by_parts
 from tilescout.search.validity import RecordValidator, is_current
 
 if TYPE_CHECKING:
@@ -69,9 +70,9 @@ class Session:
         return max(0, self.trial_limit - len(self.records) - len(self.in_flight))
 
     def hints(self) -> list[Candidate]:
-        """The best knobs of a family that has been edited since."""
+        """The best knobs of a family that has been edited since, and for a function of several parts, each part's."""
         hint = (stale := self._validator.hint) and self.space.nearest(stale.family, stale.knobs)
-        return [hint] if hint else []
+        return [*([hint] if hint else []), *by_parts(self.space, self.store)]
 
     def propose(self, count: int, time_spent: float = 0.0) -> list[Trial]:
         """`time_spent` is a share of the time allowed."""

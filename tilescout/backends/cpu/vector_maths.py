@@ -7,6 +7,8 @@ import tvm_ffi
 from tvm import tirx
 
 from tilescout.intrinsics.cpu.elementary import CpuEmitter
+from tilescout.ir.dtypes import is_float
+from tilescout.ir.vectors import element_type
 
 # The table's operation for each of TVM's calls, and for the C library's that the table's portable forms make.
 _CALLS = {f"tirx.{name}": name for name in ("exp", "erf", "log", "tanh", "sigmoid")}
@@ -31,6 +33,9 @@ def _as_arithmetic(call: Any) -> Any:
     bindings = []
 
     def bind(name: str, value: Any) -> Any:
+        # TVM's analyser loses track of an integer's bounds when the loop around it is unrolled.
+        if not is_float(element_type(value)):
+            return value
         bindings.append((tirx.Var(name, value.ty), value))
         return bindings[-1][0]
 

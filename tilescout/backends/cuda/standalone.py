@@ -21,8 +21,9 @@ def standalone(artifact: Artifact, driver: str = "libcuda.so.1") -> Any:
     name = f"tilescout_{zlib.crc32(artifact.library):08x}"
     assembly = compile_c(launcher_source({name: artifact}, driver), host.architecture(), "-S").decode()
     escaped = assembly.replace("\\", r"\5C").replace('"', r"\22")
-    llvm = "\n".join(f'module asm "{line}"' for line in escaped.splitlines())
+    # LLVM's JIT refuses a module whose assembly exports a symbol.
+    llvm = "\n".join(f'module asm "{line}"' for line in escaped.splitlines() if not line.lstrip().startswith(".glob"))
     parameters = [tirx.decl_buffer(each.shape, each.dtype, each.name, layout=None) for each in artifact.main_parameters]
-    call = tirx.Evaluate(tirx.call_cpacked(name, *parameters))
+    call = tirx.Evaluate(tirx.call_cpacked(f"__tvm_ffi_{name}", *parameters))
     body = tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(llvm), call)
     return tvm.IRModule({"main": tirx.PrimFunc(parameters, body).with_attr("global_symbol", "main")})

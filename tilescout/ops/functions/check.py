@@ -14,8 +14,9 @@ import numpy as np
 from tilescout.errors import WorkloadError
 from tilescout.ir.dtypes import HALVES, TYPES, is_float, numpy_type
 from tilescout.ir.operand import Operand
-from tilescout.ops.functions.function import BRIEF_BUDGET, Function
+from tilescout.ops.functions.function import Function
 from tilescout.ops.functions.runs import Precision, Values
+from tilescout.ops.functions.samples import BRIEF_BUDGET
 
 # Loop iterations for the sample inputs. A function of up to three times as many is evaluated whole, in about a second.
 _BUDGET = 6e7

@@ -3,9 +3,9 @@
 PrimFunc -> reader -> stages -> forms -> parts
 """
 
-from tilescout.ops.recognise.driver import recognise
+from tilescout.ops.recognise.driver import recognise, unrecognised
 from tilescout.ops.recognise.parts import Part
 from tilescout.ops.recognise.reader import parameters
 from tilescout.ops.recognise.stages import Buffer
 
-__all__ = ["Buffer", "Part", "parameters", "recognise"]
+__all__ = ["Buffer", "Part", "parameters", "recognise", "unrecognised"]

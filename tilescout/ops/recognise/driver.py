@@ -10,7 +10,7 @@ from tilescout.errors import WorkloadError
 from tilescout.ir.expression import Apply, Expression
 from tilescout.ops.recognise import attention, contraction, rows
 from tilescout.ops.recognise.parts import Form, Match, Part
-from tilescout.ops.recognise.reader import read
+from tilescout.ops.recognise.reader import as_opaque, read
 from tilescout.ops.recognise.stages import Access, Buffer, Declined, Definition, Opaque, Stage
 from tilescout.ops.recognise.writer import as_function
 
@@ -34,6 +34,15 @@ def recognise(function: Any, constants: Collection[str] = (), keeps_codes: bool 
     return tuple(dict.fromkeys(cover.parts[each] for each in reversed(cover.live()) if each in cover.parts))
 
 
+def unrecognised(function: Any, constants: Collection[str], reason: str) -> tuple[Part, ...]:
+    """A PrimFunc as one part that fits no form."""
+    return (_part_of(as_opaque(function, constants, reason)),)
+
+
+def _part_of(step: Opaque) -> Part:
+    return Part(None, step.reads, step.writes, (step.name,), step.reason, step.function)
+
+
 class _Cover:
     def __init__(self, steps: list[Stage | Opaque], forms: dict[str, Form]) -> None:
         self.forms = forms
@@ -45,7 +54,7 @@ class _Cover:
         self.reasons: dict[tuple[str, Buffer], str] = {}
         for each in steps:
             if isinstance(each, Opaque):
-                self._add(Part(None, each.reads, each.writes, (each.name,), each.reason, each.function))
+                self._add(_part_of(each))
         self.definition = Definition(dict(self.stages), frozenset(self.stored))
 
     def live(self, changes: Iterable[Stage | Match] = (), roots: Iterable[Buffer] | None = None) -> list[Buffer]:

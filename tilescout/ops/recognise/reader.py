@@ -37,9 +37,7 @@ def read(function: Any, constants: Collection[str] = ()) -> list[Stage | Opaque]
     try:
         nests = _nests(function, buffers)
     except Declined as reason:
-        return [
-            _opaque(function, function.body, str(reason), dict(zip(function.params, buffers.values(), strict=False)))
-        ]
+        return [as_opaque(function, constants, str(reason))]
     found: list[Stage | Opaque] = []
     tables = DistanceTables()
     for nest in nests:
@@ -55,6 +53,12 @@ def read(function: Any, constants: Collection[str] = ()) -> list[Stage | Opaque]
         except Declined as reason:
             found.append(_opaque(function, _root(nest), str(reason), buffers))
     return found
+
+
+def as_opaque(function: Any, constants: Collection[str], reason: str) -> Opaque:
+    """The whole function, unread."""
+    buffers = dict(zip(function.params, parameters(function, constants), strict=True))
+    return _opaque(function, function.body, reason, buffers)
 
 
 def _nests(function: Any, buffers: Buffers) -> list[Any]:

@@ -48,7 +48,7 @@ def as_gather(offsets: Stage, source: Buffer) -> Any:
 
     def element(*position: Any) -> Any:
         offset = _lowered(offsets.value, tensors, dict(zip(offsets.axes, position, strict=True)), guarded=True)
-        return stages.element(tensors[source], tirx.max(tirx.min(offset, source.size - 1), 0))
+        return stages.element(tensors[source], tirx.max(tirx.min(offset, source.size - 1), 0)).astype(source.dtype)
 
     return te.create_prim_func([*tensors.values(), te.compute(offsets.output.shape, element, "gathered")])
 

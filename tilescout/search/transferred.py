@@ -1,0 +1,32 @@
+"""Schedules for a workload that has no record, from the records of near shapes."""
+
+from tilescout.family import Candidate
+from tilescout.logs.store import Store
+from tilescout.ops.functions.function import Function
+from tilescout.search.model import CostModel
+from tilescout.search.space import Space
+from tilescout.search.strategies import guesses
+from tilescout.search.transfer import best_knobs, neighbours
+
+# Beyond this many doublings, the machine's own defaults are the better guess.
+_REACH = 4.0
+
+
+def transferred(space: Space, store: Store) -> list[Candidate]:
+    """Best first. There are none unless a record is within reach."""
+    near = neighbours(space, store)
+    if not best_knobs(space, near, _REACH, 1):
+        return by_parts(space, store)
+    return guesses(space, near, CostModel(space, near), _REACH)
+
+
+def by_parts(space: Space, store: Store) -> list[Candidate]:
+    """For a function of several parts: its usual family, with each part's knobs from that part's operator."""
+    if not (isinstance(space.work, Function) and len(space.work.parts) > 1 and space.families):
+        return []
+    (name, family), knobs = next(iter(space.families.items())), {}
+    for prefix, member in getattr(family, "members", {}).items():
+        if member.tuned and not isinstance(member.work, Function):
+            for best in transferred(Space(member.work, space.target, member.family.name), store)[:1]:
+                knobs |= {prefix + knob: value for knob, value in best.knobs.items()}
+    return [each for each in [knobs and space.nearest(name, knobs)] if each]
