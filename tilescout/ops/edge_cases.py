@@ -130,7 +130,7 @@ def _float_sums(work: Contraction, samples: Arrays, generator: np.random.Generat
     terms, factor = min(work.terms, 3 * _FEW_TERMS // 2), _power_of_two(max(1, 5 / root))
     if work.epilogue.is_curved:
         few = {name: _thinned(samples[name], factor, _FEW_TERMS / work.terms, generator)}
-        yield "the activation's bend", few, lambda expected: factor * work.tolerance(expected / factor, terms)
+        yield "the activation's bend", few, functools.partial(_scaled_tolerance, work, terms, factor)
     changes = {each: np.zeros_like(samples[each]) for each in ("bias", "residual") if each in samples}
     changes[name] = _thinned(samples[name], _SMALL, _FEWEST_TERMS / work.terms, generator)
     yield "small values", changes, functools.partial(_small_tolerance, work, terms, factor)
@@ -142,17 +142,21 @@ def _float8_sums(work: Matmul, samples: Arrays, generator: np.random.Generator) 
     yield "large sums", {"a": _times(samples["a"], large)}, lambda expected: large * work.tolerance(expected / large)
     for name, factor in (("short sums", 1.0), ("subnormal values", _SMALL)):
         few = {"a": _thinned(samples["a"], factor, _FEW_TERMS / work.terms, generator)}
-        yield name, few, functools.partial(work.tolerance, terms=terms)
+        yield name, few, functools.partial(_scaled_tolerance, work, terms, factor)
     if work.promoted and work.terms < 2**16:
         # Such sums grow until a kernel that does not promote them loses whole products.
         positive = {name: np.abs(samples[name]) for name in work.factors}
         yield "sums of one sign", positive, lambda expected: work.tolerance(expected) + drift(work.terms)
 
 
+def _scaled_tolerance(work: Contraction, terms: int, factor: float, expected: np.ndarray) -> np.ndarray | float:
+    return factor * work.tolerance(expected / factor, terms)
+
+
 def _small_tolerance(work: Contraction, terms: int, bend: float, expected: np.ndarray) -> np.ndarray | float:
     """So few products add almost exactly in any order, which leaves a narrow result half a step to round by."""
     if not all(each == "add" or operation(each).exact for each in work.epilogue.expression.operations):
-        return bend * work.tolerance(expected / bend, terms)
+        return _scaled_tolerance(work, terms, bend, expected)
     if work.out_dtype not in NARROW_FLOATS:
         return _SMALL * work.tolerance(expected / _SMALL)
     rounding = TYPES[work.out_dtype].epsilon / 2 + 4 * TYPES["float32"].epsilon

@@ -15,9 +15,11 @@ _KEPT = 2.0**-13
 
 
 def summation_error(terms: int, promoted: bool) -> float:
-    """A bound for samples. Each product's error is relative to its run's sum, which grows as the root of the run."""
-    run = min(terms, BLOCK) if promoted else terms
-    return 8 * _KEPT * (run * terms) ** 0.5
+    """A bound for samples. The sum so far grows as the root of a run's length, and so do the errors relative to it.
+
+    Few promoted runs grow enough to lose anything, so their errors do not add up.
+    """
+    return 4 * _KEPT * (BLOCK + (min(terms, BLOCK) if promoted else terms))
 
 
 def drift(terms: int) -> float:
