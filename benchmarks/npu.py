@@ -1,6 +1,6 @@
-"""The NPU model's accuracy and speed, as the tables of docs/npu.md.
+"""The NPU model's accuracy and speed, as the tables of docs/npu.md and docs/npu-validation.md.
 
-python benchmarks/npu.py accuracy FOLDER   the folder has wormhole_gemm.csv and scalesim_cycles.csv
+python benchmarks/npu.py accuracy FOLDER   the folder has wormhole_gemm.csv, blackhole_conv.csv and scalesim_cycles.csv
 python benchmarks/npu.py speed
 python benchmarks/npu.py search
 """
@@ -36,6 +36,7 @@ DATA_SHEET = {
     "dram.write_efficiency": 1,
     "noc.request_cycles": 10,
 }
+GATHER = {"gather.request_share": 0.25, "gather.tilize_efficiency": 0.9, "gather.handshake_cycles": 300}
 WORKLOADS = (
     "matmul:m=1024,n=1024,k=1024,dtype=float16",
     "matmul:m=16384,n=16384,k=16384,dtype=float16",
@@ -59,11 +60,29 @@ def accuracy(folder: Path) -> None:
         "Leaving out each of the 11 shapes": calibration.cross_validate(rows, start, keys),
         "Leaving out each of the 4 types and fidelities": calibration.cross_validate(rows, start, keys, mode),
     }
-    sizes = {name: np.abs(each) for name, each in errors.items()}
-    table(("Wormhole", "Mean error", "Worst"), [(n, f"{e.mean():.1%}", f"{e.max():.1%}") for n, e in sizes.items()])
+    error_table("Wormhole", errors)
     table(("Key", "Fitted"), list(calibration.fit(rows, start, keys).items()))
+    convolutions(folder / "blackhole_conv.csv")
     systolic = validate(folder / "scalesim_cycles.csv", "npu:gemmini")["rows"]
     print(f"SCALE-Sim: {sum(row['error'] == 0 for row in systolic)} of {len(systolic)} rows are exact.")
+
+
+def convolutions(path: Path) -> None:
+    target = ts.target("npu:blackhole_p100")
+    rows, start = read_measurements(path, target), calibration.calibrated(target, GATHER)
+    errors = {
+        "The shipped constants, on the 31 rows that they were fitted to": [
+            row["error"] for row in validate(path, target.name)["rows"]
+        ],
+        "Leaving out each of 11 sets of shapes": calibration.cross_validate(rows, start, list(GATHER)),
+    }
+    error_table("Blackhole p100a", errors)
+    table(("Key", "Fitted"), list(calibration.fit(rows, start, list(GATHER)).items()))
+
+
+def error_table(title: str, errors: dict[str, list[float]]) -> None:
+    sizes = {name: np.abs(each) for name, each in errors.items()}
+    table((title, "Mean error", "Worst"), [(n, f"{e.mean():.1%}", f"{e.max():.1%}") for n, e in sizes.items()])
 
 
 def speed() -> None:
@@ -94,12 +113,17 @@ def search() -> None:
     rows = []
     for text in WORKLOADS:
         with tempfile.TemporaryDirectory() as logs:
+            start = time.process_time()
+            Space(ts.workload(text), ts.target("npu")).defaults()
+            choosing = time.process_time() - start
             default = ts.explain(text, "npu", logs=logs)
             start = time.perf_counter()
             best = ts.tune(text, "npu", trials=64, logs=logs).best
-        times = map(units.duration, (default.seconds, best.seconds))
+        times = map(units.duration, (choosing, default.seconds, best.seconds))
         rows.append((f"`{text}`", *times, best.details["bottleneck"], units.duration(time.perf_counter() - start)))
-    table(("Workload", "Default, modelled", "64 trials, modelled", "Bottleneck", "The search took"), rows)
+    table(
+        ("Workload", "Choosing took", "Default, modelled", "64 trials, modelled", "Bottleneck", "The search took"), rows
+    )
 
 
 def median_seconds(kernel: Callable[..., object], inputs: dict[str, np.ndarray]) -> float:
