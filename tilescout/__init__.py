@@ -41,6 +41,7 @@ _HOMES = {
     "compare": "exploration.compare:compare",
     "baseline": "peers.own:baseline",
     "explain": "exploration.explain:explain",
+    "sweep_targets": "exploration.sweep_targets:sweep_targets",
     "records": "report.frames:records",
     "compile": "graph.compile:compile",
 }
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from tilescout.exploration.compare import compare as compare
     from tilescout.exploration.explain import explain as explain
     from tilescout.exploration.explorer import explore as explore
+    from tilescout.exploration.sweep_targets import sweep_targets as sweep_targets
     from tilescout.exploration.targets import list_targets as list_targets
     from tilescout.exploration.tune import tune as tune
     from tilescout.family import Family as Family

@@ -2,20 +2,20 @@
 
 import itertools
 import statistics
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from tilescout.backends import Target, backend_of
+from tilescout.backends import Target, backend_of, resolve
 from tilescout.deploy.kernel import Kernel
-from tilescout.errors import Error, TargetError, suggest
+from tilescout.errors import Error, ModelError, ScheduleError, TargetError, suggest
 from tilescout.exploration.attempt import Attempt
 from tilescout.exploration.bench import OURS, checked_peers, require_rounds, time_in_turns
 from tilescout.exploration.comparison import Comparison, Contender, is_tie
 from tilescout.exploration.explain import loops_of
 from tilescout.exploration.explorer import Explorer, explore
 from tilescout.logs.record import Record
-from tilescout.logs.store import Folder
+from tilescout.logs.store import Folder, Store
 from tilescout.measure import timing
 from tilescout.ops import Workload
 from tilescout.ops.functions.signature import is_definition
@@ -30,6 +30,8 @@ def compare(
     threads: int | None = None,
     logs: Folder = None,
     rounds: int = 9,
+    shapes: Mapping[str, Any] | None = None,
+    dtype: str | None = None,
 ) -> Comparison:
     """Time schedules and libraries side by side.
 
@@ -39,7 +41,7 @@ def compare(
         Attempts, results, records, kernels, functions over a Schedule, baselines, and families or libraries by name.
         A dict gives them names of your own. The first argument is the workload, unless an attempt or a result is
         among them. A workload alone compares every family with every library, and baselines alone are compared with
-        the kernel that `build` gives.
+        the kernel that `build` gives. Contenders may all be NPUs instead, after a workload, a job or an ONNX model.
     target : str or Target
         The machine, such as "cpu", "cuda" or "npu:wormhole". `list_targets` names them.
     threads : int, optional
@@ -48,8 +50,16 @@ def compare(
         The folder of tuning logs. By default $TILESCOUT_LOGS, or else ./tilescout_logs.
     rounds : int
         How many times each contender is timed. They take turns, and the median counts.
+    shapes : dict, optional
+        The sizes of a model's inputs, as in `compile`.
+    dtype : str, optional
+        The type of a model's floats on the NPUs, as in `explain`.
     """
     require_rounds(rounds)
+    if any(_is_chip(each) for _, each in _labelled(contenders[1:])):
+        return _between_chips(contenders[0], list(_labelled(contenders[1:])), Store(logs), shapes, dtype)
+    if shapes or dtype:
+        raise Error("Shapes and dtype are for a model that is compared on NPUs.")
     explorer, given = _setting(list(contenders), target, threads, logs)
     work, machine = explorer.workload, explorer.target
     if not machine.runnable:
@@ -81,10 +91,46 @@ def compare(
             calls = {name: runner.prepare_call(each.kernel()) for name, each in choices.items()}
             calls |= {name: peers[library] for name, library in libraries.items() if library in peers}
             samples = time_in_turns(runner, calls | baselines, rounds)
-    if not samples:
-        raise Error("There is nothing to compare: " + "; ".join(f"{name}: {why}" for name, why in absent.items()))
+    _require_any(samples, absent)
     found = _contenders({name: samples[name] for name in order if name in samples}, choices, machine.modelled)
     return Comparison(work, machine.modelled, found, absent, {name: loops_of(each) for name, each in choices.items()})
+
+
+def _is_chip(contender: Any) -> bool:
+    return isinstance(contender, Target) or (isinstance(contender, str) and contender.partition(":")[0] == "npu")
+
+
+def _between_chips(
+    subject: Any, given: list[tuple[str | None, Any]], store: Store, shapes: Any, dtype: str | None
+) -> Comparison:
+    from tilescout.backends.npu.planning.evaluation import evaluate
+    from tilescout.backends.npu.target import Npu
+    from tilescout.exploration.problems import read_problem
+
+    chips: dict[str, Npu] = {}
+    for label, each in given:
+        if not (_is_chip(each) and isinstance(chip := resolve(each), Npu)):
+            raise TargetError(f"An NPU's time is modelled, so it is compared only with NPUs, not with {each!s:.60}.")
+        chips[_unused(label or chip.name, chips)] = chip
+    problem = read_problem(subject, shapes, dtype)
+    work = next(iter(problem.content)) if isinstance(problem.content, dict) else None
+    alone = work if problem.content == {work: 1} else None
+    choices, samples, absent = {}, {}, {}
+    for name, chip in chips.items():
+        try:
+            if alone:
+                choices[name] = choose(alone, chip, store)
+            samples[name] = [(choices[name].artifact.details if alone else evaluate(problem, chip, store))["seconds"]]
+        except (ScheduleError, TargetError, ModelError) as error:
+            absent[name] = str(error)
+    _require_any(samples, absent)
+    loops = {name: loops_of(each) for name, each in choices.items()}
+    return Comparison(alone or problem, True, _contenders(samples, choices, True), absent, loops)
+
+
+def _require_any(samples: dict[str, list[float]], absent: dict[str, str]) -> None:
+    if not samples:
+        raise Error("There is nothing to compare: " + "; ".join(f"{name}: {why}" for name, why in absent.items()))
 
 
 def _name_of(entry: Choice | Baseline | str) -> str:

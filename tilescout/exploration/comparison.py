@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from tilescout.ops import Workload
 from tilescout.report import units
 from tilescout.report.display import Block, Displayable, Listing, Paragraph, Picture, Table, optional
 from tilescout.report.plots import COLOURS, Chart, bars, time_unit
+
+if TYPE_CHECKING:
+    from tilescout.backends.npu.planning.evaluation import Problem
 
 # One kernel loaded twice differs by this much, from where its arrays happen to lie.
 _LEAST_DIFFERENCE = 0.03
@@ -41,7 +44,8 @@ class Contender:
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Displayable):
-    workload: Workload
+    # Between NPUs, it may be a job or a model.
+    workload: "Workload | Problem"
     modelled: bool
     # In the order given.
     contenders: dict[str, Contender]
@@ -66,7 +70,7 @@ class Comparison(Displayable):
         """How two schedules' loops differ."""
         for name in (first, second):
             if self._named(name).family is None:
-                raise Error(f"{name} is a library, whose loops cannot be seen.")
+                raise Error(f"{name} is a library or runs a whole model, and its loops cannot be seen.")
         before, after = (self._loops[name].splitlines() for name in (first, second))
         return "\n".join(difflib.unified_diff(before, after, first, second, n=6, lineterm=""))
 

@@ -133,9 +133,14 @@ def _shown_by(show: Callable[[str], None]) -> Callable[[Progress], None]:
     return lambda progress: show(_line(progress))
 
 
+def progress_bar(done: int, total: int) -> str:
+    filled = 20 * done // total
+    return "\u2588" * filled + "\u2591" * (20 - filled)
+
+
 def _line(progress: Progress) -> str:
     trials, limit, best = progress.trials, progress.trial_limit, progress.best
-    bar = "\u2588" * (filled := 20 * trials // limit) + "\u2591" * (20 - filled) + " " if limit else ""
+    bar = f"{progress_bar(trials, limit)} " if limit else ""
     found = (
         f"best {units.duration(best.seconds)}{' modelled' * best.modelled} ({best.family})"
         if best

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.backends.npu.keys import flatten
+from tilescout.backends.npu.keys import UnknownKeyError, flatten
 from tilescout.errors import TargetError
 
 _NEXT_CHANGE = re.compile(r"(?:^|,)\s*(?=[\w.]+\s*=)")
@@ -51,7 +51,7 @@ def checked(changes: Any) -> dict[str, Any]:
         value = given.tolist() if isinstance(given, np.generic | np.ndarray) else given
         value = list(value) if isinstance(value, tuple) else value
         if not re.fullmatch(r"\w+(\.\w+){0,3}", name):
-            raise TargetError(f"{name[:80]!r} is not a key. Write it as the description does, as in l1.bytes.")
+            raise UnknownKeyError(f"{name[:80]!r} is not a key. Write it as the description does, as in l1.bytes.")
         if not all(isinstance(each, int | float | str) for each in (value if isinstance(value, list) else [value])):
             raise TargetError(f"{name} must be a number, a word or a list of words, not {repr(given)[:40]}.")
         result[name] = value
@@ -73,7 +73,7 @@ def apply(source: str, changes: Mapping[str, Any]) -> str:
                 table[part].update({str(each): tomlkit.inline_table() for each in names})
             table = table[part]
             if not isinstance(table, Mapping):
-                raise TargetError(f"The key {name[:80]} is unknown: {'.'.join(tables[:depth])} is not a table.")
+                raise UnknownKeyError(f"The key {name[:80]} is unknown: {'.'.join(tables[:depth])} is not a table.")
         if name == "unit.types" and isinstance(value, list) and isinstance(own := table.get(last), Mapping):
             # The types that stay keep their own shapes and cycles.
             value = {each: own.get(each, tomlkit.inline_table()) for each in map(str, value)}
@@ -87,7 +87,7 @@ def _require_effect(unit: Any, changes: Mapping[str, Any]) -> None:
     types = unit.get("types") if isinstance(unit, dict) else None
     for part in ("m", "n", "k", "cycles") if isinstance(types, dict) and types else ():
         if f"unit.{part}" in changes and all(isinstance(own, dict) and part in own for own in types.values()):
-            raise TargetError(
+            raise UnknownKeyError(
                 f"unit.{part} would change nothing, since each type has its own. "
                 f"Change unit.types.{next(iter(types))}.{part} and the like."
             )

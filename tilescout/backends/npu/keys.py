@@ -19,6 +19,10 @@ SHORTEST_SIDE, LONGEST_SIDE = 2, 256
 _SMALLEST, _LARGEST = 1e-6, 1e15
 
 
+class UnknownKeyError(TargetError):
+    """No value would make this key right."""
+
+
 @dataclass(frozen=True)
 class Unit:
     """One call adds an m by k tile times a k by n tile to an m by n accumulator tile."""
@@ -99,7 +103,8 @@ def read(text: str, path: Path, machine: type, label: str = "") -> dict[str, Any
     try:
         return _fields(document, keyed(machine), path.stem)
     except ValueError as problem:
-        raise TargetError(f"{label or path}: {problem}") from None
+        kind = UnknownKeyError if isinstance(problem, UnknownKeyError) else TargetError
+        raise kind(f"{label or path}: {problem}") from None
 
 
 def _fields(document: dict[str, Any], fields: dict[str, dataclasses.Field[Any]], stem: str) -> dict[str, Any]:
@@ -112,9 +117,11 @@ def _fields(document: dict[str, Any], fields: dict[str, dataclasses.Field[Any]],
         if name.startswith("unit.types.") and name not in types:
             listed = types[1::5] + types[2::5] + types[3::5] + types[4::5] if name.count(".") > 2 else types[::5]
             near = [each for each in listed if each.startswith(name.rpartition(".")[0])] or types[::5]
-            raise ValueError(f"the key {name[:80]} is unknown. {suggest(name, near)}")
+            raise UnknownKeyError(f"the key {name[:80]} is unknown. {suggest(name, near)}")
         if name not in known and name != "unit.types" and value != {}:
-            raise ValueError(f"the key {name[:80]} is unknown. {suggest(name, [*plain, 'unit.types', 'unit.modes'])}")
+            raise UnknownKeyError(
+                f"the key {name[:80]} is unknown. {suggest(name, [*plain, 'unit.types', 'unit.modes'])}"
+            )
 
     result: dict[str, Any] = {"device": given.get("name", stem)}
     if not isinstance(result["device"], str):

@@ -26,7 +26,7 @@ _LIMITS = {
 
 def plan_facts(plan: Plan, alone: Plan) -> dict[str, Any]:
     """`alone` is the plan that takes each layer by itself."""
-    chip, parts = plan.chip, breakdown(plan)
+    chip, parts = plan.chip, plan.breakdown
     done = [(each, plan.spans[command]) for command, each in plan.commands.items()]
     layers = [_layer(plan, each, span) for each, span in done if isinstance(each, Step)]
     programs = [command.program for command in plan.commands if command.kind == "program"]
@@ -58,16 +58,6 @@ def plan_facts(plan: Plan, alone: Plan) -> dict[str, Any]:
         "area": {"mm2": sum(area_mm2(chip).values()), "parts": area_mm2(chip), "validated": False},
         "timeline": _timeline(plan),
     }
-
-
-def breakdown(plan: Plan) -> dict[str, float]:
-    """The seconds of each of `_LIMITS`. They add up to the whole."""
-    parts = dict.fromkeys(_LIMITS, 0.0)
-    for command, span in plan.spans.items():
-        own = "resharding" if isinstance(plan.commands[command], Reshard) else "kernels"
-        parts[{"program": own, "crossing": "link", "host": "host"}[command.kind]] += span.seconds
-        parts["dispatch"] += span.gap + span.launch
-    return parts
 
 
 def _verdict(plan: Plan, parts: dict[str, float]) -> dict[str, Any]:

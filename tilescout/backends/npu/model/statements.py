@@ -14,6 +14,9 @@ from tilescout.ir.loops import BufferAccess, Loop, LoopNest, Statement, arms_of,
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max, tirx.Select)
 
+_MOST_KEPT = 128
+_read: dict[Any, list["NpuStatement"]] = {}
+
 
 class NpuStatement:
     """A store of one element, or a call of the unit on three tiles."""
@@ -54,6 +57,15 @@ def extent(loops: Iterable[Loop]) -> int:
 
 
 def statements(function: Any) -> list[NpuStatement]:
+    """A plan reads one body many times, with its operands in different memories."""
+    if function.body not in _read:
+        if len(_read) >= _MOST_KEPT:
+            del _read[next(iter(_read))]
+        _read[function.body] = _statements(function)
+    return list(_read[function.body])
+
+
+def _statements(function: Any) -> list[NpuStatement]:
     found, nest = [], LoopNest(function, parallel=npu.CORES)
     shares = even_out(nest)
     for statement in nest.statements:

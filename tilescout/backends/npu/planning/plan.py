@@ -62,6 +62,16 @@ class Plan:
         return sum(span.total for span in self.spans.values())
 
     @property
+    def breakdown(self) -> dict[str, float]:
+        """Parts that add up to `seconds`."""
+        parts = dict.fromkeys(("kernels", "dispatch", "resharding", "link", "host"), 0.0)
+        for command, span in self.spans.items():
+            own = "resharding" if isinstance(self.commands[command], Reshard) else "kernels"
+            parts[{"program": own, "crossing": "link", "host": "host"}[command.kind]] += span.seconds
+            parts["dispatch"] += span.gap + span.launch
+        return parts
+
+    @property
     def cold_seconds(self) -> float:
         """The first inference also uploads the weights, and compiles each distinct program."""
         upload = dispatch.crossing_seconds(self.memory["weights"], self.chip) if self.memory["weights"] else 0.0

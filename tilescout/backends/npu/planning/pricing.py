@@ -16,7 +16,7 @@ from tilescout.backends.npu.planning.energy import kernel_joules
 from tilescout.backends.npu.planning.formats import FloatFormat
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
-from tilescout.family import Candidate, Knobs
+from tilescout.family import Candidate, Knobs, families
 from tilescout.intrinsics import npu
 from tilescout.ir.operand import Operand
 from tilescout.logs.store import Store
@@ -78,26 +78,29 @@ class Pricer:
         """`trials` is how many neighbours of each workload's best schedule are timed too."""
         self.floats, self.chip = floats, floats.machine
         self._store, self._trials = store, trials
+        self._in_dram = functools.cache(self._schedules_in_dram)
         self.schedules = functools.cache(self._schedules)
         self.price = functools.cache(self._price)
         self.reshard = functools.cache(self._reshard)
 
     def fastest(self, work: Workload) -> Schedule | None:
         """With every operand in DRAM."""
-        return min(filter(_in_dram, self.schedules(work)), key=self._seconds, default=None)
+        return min(self._in_dram(work), key=self._seconds, default=None)
 
     def refusal(self, work: Workload) -> str:
         declined = Space(work, self.chip).declined
         return " ".join(dict.fromkeys(declined.values())) or f"No schedule for this {work.op} fits the NPU."
 
-    def _schedules(self, work: Workload) -> list[Schedule]:
-        space = Space(work, self.chip) if not work.light or isinstance(work, RowWorkload) else None
+    def _schedules_in_dram(self, work: Workload) -> list[Schedule]:
+        space = Space(work, self.chip) if families(work, self.chip) else None
         if space is None or not (found := self._written(space, space.defaults(), "default")):
             streamed = Schedule(work, shardings=(None,) * (len(work.inputs) + 1))
             return [streamed] if work.light else []
         found += self._written(space, self._logged(space), "tuned")
-        if not work.light:
-            found += self._searched(space, min(found, key=self._seconds))
+        return found + self._searched(space, min(found, key=self._seconds))
+
+    def _schedules(self, work: Workload) -> list[Schedule]:
+        found = list(self._in_dram(work))
         known = {_without_placement(each.candidate) for each in found}
         for narrowed in () if work.light else self._spaces_for_l1(work):
             fresh = [each for each in narrowed.defaults()[:1] if _without_placement(each) not in known]
@@ -124,7 +127,7 @@ class Pricer:
             tried = self._written(space, {candidate} - seen, "searched")
             seen.add(candidate)
             if tried and self._seconds(tried[0]) < self._seconds(best):
-                best, waiting = tried[0], iter(_promising(space, tried[0]))
+                best, waiting = tried[0], iter(_promising(space, tried[0]) if self._trials else ())
         return [best] if best is not start else []
 
     def _spaces_for_l1(self, work: Workload) -> Iterator[Space]:
@@ -176,7 +179,7 @@ class Pricer:
         return Price(figures["seconds"], figures["memory"]["l1"]["needed"] - shards, joules, figures)
 
     def _read(self, function: Any, work: Workload) -> CoreProgram:
-        return read(function, work, self.chip, self.floats.element_bytes("float32"))
+        return read(function, work, self.chip, self.floats.element_bytes("float32") if self.floats.name else None)
 
     def _streamed(self, work: Workload, resident: frozenset[str]) -> CoreProgram:
         def by_home(operands: Sequence[Operand]) -> dict[str, float]:
@@ -196,10 +199,6 @@ class Pricer:
 def _one_pass(chip: Npu, operations: float, read: dict[str, float], written: dict[str, float]) -> CoreProgram:
     task = GridPass(name="pass", cores=chip.cores, operations=operations, functions=0, read=read, written=written)
     return CoreProgram([TaskLoop(1, [task])], {})
-
-
-def _in_dram(schedule: Schedule) -> bool:
-    return not schedule.pinned
 
 
 def _without_placement(candidate: Candidate | None) -> Candidate | None:

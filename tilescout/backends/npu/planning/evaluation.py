@@ -1,0 +1,81 @@
+"""The figures by which chips are compared, for a model or for workloads that each run alone."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilescout.backends.npu.planning.energy import area_mm2, static_joules
+from tilescout.backends.npu.planning.formats import FloatFormat
+from tilescout.backends.npu.planning.network import Network
+from tilescout.backends.npu.planning.plan import plan_network
+from tilescout.backends.npu.planning.pricing import Pricer
+from tilescout.backends.npu.target import Npu
+from tilescout.errors import ScheduleError
+from tilescout.logs.store import Store
+from tilescout.ops import Workload
+from tilescout.ops.functions.function import Function
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    # A model, or else each workload and how often it runs.
+    content: Network | Mapping[Workload, float]
+    # The type of a model's floats, and how many neighbours of each workload's best schedule are timed.
+    dtype: str | None = None
+    trials: int = 0
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def workloads(self) -> Mapping[Workload, float]:
+        if isinstance(self.content, Network):
+            return Counter(layer.work for layer in self.content.layers if layer.work)
+        return self.content
+
+    @property
+    def flops(self) -> int:
+        return round(sum(work.flops * count for work, count in self.workloads.items()))
+
+    def digest(self) -> str:
+        """The same for problems that have the same figures on every chip."""
+        parts: list[Any] = [self.dtype, self.trials, *self.workloads.items()]
+        if isinstance(network := self.content, Network):
+            numbers = {value: number for number, value in enumerate(network.readers)}
+            parts += [(each.shape, each.dtype, each.constant, each in network.outputs) for each in numbers]
+            parts += [(layer.work, *map(numbers.get, layer.inputs)) for layer in network.layers]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def evaluate(problem: Problem, chip: Npu, store: Store | None = None) -> dict[str, Any]:
+    """`seconds`, `energy_joules`, `area_mm2` and `limit`. An Error says why the chip cannot run the problem."""
+    if isinstance(network := problem.content, Network):
+        plan = plan_network(network, Pricer(FloatFormat.of(network, chip, problem.dtype), store, problem.trials))[0]
+        # Otherwise a chip that takes no layer would win on energy, of which the host's is not counted.
+        for layer, reason in plan.reasons.items():
+            if layer.work and not layer.work.light:
+                raise ScheduleError(f"The layer {layer.name} would run on the host: {reason}")
+        seconds, joules, times = plan.seconds, sum(plan.joules.values()), plan.breakdown
+    else:
+        joules, times = _alone(problem, Pricer(FloatFormat(chip, None), store, problem.trials))
+        seconds = sum(times.values())
+        joules += static_joules(chip, seconds)
+    limit = max(times, key=times.__getitem__)
+    return {"seconds": seconds, "energy_joules": joules, "area_mm2": sum(area_mm2(chip).values()), "limit": limit}
+
+
+def _alone(problem: Problem, pricer: Pricer) -> tuple[float, dict[str, float]]:
+    """The joules, and the seconds by bottleneck, with each workload launched by itself from DRAM to DRAM."""
+    chip, joules, times = pricer.chip, 0.0, dict[str, float]()
+    for whole, count in problem.workloads.items():
+        for work in [part.workload for part in whole.parts] or [None] if isinstance(whole, Function) else [whole]:
+            if work is None or not (schedule := pricer.fastest(work)):
+                raise ScheduleError(f"{whole}: {pricer.refusal(work or whole)}")
+            price, launch = pricer.price(schedule, frozenset()), chip.seconds(chip.launch_cycles)
+            limit = price.figures["bottleneck"] if price.seconds > launch else "launch"
+            times[limit] = times.get(limit, 0.0) + count * (launch + price.seconds)
+            joules += count * sum(price.joules.values())
+    return joules, times
