@@ -70,7 +70,7 @@ class Comparison(Displayable):
         """How two schedules' loops differ."""
         for name in (first, second):
             if self._named(name).family is None:
-                raise Error(f"{name} is a library or runs a whole model, and its loops cannot be seen.")
+                raise Error(f"{name} is a library or a whole model, whose loops cannot be seen.")
         before, after = (self._loops[name].splitlines() for name in (first, second))
         return "\n".join(difflib.unified_diff(before, after, first, second, n=6, lineterm=""))
 

@@ -96,8 +96,9 @@ def test_resharding_is_a_program_with_a_price():
 
 
 def test_the_host_is_modelled_from_its_description():
-    body = "a = MatMul(x, x) b = CumSum(a, axis) c = Erf(b) d = CumSum(c, axis) y = MatMul(d, d)"
-    proto = model("(float[64, 64] x) => (float[64, 64] y)", body, axis=1)
+    turn = 'Einsum<equation="ab->ba">'
+    body = f"a = MatMul(x, x) b = {turn}(a) c = Erf(b) d = {turn}(c) y = MatMul(d, d)"
+    proto = model("(float[64, 64] x) => (float[64, 64] y)", body)
     changes = {"host.gb_per_s": 0.5, "host.link_gb_per_s": 2, "host.link_latency_us": 7}
     why = ts.explain(proto, ts.target(SMALL, changes=changes))
     assert [each["device"] for each in why.regions] == ["npu", "cpu", "npu"]

@@ -223,6 +223,9 @@ def _shardings(program: CoreProgram, function: Any, work: Workload) -> tuple[Sha
     rows = first.cores // first.sharers
     matrix = Sharding("height" if first.sharers == 1 else "width" if rows == 1 else "block", rows, first.cores)
     moved, aligned = {each.name.partition(" ")[2] for each in transfers}, _aligned(work)
+    # A halo exchange moves only the borders of shards that are already in place.
+    if any(isinstance(task, GridPass) and task.in_place for task, _ in program.tasks()):
+        moved.add(work.inputs[0].name)
 
     def sharding(operand: Operand, buffer: Any) -> Sharding | None:
         own = Sharding("scattered" if operand.name == work.output.name else "gathered", 0, first.cores)
