@@ -66,8 +66,8 @@ def unit_type(work: Workload) -> str:
 
 
 def unit_for(work: Workload, target: Npu) -> Unit:
-    """Rows never call it, so they take any type. Its tile is still the size of a transfer."""
-    return target.units[0] if work.form == "rows" and work.dtype not in target.types else target.unit(unit_type(work))
+    """Rows and pooling never call it, so they take any type. Its tile is still the size of a transfer."""
+    return target.units[0] if work.light and work.dtype not in target.types else target.unit(unit_type(work))
 
 
 def instruction_for(work: Workload, target: Npu) -> NpuInstruction:

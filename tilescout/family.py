@@ -79,6 +79,8 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
     algo: ClassVar[str | None] = None
     error_growth: ClassVar[float] = 1.0
     on_request: ClassVar[bool] = False
+    # Whether a sweep leaves it out where a family of higher priority fits.
+    last_resort: ClassVar[bool] = False
     takes_ranges: ClassVar[bool] = False
     decodes_weights: ClassVar[bool] = False
     takes_block_scales: ClassVar[bool] = False

@@ -1,4 +1,4 @@
 """Schedule families for NPUs. Importing one registers it."""
 
-from tilescout.schedules.npu import attention, conv2d, halo, matmul, rows  # noqa: F401
+from tilescout.schedules.npu import attention, conv2d, halo, matmul, pool, rows  # noqa: F401
 from tilescout.schedules.npu.flash import family as flash_family  # noqa: F401

@@ -25,6 +25,7 @@ class AttentionFamily(NpuFamily[Attention]):
     """The unit's rows are all the queries of the heads that share keys, so that decoding fills more of a tile."""
 
     op = "attention"
+    last_resort = True
 
     def shapes(self, work: Attention, target: Npu) -> list[GemmShape]:
         batches, rows = work.batch * work.kv_heads, work.group * work.q_len

@@ -49,6 +49,8 @@ def _show(result: dict[str, Any], output: Path | None) -> None:
 
     say_table(("line", "workload", "modelled", "measured", "error", "bottleneck"), map(cells, result["rows"]))
     say(f"\nError: {_errors(result)}")
+    if (correlation := result["rank_correlation"]) is not None:
+        say(f"Rank correlation over the rows that differ only in chunk sizes: {correlation:.2f}")
     if fit := result.get("fit"):
         say(f"Before fitting: {_errors(fit['before'])}")
         say(f"Cross-validated, leaving out a shape at a time: {_errors(fit['cross_validated'])}\n")

@@ -1,9 +1,12 @@
 """`tilescout validate`: an NPU's model against measurements."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from scipy.stats import spearmanr
 
 from tilescout import backends
 from tilescout.backends.npu.keys import keyed
@@ -35,7 +38,19 @@ def validate(path: Path, target: str, fit: bool = False) -> dict[str, Any]:
         }
         machine = calibration.calibrated(machine, constants)
     compared = [_compare(row, machine) for row in rows]
+    result["rank_correlation"] = _rank_correlation(rows, [each["predicted_ns"] for each in compared])
     return result | {"rows": compared} | _summary([each["error"] for each in compared])
+
+
+def _rank_correlation(rows: Sequence[Measured], predicted: Sequence[float]) -> float | None:
+    """Spearman's, within each set of three or more rows that differ only in chunk sizes, and then their mean."""
+    groups: dict[Any, list[tuple[float, float]]] = defaultdict(list)
+    for row, time in zip(rows, predicted, strict=True):
+        if row.problem and row.value:
+            groups[row.problem].append((row.value, time))
+    sides = [list(zip(*pairs, strict=True)) for pairs in groups.values() if len(pairs) >= 3]
+    found = [float(spearmanr(*each).statistic) for each in sides if all(len(set(side)) > 1 for side in each)]
+    return statistics.fmean(found) if found else None
 
 
 def _keys_to_fit(target: Npu) -> Sequence[str]:

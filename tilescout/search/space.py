@@ -128,9 +128,15 @@ class Space:
         candidate = self._snapped(family, hint)
         return candidate if self.legal(candidate) else next(self.neighbours(candidate), None)
 
-    def defaults(self) -> list[Candidate]:
-        """Each family's default, highest priority first. Those that have an estimate change places by it."""
-        found = [candidate for family in self.families if (candidate := self.nearest(family, {}))]
+    def defaults(self, every: bool = True) -> list[Candidate]:
+        """Each family's default, highest priority first. Those that have an estimate change places by it.
+
+        Without `every`, a family that is a last resort gives one only if no family before it does.
+        """
+        found: list[Candidate] = []
+        for name, family in self.families.items():
+            if (every or not (found and family.last_resort)) and (candidate := self.nearest(name, {})):
+                found.append(candidate)
         estimates = {each: self._ask(self.families[each.family], "estimate", each.knobs) for each in found}
         fastest = iter(sorted(filter(estimates.get, found), key=estimates.__getitem__))
         return [next(fastest) if estimates[each] else each for each in found]

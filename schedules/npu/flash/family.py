@@ -1,11 +1,14 @@
 """The family `flash`: its knobs, and the default that the estimate favours."""
 
 import functools
+import heapq
 import math
 from typing import Any
 
 import numpy as np
 
+from tilescout.backends.npu.model.pipeline import Pipeline
+from tilescout.backends.npu.model.reader import read
 from tilescout.backends.npu.model.uneven import MOST_POINTS
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
@@ -20,8 +23,8 @@ _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 _LONGEST_CHUNK, _MOST_SHARERS = 1024, 16
 _PLAN_KNOBS = ("q_chunk", "k_chunk", "sharers", "splits", "depth", "overlap")
 _PLACED = {"q": "input_in", "k": "weight_in", "v": "weight_in", "out": "out_in"}
-# The plans with the lowest bounds are priced exactly, until no other can gain this share.
-_MOST_PRICED, _WORTHWHILE = 64, 0.004
+# The plans with the lowest bounds are estimated, and the best of those timed, until no other can gain this share.
+_MOST_ESTIMATED, _MOST_TIMED, _WORTHWHILE = 64, 8, 0.005
 
 
 @register
@@ -72,18 +75,24 @@ class NpuFlashAttention(Family[Attention, Npu]):
         plans = _plan(work, target, every)
         fits = (self.memory(work, target, every)["l1"] <= target.l1_bytes) & _countable(plans)
         bounds = np.where(fits, estimate.cycles(plans, estimate.least_load(plans), _resident(first)), math.inf)
-        best, least = first, math.inf
-        for place in np.argsort(bounds, axis=None, kind="stable")[:_MOST_PRICED]:
-            if bounds.flat[place] >= least * (1 - _WORTHWHILE):
-                break
+        lowest = np.argsort(bounds, axis=None, kind="stable")[:_MOST_ESTIMATED]
+        # Best first. A plan that comes to the front with only a bound is estimated, and with an estimate is timed.
+        queue = [(bounds.flat[place], False, place) for place in lowest]
+        best, least, timed = first, math.inf, 0
+        while queue and queue[0][0] < least * (1 - _WORTHWHILE) and timed < _MOST_TIMED:
+            _, estimated, place = heapq.heappop(queue)
             places = zip(_PLAN_KNOBS, np.unravel_index(place, bounds.shape), strict=True)
             knobs = first | {name: ranges[name][each] for name, each in places}
-            if (cycles := _cycles(work, target, knobs)) < least:
+            if not estimated:
+                heapq.heappush(queue, (_cycles(work, target, knobs), True, place))
+                continue
+            timed += 1
+            if (cycles := _timed(work, target, tuple(sorted(knobs.items())))) < least:
                 best, least = knobs, cycles
         return best
 
     def estimate(self, work: Attention, target: Npu, knobs: Knobs) -> float:
-        return target.seconds(_cycles(work, target, knobs))
+        return target.seconds(_timed(work, target, tuple(sorted(knobs.items()))))
 
     def features(self, work: Attention, target: Npu, knobs: Knobs) -> dict[str, float]:
         plan = _plan(work, target, knobs)
@@ -126,6 +135,13 @@ def _resident(knobs: Knobs) -> list[str]:
 def _cycles(work: Attention, target: Npu, knobs: Knobs) -> float:
     plan = _plan(work, target, knobs)
     return float(estimate.cycles(plan, estimate.exact_load(plan), _resident(knobs)))
+
+
+@functools.lru_cache(maxsize=256)
+def _timed(work: Attention, target: Npu, knobs: tuple[tuple[str, Any], ...]) -> float:
+    """The estimate misses what waits on what when loads and arithmetic take about as long. The program does not."""
+    module = program.write(_plan(work, target, dict(knobs)), _resident(dict(knobs)))
+    return Pipeline(read(module["main"], work, target), target).cycles
 
 
 def _countable(plan: FlashPlan) -> Any:

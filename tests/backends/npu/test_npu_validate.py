@@ -135,3 +135,26 @@ def test_fit_recovers_a_slower_machine(tmp_path, cli):
     assert (mine.launch_cycles, mine.read_efficiency) == pytest.approx((20_000, 0.3), rel=0.05)
     assert validate(path, mine.name)["mean_error"] < 0.01
     assert "# Tenstorrent Wormhole" in mine.source
+
+
+def test_blackhole_predicts_attention_and_decoding_that_it_was_not_fitted_to(shared):
+    target = ts.target("npu:blackhole_p100")
+    files = [read_measurements(shared / "npu" / f"blackhole_{kind}.csv", target) for kind in ("attention", "decode")]
+    start = {"vector.function_cycles": 8, "vector.pass_cycles": 100, "noc.congestion": 1}
+    machine = calibration.calibrated(target, start)
+    machine = calibration.calibrated(target, calibration.fit([*files[0][::2], *files[1][::2]], machine, list(start)))
+    for rows, limit in zip(files, (0.1, 0.08), strict=True):
+        assert (
+            statistics.fmean(abs(row.predict(machine)["seconds"] * 1e9 / row.value - 1) for row in rows[1::2]) < limit
+        )
+
+
+def test_chunk_sizes_are_ranked_within_each_problem(tmp_path):
+    header = "heads,q_len,kv_len,dim,causal,q_chunk,k_chunk,time_ns"
+    rows = [f"32,{length},{length},128,1,{chunk},128" for length in (2048, 4096) for chunk in (32, 64, 128)]
+    # Each halving of a chunk of queries doubles the reads. The times of the longer rows say the opposite.
+    lines = [f"{row},{time}" for row, time in zip(rows, (3, 2, 1, 4, 5, 6), strict=True)]
+    found = [validate(table(tmp_path, *each, header=header), "npu:blackhole") for each in (lines[:3], lines, lines[:2])]
+    assert [each["rank_correlation"] for each in found] == [1, 0, None]
+    with pytest.raises(ts.Error, match="q_chunk=48 must be a multiple of 32"):
+        validate(table(tmp_path, "32,64,64,128,1,48,128,1", header=header), "npu:blackhole")

@@ -14,7 +14,7 @@ from tilescout.search.space import Space
 
 @functools.lru_cache(maxsize=4096)
 def has_family(work: Workload, target: Target) -> bool:
-    return bool(Space(work, target).defaults())
+    return bool(Space(work, target).defaults(every=False))
 
 
 def on_npu(work: Workload, target: Target) -> Workload | None:

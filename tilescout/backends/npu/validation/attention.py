@@ -51,6 +51,7 @@ ATTENTION = Kind(
     ("heads", "q_len", "kv_len", "dim", "q_chunk", "k_chunk"), (*_SHARED, "causal", "mask", "cores"), _prompt
 )
 DECODING = Kind(("paged", "heads", "kv_len", "dim", "k_chunk"), (*_SHARED, "grid_cores"), _decoding)
+_PROBLEM = {*ATTENTION.required, *ATTENTION.optional, "paged", "grid_cores"} - {"q_chunk", "k_chunk", "time_ns"}
 
 
 def _workload(cells: dict[str, str], target: Npu, **fields: Any) -> Attention:
@@ -88,4 +89,5 @@ def _measured(row: tables.Row, work: Attention, plan: FlashPlan, target: Npu, se
     queries, cache = (type_in(row.cells, column, target, work.dtype) for column in ("q_dtype", "kv_dtype"))
     plan = dataclasses.replace(plan, formats={"q": queries, "mask": queries, "out": queries, "k": cache, "v": cache})
     tasks = read(program.write(plan, [])["main"], plan.work, plan.target)
-    return Measured(row.line, work, tasks, setup, positive_number(row.cells, "time_ns"))
+    problem = tuple(sorted(item for item in row.cells.items() if item[0] in _PROBLEM))
+    return Measured(row.line, work, tasks, setup, positive_number(row.cells, "time_ns"), problem=problem)

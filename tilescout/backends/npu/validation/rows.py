@@ -27,6 +27,8 @@ class Measured:
     # Nanoseconds, or for a row of a systolic array's cycles, those. None if the row only asks for a prediction.
     value: float | None
     counts_cycles: bool = False
+    # What it shares with the rows that differ from it only in chunk sizes, if its kind has them.
+    problem: tuple[Any, ...] | None = None
 
     def machine(self, target: Npu) -> Npu:
         return dataclasses.replace(target, **self.setup)
