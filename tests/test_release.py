@@ -53,11 +53,13 @@ def test_each_family_builds_from_its_records(released, kind, text, family):
     work, target = ts.workload(text), machine(kind)
     records = [each for each in Store().records(text) if each.family == family and each.measured_on(target)]
     assert work.key == text
-    assert all(Space(work, target, family).contains(each.candidate) for each in records)
+    assert all(Space(work, target, family).exact(family, each.knobs) for each in records)
 
-    kernel = ts.build(work, target, family=family, require="tuned")
+    # A record that has an NPU's operands in L1 counts only where they are pinned there.
+    pinned = records[0].knobs if records[0].placement else None
+    kernel = ts.build(work, target, family=family, knobs=pinned, require="tuned")
     assert (kernel.origin, kernel.family) == ("tuned", family)
-    assert kernel.knobs in [each.knobs for each in records]
+    assert any(each.knobs.items() <= kernel.knobs.items() for each in records)
     if target.runnable:
         inputs = work.sample_inputs(seed=9)
         growth = 4 if family == "winograd" else 1

@@ -88,8 +88,12 @@ class Explorer(Displayable):
         return Sweep(str(self.workload), family, axes, [by_candidate[each] if each else None for each in candidates])
 
     def history(self) -> History:
-        """Every trial of this workload and target in the log, from searches and attempts alike."""
-        records = [each for each in self._store.records(self.workload.key) if each.measured_on(self.target)]
+        """Every trial of this workload and target in the log, from searches and attempts alike.
+
+        One that has an NPU's operands in L1 solves another problem, and is left out.
+        """
+        logged = self._store.records(self.workload.key)
+        records = [each for each in logged if each.measured_on(self.target) and not each.placement]
         return History(str(self.workload), without_replaced(records))
 
     def _space(self) -> Space:

@@ -136,7 +136,14 @@ def _best_logged(
     """The store's fastest record that still compiles and is right."""
 
     def fastest(accept: Accept) -> Record | None:
-        return store.fastest(space.work.key, lambda record: exact in (None, record.candidate) and accept(record))
+        return store.fastest(space.work.key, lambda record: wanted(record) and accept(record))
+
+    def wanted(record: Record) -> bool:
+        if exact is None or exact == record.candidate:
+            return True
+        # A record may lack a knob that its family has gained since.
+        older = record.family == exact.family and record.knobs.items() < exact.knobs.items()
+        return older and validator.candidate(record) == exact
 
     while found := validator.best(fastest):
         try:
