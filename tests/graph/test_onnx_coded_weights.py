@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
-from onnx_models import agrees, model, normal, operators, random, setup_function, workloads  # noqa: F401
+from onnx_models import agrees, model, normal, operators, random, reference, setup_function, workloads  # noqa: F401
 
 import tilescout as ts
 
@@ -124,3 +124,16 @@ def test_values_round_to_the_nearest_float8_on_a_cpu_and_on_a_gpu(saturate):
     for results in (ts.compile(proto)(x=x), emulated_layers.run(proto, {"x": x})):
         np.testing.assert_array_equal(results["y"], expected)
         np.testing.assert_array_equal(results["q"].astype("f").T, expected)
+
+
+def test_a_decoder_merges_the_coded_products_of_one_input():
+    nodes = (f"{y} = com.microsoft.MatMulNBits<K=64, N={N}, block_size=32>(x, b{y}, s{y})" for y in "pq")
+    weights = {f"b{y}": random.integers(0, 256, (N, 2, 16), np.uint8) for y in "pq"}
+    weights |= {f"s{y}": normal(2 * N) for y in "pq"}
+    signature = f"(float[m, 64] x, float[t, {N}] past) => (float[m, {N}] y, float[u, {N}] present)"
+    proto = microsoft(signature, f"{' '.join(nodes)} y = Mul(p, q) present = Concat<axis=0>(past, y)", **weights)
+    compiled = ts.compile(proto, shapes={"m": "1..4", "t": "0..8"}, state={"present": "past"})
+    assert [(work.n, work.weights) for work in workloads(compiled)] == [(2 * N, "int4")]
+    for x in (normal(1, 64), normal(3, 64)):
+        expected = reference(proto, {"x": x, "past": normal(0, N)})["y"]
+        np.testing.assert_allclose(compiled.session()(x=x)["y"], expected, rtol=1e-3, atol=1e-2)

@@ -1,9 +1,11 @@
 """Activations packed for a product with codes: widened to float32, or quantised by group."""
 
+from collections.abc import Iterator
+
 from tvm import tirx
 
 from tilescout.intrinsics.cpu.vector import reduce_lanes
-from tilescout.ir.builder import Index, ceil_div, round_up
+from tilescout.ir.builder import Index, ceil_div, round_up, smaller
 from tilescout.ir.vectors import PrimExpr, bits_as, constant, constant_like, convert, lanes_of, shuffle, splat
 from tilescout.ops.weight_formats import LARGEST_ACTIVATION, LEAST_MAGNITUDE
 from tilescout.schedules.cpu.coded.layout import CodedLayout
@@ -15,6 +17,7 @@ from tilescout.schedules.cpu.tasks import each_item
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # What packing one activation takes, in the operations by which threads are counted.
 _FLOAT_COST, _QUANTISING_COST = 8, 32
+_MOST_HEIGHTS = 3
 
 
 class PackedActivations:
@@ -30,8 +33,21 @@ class PackedActivations:
         self._run_steps = layout.run_words * self.steps
         self._record = self._run_steps + 2 * self.quantised
         self._runs = ceil_div(layout.words, layout.run_words)
-        size = ceil_div(frame.work.m, rows) * rows * self._runs * self._record
+        # Each height of a strip is a copy of the kernel. For a range of m there are few, and the last row repeats.
+        self._row_step = (
+            next(each for each in range(ceil_div(rows, _MOST_HEIGHTS), rows + 1) if rows % each == 0)
+            if layout.work.symbols
+            else 1
+        )
+        self._padded_rows = round_up(layout.work.m, self._row_step)
+        size = ceil_div(layout.work.m, rows) * rows * self._runs * self._record
         self._array = self._writer.scratch("activations", size, self._unit.accumulator_dtype)
+
+    def each_height(self, strip: Index) -> Iterator[int]:
+        """A strip's rows as a constant, with a branch for each number that it may have."""
+        step = self._row_step
+        for steps in self._writer.lengths(strip, ceil_div(self._layout.work.m, step), self._rows // step):
+            yield steps * step
 
     def records(self, strip: Index, run: Index) -> Matrix:
         start = self._writer.let("records", (strip * self._runs + run) * (self._rows * self._record))
@@ -50,9 +66,11 @@ class PackedActivations:
     def pack(self) -> None:
         writer, layout, work = self._writer, self._layout, self._layout.work
         cost, run_length = _QUANTISING_COST if self.quantised else _FLOAT_COST, layout.run_words * layout.per_word
-        for (row,) in each_item(writer, layout.target.threads, cost * work.m * work.k, row=work.m):
+        for (row,) in each_item(writer, layout.target.threads, cost * work.m * work.k, row=self._padded_rows):
             for start, length in writer.pieces("group", work.k, layout.coded.group):
-                source = Matrix(self._frame.activations, writer.let("source", row * work.k + start), 0)
+                source = Matrix(
+                    self._frame.activations, writer.let("source", smaller(row, work.m - 1) * work.k + start), 0
+                )
                 magnitude = self._magnitude(source, length) if self.quantised else None
                 for first, count in writer.pieces("run", length, run_length):
                     run = start // layout.coded.group * layout.group_runs + first // run_length

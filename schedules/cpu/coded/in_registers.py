@@ -1,5 +1,6 @@
 """Codes stream from memory and are decoded in registers: for few rows, and for int8 activations with any number."""
 
+import itertools
 from collections.abc import Iterator
 
 from tilescout.backends.cpu.target import Cpu
@@ -7,13 +8,12 @@ from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.codes import as_floats, as_integers, float_origins
 from tilescout.intrinsics.cpu.vector import multiply_add, prefetch
-from tilescout.ir.builder import Index, ceil_div, select, smaller
+from tilescout.ir.builder import Index, ceil_div, round_up, select, smaller
 from tilescout.ir.vectors import PrimExpr, convert, splat
 from tilescout.ops import Matmul
 from tilescout.schedules.cpu.coded.activations import PackedActivations
 from tilescout.schedules.cpu.coded.layout import CodedLayout
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
-from tilescout.schedules.cpu.gemm.packed import channel_of
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.tasks import each_task_with, share, useful_threads
@@ -22,7 +22,7 @@ from tilescout.schedules.cpu.writer import index
 _MOST_ROWS, _MOST_VECTORS = 14, 4
 _LINE_BYTES = 64
 # With more rows of floats, it pays to decode a panel once for all of them.
-_FEW_ROWS = 16
+_FEW_ROWS = 32
 
 
 def _registers(layout: CodedLayout, rows: int, vectors: int) -> int:
@@ -54,7 +54,7 @@ class CodedStream(Family[Matmul, Cpu]):
         # Floats are decoded with several constants.
         room = min(target.registers, 24) if work.activations == "float" else target.registers
         tallest = max(rows for rows in range(1, 13) if _registers(layout, rows, 2) <= room)
-        rows = ceil_div(m, ceil_div(m, tallest))
+        rows = min(m, tallest, round_up(ceil_div(m, ceil_div(m, tallest)), 2))
         # Four vectors are four streams from memory, and hide the multiply-add's latency.
         vectors = 4 if _registers(layout, rows, 4) <= room or rows == 1 else 2
         row_bytes = max(work.k, 1) * 4 // layout.product.unit.depth
@@ -102,25 +102,26 @@ class _Kernel:
             start, stop = share(panels, across, task % across)
             for panel in writer.loop("panel", stop, start):
                 for strip in writer.loop("strip", smaller(first_strip + block, strips), first_strip):
-                    for rows in writer.lengths(strip, work.m, height):
-                        for columns in writer.lengths(panel, work.n, width):
+                    for columns in writer.lengths(panel, work.n, width):
+                        for rows in self.activations.each_height(strip):
                             self._tile(Matrix(totals, 0, width), strip, panel, rows, columns)
+                        self._store(Matrix(totals, 0, width), strip * height, panel * width, columns)
         return self.frame.program()
 
     def _tile(self, totals: Matrix, strip: Index, panel: Index, rows: int, columns: int) -> None:
         writer, layout, lanes = self.writer, self.layout, self.lanes
         vectors = [panel * self.knobs["vectors"] + each for each in range(ceil_div(columns, lanes))]
-        places = [(row, column) for row in range(rows) for column in range(0, columns, lanes)]
-        for place in places:
-            totals.store(*place, splat(0.0, lanes))
+        for row, column in itertools.product(range(rows), range(0, columns, lanes)):
+            totals.store(row, column, splat(0.0, lanes))
         for first, words in writer.pieces("run", layout.words, layout.run_words):
             tile = RegisterTile(writer, lanes, rows, columns, layout.product.unit)
             self._run(tile, totals, self.activations.records(strip, first // layout.run_words), vectors, first, words)
-        for row, column in places:
-            channel = vectors[0] * lanes + column
-            offset = (strip * self.knobs["rows"] + row) * self.work.n + channel
-            sums = writer.let("sums", totals.floats(row, column, lanes))
-            self.frame.epilogue.store_channels(sums, offset, channel_of(self.work, channel), columns - column)
+
+    def _store(self, totals: Matrix, top: Index, left: Index, columns: int) -> None:
+        for row in self.writer.loop("row", smaller(self.knobs["rows"], self.work.m - top)):
+            for column in range(0, columns, self.lanes):
+                sums, channel = self.writer.let("sums", totals.floats(row, column, self.lanes)), left + column
+                self.frame.epilogue.store_channels(sums, (top + row) * self.work.n + channel, channel, columns - column)
 
     def _run(
         self, tile: RegisterTile, totals: Matrix, records: Matrix, vectors: list[Index], first: Index, words: int

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from kernels import RUNNABLE, assert_matches, build_drawn, matmul, types_and_epilogue
+from kernels import RUNNABLE, assert_matches, build_drawn, fenced, matmul, types_and_epilogue
 
 import tilescout as ts
 
@@ -52,3 +52,14 @@ def test_nan_reaches_only_its_own_row_and_zeros_give_zeros(activations):
 @pytest.mark.parametrize("sizes", ["m=2,n=3,k=0,bias=1", "m=0,n=3,k=8", "m=20,n=0,k=8"])
 def test_empty_operands(sizes):
     assert_matches(ts.build(f"matmul:{sizes},weights=int4,group=32"), matmul)
+
+
+@pytest.mark.parametrize("activations", ["float", "int8"])
+def test_one_kernel_and_one_copy_of_the_codes_serve_a_range_of_rows(activations):
+    work = ts.matmul(m="6..45", n=21, k=40, weights="int4", group=32, activations=activations, residual=1)
+    kernel = ts.build(work, ts.target("cpu", 2))
+    for m in (6, 7, 9, 13, 45):
+        fixed = work.at({"m": m})
+        inputs, out = fixed.sample_inputs(), fenced(np.empty((m, 21), "f"))
+        kernel(**{name: fenced(each) for name, each in inputs.items()}, out=out)
+        np.testing.assert_allclose(out, matmul(fixed, inputs), atol=1e-4)

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, narrow, reshape, resized
-from tilescout.graph.kernels import matmul, operands_of, revised
+from tilescout.graph.kernels import kernel, operands_of, revised
 from tilescout.graph.passes.patterns import operand_orders, split_scale
 from tilescout.graph.tensor import Graph, Tensor, constant
 from tilescout.graph.walks import Walk, walks
@@ -16,6 +16,8 @@ from tilescout.ops.matrix_layout import merged
 
 # The axis of a key's position, in [batch, heads, length, dim].
 _LENGTH = 2
+# Those of a matmul with no batch and no epilogue.
+_PRODUCT_FIELDS = {*"mnk", "dtype", "const_b", "weights", "group", "weight_zeros", "activations"}
 
 
 def unrepeated_heads(tensor: Tensor) -> Tensor | None:
@@ -84,13 +86,17 @@ def merge_products(graph: Graph) -> None:
     siblings = defaultdict(list)
     for tensor in graph.order():
         work = tensor.attributes.get("work")
-        plain = isinstance(work, Matmul) and work.fields.keys() <= {*"mnk", "dtype", "const_b"} and work.const_b
+        plain = isinstance(work, Matmul) and work.fields.keys() <= _PRODUCT_FIELDS and work.const_b
         if plain and work.dtype in FLOATS and tensor.inputs[1].rank == 2 and tensor.shape[-1] == work.n:
-            siblings[tensor.inputs[0], tensor.shape[:-1]].append(tensor)
-    for (x, rows), products in siblings.items():
+            siblings[tensor.inputs[0], tensor.shape[:-1], work.replace(n=1)].append(tensor)
+    for (x, rows, kind), products in siblings.items():
         if len(products) > 1:
-            weights = algebra.concat([operands_of(each)["b"] for each in products], 1)
-            whole, start = matmul(reshape(x, (*rows, weights.shape[0])), weights), 0
+            work = kind.replace(n=sum(each.shape[-1] for each in products))
+            weights = {
+                operand.name: algebra.concat([operands_of(each)[operand.name] for each in products], 1 - work.trans_b)
+                for operand in work.inputs[1:]
+            }
+            whole, start = kernel(work, (*rows, work.n), a=x, **weights), 0
             whole.credit("+".join(each.source for each in products))
             for each in products:
                 each.become(narrow(whole, whole.rank - 1, range(start, start := start + each.shape[-1])))
