@@ -99,6 +99,10 @@ class Contest:
                 peers["torch.compile"] = on_tensors(torch.compile(definition.in_torch, mode=mode, dynamic=False))
             if definition.in_numpy and not self.gpu:
                 peers["NumPy"] = ts.baseline(definition.in_numpy)
+            # The check holds the GPU's lock, so they compile before it. It reports any that fails.
+            for each in peers.values():
+                with contextlib.suppress(Exception), each.prepare(self.runner) as call:
+                    call()
             yield checked_peers(stack, self.runner, (), peers)
 
 
