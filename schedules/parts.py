@@ -21,8 +21,10 @@ from tilescout.ops.functions.function import Function
 class LinkedProgram(Program):
     routines: Mapping[str, Routine]
     family: str
-    # Each part that runs in a call, with its own program.
+    # Each part that runs on the target in a call, with its own program.
     parts: tuple[tuple[Workload, Program], ...]
+    # The numbers of those that run on its host instead.
+    on_host: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class Member:
     default: Candidate
     # If not, it keeps its default and has no knobs.
     tuned: bool
+    # The CPU that runs it, if a modelled target cannot. Its time is then not counted.
+    host: Target | None = None
+
+    @property
+    def name(self) -> str:
+        return "host" if self.host else self.family.name
 
 
 class Linked(Family[Function, Target]):
@@ -45,7 +53,7 @@ class Linked(Family[Function, Target]):
         prefixes = [f"{number}." * (len(members) > 1) for number in range(1, len(members) + 1)]
         self.members, self._rank = dict(zip(prefixes, members, strict=True)), rank
         growth = max(each.family.error_growth for each in members)
-        vars(self).update(name="+".join(each.family.name for each in members), error_growth=growth)
+        vars(self).update(name="+".join(each.name for each in members), error_growth=growth)
 
     def knobs(self, work: Function, target: Target) -> Ranges:
         held = backend_of(target).placement_knobs if len(self.members) > 1 else ()
@@ -63,7 +71,7 @@ class Linked(Family[Function, Target]):
 
     def check(self, work: Function, target: Target, knobs: Knobs) -> None:
         for _, member, own in self._shares(knobs):
-            member.family.check(member.work, target, own)
+            member.family.check(member.work, member.host or target, own)
 
     def features(self, work: Function, target: Target, knobs: Knobs) -> dict[str, float]:
         return {
@@ -79,10 +87,10 @@ class Linked(Family[Function, Target]):
     def schedule(self, work: Function, target: Target, knobs: Knobs) -> Program:
         backend, steps, written = backend_of(target), list[Step](), []
         for prefix, member, own in self._shares(knobs):
-            result = member.family.schedule(member.work, target, own)
+            result = member.family.schedule(member.work, member.host or target, own)
             program = result if isinstance(result, Program) else Program(result.mod)
             steps += _steps(member, program.module, backend.laid_out(program.module, member.work), prefix)
-            written.append((steps[-1], member.work, program))
+            written += [] if member.host else [(steps[-1], member.work, program)]
         linked = routines(steps, work.inputs, work.outputs)
         parts = tuple((part, program) for step, part, program in written if step in linked["main"].steps)
         scratch = sum(each.bytes for each in linked["main"].scratch)
@@ -90,7 +98,9 @@ class Linked(Family[Function, Target]):
         details = (parts[0][1].details if len(parts) == 1 else {}) | {"scratch_bytes": scratch}
         if not any(isinstance(each.work, Function) for each in self.members.values()):
             details[RECOGNISED] = True
-        return LinkedProgram(backend.link(linked, target), details, routines=linked, family=self.name, parts=parts)
+        on_host = tuple(number for number, each in enumerate(self.members.values(), 1) if each.host)
+        module = backend.link(linked, target)
+        return LinkedProgram(module, details, routines=linked, family=self.name, parts=parts, on_host=on_host)
 
     def _shares(self, knobs: Knobs) -> Iterator[tuple[str, Member, Knobs]]:
         """Each member with its prefix and its own knobs."""

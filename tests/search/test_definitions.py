@@ -94,8 +94,22 @@ def test_a_stage_that_fits_no_form_is_tuned_beside_the_others_and_reported():
     gather, rest = explanation.parts
     assert explanation.family.startswith("dlight+") and rest["stages"] == ["product"] and rest["form"]
     assert gather["form"] is None and "depends on data" in gather["reason"] and "not recognised" in str(explanation)
-    with pytest.raises(ts.ScheduleError, match="stage gather: npu cannot model it"):
+    with pytest.raises(ts.ScheduleError, match=r"lacks float32(.|\n)*stage product: npu cannot model it"):
         ts.build(work, "npu")
+
+
+def test_an_npus_host_runs_a_stage_that_fits_no_form():
+    table, ids = te.placeholder((50, 32), "float16", "table"), te.placeholder((24,), "int32", "ids")
+    w, k = te.placeholder((32, 40), "float16", "w"), te.reduce_axis((0, 32))
+    rows = te.compute((24, 32), lambda i, j: table[ids[i], j], name="gather")
+    out = te.compute((24, 40), lambda i, j: te.sum(rows[i, k].astype("float32") * w[k, j].astype("float32"), k))
+    work = ts.workload([table, ids, w, out])
+    given, kernel = work.sample_inputs(), ts.build(work, "npu")
+    np.testing.assert_allclose(kernel(**given), given["table"][given["ids"]].astype(float) @ given["w"], atol=1e-4)
+    assert kernel.family.startswith("host+") and "Part 1 runs on the host" in str(ts.explain(work, "npu"))
+    assert ts.tune(work, "npu", trials=2).best.family == kernel.family
+    with pytest.raises(ts.ScheduleError, match="stage gather: npu cannot model it"):
+        ts.build([table, ids, rows], "npu")
 
 
 def test_several_outputs_are_a_tuple(tmp_path, monkeypatch):

@@ -1,9 +1,10 @@
 """Which families a user's function gets, from the spaces of its parts."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of, resolve
 from tilescout.family import STOCK, families, is_built_in
 from tilescout.ops import Workload
 from tilescout.ops.functions.function import Function, cost_of, remainder
@@ -55,4 +56,8 @@ def _members(
     if not members and target.modelled:
         what = f"stage {', '.join(part.stages)}" if part.stages else "a copy of an operand"
         declined[what] = f"{target} cannot model it: {part.reason or 'no family takes it'}."
+        if part.workload is None and (name := backend_of(target).host):
+            host = resolve(name, 1)
+            stock = accepted(space_of(remainder(function, len(part.writes)), host))
+            return [dataclasses.replace(each, tuned=False, host=host) for each in stock[:1]]
     return members

@@ -1,5 +1,7 @@
 """Schedules for a workload that has no record, from the records of near shapes."""
 
+from typing import Any
+
 from tilescout.family import Candidate
 from tilescout.logs.store import Store
 from tilescout.ops.functions.function import Function
@@ -24,7 +26,7 @@ def by_parts(space: Space, store: Store) -> list[Candidate]:
     """For a function of several parts: its usual family, with each part's knobs from that part's operator."""
     if not (isinstance(space.work, Function) and len(space.work.parts) > 1 and space.families):
         return []
-    (name, family), knobs = next(iter(space.families.items())), {}
+    (name, family), knobs = next(iter(space.families.items())), dict[str, Any]()
     for prefix, member in getattr(family, "members", {}).items():
         if member.tuned and not isinstance(member.work, Function):
             for best in transferred(Space(member.work, space.target, member.family.name), store)[:1]:

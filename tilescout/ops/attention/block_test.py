@@ -58,7 +58,7 @@ def _has_holes(work: Attention) -> bool:
     return bool(((seen.end - seen.first).clip(0) - seen.least).mean() >= _LEAST_HOLE)
 
 
-def _loads(number: int, term: Expression) -> _Bounds:
+def _loads(number: int, term: Expression) -> tuple[Load, Load]:
     return Load(f"least {number}", term.dtype), Load(f"greatest {number}", term.dtype)
 
 

@@ -43,7 +43,10 @@ def details(choice: Choice) -> dict[str, Any]:
         whole = timing.in_sequence([_details(part, target, own) for part, own in scheduled.parts], target)
     else:
         whole = _details(work, target, scheduled)
-    return whole | {"verdict": _verdict(whole, target, knob_advice(choice, whole["cycles"]))}
+    verdict = _verdict(whole, target, knob_advice(choice, whole["cycles"]))
+    for number in scheduled.on_host if isinstance(scheduled, LinkedProgram) else ():
+        verdict["sentence"] += f" Part {number} runs on the host, and neither its time nor its transfers are counted."
+    return whole | {"verdict": verdict}
 
 
 def _details(work: Workload, target: Npu, scheduled: Program) -> dict[str, Any]:
