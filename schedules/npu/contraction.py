@@ -163,7 +163,8 @@ class _Pricing:
         side = STREAMED.get(plan.unit.dataflow)
         multiply = calls * plan.unit.call_cycles * (getattr(shape, side) / getattr(plan.padded, side) if side else 1)
         written = self.work.output.bytes * (knobs["out_in"] == "dram") * (knobs["k_split"] == 1)
-        dram = self.work.products * read / target.read_efficiency + written / target.write_efficiency
+        efficiency = max(target.read_efficiency, target.own_read_efficiency)
+        dram = self.work.products * read / efficiency + written / target.write_efficiency
         gemms = larger(self.work.products * multiply, dram / target.dram_bytes_per_cycle)
         return target.launch_cycles + gemms + (cost(layout, 1, target).cycles if layout else 0)
 

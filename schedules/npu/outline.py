@@ -177,12 +177,12 @@ class GemmOutline:
     def _stores(self, store: Store) -> list[Task]:
         plan, tasks = self._plan, list[Task]()
         elements, staging = self._elements("m") * self._elements("n"), CircularBuffer("operands", "staging")
+        tasks += [self._transfer(*each, home="dram", engine="writer", writes=staging) for each in store.operands]
         reads: tuple[CircularBuffer, ...] = (self._sums,)
         if plan.target.unified_buffer_bytes:
             size, finished = elements * plan.target.sum_bytes, CircularBuffer("finished", "unified_buffer")
             tasks.append(Drain(name="drain", reads=reads, writes=finished, bytes=size, total_bytes=0))
             reads = (finished,)
-        tasks += [self._transfer(*each, home="dram", engine="writer", writes=staging) for each in store.operands]
         if store.operations or store.functions:
             work = {"operations": elements * max(store.operations, 1), "functions": elements * store.functions}
             tasks.append(VectorWork(name="epilogue", reads=(*reads, staging), writes=staging, **work))

@@ -134,20 +134,22 @@ class _TaskReader:
             read, written = (count * self._element_bytes(each.buffer) for each in (*statement.reads, statement.write))
             yield Tilize(name="tilize", reads=local, writes=destination, cores=cores, read=read, written=written)
             return
-        if destination is None and self._target.unified_buffer_bytes and (drain := self._drain(statement, cores)):
-            yield drain
-            local = tuple(each for each in (*local, drain.writes) if each and each not in drain.reads)
         # What a store's epilogue reads, such as a bias, passes through the writer's own staging space.
         staging = destination or CircularBuffer(f"{name} operands", "staging")
         for access in remote:
             engine = next(self._readers) if destination else "writer"
             yield self._transfer(statement, access, cores, writes=staging, engine=engine)
         local += (staging,) if remote else ()
+        if destination is None and self._target.unified_buffer_bytes and (drain := self._drain(statement, cores)):
+            yield drain
+            local = tuple(each for each in (*local, drain.writes) if each and each not in drain.reads)
         # A constant in a local buffer is the accumulator's initial zero, which the unit's first call supplies.
         if statement.operations or statement.functions or (destination and statement.reads and not remote):
             count = statement.iterations(statement.inner_loops, statement.serial_loops)
-            work = {"operations": count * max(statement.operations, 1), "functions": count * statement.functions}
-            yield VectorWork(name=name, reads=local, writes=staging, cores=cores, **work)
+            operations, functions = count * max(statement.operations, 1), count * statement.functions
+            yield VectorWork(
+                name=name, reads=local, writes=staging, cores=cores, operations=operations, functions=functions
+            )
             local += (staging,)
         if destination is None:
             yield self._transfer(statement, statement.write, cores, reads=local, engine="writer")
@@ -155,7 +157,9 @@ class _TaskReader:
     def _drain(self, store: NpuStatement, cores: int) -> Drain | None:
         """With a unified buffer, a block of sums goes there whole, and the epilogue and the store read it there."""
         sums = next((self._local.get(each.buffer) for each in store.reads if each.buffer in self._accumulators), None)
-        return sums and Drain(
+        if sums is None:
+            return None
+        return Drain(
             name="to the unified buffer",
             reads=(sums,),
             writes=CircularBuffer(f"{sums.name} finished", "unified_buffer", sums.slot_bytes),
