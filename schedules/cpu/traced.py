@@ -12,7 +12,7 @@ import tvm
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Knobs, Ranges, register
 from tilescout.ir.builder import ceil_div
-from tilescout.ops.contraction import Contraction
+from tilescout.ops import Workload
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
 from tilescout.schedules.cpu.gemm.register_tile import TileSpace
 from tilescout.schedules.cpu.tasks import useful_threads
@@ -26,7 +26,7 @@ _WAYS = 8
 class Tiling:
     """The knobs as factors of the sum's loops. A matmul is padded to whole tiles, and a convolution's tile divides."""
 
-    def __init__(self, work: Contraction, target: Cpu, knobs: Knobs) -> None:
+    def __init__(self, work: Workload, target: Cpu, knobs: Knobs) -> None:
         self.sum = total = Sum.of(work)
         self.m, self.n, k = (total.extents[axis] for axis in (total.row, total.column, total.summed[0]))
         self.rows, self.vectors, self.lanes = knobs["rows"], knobs["vectors"], _lanes(work, target)
@@ -41,21 +41,21 @@ class Tiling:
         self.threads = useful_threads(target.threads, work.flops)
 
 
-def _channels(work: Contraction) -> int:
+def _channels(work: Workload) -> int:
     """The run of output channels that a tile stays within: a group's, unless each group has only one."""
-    channels = work.output.shape[work.channel_axis]
+    channels = work.output.shape[Sum.of(work).column]
     in_group = channels // getattr(work, "groups", 1)
     return in_group if in_group > 1 else channels
 
 
-def _lanes(work: Contraction, target: Cpu) -> int:
+def _lanes(work: Workload, target: Cpu) -> int:
     channels = _channels(work)
     if Sum.of(work).is_einsum:
         return min(target.lanes, channels)
     return max(each for each in divisors(channels) if each <= target.lanes)
 
 
-def _tiles(work: Contraction, target: Cpu) -> list[tuple[int, int]]:
+def _tiles(work: Workload, target: Cpu) -> list[tuple[int, int]]:
     """Rows and vectors, best first. One that needs padding pays for the copies and for the padding's products."""
     total, lanes = Sum.of(work), _lanes(work, target)
     m, vectors = total.extents[total.row], ceil_div(_channels(work), lanes)
@@ -76,7 +76,7 @@ def _tiles(work: Contraction, target: Cpu) -> list[tuple[int, int]]:
 class CpuTraced(TracedFamily[Cpu]):
     target = "cpu"
 
-    def knobs(self, work: Contraction, target: Cpu) -> Ranges:
+    def knobs(self, work: Workload, target: Cpu) -> Ranges:
         total, tiles = Sum.of(work), _tiles(work, target)
         m, n, k = (total.extents[axis] for axis in (total.row, total.column, total.summed[0]))
         return {
@@ -89,11 +89,11 @@ class CpuTraced(TracedFamily[Cpu]):
             "unroll": [1, 2, 4],
         }
 
-    def default(self, work: Contraction, target: Cpu) -> Knobs:
+    def default(self, work: Workload, target: Cpu) -> Knobs:
         total, (rows, vectors) = Sum.of(work), _tiles(work, target)[0]
         m, n, k = (total.extents[axis] for axis in (total.row, total.column, total.summed[0]))
         k_block = k if total.terms <= 384 or not total.is_einsum else 256
-        if work.inputs[1].constant:
+        if total.factors[1].constant:
             blocks = {"m_block": 256, "n_block": 256 if total.is_einsum else 64, "order": "columns"}
         else:
             blocks = {"m_block": 1024, "n_block": 256, "order": "rows"}
@@ -106,11 +106,11 @@ class CpuTraced(TracedFamily[Cpu]):
                 knobs[block] //= 2
         return knobs
 
-    def check(self, work: Contraction, target: Cpu, knobs: Knobs) -> None:
+    def check(self, work: Workload, target: Cpu, knobs: Knobs) -> None:
         tiling = Tiling(work, target, knobs)
         TileSpace(target, tiling.m, tiling.n).check(knobs)
 
-    def features(self, work: Contraction, target: Cpu, knobs: Knobs) -> dict[str, float]:
+    def features(self, work: Workload, target: Cpu, knobs: Knobs) -> dict[str, float]:
         tiling = Tiling(work, target, knobs)
         rows, columns = tiling.strips * tiling.rows, tiling.panels * tiling.width
         resident, streamed = (tiling.rows, columns) if knobs["order"] == "rows" else (tiling.width, rows)
@@ -125,17 +125,18 @@ class CpuTraced(TracedFamily[Cpu]):
             "tasks_per_thread": tiling.tasks / tiling.threads,
         }
 
-    def schedule(self, work: Contraction, target: Cpu, knobs: Knobs) -> Any:
+    def schedule(self, work: Workload, target: Cpu, knobs: Knobs) -> Any:
         return _Steps(work, Tiling(work, target, knobs), knobs).schedule
 
 
 class _Steps:
-    def __init__(self, work: Contraction, tiling: Tiling, knobs: Knobs) -> None:
+    def __init__(self, work: Workload, tiling: Tiling, knobs: Knobs) -> None:
         self.work, self.tiling = work, tiling
         self.schedule = schedule = tvm.s_tir.Schedule(work.definition())
         self.block = schedule.get_sblock(tiling.sum.name)
         for border in [] if tiling.sum.is_einsum else schedule.get_producers(self.block):
             self._share(schedule.fuse(*schedule.get_loops(border)[:2]))
+        self._join_epilogue()
         left = self._pad()
         packed = self._pack_weights()
         store = self._store()
@@ -153,6 +154,13 @@ class _Steps:
         if self.tiling.threads > 1:
             self.schedule.parallel(loop)
 
+    def _join_epilogue(self) -> None:
+        """A user's may be several blocks, of which the last takes in the others."""
+        schedule = self.schedule
+        blocks = schedule.get_child_blocks(schedule.get_sblock("root")) if self.work.op == "function" else []
+        for block in list(blocks)[1:-1]:
+            schedule.compute_inline(block)
+
     def _pad(self) -> Any:
         """Pad to whole tiles. Gives the block that copies the left operand, if its rows need padding."""
         schedule, tiling, total = self.schedule, self.tiling, self.tiling.sum
@@ -160,15 +168,15 @@ class _Steps:
             return None
         multiples = {total.row: tiling.rows, total.column: tiling.width}
         schedule.pad_einsum(self.block, [multiples.get(axis, 1) for axis in range(len(total.extents))])
-        if not self.work.stores_accumulator:
+        if total.has_epilogue:
             schedule.compute_inline(schedule.get_consumers(self.block)[0])
-        return schedule.get_sblock(f"{self.work.factors[0]}_pad") if tiling.m % tiling.rows else None
+        return schedule.get_sblock(f"{total.factors[0].name}_pad") if tiling.m % tiling.rows else None
 
     def _pack_weights(self) -> Any:
         """Copy the weights into panels, so that a tile reads them in order."""
         schedule, tiling, total = self.schedule, self.tiling, self.tiling.sum
         padded = tiling.n % tiling.width
-        name = f"{self.work.factors[1]}_pad"
+        name = f"{total.factors[1].name}_pad"
         packed = schedule.get_sblock(name) if padded else schedule.cache_read(self.block, 1, "global")
         width = math.gcd(tiling.width, int(schedule.get(packed).iter_vars[total.weight_column].dom.extent))
 
@@ -218,7 +226,7 @@ class _Steps:
 
     def _place_weights(self, packed: Any, loop: Any) -> None:
         schedule = self.schedule
-        if self.work.inputs[1].constant:
+        if self.tiling.sum.factors[1].constant:
             schedule.annotate(packed, LAYOUT, 1)
             return
         schedule.compute_at(packed, loop, preserve_unit_loops=True)
@@ -242,7 +250,7 @@ class _Steps:
             vector, lane = schedule.split(column, [None, self.tiling.lanes])
             schedule.vectorize(lane)
             # Registers cannot be indexed by a loop. A long epilogue is not worth repeating for that.
-            if self.tiling.k_blocks == 1 and not self.work.epilogue.is_curved:
+            if self.tiling.k_blocks == 1 and not total.is_curved:
                 schedule.unroll(row)
                 schedule.unroll(vector)
         else:
@@ -264,3 +272,8 @@ class TracedConv2d(CpuTraced):
 @register
 class TracedConv2dTranspose(CpuTraced):
     op = "conv2d_transpose"
+
+
+@register
+class TracedFunction(CpuTraced):
+    op = "function"

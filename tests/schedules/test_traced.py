@@ -5,12 +5,16 @@ import subprocess
 import sys
 
 import kernels
+import lowered_emulator
 import numpy as np
 import pytest
 import tvm
+from scipy import special
+from tvm import te, topi
 
 import tilescout as ts
 from tilescout import intrinsics
+from tilescout.backends.compiler import write_program
 from tilescout.intrinsics import npu
 from tilescout.schedules import stock_trace
 from tilescout.search.space import Space
@@ -59,6 +63,34 @@ def test_a_curved_activation_calls_no_library(act):
     kernel = ts.build(f"matmul:m=8,n=64,k=16,act={act}", threads=1, family="traced")
     kernels.assert_matches(kernel, kernels.matmul)
     assert not any(name in kernel._artifact.library for name in (b"\0erff\0", b"\0tanhf\0", b"\0expf\0"))
+
+
+def own_product(rows, dtype):
+    x, w = te.placeholder((2, rows, 32), dtype, "x"), te.placeholder((32, 64), dtype, "w")
+    bias, k = te.placeholder((64,), name="bias"), te.reduce_axis((0, 32), "k")
+    y = te.compute((2, rows, 64), lambda b, i, j: te.sum(x[b, i, k].astype("float32") * w[k, j].astype("float32"), k))
+    return [w, x, bias, topi.sigmoid(y + bias)]
+
+
+@pytest.mark.parametrize("rows", [12, 13])
+def test_it_takes_a_users_own_product(rows):
+    work = ts.workload(own_product(rows, "float32"), constants=["w"] * (rows == 12))
+    given, attempt = work.sample_inputs(), ts.explore(work, threads=1).attempt("traced", rows=4, vectors=2)
+    assert attempt.ok and "sch.split(" in attempt.python
+    expected = special.expit(given["x"].astype(float) @ given["w"] + given["bias"])
+    np.testing.assert_allclose(ts.build(work, threads=1, require="tuned")(**given), expected, atol=1e-5)
+
+
+def test_a_users_product_is_tensorized_on_mma_and_another_function_is_declined():
+    work, target = ts.workload(own_product(40, "float16")), ts.target("cuda:sm_80")
+    space, given = Space(work, target, "traced"), work.sample_inputs()
+    program = write_program(space.families["traced"], work, target, space.defaults()[0].knobs)
+    expected = special.expit(given["x"].astype(float) @ given["w"] + given["bias"])
+    np.testing.assert_allclose(lowered_emulator.run(program, work, target, given), expected, atol=1e-4)
+    assert "mma_multiply" in json.dumps(program.trace)
+    x = te.placeholder((8, 8), name="x")
+    with pytest.raises(ts.ScheduleError, match="traced declines"):
+        ts.build([x, topi.nn.softmax(x)], family="traced")
 
 
 def test_it_joins_only_when_named():

@@ -16,7 +16,7 @@ from tilescout.family import Knobs, Ranges, register
 from tilescout.intrinsics.ptx.warp_tile import SHARED, SQUARE, SUMS
 from tilescout.ir.builder import ceil_div
 from tilescout.ir.dtypes import HALVES
-from tilescout.ops.contraction import Contraction
+from tilescout.ops import Workload
 from tilescout.schedules.layouts import LAYOUT
 from tilescout.schedules.traced import Sum, TracedFamily, index_map
 
@@ -28,7 +28,7 @@ _LAYOUT_THREADS = 256
 class Gemm:
     """The sum's axes, gathered as a batch, m, n and k."""
 
-    def __init__(self, work: Contraction) -> None:
+    def __init__(self, work: Workload) -> None:
         self.sum = total = Sum.of(work)
         self.groups = getattr(work, "groups", 1)
         self.rows = [axis for axis in total.spatial if axis != total.column and axis not in total.batch]
@@ -66,31 +66,32 @@ def _shared_bytes(knobs: Knobs) -> int:
 class CudaTraced(TracedFamily[Cuda]):
     target = "cuda"
 
-    def knobs(self, work: Contraction, target: Cuda) -> Ranges:
+    def knobs(self, work: Workload, target: Cuda) -> Ranges:
         if target.capability < 80:
             raise ScheduleError("its mma needs sm_80 or later.")
-        if work.dtype not in HALVES or work.weight_dtype != work.dtype:
-            raise ScheduleError("its mma takes float16 or bfloat16.")
         gemm = Gemm(work)
+        left, right = gemm.sum.factors
+        if left.dtype not in HALVES or right.dtype != left.dtype:
+            raise ScheduleError("its mma takes float16 or bfloat16.")
         # TVM drops a convolution's axes of length one, so they cannot be padded.
         if min(gemm.n, gemm.k) == 1 and not gemm.sum.is_einsum:
             raise ScheduleError("a group's weights are one row or column, and no matrix.")
         tiles, warps = [16, 32, 64], [1, 2, 4]
         return {"warp_m": tiles, "warp_n": tiles, "warps_m": warps, "warps_n": warps, "block_k": [16, 32, 64, 128]}
 
-    def default(self, work: Contraction, target: Cuda) -> Knobs:
+    def default(self, work: Workload, target: Cuda) -> Knobs:
         gemm = Gemm(work)
         large = gemm.batches * ceil_div(gemm.m, 128) * ceil_div(gemm.n, 128) >= target.multiprocessors
         tile = {"warp_m": min(gemm.m, 64 if large else 32), "warp_n": min(gemm.n, 64 if large else 32)}
         return tile | {"warps_m": 1 + (gemm.m > 32), "warps_n": 1 + (gemm.n > 32), "block_k": min(gemm.k, 32)}
 
-    def check(self, work: Contraction, target: Cuda, knobs: Knobs) -> None:
+    def check(self, work: Workload, target: Cuda, knobs: Knobs) -> None:
         if (needed := _shared_bytes(knobs)) > target.shared_bytes:
             raise ScheduleError(f"It needs {needed:,} bytes of shared memory, and a block has {target.shared_bytes:,}.")
         if knobs["warps_m"] * knobs["warps_n"] > 8 and knobs["warp_m"] * knobs["warp_n"] // WARP > 64:
             raise ScheduleError("Sixteen warps have too few registers for these accumulators.")
 
-    def features(self, work: Contraction, target: Cuda, knobs: Knobs) -> dict[str, float]:
+    def features(self, work: Workload, target: Cuda, knobs: Knobs) -> dict[str, float]:
         gemm, (m, n, _) = Gemm(work), _block(knobs)
         blocks = gemm.batches * ceil_div(gemm.m, m) * ceil_div(gemm.n, n)
         return {
@@ -100,19 +101,19 @@ class CudaTraced(TracedFamily[Cuda]):
             "block_reuse": m * n / (m + n),
         }
 
-    def schedule(self, work: Contraction, target: Cuda, knobs: Knobs) -> Any:
+    def schedule(self, work: Workload, target: Cuda, knobs: Knobs) -> Any:
         return _Steps(work, Gemm(work), knobs).schedule
 
 
 class _Steps:
-    def __init__(self, work: Contraction, gemm: Gemm, knobs: Knobs) -> None:
+    def __init__(self, work: Workload, gemm: Gemm, knobs: Knobs) -> None:
         self.work, self.gemm, self.knobs = work, gemm, knobs
         self.warps = knobs["warps_m"] * knobs["warps_n"]
         self.schedule = schedule = tvm.s_tir.Schedule(work.definition())
         self.block = schedule.get_sblock(gemm.sum.name)
         # Weights that change are copied in the order that they have, so that the copy is of whole vectors.
         total = gemm.sum
-        self.layout = "kn" if not work.inputs[1].constant and total.weight_column == total.weight_rank - 1 else "nk"
+        self.layout = "kn" if not total.factors[1].constant and total.weight_column == total.weight_rank - 1 else "nk"
         left, right, store = self._as_gemm()
         blocks, warp, k_outer, row = self._tile()
         for copy in (left, self._weights(right)):
@@ -128,7 +129,7 @@ class _Steps:
         fill = schedule.decompose_reduction(self.block, k_outer)
         shape = f"{knobs['warp_m']}x{knobs['warp_n']}"
         schedule.tensorize(schedule.get_loops(fill)[-2], intrinsics.register(f"mma_fill_{shape}"))
-        schedule.tensorize(row, intrinsics.register(f"mma_multiply_{shape}_{work.dtype}_{self.layout}"))
+        schedule.tensorize(row, intrinsics.register(f"mma_multiply_{shape}_{total.factors[0].dtype}_{self.layout}"))
         spilled = schedule.blockize(schedule.get_loops(spill)[-2])
         schedule.tensorize(spilled, intrinsics.register(f"mma_store_{shape}"))
         self._pad_rows(spilled)
@@ -142,7 +143,9 @@ class _Steps:
         for side in (("write", 0), ("read", 0), ("read", 1)):
             schedule.reindex(block, side)
         if self.layout == "kn":
-            swapped = index_map(lambda *index: [*index[:-2], index[-1], index[-2]], len(axes) - 1)
+            swapped = index_map(
+                lambda *index: [*index[:-2], index[-1], index[-2]], len(schedule.get(block).reads[1].region)
+            )
             schedule.transform_layout(block, ("read", 1), swapped)
             schedule.transform_block_layout(self._writer(1), swapped)
         schedule.pad_einsum(block, [*[1] * (len(axes) - 3), *_block(self.knobs)])
@@ -164,7 +167,7 @@ class _Steps:
     def _weights(self, gather: Any) -> Any:
         """The block that copies the weights to shared memory. Constant ones are gathered and padded ahead of time."""
         schedule = self.schedule
-        if not self.work.inputs[1].constant:
+        if not self.gemm.sum.factors[1].constant:
             return gather
         blocks, thread = schedule.split(schedule.fuse(*schedule.get_loops(gather)), [None, _LAYOUT_THREADS])
         schedule.bind(blocks, "blockIdx.x")
@@ -208,3 +211,8 @@ class TracedMatmul(CudaTraced):
 @register
 class TracedConv2d(CudaTraced):
     op, algo = "conv2d", "direct"
+
+
+@register
+class TracedFunction(CudaTraced):
+    op = "function"
