@@ -66,8 +66,8 @@ def test_a_dead_branch_takes_no_parameter_and_no_shared_memory():
         writer.array("out").store(0, writer.array("a").load(0))
         return writer
 
-    assert write(True).launch() == write(False).launch()
-    assert tvm_ffi.structural_equal(write(True).function("copy"), write(False).function("copy"))
+    assert write(True).finish()[0] == write(False).finish()[0]
+    assert tvm_ffi.structural_equal(write(True).finish()[1], write(False).finish()[1])
 
 
 def test_otherwise_needs_a_when_just_before():

@@ -48,7 +48,7 @@ SPACING = 40
 POISON = 0xFF
 
 
-def run(program, work, inputs):
+def run(program, work, inputs, sizes=None):
     plan = LaunchPlan.from_text(program.module.attrs[PLAN])
     memories = {name: np.ascontiguousarray(array).reshape(-1).view(np.uint8) for name, array in inputs.items()}
     counters = [name for name in plan.workspaces if "counters" in name]
@@ -58,7 +58,7 @@ def run(program, work, inputs):
         memories[f"{name}_prepared"] = np.full(math.prod(shape) * numpy_type(dtype).itemsize, POISON, np.uint8)
     with np.errstate(all="ignore"):
         for stage in sorted(plan.stages, reverse=True):
-            for launch in plan.stages[stage]:
+            for launch in plan.launches(stage, sizes or {}):
                 Grid(program.module[launch.kernel], launch, memories)
     assert not any(memories[name].any() for name in counters), "a counter is not left at zero for the next call"
     return memories["out"].view(numpy_type(work.output.dtype)).reshape(work.output.shape)
@@ -75,13 +75,16 @@ class Grid:
         self.block, self.thread = np.divmod(
             np.arange(launch.grid[0] * launch.block[0], dtype=np.int32), launch.block[0]
         )
-        self.arrays = [memories[name] for name in launch.arguments]
+        self.arrays = [memories.get(name) for name in launch.arguments]
         self.shared = np.full((launch.grid[0], launch.shared_bytes), POISON, np.uint8)
         self.groups = [[]]
         self.cells = {}
-        for number, parameter in enumerate(function.params):
-            self.cell(parameter)[0] = np.uint64(number + 1 << SPACING)
+        self.pass_arguments(function, launch)
         self.translate(function.body)(np.ones(self.thread.size, bool))
+
+    def pass_arguments(self, function, launch):
+        for number, (parameter, given) in enumerate(zip(function.params, launch.arguments, strict=True)):
+            self.cell(parameter)[0] = np.int32(given) if isinstance(given, int) else np.uint64(number + 1 << SPACING)
 
     def cell(self, variable):
         return self.cells.setdefault(hash(variable), [None])

@@ -21,9 +21,9 @@ from tilescout.ir.dtypes import numpy_type
 RANK = 24
 
 
-def run(program, work, inputs):
+def run(program, work, inputs, sizes=None):
     with mock.patch.object(cuda_emulator, "Grid", Machine):
-        return cuda_emulator.run(program, work, inputs)
+        return cuda_emulator.run(program, work, inputs, sizes)
 
 
 def swizzled(address, width):
@@ -135,11 +135,10 @@ class Warpgroup(Grid):
         threads = np.arange(first, min(first + 128, launch.block[0]), dtype=np.int32)
         self.block = np.arange(launch.grid[0], dtype=np.int32).repeat(threads.size)
         self.thread = np.tile(threads, launch.grid[0])
-        self.arrays = [machine.memories[getattr(each, "memory", each)] for each in launch.arguments]
+        self.arrays = [machine.memories.get(getattr(each, "memory", each)) for each in launch.arguments]
         self.machine, self.shared, self.cells = machine, machine.shared, {}
         self.baton, self.products, self.stores = threading.Semaphore(0), [[]], collections.defaultdict(list)
-        for number, parameter in enumerate(function.params):
-            self.cell(parameter)[0] = np.uint64(number + 1 << SPACING)
+        self.pass_arguments(function, launch)
         self.body = self.translate(function.body)
 
     def Call(self, node):

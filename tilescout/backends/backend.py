@@ -113,7 +113,7 @@ class Backend(ABC, Generic[TargetT]):
 
     def join_bands(self, work: Workload, bands: Sequence[tuple[Condition, Any]]) -> Any:
         """One IRModule that takes the sizes at each call, and runs the `main` of the first module whose condition
-        holds. The modules lay their operands out alike, and the last one's condition is True.
+        holds. The modules lay their operands out alike, each condition implies the next, and the last is True.
         """
         raise NotImplementedError
 

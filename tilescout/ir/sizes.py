@@ -59,7 +59,11 @@ _Factors = tuple[Symbol | _Step, ...]
 
 
 class Size:
-    """A sum of products of symbols. `==` says whether two are always equal, and `<` is a bool if the ranges decide."""
+    """A sum of products of symbols.
+
+    `==` says whether two are always equal, so a Size is true, as one that may not be 0. `<` gives a bool if the ranges
+    decide it.
+    """
 
     # NumPy's scalars then leave arithmetic with a Size to it.
     __array_ufunc__ = None
@@ -128,9 +132,6 @@ class Size:
     def __abs__(self) -> Any:
         return maximum(self, -self)
 
-    def __bool__(self) -> bool:
-        return highest(self) < 0 or bool(self > 0)
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Size) and self.terms == other.terms
 
@@ -178,6 +179,11 @@ def lowest(size: Extent) -> int:
 
 def highest(size: Extent) -> int:
     return size.bounds[1] if isinstance(size, Size) else size
+
+
+def common_factor(*sizes: Extent) -> int:
+    """The greatest number that divides them all, whatever the symbols are."""
+    return math.gcd(*(multiple for size in sizes for multiple in _terms(size).values()))
 
 
 def minimum(first: Extent, second: Extent) -> Extent:

@@ -20,6 +20,7 @@ class CudaAttention(Family[Attention, Cuda]):
 
     op = "attention"
     target = "cuda"
+    takes_ranges = True
 
     @abstractmethod
     def tile_knobs(self, work: Attention, target: Cuda) -> Ranges: ...

@@ -26,6 +26,7 @@ class ChunkedGemmFamily(Family[Contraction, Cuda]):
     """A subclass gives the knobs and the mainloop of one thread block."""
 
     target = "cuda"
+    takes_ranges = True
     algo: ClassVar[str | None] = "direct"
     # Whether its arithmetic takes 32-bit operands.
     widened: ClassVar[bool]

@@ -12,6 +12,7 @@ from tvm import tirx
 from tilescout.intrinsics.ptx import transfers
 from tilescout.intrinsics.ptx.arithmetic import join, widen
 from tilescout.ir.builder import Index, both
+from tilescout.ir.sizes import highest
 from tilescout.ops.matrix_layout import MatrixLayout
 from tilescout.schedules.cuda.common.epilogue import each_item
 from tilescout.schedules.cuda.common.vectors import per_chunk
@@ -83,5 +84,5 @@ def relayout(
 
 def _unravel(writer: KernelWriter, number: Index, *sizes: int) -> list[Index]:
     """As `coordinates`, with no arithmetic for the axes of size 1."""
-    found = iter(writer.unflatten(number, *([size for size in sizes if size > 1] or [1])))
-    return [next(found) if size > 1 else 0 for size in sizes]
+    found = iter(writer.unflatten(number, *([size for size in sizes if highest(size) > 1] or [1])))
+    return [next(found) if highest(size) > 1 else 0 for size in sizes]

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from tilescout.ir.builder import Index, ceil_div, select, smaller
+from tilescout.ir.builder import Index, ceil_div, larger, select, smaller
+from tilescout.ir.sizes import highest
+from tilescout.ir.vectors import constant
 from tilescout.schedules.cuda.common.gemm import Gemm
 from tilescout.schedules.cuda.common.writer import KernelWriter, divide
 
@@ -29,7 +31,7 @@ class TileScheduler:
         Tiles go column by column within bands of rows, so the blocks of a wave share more of A and B in L2. With
         `serpentine`, every other band runs backwards, and so starts on the columns of B that are still there.
         """
-        height = min(self._band, self.down)
+        height = min(self._band, highest(self.down))
         band, within = writer.unflatten(tile, ceil_div(self.down, height), height * self.across)
         # The last band may be shorter. Dividing by a variable height gives mma its shortest mainloop, while a
         # persistent block, which comes here for each tile, chooses between two divisions by constants.
@@ -39,8 +41,10 @@ class TileScheduler:
             return band * height + within % own, within // own
         column, row = divide(within, height)
         if rest:
-            last = band == self.down // height
-            column, row = (select(last, *each) for each in zip(divide(within, rest), (column, row), strict=True))
+            last = band == constant(self.down // height)
+            column, row = (
+                select(last, *each) for each in zip(divide(within, larger(rest, 1)), (column, row), strict=True)
+            )
         return row + band * height, select(band % 2 == 1, self.across - 1 - column, column)
 
     def first_k_tile(self, split: Index, equal: bool = False) -> Index:

@@ -1,6 +1,5 @@
 """Runs of neighbouring elements, moved with the widest accesses that they allow."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from tilescout.intrinsics.ptx.arithmetic import narrow, pack, unpack, widen
 from tilescout.intrinsics.ptx.transfers import CHUNK
 from tilescout.ir.builder import Index
 from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.sizes import Extent, common_factor
 from tilescout.ir.vectors import PrimExpr, constant_like
 from tilescout.schedules.cuda.common.writer import Global, KernelWriter
 
@@ -19,9 +19,9 @@ def per_chunk(dtype: str) -> int:
     return CHUNK // numpy_type(dtype).itemsize
 
 
-def aligned_run(most: int, *lengths: int) -> int:
+def aligned_run(most: int, *lengths: Extent) -> int:
     """The longest run, up to the power of two `most`, that never straddles rows of these lengths."""
-    return math.gcd(most, *lengths)
+    return common_factor(most, *lengths)
 
 
 def load_run(

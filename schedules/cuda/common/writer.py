@@ -17,13 +17,14 @@ from typing import Any, ClassVar
 import tvm
 from tvm import ir, tirx
 
-from tilescout.deploy.cuda.launch_plan import Launch, LaunchPlan, TensorMap
+from tilescout.deploy.cuda.launch_plan import Launch, LaunchPlan, TensorMap, renamed
 from tilescout.family import Program
 from tilescout.intrinsics import ptx
 from tilescout.ir.builder import Builder, Condition, FlatArray, Index, known, round_up, select, sequence
 from tilescout.ir.builder import both as both
 from tilescout.ir.dtypes import TYPES
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import Extent, Undecided, highest, is_extent, maximum, minimum, with_variables
 from tilescout.ir.vectors import PrimExpr, constant
 from tilescout.ops import Workload
 
@@ -32,11 +33,11 @@ PLAN = "tilescout.plan"
 _DEVICE_KERNEL = 2
 
 
-def divide(number: Index, divisor: int) -> tuple[Index, Index]:
+def divide(number: Index, divisor: Extent) -> tuple[Index, Index]:
     """The quotient and remainder of a number that is not negative, which spares the fix-up that `//` needs."""
-    if isinstance(number, int) or divisor == 1:
-        return divmod(number, divisor) if isinstance(number, int) else (number, 0)
-    unsigned, by = tirx.Cast("uint32", number), tirx.const(divisor, "uint32")
+    if is_extent(number) or highest(divisor) == 1:
+        return (number // divisor, number % divisor) if is_extent(number) else (number, 0)
+    unsigned, by = tirx.Cast("uint32", number), constant(divisor, "uint32")
     return tirx.Cast("int32", tirx.Div(unsigned, by)), tirx.Cast("int32", tirx.Mod(unsigned, by))
 
 
@@ -93,7 +94,7 @@ class KernelWriter(Builder):
         operand = self._call.memories[name]
         stored = self.stored_as(operand.dtype)
         pointer = tirx.Var(name, ir.PointerType(ir.PrimType(stored), "global"))
-        buffer = tirx.decl_buffer((max(1, operand.size),), stored, f"{name}_flat", layout=None)
+        buffer = tirx.decl_buffer((max(1, highest(operand.size)),), stored, f"{name}_flat", layout=None)
         if self.reachable:
             self._preamble.append(tirx.DeclBuffer(buffer, data=pointer))
         return self._add_parameter(name, pointer, Global(self, buffer, pointer, operand.dtype))
@@ -132,19 +133,19 @@ class KernelWriter(Builder):
         """A loop that nvcc unrolls, so its variable may index registers. It is quicker to write than Python's."""
         yield from range(count) if count <= 1 else self._for(name, 0, count, tirx.ForKind.UNROLLED)
 
-    def launch(self) -> Launch:
-        return Launch(arguments=tuple(self._arguments), shared_bytes=self.shared_bytes, **self._launch)
-
-    def function(self, name: str) -> Any:
+    def finish(self) -> tuple[Launch, Any]:
+        """The launch and its function. The host works out each size at call time, and passes it as a parameter."""
         body = sequence([*self._preamble, *self._shared_pool(), *self._scopes[0]])
+        body, sizes = with_variables(body) if self._call.work.symbols else (body, {})
+        launch = Launch(arguments=(*self._arguments, *sizes.values()), shared_bytes=self.shared_bytes, **self._launch)
         tags = ["blockIdx.x", "blockIdx.y", "blockIdx.z", "threadIdx.x"]
-        extents = [*self._launch["grid"], self.threads]
+        extents = [*map(highest, launch.grid), self.threads]
         for variable, tag, extent in zip([*self.block, self.thread], tags, extents, strict=True):
             axis = tirx.IterVar((0, extent), variable, tirx.IterVar.ThreadIndex, tag)
             body = tirx.AttrStmt(axis, "thread_extent", constant(extent), body)
-        attributes = {"global_symbol": name, "calling_conv": _DEVICE_KERNEL, "tirx.noalias": True}
+        attributes = {"global_symbol": launch.kernel, "calling_conv": _DEVICE_KERNEL, "tirx.noalias": True}
         bounds = {"tirx.launch_bounds_min_blocks_per_sm": self._resident}
-        return tirx.PrimFunc(self._parameters, body).with_attr(attributes | bounds)
+        return launch, tirx.PrimFunc([*self._parameters, *sizes], body).with_attr(attributes | bounds)
 
     def _add_parameter(self, key: str | TensorMap, parameter: Any, argument: Any) -> Any:
         if self.reachable:
@@ -152,7 +153,7 @@ class KernelWriter(Builder):
             self._arguments[key] = argument
         return argument
 
-    def _divide(self, number: Index, divisor: int) -> tuple[Index, Index]:
+    def _divide(self, number: Index, divisor: Extent) -> tuple[Index, Index]:
         return divide(self.let("flat", number), divisor)
 
     def _shared_pool(self) -> list[Any]:
@@ -175,9 +176,9 @@ class Call:
         self._prepared: dict[str, tuple[tuple[int, ...], str]] = {}
         self._kernels: dict[str, tuple[str, KernelWriter]] = {}
 
-    def workspace(self, name: str, size: int, dtype: str = "float32") -> str:
+    def workspace(self, name: str, size: Extent, dtype: str = "float32") -> str:
         """Global memory of `size` elements. It starts as zeros, so a counter must be left at zero for the next call."""
-        self.memories[name] = Operand(name, (size,), dtype)
+        self.memories[name] = Operand(name, (highest(size),), dtype)
         self._workspaces[name] = self.memories[name].bytes
         return name
 
@@ -191,7 +192,7 @@ class Call:
     def kernel(
         self,
         name: str,
-        blocks: int | Sequence[int],
+        blocks: Extent | Sequence[int],
         threads: int,
         resident: int = 1,
         cluster: int | Sequence[int] = 1,
@@ -207,9 +208,10 @@ class Call:
 
     def program(self, **details: Any) -> Program:
         stages: dict[str, tuple[Launch, ...]] = {"main": ()}
-        for stage, writer in self._kernels.values():
-            stages[stage] = (*stages.get(stage, ()), writer.launch())
-        functions = {name: writer.function(name) for name, (_, writer) in self._kernels.items()}
+        functions = {}
+        for name, (stage, writer) in self._kernels.items():
+            launch, functions[name] = writer.finish()
+            stages[stage] = (*stages.get(stage, ()), launch)
         module = tvm.IRModule(functions, attrs={PLAN: LaunchPlan(stages, self._workspaces, self._prepared).to_text()})
         return Program(module, {"scratch_bytes": sum(self._workspaces.values())} | details)
 
@@ -219,15 +221,34 @@ def merge(modules: Mapping[str, Any]) -> Any:
     functions, whole = {}, LaunchPlan({})
     for name, module in modules.items():
         plan, launches = LaunchPlan.from_text(module.attrs[PLAN]), []
-        workspaces: dict[Any, str] = {each: f"{name}_{each}" for each in plan.workspaces}
+        workspaces = {each: f"{name}_{each}" for each in plan.workspaces}
         whole.workspaces.update({workspaces[each]: size for each, size in plan.workspaces.items()})
         for launch in plan.stages["main"]:
-            kernel, arguments = f"{launch.kernel}_{name}", tuple(workspaces.get(x, x) for x in launch.arguments)
+            kernel = f"{launch.kernel}_{name}"
             functions[kernel] = module[launch.kernel].with_attr("global_symbol", kernel)
-            launches.append(dataclasses.replace(launch, kernel=kernel, arguments=arguments))
+            launches.append(renamed(launch, kernel, workspaces))
         whole.stages[name] = tuple(launches)
     return tvm.IRModule(functions, attrs={PLAN: whole.to_text()})
 
 
-def _three(sizes: int | Sequence[int]) -> tuple[int, ...]:
-    return (*([sizes] if isinstance(sizes, int) else sizes), 1, 1)[:3]
+def join_bands(bands: Sequence[tuple[Condition, Any]]) -> Any:
+    """See `Backend.join_bands`. Every band's launches are in the plan, with no blocks outside their band."""
+    last = bands[-1][1]
+    merged = merge({f"band{number}": module for number, (_, module) in enumerate(bands)})
+    parts, plan = (LaunchPlan.from_text(each.attrs[PLAN]) for each in (merged, last))
+    held = [minimum(maximum(each.size, 0), 1) if isinstance(each, Undecided) else int(each) for each, _ in bands]
+    launches = tuple(
+        dataclasses.replace(launch, grid=(launch.grid[0] * (own - lower), *launch.grid[1:]))
+        for stage, own, lower in zip(parts.stages.values(), held, [0, *held], strict=False)
+        for launch in stage
+    )
+    functions = {each.kernel: merged[each.kernel] for each in launches}
+    functions |= {
+        each.kernel: last[each.kernel] for name, stage in plan.stages.items() if name != "main" for each in stage
+    }
+    whole = LaunchPlan(plan.stages | {"main": launches}, parts.workspaces, plan.prepared)
+    return tvm.IRModule(functions, attrs={PLAN: whole.to_text()})
+
+
+def _three(sizes: Extent | Sequence[int]) -> tuple[int, ...]:
+    return (*([sizes] if is_extent(sizes) else sizes), 1, 1)[:3]

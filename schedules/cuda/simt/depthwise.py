@@ -25,6 +25,7 @@ class Depthwise(Family[Conv2d, Cuda]):
     op = "conv2d"
     other_ops = ("conv",)
     target = "cuda"
+    takes_ranges = True
     algo = "direct"
 
     def knobs(self, work: Conv2d, target: Cuda) -> Ranges:

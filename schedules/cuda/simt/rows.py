@@ -16,7 +16,8 @@ from tilescout.ir.builder import Index, Registers, both, ceil_div, equal, larger
 from tilescout.ir.dtypes import FLOAT8S, FLOATS, HALVES, numpy_type
 from tilescout.ir.emitter import Value
 from tilescout.ir.expression import Expression
-from tilescout.ir.vectors import constant_like, convert
+from tilescout.ir.sizes import highest
+from tilescout.ir.vectors import constant, constant_like, convert
 from tilescout.ops.rows import Reduction, RowOutput, RowStatement, RowWorkload, StridedPosition, StridedRead
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, per_chunk, store_run
 from tilescout.schedules.cuda.common.writer import Call, Global, divide
@@ -42,6 +43,7 @@ class CudaRows(Family[RowWorkload, Cuda]):
     name = "rows"
     op = "rows"
     target = "cuda"
+    takes_ranges = True
 
     def knobs(self, work: RowWorkload, target: Cuda) -> Ranges:
         statement = work.statement
@@ -101,6 +103,8 @@ class CudaRows(Family[RowWorkload, Cuda]):
         call, statement = Call(work), work.statement
         if not work.output.size:
             return call.program()
+        # The knobs are for the largest sizes, and a smaller row may not be a whole number of their vectors.
+        knobs = knobs | {"vector": min(knobs["vector"], _widest_vector(statement))}
         if not statement.reductions:
             statement = _cut(statement, knobs["vector"])
             knobs = knobs | {"threads": 1, "row_in": "l2", "split": 1}
@@ -189,7 +193,7 @@ class _RowLaunch:
         self.starts = {name: writer.let("start", each.offset_of(position)) for name, each in statement.walks.items()}
         self.part_columns = ceil_div(statement.columns // self.vector, self.split) * self.vector
         # How many vectors each thread has, and the registers that hold them.
-        self.slots = ceil_div(statement.columns, self.threads * self.vector)
+        self.slots = ceil_div(highest(statement.columns), self.threads * self.vector)
         self.kept: dict[str, Registers] = {}
         if self.in_registers:
             self._keep_row()
@@ -310,7 +314,7 @@ class _RowLaunch:
         walk = self.statement.walks[name]
         offset = self.starts[name] + column * walk.strides[-1]
         if isinstance(walk, StridedPosition):
-            return tirx.const(offset, "int32") if isinstance(offset, int) else convert(offset, "int32")
+            return convert(constant(offset), "int32")
         array = self.writer.array(name)
         stored = array.load(_inside(walk, offset, 1))
         if array.dtype == "bool":

@@ -27,6 +27,7 @@ _EXTREMES_RUN = 1024
 
 class _CudaThreads(Family[Flat, Cuda]):
     target = "cuda"
+    takes_ranges = True
 
     def knobs(self, work: Flat, target: Cuda) -> Ranges:
         return {"block": [128, 256, 512]}

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tilescout.backends.cuda.target import Cuda
     from tilescout.deploy.artifact import Artifact
     from tilescout.family import Family, Program
+    from tilescout.ir.builder import Condition
     from tilescout.ir.operand import Operand
     from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
@@ -23,6 +24,8 @@ class CudaBackend(Backend["Cuda"]):
     needs_gpu = has_profiler = True
     # A kernel takes a hundred times longer to build than to time.
     most_builders = 32
+    # Time rises in steps, as tiles fill a wave, so a band is narrow wherever one or two waves hold all the tiles.
+    band_tops = (1, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072, 4096, 8192)
     peers: ClassVar[Mapping[str, Peer]] = {
         name: Peer(f"tilescout.peers.torch_cuda:{name}", ("torch",))
         for name in ("cublas", "cublas_fused", "cudnn", "cudnn_fused", "aten", "flash_attention", "efficient_attention")
@@ -68,6 +71,16 @@ class CudaBackend(Backend["Cuda"]):
         from tilescout.schedules.cuda.common.writer import merge
 
         return merge(modules)
+
+    def join_bands(self, work: Workload, bands: Sequence[tuple[Condition, Any]]) -> Any:
+        from tilescout.schedules.cuda.common.writer import join_bands
+
+        return join_bands(bands)
+
+    def preparation(self, module: Any) -> Any:
+        from tilescout.backends.cuda.linking import preparation
+
+        return preparation(module)
 
     def objects(self, choices: Mapping[str, Choice], target: Cuda) -> list[bytes]:
         from tilescout.backends.cuda.objects import objects

@@ -11,6 +11,7 @@ from tilescout.deploy.cuda import launch_plan
 from tilescout.errors import BuildError, TargetError
 from tilescout.family import Program
 from tilescout.ir.operand import Operand
+from tilescout.ir.sizes import evaluate
 from tilescout.ops import Workload
 
 
@@ -20,7 +21,7 @@ def compile_program(program: Program, work: Workload, target: Cuda) -> Artifact:
     image, details = b"", {}
     if compiler := toolchain.find_compiler():
         image, usage = toolchain.compile_source(compiler, source, target)
-        details = _resources(plan, usage, target)
+        details = _resources(plan, {each.name: each.highest for each in work.symbols}, usage, target)
     elif target.runnable:
         raise TargetError(
             'Building for a GPU needs NVRTC or nvcc. Run pip install "tilescout[cuda]", '
@@ -36,8 +37,10 @@ def compile_program(program: Program, work: Workload, target: Cuda) -> Artifact:
     )
 
 
-def _resources(plan: launch_plan.LaunchPlan, usage: dict[str, dict[str, int]], target: Cuda) -> dict[str, Any]:
-    """The figures of the call's heaviest launch, which is the one that does the arithmetic."""
+def _resources(
+    plan: launch_plan.LaunchPlan, largest: dict[str, int], usage: dict[str, dict[str, int]], target: Cuda
+) -> dict[str, Any]:
+    """The figures of the call's heaviest launch, which is the one that does the arithmetic, at the largest sizes."""
     launches = []
     for launch in plan.stages["main"]:
         used = usage[launch.kernel]
@@ -54,11 +57,12 @@ def _resources(plan: launch_plan.LaunchPlan, usage: dict[str, dict[str, int]], t
                 "spill_bytes": used["spill_bytes"],
                 "shared_bytes": shared,
                 "occupancy": round(resident * -(-threads // WARP) * WARP / target.threads_per_multiprocessor, 3),
-                "blocks": launch.grid[0] * launch.grid[1] * launch.grid[2],
+                "blocks": evaluate(launch.grid[0], largest) * launch.grid[1] * launch.grid[2],
                 "block_threads": threads,
                 "resident_blocks": resident,
             }
             | ({"serialised": True} if used["serialised"] else {})
         )
+    launches = [each for each in launches if each["blocks"]]
     heaviest = max(launches, key=lambda each: (each["shared_bytes"], each["registers"]), default={})
     return heaviest | {"launches": len(launches)}

@@ -1,14 +1,15 @@
 """Join CUDA programs into one module, whose launch plan has a stage for each routine."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import tvm
+import tvm_ffi
 
 from tilescout.backends.cuda.lowering import lower
 from tilescout.backends.cuda.target import Cuda
-from tilescout.deploy.cuda.launch_plan import Launch, LaunchPlan, TensorMap
+from tilescout.deploy.cuda import launch_plan
+from tilescout.deploy.cuda.launch_plan import LaunchPlan
 from tilescout.ir.operand import Operand
 from tilescout.ir.routine import Routine, Step
 from tilescout.schedules.cuda.common.writer import PLAN
@@ -32,7 +33,7 @@ def link(routines: Mapping[str, Routine], target: Cuda) -> Any:
             for launch in plan.stages[step.entry]:
                 kernel = launch.kernel + suffix
                 functions[kernel] = kernels[launch.kernel].with_attr("global_symbol", kernel)
-                launches.append(_renamed(launch, kernel, names))
+                launches.append(launch_plan.renamed(launch, kernel, names))
         whole.stages[stage] = tuple(launches)
     return tvm.IRModule(functions, attrs={PLAN: whole.to_text()})
 
@@ -40,6 +41,12 @@ def link(routines: Mapping[str, Routine], target: Cuda) -> Any:
 def laid_out(module: Any) -> dict[str, Operand]:
     forms = LaunchPlan.from_text(module.attrs[PLAN]).prepared if is_written(module) else {}
     return {name: Operand(name, shape, dtype, True) for name, (shape, dtype) in forms.items()}
+
+
+def preparation(module: Any) -> Any:
+    plan = LaunchPlan.from_text(module.attrs[PLAN])
+    launches = (each for name, stage in plan.stages.items() if name != "main" for each in stage)
+    return plan.prepared, [tvm_ffi.structural_hash(module[each.kernel].body) for each in launches]
 
 
 def is_written(module: Any) -> bool:
@@ -51,11 +58,3 @@ def _planned(step: Step, target: Cuda) -> tuple[Any, LaunchPlan]:
         return step.module, LaunchPlan.from_text(step.module.attrs[PLAN])
     alone = tvm.IRModule({step.entry: step.module[step.entry]})
     return lower(alone, target.tvm_target(), {step.entry: tuple(step.arguments)})
-
-
-def _renamed(launch: Launch, kernel: str, names: Mapping[str, str]) -> Launch:
-    arguments = (
-        dataclasses.replace(each, memory=names[each.memory]) if isinstance(each, TensorMap) else names[each]
-        for each in launch.arguments
-    )
-    return dataclasses.replace(launch, kernel=kernel, arguments=tuple(arguments))

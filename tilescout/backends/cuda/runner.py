@@ -1,6 +1,5 @@
 """Check and time kernels on a GPU, whose workloads are large enough that NumPy needs every core to keep up."""
 
-import copy
 import dataclasses
 import functools
 import itertools
@@ -130,9 +129,7 @@ class CudaRunner(Runner):
         return DeviceArray.from_numpy(array)
 
     def _inside(self, operand: Operand, uploaded: DeviceArray) -> DeviceArray:
-        # A copy frees nothing: `uploaded` owns the memory, and outlives it.
-        window = copy.copy(uploaded.memory)
-        window.address, window.size = window.address + guards.guard_bytes(operand), operand.bytes
+        window = uploaded.memory.part(guards.guard_bytes(operand), operand.bytes)
         return DeviceArray(window, operand.shape, operand.dtype)
 
     def _download(self, uploaded: DeviceArray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """NVIDIA's driver library, which is all that a compiled kernel needs: no toolkit, and no CUDA runtime."""
 
+import copy
 import ctypes
 import functools
 import weakref
@@ -134,6 +135,12 @@ class Memory:
             self.address: int = pointer.value
             self.fill(0, owner.own_stream)
             owner.wait(owner.own_stream)
+
+    def part(self, start: int, size: int) -> "Memory":
+        """A view, which frees nothing: this object must outlive it."""
+        view = copy.copy(self)
+        view.address, view.size = self.address + start, size
+        return view
 
     def fill(self, byte: int, stream: int) -> None:
         with self.device:

@@ -31,10 +31,9 @@ class CudaKernel(Kernel):
     def __init__(self, artifact: Artifact, about: dict[str, Any], threads: int | None = None) -> None:
         # These are shared with the kernels that `bind` makes from this one.
         self._launchers: dict[int, Launcher] = {}
-        self._staging: dict[tuple[int, int, str], driver.Memory] = {}
+        self._staging: dict[tuple[int, int, str, int], driver.Memory] = {}
         self._captured: list[Any] = []
         self._lock = fork_safe_lock()
-        self._sizes = {each.name: each.bytes for each in (*artifact.inputs, *artifact.outputs)}
         super().__init__(artifact, about, threads)
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -48,6 +47,10 @@ class CudaKernel(Kernel):
 
     def _as_argument(self, array: Any) -> None:
         return None
+
+    def _set_shapes(self, artifact: Artifact) -> None:
+        super()._set_shapes(artifact)
+        self._sizes = {each.name: each.bytes for each in (*artifact.inputs, *artifact.outputs)}
 
     def _set_constants(self, constants: dict[str, Any]) -> None:
         super()._set_constants(constants)
@@ -116,7 +119,7 @@ class CudaKernel(Kernel):
                 else:
                     staged[number] = self._staging_buffer(launcher, stream, output.name, output)
                     addresses[output.name] = staged[number].address
-            launcher.run(addresses, stream)
+            launcher.run(addresses, stream, "main", self._artifact.sizes)
             for number, memory in staged.items():
                 if destination := destinations[number]:
                     memory.copy_to(destination.address, stream)
@@ -132,7 +135,7 @@ class CudaKernel(Kernel):
         inputs = [operand for _, operand, _ in self._unbound]
         if not any(each.name in self._prepared for each in inputs):
             constants = {name: memory.address for name, memory in self._upload_constants(launcher).items()}
-            self._torch_call = TorchCall(launcher, constants, inputs, self._artifact.outputs)
+            self._torch_call = TorchCall(launcher, constants, inputs, self._artifact.outputs, self._artifact.sizes)
 
     def _run_into_strided(self, values: tuple[Any, ...], outs: list[Any], number: int) -> tuple[Any, ...]:
         if not device_arrays.is_torch(out := outs[number]):
@@ -191,10 +194,12 @@ class CudaKernel(Kernel):
         return start % ALIGNMENT == 0 and not any(overlaps)
 
     def _staging_buffer(self, launcher: Launcher, stream: int, name: str, form: Operand) -> driver.Memory:
-        key = (launcher.device.ordinal, stream, name)
+        # Ranged sizes share a few buffers. None is replaced, since a captured graph may still use it.
+        size = 1 << form.bytes.bit_length() if self._artifact.sizes else form.bytes
+        key = (launcher.device.ordinal, stream, name, size)
         if key not in self._staging:
-            self._staging[key] = driver.Memory(launcher.device, form.bytes)
-        return self._staging[key]
+            self._staging[key] = driver.Memory(launcher.device, size)
+        return self._staging[key].part(0, form.bytes)
 
     def _upload_constants(self, launcher: Launcher) -> dict[str, driver.Memory]:
         """The bound operands on the launcher's GPU, uploaded and packed on first use."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilescout.deploy.arrays import aligned_empty
 from tilescout.deploy.cuda import driver as driver
-from tilescout.deploy.cuda.launch_plan import IMAGE_SEPARATOR, Launch, TensorMap, unpack
+from tilescout.deploy.cuda.launch_plan import IMAGE_SEPARATOR, Launch, TensorMap, memory_of, unpack
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import TargetError
 from tilescout.ir.dtypes import TYPES
@@ -21,6 +21,8 @@ PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
 _MOST_DYNAMIC_SHARED = 8
 _CLUSTER, _PROGRAMMATIC_LAUNCH = 4, 6
 _MAP_BYTES = 128
+# So many stages and sizes are kept in the driver's structures.
+_MOST_PREPARED = 4096
 
 
 class _LaunchAttribute(ctypes.Structure):
@@ -45,10 +47,8 @@ class Launcher:
         self.plan, image = unpack(library)
         self.device = device
         self._workspaces: dict[tuple[str, int], driver.Memory] = {}
-        self._stage_workspaces = {
-            name: {_memory(each) for launch in stage for each in launch.arguments} & self.plan.workspaces.keys()
-            for name, stage in self.plan.stages.items()
-        }
+        # The launches and the workspaces of each stage, by its name and the sizes.
+        self._stages: dict[tuple[Any, ...], tuple[list[_PreparedLaunch], set[str]]] = {}
         # The launches' arguments are written in place.
         self._lock = fork_safe_lock()
         for each in image.split(IMAGE_SEPARATOR):
@@ -59,13 +59,27 @@ class Launcher:
                 reason = str(error)
         raise self._load_error(reason)
 
-    def run(self, addresses: Mapping[str, int], stream: int = 0, stage: str = "main") -> None:
-        """Queue a stage's launches. `addresses` has each operand's and "out", all aligned to 16 bytes."""
+    def run(
+        self, addresses: Mapping[str, int], stream: int = 0, stage: str = "main", sizes: Mapping[str, int] = {}
+    ) -> None:
+        """Queue a stage's launches. `addresses` has each operand's and "out", all aligned to 16 bytes.
+
+        `sizes` has a value for each symbol of a ranged workload, which the caller has checked.
+        """
         with self._lock, self.device.as_current():
-            if workspaces := self._stage_workspaces[stage]:
+            launches, workspaces = self._stages.get((stage, *sizes.items())) or self._prepare(stage, sizes)
+            if workspaces:
                 addresses = {**addresses, **{name: self._workspace(name, stream) for name in workspaces}}
-            for launch in self._stages[stage]:
+            for launch in launches:
                 launch.start(addresses, stream)
+
+    def _prepare(self, stage: str, sizes: Mapping[str, int]) -> tuple[list["_PreparedLaunch"], set[str]]:
+        if len(self._stages) >= _MOST_PREPARED:
+            self._stages.clear()
+        launches = self.plan.launches(stage, sizes)
+        used = {memory_of(each) for launch in launches for each in launch.arguments}
+        prepared = [_PreparedLaunch(self._functions[each.kernel], each) for each in launches]
+        return self._stages.setdefault((stage, *sizes.items()), (prepared, used & self.plan.workspaces.keys()))
 
     def _load(self, image: bytes) -> None:
         device = self.device
@@ -77,8 +91,8 @@ class Launcher:
         with device.outside_capture():
             module = driver.result("cuModuleLoadData", image)
             weakref.finalize(self, device.release, "cuModuleUnload", module).atexit = False
-            self._stages = {
-                name: [_PreparedLaunch(module, each) for each in stage] for name, stage in self.plan.stages.items()
+            self._functions = {
+                each.kernel: _function(module, each) for stage in self.plan.stages.values() for each in stage
             }
 
     def _load_error(self, reason: str) -> TargetError:
@@ -94,10 +108,7 @@ class Launcher:
 class _PreparedLaunch:
     """A launch in the driver's structures. Each call rewrites only the arguments whose address has changed."""
 
-    def __init__(self, module: c_void_p, launch: Launch) -> None:
-        self._function = driver.result("cuModuleGetFunction", module, launch.kernel.encode())
-        if launch.shared_bytes:
-            driver.call("cuFuncSetAttribute", self._function, _MOST_DYNAMIC_SHARED, launch.shared_bytes)
+    def __init__(self, function: c_void_p, launch: Launch) -> None:
         wanted = [(_CLUSTER, launch.cluster)] if max(launch.cluster) > 1 else []
         if launch.overlaps:
             wanted.append((_PROGRAMMATIC_LAUNCH, (1,)))
@@ -108,12 +119,14 @@ class _PreparedLaunch:
         self._storage = aligned_empty((len(launch.arguments), _MAP_BYTES), "uint8")
         addresses = [row.ctypes.data for row in self._storage]
         self._pointers = (c_void_p * len(addresses))(*addresses)
-        self._slots = [
-            (_memory(each), each, c_uint64.from_address(address))
-            for each, address in zip(launch.arguments, addresses, strict=True)
-        ]
+        self._slots = []
+        for each, address in zip(launch.arguments, addresses, strict=True):
+            if name := memory_of(each):
+                self._slots.append((name, each, c_uint64.from_address(address)))
+            else:
+                ctypes.c_int32.from_address(address).value = each
         self._last = [-1] * len(addresses)
-        self._parameters = (byref(self._configuration), self._function, self._pointers, None)
+        self._parameters = (byref(self._configuration), function, self._pointers, None)
 
     def start(self, addresses: Mapping[str, int], stream: int) -> None:
         for number, (name, argument, slot) in enumerate(self._slots):
@@ -129,8 +142,11 @@ class _PreparedLaunch:
         driver.call("cuLaunchKernelEx", *self._parameters)
 
 
-def _memory(argument: str | TensorMap) -> str:
-    return argument if isinstance(argument, str) else argument.memory
+def _function(module: c_void_p, launch: Launch) -> c_void_p:
+    function = driver.result("cuModuleGetFunction", module, launch.kernel.encode())
+    if launch.shared_bytes:
+        driver.call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED, launch.shared_bytes)
+    return function
 
 
 def _encode(view: TensorMap, address: int, destination: Any) -> None:

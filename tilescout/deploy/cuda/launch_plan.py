@@ -2,8 +2,12 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
+
+from tilescout.ir import sizes
+from tilescout.ir.sizes import Extent
 
 # nvcc gives one fat binary. NVRTC gives a cubin and then PTX, which are tried in turn.
 IMAGE_SEPARATOR = b"\0tilescout: next image\0"
@@ -36,10 +40,11 @@ class TensorMap:
 @dataclass(frozen=True)
 class Launch:
     kernel: str
-    grid: tuple[int, ...]
+    # With sizes at call time, a launch of no blocks is left out. That is how a call takes one schedule of several.
+    grid: tuple[Extent, ...]
     block: tuple[int, ...]
-    # The name of an operand or a workspace stands for its address.
-    arguments: tuple[str | TensorMap, ...]
+    # The name of an operand or a workspace stands for its address. A size is passed as an int32.
+    arguments: tuple[str | TensorMap | Extent, ...]
     shared_bytes: int = 0
     cluster: tuple[int, ...] = (1, 1, 1)
     # Programmatic dependent launch: it may start early, and waits for the previous launch with griddepcontrol.wait.
@@ -56,15 +61,35 @@ class LaunchPlan:
     # The shape and the type of each operand that is laid out ahead.
     prepared: dict[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)
 
+    def launches(self, stage: str, values: Mapping[str, int]) -> list[Launch]:
+        """Those of a call at these sizes."""
+        return [sizes.evaluate(each, values) for each in self.stages[stage] if sizes.evaluate(each.grid[0], values)]
+
     def to_text(self) -> str:
-        return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
+        return json.dumps(dataclasses.asdict(self), separators=(",", ":"), default=sizes.to_json)
 
     @classmethod
     def from_text(cls, text: str | bytes) -> Self:
-        data = json.loads(text)
+        data = json.loads(text, object_hook=sizes.from_json)
         stages = {name: tuple(map(_launch, launches)) for name, launches in data["stages"].items()}
         prepared = {name: (tuple(shape), dtype) for name, (shape, dtype) in data["prepared"].items()}
         return cls(stages, data["workspaces"], prepared)
+
+
+def memory_of(argument: Any) -> str | None:
+    """The operand or the workspace that a launch's argument points into."""
+    return argument.memory if isinstance(argument, TensorMap) else argument if isinstance(argument, str) else None
+
+
+def renamed(launch: Launch, kernel: str, names: Mapping[str, str]) -> Launch:
+    """With another kernel, and with other names for some of its memories."""
+
+    def argument(each: Any) -> Any:
+        if isinstance(each, TensorMap):
+            return dataclasses.replace(each, memory=argument(each.memory))
+        return names.get(each, each)
+
+    return dataclasses.replace(launch, kernel=kernel, arguments=tuple(map(argument, launch.arguments)))
 
 
 def pack(plan: LaunchPlan, image: bytes) -> bytes:
@@ -78,7 +103,7 @@ def unpack(library: bytes) -> tuple[LaunchPlan, bytes]:
 
 
 def _launch(data: dict[str, Any]) -> Launch:
-    arguments = [each if isinstance(each, str) else TensorMap(**_frozen(each)) for each in data["arguments"]]
+    arguments = [TensorMap(**_frozen(each)) if isinstance(each, dict) else each for each in data["arguments"]]
     return Launch(**_frozen(data | {"arguments": arguments}))
 
 

@@ -13,7 +13,12 @@ class TorchCall:
     """It returns None before it launches anything if a tensor needs a copy or an error, which the long path gives."""
 
     def __init__(
-        self, launcher: Launcher, constants: Mapping[str, int], inputs: Sequence[Operand], outputs: Sequence[Operand]
+        self,
+        launcher: Launcher,
+        constants: Mapping[str, int],
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+        sizes: Mapping[str, int],
     ) -> None:
         torch = sys.modules["torch"]
         self._launcher, self._constants, self._ordinal = launcher, constants, launcher.device.ordinal
@@ -24,7 +29,7 @@ class TorchCall:
             [(each.name, each.shape, getattr(torch, each.dtype, None), each.bytes) for each in operands]
             for operands in (inputs, outputs)
         )
-        self._empty, self._stream = torch.empty, torch_stream_getter()
+        self._empty, self._stream, self._sizes = torch.empty, torch_stream_getter(), sizes
 
     def __call__(self, values: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...] | None:
         addresses, spans, results = dict(self._constants), [], []
@@ -44,7 +49,7 @@ class TorchCall:
             addresses[name] = address
             spans.append((address, address + size))
             results.append(out)
-        self._launcher.run(addresses, self._stream(self._ordinal))
+        self._launcher.run(addresses, self._stream(self._ordinal), "main", self._sizes)
         return tuple(results)
 
     def _address(self, value: Any, shape: tuple[int, ...], dtype: Any) -> int:

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.intrinsics.ptx import wgmma
-from tilescout.ir.builder import ceil_div, round_up
+from tilescout.ir.builder import ceil_div, round_up, smaller
+from tilescout.ir.sizes import highest
 from tilescout.ops import Attention
 from tilescout.ops.attention.key_range import KeyRange
 from tilescout.ops.attention.scoring import HEAD, PRODUCT, QUERY
@@ -29,13 +30,13 @@ _SCORES = 15
 def query_rows(work: Attention) -> int:
     """Heads that share their keys are one run of rows, if they are adjacent and all rows see the same keys."""
     placed = work.scoring.positions(work.score, work.shown) & {HEAD, QUERY}
-    apart = work.mask or placed or (work.q_len > 1 and (work.causal or work.layout == "blhd"))
+    apart = work.mask or placed or (highest(work.q_len) > 1 and (work.causal or work.layout == "blhd"))
     return work.q_len if apart else work.group * work.q_len
 
 
 def output_of(work: Attention) -> OutputMatrices:
     rows = query_rows(work)
-    interleaved = work.heads if work.layout == "blhd" and work.q_len > 1 else 1
+    interleaved = work.heads if work.layout == "blhd" and highest(work.q_len) > 1 else 1
     batches = work.batch * work.heads * work.q_len // rows
     return OutputMatrices("out", work.out_dtype, batches, rows, work.v_dim, interleaved)
 
@@ -67,7 +68,7 @@ class AttentionBlocking:
 
     @cached_property
     def causal(self) -> bool:
-        return self.work.causal and self.work.q_len > 1
+        return self.work.causal and highest(self.work.q_len) > 1
 
     @cached_property
     def queries(self) -> int:
@@ -88,7 +89,7 @@ class AttentionBlocking:
 
     @cached_property
     def blocks(self) -> int:
-        return self.items if self.schedule == "once" else min(self.items, self.target.multiprocessors)
+        return self.items if self.schedule == "once" else smaller(self.items, self.target.multiprocessors)
 
     @cached_property
     def threads(self) -> int:

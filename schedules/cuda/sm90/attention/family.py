@@ -19,6 +19,7 @@ class AttentionWgmma(Family[Attention, Cuda]):
     name = "wgmma"
     op = "attention"
     target = "cuda"
+    takes_ranges = True
 
     def knobs(self, work: Attention, target: Cuda) -> Ranges:
         require_hopper(work, target)

@@ -12,6 +12,7 @@ from tilescout.intrinsics.ptx import transfers, wgmma
 from tilescout.intrinsics.ptx.arithmetic import unpack
 from tilescout.ir.builder import Condition, Index, Registers, both, select, smaller
 from tilescout.ir.expression import Expression
+from tilescout.ir.sizes import highest
 from tilescout.ops.attention.block_test import block_test
 from tilescout.ops.attention.scores import ScoreSite, add_mask, in_base_two, mask_offset, origin_of, unscaled_score
 from tilescout.ops.attention.scoring import KEY, PRODUCT, QUERY
@@ -132,7 +133,7 @@ class AttentionKernel:
             self._apply_mask_operand(scores, tile, query, key)
         if work.shown:
             top = tile.row + warpgroups.warp * wgmma.WARP_ROWS
-            first, end = tile.keys.shown(*((top, top + (wgmma.WARP_ROWS - 1)) if work.q_len > 1 else (0, 0)))
+            first, end = tile.keys.shown(*((top, top + (wgmma.WARP_ROWS - 1)) if highest(work.q_len) > 1 else (0, 0)))
             within = both(first_key >= first, first_key + self.blocking.keys <= end)
             for whole in writer.cases(step.whole if self.lists else within):
                 for index, site in () if whole else each_site(work.shown):
@@ -159,7 +160,9 @@ class AttentionKernel:
     def _starts_align(self, multiple: int) -> bool:
         """Whether every step of every tile starts at a multiple of this. For whole steps, none starts before 0."""
         work, blocking = self.work, self.blocking
-        if blocking.causal and (work.q_len % multiple or blocking.queries % multiple or work.q_len > work.kv_len):
+        if blocking.causal and (
+            work.q_len % multiple or blocking.queries % multiple or highest(work.q_len - work.kv_len) > 0
+        ):
             return False
         return not (work.lengths or work.scoring.mask) and work.kv_len % multiple == 0
 

@@ -9,6 +9,7 @@ from tilescout.ir.builder import Condition, Index, both, ceil_div, larger, selec
 from tilescout.ir.dtypes import TYPES
 from tilescout.ir.emitter import Value
 from tilescout.ir.expression import Expression
+from tilescout.ir.sizes import highest
 from tilescout.ir.vectors import constant
 from tilescout.ops.attention.block_test import BlockTest
 from tilescout.ops.attention.key_range import KeyRange, clamp
@@ -54,7 +55,7 @@ def tile_at(writer: KernelWriter, blocking: AttentionBlocking, head: Index, row:
         seen = let("seen", keys.tile_end(row, blocking.queries))
     count = seen
     if work.shown:
-        first, last = (row, row + (blocking.queries - 1)) if work.q_len > 1 else (0, 0)
+        first, last = (row, row + (blocking.queries - 1)) if highest(work.q_len) > 1 else (0, 0)
         seen = let("seen", keys.end_seen(last, seen))
         count = larger(seen - keys.first_seen(first), 0)
     return Tile(head, row, sequence, keys, seen, let("steps", larger(1, ceil_div(count, blocking.keys))))

@@ -10,8 +10,9 @@ from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Ranges
 from tilescout.intrinsics.ptx import wgmma
-from tilescout.ir.builder import Index, ceil_div, round_up
+from tilescout.ir.builder import Index, ceil_div, round_up, smaller
 from tilescout.ir.dtypes import BYTES, FLOATS, HALVES
+from tilescout.ir.sizes import Size, highest
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.epilogue import EpilogueOperand
 from tilescout.ops.fields import MOST_ELEMENTS
@@ -43,7 +44,7 @@ _MOST_EARLY_OPERANDS = 2
 def padded(rows: int, columns: int, dtype: str = "float16") -> int:
     """The length of the rows of an operand's copy, in whole 32-byte sectors."""
     pitch = round_up(columns, 32 // itemsize(dtype))
-    if rows * pitch > MOST_ELEMENTS:
+    if highest(rows * pitch) > MOST_ELEMENTS:
         raise ScheduleError("an operand, padded for TMA, would be too large for 32-bit indices.")
     return pitch
 
@@ -179,13 +180,21 @@ class GemmConfig:
         self.readers = 1 if self.ping_pong else self.consumers
         self.block_rows = self.rows * self.readers
         # With few rows, wgmma reads on into whatever follows them, for accumulators that are never stored.
-        short = self.gemm.m < self.block_rows == wgmma.ROWS and self.multicast != "a" and not self.gemm.m_major_a
-        self.loaded_rows = round_up(self.gemm.m, 8) if short else self.block_rows
+        short = (
+            highest(self.gemm.m) < self.block_rows == wgmma.ROWS and self.multicast != "a" and not self.gemm.m_major_a
+        )
+        self.loaded_rows = round_up(highest(self.gemm.m), 8) if short else self.block_rows
         self.cluster_shape = down, across = 1 + (self.multicast == "b"), 1 + (self.multicast == "a")
         self.cluster = down * across * self.splits
         # The scheduler's tiles are what a whole cluster computes at a time.
         rows, columns = self.block_rows * down, self.columns * across
-        self.scheduler = TileScheduler(self.gemm, rows, columns, self.depth, self.splits, self.band)
+        gemm = self.gemm
+        if self.schedule == "stream" and isinstance(gemm.batches, Size):
+            self.schedule = "persistent"
+        elif self.schedule == "stream" and gemm.work.symbols:
+            # Stream-K is planned ahead, for the most tiles. Those past the last row load zeros, and store nothing.
+            gemm = type(gemm)(gemm.work.largest, gemm.target)
+        self.scheduler = TileScheduler(gemm, rows, columns, self.depth, self.splits, self.band)
 
     def _derive_resources(self) -> None:
         gemm, target, staged = self.gemm, self.gemm.target, self.store == "tma"
@@ -205,11 +214,11 @@ class GemmConfig:
         fitting = target.resident_blocks(self.threads, self.registers + 8, self.shared_bytes)
         self.resident = 2 if fitting > 1 and self.threads % wgmma.THREADS else 1
         wave = max(1, target.multiprocessors * self.resident // self.cluster)
-        self.clusters = self.scheduler.tiles if self.schedule == "once" else min(self.scheduler.tiles, wave)
+        self.clusters = self.scheduler.tiles if self.schedule == "once" else smaller(self.scheduler.tiles, wave)
         self.stream = None
         if self.schedule == "stream":
             self.resident = 1
-            self.exchange = 1 + ceil_div(4 * min(gemm.m, self.block_rows) * self.width, self.stage_bytes)
+            self.exchange = 1 + ceil_div(4 * min(highest(gemm.m), self.block_rows) * self.width, self.stage_bytes)
             workers = max(1, target.multiprocessors // self.cluster)
             self.stream = stream_k.plan(self.scheduler.tiles, self.scheduler.k_tiles, workers, self.exchange)
             self.clusters = self.stream.busy_workers if self.stream else self.clusters

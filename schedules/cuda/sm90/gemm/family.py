@@ -118,6 +118,7 @@ class TmaGemmFamily(Family[Contraction, Cuda]):
 
     name = "wgmma"
     target = "cuda"
+    takes_ranges = True
     gemm: ClassVar[type[TmaGemm]]
 
     def knobs(self, work: Contraction, target: Cuda) -> Ranges:

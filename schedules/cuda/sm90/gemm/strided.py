@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tilescout.deploy.cuda.launch_plan import TensorMap
 from tilescout.intrinsics.ptx import tma
 from tilescout.ir.builder import Index
+from tilescout.ir.sizes import highest
 from tilescout.ops.matrix_layout import Axis, MatrixLayout, positions
 from tilescout.schedules.cuda.common.writer import divide
 from tilescout.schedules.cuda.sm90.pipeline import itemsize, panel_of
@@ -50,11 +51,13 @@ class StridedMatrices:
     def _axes(self) -> list[Axis]:
         """An axis of one element gets the span of the whole as its stride, since even that must be aligned."""
         axes = [*self.layout.batch, *self.layout.rows, *self.layout.columns]
-        span = max(axis.extent * axis.stride for axis in axes)
-        return [axis if axis.extent > 1 else Axis(1, span) for axis in axes]
+        span = max(highest(axis.extent * axis.stride) for axis in axes)
+        return [axis if highest(axis.extent) > 1 else Axis(1, span) for axis in axes]
 
     @property
     def _order(self) -> list[int]:
         """The axes that are not broadcast, innermost first."""
         axes = self._axes
-        return sorted((number for number, axis in enumerate(axes) if axis.stride), key=lambda each: axes[each].stride)
+        return sorted(
+            (number for number, axis in enumerate(axes) if axis.stride), key=lambda each: highest(axes[each].stride)
+        )
