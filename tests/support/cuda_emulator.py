@@ -224,14 +224,14 @@ class Grid:
 
     def For(self, node):
         cell, (start, extent, body) = self.cell(node.loop_var), map(self.translate, (node.min, node.extent, node.body))
-        step = np.int32(1 if node.step is None else int(node.step))
+        step = (lambda mask: np.int32(1)) if node.step is None else self.translate(node.step)
 
         def repeat(mask):
             cell[0] = start(mask)
             stop = cell[0] + extent(mask)
             while (active := mask & (cell[0] < stop)).any():
                 body(active)
-                cell[0] = cell[0] + step
+                cell[0] = cell[0] + step(mask)
 
         return repeat
 

@@ -46,17 +46,18 @@ class Grid(cuda_emulator.Grid):
         return lambda mask: None
 
 
-def run_layer(work, inputs, knobs=None):
+def run_layer(work, inputs, knobs=None, sizes=None):
     """With the default knobs, or the legal ones nearest to those given."""
     space = Space(work, TARGET)
     ((name, family),) = space.families.items()
     module = family.schedule(work, TARGET, space.nearest(name, knobs or {}).knobs).module
+    work = work.at(sizes or {})
     plan, operands = LaunchPlan.from_text(module.attrs[PLAN]), work.inputs
     memories = {each.name: np.array(x).reshape(-1).view(np.uint8) for each, x in zip(operands, inputs, strict=True)}
     for name, size in {**plan.workspaces, **{each.name: each.bytes for each in work.outputs}}.items():
         memories[name] = np.full(size, cuda_emulator.POISON, np.uint8)
     with np.errstate(all="ignore"):
-        for launch in plan.stages["main"]:
+        for launch in plan.launches("main", sizes or {}):
             Grid(module[launch.kernel], launch, memories)
     results = [memories[each.name].view(numpy_type(each.dtype)) for each in work.outputs]
     return tuple(results) if len(results) > 1 else results[0]

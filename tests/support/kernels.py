@@ -156,8 +156,8 @@ def fenced(array):
     return copy
 
 
-def assert_matches(kernel, reference, inputs=None):
-    work = ts.workload(kernel.workload)
+def assert_matches(kernel, reference, inputs=None, sizes=None):
+    work = ts.workload(kernel.workload).at(sizes or {})
     inputs = inputs or work.sample_inputs(seed=7)
     expected = reference(work, inputs)
     out = fenced(np.full(expected.shape, 77, work.out_dtype))

@@ -73,10 +73,11 @@ def tune(
     settings: dict[str, Any] = job.settings | {name: value for name, value in flags.items() if value is not None}
     options.load_plugins(plugins)
     _add_models(job, models, shapes or [], state, winograd, settings)
-    alone = len(workloads) == 1 and not is_file(workloads[0])
+    ranged = any(each.symbols for each in job.weights)
+    alone = len(workloads) == 1 and not is_file(workloads[0]) and not ranged
     title = str(*job.weights) if len(job.weights) == 1 else f"{len(job.weights)} workloads"
     try:
-        with show_progress(f"{title} for {settings.get('target', 'cpu')}", len(job.weights) > 1) as progress:
+        with show_progress(f"{title} for {settings.get('target', 'cpu')}", ranged or len(job.weights) > 1) as progress:
             outcomes = tune_many(job.weights, SearchOptions(**settings), progress)
     except KeyboardInterrupt:
         note("Interrupted. Every finished trial is in the log, and the same command resumes.")

@@ -95,6 +95,7 @@ def bench(
     work, machine = as_workload(workload), backends.resolve(target, threads)
     if machine.modelled or not machine.runnable:
         raise TargetError(f"bench times kernels on this machine, which {machine} is not. Use tune for a modelled time.")
+    work.require_fixed("bench")
     require_rounds(rounds)
     choice = choose(work, machine, Store(logs))
     runner = backend_of(machine).runner_class()(work, machine)

@@ -164,6 +164,7 @@ def explain(
     if shapes or state:
         raise Error("Shapes and state are for an ONNX model. A workload has its sizes in its fields.")
     work, machine, store = as_workload(workload), backends.resolve(target, threads), Store(logs)
+    work.require_fixed("explain")
     return explain_choice(choose(work, machine, store, None, family, knobs), store, profile)
 
 

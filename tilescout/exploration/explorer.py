@@ -146,7 +146,8 @@ def explore(
     logs : path, optional
         The folder of tuning logs. By default $TILESCOUT_LOGS, or else ./tilescout_logs.
     """
-    return Explorer(as_workload(workload), backends.resolve(target, threads), Store(logs))
+    (work := as_workload(workload)).require_fixed("Exploring and comparing schedules")
+    return Explorer(work, backends.resolve(target, threads), Store(logs))
 
 
 def _as_function(schedule: Schedule, knobs: Knobs) -> tuple[Schedule, Knobs]:

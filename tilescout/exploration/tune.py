@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tilescout.backends import Target
@@ -20,7 +20,11 @@ from tilescout.search.tune import SearchOptions, tune_many
 _REDRAW_SECONDS = 0.2
 
 
+@dataclass(frozen=True, repr=False)
 class Result(Displayable, SearchResult):
+    # For a range of sizes, the result at each size that was tuned. The other fields are the largest's.
+    samples: tuple["Result", ...] = ()
+
     def history(self) -> History:
         return History(str(self.workload), self.records)
 
@@ -85,7 +89,8 @@ def tune(
     target : str or Target
         The machine, such as "cpu", "cuda" or "npu:wormhole". `list_targets` names them.
     trials : int, optional
-        How many records the log should hold for this workload and target. It is 64 unless `seconds` is given.
+        How many records the log should hold for this workload and target, or for each sample of a range of sizes.
+        It is 64 unless `seconds` is given.
     seconds : float, optional
         A limit on the time of the whole call.
     threads : int, optional
@@ -123,10 +128,13 @@ def tune(
         SearchOptions(**{each.name: given[each.name] for each in fields(SearchOptions)}),
     )
     with ExitStack() as stack:
-        outcome = tune_many({work: 1.0}, options, progress or _shown_by(stack.enter_context(status_line())))[work]
-    if isinstance(outcome, Error):
-        raise outcome
-    return Result(**vars(outcome))
+        outcomes = tune_many({work: 1.0}, options, progress or _shown_by(stack.enter_context(status_line())))
+    results = []
+    for outcome in outcomes.values():
+        if isinstance(outcome, Error):
+            raise outcome
+        results.append(Result(**vars(outcome)))
+    return replace(results[-1], samples=tuple(results)) if work.symbols else results[-1]
 
 
 def _shown_by(show: Callable[[str], None]) -> Callable[[Progress], None]:

@@ -26,7 +26,9 @@ def records(workload: Any = None, *, logs: Folder = None, shipped: bool = False)
     shipped : bool
         Add the records that come with the package.
     """
-    store, key = Store(logs), None if workload is None else as_workload(workload).key
+    if (work := None if workload is None else as_workload(workload)) is not None:
+        work.require_fixed("A table of records")
+    store, key = Store(logs), work and work.key
     return to_frame(store.with_shipped(key) if shipped else store.records(key))
 
 

@@ -1,8 +1,8 @@
 """`build` for a range of sizes: a schedule for each band, joined in one kernel with one copy of the weights."""
 
 import functools
-import itertools
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,15 +12,15 @@ from tilescout.backends.compiler import compile_program, join_bands, schedule
 from tilescout.deploy.artifact import Artifact
 from tilescout.errors import BuildError, ScheduleError
 from tilescout.family import Candidate, Family, Program
-from tilescout.logs.record import Record, ranked, without_replaced
+from tilescout.logs.record import ranked, without_replaced
 from tilescout.logs.store import Store
 from tilescout.search.build import ORIGINS, Choice, nothing_logged, untuned
 from tilescout.search.ranges import Band, bands
 from tilescout.search.space import Space
 from tilescout.search.validity import RecordValidator
 
-# So many of a band's fastest records are tried for one that lays the weights out as the higher bands do.
-_MOST_RECORDS = 6
+# So many of each family's fastest records are tried for one that lays the weights out as the higher bands do.
+_MOST_RECORDS = 4
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,6 @@ class _Pick:
     family: Family[Any, Any]
     candidate: Candidate
     origin: str
-    record: Record | None = None
 
     def program(self, target: Target) -> Program:
         return _written(self.family, self.band, target, self.candidate)
@@ -53,11 +52,7 @@ def choose_for_range(
         if wrong is None:
             for problem in chooser.problems:
                 warnings.warn(f"For {work}, another schedule stands in for {problem}", stacklevel=4)
-            origin = (
-                "given"
-                if exact and picks[0].record is None
-                else max((each.origin for each in picks), key=ORIGINS.index)
-            )
+            origin = picks[0].origin if exact else max((each.origin for each in picks), key=ORIGINS.index)
             return Choice(space, _joined(picks), origin, checked, program, artifact, None)
         chooser.reject(wrong, checked)
     if not (causes := "".join(f"\n  {each}" for each in chooser.problems or chooser.refusals)):
@@ -111,15 +106,19 @@ class _Chooser:
 
     def _options(self, band: Band) -> Iterator[_Pick]:
         """In order of trust."""
-        space = Space(band.work.largest, self._target, self._family)
+        try:
+            space = Space(band.work.largest, self._target, self._family)
+        except ScheduleError:  # the caller's family declines a band of small sizes, which then joins the next
+            return
         usable = {name: family for name, family in space.families.items() if family.takes_ranges}
         validator = RecordValidator(space)
         for store in self._store.and_shipped():
             records = ranked(without_replaced(filter(validator.is_valid, store.records(space.work.key))))
-            points = ((each, validator.candidate(each)) for each in records if each.family in usable)
-            wanted = ((record, point) for record, point in points if point and self._exact in (None, point))
-            for record, point in itertools.islice(wanted, _MOST_RECORDS):
-                yield _Pick(band, usable[point.family], point, "tuned", record)
+            tried = Counter[str]()
+            for record in (each for each in records if each.family in usable and tried[each.family] < _MOST_RECORDS):
+                if (point := validator.candidate(record)) and self._exact in (None, point):
+                    tried[point.family] += 1
+                    yield _Pick(band, usable[point.family], point, "tuned")
         for point, origin in untuned(space, self._store, [], self._exact, self._require):
             if point.family in usable:
                 yield _Pick(band, usable[point.family], point, origin)

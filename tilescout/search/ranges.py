@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilescout.backends import Target, backend_of
@@ -9,8 +11,9 @@ from tilescout.ir.builder import Condition
 from tilescout.ir.sizes import Size, Symbol
 from tilescout.ops import Workload
 
-# The last band is at least this many times as wide as its start, since a sliver is not worth a schedule.
-_LEAST_GROWTH = 1.25
+# The last band ends at least this many times above its start, since a sliver is not worth a schedule.
+_LEAST_GROWTH = 1.15
+_FLOPS_FOR_A_BYTE = 16
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ def bands(work: Workload, target: Target) -> list[Band]:
     fields = ((getattr(work, name), first) for name, first in work.ranged.items())
     named = ((size.symbol, first) for size, first in fields if isinstance(size, Size) and size.symbol)
     leading, first = next(named, (work.symbols[0], math.inf))
-    tops = backend_of(target).band_tops
+    if not (tops := backend_of(target).band_tops):
+        work.require_fixed(str(target))
     cuts = [top for top in tops if max(first, leading.lowest) <= top <= leading.highest / _LEAST_GROWTH]
     edges = itertools.pairwise([leading.lowest - 1, *cuts, leading.highest])
     return [Band(work, Symbol(leading.name, below + 1, top)) for below, top in edges]
@@ -53,6 +57,20 @@ def bands(work: Workload, target: Target) -> list[Band]:
 def samples(work: Workload, target: Target) -> list[Workload]:
     """The fixed workloads to tune for this one."""
     return [band.work.largest for band in bands(work, target)] if work.symbols else [work]
+
+
+def with_samples(weights: Mapping[Workload, float], target: Target) -> dict[Workload, float]:
+    """A job with each range's samples in its place. A small one counts for as much time as the largest."""
+    found = defaultdict[Workload, float](float)
+    for work, runs in weights.items():
+        own = samples(work, target)
+        for each in own:
+            found[each] += runs * _cost(own[-1]) / _cost(each) / len(own)
+    return found
+
+
+def _cost(work: Workload) -> int:
+    return 1 + work.flops + _FLOPS_FOR_A_BYTE * work.bytes
 
 
 def _prime_near(symbol: Symbol, wanted: int) -> int:

@@ -19,6 +19,7 @@ from tilescout.measure.trial import Measurer, require_runnable
 from tilescout.ops import Workload
 from tilescout.search.components import Components
 from tilescout.search.job import Job, JobEntry
+from tilescout.search.ranges import with_samples
 from tilescout.search.result import Progress, SearchResult
 from tilescout.search.session import Session
 
@@ -61,6 +62,8 @@ def tune_many(
 ) -> dict[Workload, SearchResult | Error]:
     """Each workload's result, or why it has none. A weight is how often the workload runs.
 
+    A workload with a range of sizes gives way to its samples.
+
     `trials` is for each workload. `seconds` is for them all, and goes where most run time can be saved.
     """
     started, store = time.monotonic(), options.store(options.logs)
@@ -82,6 +85,7 @@ def tune_many(
         progress(_progress(job, entry, record))
 
     with measurer:
+        weights = with_samples(weights, machine)
         if weights and options.ray is None:
             _warm_up(measurer, next(iter(weights)), machine, store, options.trial_limit)
         job = Job(weights, measurer, open_session, on_record)
