@@ -36,6 +36,7 @@ DATA_SHEET = {
     "dram.write_efficiency": 1,
     "noc.request_cycles": 10,
 }
+VECTOR = {"vector.function_cycles": 8, "vector.pass_cycles": 100, "noc.congestion": 1}
 GATHER = {"gather.request_share": 0.25, "gather.tilize_efficiency": 0.9, "gather.handshake_cycles": 300}
 WORKLOADS = (
     "matmul:m=1024,n=1024,k=1024,dtype=float16",
@@ -63,6 +64,7 @@ def accuracy(folder: Path) -> None:
     error_table("Wormhole", errors)
     table(("Key", "Fitted"), list(calibration.fit(rows, start, keys).items()))
     convolutions(folder / "blackhole_conv.csv")
+    attention(folder)
     systolic = validate(folder / "scalesim_cycles.csv", "npu:gemmini")["rows"]
     print(f"SCALE-Sim: {sum(row['error'] == 0 for row in systolic)} of {len(systolic)} rows are exact.")
 
@@ -78,6 +80,20 @@ def convolutions(path: Path) -> None:
     }
     error_table("Blackhole p100a", errors)
     table(("Key", "Fitted"), list(calibration.fit(rows, start, list(GATHER)).items()))
+
+
+def attention(folder: Path) -> None:
+    """Both files are fitted together."""
+    target, paths = ts.target("npu:blackhole_p100"), [folder / f"blackhole_{each}.csv" for each in ("attention", "decode")]
+    rows, start = [row for path in paths for row in read_measurements(path, target)], calibration.calibrated(target, VECTOR)
+    left_out, errors = iter(calibration.cross_validate(rows, start, list(VECTOR))), {}
+    for name, path in zip(("Attention", "Decoding"), paths, strict=True):
+        result = validate(path, target.name)
+        errors[f"{name}: the shipped constants"] = [row["error"] for row in result["rows"]]
+        errors[f"{name}: leaving out each of 11 sets of shapes"] = [next(left_out) for _ in result["rows"]]
+        print(f"{name}: the rank correlation over chunk sizes is {result['rank_correlation']}.")
+    error_table("Blackhole p100a", errors)
+    table(("Key", "Fitted"), list(calibration.fit(rows, start, list(VECTOR)).items()))
 
 
 def error_table(title: str, errors: dict[str, list[float]]) -> None:
