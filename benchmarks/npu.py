@@ -84,8 +84,14 @@ def convolutions(path: Path) -> None:
 
 def attention(folder: Path) -> None:
     """Both files are fitted together."""
-    target, paths = ts.target("npu:blackhole_p100"), [folder / f"blackhole_{each}.csv" for each in ("attention", "decode")]
-    rows, start = [row for path in paths for row in read_measurements(path, target)], calibration.calibrated(target, VECTOR)
+    target, paths = (
+        ts.target("npu:blackhole_p100"),
+        [folder / f"blackhole_{each}.csv" for each in ("attention", "decode")],
+    )
+    rows, start = (
+        [row for path in paths for row in read_measurements(path, target)],
+        calibration.calibrated(target, VECTOR),
+    )
     left_out, errors = iter(calibration.cross_validate(rows, start, list(VECTOR))), {}
     for name, path in zip(("Attention", "Decoding"), paths, strict=True):
         result = validate(path, target.name)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -94,7 +93,7 @@ class Pricer:
 
     def _schedules_in_dram(self, work: Workload) -> list[Schedule]:
         space = Space(work, self.chip) if families(work, self.chip) else None
-        if space is None or not (found := self._written(space, _defaults(space), "default")):
+        if space is None or not (found := self._written(space, space.defaults(every=False), "default")):
             streamed = Schedule(work, shardings=(None,) * (len(work.inputs) + 1))
             return [streamed] if work.light else []
         found += self._written(space, self._logged(space), "tuned")
@@ -104,7 +103,7 @@ class Pricer:
         found = list(self._in_dram(work))
         known = {_without_placement(each.candidate) for each in found}
         for narrowed in () if work.light else self._spaces_for_l1(work):
-            fresh = [each for each in _defaults(narrowed)[:1] if _without_placement(each) not in known]
+            fresh = [each for each in narrowed.defaults(every=False)[:1] if _without_placement(each) not in known]
             known |= {*map(_without_placement, fresh)}
             found += self._written(narrowed, fresh, "searched")
         return found
@@ -200,13 +199,6 @@ class Pricer:
 def _one_pass(chip: Npu, operations: float, read: dict[str, float], written: dict[str, float]) -> CoreProgram:
     task = GridPass(name="pass", cores=chip.cores, operations=operations, functions=0, read=read, written=written)
     return CoreProgram([TaskLoop(1, [task])], {})
-
-
-def _defaults(space: Space) -> list[Candidate]:
-    """A convolution's families compete. Another operator's stand in for each other, where one does not fit."""
-    if isinstance(space.work, Contraction):
-        return space.defaults()
-    return list(itertools.islice(filter(None, (space.nearest(family, {}) for family in space.families)), 1))
 
 
 def _without_placement(candidate: Candidate | None) -> Candidate | None:
