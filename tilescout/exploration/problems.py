@@ -12,7 +12,8 @@ from tilescout.backends.npu.planning.network import read_network
 from tilescout.errors import Error, WorkloadError
 from tilescout.exploration.explain import is_model
 from tilescout.ops import Workload
-from tilescout.ops.functions.function import as_workload, is_definition
+from tilescout.ops.functions.function import as_workload
+from tilescout.ops.functions.signature import is_definition
 from tilescout.search.job_files import JobSpec, is_file, read_job
 
 

@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -143,7 +143,7 @@ def _figures(problem: Problem, chip: Npu) -> Figures:
         return _failed(str(error) if isinstance(error, Error) else describe(error))
 
 
-def _evaluated(problem: Problem, chips: dict[str, Npu], workers: int) -> Any:
+def _evaluated(problem: Problem, chips: dict[str, Npu], workers: int) -> Generator[tuple[str, Figures], None, None]:
     """Each chip's key and figures: here while the rest look quick, and else in workers, in any order."""
     from tvm.support.popen_pool import PopenPoolExecutor
 
@@ -158,7 +158,8 @@ def _evaluated(problem: Problem, chips: dict[str, Npu], workers: int) -> Any:
         # The first point also loads the families.
         if workers > 1 and number and seconds * len(waiting) > _WORTH_WORKERS_SECONDS:
             break
-    pool, running = PopenPoolExecutor(workers, initializer=skip_torch), {}
+    pool = PopenPoolExecutor(workers, initializer=skip_torch)
+    running: dict[futures.Future[Figures], str] = {}
     try:
         while waiting or running:
             while waiting and len(running) < workers:

@@ -147,6 +147,7 @@ def test_a_tuned_schedule_is_a_candidate(monkeypatch):
     ("given", "target", "options", "message"),
     [
         (blocks(1), SMALL, {"dtype": "bfp8"}, "lacks dtype=bfp8"),
+        (onnx_models.classifier()[0], SMALL, {"shapes": {"N": "1..4"}}, "needs fixed shapes"),
         (blocks(1), "cpu", {"dtype": "bfloat16"}, "on an NPU"),
         ("matmul:m=1,n=1,k=1", SMALL, {"dtype": "int8"}, "for an ONNX model"),
         (blocks(1), f"{SMALL},dram.bytes=1024", {}, "of it for weights"),

@@ -61,8 +61,9 @@ def optimised_graph(
     Without a target, every variant and fusion is taken.
     """
     graph = import_graph(file, shapes, state)
-    if graph.ranges and target and backend_of(target).host:
-        raise ModelError(f"A model for {target} needs fixed shapes. Give {' and '.join(graph.ranges)} one size.")
+    if graph.ranges and (target is None or backend_of(target).host):
+        remedy = f"Give {' and '.join(graph.ranges)} one size."
+        raise ModelError(f"A model for {target or 'an NPU'} needs fixed shapes. {remedy}")
     _eliminate_common_subexpressions(graph)
     for rule in _REWRITES:
         _rewrite(graph, rule)

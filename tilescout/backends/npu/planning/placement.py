@@ -58,7 +58,7 @@ class Placer:
         steps = []
         for layer in self._network.layers:
             schedule = self._pricer.fastest(self._works[layer]) if layer in self._works else None
-            price = schedule and self._pricer.price(schedule, frozenset())
+            price = self._pricer.price(schedule, frozenset()) if schedule else None
             steps.append(Step(layer, schedule, price, l1_bytes=price.buffer_bytes if price else 0))
         return steps
 

@@ -113,7 +113,8 @@ class Pricer:
             return []
         validator = RecordValidator(space)
         record = store.fastest(space.work.key, lambda each: each.family in space.families and validator.is_valid(each))
-        return list(filter(None, [record and validator.candidate(record)]))
+        candidate = validator.candidate(record) if record else None
+        return [candidate] if candidate else []
 
     def _searched(self, space: Space, best: Schedule) -> list[Schedule]:
         """A descent over neighbours, timed by their programs. Only a better schedule than `best` is returned."""
