@@ -18,7 +18,8 @@ _LEAST_GAIN = 0.02
 def knob_advice(choice: Choice, cycles: int) -> str:
     """The default's knobs, if they are faster, and the operands that it would pay to keep in L1."""
     space, family, knobs = choice.space, choice.candidate.family, choice.candidate.knobs
-    if not is_built_in(space.families[family]):
+    # A schedule that is replayed from its trace has no knobs to move.
+    if family not in space.ranges or not is_built_in(space.families[family]):
         return ""
     sentences, default = [], space.nearest(family, {})
     changes = {name: value for name, value in default.knobs.items() if knobs[name] != value} if default else {}
