@@ -27,7 +27,7 @@ AXES = {
 
 def accuracy(options):
     """The published rates are for a stream of batches, which two command queues and a trace keep full."""
-    print("| Model | Card | Batch | Published | Modelled | Ratio | Gain of the plan |\n|---|---|---|---|---|---|---|")
+    print("| Images a second | Card | Batch | Published | Modelled | Ratio | Gain of the plan |\n" + "|---" * 7 + "|")
     for row in csv.DictReader((options.folder / "whole_models.csv").read_text().splitlines()):
         if row["model"] in GRAPHS and row["machine"] in CHIPS:
             batch, published = int(row["batch"]), float(row["images_per_s"])

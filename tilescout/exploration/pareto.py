@@ -19,7 +19,7 @@ _AGAINST = {
     "area": ("area_mm2", "area (mm², unvalidated)", 1),
     "energy": ("energy_joules", "energy (mJ, unvalidated)", 1e3),
 }
-_MOST_ROWS, _MOST_LABELS = 20, 8
+_MOST_ROWS, _MOST_LABELS = 20, 5
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,8 +67,10 @@ class TargetSweep(Displayable):
         labelled = front[:: -(-len(front) // _MOST_LABELS)]
         for point, place in zip(labelled, places(labelled), strict=True):
             text = literal(", ".join(_spell(name, point[name]) for name in varied))
-            chart.axes.annotate(text, place, (5, 5), textcoords="offset points", fontsize=8)
-        chart.axes.margins(x=0.12)
+            # No chip lies below the front and to its left.
+            chart.axes.annotate(text, place, (-4, -4), textcoords="offset points", ha="right", va="top", fontsize=8)
+        lowest, highest = chart.axes.get_xlim()
+        chart.axes.set_xlim(left=lowest - 0.25 * (highest - lowest))
         chart.axes.set_ylim(bottom=0)
         chart.axes.legend(title=literal(", ".join(varied)), title_fontsize=9, fontsize=9, frameon=False)
         return chart
