@@ -67,10 +67,7 @@ def transformer_block(graph, x, width):
 
 def in_relax(model, target, logs, fuse):
     module = relax.transform.LegalizeOps()(from_onnx(model))
-    if fuse:
-        passes = relax.transform.FoldConstant, relax.transform.AnnotateTIROpPattern, relax.transform.FuseOps
-        module = tvm.transform.Sequential([each() for each in (*passes, relax.transform.FuseTIR)])(module)
-    schedules = ApplySchedules(target, logs)
+    schedules = ApplySchedules(target, logs, fuse=fuse)
     executable = tvm.compile(schedules(module), target.tvm_target())
     print(f"  {'fused' if fuse else 'unfused'}: {len(schedules.kernels)} kernels, left: {', '.join(schedules.left)}")
     return relax.VirtualMachine(executable, tvm.device(target.kind))["main"]
@@ -101,7 +98,7 @@ def measure(build, target, options, folder):
         np.testing.assert_allclose(function(x).numpy(), expected, atol=0.05 if on_gpu else 1e-3)
     # A model's call would copy its arrays to the GPU and back. Its input is there already, from the call above.
     ours = compiled._run if on_gpu else lambda: compiled(x=array)
-    calls = {"compile": ours, "Relax, fused": lambda: fused(x), "Relax": lambda: unfused(x)}
+    calls = {"compile": ours, "Relax": lambda: fused(x), "fuse=False": lambda: unfused(x)}
     rounds = [{name: seconds(call, device) for name, call in calls.items()} for _ in range(options.rounds)]
     for name in calls:
         ratio = statistics.median(each[name] / each["compile"] for each in rounds)

@@ -91,7 +91,7 @@ class Sum:
         return math.prod(self.extents[axis] for axis in self.summed)
 
 
-def _own_factors(work: Workload, blocks: list[Any], spatial: tuple[int, ...]) -> list[Operand]:
+def _own_factors(work: Workload, blocks: list[Any], spatial: tuple[int, ...]) -> tuple[Operand, ...]:
     """Those of a user's definition, if it is a product of two inputs, and then a chain of elementwise blocks."""
     first, inputs = blocks[0], {each.name: each for each in work.inputs}
     variables = [axis.var for axis in first.iter_vars]
@@ -108,7 +108,7 @@ def _own_factors(work: Workload, blocks: list[Any], spatial: tuple[int, ...]) ->
     shapes = {tuple(map(int, each.writes[0].source.ty.shape)) for each in blocks}
     if len(work.outputs) > 1 or len(shapes) > 1:
         raise ScheduleError("what follows its product is not elementwise, with one output.")
-    return [inputs[each.source.name] for each in first.reads]
+    return tuple(inputs[each.source.name] for each in first.reads)
 
 
 def divisors(number: int) -> list[int]:

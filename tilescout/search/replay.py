@@ -76,7 +76,9 @@ def replay(
     records: list[Record] = []
 
     def open_session(work: Workload) -> Session:
-        session = Session(RecordedSpace(work, target, timings[work]), store, trials, seed, Components(strategy))
+        session = Session(
+            RecordedSpace(work, target, timings[work]), store, trials, seed, Components(strategy=strategy)
+        )
         # They may hold the very shape that a comparison leaves out.
         session.priors = []
         return session

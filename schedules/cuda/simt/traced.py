@@ -10,7 +10,7 @@ import tvm
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.family import Knobs, Ranges, register
-from tilescout.ops.contraction import Contraction
+from tilescout.ops import Workload
 from tilescout.schedules.traced import Sum, TracedFamily, divisors
 
 
@@ -18,15 +18,15 @@ from tilescout.schedules.traced import Sum, TracedFamily, divisors
 class TracedConv2dTranspose(TracedFamily[Cuda]):
     op, target = "conv2d_transpose", "cuda"
 
-    def knobs(self, work: Contraction, target: Cuda) -> Ranges:
+    def knobs(self, work: Workload, target: Cuda) -> Ranges:
         total = Sum.of(work)
         channels = [each for each in divisors(total.extents[total.column]) if each <= 16]
         return {"threads": [64, 128, 256], "channels": channels}
 
-    def default(self, work: Contraction, target: Cuda) -> Knobs:
+    def default(self, work: Workload, target: Cuda) -> Knobs:
         return {"threads": 128, "channels": 4}
 
-    def schedule(self, work: Contraction, target: Cuda, knobs: Knobs) -> Any:
+    def schedule(self, work: Workload, target: Cuda, knobs: Knobs) -> Any:
         """A thread sums a few channels of one pixel in registers."""
         total, schedule = Sum.of(work), tvm.s_tir.Schedule(work.definition())
         block = schedule.get_sblock(total.name)

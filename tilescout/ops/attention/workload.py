@@ -169,11 +169,11 @@ class Attention(Workload):
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        cache = (self.pages, self.kv_heads, self.page) if self.page else (self.batch, self.kv_heads, self.kv_len)
+        blocks, tokens = (self.pages, self.page) if self.page else (self.batch, self.kv_len)
         operands = [
             Operand("q", self.in_layout(self.batch, self.heads, self.q_len, self.dim), self.dtype),
-            Operand("k", self.in_layout(*cache, self.dim), self.dtype),
-            Operand("v", self.in_layout(*cache, self.v_dim), self.dtype),
+            Operand("k", self.in_layout(blocks, self.kv_heads, tokens, self.dim), self.dtype),
+            Operand("v", self.in_layout(blocks, self.kv_heads, tokens, self.v_dim), self.dtype),
         ]
         if self.mask:
             dtype = self.dtype if self.adds_mask else "bool"
