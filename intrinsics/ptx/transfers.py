@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tilescout.intrinsics.ptx import Written, instruction, value
+from tilescout.intrinsics.ptx import Written, instruction
 from tilescout.ir.vectors import PrimExpr
 
 # The widest access, in bytes. Every access is aligned to its own size.
@@ -23,19 +23,12 @@ def store(space: str, address: PrimExpr, words: Sequence[PrimExpr]) -> PrimExpr:
     return instruction(f"st.{space}{_vector(words)}.b32 [$address], $words;", address=address, words=words)
 
 
-def copy_async(
-    destination: PrimExpr, source: PrimExpr, size: PrimExpr | None = None, policy: PrimExpr | None = None
-) -> PrimExpr:
+def copy_async(destination: PrimExpr, source: PrimExpr, size: PrimExpr | None = None) -> PrimExpr:
     """Start copying a chunk from global to shared memory. With a `size` of 0 nothing is read, and zeros are written."""
-    given = {name: each for name, each in {"size": size, "policy": policy}.items() if each is not None}
-    opcode = f"cp.async.cg.shared.global{'.L2::cache_hint' * ('policy' in given)}.L2::128B"
-    text = f"{opcode} [$destination], [$source], {CHUNK}{''.join(f', ${name}' for name in given)};"
-    return instruction(text, destination=destination, source=source, **given)
-
-
-def evict_first() -> PrimExpr:
-    """The L2 policy for what is read once: it displaces more of its own kind, and not what others will read."""
-    return value("createpolicy.fractional.L2::evict_first.b64 $result, 1.0;", "uint64")
+    text = f"cp.async.cg.shared.global.L2::128B [$destination], [$source], {CHUNK}"
+    if size is None:
+        return instruction(f"{text};", destination=destination, source=source)
+    return instruction(f"{text}, $size;", destination=destination, source=source, size=size)
 
 
 def commit_copies() -> PrimExpr:

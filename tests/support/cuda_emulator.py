@@ -292,10 +292,6 @@ class Instruction:
         a, b, c = (each.view(half).astype(float) for each in pairs)
         return (a * b + c).astype(half)
 
-    def createpolicy(self, mask):
-        """It is read as a size if the copy has none."""
-        return np.full(mask.size, 16, np.uint64)
-
     def cvt(self, mask, *values):
         to, source = (numpy_type(PTX_TYPES[each.removesuffix("x2")]) for each in self.parts[-2:])
         return self.grid.bytes_of([each.view(source).astype(to) for each in values[::-1]]).view(self.dtype)[:, 0]
@@ -310,7 +306,7 @@ class Instruction:
     def st(self, mask, address, *words):
         self.grid.write(self.parts[1], address, self.grid.bytes_of(words)[:, : 2 if "b16" in self.parts else 16], mask)
 
-    def cp(self, mask, destination=None, source=None, size=16, policy=None):
+    def cp(self, mask, destination=None, source=None, size=16):
         """A copy poisons its destination at once and lands only when it is waited for: both extremes of its timing."""
         grid = self.grid
         if self.parts[2] == "commit_group":

@@ -28,13 +28,7 @@ class SharedTile:
         self.start = writer.shared(stages * rows * pitch(chunks), _LINE * CHUNK)
         self._lane = writer.let("lane", writer.thread % 32)
 
-    def fill(
-        self,
-        stage: Index,
-        source: Callable[[Index, Index], tuple[PrimExpr, Any]],
-        absent: int = 0,
-        policy: PrimExpr | None = None,
-    ) -> None:
+    def fill(self, stage: Index, source: Callable[[Index, Index], tuple[PrimExpr, Any]], absent: int = 0) -> None:
         """Start the copies. `source(row, chunk)` gives an address, and whether to read it or write `absent`."""
         writer, total = self._writer, self._rows * self._chunks
         for each in writer.unrolled("each", ceil_div(total, writer.threads)):
@@ -47,10 +41,10 @@ class SharedTile:
             with writer.when(total % writer.threads == 0 or row < self._rows):
                 (address, valid), shared = source(row, chunk), writer.let("to", self.address(stage, row, chunk))
                 if valid is not True and not absent:
-                    writer.evaluate(transfers.copy_async(shared, address, select(valid, CHUNK, 0), policy))
+                    writer.evaluate(transfers.copy_async(shared, address, select(valid, CHUNK, 0)))
                     continue
                 with writer.when(valid):
-                    writer.evaluate(transfers.copy_async(shared, address, policy=policy))
+                    writer.evaluate(transfers.copy_async(shared, address))
                 with writer.otherwise():
                     writer.evaluate(transfers.store("shared", shared, [repeated(absent)] * 4))
 

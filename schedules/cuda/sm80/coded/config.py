@@ -29,7 +29,6 @@ class StreamConfig:
     depth: int
     stages: int
     split: int
-    eviction: str
 
     @property
     def columns(self) -> int:

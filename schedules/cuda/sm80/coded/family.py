@@ -1,13 +1,12 @@
-"""The `stream` family, with the rough time that picks its default knobs."""
+"""The `stream` family. Its defaults follow timings on an H100 and an H200."""
 
-import functools
 import itertools
-import math
 from contextlib import suppress
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
+from tilescout.ir.builder import ceil_div
 from tilescout.ops import Matmul
 from tilescout.ops.fields import MOST_ELEMENTS
 from tilescout.schedules.cuda.common.coded_weights import STEP, coded_weights
@@ -19,18 +18,21 @@ from tilescout.schedules.cuda.sm80.gemm import require_mma
 
 # With more rows, decoding the weights once for a plain GEMM is faster.
 _MOST_ROWS = 256
+_TILE = ("warp_columns", "column_warps", "k_warps", "depth", "split")
 
 
-def _clocks(config: StreamConfig, target: Cuda) -> float:
-    footprint, work = config.footprint, config.work
-    each = math.ceil(config.blocks / target.multiprocessors)
-    warps = min(each, footprint.resident(target)) * footprint.threads / 32
-    words = each * config.k_tiles * config.depth * config.columns / 256
-    issue = words * (14 * config.coded.format.bits / 4 + config.rows * (0.9 + 8 / config.warp_columns)) / 4
-    loading = each * config.k_tiles * config.stage_bytes / 40
-    memory = work.bytes / (13 * min(target.multiprocessors, 1.5 * config.blocks))
-    reduction = (config.split > 1) * (2500 + 4 * config.split * work.output.size / (20 * target.multiprocessors))
-    return math.hypot(issue * (1 + 3 / warps), loading, memory) + 150 * each * config.k_tiles / warps + reduction
+def _starting_points(work: Matmul, target: Cuda) -> list[tuple[int, int, int, int, int]]:
+    """`warp_columns`, `column_warps`, `k_warps`, `depth` and `split`, the most promising first."""
+    multiprocessors = target.multiprocessors
+    # Wide blocks read the activations less often, and need split-K to fill the GPU.
+    wide = (32, 4, 2, 256, max(1, multiprocessors // (ceil_div(work.m, 64) * ceil_div(work.n, 128))))
+    narrow = [(32, 1, 4, 256, 1), (32, 1, 2, 128, 1), (32, 2, 1, 64, 1)]
+    if work.m > 16:
+        return [(16, 7, 1, 256, 1) if work.m <= 32 and wide[-1] == 1 else wide, (32, 4, 1, 64, wide[-1]), *narrow]
+    if ceil_div(work.n, 32) >= 2 * multiprocessors:
+        return narrow
+    # The second launch of split-K pays only for a long k.
+    return [wide if work.k > 8192 else (32, 1, 8, 512, 1), *narrow]
 
 
 @register
@@ -57,11 +59,17 @@ class Stream(Family[Matmul, Cuda]):
             "depth": sizes_for(work.k, (64, 128, 256, 512)),
             "stages": [2, 3, 4, 6, 8],
             "split": [each for each in (1, 2, 3, 4, 6, 8, 12, 16) if each == 1 or each * 256 <= work.k],
-            "eviction": ["normal", "first"],
         }
 
     def default(self, work: Matmul, target: Cuda) -> Knobs:
-        return dict(self._best(work, target))
+        ranges, legal = self.knobs(work, target), []
+        for point, stages in itertools.product(_starting_points(work, target), (4, 3)):
+            wanted = dict(zip(_TILE, point, strict=True)) | {"rows": ranges["rows"][-1], "stages": stages}
+            knobs = {name: max(each for each in ranges[name] if each <= value) for name, value in wanted.items()}
+            with suppress(ScheduleError):
+                self.check(work, target, knobs)
+                legal.append(knobs)
+        return max(legal, key=lambda knobs: StreamConfig(work, coded_weights(work), **knobs).footprint.portable(target))
 
     def check(self, work: Matmul, target: Cuda, knobs: Knobs) -> None:
         (config := StreamConfig(work, coded_weights(work), **knobs)).check()
@@ -75,7 +83,7 @@ class Stream(Family[Matmul, Cuda]):
     def features(self, work: Matmul, target: Cuda, knobs: Knobs) -> dict[str, float]:
         config = StreamConfig(work, coded_weights(work), **knobs)
         return config.footprint.features(target, config.blocks) | {
-            "estimated_efficiency": work.bytes / target.multiprocessors / _clocks(config, target),
+            "activations_per_weight": config.rows / config.columns,
             "bytes_in_flight": (config.stages - 1) * config.stage_bytes / target.shared_bytes,
             "steps": config.k_tiles,
         }
@@ -84,15 +92,3 @@ class Stream(Family[Matmul, Cuda]):
         call = Call(work)
         write_stream(call, StreamConfig(work, coded_weights(work), **knobs), target)
         return call.program()
-
-    @functools.lru_cache(maxsize=64)  # noqa: B019  (a family lives as long as the process)
-    def _best(self, work: Matmul, target: Cuda) -> Knobs:
-        ranges, timed = self.knobs(work, target), []
-        fixed = {"rows": ranges["rows"][-1], "stages": 4, "eviction": "normal"}
-        varied = [name for name in ranges if name not in fixed]
-        for values in itertools.product(*(ranges[name] for name in varied)):
-            with suppress(ScheduleError):
-                self.check(work, target, knobs := dict(zip(varied, values, strict=True)) | fixed)
-                config = StreamConfig(work, coded_weights(work), **knobs)
-                timed.append(((not config.footprint.portable(target), _clocks(config, target)), knobs))
-        return min(timed, key=lambda pair: pair[0])[1]

@@ -49,7 +49,6 @@ class _Block:
         self.k_warp, self.column_warp, self.pair, self.quarter = writer.unflatten(writer.thread, *warps, 8, 4)
         self.down, self.across = config.rows // mma.COLUMNS, config.warp_columns // TILE_COLUMNS
         self.sums = writer.registers("sums", 4 * self.down * self.across, fill=0)
-        self.policy = writer.let("policy", transfers.evict_first()) if config.eviction == "first" else None
 
     def mainloop(self) -> None:
         writer, config = self.writer, self.config
@@ -129,7 +128,7 @@ class _Block:
             self.tiles[name].fill(stage, source)
 
         with writer.when(k_tile < config.k_tiles):
-            self.tiles["codes"].fill(stage, codes, policy=self.policy)
+            self.tiles["codes"].fill(stage, codes)
             self.tiles["a"].fill(stage, activations)
             by_group("scales", packed.scales)
             if packed.zeros:
