@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
@@ -145,7 +146,7 @@ class _Kernel:
             ]
             for step, weights in enumerate(zip(*decoded, strict=True)):
                 place = word * activations.steps + step
-                tile.accumulate(lambda row, place=place: activations.step(records, row, place), weights.__getitem__)
+                tile.accumulate(partial(activations.step, records, step=place), weights.__getitem__)
         scales = [layout.scales(self.frame, each, group) for each in vectors]
         for row, vector in tile.indices():
             sums = total(tile[row, vector]) + compensation(row, vector) if total else tile[row, vector]

@@ -86,8 +86,9 @@ def merge_products(graph: Graph) -> None:
     siblings = defaultdict(list)
     for tensor in graph.order():
         work = tensor.attributes.get("work")
-        plain = isinstance(work, Matmul) and work.fields.keys() <= _PRODUCT_FIELDS and work.const_b
-        if plain and work.dtype in FLOATS and tensor.inputs[1].rank == 2 and tensor.shape[-1] == work.n:
+        if not isinstance(work, Matmul) or not work.fields.keys() <= _PRODUCT_FIELDS:
+            continue
+        if work.const_b and work.dtype in FLOATS and tensor.inputs[1].rank == 2 and tensor.shape[-1] == work.n:
             siblings[tensor.inputs[0], tensor.shape[:-1], work.replace(n=1)].append(tensor)
     for (x, rows, kind), products in siblings.items():
         if len(products) > 1:
