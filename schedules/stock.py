@@ -106,7 +106,8 @@ class Stock(Family[Workload, Target]):
 
     def knobs(self, work: Workload, target: Target) -> Ranges:
         if target.kind != self.target:
-            raise ScheduleError(f"it schedules for CPUs only, and no other family takes {work.op} on {target}.")
+            what = f"{work.op} with coded weights" if work.has_coded_weights else work.op
+            raise ScheduleError(f"it schedules for CPUs only, and no other family takes {what} on {target}.")
         if not all(operand.size for operand in (*work.inputs, work.output)):
             raise ScheduleError("an operand is empty.")
         return _sketches(work, target.threads).ranges

@@ -1,5 +1,6 @@
 """Turn what callers pass into what compiled code can take, or say what is wrong with it."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -99,10 +100,18 @@ def as_tensor(array: np.ndarray) -> Any:
     """Wrap a dense array for TVM, without a copy."""
     if not array.size:  # whose strides NumPy and TVM disagree on
         return _view(as_tensor(_NOTHING), array.dtype.name, array.shape)
-    if array.dtype.isbuiltin != 1 and is_extension(name := array.dtype.name):
-        return _view(as_tensor(array.view(TYPES[name].as_bits)), name)
+    if array.dtype.isbuiltin != 1 and (form := _extension_form(array.dtype, array.shape)):
+        return runtime_function("runtime.TVMTensorCreateView")(as_tensor(array.view(form[0])), *form[1:], 0)
     # Only versioned DLPack can carry a read-only array.
     return ffi().from_dlpack(array.__dlpack__(max_version=(1, 0)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _extension_form(dtype: np.dtype, shape: tuple[int, ...]) -> tuple[np.dtype, Any, Any] | None:
+    """The type of its bits, then TVM's shape and type. Making them takes longer than a small kernel runs."""
+    if not is_extension(dtype.name):
+        return None
+    return np.dtype(TYPES[dtype.name].as_bits), ffi().Shape(shape), ffi().dtype(dtype.name)
 
 
 def as_argument(array: np.ndarray) -> Any:
