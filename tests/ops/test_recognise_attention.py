@@ -119,6 +119,15 @@ def test_cuda_families_compute_the_definition_on_a_gpu(score, mask):
         assert_close(ts.build(work, "cuda", family=family)(**operands), expected, work.dtype)
 
 
+@settings(max_examples=settings().max_examples // 3)
+@given(data=st.data())
+def test_the_npus_online_softmax_computes_the_definition(data):
+    work, operands, expected = only_part(data.draw(spellings(["float16", "bfloat16"])))
+    ranges = Space(work, ts.target("npu")).ranges["flash"]
+    knobs = {name: data.draw(st.sampled_from(values[:2]), name) for name, values in ranges.items()}
+    assert_close(ts.build(work, "npu", family="flash", knobs=knobs)(**operands), expected, work.dtype)
+
+
 @pytest.mark.parametrize("family", ["flash", "fused", "split"])
 def test_the_npu_computes_the_definition(family):
     work, operands, expected = only_part(Spelling("alibi", "documents", group=2, dtype="bfloat16"))

@@ -38,7 +38,7 @@ class NpuFlashAttention(Family[Attention, Npu]):
     def knobs(self, work: Attention, target: Npu) -> Ranges:
         unit, rows = target.unit(work.dtype), work.group * work.q_len
         key_tile = math.lcm(unit.n, unit.k)
-        return {
+        ranges: Ranges = {
             "q_chunk": _chunks(rows, unit.m),
             "k_chunk": _chunks(work.kv_len, key_tile),
             "sharers": _counts(min(target.cores, _MOST_SHARERS, ceil_div(rows, unit.m))),
@@ -46,7 +46,8 @@ class NpuFlashAttention(Family[Attention, Npu]):
             "depth": [1, 2, 3],
             "overlap": [1, 0],
             "sharding": ["height"],
-        } | {knob: ["dram", "l1"] for knob in _PLACED.values()}
+        }
+        return ranges | {knob: ["dram", "l1"] for knob in _PLACED.values()}
 
     def check(self, work: Attention, target: Npu, knobs: Knobs) -> None:
         target.require_room("l1", self.memory(work, target, knobs)["l1"])

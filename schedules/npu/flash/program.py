@@ -102,7 +102,7 @@ class _Item:
         writer, plan, work = self.writer, self.plan, self.work
         features, padded = (work.dim, work.v_dim)[name == "v"], plan.padded_dims[name == "v"]
         order = slice(None, None, 1 if name == "v" else -1)
-        chunk = writer.buffer("values" if name == "v" else "keys", (plan.k_chunk, padded)[order], work.dtype)
+        chunk = writer.buffer("values" if name == "v" else "keys", [plan.k_chunk, padded][order], work.dtype)
         if features < padded:
             writer.fill(chunk, 0)
         for key, feature in writer.grid(key=plan.k_chunk, feature=features):
