@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import tvm
 
 from tilescout.backends.cuda.target import Cuda
-from tilescout.deploy.cuda.launch_plan import Launch, LaunchPlan
+from tilescout.deploy.cuda.launch_plan import LaunchPlan, renamed
 from tilescout.family import Family, Knobs, Program, Ranges, families, register
 from tilescout.ops import Matmul
 from tilescout.schedules.cuda.common.coded_weights import PackedWeights, coded_weights
@@ -18,7 +18,7 @@ class Decoded(Family[Matmul, Cuda]):
 
     op = "matmul"
     target = "cuda"
-    decodes_weights = True
+    decodes_weights = takes_ranges = True
     plain: ClassVar[str]
 
     def knobs(self, work: Matmul, target: Cuda) -> Ranges:
@@ -44,7 +44,7 @@ class Decoded(Family[Matmul, Cuda]):
             call.workspace("decoded", 1, work.dtype)
         modules = call.program().module, self._ask("schedule", work, target, knobs).module
         plan, gemm = (LaunchPlan.from_text(each.attrs[PLAN]) for each in modules)
-        plan.stages["main"] += tuple(map(_reading_decoded, gemm.stages["main"]))
+        plan.stages["main"] += tuple(renamed(each, each.kernel, {"b": "decoded"}) for each in gemm.stages["main"])
         plan = dataclasses.replace(gemm, stages=plan.stages, prepared=plan.prepared, workspaces=plan.workspaces)
         plan.workspaces.update(gemm.workspaces)
         functions = {name.name_hint: function for each in modules for name, function in each.functions.items()}
@@ -55,15 +55,6 @@ class Decoded(Family[Matmul, Cuda]):
         coded_weights(work)
         floats = work.replace(weights="none", group=0, weight_zeros=False, const_b=False, trans_b=True)
         return getattr(families(floats, target)[self.plain], method)(floats, target, *knobs)
-
-
-def _reading_decoded(launch: Launch) -> Launch:
-    def renamed(argument: Any) -> Any:
-        if getattr(argument, "memory", None) == "b":
-            return dataclasses.replace(argument, memory="decoded")
-        return "decoded" if argument == "b" else argument
-
-    return dataclasses.replace(launch, arguments=tuple(map(renamed, launch.arguments)))
 
 
 for _plain in ("simt", "mma", "wgmma"):

@@ -80,7 +80,7 @@ def torch(driver, monkeypatch):
         empty=TorchTensor.new_empty,
         strided=TorchTensor.layout,
         float32=TorchTensor.dtype,
-        _C=types.SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: STREAM),
+        _C=types.SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: STREAM, _cuda_getDevice=lambda: 0),
     )
     monkeypatch.setitem(sys.modules, "torch", module)
     return module

@@ -20,7 +20,6 @@ int arguments;
 int cuInit(unsigned flags) { return 0; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
 int cuDevicePrimaryCtxRetain(uint64_t *context, int device) { return *context = 1, 0; }
-int cuCtxGetCurrent(void **context) { return *context = 0, 0; }
 int cuCtxPushCurrent_v2(void *context) { return SAY("push\n"); }
 int cuCtxPopCurrent_v2(void **context) { return SAY("pop\n"); }
 int cuThreadExchangeStreamCaptureMode(int *mode) { return 0; }

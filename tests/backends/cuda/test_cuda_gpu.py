@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import cuda_cases
 import definitions
@@ -57,6 +58,17 @@ def test_every_family_is_right(text):
 def test_hard_inputs_are_exact(text, inputs, expected):
     for family in Space(ts.workload(text), TARGET).families:
         np.testing.assert_array_equal(ts.build(text, "cuda", family=family)(**inputs), expected, family)
+
+
+def test_later_torch_calls_follow_their_tensors_in_a_new_thread_too(torch):
+    work, kernel, a, expected = layer()
+    given = torch.from_numpy(a).cuda()
+    kernel(torch.zeros_like(given))
+    out = torch.empty(work.output.shape, dtype=torch.float16, device="cuda")
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(kernel, given, out=out).result() is out
+    for result in (out, kernel(given), kernel(given.clone()), kernel(given.T.contiguous().T)):
+        cuda_cases.assert_right(work, result.cpu().numpy(), expected)
 
 
 def test_torch_tensors_are_used_in_place_on_the_current_stream(torch):

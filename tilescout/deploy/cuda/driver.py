@@ -5,7 +5,7 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -27,7 +27,6 @@ _ATTRIBUTES = {
 }
 NON_BLOCKING = 1
 RELAXED_CAPTURE = 2
-_ALREADY = nullcontext()
 
 
 class DriverError(Error):
@@ -87,10 +86,6 @@ class Device:
 
     def __exit__(self, *_: object) -> None:
         result("cuCtxPopCurrent_v2")
-
-    def as_current(self) -> AbstractContextManager[None]:
-        """As `with device:`, but quicker in a thread that is using this GPU already."""
-        return _ALREADY if result("cuCtxGetCurrent").value == self._context.value else self
 
     @functools.cached_property
     def own_stream(self) -> int:

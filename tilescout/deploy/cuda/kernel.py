@@ -77,11 +77,16 @@ class CudaKernel(Kernel):
         return packed
 
     def _run(self, values: tuple[Any, ...], out: Any) -> Any:
-        return self._run_several(values, (out,))[0]
+        if self._torch_call and (finished := self._torch_call(values, None if out is None else (out,))):
+            return finished[0]
+        return self._run_any(values, (out,))[0]
 
     def _run_several(self, values: tuple[Any, ...], outs: Sequence[Any]) -> tuple[Any, ...]:
-        if self._torch_call and (finished := self._torch_call(values, outs)):
-            return finished
+        given = outs if any(each is not None for each in outs) else None
+        finished = self._torch_call and self._torch_call(values, given)
+        return tuple(finished) if finished else self._run_any(values, outs)
+
+    def _run_any(self, values: tuple[Any, ...], outs: Sequence[Any]) -> tuple[Any, ...]:
         outputs = self._artifact.outputs
         given = [(operand, value) for (_, operand, _), value in zip(self._unbound, values, strict=True)]
         views = [self._view(value, operand) for operand, value in given]
@@ -133,7 +138,8 @@ class CudaKernel(Kernel):
 
     def _open_short_path(self, launcher: Launcher) -> None:
         inputs = [operand for _, operand, _ in self._unbound]
-        if not any(each.name in self._prepared for each in inputs):
+        opened = self._torch_call and self._torch_call.ordinal == launcher.device.ordinal
+        if not opened and not any(each.name in self._prepared for each in inputs):
             constants = {name: memory.address for name, memory in self._upload_constants(launcher).items()}
             self._torch_call = TorchCall(launcher, constants, inputs, self._artifact.outputs, self._artifact.sizes)
 

@@ -47,10 +47,10 @@ class Launcher:
         self.plan, image = unpack(library)
         self.device = device
         self._workspaces: dict[tuple[str, int], driver.Memory] = {}
-        # The launches and the workspaces of each stage, by its name and the sizes.
-        self._stages: dict[tuple[Any, ...], tuple[list[_PreparedLaunch], set[str]]] = {}
-        # The launches' arguments are written in place.
-        self._lock = fork_safe_lock()
+        # By name and sizes.
+        self._stages: dict[tuple[Any, ...], Stage] = {}
+        # Arguments are written in place, and the launches of two calls must not interleave on a workspace.
+        self.lock = fork_safe_lock()
         for each in image.split(IMAGE_SEPARATOR):
             try:
                 self._load(each)
@@ -66,20 +66,16 @@ class Launcher:
 
         `sizes` has a value for each symbol of a ranged workload, which the caller has checked.
         """
-        with self._lock, self.device.as_current():
-            launches, workspaces = self._stages.get((stage, *sizes.items())) or self._prepare(stage, sizes)
-            if workspaces:
-                addresses = {**addresses, **{name: self._workspace(name, stream) for name in workspaces}}
-            for launch in launches:
-                launch.start(addresses, stream)
+        with self.lock, self.device:
+            if (key := (stage, *sizes.items())) not in self._stages:
+                if len(self._stages) >= _MOST_PREPARED:
+                    self._stages.clear()
+                self._stages[key] = self.stage(stage, sizes)
+            self._stages[key].point(addresses, stream)
+            self._stages[key].start()
 
-    def _prepare(self, stage: str, sizes: Mapping[str, int]) -> tuple[list["_PreparedLaunch"], set[str]]:
-        if len(self._stages) >= _MOST_PREPARED:
-            self._stages.clear()
-        launches = self.plan.launches(stage, sizes)
-        used = {memory_of(each) for launch in launches for each in launch.arguments}
-        prepared = [_PreparedLaunch(self._functions[each.kernel], each) for each in launches]
-        return self._stages.setdefault((stage, *sizes.items()), (prepared, used & self.plan.workspaces.keys()))
+    def stage(self, name: str, sizes: Mapping[str, int]) -> "Stage":
+        return Stage(self, self.plan.launches(name, sizes))
 
     def _load(self, image: bytes) -> None:
         device = self.device
@@ -91,7 +87,7 @@ class Launcher:
         with device.outside_capture():
             module = driver.result("cuModuleLoadData", image)
             weakref.finalize(self, device.release, "cuModuleUnload", module).atexit = False
-            self._functions = {
+            self.functions = {
                 each.kernel: _function(module, each) for stage in self.plan.stages.values() for each in stage
             }
 
@@ -99,10 +95,38 @@ class Launcher:
         name, architecture = self.device.name, f"sm_{self.device.capability}"
         return TargetError(f"This kernel does not load on the {name} ({architecture}). {reason} Build it for that GPU.")
 
-    def _workspace(self, name: str, stream: int) -> int:
+    def workspace(self, name: str, stream: int) -> int:
         if (name, stream) not in self._workspaces:
-            self._workspaces[name, stream] = driver.Memory(self.device, self.plan.workspaces[name])
+            self._workspaces.setdefault((name, stream), driver.Memory(self.device, self.plan.workspaces[name]))
         return self._workspaces[name, stream].address
+
+
+class Stage:
+    """Launches whose arguments are written in place, so one thread uses it at a time."""
+
+    def __init__(self, launcher: Launcher, launches: Sequence[Launch]) -> None:
+        # The launcher keeps its stages, and frees the GPU's memory as soon as it is dropped.
+        self._launcher, self._start = weakref.proxy(launcher), driver.library().cuLaunchKernelEx
+        self._launches = [_PreparedLaunch(launcher.functions[each.kernel], each) for each in launches]
+        used = {memory_of(each) for launch in launches for each in launch.arguments}
+        self._workspaces = used & launcher.plan.workspaces.keys()
+
+    def point(self, addresses: Mapping[str, int], stream: int) -> None:
+        if self._workspaces:
+            addresses = {**addresses, **{name: self._launcher.workspace(name, stream) for name in self._workspaces}}
+        for launch in self._launches:
+            try:
+                launch.point(addresses, stream)
+            except driver.DriverError:
+                with self._launcher.device:
+                    launch.point(addresses, stream)
+
+    def start(self) -> None:
+        """A thread that has not used the GPU yet has no context. Trying first is quicker than asking."""
+        for launch in self._launches:
+            if self._start(*launch.parameters):
+                with self._launcher.device:
+                    driver.call("cuLaunchKernelEx", *launch.parameters)
 
 
 class _PreparedLaunch:
@@ -126,9 +150,9 @@ class _PreparedLaunch:
             else:
                 ctypes.c_int32.from_address(address).value = each
         self._last = [-1] * len(addresses)
-        self._parameters = (byref(self._configuration), function, self._pointers, None)
+        self.parameters = (byref(self._configuration), function, self._pointers, None)
 
-    def start(self, addresses: Mapping[str, int], stream: int) -> None:
+    def point(self, addresses: Mapping[str, int], stream: int) -> None:
         for number, (name, argument, slot) in enumerate(self._slots):
             if (address := addresses[name]) != self._last[number]:
                 if isinstance(argument, str):
@@ -139,7 +163,6 @@ class _PreparedLaunch:
                     driver.call("cuTensorMapReplaceAddress", byref(slot), c_void_p(address + argument.offset))
                 self._last[number] = address
         self._configuration.stream = stream
-        driver.call("cuLaunchKernelEx", *self._parameters)
 
 
 def _function(module: c_void_p, launch: Launch) -> c_void_p:

@@ -1,12 +1,19 @@
-"""The short path of a call: PyTorch tensors that are on one GPU, and that the kernel can use as they are."""
+"""The short path of a call: PyTorch tensors that are on the current GPU, and that the kernel can use as they are.
 
+A launch takes the host a few microseconds, so here every line of Python counts.
+"""
+
+import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from tilescout.deploy.cuda.device_arrays import torch_stream_getter
 from tilescout.deploy.cuda.launch import ALIGNMENT, Launcher
 from tilescout.ir.operand import Operand
+
+_FACTS = attrgetter("shape", "dtype", "device", "layout")
 
 
 class TorchCall:
@@ -21,40 +28,60 @@ class TorchCall:
         sizes: Mapping[str, int],
     ) -> None:
         torch = sys.modules["torch"]
-        self._launcher, self._constants, self._ordinal = launcher, constants, launcher.device.ordinal
-        self._device, self._strided = torch.device("cuda", self._ordinal), torch.strided
+        self._constants, self.ordinal = constants, launcher.device.ordinal
+        self._names, self._sizes = zip(*((each.name, each.bytes) for each in (*inputs, *outputs)), strict=True)
+        device = torch.device("cuda", self.ordinal)
+        self._facts = [(x.shape, getattr(torch, x.dtype, None), device, torch.strided) for x in (*inputs, *outputs)]
+        self._input_facts = self._facts[: len(inputs)]
         # Other subclasses may have no memory of their own.
-        self._classes = (torch.Tensor, torch.nn.Parameter)
-        self._inputs, self._outputs = (
-            [(each.name, each.shape, getattr(torch, each.dtype, None), each.bytes) for each in operands]
-            for operands in (inputs, outputs)
-        )
-        self._empty, self._stream, self._sizes = torch.empty, torch_stream_getter(), sizes
+        self._classes = frozenset((torch.Tensor, torch.nn.Parameter))
+        self._is_contiguous, self._address = torch.Tensor.is_contiguous, torch.Tensor.data_ptr
+        self._stream, self._current_device = torch_stream_getter(), torch._C._cuda_getDevice
+        self._allocators = [_allocator(torch, each, device) for each in outputs]
+        self._stage, self._lock = launcher.stage("main", sizes), launcher.lock
+        self._last: tuple[int, ...] = ()
 
-    def __call__(self, values: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...] | None:
-        addresses, spans, results = dict(self._constants), [], []
-        for (name, shape, dtype, size), value in zip(self._inputs, values):  # noqa: B905  (strict costs time)
-            if not (address := self._address(value, shape, dtype)):
-                return None
-            addresses[name] = address
-            spans.append((address, address + size))
-        for (name, shape, dtype, size), out in zip(self._outputs, outs):  # noqa: B905
-            if out is None:
-                out = self._empty(shape, dtype=dtype, device=self._device)
-                address = out.data_ptr()
-            elif not (address := self._address(out, shape, dtype)) or any(
-                start < address + size and address < end for start, end in spans
-            ):
-                return None
-            addresses[name] = address
-            spans.append((address, address + size))
-            results.append(out)
-        self._launcher.run(addresses, self._stream(self._ordinal), "main", self._sizes)
-        return tuple(results)
+    def __call__(self, values: Sequence[Any], outs: Sequence[Any] | None) -> Sequence[Any] | None:
+        """`outs` has every output, or is None."""
+        given, facts = ((*values, *outs), self._facts) if outs else (values, self._input_facts)
+        if not (
+            self._classes.issuperset(map(type, given))
+            and list(map(_FACTS, given)) == facts
+            and all(map(self._is_contiguous, given))
+            and self._current_device() == self.ordinal
+        ):
+            return None
+        if not outs:
+            outs = [allocate() for allocate in self._allocators]
+            given = (*values, *outs)
+        call = (self._stream(self.ordinal), *map(self._address, given))
+        with self._lock:
+            if call != self._last:
+                stream, *addresses = call
+                if not self._usable(addresses):
+                    return None
+                self._last = ()
+                self._stage.point({**self._constants, **dict(zip(self._names, addresses, strict=True))}, stream)
+                self._last = call
+            self._stage.start()
+        return outs
 
-    def _address(self, value: Any, shape: tuple[int, ...], dtype: Any) -> int:
-        """Zero unless it is a dense, aligned tensor of this shape and type on this GPU."""
-        if type(value) in self._classes and value.layout is self._strided and value.device == self._device:  # noqa: SIM102
-            if value.shape == shape and value.dtype is dtype and value.is_contiguous():
-                return 0 if (address := value.data_ptr()) % ALIGNMENT else address
-        return 0
+    def _usable(self, addresses: list[int]) -> bool:
+        """Whether all are aligned, and no output overlaps another operand."""
+        for number, start in enumerate(addresses):
+            if start % ALIGNMENT:
+                return False
+            for other in range(number if number >= len(self._input_facts) else 0):
+                if -self._sizes[number] < start - addresses[other] < self._sizes[other]:
+                    return False
+        return True
+
+
+def _allocator(torch: Any, operand: Operand, device: Any) -> Callable[[], Any]:
+    """`torch.empty` takes as long as a launch. Inductor's own call skips the dispatcher, and uses the current GPU."""
+    public = functools.partial(torch.empty, operand.shape, dtype=getattr(torch, operand.dtype), device=device)
+    try:
+        allocate = torch._C._dynamo.guards._empty_strided_cuda
+    except AttributeError:
+        return public
+    return functools.partial(allocate, operand.shape, public(device="meta").stride(), public.keywords["dtype"])

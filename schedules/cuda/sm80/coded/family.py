@@ -42,7 +42,7 @@ class Stream(Family[Matmul, Cuda]):
     name = "stream"
     op = "matmul"
     target = "cuda"
-    decodes_weights = True
+    decodes_weights = takes_ranges = True
 
     def knobs(self, work: Matmul, target: Cuda) -> Ranges:
         coded = coded_weights(work)
