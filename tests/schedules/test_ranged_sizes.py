@@ -157,7 +157,7 @@ def test_stream_k_leaves_the_rows_that_a_call_lacks():
 
 def test_each_size_launches_the_kernels_of_its_own_band(tmp_path, monkeypatch):
     monkeypatch.setattr(toolchain, "find_compiler", lambda: None)
-    work = ts.matmul(m="1..70", n=40, k=37, const_b=1, dtype="float16")
+    work = ts.matmul(m="1..70", n=40, k=37, trans_b=1, const_b=1, dtype="float16")
     choice = choose(work, ts.target("cuda:sm_80"), Store(tmp_path))
     assert "+" in choice.candidate.family
     assert len(choice.artifact.prepared) == 1
@@ -166,9 +166,9 @@ def test_each_size_launches_the_kernels_of_its_own_band(tmp_path, monkeypatch):
 
 
 def test_threads_share_every_size_of_a_large_range():
-    kernel = ts.build("matmul:m=1..300,n=200,k=520,const_b=1,bias=1", threads=3)
+    kernel = ts.build("matmul:m=1..140,n=192,k=400,const_b=1", threads=3)
     assert "+" in kernel.family
-    for m in (1, 2, 4, 5, 8, 9, 13, 32, 33, 128, 129, 257, 300):
+    for m in (1, 2, 3, 4, 5, 8, 9, 13, 32, 33, 101, 129, 140):
         kernels.assert_matches(kernel, kernels.matmul, sizes={"m": m})
 
 

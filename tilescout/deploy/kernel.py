@@ -1,6 +1,7 @@
 """A compiled kernel as a Python callable."""
 
 import copy
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any, Self
@@ -18,6 +19,7 @@ from tilescout.ir.sizes import Size, symbols_of
 
 # A kernel with ranged sizes remembers how to call its code at this many of them.
 _MOST_SHAPES = 4096
+_SHAPE = operator.attrgetter("shape")
 
 
 class Kernel:
@@ -100,11 +102,10 @@ class Kernel:
         """
         if named or len(values) != len(self._unbound):
             values = self._in_order(values, named)
-        if self._ranged:
-            return self._for_shapes_of(values)(*values, out=out)
+        kernel = self._for_shapes_of(values) if self._ranged else self
         if self._artifact.more_outputs:
-            return self._run_several(values, self._each_out(out))
-        return self._run(values, out)
+            return kernel._run_several(values, self._each_out(out))
+        return kernel._run(values, out)
 
     def bind(self, **constants: Any) -> Self:
         """A new kernel that holds some operands, and takes only the rest.
@@ -158,7 +159,10 @@ class Kernel:
 
     def _for_shapes_of(self, values: tuple[Any, ...]) -> Self:
         """A kernel of fixed sizes that shares this one's code and constants."""
-        shapes = tuple(map(arrays.shape_of, values, self.operands))
+        try:
+            return self._by_shapes[tuple(map(_SHAPE, values))]
+        except (KeyError, AttributeError, TypeError):
+            shapes = tuple(map(arrays.shape_of, values, self.operands))
         if (fixed := self._by_shapes.get(shapes)) is None:
             sizes = arrays.read_sizes([operand for _, operand, _ in self._unbound], shapes)
             fixed = copy.copy(self)

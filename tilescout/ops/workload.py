@@ -105,6 +105,11 @@ class Workload(ABC):
         """At the top of every range."""
         return self.at({each.name: each.highest for each in self.symbols}) if self.symbols else self
 
+    @property
+    def typical(self) -> Self:
+        """In the middle of every range."""
+        return self.at({each.name: (each.lowest + each.highest) // 2 for each in self.symbols})
+
     def with_own_symbols(self) -> tuple[Self, dict[str, Extent]]:
         """The same with a symbol named after each ranged field, and what each of its symbols stands for."""
         given = {name: getattr(self, name) for name in self.ranged if isinstance(getattr(self, name), Size)}

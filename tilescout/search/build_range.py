@@ -1,6 +1,7 @@
 """`build` for a range of sizes: a schedule for each band, joined in one kernel with one copy of the weights."""
 
 import functools
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -105,23 +106,25 @@ class _Chooser:
         return theirs in ([], [ours])
 
     def _options(self, band: Band) -> Iterator[_Pick]:
-        """In order of trust."""
+        """In order of trust. Each is made legal for the band's largest sizes."""
         try:
-            space = Space(band.work.largest, self._target, self._family)
+            space, sampled = (Space(each, self._target, self._family) for each in (band.work, band.sample))
         except ScheduleError:  # the caller's family declines a band of small sizes, which then joins the next
             return
-        usable = {name: family for name, family in space.families.items() if family.takes_ranges}
+        guesses = untuned(sampled, self._store, [], self._exact, self._require)
+        for point, origin in itertools.chain(self._tuned(sampled), guesses):
+            if legal := self._exact or space.nearest(point.family, point.knobs):
+                yield _Pick(band, space.families[legal.family], legal, origin)
+
+    def _tuned(self, space: Space) -> Iterator[tuple[Candidate, str]]:
         validator = RecordValidator(space)
         for store in self._store.and_shipped():
-            records = ranked(without_replaced(filter(validator.is_valid, store.records(space.work.key))))
             tried = Counter[str]()
-            for record in (each for each in records if each.family in usable and tried[each.family] < _MOST_RECORDS):
-                if (point := validator.candidate(record)) and self._exact in (None, point):
+            for record in ranked(without_replaced(filter(validator.is_valid, store.records(space.work.key)))):
+                wanted = record.family in space.families and tried[record.family] < _MOST_RECORDS
+                if wanted and (point := validator.candidate(record)) and self._exact in (None, point):
                     tried[point.family] += 1
-                    yield _Pick(band, usable[point.family], point, "tuned")
-        for point, origin in untuned(space, self._store, [], self._exact, self._require):
-            if point.family in usable:
-                yield _Pick(band, usable[point.family], point, origin)
+                    yield point, "tuned"
 
 
 def _check(picks: list[_Pick], artifact: Artifact, target: Target) -> tuple[str, _Pick | None]:

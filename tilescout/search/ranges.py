@@ -1,4 +1,4 @@
-"""A range of sizes is cut into bands. Each has one schedule, which the records of its largest size decide."""
+"""A range of sizes is cut into bands. Each has one schedule, which the records of one size in it decide."""
 
 import itertools
 import math
@@ -25,6 +25,12 @@ class Band:
     @property
     def work(self) -> Workload:
         return self.whole.at({self.part.name: self.part.size})
+
+    @property
+    def sample(self) -> Workload:
+        """The fixed workload whose records decide its schedule: time at the top of a band bounds that within it."""
+        top = self.whole.at({self.part.name: self.part.highest})
+        return top.typical if self.whole.ranged else top.largest
 
     @property
     def condition(self) -> Condition:
@@ -56,7 +62,7 @@ def bands(work: Workload, target: Target) -> list[Band]:
 
 def samples(work: Workload, target: Target) -> list[Workload]:
     """The fixed workloads to tune for this one."""
-    return [band.work.largest for band in bands(work, target)] if work.symbols else [work]
+    return [band.sample for band in bands(work, target)] if work.symbols else [work]
 
 
 def with_samples(weights: Mapping[Workload, float], target: Target) -> dict[Workload, float]:

@@ -66,7 +66,7 @@ class Decode(Family[Attention, Cpu]):
 
     def schedule(self, work: Attention, target: Cpu, knobs: Knobs) -> Program:
         heads, lanes, block = Heads(work), target.lanes, knobs["key_block"]
-        # The knob is for the largest batch. A smaller one takes more splits, to have as many tasks.
+        # Of a range of batches, the smaller ones take more splits, to keep the threads busy.
         splits = larger(knobs["splits"], smaller(knobs["splits"] * highest(work.batch) // work.batch, target.threads))
         writer, rows, tasks = heads.writer, work.group * work.q_len, work.batch * work.kv_heads * splits
         # A row of a split's state: the accumulator, then the row max, then the row sum.

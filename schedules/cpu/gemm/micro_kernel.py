@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from tilescout.family import Knobs
 from tilescout.intrinsics.cpu.vector import prefetch
-from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.builder import Index, ceil_div, select
 from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.sizes import Extent, highest, lowest
 from tilescout.ir.vectors import PrimExpr
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix
-from tilescout.schedules.cpu.writer import Writer
+from tilescout.schedules.cpu.writer import Writer, index
 
 _LINE_BYTES = 64
 
@@ -56,17 +56,28 @@ def micro_kernel(
     unit, lanes, unroll = tile.unit, tile.lanes, knobs.get("unroll", 1)
     panels = [replace(each, start=writer.let("panel_start", each.start)) for each in _listed(panel)]
     line = _LINE_BYTES // numpy_type(panels[0].array.dtype).itemsize
-    run = line if panels[0].rows_are_dense else panels[0].row_stride
+    # Where each vector has a panel of its own, one prefetch of it serves this many steps.
+    apart = bool(knobs.get("prefetch")) and not panels[0].rows_are_dense
+    steps_in_line = max(1, line // panels[0].row_stride) if apart else 1
+    unroll = max(unroll, steps_in_line)
 
     def words(operand: Matrix, row: Index, column: Index, count: int, valid: int | None = None) -> PrimExpr:
         if unit.depth == 1:
             return operand.floats(row, column, count, valid)
         return unit.words(operand.array.load(operand.offset(row, column * unit.depth), count * unit.depth))
 
-    def accumulate(step: Index) -> None:
-        if ahead := knobs.get("prefetch"):
-            for each, column in itertools.product(panels, range(0, sum(tile.widths) // len(panels) * unit.depth, run)):
-                writer.evaluate(prefetch(each.array.address(each.offset(step + ahead, column))))
+    def prefetch_step(step: Index) -> None:
+        if apart:
+            # Past a panel's end, it is the panel that takes its place in the next tile.
+            length = panels[0].column_stride
+            step = writer.let("ahead", step + select(step < length, index(0), (tile.vectors - 1) * length))
+        columns = range(0, sum(tile.widths) // len(panels) * unit.depth, panels[0].row_stride if apart else line)
+        for each, column in itertools.product(panels, columns):
+            writer.evaluate(prefetch(each.array.address(each.offset(step, column))))
+
+    def accumulate(step: Index, starts_line: bool = True) -> None:
+        if (ahead := knobs.get("prefetch")) and starts_line:
+            prefetch_step(step + ahead)
 
         def weights(vector: int) -> PrimExpr:
             product, own = divmod(vector, tile.vectors)
@@ -79,7 +90,7 @@ def micro_kernel(
             for column in range(0, unroll * highest(each.row_stride), line):
                 writer.evaluate(prefetch(each.array.address(each.offset(group * unroll, column)), level=2))
         for within in range(unroll):
-            accumulate(group * unroll + within)
+            accumulate(group * unroll + within, within % steps_in_line == 0)
     if unroll > 1:
         for step in writer.loop("step", k_steps, k_steps // unroll * unroll):
             accumulate(step)

@@ -46,7 +46,7 @@ def laid_out(module: Any) -> dict[str, Operand]:
 def preparation(module: Any) -> Any:
     plan = LaunchPlan.from_text(module.attrs[PLAN])
     launches = (each for name, stage in plan.stages.items() if name != "main" for each in stage)
-    return plan.prepared, [tvm_ffi.structural_hash(module[each.kernel].body) for each in launches]
+    return plan.prepared, [tvm_ffi.structural_hash(module[each.kernel]) for each in launches]
 
 
 def is_written(module: Any) -> bool:

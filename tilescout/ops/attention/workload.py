@@ -143,6 +143,12 @@ class Attention(Workload):
         return self
 
     @property
+    def typical(self) -> Self:
+        """With a key for each query, if the range has that many."""
+        middle = super().typical
+        return middle.replace(kv_len=max(middle.kv_len, min(middle.q_len, highest(self.kv_len))))
+
+    @property
     def group(self) -> int:
         """The number of query heads that share one head of keys."""
         return self.heads // self.kv_heads
