@@ -227,6 +227,11 @@ def test_tables_and_pictures(planned):
             wrong("layer")
 
 
+def test_a_model_without_layers_takes_no_time():
+    why = ts.explain(model("(float[4] x) => (float[4] y)", "y = Identity(x)"), SMALL)
+    assert why.seconds == 0 and "modelled" in why._repr_html_()
+
+
 def test_the_command_takes_changes_a_type_and_a_timeline(cli, tmp_path):
     onnx.save(blocks(1), tmp_path / "model.onnx")
     options = ("--target", SMALL, "--dtype", "bfloat16", "--timeline", "trace.json", "--json")

@@ -61,6 +61,7 @@ class ModelExplanation(Explanation):
         yield Paragraph(title, strong=True)
         if split:
             yield from plan_summary(facts)
+        if split and layers:
             yield Picture("Timeline", self.plot)
         rows = [
             (
