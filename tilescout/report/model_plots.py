@@ -12,7 +12,7 @@ _MOST_BARS = 15
 
 def available(facts: Facts) -> dict[str, Callable[[Facts], Chart]]:
     timeline = functools.partial(explain_plots.timeline, title=f"One inference of {facts['model']}")
-    pictures = {
+    pictures: dict[str, tuple[object, Callable[[Facts], Chart]]] = {
         "timeline": ("timeline" in facts and facts["seconds"], timeline),
         "layers": (facts["layers"] and facts["seconds"], _layers),
         "memory": (facts.get("tensors"), _memory),

@@ -135,7 +135,7 @@ def test_planning_needs_no_weights_and_prices_a_workload_once(monkeypatch):
 def test_a_tuned_schedule_is_a_candidate(monkeypatch):
     work, chip = "matmul:m=64,n=64,k=64,dtype=float16", SMALL
     best = ts.tune(work, chip, trials=1, knobs={"depth": 1}).best
-    monkeypatch.setattr(pricing.Space, "defaults", lambda space: [space.nearest("blocked", slow)])
+    monkeypatch.setattr(pricing.Space, "defaults", lambda space, **_: [space.nearest("blocked", slow)])
     slow = {"m_block": 1, "n_block": 1, "k_block": 1, "depth": 1, "edges": "pad", "epilogue": "separate"}
     (layer,) = ts.explain(
         model("(float[64, 64] x, float[64, 64] w) => (float[64, 64] y)", "y = MatMul(x, w)"), chip

@@ -85,7 +85,9 @@ def apply(source: str, changes: Mapping[str, Any]) -> str:
 def _require_effect(unit: Any, changes: Mapping[str, Any]) -> None:
     """A change to the unit that every type overrides would give the same machine without a word."""
     types = unit.get("types") if isinstance(unit, dict) else None
-    for part in ("m", "n", "k", "cycles") if isinstance(types, dict) and types else ():
+    if not (isinstance(types, dict) and types):
+        return
+    for part in ("m", "n", "k", "cycles"):
         if f"unit.{part}" in changes and all(isinstance(own, dict) and part in own for own in types.values()):
             raise UnknownKeyError(
                 f"unit.{part} would change nothing, since each type has its own. "
