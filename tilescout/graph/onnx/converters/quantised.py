@@ -23,7 +23,7 @@ def _quantise_or_dequantise(node: Node) -> Tensor:
             raise ValueError(f"the type {zero.dtype} is supported only for weights that are stored in it")
         x, zero = (constant(each.data.astype(NIBBLES[each.dtype])) for each in (x, zero))
     if not (is_integer(zero.dtype) or zero.dtype in FLOAT8S):
-        raise ValueError(f"quantised values must be integers or {', '.join(FLOAT8S)}, not {zero.dtype}")
+        raise ValueError(f"quantised values must be float8e4m3fn, bytes or other integers, not {zero.dtype}")
     axis = axis_of(node.get("axis", 1), x.rank) if scale.size > 1 else 0
     op, block = "quantise" if quantises else "dequantise", node.get("block_size")
     if quantises and zero.dtype in FLOAT8S:
