@@ -1,6 +1,7 @@
 """float8 matmuls on every target but Hopper's tensor cores, which test_hopper_families.py has."""
 
 import cuda_emulator
+import hopper_emulator
 import kernels
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,7 @@ import tilescout as ts
 from tilescout.backends.compiler import write_program
 from tilescout.backends.cuda.target import TYPICAL
 from tilescout.ops.edge_cases import edge_cases
+from tilescout.ops.functions.function import as_workload
 from tilescout.search.space import Space
 
 EVERY_VALUE = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)
@@ -62,6 +64,29 @@ def test_every_value_is_widened_exactly(family):
 def test_a_definition_is_recognised():
     assert "short sums" in ts.build(scaled_product(), "cpu").checked
     assert ".e4m3.e4m3" in ts.explain(scaled_product(), "cuda:sm_90").to_json()["source"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("n", "k", "trans_b"), [(256, 256, True), (150, 300, False)])
+def test_block_scales_in_a_definition_reach_wgmma_and_are_multiplied_in_elsewhere(n, k, trans_b):
+    work = float8(f"m=9,n={n},k={k},trans_b={trans_b},scaling=block,out_dtype=float32")
+    a, b, of_a, of_b = tensors = [te.placeholder(each.shape, each.dtype, each.name) for each in work.inputs]
+    term = te.reduce_axis((0, k), "k")
+
+    def element(i, j):
+        x, y = (j, term) if trans_b else (term, j)
+        left = a[i, term].astype("float32") * of_a[i, term // 128]
+        return te.sum(left * (b[x, y].astype("float32") * of_b[x // 128, y // 128]), term)
+
+    definition, inputs = [*tensors, te.compute((9, n), element)], work.sample_inputs()
+    np.testing.assert_allclose(ts.build(definition, "cpu")(**inputs), kernels.matmul(work, inputs), atol=1e-4)
+    space = Space(as_workload(definition), TYPICAL["sm_90"])
+    default = space.defaults()[0]
+    program = write_program(space.families[default.family], space.work, space.target, default.knobs)
+    assert default.family == "wgmma"
+    np.testing.assert_allclose(
+        hopper_emulator.run(program, space.work, inputs), kernels.matmul(work, inputs), atol=0.03
+    )
 
 
 def test_the_check_tells_whether_sums_were_promoted():

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tilescout.backends import Target, backend_of, resolve
-from tilescout.family import STOCK, families, is_built_in
+from tilescout.family import STOCK, is_built_in
 from tilescout.ops import Workload
 from tilescout.ops.functions.function import Function, cost_of, remainder
 from tilescout.ops.recognise import Part
+from tilescout.ops.recognise.coded import CodedProduct
 from tilescout.schedules.parts import Linked, Member
 
 # A part that should take less than this share of the time keeps its default, so that the trials go to the others.
@@ -18,8 +19,10 @@ SpaceOf = Callable[[Workload, Target], Any]
 
 def linked_families(work: Function, target: Target, space_of: SpaceOf) -> tuple[list[Linked], dict[str, str]]:
     """The families to search, and the reasons of those that declined."""
-    coded = (each.workload for each in work.parts if each.workload and each.workload.has_coded_weights)
-    parts = work.parts if all(families(each, target) for each in coded) else work.parts_on_floats
+    coded = (each.workload for each in work.parts if isinstance(each.workload, CodedProduct))
+    parts = (
+        work.parts if all(space_of(each, target).families.keys() - {STOCK} for each in coded) else work.parts_on_floats
+    )
     least, declined = _WORTH_TUNING * sum(map(cost_of, parts)), dict[str, str]()
     options = [_members(work, part, target, space_of, cost_of(part) >= least, declined) for part in parts]
     # `stock` alone is applied to the function itself, which keeps its traces.

@@ -66,7 +66,7 @@ def match(sums: Sums) -> Match:
 
 
 def _decoding(first: Expression, second: Expression, terms: Group) -> _Decoding | None:
-    factors = [*_factors(first), *_factors(second)]
+    factors = [*factors_of(first), *factors_of(second)]
     for place, factor in enumerate(factors):
         code, zero = _difference(factor)
         if not (is_integer(code.dtype) and is_integer(zero.dtype) and _is_constant(factor)):
@@ -79,13 +79,13 @@ def _decoding(first: Expression, second: Expression, terms: Group) -> _Decoding 
     return None
 
 
-def _factors(value: Expression) -> Iterator[Expression]:
+def factors_of(value: Expression) -> Iterator[Expression]:
     """A weight that the definition rounds to a half counts as unrounded."""
     for half in HALVES if _is_constant(value) else ():
         value = unrounded(value, half)
     if isinstance(value, Apply) and value.op == "multiply" and value.dtype == "float32":
         for each in value.operands:
-            yield from _factors(each)
+            yield from factors_of(each)
     else:
         yield value
 

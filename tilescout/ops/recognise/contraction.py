@@ -8,7 +8,7 @@ from operator import mul
 from tilescout.ir.dtypes import FLOATS, HALVES, working_type
 from tilescout.ir.expression import Expression, Load, Position, replace
 from tilescout.ops.epilogue import ACCUMULATORS
-from tilescout.ops.recognise import coded, convolution, einsum
+from tilescout.ops.recognise import block_scaled, coded, convolution, einsum
 from tilescout.ops.recognise.indices import Index
 from tilescout.ops.recognise.parts import Match
 from tilescout.ops.recognise.products import Sums, bare, factors, is_inside
@@ -47,9 +47,9 @@ def _single(stage: Stage, value: Expression, access: Access, definition: Definit
     for each in (definition, apart):
         with contextlib.suppress(Declined):
             return convolution.match(sums if each is definition else _sums(stage, value, [access], each))
-    if keeps_codes:
+    for form in (coded, block_scaled) if keeps_codes else ():
         with contextlib.suppress(Declined):
-            return coded.match(sums)
+            return form.match(sums)
     return einsum.match(sums)
 
 
