@@ -81,6 +81,10 @@ class Linked(Family[Function, Target]):
             for name, value in member.family.features(member.work, target, own).items()
         }
 
+    def estimate(self, work: Function, target: Target, knobs: Knobs) -> float | None:
+        (_, member, own), *others = self._shares(knobs)
+        return None if others or target.modelled else member.family.estimate(member.work, target, own)
+
     def priority(self, work: Function, target: Target) -> float:
         return self._rank
 

@@ -37,6 +37,7 @@ def load(
     barrier: PrimExpr,
     blocks: int = 1,
     tap: Sequence[Any] = (),
+    policy: PrimExpr | None = None,
 ) -> PrimExpr:
     """Copy a box to the same address in `blocks` blocks of the cluster, and count its bytes on each one's barrier.
 
@@ -50,6 +51,9 @@ def load(
     if blocks > 1:
         opcode += ".multicast::cluster"
         operands["blocks"] = constant(2**blocks - 1, "uint16")
+    if policy is not None:
+        opcode += ".L2::cache_hint"
+        operands["policy"] = policy
     text = f"{opcode} [$destination], [$map, $corner], [$barrier]{''.join(f', ${name}' for name in operands)};"
     return instruction(text, destination=destination, map=tensor_map, corner=list(corner), barrier=barrier, **operands)
 

@@ -4,6 +4,7 @@ import tilescout.schedules.cuda.decoded
 import tilescout.schedules.cuda.simt.attention
 import tilescout.schedules.cuda.simt.depthwise
 import tilescout.schedules.cuda.simt.gemm
+import tilescout.schedules.cuda.simt.gemv
 import tilescout.schedules.cuda.simt.rows
 import tilescout.schedules.cuda.simt.small_families
 import tilescout.schedules.cuda.simt.traced

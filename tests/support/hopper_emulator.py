@@ -182,8 +182,8 @@ class Named:
         return [self.machine.barriers[key] for key in zip(blocks.tolist(), addresses.tolist(), strict=True)]
 
     def initialise(self, mask, barrier, arrivals):
-        for block in self.blocks.tolist():
-            self.machine.barriers[block, int(barrier[0, 0])] = Barrier(int(arrivals[0, 0]))
+        for key in zip(self.blocks.tolist(), barrier[:, 0].tolist(), strict=True):
+            self.machine.barriers[key] = Barrier(int(arrivals[0, 0]))
 
     def arrive(self, mask, barrier, size=((0,),)):
         for each in self.barriers(barrier):
@@ -203,7 +203,7 @@ class Named:
         size = self.machine.launch.cluster[0]
         self.machine.meet((self.blocks // size).tolist(), size * self.machine.launch.block[0], waits=True)
 
-    def load_box(self, mask, destination, map, corner, barrier, tap=None, blocks=None):
+    def load_box(self, mask, destination, map, corner, barrier, tap=None, blocks=None, policy=None):
         for issuer, block in enumerate(self.blocks.tolist()):
             offsets = None if tap is None else tap[issuer].tolist()
             box = self.machine.box(map[issuer, 0], corner[issuer].tolist(), int(destination[issuer, 0]), offsets)

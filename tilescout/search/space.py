@@ -191,6 +191,9 @@ class Space:
     def features(self, candidate: Candidate) -> dict[str, float]:
         return self._ask(self.families[candidate.family], "features", candidate.knobs)
 
+    def estimate(self, candidate: Candidate) -> float | None:
+        return self._ask(self.families[candidate.family], "estimate", candidate.knobs)
+
     def _admit_parts(self, work: Function) -> None:
         from tilescout.search.parts import linked_families
 

@@ -22,7 +22,7 @@ from tilescout.schedules.cuda.sm80.gemm import require_mma
 # The halves in a chunk, which is also the output channels of one warp.
 _RUN = mma.COLUMNS
 # A lane holds a register of weights for each chunk of a filter.
-_MOST_CHUNKS = 72
+_MOST_CHUNKS = 32
 _MOST_WARPS = 16
 
 
@@ -40,10 +40,11 @@ class Grouped(Family[Conv2d, Cuda]):
         require_mma(work.dtype, work.weight_dtype, target)
         if work.groups == 1 or work.layout != "nhwc" or work.dtype not in HALVES or len(work.window) > 2:
             raise ScheduleError("it is for several groups of 16-bit floats in the layout nhwc, along one or two axes.")
-        if work.group_ic % _RUN or work.group_oc % _RUN:
-            raise ScheduleError(f"a group's input and output channels must be multiples of {_RUN}.")
-        if work.terms > _MOST_CHUNKS * _RUN or work.group_oc > _MOST_WARPS * _RUN:
-            raise ScheduleError("a group's weights do not fit a block's registers.")
+        # Wider groups fill whole sectors, and mma is then faster.
+        if not {work.group_ic, work.group_oc} <= {_RUN, 2 * _RUN}:
+            raise ScheduleError(f"it is for groups of {_RUN} or {2 * _RUN} channels.")
+        if work.terms > _MOST_CHUNKS * _RUN:
+            raise ScheduleError("a group's weights do not fit a warp's registers.")
         ranges = {
             "rows": _even_parts(work.out_h, (1, 2, 4, 8, 16)),
             "columns": _even_parts(work.out_w, (8, 16, 32, 64)),
@@ -72,8 +73,7 @@ class Grouped(Family[Conv2d, Cuda]):
         return patch.footprint.features(target, patch.blocks) | {"halo": halo}
 
     def priority(self, work: Conv2d, target: Cuda) -> float:
-        # Every warp of a group reads all its inputs from shared memory, which a wider GEMM tile saves.
-        return 3 if work.group_oc <= 2 * _RUN else 1.2
+        return 3
 
     def schedule(self, work: Conv2d, target: Cuda, knobs: Knobs) -> Program:
         call = Call(work)

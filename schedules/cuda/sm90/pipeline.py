@@ -121,6 +121,7 @@ class Warpgroups:
         with self._producer():
             for tensor_map in self.maps:
                 writer.evaluate(tma.prefetch_map(tensor_map))
+        with writer.when(self.warp == 0):
             for pipeline in self.pipelines:
                 pipeline.initialise()
             writer.evaluate(mbarrier.fence_initialisation())
@@ -195,7 +196,7 @@ class TmaTiles:
         self._maps = list(map(self._writer.tensor_map, views))
         warpgroups.maps += self._maps
 
-    def load(self, state: "PipelineState", batch: Index, row: Index, column: Index) -> None:
+    def load(self, state: "PipelineState", batch: Index, row: Index, column: Index, policy: Any = None) -> None:
         rows, columns = self._share
         own = self._rank * (rows // self._sharers) if self._sharers > 1 else 0
         for number, (source, tensor_map) in enumerate(zip(self._sources, self._maps, strict=True)):
@@ -203,7 +204,7 @@ class TmaTiles:
             for panel in range(0, columns, self._panel):
                 corner, tap = source.locate(batch, row + own, column + panel)
                 destination = self.address + state.stage * self.bytes + self._offset(own + top, left + panel)
-                self._writer.evaluate(tma.load(destination, tensor_map, corner, state.full, self._sharers, tap))
+                self._writer.evaluate(tma.load(destination, tensor_map, corner, state.full, self._sharers, tap, policy))
 
     def descriptors(self, stage: Index, transposed: bool = False) -> Callable[[Index, Index], wgmma.Descriptor]:
         """A function from a row and a column of this stage's tile to the descriptor that starts there."""
@@ -227,8 +228,9 @@ class TmaPipeline:
         warpgroups.pipelines.append(self)
 
     def initialise(self) -> None:
-        writer = self.warpgroups.writer
-        for stage in writer.unrolled("stage", self.stages):
+        """By one warp, a lane for each stage."""
+        writer, stage = self.warpgroups.writer, self.warpgroups.lane
+        with writer.when(stage < self.stages):
             writer.evaluate(mbarrier.initialise(self.full + stage * mbarrier.BYTES, 1))
             writer.evaluate(mbarrier.initialise(self.empty + stage * mbarrier.BYTES, self._arrivals))
 

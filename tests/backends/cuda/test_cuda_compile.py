@@ -33,6 +33,7 @@ SAMPLES = [
     "conv2d_transpose:n=1,ic=32,h=8,w=8,oc=32,kernel=4,stride=2,dtype=int8",
     "attention:batch=2,heads=4,q_len=30,kv_len=1000,dim=64,causal=1,dtype=float16",
     "conv2d:n=4,ic=64,h=14,w=14,oc=64,groups=8,kernel=3,pad=1,layout=nhwc,dtype=float16",
+    "matmul:m=4,n=1001,k=1000,dtype=float16",
 ]
 needs_nvcc = pytest.mark.skipif(not toolchain.find_tool("nvcc"), reason="nvcc is not installed")
 without_gpu = pytest.mark.skipif(ts.target("cuda:sm_90").runnable, reason="this machine has such a GPU")

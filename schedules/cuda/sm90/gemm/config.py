@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import ClassVar
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
-from tilescout.family import Ranges
+from tilescout.family import Knobs, Ranges
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.ir.builder import Index, ceil_div, round_up, smaller
 from tilescout.ir.dtypes import BYTES, FLOATS, HALVES
@@ -56,6 +56,8 @@ class TmaGemm(Gemm, ABC):
     m_major_a = n_major_b = False
     # The length of the operands' rows in memory, or a divisor of both.
     pitch: int
+    # The bytes of the operands that each call copies first.
+    copied_bytes = 0
     # Whether it computes the transpose of the result, so that A is the workload's b.
     swapped = False
     # Whether the mainloop adds each k tile's sums up apart, and whether it multiplies them by scales.
@@ -172,6 +174,10 @@ class GemmConfig:
         self._derive_tiles()
         self._derive_resources()
 
+    @property
+    def knobs(self) -> Knobs:
+        return {each.name: getattr(self, each.name) for each in fields(self)[1:]}
+
     def _derive_tiles(self) -> None:
         self.ping_pong = self.schedule == "turns"
         # One wgmma computes all the products, side by side.
@@ -195,6 +201,13 @@ class GemmConfig:
             # Stream-K is planned ahead, for the most tiles. Those past the last row load zeros, and store nothing.
             gemm = type(gemm)(gemm.work.largest, gemm.target)
         self.scheduler = TileScheduler(gemm, rows, columns, self.depth, self.splits, self.band)
+
+    @property
+    def read_once(self) -> tuple[bool, bool]:
+        """For A and B, whether no later tile reads it again, so that it need not stay in L2."""
+        gemm, scheduler = self.gemm, self.scheduler
+        plain = not gemm.implicit and gemm.batches == 1
+        return plain and scheduler.across == 1, plain and scheduler.down == 1
 
     def _derive_resources(self) -> None:
         gemm, target, staged = self.gemm, self.gemm.target, self.store == "tma"

@@ -66,13 +66,16 @@ class GemmKernel:
         state = PipelineState(self.pipeline)
         if self.overlaps:
             self.writer.evaluate(transfers.wait_for_last_launch())
+        policies = [
+            self.writer.let("policy", transfers.evict_first()) if once else None for once in self.config.read_once
+        ]
         for piece in self._pieces(self.first_tile, 1):
             batch, row, column = self._origin(piece.tile)
             for k_tile in self.writer.loop("k_tile", piece.k_stop, piece.k_start):
                 k = k_tile * self.config.depth
                 with state.acquire() as stage:
-                    self.a.load(stage, batch, *self.gemm.in_a(row, k))
-                    self.b.load(stage, batch, *self.gemm.in_b(k, column))
+                    self.a.load(stage, batch, *self.gemm.in_a(row, k), policies[0])
+                    self.b.load(stage, batch, *self.gemm.in_b(k, column), policies[1])
 
     def _consume(self) -> None:
         writer, warpgroups, config, ping_pong = self.writer, self.warpgroups, self.config, self.config.ping_pong

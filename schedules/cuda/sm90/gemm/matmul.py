@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from tilescout.backends.cuda.target import Cuda
 from tilescout.deploy.cuda.launch_plan import TensorMap
 from tilescout.errors import ScheduleError
-from tilescout.family import register
+from tilescout.family import Knobs, register
 from tilescout.intrinsics.ptx import wgmma
 from tilescout.ir.builder import Index
 from tilescout.ir.dtypes import BYTES, FLOAT8S, HALVES
 from tilescout.ops import Matmul
+from tilescout.ops.contraction import Contraction
 from tilescout.ops.epilogue import EpilogueOperand
 from tilescout.ops.matrix_layout import MatrixLayout
 from tilescout.schedules.cuda.common.relayout import dense, relayout, strided
 from tilescout.schedules.cuda.common.writer import Call, divide
-from tilescout.schedules.cuda.sm90.gemm.config import TmaGemm, padded
+from tilescout.schedules.cuda.sm90.gemm.config import GemmConfig, TmaGemm, padded
+from tilescout.schedules.cuda.sm90.gemm.estimate import Estimate
 from tilescout.schedules.cuda.sm90.gemm.family import TmaGemmFamily
 from tilescout.schedules.cuda.sm90.gemm.strided import StridedMatrices
 from tilescout.schedules.cuda.sm90.pipeline import HALF_BYTES, Matrices, TmaSource, panel_of
@@ -42,6 +44,8 @@ class _MatmulGemm(TmaGemm):
             for operand, layout in zip(work.inputs, [a.transposed if self.m_major_a else a, *stored], strict=False)
         ]
         self.pitch = math.gcd(*map(self._pitch, self._sources))
+        factors = zip(work.inputs, self._sources, strict=False)
+        self.copied_bytes = sum(each.bytes for each, source in factors if not (each.constant or self._in_place(source)))
         if not work.out_layout.is_dense:
             self.output = _StridedOutput("out", work.out_dtype, *work.out_layout.shape, layout=work.out_layout)
 
@@ -130,6 +134,16 @@ class MatmulWgmma(TmaGemmFamily):
     other_ops = ("einsum",)
     gemm = _MatmulGemm
     takes_block_scales = True
+
+    def priority(self, work: Contraction, target: Cuda) -> float:
+        """Of the two ways round, the faster."""
+        return (
+            super().priority(work, target)
+            + self.features(work, target, self.default(work, target))["estimated_efficiency"]
+        )
+
+    def estimate(self, work: Contraction, target: Cuda, knobs: Knobs) -> float:
+        return Estimate(GemmConfig(self.gemm(work, target), **knobs)).clocks / target.hertz
 
 
 @register
