@@ -144,6 +144,15 @@ def test_cuda_attention(data, work):
     assert_right_on_the_emulator(data, work)
 
 
+@pytest.mark.parametrize(("family", "knobs"), [("stream", {}), ("stream", {"split": 2}), ("decoded_wgmma", {})])
+def test_cuda_coded_weights(family, knobs):
+    work = ts.matmul(m="1..70", n=24, k=516, dtype="float16", weights="int4", group=64, bias=1)
+    space = Space(work, HOPPER)
+    program = write_program(space.families[family], work, HOPPER, space.exact(family, knobs).knobs)
+    for m in (1, 67):
+        assert_emulates(program, work, {"m": m}, family)
+
+
 def test_stream_k_leaves_the_rows_that_a_call_lacks():
     work = ts.matmul(m="1..200", n=64, k=2048, dtype="float16", bias=1)
     space = Space(work, HOPPER)
