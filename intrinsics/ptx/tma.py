@@ -30,6 +30,11 @@ def prefetch_map(tensor_map: PrimExpr) -> PrimExpr:
     return instruction("prefetch.tensormap [$map];", map=tensor_map)
 
 
+def evict_first() -> PrimExpr:
+    """The L2 policy for what is read once: it displaces more of its own kind, and not what others will read."""
+    return value("createpolicy.fractional.L2::evict_first.b64 $result, 1.0;", "uint64")
+
+
 def load(
     destination: PrimExpr,
     tensor_map: PrimExpr,

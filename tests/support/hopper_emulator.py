@@ -313,6 +313,7 @@ MEANINGS = {
     "wgmma.wait_group": Named.wait_for_products,
     "ld.shared::cluster": Named.load_remote,
     "@valid ld.global": Named.load_pair,
+    "createpolicy": lambda self, mask: np.zeros(mask.sum(), np.uint64),
     "mapa": lambda self, mask, address, rank: address + (rank + 1 << RANK),
     "elect.sync": lambda self, mask: (self.group.thread[mask] % 32 == 0).astype(np.int32),
     "shfl.sync.idx": Named.shuffle,

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from tilescout.backends.cuda.target import WARP
-from tilescout.intrinsics.ptx import cluster, transfers, wgmma
+from tilescout.intrinsics.ptx import cluster, tma, transfers, wgmma
 from tilescout.ir.builder import Index, Registers, both
 from tilescout.schedules.cuda.common.relayout import has_copy_launch
 from tilescout.schedules.cuda.common.writer import Call
@@ -66,9 +66,7 @@ class GemmKernel:
         state = PipelineState(self.pipeline)
         if self.overlaps:
             self.writer.evaluate(transfers.wait_for_last_launch())
-        policies = [
-            self.writer.let("policy", transfers.evict_first()) if once else None for once in self.config.read_once
-        ]
+        policies = [self.writer.let("policy", tma.evict_first()) if once else None for once in self.config.read_once]
         for piece in self._pieces(self.first_tile, 1):
             batch, row, column = self._origin(piece.tile)
             for k_tile in self.writer.loop("k_tile", piece.k_stop, piece.k_start):
