@@ -13,10 +13,10 @@ import tvm
 from tvm import tirx
 from tvm.tirx.op import masked_load
 
-from tilescout.ir.builder import Builder, FlatArray, Index, sequence
+from tilescout.ir.builder import Builder, FlatArray, Index, larger, sequence
 from tilescout.ir.dtypes import TYPES, numpy_type
 from tilescout.ir.operand import Operand
-from tilescout.ir.sizes import Extent, Size, highest
+from tilescout.ir.sizes import Extent, Size, highest, is_extent, symbols_of
 from tilescout.ir.vectors import PrimExpr, constant, lanes_of, shuffle, splat, vector_type
 
 # Marks a function that needs none of TVM's loop and buffer passes.
@@ -96,6 +96,16 @@ class Writer(Builder):
         """Link LLVM IR, whose functions are inlined where they are called."""
         if source:
             self.emit(tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(source), sequence([])))
+
+    def unflatten(self, number: Index, *extents: Extent, **named: Extent) -> list[Index]:
+        indices = super().unflatten(number, *extents, **named)
+        return list(map(self.opaque, indices)) if symbols_of((extents, named)) else indices
+
+    def opaque(self, value: Index) -> Index:
+        """An index that is not negative, passed through a register. TVM's analyser does not look behind one, and would
+        otherwise take seconds over each division by a size at call time.
+        """
+        return value if is_extent(value) else self.let("index", larger(self.variable("index", value).value, 0))
 
     def parallel(self, name: str, threads: int) -> Iterator[Index]:
         """One iteration for each thread. They all finish before the code after the loop starts."""

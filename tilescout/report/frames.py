@@ -28,7 +28,7 @@ def records(workload: Any = None, *, logs: Folder = None, shipped: bool = False)
     """
     if (work := None if workload is None else as_workload(workload)) is not None:
         work.require_fixed("A table of records")
-    store, key = Store(logs), work and work.key
+    store, key = Store(logs), work.key if work else None
     return to_frame(store.with_shipped(key) if shipped else store.records(key))
 
 

@@ -99,7 +99,7 @@ def _each_width(writer: Writer, panel: Index, q_len: Extent, width: int, lanes: 
     if not isinstance(q_len, Size):
         yield from ((queries, queries) for queries in writer.lengths(panel, q_len, width))
         return
-    live = writer.let("live", smaller(width, q_len - panel * width))
+    live = writer.let("live", writer.opaque(smaller(width, q_len - panel * width)))
     for vectors in writer.lengths(panel, ceil_div(q_len, lanes), width // lanes):
         yield vectors * lanes, live
 

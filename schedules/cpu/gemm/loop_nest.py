@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilescout.family import Knobs
-from tilescout.ir.builder import Index, ceil_div, select, smaller
+from tilescout.ir.builder import Index, ceil_div, known, select, smaller
 from tilescout.ir.sizes import Extent, highest
 from tilescout.schedules.cpu.gemm.blocking import CpuGemm, grid_of
 from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel, prefetch_slices
@@ -99,6 +99,8 @@ class _CacheBlock:
 
     def assign(self, writer: Writer, total: Extent, parts: Extent, part: Index) -> None:
         start, stop = share(total, parts, part)
+        if not known(total):
+            start, stop = writer.opaque(start), writer.opaque(stop)
         self.first = writer.let("first", start)
         self.count = total // parts if total % parts == 0 else writer.let("count", stop - start)
 

@@ -8,7 +8,7 @@ from tilescout.family import Knobs
 from tilescout.intrinsics.cpu.vector import prefetch
 from tilescout.ir.builder import Index, ceil_div, select
 from tilescout.ir.dtypes import numpy_type
-from tilescout.ir.sizes import Extent, highest, lowest
+from tilescout.ir.sizes import Extent, highest, lowest, maximum, possible
 from tilescout.ir.vectors import PrimExpr
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile
 from tilescout.schedules.cpu.matrix import Matrix
@@ -25,7 +25,8 @@ def prefetch_slices(following: Matrix, k_steps: int, strips: Extent, strip: Inde
     """
     if highest(strips) < 2:
         return []
-    starts = [following.start]
+    # The fewest strips decide how many prefetches are written, so the bound should be tight.
+    strips, starts = maximum(strips, max(2, possible(strips)[0])), [following.start]
     if not following.rows_are_dense:
         # Each vector has a panel of its own. Enough strips take one each, and a few take a part of them all.
         taken = [strip % vectors] if lowest(strips) >= vectors else range(vectors)

@@ -4,7 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import POINTER, byref, c_uint, c_uint32, c_uint64, c_void_p
-from typing import Any
+from typing import Any, cast
 
 from tilescout.deploy.arrays import aligned_empty
 from tilescout.deploy.cuda import driver as driver
@@ -109,7 +109,7 @@ class Stage:
         self._launcher, self._start = weakref.proxy(launcher), driver.library().cuLaunchKernelEx
         self._launches = [_PreparedLaunch(launcher.functions[each.kernel], each) for each in launches]
         used = {memory_of(each) for launch in launches for each in launch.arguments}
-        self._workspaces = used & launcher.plan.workspaces.keys()
+        self._workspaces = [name for name in launcher.plan.workspaces if name in used]
 
     def point(self, addresses: Mapping[str, int], stream: int) -> None:
         if self._workspaces:
@@ -148,7 +148,7 @@ class _PreparedLaunch:
             if name := memory_of(each):
                 self._slots.append((name, each, c_uint64.from_address(address)))
             else:
-                ctypes.c_int32.from_address(address).value = each
+                ctypes.c_int32.from_address(address).value = cast(int, each)
         self._last = [-1] * len(addresses)
         self.parameters = (byref(self._configuration), function, self._pointers, None)
 
