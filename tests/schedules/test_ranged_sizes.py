@@ -153,6 +153,40 @@ def test_cuda_coded_weights(family, knobs):
         assert_emulates(program, work, {"m": m}, family)
 
 
+@pytest.mark.parametrize(
+    ("text", "family"),
+    [
+        ("matmul:m=1..7,n=37,k=75,dtype=float16", "gemv"),
+        ("matmul:batch=1..2,m=2..4,n=37,k=75,trans_b=1", "gemv"),
+        ("conv2d:n=1..3,ic=16,h=5,w=6,oc=16,groups=2,kernel=3,layout=nhwc,dtype=float16", "grouped"),
+    ],
+)
+def test_narrow_cuda_families(text, family):
+    space = Space(work := ts.workload(text), HOPPER, family)
+    program = write_program(space.families[family], work, HOPPER, space.defaults()[0].knobs)
+    for step in (0, 1):
+        assert_emulates(program, work, {each.name: each.lowest + step for each in work.symbols}, family)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "matmul:m=1..8,n=50,k=37,const_b=1,dtype=bfloat16",
+        "conv2d:n=1..3,ic=8,h=5,w=4,oc=20,kernel=1,layout=nhwc,dtype=bfloat16",
+        "attention:batch=1,heads=2,q_len=1..40,kv_len=1..50,dim=10,mask=add,causal=1,dtype=bfloat16",
+    ],
+)
+def test_the_bfloat16_extension(text):
+    work = ts.workload(text)
+    if not (families := [name for name in Space(work, ts.target("cpu")).families if name.endswith("_bf16")]):
+        pytest.skip("this CPU has no bfloat16 products")
+    for family in families:
+        kernel = ts.build(work, family=family, knobs={})
+        fixed = work.at({each.name: min(each.highest, 19) - 1 for each in work.symbols})
+        inputs = {name: kernels.fenced(array) for name, array in fixed.sample_inputs(seed=7).items()}
+        cuda_cases.assert_right(fixed, kernel(**inputs), reference(fixed, inputs))
+
+
 def test_stream_k_leaves_the_rows_that_a_call_lacks():
     work = ts.matmul(m="1..200", n=64, k=2048, dtype="float16", bias=1)
     space = Space(work, HOPPER)

@@ -33,8 +33,8 @@ class Converted(Generic[Given, Stored]):
 
 Flag = Converted[bool | int, bool]
 Pair = Converted[int | Sequence[int] | str, tuple[int, int]]
-# Stored as an int or a Size.
-Ranged = Converted[int | str | Size, Any]
+# It is stored as a Size if it is a range. Type checkers see the int that a Size stands in for.
+Ranged = Converted[int | str | Size, int]
 TypeName = Converted[str | type | np.dtype | None, str]
 
 

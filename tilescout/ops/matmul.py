@@ -33,7 +33,7 @@ class Matmul(Contraction):
     takes_float8 = True
     ranged: ClassVar[Mapping[str, int]] = {"m": 1, "batch": 1}
 
-    batch: Converted[int | str | None, Any] = field(
+    batch: Converted[int | str | Size | None, int | None] = field(
         extent("batch", 0), "Adds a leading axis of this size to `a`, `b` and the result.", default=None
     )
     m: Ranged = field(extent("m", 0), "Rows of `a` and of the result. It may be a range, as `batch` may: '1..512'.")

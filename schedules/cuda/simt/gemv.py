@@ -11,6 +11,7 @@ from tilescout.intrinsics.ptx import transfers
 from tilescout.intrinsics.ptx.arithmetic import across_lanes
 from tilescout.ir.builder import Index, both, ceil_div, equal, smaller
 from tilescout.ir.dtypes import FLOATS
+from tilescout.ir.sizes import highest
 from tilescout.ir.vectors import PrimExpr
 from tilescout.ops import Matmul
 from tilescout.schedules.cuda.common.epilogue import store_results, write_reduction
@@ -33,6 +34,7 @@ class Gemv(Family[Matmul, Cuda]):
     op = "matmul"
     other_ops = ("einsum",)
     target = "cuda"
+    takes_ranges = True
 
     def knobs(self, work: Matmul, target: Cuda) -> Ranges:
         if not (work.dtype in FLOATS and work.weight_dtype in FLOATS and work.products == 1):
@@ -80,16 +82,18 @@ def _shape(work: Matmul) -> tuple[int, int]:
 class _Block:
     def __init__(self, call: Call, work: Matmul, split: int, partial: str | None) -> None:
         self._work, self._partial, (self._width, self._sharers) = work, partial, _shape(work)
+        # Of a range of sizes, the rows past a call's last repeat it.
+        self._rows = highest(work.m)
         sizes = work.batches, split, ceil_div(work.n, self._width)
         self._writer = writer = call.kernel(
-            "gemv", sizes[0] * sizes[1] * sizes[2], _WARPS * WARP, _RESIDENT - work.m // 3
+            "gemv", sizes[0] * sizes[1] * sizes[2], _WARPS * WARP, _RESIDENT - self._rows // 3
         )
         self._batch, self._split, tile = writer.unflatten(writer.block[0], *sizes)
         warp, lane = writer.unflatten(writer.thread, _WARPS, WARP)
         self._own_column, self._own_k = (warp, lane) if work.trans_b else (lane, warp)
         self._left = writer.let("left", tile * self._width)
         self._steps = ceil_div(work.k, split * _DEPTH * self._sharers)
-        self._sums = writer.registers("sums", work.m * _COLUMNS, fill=0)
+        self._sums = writer.registers("sums", self._rows * _COLUMNS, fill=0)
 
     def write(self) -> None:
         writer, length = self._writer, _DEPTH * self._sharers
@@ -120,8 +124,8 @@ class _Block:
         terms = [first + each * self._sharers for each in range(_DEPTH)]
         weights = [[load(1, k, column, k) for column in columns] for k in terms]
         for k, values in zip(terms, weights, strict=True):
-            for row in range(work.m):
-                factor = load(0, row, k, k)
+            for row in range(self._rows):
+                factor = load(0, smaller(row, work.m - 1), k, k)
                 for each, value in enumerate(values):
                     self._sums[row * _COLUMNS + each] += factor * value
 
@@ -136,7 +140,7 @@ class _Block:
         self._store(row, self._column(number), kept.value)
 
     def _add_warps(self) -> None:
-        writer, count = self._writer, self._work.m * self._width
+        writer, count = self._writer, self._rows * self._width
         shared = writer.shared(4 * _WARPS * count)
         for number, each in enumerate(self._sums):
             place = self._own_k * count + number // _COLUMNS * self._width + self._column(number % _COLUMNS)
@@ -147,7 +151,7 @@ class _Block:
             with writer.when(place < count):
                 for warp in range(_WARPS):
                     writer.evaluate(transfers.load("shared", [parts[warp]], shared + 4 * (warp * count + place)))
-                row, column = writer.unflatten(place, self._work.m, self._width)
+                row, column = writer.unflatten(place, self._rows, self._width)
                 self._store(row, column, sum(parts[1:], parts[0]))
 
     def _store(self, row: Index, column: Index, total: PrimExpr) -> None:

@@ -34,6 +34,7 @@ class Grouped(Family[Conv2d, Cuda]):
     op = "conv2d"
     other_ops = ("conv",)
     target = "cuda"
+    takes_ranges = True
     algo = "direct"
 
     def knobs(self, work: Conv2d, target: Cuda) -> Ranges:
