@@ -1,7 +1,8 @@
 """Rank sentences by their similarity to a query, with all-MiniLM-L6-v2 exported by tilescout.
 
     pip install ".[examples]"
-    tilescout export "$(hf download -q Xenova/all-MiniLM-L6-v2 onnx/model.onnx)" --shape input_ids=1x128 -o minilm.tsk
+    tilescout export "$(hf download -q Xenova/all-MiniLM-L6-v2 onnx/model.onnx)" -o minilm.tsk \\
+        --shape batch_size=1..8 --shape sequence_length=1..512
     python examples/rank_sentences.py minilm.tsk "How do I make my code faster?" [SENTENCE ...]
 
 This script needs the .tsk file and a tokenizer: no compiler, no ONNX and no PyTorch.
@@ -27,16 +28,17 @@ SENTENCES = (
 
 def embed(model, tokenizer, sentences):
     """A unit vector for each sentence: the mean of its tokens' states, as the model was trained to give."""
-    (batch, length), _ = model.inputs["input_ids"]
+    shape, _ = model.inputs["input_ids"]
+    # A size is a number, or the name of a dimension that has a range.
+    (least_rows, batch), (shortest, longest) = (model.ranges.get(size, (size, size)) for size in shape)
     vectors = []
     for start in range(0, len(sentences), batch):
-        group = sentences[start : start + batch]
-        # The model has one shape, so short sentences and the last batch are padded.
-        ids, mask = np.zeros((2, batch, length), np.int64)
-        for row, sentence in enumerate(group):
-            encoding = tokenizer.encode(sentence)
+        group = []
+        for encoding in map(tokenizer.encode, sentences[start : start + batch]):
             tokens = [token for token, real in zip(encoding.ids, encoding.attention_mask, strict=True) if real]
-            tokens = [*tokens[:-1][: length - 1], tokens[-1]]
+            group.append([*tokens[:-1][: longest - 1], tokens[-1]])
+        ids, mask = np.zeros((2, max(least_rows, len(group)), max(shortest, *map(len, group))), np.int64)
+        for row, tokens in enumerate(group):
             ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
         states = model(input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids))["last_hidden_state"]
         vectors.extend((states * mask[..., None]).sum(axis=1)[: len(group)])

@@ -139,3 +139,44 @@ def long_tail():
         half = Cast<to=10>(wide) again = Cast<to=1>(half) positive = Greater(x, zero) y = Tanh(again)"""
     signature = "(float[1, 5, 6, 7] x) => (int64[a, b, c, d] best, float[a, e, f, g] y, bool[1, 5, 6, 7] positive)"
     return model(signature, body, 18, scales=np.float32([1, 1, 2, 1.5]), zero=0.0), {"x": normal(1, 5, 6, 7)}
+
+
+def decoder(dtype=np.float32):
+    """One step of one layer of Llama: rotary positions, four heads on two of keys, and a cache that Concat extends."""
+
+    def heads(x):
+        return f"{x}0 = MatMul(x, w{x}) {x}1 = Reshape({x}0, split) {x} = Transpose<perm=[0, 2, 1, 3]>({x}1) "
+
+    def rotated(x):
+        return f"""{x}2 = Slice({x}, zero, half, three) {x}3 = Slice({x}, half, end, three) {x}4 = Neg({x}3)
+            {x}5 = Concat<axis=3>({x}4, {x}2) {x}6 = Mul({x}, cos) {x}7 = Mul({x}5, sin) {x}8 = Add({x}6, {x}7) """
+
+    def repeated(x, new):
+        return f"""present_{x} = Concat<axis=2>(past_{x}, {new}) {x}a = Unsqueeze(present_{x}, two)
+            {x}b = Expand({x}a, twice) {x}c = Reshape({x}b, grouped) """
+
+    body = f"""
+        x = Gather(table, ids)
+        shape = Shape(ids) split = Concat<axis=0>(shape, head) whole = Concat<axis=0>(shape, rest)
+        past = Shape<start=2, end=3>(past_k) length = Shape<start=1>(ids) total = Add(past, length)
+        batch = Shape<end=1>(ids) grouped = Concat<axis=0>(batch, four, total, dim)
+        first = Squeeze(past) last = Squeeze(total) queries = Range(first, last, step) keys = Range(start, last, step)
+        cos = Slice(cosines, past, total, zero) sin = Gather(sines, queries)
+        {"".join(map(heads, "qkv"))} {rotated("q")} {rotated("k")} {repeated("k", "k8")} {repeated("v", "v")}
+        column = Unsqueeze(queries, one) earlier = LessOrEqual(keys, column) given = Unsqueeze(mask, inner)
+        seen = And(earlier, given) turned = Transpose<perm=[0, 1, 3, 2]>(kc) s0 = MatMul(q8, turned) s1 = Mul(s0, scale)
+        s2 = Where(seen, s1, hidden) p = Softmax(s2) c0 = MatMul(p, vc) c1 = Transpose<perm=[0, 2, 1, 3]>(c0)
+        context = Reshape(c1, whole) tied = Transpose(table) logits = MatMul(context, tied)"""
+    angles = np.tile(np.outer(np.arange(24), 0.5 ** np.arange(8)), 2)
+    weights = {"table": normal(50, 64), "wq": normal(64, 64, scale=0.1), "cosines": np.cos(angles)}
+    weights |= {"wk": normal(64, 32, scale=0.1), "wv": normal(64, 32, scale=0.1), "sines": np.sin(angles)}
+    weights = {name: np.asarray(x, dtype) for name, x in (weights | {"scale": 0.25, "hidden": -np.inf}).items()}
+    weights |= {name: [size] for size, name in enumerate(("zero", "one", "two", "three", "four"))}
+    weights |= {"half": [8], "dim": [16], "end": [2**63 - 1], "head": [-1, 16], "rest": [-1], "inner": [1, 2]}
+    kind = "float" if dtype == np.float32 else "float16"
+    caches = (", ".join(f"{kind}[batch, 2, {size}, 16] {name}_{x}" for x in "kv") for name, size in _CACHES)
+    signature = "(int64[batch, length] ids, bool[batch, total] mask, {}) => ({kind}[batch, length, 50] logits, {})"
+    return model(signature.format(*caches, kind=kind), body, twice=[1, 1, 2, 1, 1], step=1, start=0, **weights)
+
+
+_CACHES = (("past", "past"), ("present", "total"))

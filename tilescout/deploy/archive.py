@@ -19,7 +19,7 @@ from tilescout.ir import sizes
 from tilescout.ir.operand import Operand
 from tilescout.version import VERSION, tvm_version
 
-# Format 2 has several outputs, or sizes at call time. Every other file is format 1, which every release reads.
+# Format 2 has several outputs, state, or sizes at call time. Every other file is format 1, which every release reads.
 FORMAT_VERSION = 2
 # Small enough to stay in the cache between the checksum and the copy.
 _CHUNK_BYTES = 1 << 18
@@ -39,8 +39,9 @@ class Archive:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Replace `path` in one step, so that a failure leaves the old file whole."""
+        newer = "more_outputs" in self.content.get("artifact", ()) or "state" in self.content
         manifest = {
-            "format": 2 if "more_outputs" in self.content.get("artifact", ()) or sizes.symbols_of(self.content) else 1,
+            "format": 2 if newer or sizes.symbols_of(self.content) else 1,
             "kind": self.kind,
             "tilescout": VERSION,
             "tvm": tvm_version(),

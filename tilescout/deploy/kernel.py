@@ -229,7 +229,7 @@ class Kernel:
     def _run(self, values: tuple[Any, ...], out: Any) -> Any:
         main = self._main or self._function("main")
         arguments = self._arguments.copy()
-        destination = None if out is None else self._destination(out, self._artifact.output)
+        destination = None if out is None else arrays.as_destination(out, self._artifact.output)
         # Compiled code assumes a dense output that overlaps no input.
         direct = destination is not None and destination.flags.carray and destination.dtype.isnative
         for (position, operand, dtype), array in zip(self._unbound, values):  # noqa: B905  (strict costs 0.3 microseconds)
@@ -264,7 +264,7 @@ class Kernel:
             taken.append(array)
         results, copies = list[np.ndarray](), []
         for out, output in zip(outs, self._artifact.outputs, strict=True):
-            result = None if out is None else self._destination(out, output)
+            result = None if out is None else arrays.as_destination(out, output)
             if result is None or not _is_direct(result, (*taken, *results)):
                 destination, result = result, np.empty(output.shape, numpy_type(output.dtype))
                 copies += [] if destination is None else [(destination, result)]
@@ -283,13 +283,6 @@ class Kernel:
                 f"This kernel writes ({', '.join(names)}), so out must be a tuple of {len(names)} arrays."
             )
         return out or [None] * len(names)
-
-    def _destination(self, out: Any, output: Operand) -> np.ndarray:
-        if type(out) is not np.ndarray or out.shape != output.shape or out.dtype != numpy_type(output.dtype):
-            out = arrays.as_numpy(out, output)
-        if not out.flags.writeable:
-            raise OperandError(f"Operand {output.name} is read-only. Pass a writeable array, or leave it out.")
-        return out
 
 
 def _is_direct(destination: np.ndarray, others: Sequence[np.ndarray]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilescout.deploy import host
+from tilescout.deploy import arrays, host
 from tilescout.deploy.archive import Archive
 from tilescout.deploy.cpu.model import CpuExecutor
 from tilescout.deploy.dimensions import Dimensions, spelt
@@ -140,7 +140,7 @@ class Model:
 
     def _begin(self, given: Mapping[str, Any]) -> dict[str, int]:
         """Read a call's sizes, and put its inputs in place."""
-        sizes = self._dimensions.read({name: each.shape for name, each in given.items()}, self._held)
+        sizes = self._dimensions.read({name: arrays.shape_of(each, name) for name, each in given.items()}, self._held)
         self._executor.resize(sizes)
         for slot in self._plan.inputs:
             self._executor.write(slot.at(sizes), given[slot.name])

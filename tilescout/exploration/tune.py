@@ -6,9 +6,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from tilescout import backends
 from tilescout.backends import Target
-from tilescout.errors import Error
+from tilescout.errors import Error, TuningError
+from tilescout.exploration.explain import is_model
 from tilescout.logs.store import Folder
+from tilescout.ops import Workload
 from tilescout.ops.functions.function import as_workload
 from tilescout.report import units
 from tilescout.report.display import Block, Displayable, in_notebook, printable
@@ -22,7 +25,7 @@ _REDRAW_SECONDS = 0.2
 
 @dataclass(frozen=True, repr=False)
 class Result(Displayable, SearchResult):
-    # For a range of sizes, the result at each size that was tuned. The other fields are the largest's.
+    # For a range of sizes or a model, the result of each workload that was tuned. The other fields are the largest's.
     samples: tuple["Result", ...] = ()
 
     def history(self) -> History:
@@ -79,13 +82,15 @@ def tune(
     builder: Any = None,
     runner: Any = None,
     database: Any = None,
+    shapes: Mapping[str, Any] | None = None,
+    state: Any = None,
 ) -> Result:
     """Search for a fast schedule, and log every trial. A repeated call resumes.
 
     Parameters
     ----------
-    workload : str, Workload, PrimFunc or list of TE tensors
-        What to compute, such as "matmul:m=128,n=1536,k=384", or a function of your own.
+    workload : str, Workload, PrimFunc, list of TE tensors, or an ONNX model
+        What to compute, such as "matmul:m=128,n=1536,k=384", a function of your own, or a model's path.
     target : str or Target
         The machine, such as "cpu", "cuda" or "npu:wormhole". `list_targets` names them.
     trials : int, optional
@@ -121,20 +126,37 @@ def tune(
         One of MetaSchedule's runners, to time the kernels. Each is still checked first.
     database : Database, optional
         One of MetaSchedule's databases. The strategy reads it, and it gets each working trial, as the log does.
+    shapes : dict, optional
+        For a model, the sizes of its inputs, as in `compile`.
+    state : dict or "auto", optional
+        For a model, the outputs that it keeps, as in `compile`.
     """
     given = locals()
-    work, options = (
-        as_workload(workload),
-        SearchOptions(**{each.name: given[each.name] for each in fields(SearchOptions)}),
-    )
+    options = SearchOptions(**{each.name: given[each.name] for each in fields(SearchOptions)})
+    weights = _weights(workload, options, shapes, state)
     with ExitStack() as stack:
-        outcomes = tune_many({work: 1.0}, options, progress or _shown_by(stack.enter_context(status_line())))
+        outcomes = tune_many(weights, options, progress or _shown_by(stack.enter_context(status_line())))
     results = []
     for outcome in outcomes.values():
         if isinstance(outcome, Error):
             raise outcome
         results.append(Result(**vars(outcome)))
-    return replace(results[-1], samples=tuple(results)) if work.symbols else results[-1]
+    if not (is_model(workload) or any(work.symbols for work in weights)):
+        return results[0]
+    return replace(max(reversed(results), key=lambda each: each.workload.flops), samples=tuple(results))
+
+
+def _weights(workload: Any, options: SearchOptions, shapes: Any, state: Any) -> dict[Workload, float]:
+    """The workloads, and how often each runs."""
+    if not is_model(workload):
+        if shapes or state:
+            raise Error("Shapes and state are for an ONNX model. A workload has its sizes in its fields.")
+        return {as_workload(workload): 1.0}
+    from tilescout.graph.tasks import model_workloads
+
+    if weights := model_workloads(workload, backends.resolve(options.target, options.threads), shapes, state=state):
+        return weights
+    raise TuningError("The model has no matmul, convolution, attention, norm or softmax to tune.")
 
 
 def _shown_by(show: Callable[[str], None]) -> Callable[[Progress], None]:

@@ -4,6 +4,7 @@ A convolution gives its channels-last result behind a view marked `layout`. What
 that view from its input to its output, where the next convolution's own transpose cancels it.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -149,6 +150,11 @@ def part(x: Tensor, axis: int, start: Extent, count: Extent, step: int = 1) -> T
     """The same, where the start or the count may be read at call time."""
     if count == x.shape[axis] and (step == 1 or count in (0, 1)):
         return x
+    if x.op == "concat" and x["axis"] == axis and step == 1 and is_ranged(x.shape):
+        starts = itertools.accumulate((each.shape[axis] for each in x.inputs), initial=0)
+        for first, each in zip(starts, x.inputs, strict=False):
+            if (first, each.shape[axis]) == (start, count):
+                return each
     if order := layout_of(x):
         return in_layout(part(x.inputs[0], order[axis], start, count, step), order)
     picks = tuple((each, start, step) if each == axis else (each, 0, 1) for each in range(x.rank))

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilescout.graph.tensor import Shape, Tensor, constant, is_ranged
 from tilescout.ir.dtypes import TYPES, is_integer
-from tilescout.ir.sizes import Extent, SizeError, highest, lowest, maximum, minimum
+from tilescout.ir.sizes import Extent, Size, SizeError, highest, lowest, maximum, minimum
 
 
 class Unequal(SizeError):
@@ -56,6 +56,40 @@ def folded_sizes(tensor: Tensor) -> Tensor:
     return (
         constant(values, tensor.dtype) if fits and not (tensor.dtype == "bool" and is_ranged(values.flat)) else tensor
     )
+
+
+def as_limit(margin: Extent) -> str:
+    """That a size is not negative, in words: "past+length to be at most total"."""
+    terms = margin.terms if isinstance(margin, Size) else {(): margin}
+    positive = {factors: multiple for factors, multiple in terms.items() if multiple > 0}
+    limit = Size(positive) if any(positive) else positive.get((), 0)
+    return f"{limit - margin} to be at most {limit}"
+
+
+def known_bounds(x: Tensor) -> tuple[Extent, Extent] | None:
+    """The least and the greatest of some integers, if they follow from the sizes of the call.
+
+    They do for sums and products of positions, as in a mask's indices. These are least in the first element and
+    greatest in the last, so both bounds are reached.
+    """
+    if x.op == "positions":
+        return 0, x.size - 1
+    if x.folded:
+        return (x.data.item(),) * 2 if x.size == 1 and is_integer(x.dtype) and lowest(x.data.item()) >= 0 else None
+    if x.op == "view":
+        picks = zip(x["picks"], x.inputs[0].shape, strict=True)
+        if any(
+            size != 1 and (axis is None or (start, step, x.shape[axis]) != (0, 1, size))
+            for (axis, start, step), size in picks
+        ):
+            return None
+    elif x.op not in ("reshape", "add", "multiply") or x.dtype != "int64":
+        return None
+    bounds = list(filter(None, map(known_bounds, x.inputs)))
+    if len(bounds) < len(x.inputs):
+        return None
+    least, most = map(_ON_SIZES[x.op], *bounds) if x.op in _ON_SIZES else bounds[0]
+    return (least, most) if highest(most) < 2**63 else None
 
 
 def _is_whole(dtype: str) -> bool:

@@ -262,15 +262,22 @@ def with_variables(statement: Any) -> tuple[Any, dict[Any, Size]]:
     return tvm_ffi.structural_map(statement, [(ir.Var, renamed)]), {new: _MEANINGS[old] for old, new in own.items()}
 
 
-def computed(size: Size, value_of: Callable[[Symbol], Any]) -> Any:
+def computed(size: Extent, value_of: Callable[[Symbol], Any]) -> Any:
     """As TensorIR, from an expression for each symbol."""
     from tvm import tirx
 
-    steps = {"min": tirx.min, "max": tirx.max}
-    for kind, divide in (("div", tirx.floordiv), ("mod", tirx.floormod)):
+    def factor(each: Symbol | _Step) -> Any:
+        if isinstance(each, Symbol):
+            return value_of(each)
+        first, second = computed(each.first, value_of), computed(each.second, value_of)
+        if each.kind in ("min", "max"):
+            return getattr(tirx, each.kind)(first, second)
+        # TVM's time to lower floor divisions is exponential in how deep they are nested.
+        divide = getattr(tirx, f"{'trunc' if lowest(each.first) >= 0 else 'floor'}{each.kind}")
         # It may be computed where it is not used, as before a loop over nothing.
-        steps[kind] = lambda number, divisor, divide=divide: divide(number, tirx.max(divisor, 1))
-    return _fold(size, value_of, steps)
+        return divide(first, tirx.max(second, 1))
+
+    return sum(math.prod(map(factor, factors), start=multiple) for factors, multiple in _terms(size).items())
 
 
 def to_json(size: object) -> dict[str, Any]:

@@ -109,7 +109,7 @@ class CudaKernel(Kernel):
             elif outs[number] is None:
                 results[number] = on_host[number] = np.empty(output.shape, numpy_type(output.dtype))
             elif not destinations[number]:
-                on_host[number] = self._destination(outs[number], output)
+                on_host[number] = arrays.as_destination(outs[number], output)
         if self._bounded:
             self._require_bounds(given, views)
 

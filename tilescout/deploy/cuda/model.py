@@ -160,10 +160,13 @@ class CudaExecutor:
                 driver.call("cuMemcpyDtoDAsync_v2", *ends, c_size_t(size), c_void_p(self._stream))
 
     def _launch(self, steps: Sequence[Step]) -> None:
+        # Most steps have the sizes of an earlier one.
+        values: dict[Any, dict[str, int]] = {}
         for step in steps:
             addresses = {slot.name: self._memories[slot.memory].address for slot in step.arguments}
-            sizes = {"sizes": evaluate(step.sizes, self._sizes)} if step.sizes else {}
-            self._launchers[step.library].run(addresses, self._stream, step.function, **sizes)
+            if (formulas := tuple(step.sizes.items())) not in values:
+                values[formulas] = evaluate(step.sizes, self._sizes)
+            self._launchers[step.library].run(addresses, self._stream, step.function, values[formulas])
 
 
 class _Graph:

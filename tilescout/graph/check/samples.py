@@ -1,7 +1,7 @@
 """Inputs to run a model on, for checking and timing it."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -14,7 +14,7 @@ Sizes = dict[str, int]
 # Odd sizes that differ, so that a layer which mixes two dimensions up, or drops a remainder, shows it.
 _SMALL = (3, 7, 19, 5, 11, 13)
 # The reference gets through this many elements of layers' results in a few seconds.
-_MOST_ELEMENTS = 2**23
+_MOST_ELEMENTS = 2**24
 
 
 def sample_sizes(graph: Graph) -> list[Sizes]:
@@ -35,25 +35,25 @@ def sample_sizes(graph: Graph) -> list[Sizes]:
     if first := _allowed(graph, small | empty, least):
         held = {name: evaluate(graph.growth.get(name, first[name]), first) for name in kept}
         calls += [first, _allowed(graph, least | held, least | held) if graph.state else None]
-    affordable = (each for each in _shrinking(large, small) if evaluate(results, each | empty) <= _MOST_ELEMENTS)
-    calls.append(_allowed(graph, next(affordable, small) | empty, least))
+    allowed = filter(None, (_allowed(graph, each | empty, least) for each in _shrinking(large, least, min)))
+    calls.append(next((each for each in allowed if evaluate(results, each) <= _MOST_ELEMENTS), first))
     if not any(calls):
         raise ModelError(f"No sizes were found that meet the model's needs: {'; '.join(graph.conditions.values())}.")
     found = [each for each in calls if each]
     return [each for number, each in enumerate(found) if graph.state or each not in found[number + 1 :]]
 
 
-def _shrinking(sizes: Sizes, floor: Sizes) -> Iterator[Sizes]:
-    """The sizes, and then again and again with the one that is furthest above its floor cut by a third."""
+def _shrinking(sizes: Sizes, floor: Sizes, choose: Callable[..., str]) -> Iterator[Sizes]:
+    """The sizes, and then again and again with the least or the greatest of them cut by a third, down to a floor."""
     yield sizes
     while above := [name for name in floor if sizes[name] > floor[name]]:
-        name = max(above, key=lambda each: sizes[each] / max(floor[each], 1))
+        name = choose(above, key=sizes.__getitem__)
         yield (sizes := sizes | {name: max(floor[name], sizes[name] * 2 // 3)})
 
 
 def _allowed(graph: Graph, wanted: Sizes, floor: Sizes) -> Sizes | None:
     """Sizes near these that meet the graph's conditions. A mask that must cover every key is lengthened, say."""
-    for sizes in _shrinking(wanted, floor):
+    for sizes in _shrinking(wanted, floor, max):
         for margin in graph.conditions:
             for name in (each.name for each in symbols_of(margin) if each.name not in graph.growth):
                 raised = sizes | {name: sizes[name] + max(0, -evaluate(margin, sizes))}

@@ -95,7 +95,7 @@ class _ModelCheck:
         found: dict[Tensor, None] = {}
         stack = [self.holders[name]] if name in self.holders else []
         while stack:
-            if (tensor := stack.pop()) not in found and tensor.inputs:
+            if (tensor := stack.pop()) not in found and (tensor.inputs or tensor.op == "kernel"):
                 found[tensor] = None
                 stack += [each.storage for each in tensor.inputs if each.storage not in self._stored]
         return list(found)[::-1]

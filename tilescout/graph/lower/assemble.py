@@ -17,6 +17,7 @@ from tilescout.graph.lower.memory import assign_buffers
 from tilescout.graph.tensor import Graph, Tensor, constant
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import highest
+from tilescout.ops.layers import Gather
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class _Call:
 
 
 class _Calls:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, tables: set[Tensor]) -> None:
+        """A file holds `tables` as they are, so a kernel's layout of one is made on loading and not stored too."""
+        self._tables = tables
         self.setup: list[_Call] = []
         self.steps: list[_Call] = []
         self._lays_out_now = backend_of(target).uses_host_cpu and target.runnable
@@ -51,7 +54,7 @@ class _Calls:
         self.steps.append(_Call(named, tuple(reads), tuple(writes)))
 
     def _lay_out(self, weight: Tensor, code: Code, given: Operand, form: Operand, node: str) -> Tensor:
-        if weight.known and self._lays_out_now and code.artifact:
+        if weight.known and self._lays_out_now and code.artifact and weight not in self._tables:
             if code.library not in self._kernels:
                 self._kernels[code.library] = Kernel(code.artifact, {})
             return constant(self._kernels[code.library]._laid_out(weight.data.reshape(given.shape), given))
@@ -64,7 +67,7 @@ class _Calls:
 
 def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str) -> Archive:
     machine, target = str(target), host_of(target)
-    calls = _Calls(target)
+    calls = _Calls(target, {x.inputs[0] for x in codes if isinstance(x.attributes.get("work"), Gather)})
     for tensor, code in codes.items():
         calls.add(tensor, code)
     # State has a buffer of its own, which lasts from one call to the next.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilescout.graph.extents import as_limit, known_bounds
 from tilescout.graph.tensor import Graph, IndexGuard, Tensor
 from tilescout.ir.sizes import Extent, Size, highest, lowest
 
@@ -40,27 +41,39 @@ class Node:
             raise ValueError(f"its input {number} decides a shape, and so must not depend on the values of the inputs")
         return tensor.data.reshape(-1).tolist()
 
-    def assume(self, margin: Extent, words: str) -> None:
-        """Have each call check that a size is not negative, unless its range says so."""
+    def assume(self, margin: Extent, words: str = "") -> None:
+        """Have each call check that a size is not negative, unless its range says so. `words` follow "it needs"."""
+        words = words or as_limit(margin)
         if highest(margin) < 0:
             raise ValueError(f"it needs {words}")
         if lowest(margin) < 0:
             self.graph.conditions.setdefault(margin, f"{words} for the node {self.name}")
 
     def guard(self, indices: Tensor, extent: Extent) -> None:
-        """Check indices against an axis: at once if they are constant, before a run if they are sizes, else after."""
-        if indices.empty:
+        """Check indices against an axis: at once if they are constant, before a run if sizes decide, else after it."""
+        if indices.empty or (indices.op == "view" and _outside(indices.inputs[0], lowest(extent)) == []):
             return
-        if indices.folded and (isinstance(extent, Size) or not indices.known):
-            for index in dict.fromkeys(
-                (indices.data.min(), indices.data.max()) if indices.known else indices.data.flat
-            ):
-                for margin in (extent + index, extent - 1 - index):
-                    self.assume(margin, f"the index {index} to lie within an axis of {extent}")
-        elif not indices.known:
+        if indices.known and not isinstance(extent, Size):
+            if outside := _outside(indices, extent):
+                raise ValueError(f"the index {outside[0]} is out of range for an axis of {extent}")
+        elif extremes := _extremes(indices):
+            for index in extremes:
+                self.assume(extent + index if lowest(index) < 0 and indices.folded else 0)
+                self.assume(extent - 1 - index)
+        else:
             self.graph.guards.append(IndexGuard(indices, extent, self.name))
-        elif (outside := indices.data[(indices.data < -extent) | (indices.data >= extent)]).size:
-            raise ValueError(f"the index {outside[0]} is out of range for an axis of {extent}")
+
+
+def _outside(indices: Tensor, extent: int) -> list[int] | None:
+    """The first that is out of range, if any is. None if they are not constant."""
+    return indices.data[(indices.data < -extent) | (indices.data >= extent)][:1].tolist() if indices.known else None
+
+
+def _extremes(indices: Tensor) -> Sequence[Extent] | None:
+    """Some of the indices, which are in range only if all are."""
+    if indices.folded:
+        return [int(indices.data.min()), int(indices.data.max())] if indices.known else list(indices.data.flat)
+    return known_bounds(indices) if lowest(indices.size) > 0 else None
 
 
 Converter = Callable[[Node], Any]

@@ -3,6 +3,8 @@
 import dataclasses
 from collections import defaultdict
 
+import numpy as np
+
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, narrow, reshape, resized
 from tilescout.graph.kernels import kernel, operands_of, revised
@@ -12,6 +14,7 @@ from tilescout.graph.walks import Walk, walks
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.sizes import Extent, Size, highest
 from tilescout.ops import Attention, Matmul
+from tilescout.ops.layers import Gather
 from tilescout.ops.matrix_layout import merged
 
 # The axis of a key's position, in [batch, heads, length, dim].
@@ -101,6 +104,18 @@ def merge_products(graph: Graph) -> None:
             whole.credit("+".join(each.source for each in products))
             for each in products:
                 each.become(narrow(whole, whole.rank - 1, range(start, start := start + each.shape[-1])))
+
+
+def tie_embeddings(graph: Graph) -> None:
+    """A product with the transpose of a table that is also gathered from reads that table, so a file has it once."""
+    works = [(tensor, tensor["work"]) for tensor in graph.order() if tensor.op == "kernel"]
+    tables = [x.inputs[0] for x, work in works if isinstance(work, Gather) and x.inputs[0].known]
+    for tensor, work in works:
+        if isinstance(work, Matmul) and work.const_b and work.dtype in FLOATS and not work.trans_b:
+            weight = operands_of(tensor)["b"]
+            for table in (each for each in tables if (each.shape[::-1], each.dtype) == (weight.shape, weight.dtype)):
+                if np.array_equal(table.data.T, weight.data):
+                    tensor.become(revised(tensor, {"trans_b": True}, b=table))
 
 
 def rotary_in_one_pass(tensor: Tensor) -> Tensor | None:

@@ -92,7 +92,7 @@ def _fused(root: Tensor, inline: set[Tensor], through_reshapes: bool) -> Tensor:
             return Constant(value, tensor.dtype)
         if tensor.op == "sizes":
             return Constant(tensor.data.item(), tensor.dtype)
-        if tensor.op == "positions":
+        if tensor.storage.op == "positions":
             return position(tensor.size, *algebra.strides(tensor.shape, picks, root.rank)).astype(tensor.dtype)
         if tensor is not root and tensor not in inline:
             source, start, steps = _stored(tensor, inline) if through_reshapes else (tensor, 0, None)

@@ -81,7 +81,9 @@ def optimised_graph(
         move_to_npu(graph, target)
         _eliminate_common_subexpressions(graph)
     make_layers(graph)
-    _rule_out_empty_kernels(graph)
+    if graph.ranges:
+        decoding.tie_embeddings(graph)
+        _rule_out_empty_kernels(graph)
     if not winograd:
         _rule_out_winograd(graph)
     return graph
@@ -113,7 +115,7 @@ def _choose_kernel_variants(graph: Graph, target: Target | None) -> None:
 
 def _rule_out_empty_kernels(graph: Graph) -> None:
     """The range of a tunable kernel starts at 1."""
-    for tensor in graph.computed() if graph.ranges else ():
+    for tensor in graph.computed():
         for size in (getattr(tensor["work"], name) for name in tensor["work"].ranged) if tensor.op == "kernel" else ():
             if isinstance(size, Size) and lowest(size) < 1:
                 graph.conditions.setdefault(size - 1, f"{size} to be at least 1 for the node {tensor.source}")

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, narrow, positions, reshape
+from tilescout.graph.extents import known_bounds
 from tilescout.graph.kernels import computed_by
 from tilescout.graph.onnx.converters.arithmetic import is_nan
 from tilescout.graph.onnx.converters.relax import through_relax
@@ -90,7 +91,7 @@ def _rows(node: Node) -> tuple[Tensor, Shape]:
     if rank > x.rank or uneven or any(highest(x.shape[axis] - shape[axis]) < 0 for axis in implicit):
         raise ValueError(f"indices of shape {indices.shape} do not suit data of shape {x.shape}")
     for axis in implicit:
-        node.assume(x.shape[axis] - shape[axis], f"{shape[axis]} to be at most {x.shape[axis]}")
+        node.assume(x.shape[axis] - shape[axis])
     coordinates = {axis: positions(tuple(shape), axis) for axis in implicit}
     coordinates |= {axis: _normalised(node, each, x.shape[axis]) for axis, each in given.items()}
     offsets = (apply("multiply", index, math.prod(x.shape[axis + 1 : rank])) for axis, index in coordinates.items())
@@ -117,6 +118,8 @@ def _normalised(node: Node, indices: Tensor, extent: Extent) -> Tensor:
     """Range-checked indices, with negative ones wrapped."""
     node.guard(indices, extent)
     indices = cast(indices, "int64")
+    if known_bounds(indices) and not indices.known:
+        return indices
     return apply("where", apply("less", indices, 0), apply("add", indices, extent), indices)
 
 

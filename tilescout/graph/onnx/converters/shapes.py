@@ -52,7 +52,7 @@ def _reshape(node: Node) -> Tensor:
         rest = -math.prod(shape)
         shape[shape.index(-1)] = x.size // (rest if isinstance(rest, Size) else max(1, rest))
     for size in filter(symbols_of, shape):
-        node.assume(size, f"{size} not to be negative")
+        node.assume(size)
     return reshape(x, shape)
 
 
@@ -127,20 +127,20 @@ def _slice(node: Node) -> Tensor:
 def _ranged_slice(node: Node, length: Extent, start: Extent, end: Extent, step: int) -> tuple[Extent, Extent]:
     """The first index and the count."""
 
-    def assumed(margin: Extent, words: str) -> bool:
+    def assumed(margin: Extent) -> bool:
         # The range of one dimension can say that a slice fits, but not the ranges of several.
         if fits := node.slices_fit and len(symbols_of(margin)) > 1 and highest(margin) >= 0:
-            node.assume(margin, words)
+            node.assume(margin)
         return fits
 
     def at_most(size: Extent, limit: Extent) -> Extent:
-        return size if assumed(limit - size, f"{size} to be at most {limit}") else minimum(size, limit)
+        return size if assumed(limit - size) else minimum(size, limit)
 
     def inside(index: Extent, least: int, most: Extent) -> Extent:
         if lowest(index) < 0 <= highest(index):
             if not node.slices_fit:
                 raise Unequal(index, abs(index))
-            node.assume(index, f"{index} not to be negative")
+            node.assume(index)
             return at_most(index, most)
         return length - at_most(-index, length - least) if highest(index) < 0 else at_most(index, most)
 
@@ -148,7 +148,7 @@ def _ranged_slice(node: Node, length: Extent, start: Extent, end: Extent, step: 
         first = minimum(inside(start, 0, length - 1), length - 1)
         return first, _count(first - inside(end, -1, length - 1), -step)
     first, last = inside(start, 0, length), inside(end, 0, length)
-    if step == 1 and assumed(last - first, f"{first} to be at most {last}"):
+    if step == 1 and assumed(last - first):
         return first, last - first
     return first, _count(last - first, step)
 

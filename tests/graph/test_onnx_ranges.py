@@ -1,0 +1,184 @@
+"""Models whose sizes are read at call time, against ONNX Runtime at each size."""
+
+import json
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx_models import classifier, dynamically_quantised, encoder, model, normal, random, reference
+from onnx_models import setup_function as setup_function
+
+import tilescout as ts
+from tilescout.deploy import load
+from tilescout.graph.onnx.reader import OnnxFile
+from tilescout.graph.passes.optimise import optimised_graph
+from tilescout.graph.tasks import model_workloads
+
+RANGES = {"batch": "1..3", "length": "1..40"}
+SIGNATURE = "(float[batch, length, 6] x) => (float[a, b, c] y)"
+NUMBERS = {"zero": [0], "one": [1], "two": [2], "back": [-1], "back3": [-3], "end": [2**63 - 1], "front": [-(2**63)]}
+NUMBERS |= {"first": 0, "step": 1, "pads": [0, 2, 0, 0, 1, 0], "tiles": [1, 2, 1]}
+# Each takes {x} of three axes to {y} of three, with the shape arithmetic that exporters write. {t} starts other names.
+STEPS = (
+    "{y} = Transpose<perm=[1, 0, 2]>({x})",
+    "{y} = Transpose<perm=[0, 2, 1]>({x})",
+    "{y} = Slice({x}, zero, two, one)",
+    "{y} = Slice({x}, back3, end, one)",
+    "{y} = Slice({x}, zero, end, one, two)",
+    "{y} = Slice({x}, back, front, one, back)",
+    "{y} = Concat<axis=1>({x}, {x})",
+    "{y} = Pad({x}, pads)",
+    "{y} = Tile({x}, tiles)",
+    "{y} = Softmax<axis=1>({x})",
+    "{t}m = ReduceMean({x}, one) {y} = Sub({x}, {t}m)",
+    "{t}m = ReduceMax({x}, zero) {t}s = Shape({x}) {t}e = Expand({t}m, {t}s) {y} = Add({t}e, {x})",
+    "{t}s = Shape<end=1>({x}) {t}c = Concat<axis=0>(one, {t}s, back) {y} = Reshape({x}, {t}c)",
+    "{t}s = Shape({x}) {t}n = Gather({t}s, step) {t}r = Range(first, {t}n, step) {t}f = Cast<to=1>({t}r) "
+    "{t}u = Unsqueeze({t}f, one) {y} = Add({x}, {t}u)",
+    "{t}n = Size({x}) {t}f = Cast<to=1>({t}n) {t}r = Sqrt({t}f) {y} = Div({x}, {t}r)",
+    "{t}s = Shape({x}) {t}c = ConstantOfShape<value=float[1] {{2}}>({t}s) {t}l = Trilu({t}c) {y} = Mul({x}, {t}l)",
+    "{t}g = Gather<axis=1>({x}, back) {y} = Mul({x}, {t}g)",
+    "{t}t = Transpose<perm=[0, 2, 1]>({x}) {t}h = Tanh({t}t) {y} = MatMul({x}, {t}h)",
+)
+
+
+def assert_agrees(compiled, proto, inputs, tolerance=2e-5):
+    actual = compiled(**inputs)
+    for name, expected in reference(proto, inputs).items():
+        assert (actual[name].shape, actual[name].dtype) == (expected.shape, expected.dtype), name
+        np.testing.assert_allclose(actual[name], expected, 0, tolerance * max(1, np.abs(expected).max(initial=0)))
+
+
+def sentences(batch, length):
+    mask = np.arange(length) < random.integers(1, length + 1, (batch, 1))
+    return {"ids": random.integers(0, 50, (batch, length)), "mask": mask.astype(np.int64)}
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    st.lists(st.sampled_from(STEPS), min_size=2, max_size=4, unique=True),
+    st.lists(st.tuples(st.integers(1, 3), st.integers(1, 40)), min_size=3, max_size=3),
+)
+def test_chains_of_shape_arithmetic(steps, calls):
+    names = ["x", *(f"x{number}" for number in range(len(steps) - 1)), "y"]
+    body = " ".join(step.format(x=names[n], y=names[n + 1], t=f"t{n}") for n, step in enumerate(steps))
+    proto = model(SIGNATURE, body, 18, **NUMBERS)
+    compiled = ts.compile(proto, shapes=RANGES, threads=1, check=False)
+    for batch, length in calls:
+        assert_agrees(compiled, proto, {"x": normal(batch, length, 6)})
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    proto, folder = encoder()[0], tmp_path_factory.mktemp("bert")
+    ts.compile(proto, shapes=RANGES, logs=folder).export(folder / "bert.tsk")
+    return proto, load(folder / "bert.tsk"), folder / "bert.tsk"
+
+
+def test_one_file_serves_the_whole_range(bert):
+    proto, compiled, path = bert
+    assert compiled.ranges == {"batch": (1, 3), "length": (1, 40)}
+    assert compiled.outputs == {"y": (("batch", "length", 70), "float32")}
+    assert "every layer" in compiled.checked
+    assert "3 sizes" in compiled.checked
+    for shape in ((3, 40), (1, 1), (2, 17), (3, 1), (1, 37), (2, 17)):
+        assert_agrees(compiled, proto, sentences(*shape))
+    manifest = json.loads(zipfile.ZipFile(path).read("manifest.json"))
+    stored = sum(4 * np.prod(each["shape"]) for each in manifest["constants"] if each["dtype"] == "float32")
+    assert manifest["format"] == 2
+    assert stored < 1.2 * sum(len(each.raw_data) for each in proto.graph.initializer)
+
+
+def test_a_range_gets_the_fusions_of_a_fixed_size():
+    def layers(shapes):
+        graph = optimised_graph(OnnxFile.read(encoder()[0]), shapes, ts.target("cpu"), None)
+        works = [each["work"].largest for each in graph.computed()]
+        return [each if each.op in ("matmul", "attention", "layer_norm") else each.label for each in works]
+
+    assert layers(RANGES) == layers({"batch": 3, "length": 40})
+
+
+def test_tuning_gets_ranged_workloads():
+    counts = {str(work): runs for work, runs in model_workloads(encoder()[0], "cpu", ["ids=1..3x1..40"]).items()}
+    assert counts["matmul:m=1..120,n=48,k=48,const_b=1,bias=1"] == 3
+
+
+@pytest.mark.parametrize(
+    ("ids", "mask", "message"),
+    [
+        ((1, 41), (1, 41), "length is 41 in ids, but this model was compiled for 1..40"),
+        ((0, 4), (0, 4), "batch is 0 in ids, but this model was compiled for 1..3"),
+        ((2, 4), (2, 5), "length is 4 in ids, but 5 in mask"),
+        ((4,), (1, 4), r"ids has shape \(4,\), but this model was compiled for \(batch, length\)"),
+    ],
+)
+def test_sizes_that_do_not_fit(bert, ids, mask, message):
+    with pytest.raises(ts.OperandError, match=message):
+        bert[1](ids=np.zeros(ids, np.int64), mask=np.ones(mask, np.int64))
+
+
+def test_a_batch_of_images():
+    proto = classifier()[0]
+    compiled = ts.compile(proto, shapes={"x": "1..3x3x18x22"}, threads=1, check=False)
+    for images in (3, 1):
+        assert_agrees(compiled, proto, {"x": normal(images, 3, 18, 22)})
+
+
+def test_dynamic_quantisation_sees_only_the_rows_of_the_call():
+    proto, inputs = dynamically_quantised()
+    proto.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
+    proto.graph.output[0].type.tensor_type.shape.dim[1].dim_param = "length"
+    compiled = ts.compile(proto, shapes={"length": "9..33"}, threads=1, check=False)
+    assert_agrees(compiled, proto, {"x": inputs["x"] * 100})
+    assert_agrees(compiled, proto, {"x": inputs["x"][:, :11]})
+
+
+def test_sizes_that_must_be_equal_are_checked_at_each_call():
+    proto = model(
+        "(float[a] x, float[b] z, float[c] w) => (float[c] y, int64[1] n)",
+        "j = Concat<axis=0>(x, z) y = Add(j, w) n = Shape(y)",
+    )
+    compiled = ts.compile(proto, shapes={"a": "0..8", "b": "1..8", "c": "1..10"})
+    assert_agrees(compiled, proto, {"x": normal(0), "z": normal(3), "w": normal(3)})
+    with pytest.raises(ts.OperandError, match=r"w has shape \(1,\).*\(a\+b\), which in this call is \(5\)"):
+        compiled(normal(2), normal(3), normal(1))
+    with pytest.raises(ts.OperandError, match=r"needs c, which is a\+b, to be from 1 to 10, but a is 6, b is 5"):
+        compiled(normal(6), normal(5), normal(11))
+
+
+@pytest.mark.parametrize("name", ["a + b", "a + 1"])
+def test_a_dimension_that_is_named_by_a_formula_needs_no_size(name):
+    proto = model("(float[a] x, float[b] z, float[c] w) => (float[d] y)", "j = Concat<axis=0>(x, z) y = Add(j, w)")
+    proto.graph.input[2].type.tensor_type.shape.dim[0].dim_param = name
+    graph = optimised_graph(OnnxFile.read(proto), {"a": "0..8", "b": "1..8"}, ts.target("cpu"), None)
+    assert list(map(str, graph.inputs["w"].shape)) == ["a+b"]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = Squeeze(x)", "Squeeze node y .* depends on whether a size is 1. Give batch or length one size"),
+        ("y = Add(x, table)", "Add node y .* length and 32 to be equal"),
+        ("n = Shape<start=1, end=2>(x) t = Slice(table, zero, n) y = Add(x, t)", r"Add node y .*min\(length, 32\)"),
+        ('y = Pad<mode="reflect">(x, pads)', "Pad node y .* cannot take a size that is read at call time"),
+        ('y = Einsum<equation="abc->bac">(x)', "Einsum node y .* only fixed sizes"),
+        ("t = Transpose<perm=[0, 2, 1]>(x) y = MaxPool<kernel_shape=[1]>(t)", "MaxPool node y .* not their size"),
+    ],
+)
+def test_what_cannot_take_a_range_is_refused_by_name(body, message):
+    file = OnnxFile.read(model(SIGNATURE, body, 18, table=normal(32, 6), **NUMBERS))
+    with pytest.raises(ts.ModelError, match=message):
+        optimised_graph(file, RANGES, ts.target("cpu"), None)
+
+
+@pytest.mark.parametrize("text", ["5..1", "1..", "..4", "1...4", "-1..4", "1..99999999999"])
+def test_a_malformed_range(text):
+    with pytest.raises(ts.ModelError, match=r"rising ranges, as in 1\.\.512"):
+        ts.compile(encoder()[0], shapes={"batch": 1, "length": text})
+
+
+def test_an_npu_needs_fixed_sizes():
+    with pytest.raises(ts.ModelError, match=r"needs fixed shapes\. Give batch and length one size"):
+        ts.compile(encoder()[0], "npu:wormhole", shapes=RANGES)
