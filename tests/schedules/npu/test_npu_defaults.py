@@ -16,7 +16,7 @@ from tilescout.logs.store import Store
 from tilescout.logs.upkeep import summarise
 from tilescout.search.space import Space
 
-CHIPS = [name for name in backends.names() if name.startswith("npu")]
+CHIPS = [name for name in backends.names() if name.startswith("npu") and backends.resolve(name).chips == 1]
 RESOURCES = ("dram_gb_per_s", "noc_bytes_per_cycle", "l1_bytes", "rows", "columns")
 GEMV = "matmul:m=1,n=1024,k=1024,const_b=1,dtype=bfloat16"
 # Each chip has its own run, so each takes a share of the profile's examples.

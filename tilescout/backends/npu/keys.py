@@ -145,6 +145,8 @@ def _fields(document: dict[str, Any], fields: dict[str, dataclasses.Field[Any]],
     result["units"] = tuple(_unit(given, dtype) for dtype in _type_names(document, given))
     if bool(result.get("l0a_bytes")) != bool(result.get("l0b_bytes")):
         raise ValueError("l0a.bytes and l0b.bytes go together. Set both, or neither.")
+    if (rows := result.get("mesh_rows")) and result["topology"] == "mesh" and result.get("chips", 1) % rows:
+        raise ValueError(f"chips.rows={rows} does not divide chips.count={result.get('chips', 1)}.")
     for unit in result["units"]:
         a, b = (round(side * unit.k * TYPES[unit.dtype].bytes) for side in (unit.m, unit.n))
         sums = 4 * unit.m * unit.n

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,15 @@ from tilescout.tables import read_text
 _SHIPPED = {"": "generic"} | {
     name: name for name in ("wormhole", "blackhole", "blackhole_p100", "ascend910", "gemmini")
 }
+# Tenstorrent's machines of several Wormholes (tenstorrent/tt-metal, its report on Ethernet). An n300's chips have two
+# links, of which dispatch keeps one, and a T3000 is four such cards. A Galaxy's inner chips use all of their 16.
+_BOXES = {
+    "n300": {"chips.count": 2},
+    "t3000": {"chips.count": 8, "chips.topology": "mesh"},
+    "galaxy": {"chips.count": 32, "chips.topology": "mesh", "chips.links": 4},
+}
+_SHIPPED |= dict.fromkeys(_BOXES, "wormhole")
+MOST_CHIPS = 256
 # A core's memories, and what sentences call them. Each has the key NAME.bytes.
 MEMORIES = {
     "l1": "L1",
@@ -83,6 +93,20 @@ class Npu(Target):
     # Programs sum in 32 bits. `validate` times kernels that were measured with narrower sums.
     sum_bytes: int = 4
 
+    # Several chips and their links. docs/npu-chips.md says what they mean. The defaults are Wormhole's.
+    chips: int = system_key("chips.count", 1, lowest=1, highest=MOST_CHIPS)
+    topology: str = choice_key("chips.topology", "line", "ring", "mesh")
+    mesh_rows: int = system_key("chips.rows", 0, highest=MOST_CHIPS)
+    links: int = system_key("chips.links", 1, lowest=1, highest=1024)
+    link_gb_per_s: float = system_key("chips.link_gb_per_s", 12.5, lowest=1e-6)
+    hop_ns: float = system_key("chips.hop_ns", 711.0)
+    mesh_routing_ns: float = system_key("chips.mesh_routing_ns", 163.0)
+    payload_share: float = system_key("chips.payload_share", 0.96, lowest=1e-6, highest=1)
+    ring_efficiency: float = system_key("chips.ring_efficiency", 0.87, lowest=1e-6, highest=1)
+    copy_share: float = system_key("chips.copy_share", 0.52, lowest=1e-6)
+    add_share: float = system_key("chips.add_share", 2.8, lowest=1e-6)
+    handshake_cycles: float = system_key("chips.handshake_cycles", 1500.0)
+
     # The rest matter only to whole models and sweeps. docs/npu-models.md says what they mean, and cites the defaults.
     dram_bytes: int = system_key("dram.bytes", 2**49, lowest=1)
     host_gflops: float = system_key("host.gflops", 500.0, lowest=1e-6)
@@ -116,6 +140,22 @@ class Npu(Target):
     @property
     def cores(self) -> int:
         return self.rows * self.columns
+
+    @cached_property
+    def chip(self) -> "Npu":
+        """One of its chips, which shares the tuning records of a machine that has no other."""
+        return dataclasses.replace(self, chips=1, mesh_rows=0) if self.chips > 1 else self
+
+    @cached_property
+    def chip_grid(self) -> tuple[int, int]:
+        """The rows and columns of chips. A line or a ring is one row, and a mesh by default is the squarest."""
+        squarest = max(rows for rows in range(1, math.isqrt(self.chips) + 1) if self.chips % rows == 0)
+        rows = (self.mesh_rows or squarest) if self.topology == "mesh" else 1
+        return rows, self.chips // rows
+
+    @property
+    def hop_seconds(self) -> float:
+        return 1e-9 * (self.hop_ns + self.mesh_routing_ns * (min(self.chip_grid) > 1))
 
     @property
     def types(self) -> tuple[str, ...]:
@@ -167,6 +207,9 @@ class Npu(Target):
     def identity(self) -> dict[str, Any]:
         # Any edit to a figure makes a new machine, whose records are its own.
         figures = keys.identifying(self)
+        if self.chips > 1:
+            fields = keys.keyed(self)
+            figures += [getattr(self, fields[name].name) for name in fields if name.startswith("chips.")]
         digest = hashlib.sha256(repr((self.units, figures)).encode()).hexdigest()[:16]
         return {"kind": self.kind, "device": self.device, "features": [digest], "threads": self.threads}
 
@@ -189,6 +232,7 @@ class Npu(Target):
             "accumulator_bytes": self.accumulator_bytes,
             "dram_gb_per_s": self.dram_gb_per_s,
             "clock_mhz": self.clock_mhz,
+            **({"chips": self.chips, "topology": self.topology} if self.chips > 1 else {}),
             "assumed": list(self.assumed),
             "fitted": list(self.fitted),
         }
@@ -211,5 +255,7 @@ def resolve(variant: str, threads: int | None) -> Npu:
             f"There is no target npu:{variant[:80]}. {suggest(f'npu:{variant}', [*names(), 'npu:FILE.toml'])}"
         )
     source = read_text(path, TargetError)
+    if variant in _BOXES:
+        source = changes.apply(source, _BOXES[variant])
     chip = Npu(name=f"npu:{variant}".rstrip(":"), source=source, **keys.read(source, path, Npu))
     return chip.changed(edits)
