@@ -24,6 +24,7 @@ from tilescout.logs.store import Store
 from tilescout.ops import layers
 from tilescout.ops.rows import Reduction, RowOutput, RowStatement, StatedRows, StridedRead
 from tilescout.search.build import choose
+from tilescout.search.ranges import samples
 from tilescout.search.space import Space
 
 reference = cuda_cases.reference
@@ -206,6 +207,20 @@ def test_each_size_launches_the_kernels_of_its_own_band(tmp_path, monkeypatch):
     assert len(choice.artifact.prepared) == 1
     for m in (1, 2, 16, 17, 32, 33, 70):
         assert_emulates(choice.program, work, {"m": m}, "mma")
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "fields", "expected"),
+    [
+        ("matmul:m=3..140,n=8,k=8", "cpu", ["m"], [(4,), (8,), (32,), (140,)]),
+        ("conv2d:n=1..4,ic=1,h=40,w=40,oc=1,kernel=1", "cuda:sm_90", ["n"], [(1,), (2,), (3,), (4,)]),
+        ("attention:batch=1..8,heads=1,q_len=9..99,kv_len=9..99,dim=8", "cpu", ["batch", "kv_len"], [(4, 32), (4, 99)]),
+        ("attention:batch=1,heads=1,q_len=9..99,kv_len=1..120,dim=8", "cpu", ["kv_len"], [(60,), (99,)]),
+    ],
+)
+def test_each_band_is_sampled_at_its_top(text, target, fields, expected):
+    found = samples(ts.workload(text), ts.target(target))
+    assert [tuple(getattr(each, name) for name in fields) for each in found] == expected
 
 
 def test_threads_share_every_size_of_a_large_range():

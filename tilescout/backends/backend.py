@@ -56,7 +56,7 @@ class Backend(ABC, Generic[TargetT]):
     has_block_floats: ClassVar[bool] = False
     # Knobs that say where an operand lies: "dram", unless the user pins them. The parts of a function have none.
     placement_knobs: ClassVar[tuple[str, ...]] = ()
-    # A range of sizes is cut after each of these into bands, which have a schedule each. With none, sizes are fixed.
+    # A range is cut into bands, with a schedule each, where the result has so many rows. With none, sizes are fixed.
     band_tops: ClassVar[tuple[int, ...]] = ()
 
     def placement(self, knobs: Mapping[str, Any]) -> dict[str, Any]:

@@ -95,6 +95,10 @@ class Convolution(Contraction):
         return math.prod(axis.out for axis in self.window)
 
     @property
+    def rows_in_a_step(self) -> int:
+        return self.out_pixels
+
+    @property
     def taps(self) -> int:
         return math.prod(axis.kernel for axis in self.window)
 

@@ -105,10 +105,14 @@ class Workload(ABC):
         """At the top of every range."""
         return self.at({each.name: each.highest for each in self.symbols}) if self.symbols else self
 
+    def sample_at(self, name: str, size: int) -> Self:
+        """A typical call in which one symbol has this value. The others are in the middle of their ranges."""
+        return self.at({each.name: (each.lowest + each.highest) // 2 for each in self.symbols} | {name: size})
+
     @property
-    def typical(self) -> Self:
-        """In the middle of every range."""
-        return self.at({each.name: (each.lowest + each.highest) // 2 for each in self.symbols})
+    def rows_in_a_step(self) -> int:
+        """The rows of the result that each step along its range adds."""
+        return 1
 
     def with_own_symbols(self) -> tuple[Self, dict[str, Extent]]:
         """The same with a symbol named after each ranged field, and what each of its symbols stands for."""

@@ -29,8 +29,7 @@ class Band:
     @property
     def sample(self) -> Workload:
         """The fixed workload whose records decide its schedule: time at the top of a band bounds that within it."""
-        top = self.whole.at({self.part.name: self.part.highest})
-        return top.typical if self.whole.ranged else top.largest
+        return self.whole.sample_at(self.part.name, self.part.highest) if self.whole.ranged else self.work.largest
 
     @property
     def condition(self) -> Condition:
@@ -55,7 +54,8 @@ def bands(work: Workload, target: Target) -> list[Band]:
     leading, first = next(named, (work.symbols[0], math.inf))
     if not (tops := backend_of(target).band_tops):
         work.require_fixed(str(target))
-    cuts = [top for top in tops if max(first, leading.lowest) <= top <= leading.highest / _LEAST_GROWTH]
+    steps = sorted({1, *(top // max(1, work.rows_in_a_step) for top in tops)})
+    cuts = [top for top in steps if max(first, leading.lowest) <= top <= leading.highest / _LEAST_GROWTH]
     edges = itertools.pairwise([leading.lowest - 1, *cuts, leading.highest])
     return [Band(work, Symbol(leading.name, below + 1, top)) for below, top in edges]
 

@@ -107,6 +107,7 @@ def emulator(tmp_path_factory):
         ("neondot+bf16", "packed_bf16", "matmul:m=5,n=9,k=1030,dtype=bfloat16,trans_b=1,const_b=1"),
         ("neondot+i8mm", "packed_i8mm", "matmul:m=19,n=37,k=23,dtype=uint8,zero_point=9"),
         ("neondot+i8mm", "direct_i8mm", "conv2d:n=1,ic=7,h=6,w=9,oc=11,kernel=3,pad=1,dtype=int8,zero_point=9"),
+        ("neondot+i8mm", "packed_i8mm", "matmul:m=17..30,n=37,k=23,dtype=uint8,zero_point=9,const_b=1"),
         ("neon", "winograd", "conv2d:n=1,ic=9,h=9,w=9,oc=11,kernel=3,pad=1"),
         ("neon", "planes", "conv2d:n=1,ic=3,h=9,w=21,oc=5,kernel=3,stride=2,dtype=float16"),
         ("neon", "fused", "attention:batch=1,heads=2,q_len=21,kv_len=50,dim=9,causal=1,mask=1"),
@@ -118,15 +119,16 @@ def test_arm_code_is_right_under_an_emulator(emulator, tmp_path, name, family, t
     artifact = compile_program(default_program(work, target, family), work, target)
     assert set(artifact.features) - {"asimddp"} == set(name.split("+")[1:])
     (tmp_path / "kernel.so").write_bytes(artifact.library)
+    sizes = {each.name: each.lowest + 2 for each in work.symbols}
 
-    def run(function, *arrays):
+    def run(function, *arrays, result=-1):
         words = []
         for number, array in enumerate(arrays):
             array.tofile(path := tmp_path / str(number))
             code = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}[array.dtype.kind]
             words += [path, str(code), str(8 * array.itemsize), ",".join(map(str, array.shape))]
         subprocess.run([*emulator, tmp_path / "kernel.so", f"__tvm_ffi_{function}", *words], check=True)
-        return np.fromfile(path, array.dtype).reshape(array.shape)
+        return np.fromfile(tmp_path / str(result % len(arrays)), arrays[result].dtype).reshape(arrays[result].shape)
 
     class Emulated:
         workload = text
@@ -134,6 +136,8 @@ def test_arm_code_is_right_under_an_emulator(emulator, tmp_path, name, family, t
         def __call__(self, out, **inputs):
             for form in artifact.prepared:
                 inputs[form.name] = run(f"prepare_{form.name}", inputs[form.name], np.zeros(form.shape, form.dtype))
-            return run("main", *inputs.values(), out)
+            if not sizes:
+                return run("main", *inputs.values(), out)
+            return run("main", *inputs.values(), out, np.array([*sizes.values()]), result=-2)
 
-    kernels.assert_matches(Emulated(), getattr(kernels, work.op.replace("conv2d", "convolution")))
+    kernels.assert_matches(Emulated(), getattr(kernels, work.op.replace("conv2d", "convolution")), sizes=sizes)

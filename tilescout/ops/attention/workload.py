@@ -11,7 +11,7 @@ import numpy as np
 from tilescout.ir.dtypes import FLOATS, TYPES, is_float, numpy_type
 from tilescout.ir.expression import Expression, apply
 from tilescout.ir.operand import Bounds, Operand
-from tilescout.ir.sizes import Size, highest
+from tilescout.ir.sizes import Size, highest, lowest
 from tilescout.ops.attention.scoring import (
     HEAD,
     KEY,
@@ -142,11 +142,13 @@ class Attention(Workload):
         """This workload as the part of a larger one that starts there."""
         return self
 
-    @property
-    def typical(self) -> Self:
-        """With a key for each query, if the range has that many."""
-        middle = super().typical
-        return middle.replace(kv_len=max(middle.kv_len, min(middle.q_len, highest(self.kv_len))))
+    def sample_at(self, name: str, size: int) -> Self:
+        """There is a key for each query, if the range allows. Equal ranges suggest that there are no more."""
+        sample = super().sample_at(name, size)
+        if name != "q_len" or not isinstance(self.kv_len, Size):
+            return sample
+        alike = self.kv_len.bounds == (lowest(self.q_len), highest(self.q_len))
+        return sample.replace(kv_len=size if alike else max(sample.kv_len, min(size, highest(self.kv_len))))
 
     @property
     def group(self) -> int:
