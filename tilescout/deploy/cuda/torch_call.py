@@ -4,6 +4,7 @@ A launch takes the host a few microseconds, so here every line of Python counts.
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
@@ -28,7 +29,7 @@ class TorchCall:
         sizes: Mapping[str, int],
     ) -> None:
         torch = sys.modules["torch"]
-        self._constants, self.ordinal = constants, launcher.device.ordinal
+        self._addresses, self.ordinal = dict(constants), launcher.device.ordinal
         self._names, self._sizes = zip(*((each.name, each.bytes) for each in (*inputs, *outputs)), strict=True)
         device = torch.device("cuda", self.ordinal)
         self._facts = [(x.shape, getattr(torch, x.dtype, None), device, torch.strided) for x in (*inputs, *outputs)]
@@ -51,30 +52,29 @@ class TorchCall:
             and self._current_device() == self.ordinal
         ):
             return None
-        if not outs:
+        if fresh := not outs:
             outs = [allocate() for allocate in self._allocators]
             given = (*values, *outs)
         call = (self._stream(self.ordinal), *map(self._address, given))
         with self._lock:
             if call != self._last:
                 stream, *addresses = call
-                if not self._usable(addresses):
+                if math.gcd(*addresses) % ALIGNMENT or (not fresh and self._overlap(addresses)):
                     return None
                 self._last = ()
-                self._stage.point({**self._constants, **dict(zip(self._names, addresses, strict=True))}, stream)
+                self._addresses.update(zip(self._names, addresses))  # noqa: B905  (strict costs time)
+                self._stage.point(self._addresses, stream)
                 self._last = call
             self._stage.start()
         return outs
 
-    def _usable(self, addresses: list[int]) -> bool:
-        """Whether all are aligned, and no output overlaps another operand."""
-        for number, start in enumerate(addresses):
-            if start % ALIGNMENT:
-                return False
-            for other in range(number if number >= len(self._input_facts) else 0):
-                if -self._sizes[number] < start - addresses[other] < self._sizes[other]:
-                    return False
-        return True
+    def _overlap(self, addresses: list[int]) -> bool:
+        """Whether an output shares memory with another operand."""
+        return any(
+            -self._sizes[output] < addresses[output] - addresses[other] < self._sizes[other]
+            for output in range(len(self._input_facts), len(addresses))
+            for other in range(output)
+        )
 
 
 def _allocator(torch: Any, operand: Operand, device: Any) -> Callable[[], Any]:

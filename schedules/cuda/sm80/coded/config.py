@@ -9,7 +9,7 @@ from tilescout.intrinsics.ptx.transfers import CHUNK
 from tilescout.ir.builder import ceil_div
 from tilescout.ops import Matmul
 from tilescout.ops.weight_formats import CodedWeights
-from tilescout.schedules.cuda.common.coded_weights import RUN, STEP, TILE_COLUMNS
+from tilescout.schedules.cuda.common.coded_weights import RUN, STEP, TILE_COLUMNS, WORDS
 from tilescout.schedules.cuda.common.resources import Footprint
 from tilescout.schedules.cuda.common.shared_tile import pitch
 
@@ -29,6 +29,7 @@ class StreamConfig:
     depth: int
     stages: int
     split: int
+    codes_in: str
 
     @property
     def columns(self) -> int:
@@ -56,11 +57,21 @@ class StreamConfig:
     def tiles(self) -> dict[str, tuple[int, int]]:
         """The rows and the chunks of each part of a stage."""
         groups, tiles = self.depth // self.group, self.columns // TILE_COLUMNS
-        return {
-            "codes": (self.depth // STEP, tiles * self.coded.format.bits // 4 * WARP),
-            "a": (self.rows, self.depth // RUN),
-            "scales": (groups, 2 * tiles),
-        } | ({"zeros": (groups, tiles)} if self.coded.has_zeros else {})
+        parts = {"a": (self.rows, self.depth // RUN), "scales": (groups, 2 * tiles)}
+        if self.codes_in == "shared":
+            parts["codes"] = (self.depth // STEP, tiles * self.coded.format.bits // 4 * WARP)
+        return parts | ({"zeros": (groups, tiles)} if self.coded.has_zeros else {})
+
+    @property
+    def steps(self) -> int:
+        """Of one warp, in a k tile."""
+        return self.depth // STEP // self.k_warps
+
+    @property
+    def held_words(self) -> int:
+        """The codes of all the stages, if a thread keeps them in its registers."""
+        chunks = self.steps * self.warp_columns // TILE_COLUMNS * self.coded.format.bits // 4
+        return self.stages * chunks * WORDS if self.codes_in == "registers" else 0
 
     @property
     def stage_bytes(self) -> int:
@@ -78,7 +89,7 @@ class StreamConfig:
     @property
     def footprint(self) -> Footprint:
         threads = WARP * self.column_warps * self.k_warps
-        registers = self.rows * self.warp_columns // WARP + 12 * self.rows // mma.COLUMNS + 48
+        registers = self.rows * self.warp_columns // WARP + 12 * self.rows // mma.COLUMNS + self.held_words + 48
         alignment = len(self.tiles) * 8 * CHUNK
         return Footprint(threads, registers, max(self.stages * self.stage_bytes, self.sums_bytes) + alignment)
 

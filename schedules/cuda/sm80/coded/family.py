@@ -57,6 +57,7 @@ class Stream(Family[Matmul, Cuda]):
             "column_warps": sizes_for(work.n // 16, (1, 2, 3, 4, 5, 6, 7, 8)),
             "k_warps": sizes_for(work.k // STEP, (1, 2, 4, 8)),
             "depth": sizes_for(work.k, (64, 128, 256, 512)),
+            "codes_in": ["shared", "registers"],
             "stages": [2, 3, 4, 6, 8],
             "split": [each for each in (1, 2, 3, 4, 6, 8, 12, 16) if each == 1 or each * 256 <= work.k],
         }
@@ -66,6 +67,7 @@ class Stream(Family[Matmul, Cuda]):
         for point, stages in itertools.product(_starting_points(work, target), (4, 3)):
             wanted = dict(zip(_TILE, point, strict=True)) | {"rows": ranges["rows"][-1], "stages": stages}
             knobs = {name: max(each for each in ranges[name] if each <= value) for name, value in wanted.items()}
+            knobs["codes_in"] = "registers" if knobs["rows"] <= 16 else "shared"
             with suppress(ScheduleError):
                 self.check(work, target, knobs)
                 legal.append(knobs)

@@ -1,9 +1,10 @@
-"""Codes stream through shared memory, and are decoded in registers as mma's A operand, so that few rows waste little.
+"""Codes stream past once, and are decoded in registers as mma's A operand, so that few rows waste little.
 
 A code less its zero point is exact in 16 bits. The scale multiplies each group's float32 sums, so no weight is rounded.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from tvm import tirx
@@ -11,7 +12,7 @@ from tvm import tirx
 from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.intrinsics.ptx import mma, nibbles, transfers
 from tilescout.intrinsics.ptx.arithmetic import unpack
-from tilescout.ir.builder import Index, Registers, both, ceil_div, round_up, select
+from tilescout.ir.builder import Index, Registers, both, ceil_div, round_up
 from tilescout.ir.vectors import PrimExpr, constant
 from tilescout.schedules.cuda.common.coded_weights import RUN, STEP, TILE_COLUMNS, WORDS, PackedWeights
 from tilescout.schedules.cuda.common.epilogue import store_results, write_reduction
@@ -49,29 +50,29 @@ class _Block:
         self.k_warp, self.column_warp, self.pair, self.quarter = writer.unflatten(writer.thread, *warps, 8, 4)
         self.down, self.across = config.rows // mma.COLUMNS, config.warp_columns // TILE_COLUMNS
         self.sums = writer.registers("sums", 4 * self.down * self.across, fill=0)
+        self.held = writer.registers("held", config.held_words, "uint32", fill=0) if config.held_words else None
 
     def mainloop(self) -> None:
-        writer, config = self.writer, self.config
-        for k_tile in writer.loop("k_tile", config.stages - 1):
+        """It is unrolled by the stages, so that each may have registers of its own."""
+        writer, config, stages = self.writer, self.config, self.config.stages
+        for k_tile in writer.unrolled("k_tile", stages - 1):
             self._start_copies(k_tile, k_tile)
-        read_stage, write_stage = writer.variable("read_stage", 0), writer.variable("write_stage", config.stages - 1)
-        for k_tile in writer.loop("k_tile", config.k_tiles):
-            stage = writer.let("stage", read_stage.value)
-            writer.evaluate(transfers.wait_for_copies(config.stages - 2))
-            writer.synchronise()
-            self._start_copies(writer.let("ahead", k_tile + config.stages - 1), writer.let("empty", write_stage.value))
-            steps = config.depth // STEP // config.k_warps
-            for step in writer.unrolled("step", steps):
-                self._multiply(stage, writer.let("step", self.k_warp * steps + step))
-            write_stage.set(stage)
-            read_stage.set(select(stage < config.stages - 1, stage + 1, 0))
+        for lap in writer.loop("lap", ceil_div(config.k_tiles, stages)):
+            for stage in writer.unrolled("stage", stages):
+                k_tile = writer.let("k_tile", lap * stages + stage)
+                with writer.when(config.k_tiles % stages == 0 or k_tile < config.k_tiles):
+                    writer.evaluate(transfers.wait_for_copies(stages - 2))
+                    writer.synchronise()
+                    self._start_copies(writer.let("ahead", k_tile + stages - 1), (stage + stages - 1) % stages)
+                    for step in writer.unrolled("step", config.steps):
+                        self._multiply(stage, step)
 
     def store(self, partial: str | None) -> None:
         """The warps that shared k add their sums up through shared memory, in a fixed order."""
         writer, config, work = self.writer, self.config, self.work
 
         def address(k_warp: Index, row: Index, column: Index) -> PrimExpr:
-            return self.tiles["codes"].start + 4 * ((k_warp * config.rows + row) * config.sums_pitch + column)
+            return self.tiles["a"].start + 4 * ((k_warp * config.rows + row) * config.sums_pitch + column)
 
         writer.synchronise()
         for fragment in writer.unrolled("fragment", 2 * self.down * self.across):
@@ -128,16 +129,47 @@ class _Block:
             self.tiles[name].fill(stage, source)
 
         with writer.when(k_tile < config.k_tiles):
-            self.tiles["codes"].fill(stage, codes)
+            if self.held:
+                self._hold(stage, codes)
+            else:
+                self.tiles["codes"].fill(stage, codes)
             self.tiles["a"].fill(stage, activations)
             by_group("scales", packed.scales)
             if packed.zeros:
                 by_group("zeros", packed.zeros)
         writer.evaluate(transfers.commit_copies())
 
-    def _multiply(self, stage: Index, step: Index) -> None:
+    def _hold(self, stage: Index, source: Callable[[Index, Index], tuple[PrimExpr, Any]]) -> None:
+        """These loads are marked as read once, so they displace less from L2. cp.async has no such mark that works."""
+        writer, config = self.writer, self.config
+        for own_step in writer.unrolled("step", config.steps):
+            for across in writer.unrolled("across", self.across):
+                for plane in range(self.packed.planes):
+                    address, valid = source(self.k_warp * config.steps + own_step, self._chunk(across, plane))
+                    with writer.when(valid):
+                        words = self._held(stage, own_step, across, plane)
+                        writer.evaluate(transfers.load("global.nc.L1::no_allocate", words, address))
+
+    def _held(self, stage: Index, own_step: Index, across: Index, plane: int) -> list[PrimExpr]:
+        assert self.held
+        chunk = ((stage * self.config.steps + own_step) * self.across + across) * self.packed.planes + plane
+        return self.held.run(chunk * WORDS, WORDS)
+
+    def _chunk(self, across: Index, plane: int) -> Index:
+        """This lane's codes, among the block's for one step."""
+        return (self._tile(across) * self.packed.planes + plane) * WARP + self.pair * 4 + self.quarter
+
+    def _codes(self, stage: Index, own_step: Index, across: Index, plane: int) -> list[PrimExpr]:
+        if self.held:
+            return self._held(stage, own_step, across, plane)
+        words, step = self.writer.registers("words", WORDS, "uint32")[:], self.k_warp * self.config.steps + own_step
+        self._load("codes", stage, step, self._chunk(across, plane), words)
+        return words
+
+    def _multiply(self, stage: Index, own_step: Index) -> None:
         """One step of k, for all of this warp's tiles."""
-        writer, planes = self.writer, self.packed.planes
+        writer = self.writer
+        step = writer.let("step", self.k_warp * self.config.steps + own_step)
         # A quarter of a warp loads two rows at once, and rows 4 apart lie in different banks.
         row = writer.let("row", self.pair // 2 + self.pair % 2 * 4)
         a = writer.registers("a_fragments", 2 * WORDS * self.down, "uint32")
@@ -145,24 +177,24 @@ class _Block:
             place = chunk // 2 * mma.COLUMNS + row, step * (STEP // RUN) + chunk % 2 * 4 + self.quarter
             self._load("a", stage, *place, a.run(WORDS * chunk, WORDS))
         for across in writer.unrolled("across", self.across):
-            tile, words = writer.let("tile", self._tile(across)), writer.registers("words", planes * WORDS, "uint32")
-            for plane in range(planes):
-                chunk = (tile * planes + plane) * WARP + self.pair * 4 + self.quarter
-                self._load("codes", stage, step, chunk, words.run(plane * WORDS, WORDS))
+            tile = writer.let("tile", self._tile(across))
+            planes = [self._codes(stage, own_step, across, plane) for plane in range(self.packed.planes)]
             # The mmas that share a scale.
             for blocks in [range(4)] if self.config.group >= STEP else [range(2), range(2, 4)]:
                 group = writer.let("group", divide(step * STEP + blocks[0] * (STEP // 4), self.config.group)[0])
-                products = self._products(words, a, blocks, self._zeros(stage, group, tile))
+                products = self._products(planes, a, blocks, self._zeros(stage, group, tile))
                 word = self._word("scales", stage, group, tile * (TILE_COLUMNS // 2) + self.pair)
                 self._accumulate(across, products, [writer.let("scale", x) for x in unpack(word, self.work.dtype)])
 
-    def _products(self, words: Registers, a: Registers, blocks: range, zeros: list[list[PrimExpr]]) -> Registers:
+    def _products(
+        self, planes: list[list[PrimExpr]], a: Registers, blocks: range, zeros: list[list[PrimExpr]]
+    ) -> Registers:
         writer, dtype = self.writer, self.work.dtype
         products = writer.registers("products", 4 * self.down, fill=0)
         for block in blocks:
             half, second = divmod(block, 2)
             weights = [
-                self._decode(words[2 * half + column :: WORDS], 2 * second + pair, zeros[column])
+                self._decode([words[2 * half + column] for words in planes], 2 * second + pair, zeros[column])
                 for pair, column in itertools.product((0, 1), repeat=2)
             ]
             for down in writer.unrolled("down", self.down):
