@@ -6,6 +6,7 @@ The public interface is the names in `__all__`, here and in `tilescout.deploy`. 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tilescout import version as _version
 from tilescout.version import VERSION
 
 __version__ = VERSION
@@ -90,6 +91,8 @@ else:
         if name not in _HOMES:
             raise AttributeError(f"module 'tilescout' has no attribute {name!r}")
         module, _, attribute = _HOMES[name].partition(":")
+        if _version.DEPLOY_ONLY and module != "errors":
+            raise ImportError(_version.full_install_message(f"tilescout.{name}"))
         value = globals()[name] = getattr(importlib.import_module(f"tilescout.{module}"), attribute)
         return value
 

@@ -17,7 +17,7 @@ from tilescout.drafts import replacing
 from tilescout.errors import ArchiveError
 from tilescout.ir import sizes
 from tilescout.ir.operand import Operand
-from tilescout.version import VERSION, tvm_version
+from tilescout.version import DEPLOY_ONLY, VERSION, tvm_version
 
 # Format 2 has several outputs, state, or sizes at call time. Every other file is format 1, which every release reads.
 FORMAT_VERSION = 2
@@ -44,7 +44,7 @@ class Archive:
             "format": 2 if newer or sizes.symbols_of(self.content) else 1,
             "kind": self.kind,
             "tilescout": VERSION,
-            "tvm": tvm_version(),
+            "tvm": None if DEPLOY_ONLY else tvm_version(),
             "system": sys.platform,
             "architecture": self.architecture,
             "features": self.features,

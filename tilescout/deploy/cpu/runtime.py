@@ -12,6 +12,7 @@ from typing import Any
 from tilescout.deploy.cpu import glibc
 from tilescout.deploy.host import allowed_cpus
 from tilescout.errors import TargetError
+from tilescout.version import DEPLOY_ONLY
 
 
 class _Caller(threading.local):
@@ -36,9 +37,9 @@ def ffi() -> Any:
 
 @functools.cache
 def load_runtime() -> None:
-    """Load the runtime library in TVM's wheel, with its symbols visible to kernels."""
+    """Load the runtime library of TVM's wheel, with its symbols visible to kernels. The deploy install has a copy."""
     ffi()  # loads the library that the runtime links against
-    package = importlib.util.find_spec("tvm")
+    package = importlib.util.find_spec(__package__ if DEPLOY_ONLY else "tvm")
     if package is None or package.origin is None:
         raise TargetError("TVM's runtime is missing. Install apache-tvm.")
     suffix = "dylib" if sys.platform == "darwin" else "so"
