@@ -223,3 +223,24 @@ def test_without_winograd_an_infinity_spoils_only_its_window():
     x[0, 0, 9, 9] = np.inf
     spoilt = [np.count_nonzero(~np.isfinite(ts.compile(proto, winograd=each)(x)["y"][0, 0])) for each in (True, False)]
     assert spoilt[0] > spoilt[1] == 9
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_quantised_residual_block_stays_in_bytes(dtype):
+    def through(name, scale, zero):
+        return f"{name}q = QuantizeLinear({name}, {scale}, {zero}) {name}d = DequantizeLinear({name}q, {scale}, {zero})"
+
+    body = f"""{through("x", "s0", "z0")} w = DequantizeLinear(codes, sw)
+        p = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(xd) {through("p", "s0", "z0")}
+        c = Conv(pd, w) {through("c", "s1", "z1")}
+        n = BatchNormalization(cd, gamma, beta, beta, variance) {through("n", "s2", "z0")}
+        e = Conv(nd, w) {through("e", "s1", "z1")}
+        sum = Add(pd, ed) r = Relu(sum) y = QuantizeLinear(r, s0, z1)"""
+    lowest = np.iinfo(dtype).min
+    weights = {"s0": 0.031, "s1": 0.047, "s2": 0.039, "sw": 0.003, "z0": dtype(lowest + 121), "z1": dtype(lowest + 99)}
+    weights |= {"codes": random.integers(-64, 65, (72, 72, 1, 1), np.int8), "variance": 1 + normal(72) ** 2}
+    signature = f"(float[1, 72, 5, 7] x) => ({np.dtype(dtype)}[1, 72, 5, 7] y)"
+    proto = model(signature, body, gamma=normal(72), beta=normal(72), **weights)
+    compiled = agrees(proto, {"x": normal(1, 72, 5, 7)}, tolerance=0.01, threads=1)
+    assert operators(compiled) == ["quantise", "max_pool", "conv2d", "conv2d", "copy"]
+    assert [(work.rescaled, work.residual) for work in workloads(compiled)] == [(True, False), (True, True)]

@@ -28,6 +28,7 @@ class Tensor:
     relax             result number `result` of a TensorIR `function` from Relax's importer
     concat, reduce    along `axis`; they become kernels once no pass needs to look inside them
     append            a buffer that is longer along `axis` than its input, which is written into it from `start` on
+    splice            a past, new entries and where along `axis` they start in each sequence: see `layers.Splice`
     any other         an elementwise operation, which broadcasts its inputs
     """
 
@@ -132,6 +133,8 @@ class Graph:
     growth: dict[str, Extent] = field(default_factory=dict)
     # Sizes that must not be negative in a call, each with that in words.
     conditions: dict[Extent, str] = field(default_factory=dict)
+    # For inputs that give a length, the value that suits the shapes. Sample inputs have it.
+    usual_values: dict[Tensor, Extent] = field(default_factory=dict)
 
     @property
     def roots(self) -> list[Tensor]:

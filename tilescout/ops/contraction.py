@@ -19,6 +19,7 @@ from tilescout.ops.workload import Workload
 
 # Two products of such a weight and a byte fit int16, which is where x86's fast product of bytes saturates.
 NARROW_WEIGHTS = Bounds(-64, 64)
+_RESCALING = ("gain", "shift", "residual_gain")
 
 
 @workload_class
@@ -49,6 +50,12 @@ class Contraction(Workload):
     narrow_weights: Flag = field(
         flag, "Promises int8 weights from -64 to 64, which is faster without VNNI.", default=False
     )
+    rescaled: Flag = field(
+        flag,
+        "Requantises an 8-bit result again, as act(result * `gain` + `shift` + `residual` * `residual_gain`).",
+        default=False,
+    )
+    sum_zero_point: int = field(whole(-128, 255), "With `rescaled`, the zero point of the first result.", default=0)
 
     @property
     @abstractmethod
@@ -104,13 +111,21 @@ class Contraction(Workload):
             value *= each.load
         if self.bias:
             value += bias.load
+        gain, shift, residual_gain = (
+            EpilogueOperand.along(name, "float32", shape, channels, constant=True) for name in _RESCALING
+        )
+        if self.rescaled:
+            first = apply("requantise", value, scale.load, Constant(self.sum_zero_point, self.out_dtype))
+            value = first.astype("float32") * gain.load + shift.load
         if self.residual:
-            value += residual.load
+            value += residual.load.astype("float32") * residual_gain.load if self.rescaled else residual.load
         if self.act != "none":
             value = apply(self.act, value)
-        if self.out_dtype in BYTES:
+        if self.rescaled:
+            value = apply("quantise", value, Constant(1.0, "float32"), Constant(self.out_zero_point, self.out_dtype))
+        elif self.out_dtype in BYTES:
             value = apply("requantise", value, scale.load, Constant(self.out_zero_point, self.out_dtype))
-        operands = (*self._factor_scales, bias, scale, residual)
+        operands = (*self._factor_scales, bias, scale, residual, gain, shift, residual_gain)
         return Epilogue(value, tuple(each for each in operands if each.load in value.loads))
 
     @property
@@ -172,6 +187,9 @@ class Contraction(Workload):
         if operand.name == "scale":
             # Sums of random bytes are near 128 * 128 * sqrt(terms): most outputs then stay in range, and a few clip.
             return np.abs(values) / np.float32(200 * math.sqrt(self.terms + 1))
+        if self.rescaled and operand.name in _RESCALING:
+            # With so few bits float32 is exact, so every tie rounds as the reference's does.
+            return np.rint(np.abs(values) * 16) / 32
         return values // 2 if operand.bounds else values
 
     def _compute(self, tensors: dict[str, Any]) -> Any:
@@ -196,8 +214,10 @@ class Contraction(Workload):
         self._require(self.quantised or not self.narrow_weights, "narrow_weights=1 needs dtype=int8 or uint8.")
         on_integers = self.act == "none" or ACTIVATIONS[self.act].exact
         self._require(floats_out or on_integers, f"act={self.act} needs a float out_dtype.")
-        self._require(floats_out or not self.residual, "residual=1 needs a float out_dtype.")
-        for name, owner in (("zero_point", "dtype"), ("out_zero_point", "out_dtype")):
+        self._require(floats_out or self.rescaled or not self.residual, "residual=1 needs a float out_dtype.")
+        self._require(self.out_dtype in BYTES or not self.rescaled, "rescaled=1 needs an 8-bit out_dtype.")
+        self._require(self.rescaled or not self.sum_zero_point, "sum_zero_point needs rescaled=1.")
+        for name, owner in (("zero_point", "dtype"), ("out_zero_point", "out_dtype"), ("sum_zero_point", "out_dtype")):
             value, dtype = getattr(self, name), getattr(self, owner)
             fits = value == 0 or (dtype in BYTES and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
             self._require(fits, f"{name}={value} needs {owner} to be an 8-bit type that can hold it, not {dtype}.")

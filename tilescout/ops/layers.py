@@ -149,6 +149,9 @@ class FlatWorkload(Workload):
     def tolerance(self, expected: np.ndarray) -> np.ndarray | float:
         return rounding_tolerance(expected, self.out_dtype)
 
+    def _compute(self, tensors: dict[str, Any]) -> Any:
+        raise WorkloadError(f"{self.op}: no tensor expression can say what it does.")
+
     def _out(self, size: int) -> Operand:
         return Operand("out", (size,), self.dtype)
 
@@ -213,8 +216,52 @@ class Append(FlatWorkload):
         margins = (self.start, self.pitch - self.start - self.width)
         return self._wide(np.pad(arrays["x"].reshape(self.rows, self.width), ((0, 0), margins)))
 
-    def _compute(self, tensors: dict[str, Any]) -> Any:
-        raise WorkloadError("append: it keeps a part of its output, which no tensor expression can say.")
+
+@workload_class
+class Splice(FlatWorkload):
+    """For each sequence and head: its past up to the sequence's start, then `count` new entries, then zeros.
+
+    That makes `length` entries of `entry` elements, in a row with room for `capacity`. With no `past`, the output
+    holds it already. A start is clamped so that the new entries fit.
+    """
+
+    op = "splice"
+
+    sequences: Extent
+    heads: int
+    entry: int
+    past: Extent | None
+    count: Extent
+    length: Extent
+    capacity: Extent
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        entries = {"x": self.count} if self.past is None else {"past": self.past, "x": self.count}
+        sizes = {name: self.sequences * self.heads * count * self.entry for name, count in entries.items()}
+        return *_flat(self.dtype, **sizes), *_flat("int64", starts=self.sequences)
+
+    @property
+    def output(self) -> Operand:
+        return self._out(self.sequences * self.heads * self.capacity * self.entry)
+
+    def start(self, given: Any) -> Any:
+        """In TensorIR, the element of a row at which the new ones start."""
+        from tvm import tirx
+
+        from tilescout.ir.vectors import constant
+
+        return tirx.min(tirx.max(given, constant(0, "int64")), constant(self.length - self.count, "int64")) * self.entry
+
+    def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        """Of an output that was zeros."""
+        shape = (self.sequences, self.heads, -1, self.entry)
+        out = self._wide(np.zeros(self.output.size)).reshape(shape)
+        for sequence, start in enumerate(arrays["starts"].clip(0, self.length - self.count)):
+            if self.past is not None:
+                out[sequence, :, :start] = arrays["past"].reshape(shape)[sequence, :, :start]
+            out[sequence, :, start : start + self.count] = arrays["x"].reshape(shape)[sequence]
+        return out.reshape(-1)
 
 
 @workload_class

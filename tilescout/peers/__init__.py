@@ -41,6 +41,8 @@ def prepare_peers(
                 raise Unsupported("it has no call for a definition of your own: compare with a baseline")
             if work.has_coded_weights and not known[name].decodes_weights:
                 raise Unsupported("it has no kernel for weights of this format")
+            if getattr(work, "rescaled", False):
+                raise Unsupported("it has no kernel that requantises twice")
             if not all(map(importlib.util.find_spec, known[name].packages)):
                 raise Unsupported("not installed")
             prepare = pkgutil.resolve_name(known[name].prepare)

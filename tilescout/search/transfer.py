@@ -16,7 +16,17 @@ from tilescout.ops.functions.function import Function
 from tilescout.search.space import Space
 
 # Fields that change only the epilogue, and so hardly change which schedule is best.
-_MINOR_FIELDS = ("bias", "act", "residual", "scale", "zero_point", "out_zero_point", "algo")
+_MINOR_FIELDS = (
+    "bias",
+    "act",
+    "residual",
+    "scale",
+    "zero_point",
+    "out_zero_point",
+    "sum_zero_point",
+    "rescaled",
+    "algo",
+)
 # A difference in kind, such as the type or the layout, counts as this many doublings.
 _OTHER_KIND = 4.0
 # The nearest workloads are read until they hold this many records, which bounds the time that a large log costs.

@@ -11,11 +11,12 @@ from tvm import tirx
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.dtypes import BYTES
 from tilescout.ir.emitter import Value
 from tilescout.ir.sizes import Extent
 from tilescout.ir.vectors import splat
-from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Pool, Scatter
-from tilescout.schedules.cpu.matrix import along_row
+from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Pool, Scatter, Splice
+from tilescout.schedules.cpu.matrix import along_row, fill_with
 from tilescout.schedules.cpu.rows.family import ACCUMULATORS, ELEMENT_COST, fold
 from tilescout.schedules.cpu.tasks import each_item_with, each_thread_count, useful_threads
 from tilescout.schedules.cpu.writer import Array, Writer, index, module
@@ -86,6 +87,25 @@ class CpuAppend(_CpuLoops[Append]):
 
 
 @register
+class CpuSplice(_CpuLoops[Splice]):
+    name = op = "splice"
+
+    def default(self, work: Splice, target: Cpu) -> Knobs:
+        return {"threads": 1} if work.past is None else super().default(work, target)
+
+    def write(self, writer: Writer, work: Splice, lanes: int, items: Items, arrays: list[Array]) -> None:
+        (*past, x, starts, out), width = arrays, work.count * work.entry
+        for sequence, head in items(sequence=work.sequences, head=work.heads):
+            row, start = sequence * work.heads + head, writer.let("start", work.start(starts.load(sequence)))
+            origin = writer.let("origin", row * (work.capacity * work.entry))
+            if work.past is not None:
+                _copy(writer, past[0], row * (work.past * work.entry), out, origin, start, lanes)
+            _copy(writer, x, row * width, out, origin + start, width, lanes)
+            rest = writer.let("rest", index(work.length * work.entry - width) - start)
+            fill_with(writer, out, origin + start + width, rest, out.zeros(1), lanes)
+
+
+@register
 class CpuGather(_CpuLoops[Gather]):
     name = op = "gather"
 
@@ -139,6 +159,7 @@ class CpuPool(_CpuLoops[Pool]):
 
     def write(self, writer: Writer, work: Pool, lanes: int, items: Items, arrays: list[Array]) -> None:
         (height, width), (out_height, out_width), channels = work.size, work.out_size, work.channels
+        lanes *= 4 if work.dtype in BYTES else 1
         (x, out), start_value = arrays, identity(work.kind, work.dtype, lanes)
 
         def window(pixel: list[Index], vectors: list[tuple[Index, int]], first: Index, count: int) -> list[Value]:

@@ -14,7 +14,7 @@ from tilescout.intrinsics.ptx import arithmetic
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.emitter import Value
 from tilescout.ir.vectors import constant, convert
-from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Indexed, Pool, Scatter
+from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Indexed, Pool, Scatter, Splice
 from tilescout.schedules.cuda.common.writer import Call, Global, KernelWriter, divide
 from tilescout.schedules.reduction import COMBINE, identity, in_runs, taps
 
@@ -75,6 +75,29 @@ class CudaAppend(_CudaThreads[Append]):
         for writer, offset in items("append", work.rows * work.width):
             row, column = writer.unflatten(offset, work.rows, work.width)
             writer.array("out").store(row * work.pitch + work.start + column, writer.array("x").load(offset))
+
+
+@register
+class CudaSplice(_CudaThreads[Splice]):
+    name = op = "splice"
+
+    def write(self, call: Call, work: Splice, items: Items) -> None:
+        rows, width, length = work.sequences * work.heads, work.count * work.entry, work.length * work.entry
+        # In place, a thread for each new element, which also clears the few that follow them.
+        threads = width if work.past is None else length
+        for writer, item in items("splice", rows * threads):
+            (row, own), out = writer.unflatten(item, rows, threads), writer.array("out")
+            given = writer.let("given", writer.array("starts").load(divide(row, work.heads)[0]))
+            start = writer.let("start", convert(work.start(given), "int32"))
+            for at in writer.loop("column", length, start + own, threads) if work.past is None else [constant(own)]:
+                offset = row * (work.capacity * work.entry) + at
+                with writer.when(at >= start + width):
+                    out.store(offset, 0)
+                with writer.when(tirx.all(at >= start, at < start + width)):
+                    out.store(offset, writer.array("x").load(row * width + (at - start)))
+                if work.past is not None:
+                    with writer.when(at < start):
+                        out.store(offset, writer.array("past").load(row * (work.past * work.entry) + at))
 
 
 @register

@@ -21,6 +21,9 @@ _BYTES = {
     **dict.fromkeys(("MatMulInteger", "ConvInteger"), (((0, 2), (1, 3)), None)),
     **dict.fromkeys(("QLinearMatMul", "QLinearConv"), (((0, 2), (3, 5)), 7)),
     "QGemm": (((0, 2), (3, 5)), 8),
+    "MatMulIntegerToFloat": (((0, 4), (1, 5)), None),
+    "DynamicQuantizeMatMul": (((1, 3),), None),
+    "QAttention": (((0, 6), (1, 7)), None),
 }
 
 
@@ -183,6 +186,10 @@ def _could_crash(node: Any, given: Mapping[str, np.ndarray]) -> bool:
     """ONNX Runtime does not validate these operands, and would crash the process."""
     if node.op_type in ("Div", "Mod") and not is_float(divisor := given[node.input[1]]):
         return bool(np.isin(divisor, (0, -1)).any())
+    if node.op_type == "GroupQueryAttention":
+        # Nor is its result defined for the padding of a prompt.
+        last, total = given[node.input[5]], given[node.input[6]]
+        return bool(((last + 1 < given[node.input[0]].shape[1]) | (last >= total)).any())
     return node.op_type == "MaxUnpool" or (node.op_type != "Resize" and not all(x.size for x in given.values()))
 
 

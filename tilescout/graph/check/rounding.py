@@ -39,6 +39,7 @@ class _Precision(NamedTuple):
 _PRECISIONS = {name: _Precision(*each.precision) for name, each in TYPES.items() if each.precision}
 _CHUNK = 1 << 20
 _TRIALS = 4
+_MOST_MAGNIFIED = 8
 # The references compute a pixel's coordinates in float32, which moves an interpolated byte by less than this.
 _NEAR_TIE = 0.2
 # A few trials see only part of what rounding can do.
@@ -98,9 +99,12 @@ class Comparator:
 
     def _only_ties(self, error: np.ndarray) -> bool:
         """A quantiser's results are one step apart wherever a value lies halfway."""
-        if is_float(self.segment.values[self.segment.name]) or error.max() > 1:
+        quantisers = sum(map(_quantises, self.segment.nodes))
+        if is_float(self.segment.values[self.segment.name]) or not quantisers:
             return False
-        return any(map(_quantises, self.segment.nodes)) and bool(np.count_nonzero(error) <= error.size // 200)
+        # One step of an earlier quantiser may be several of the last.
+        magnified = error.size // 2000 if quantisers > 1 and error.max() <= _MOST_MAGNIFIED else 0
+        return bool(np.count_nonzero(error) <= error.size // 200 and np.count_nonzero(error > 1) <= magnified)
 
     def _resizes_integers(self, node: Any) -> bool:
         return interpolates(node) and not is_float(self.segment.values[node.output[0]])

@@ -30,7 +30,9 @@ def sample_sizes(graph: Graph) -> list[Sizes]:
     small = {name: min(least[name] + step - 1, ranges[name][1]) for name, step in zip(free, itertools.cycle(_SMALL))}
     large = {name: ranges[name][1] for name in free}
     kept = {each.name for each in symbols_of([state.before.shape for state in graph.state.values()])}
-    results = sum(each.size for each in graph.computed() if each.op == "kernel" and each["work"].op != "append")
+    results = sum(
+        each.size for each in graph.computed() if each.op == "kernel" and each["work"].op not in ("append", "splice")
+    )
     calls = [_allowed(graph, least | empty, least)]
     if first := _allowed(graph, small | empty, least):
         held = {name: evaluate(graph.growth.get(name, first[name]), first) for name in kept}
@@ -77,7 +79,9 @@ def sample_inputs(
     sizes = sample_sizes(graph)[-1] if sizes is None else sizes
     for name, declared in graph.inputs.items():
         tensor = Tensor("input", (), evaluate(declared.shape, sizes), declared.dtype)
-        if extents := [evaluate(guard.extent, sizes) for guard in graph.guards if guard.indices.storage is declared]:
+        if declared in graph.usual_values:
+            values = np.full(tensor.shape, evaluate(graph.usual_values[declared], sizes))
+        elif extents := [evaluate(guard.extent, sizes) for guard in graph.guards if guard.indices.storage is declared]:
             values = generator.choice(max(1, min(extents)), tensor.shape, replace=tensor.size > min(extents))
         elif _may_be_mask(name, tensor):
             values = np.ones(tensor.shape) if mild else _mask(tensor, generator)

@@ -1,7 +1,7 @@
 """One ONNX node as a converter sees it, and the table of converters."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilescout.graph.extents import as_limit, known_bounds
@@ -33,6 +33,11 @@ class Node:
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
 
+    def convert(self, op: str, inputs: list[Any], **attributes: Any) -> Any:
+        """What another operator gives for these inputs, with this node's attributes and further ones."""
+        opset, attributes = self.get("opset", self.opset), self.attributes | attributes
+        return CONVERTERS[op](replace(self, op=op, inputs=inputs, attributes=attributes, opset=opset))
+
     def numbers(self, number: int, attribute: str = "", default: Any = None) -> Any:
         """A list that older opsets give as an attribute, and newer ones as an input of constants or Sizes."""
         if (tensor := self[number]) is None:
@@ -61,7 +66,8 @@ class Node:
                 self.assume(extent + index if lowest(index) < 0 and indices.folded else 0)
                 self.assume(extent - 1 - index)
         else:
-            self.graph.guards.append(IndexGuard(indices, extent, self.name))
+            if all((each.indices, each.extent) != (indices, extent) for each in self.graph.guards):
+                self.graph.guards.append(IndexGuard(indices, extent, self.name))
 
 
 def _outside(indices: Tensor, extent: int) -> list[int] | None:

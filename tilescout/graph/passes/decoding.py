@@ -49,12 +49,17 @@ def grow_in_place(graph: Graph) -> None:
     uses = graph.uses()
     for name, state in graph.state.items():
         joined, before = state.after, state.before
-        if joined.op != "concat" or joined.inputs[0] is not before or uses[before] != 1:
+        if joined.op not in ("concat", "splice") or joined.inputs[0] is not before or uses[before] != 1:
             continue
         axis, start = joined["axis"], before.shape[joined["axis"]]
         if not isinstance(start, Size):
             continue
-        cache = _appended(algebra.concat(joined.inputs[1:], axis), axis, start, highest(joined.shape[axis]))
+        capacity = highest(joined.shape[axis])
+        if joined.op == "splice":
+            shape = resized(joined.shape, axis, capacity)
+            cache = Tensor("splice", joined.inputs[1:], shape, joined.dtype, {"length": joined.shape[axis]})
+        else:
+            cache = _appended(algebra.concat(joined.inputs[1:], axis), axis, start, capacity)
         joined.become(algebra.part(cache, axis, 0, joined.shape[axis]))
         graph.state[name] = dataclasses.replace(state, after=cache, in_place=True)
 
@@ -62,13 +67,13 @@ def grow_in_place(graph: Graph) -> None:
 def attention_over_caches(tensor: Tensor) -> Tensor | None:
     """Attention reads the filled part of two caches where it lies."""
     work = tensor.attributes.get("work")
-    if not isinstance(work, Attention) or work.layout != "bhld" or work.lengths:
+    if not isinstance(work, Attention) or work.layout != "bhld":
         return None
     keys, values = map(_cache_behind, tensor.inputs[1:3])
     if keys is None or values is None or keys.shape[_LENGTH] != values.shape[_LENGTH]:
         return None
     capacity, lengths = keys.shape[_LENGTH], algebra.broadcast(constant(work.kv_len, "int32"), (work.batch,))
-    operands = {"k": keys, "v": values, "lengths": lengths}
+    operands = {"k": keys, "v": values, "lengths": operands_of(tensor).get("lengths", lengths)}
     if work.mask:
         operands["mask"] = _appended(reshape(operands_of(tensor)["mask"], work.mask_shape), 3, 0, capacity)
     return revised(tensor, {"kv_len": capacity, "lengths": True}, **operands)
@@ -79,7 +84,11 @@ def _appended(new: Tensor, axis: int, start: Extent, capacity: int) -> Tensor:
 
 
 def _cache_behind(x: Tensor) -> Tensor | None:
-    if x.op != "view" or (cache := x.inputs[0]).op != "append" or x["picks"] != algebra.identity(x.shape):
+    if (
+        x.op != "view"
+        or (cache := x.inputs[0]).op not in ("append", "splice")
+        or x["picks"] != algebra.identity(x.shape)
+    ):
         return None
     return cache if resized(cache.shape, _LENGTH, x.shape[_LENGTH]) == x.shape else None
 

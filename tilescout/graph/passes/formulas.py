@@ -45,6 +45,11 @@ def _layer(tensor: Tensor, inline: set[Tensor], through_reshapes: bool) -> Tenso
         rows, entry = math.prod(new[:axis]), math.prod(new[axis + 1 :])
         width, start, pitch = (size * entry for size in (new[axis], tensor["start"], tensor.shape[axis]))
         work = layers.Append(rows=rows, width=width, start=start, pitch=pitch, dtype=tensor.dtype)
+    elif tensor.op == "splice":
+        *past, (sequences, heads, count, entry), _ = (each.shape for each in tensor.inputs)
+        sizes = {"sequences": sequences, "heads": heads, "entry": entry, "count": count, "capacity": tensor.shape[2]}
+        length = tensor.attributes.get("length", tensor.shape[2])
+        work = layers.Splice(**sizes, past=past[0][2] if past else None, length=length, dtype=tensor.dtype)
     elif tensor.op == "reduce":
         shape, first, end = tensor.inputs[0].shape, tensor["first"], tensor["last"] + 1
         outer, extent, inner = map(math.prod, (shape[:first], shape[first:end], shape[end:]))

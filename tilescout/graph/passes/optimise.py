@@ -19,10 +19,12 @@ from tilescout.graph.passes import (
     normalisations,
     patterns,
     quantisation,
+    rescaling,
 )
 from tilescout.graph.passes.formulas import make_layers
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor, is_ranged
+from tilescout.ir.dtypes import is_integer
 from tilescout.ir.elementwise import OPERATIONS
 from tilescout.ir.sizes import Size, lowest
 from tilescout.logs.store import Store
@@ -32,6 +34,8 @@ from tilescout.ops import Conv2d, Workload
 _PASS_BANDWIDTH = 40e9
 # Records from different searches disagree by this much.
 _NOISE = 1.05
+# Constants of up to this many integers are compared: each layer makes its own positions, for the same mask.
+_MOST_COMPARED = 8192
 # A workload's best time in the log, if it has one.
 _Seconds = Callable[[Workload], float | None]
 _REWRITES = (
@@ -69,6 +73,7 @@ def optimised_graph(
         _rewrite(graph, rule)
     _rewrite(graph, _fold_constants)
     _rewrite(graph, functools.partial(coded_weights.float_activations, target))
+    _rewrite(graph, quantisation.pool_of_bytes)
     if graph.ranges:
         _rewrite_for_decoding(graph)
     _choose_kernel_variants(graph, target)
@@ -80,6 +85,8 @@ def optimised_graph(
     if target and backend_of(target).host:
         move_to_npu(graph, target)
         _eliminate_common_subexpressions(graph)
+    else:
+        _fuse_rescalings(graph, target, seconds)
     make_layers(graph)
     if graph.ranges:
         decoding.tie_embeddings(graph)
@@ -173,7 +180,9 @@ def _eliminate_common_subexpressions(graph: Graph) -> None:
     for tensor in graph.order():
         tensor.inputs = tuple(first[each] for each in tensor.inputs)
         key: Any = tensor
-        if tensor.op not in ("input", "constant") or tensor.scalar is not None:
+        if tensor.known and is_integer(tensor.dtype) and tensor.size <= _MOST_COMPARED:
+            key = tensor.shape, tensor.dtype, tensor.data.tobytes()
+        elif tensor.op not in ("input", "constant") or tensor.scalar is not None:
             value = tuple(tensor.data.flat) if tensor.op == "sizes" else repr(tensor.scalar)
             key = tensor.op, tensor.inputs, tensor.shape, tensor.dtype, value, *tensor.attributes.items()
         first[tensor] = seen.setdefault(key, tensor)
@@ -191,6 +200,13 @@ def _fuse(
             if fused and (fused.op != "kernel" or _worth_fusing(producer["work"], fused["work"], target, seconds)):
                 tensor.become(fused)
                 break
+
+
+def _fuse_rescalings(graph: Graph, target: Target | None, seconds: _Seconds) -> None:
+    uses = graph.uses()
+    for tensor in graph.order():
+        if (found := rescaling.rescaled(tensor, uses)) and _worth_fusing(*(x["work"] for x in found), target, seconds):
+            tensor.become(found[1])
 
 
 def _worth_fusing(plain: Workload, fused: Workload, target: Target | None, seconds: _Seconds) -> bool:

@@ -7,13 +7,14 @@ import numpy as np
 from tilescout.errors import WorkloadError
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape, with_rank
-from tilescout.graph.kernels import integer_product, kernel, matmul, revised
+from tilescout.graph.kernels import computed_by, integer_product, kernel, matmul, revised
 from tilescout.graph.onnx.converters.products import convolve
 from tilescout.graph.tensor import Tensor
 from tilescout.ir.dtypes import BYTES, FLOAT8S, FLOATS
 from tilescout.ir.sizes import highest
 from tilescout.ops import Conv2d, Matmul
 from tilescout.ops.contraction import Contraction
+from tilescout.ops.layers import Pool
 
 
 def integer_kernel(tensor: Tensor) -> Tensor | None:
@@ -55,6 +56,19 @@ def float8_kernel(tensor: Tensor) -> Tensor | None:
         for each, given in zip(scaled.inputs[2:], (left[1], right[1]), strict=True)
     }
     return kernel(scaled, tensor.shape, a=left[0], b=right[0], **scales)
+
+
+def pool_of_bytes(tensor: Tensor) -> Tensor | None:
+    """A max pool between a dequantisation and its inverse compares the bytes."""
+    if tensor.op != "quantise" or not isinstance(work := tensor.inputs[0].attributes.get("work"), Pool):
+        return None
+    if work.kind != "max" or (found := _dequantised(tensor.inputs[0].inputs[0])) is None:
+        return None
+    x, scale, zero = found
+    inverse = (x.dtype, scale.scalar, zero.scalar) == (tensor.dtype, *(each.scalar for each in tensor.inputs[1:]))
+    if not inverse or zero.scalar is None or not (scale.scalar or 0) > 0:
+        return None
+    return computed_by(work.replace(dtype=x.dtype), tensor.shape, x)
 
 
 def narrow_weights(tensor: Tensor) -> Tensor | None:

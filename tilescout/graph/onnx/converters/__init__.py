@@ -6,10 +6,12 @@ from tilescout.graph.onnx.converters import (  # noqa: F401
     coded,
     indexing,
     microsoft,
+    microsoft_attention,
     pools,
     products,
     quantised,
     reductions,
     resize,
+    rotary,
     shapes,
 )

@@ -20,7 +20,14 @@ SWAP_HEADS = (0, 2, 1, 3)
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, fills: bool = False, **fields: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    fills: bool = False,
+    lengths: Tensor | None = None,
+    **fields: Any,
 ) -> Tensor:
     """An attention kernel. q, k and v are [batch, heads, length, dim], and the mask broadcasts to the scores.
 
@@ -35,6 +42,8 @@ def attention(
     # A scale that was stored as float32 is the default one, and shares its records.
     if not math.isclose(scale, dim**-0.5, rel_tol=5e-7):
         fields["scale"] = scale
+    if lengths is not None:
+        fields["lengths"], operands["lengths"] = True, lengths
     if mask is not None:
         fields["mask"] = True if mask.dtype == "bool" else "fill" if fills else "add"
         mask = algebra.with_rank(mask, 4)
@@ -47,8 +56,8 @@ def attention(
 def _attention(node: Node) -> list[Tensor | None]:
     if node[0].dtype not in FLOATS:
         raise ValueError(f"{node[0].dtype} is unsupported")
-    q = _split_heads(node[0], node.get("q_num_heads"))
-    k, v = (_split_heads(node[number], node.get("kv_num_heads")) for number in (1, 2))
+    q = split_heads(node[0], node.get("q_num_heads"))
+    k, v = (split_heads(node[number], node.get("kv_num_heads")) for number in (1, 2))
     past = 0 if node[4] is None else node[4].shape[2]
     if node[4] is not None:
         k, v = algebra.concat([node[4], k], 2), algebra.concat([node[5], v], 2)
@@ -63,12 +72,15 @@ def _attention(node: Node) -> list[Tensor | None]:
         result, qk_output = attention(q, k, cast(v, q.dtype), mask, scale, causal=causal, softcap=softcap), None
     else:
         result, qk_output = _unfused(node, q, k, v, mask, scale)
-    if node[0].rank == 3:
-        result = reshape(transpose(result, SWAP_HEADS), (q.shape[0], q_len, q.shape[1] * v.shape[3]))
-    return [result, k, v, qk_output]
+    return [merge_heads(result) if node[0].rank == 3 else result, k, v, qk_output]
 
 
-def _split_heads(x: Tensor, heads: int) -> Tensor:
+def merge_heads(x: Tensor) -> Tensor:
+    batch, heads, length, dim = x.shape
+    return reshape(transpose(x, SWAP_HEADS), (batch, length, heads * dim))
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
     return x if x.rank == 4 else transpose(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), SWAP_HEADS)
 
 

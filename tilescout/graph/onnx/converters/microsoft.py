@@ -1,7 +1,6 @@
 """ONNX Runtime's contrib operators, in terms of ONNX's. QLinearX is dequantise, X, quantise."""
 
 import dataclasses
-import itertools
 from typing import Any
 
 from tilescout.graph import algebra
@@ -11,97 +10,156 @@ from tilescout.graph.onnx.node import CONVERTERS, Node, converts
 from tilescout.graph.onnx.reader import onnx
 from tilescout.graph.tensor import Tensor, constant, filled
 
-_PREFIX = "com.microsoft."
+PREFIX = "com.microsoft."
 _QLINEAR = ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
 
 
-@converts(*(f"{_PREFIX}QLinear{op}" for op in _QLINEAR))
+@converts(*(f"{PREFIX}QLinear{op}" for op in _QLINEAR))
 def _qlinear(node: Node) -> Tensor:
     if node.get("channels_last"):
         raise ValueError("channels_last is unsupported: quantise the model before ONNX Runtime optimises it")
     op = node.op.removeprefix("QLinear")
     count = 2 if op in ("Add", "Mul") else 1
     inputs = [_dequantised(node, 3 * number) for number in range(count)]
-    return _quantised(node, _convert(op, node, inputs), 3 * count, node[0].dtype)
+    return _quantised(node, node.convert(op, inputs), 3 * count, node[0].dtype)
 
 
-@converts(f"{_PREFIX}QLinearConcat")
+@converts(f"{PREFIX}QLinearConcat")
 def _concat(node: Node) -> Tensor:
     inputs = [_dequantised(node, first) for first in range(2, len(node.inputs), 3)]
-    return _quantised(node, _convert("Concat", node, inputs), 0, node[2].dtype)
+    return _quantised(node, node.convert("Concat", inputs), 0, node[2].dtype)
 
 
-@converts(f"{_PREFIX}QGemm")
+@converts(f"{PREFIX}QGemm")
 def _gemm(node: Node) -> Tensor:
     axis = 0 if node.get("transB") else 1
     weights = apply("dequantise", node[3], along(node[4], axis, 2), along(node[5], axis, 2))
-    result = _convert("Gemm", node, [_dequantised(node, 0), weights])
+    result = node.convert("Gemm", [_dequantised(node, 0), weights])
     if node[6] is not None:
         step = apply("multiply", apply("multiply", node[1], node[4]), node.get("alpha", 1.0))
         result = apply("add", result, apply("multiply", cast(node[6], "float32"), step))
     return result if node[7] is None else _quantised(node, result, 7, node[0].dtype)
 
 
-@converts(*(f"{_PREFIX}{op}" for op in ("Gelu", "BiasGelu", "FastGelu")))
+@converts(*(f"{PREFIX}{op}" for op in ("Gelu", "BiasGelu", "FastGelu")))
 def _gelu(node: Node) -> Tensor:
-    x = node[0] if node[1] is None else apply("add", node[0], node[1])
-    return _convert("Gelu", node, [x], approximate="tanh" if node.op == "FastGelu" else "none")
+    x = biased(node[0], node[1])
+    return node.convert("Gelu", [x], approximate="tanh" if node.op == "FastGelu" else "none")
 
 
-@converts(f"{_PREFIX}QuickGelu")
+@converts(f"{PREFIX}QuickGelu")
 def _quick_gelu(node: Node) -> Tensor:
     """With an alpha of 1, this is how ONNX Runtime's optimiser writes SiLU."""
     return apply("multiply", node[0], apply("sigmoid", apply("multiply", node[0], node.get("alpha", 1.702))))
 
 
-@converts(f"{_PREFIX}SkipLayerNormalization")
+@converts(f"{PREFIX}SkipLayerNormalization")
 def _skip_layer_normalization(node: Node) -> list[Tensor]:
-    total = apply("add", node[0], node[1])
-    total = total if node[4] is None else apply("add", total, node[4])
-    return [*_convert("LayerNormalization", node, [total, node[2], node[3]], epsilon=node.get("epsilon", 1e-12)), total]
+    total = apply("add", biased(node[0], node[4]), node[1])
+    return [*node.convert("LayerNormalization", [total, node[2], node[3]], epsilon=node.get("epsilon", 1e-12)), total]
 
 
-@converts(f"{_PREFIX}SkipSimplifiedLayerNormalization")
+@converts(f"{PREFIX}SkipSimplifiedLayerNormalization")
 def _skip_rms_normalization(node: Node) -> list[Tensor]:
-    total = apply("add", node[0], node[1])
-    total = total if node[3] is None else apply("add", total, node[3])
-    result, factor = _convert("RMSNormalization", node, [total, node[2]], epsilon=node.get("epsilon", 1e-12))
+    total = apply("add", biased(node[0], node[3]), node[1])
+    result, factor = node.convert("RMSNormalization", [total, node[2]], epsilon=node.get("epsilon", 1e-12))
     return [result, filled(factor.shape, 0, "float32"), factor, total]
 
 
-@converts(f"{_PREFIX}MatMulInteger16")
+@converts(f"{PREFIX}MatMulInteger16")
 def _matmul_integer(node: Node) -> list[Tensor]:
     dtype = "uint32" if node[0].dtype == node[1].dtype == "uint16" else "int32"
     product = dataclasses.replace(node, op="MatMul", inputs=[cast(each, dtype) for each in node.inputs], opset=13)
     return through_relax(onnx.helper.make_node("MatMul", [], []), product, {"": 13})
 
 
-@converts(f"{_PREFIX}Attention")
-def _attention(node: Node) -> list[Tensor]:
-    if node[4] or node[6] or node.get("do_rotary") or node.get("past_present_share_buffer"):
-        raise ValueError("a past and rotary embedding are unsupported")
-    packed, heads = _convert("MatMul", node, node.inputs[:2]), node.get("num_heads")
-    packed = packed if node[2] is None else apply("add", packed, node[2])
-    edges = itertools.accumulate(node.get("qkv_hidden_sizes", [packed.shape[2] // 3] * 3), initial=0)
-    q, k, v = (algebra.narrow(packed, 2, range(*pair)) for pair in itertools.pairwise(edges))
-    bias, (batch, length, _) = node[5], q.shape
-    if (mask := node[3]) is not None:
-        if mask.shape not in ((batch, length), (batch, length, length)):
-            raise ValueError("its mask must have a value for each key, or for each query and key")
-        hidden = apply("less_equal", reshape(mask, (batch, 1, mask.size // (batch * length), length)), 0)
-        fill = apply("where", hidden, node.get("mask_filter_value", -10000.0), constant(0, q.dtype))
-        bias = fill if bias is None else apply("add", bias, fill)
-    scale = node.get("scale") or (q.shape[2] // heads) ** -0.5
-    options = {"q_num_heads": heads, "kv_num_heads": heads, "is_causal": node.get("unidirectional"), "scale": scale}
-    result, *present, _ = _convert("Attention", node, [q, k, v, bias], **options)
-    if not any(node.wanted[1:]):
-        return [result]
-    return [result, algebra.concat([algebra.with_rank(each, 5) for each in present], 0)]
+@converts(f"{PREFIX}EmbedLayerNormalization")
+def _embed_layer_normalization(node: Node) -> list[Tensor]:
+    def looked_up(table: Tensor, ids: Tensor) -> Tensor:
+        # The optimiser narrows the model's int64 ids, and a gather would widen them again.
+        narrowed = ids.op == "cast" and ids.inputs[0].dtype == "int64"
+        return node.convert("Gather", [table, ids.inputs[0] if narrowed else ids])
+
+    (batch, length), rows = node[0].shape, node[3].shape[0]
+    total = biased(looked_up(node[2], node[0]), node[1] and looked_up(node[4], node[1]))
+    if node[8] is None:
+        node.assume(rows - length, f"{length} to be at most {rows}, the number of positions,")
+    total = apply("add", total, algebra.part(node[3], 0, 0, length) if node[8] is None else looked_up(node[3], node[8]))
+    result, *_ = node.convert("LayerNormalization", [total, node[5], node[6]], epsilon=node.get("epsilon", 1e-12))
+    if node[7] is None:
+        return [result, filled((batch,), 0, "int32"), total]
+    return [result, reshape(algebra.reduce("sum", cast(apply("equal", node[7], 1), "int32"), [1]), (batch,)), total]
 
 
-def _convert(op: str, node: Node, inputs: list[Any], **attributes: Any) -> Any:
-    opset, attributes = node.get("opset", node.opset), node.attributes | attributes
-    return CONVERTERS[op](dataclasses.replace(node, op=op, inputs=inputs, attributes=attributes, opset=opset))
+@converts(f"{PREFIX}BiasAdd")
+def _bias_add(node: Node) -> Tensor:
+    return biased(biased(node[0], node[1]), node[2])
+
+
+@converts(f"{PREFIX}BiasSplitGelu")
+def _bias_split_gelu(node: Node) -> Tensor:
+    x, half = biased(node[0], node[1]), node[0].shape[2] // 2
+    gate = node.convert("Gelu", [algebra.part(x, 2, half, half)])
+    return apply("multiply", algebra.part(x, 2, 0, half), gate)
+
+
+@converts(f"{PREFIX}GemmFastGelu")
+def _gemm_fast_gelu(node: Node) -> Tensor:
+    return node.convert("Gelu", [biased(node.convert("MatMul", node.inputs[:2]), node[2])], approximate="tanh")
+
+
+@converts(f"{PREFIX}FusedMatMul", f"{PREFIX}TransposeMatMul")
+def _fused_matmul(node: Node) -> Tensor:
+    def factor(x: Tensor, name: str) -> Tensor:
+        x = algebra.transpose(x, (*range(1, x.rank - 1), 0, x.rank - 1)) if node.get(f"transBatch{name}") else x
+        return algebra.swap_last(x) if node.get(f"trans{name}") and x.rank > 1 else x
+
+    product = node.convert("MatMul", [factor(node[0], "A"), factor(node[1], "B")])
+    return apply("multiply", product, node.get("alpha", 1.0))
+
+
+@converts(f"{PREFIX}FusedGemm")
+def _fused_gemm(node: Node) -> Tensor:
+    parameters = {name: node.get(f"activation_{name}") for name in ("alpha", "beta", "gamma")}
+    given = {name: value for name, value in parameters.items() if value is not None}
+    return _activated(node, node.convert("Gemm", node.inputs), given)
+
+
+@converts(f"{PREFIX}FusedConv")
+def _fused_conv(node: Node) -> Tensor:
+    names = ("min", "max") if node.get("activation") == "Clip" else ("alpha", "beta")
+    parameters = dict(zip(names, node.get("activation_params", ()), strict=False))
+    return _activated(node, biased(node.convert("Conv", node.inputs[:3]), node[3]), parameters)
+
+
+def _activated(node: Node, x: Tensor, parameters: dict[str, float]) -> Tensor:
+    name = node.get("activation", "Identity")
+    if name not in CONVERTERS:
+        raise ValueError(f"the activation {name} is unsupported")
+    return dataclasses.replace(node, attributes=parameters).convert(name, [x])
+
+
+@converts(f"{PREFIX}MatMulIntegerToFloat")
+def _matmul_integer_to_float(node: Node) -> Tensor:
+    return scaled_integer_matmul(node, *(node[number] for number in range(7)))
+
+
+@converts(f"{PREFIX}DynamicQuantizeMatMul")
+def _dynamic_quantise_matmul(node: Node) -> Tensor:
+    a, scale, zero = node.convert("DynamicQuantizeLinear", [node[0]])
+    return scaled_integer_matmul(node, a, node[1], scale, node[2], zero, node[3], node[4])
+
+
+def scaled_integer_matmul(node: Node, *operands: Any) -> Tensor:
+    """From both factors, both scales, both zero points and a bias."""
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = operands
+    sums = cast(node.convert("MatMulInteger", [a, b, a_zero, b_zero]), "float32")
+    scales = apply("multiply", cast(a_scale, "float32"), cast(b_scale, "float32"))
+    return biased(cast(apply("multiply", sums, scales), a_scale.dtype), bias)
+
+
+def biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else apply("add", x, bias)
 
 
 def _dequantised(node: Node, first: int) -> Tensor:
