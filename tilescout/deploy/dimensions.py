@@ -5,7 +5,7 @@ from typing import Any
 
 from tilescout.deploy.execution_plan import ExecutionPlan
 from tilescout.errors import OperandError
-from tilescout.ir.sizes import Extent, Size, evaluate, symbols_of
+from tilescout.ir.sizes import Extent, Size, evaluate, shape_at, symbols_of, value_at
 
 _STATE = "the state"
 
@@ -45,16 +45,16 @@ class Dimensions:
                 problem = f"{dimension} is {sizes[dimension]} in {sources[dimension]}"
                 raise self._out_of_range(f"{problem}, but this model was compiled for {lowest}..{highest}")
         for slot in self._plan.inputs:
-            if tuple(shapes[slot.name]) != evaluate(slot.shape, sizes):
+            if tuple(shapes[slot.name]) != shape_at(slot.shape, sizes):
                 raise _wrong_shape(slot.name, shapes[slot.name], slot.shape, sizes)
         for margin, words in self._plan.conditions:
-            if evaluate(margin, sizes) < 0:
+            if value_at(margin, sizes) < 0:
                 found = ", ".join(f"{each.name} is {sizes[each.name]}" for each in symbols_of(margin))
                 raise self._out_of_range(f"This model needs {words}, but {found}")
         return sizes
 
     def held_after(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        return {name: evaluate(self._plan.growth.get(name, sizes[name]), sizes) for name in self._kept}
+        return {name: value_at(self._plan.growth.get(name, sizes[name]), sizes) for name in self._kept}
 
     def _out_of_range(self, problem: str) -> OperandError:
         if self._plan.growth:

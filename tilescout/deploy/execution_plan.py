@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tilescout.ir.operand import Operand
-from tilescout.ir.sizes import Extent, evaluate
+from tilescout.ir.sizes import Extent, shape_at
 
 # Left out where they are empty, so that a plan without them has format 1.
 _FORMAT_2 = ("sizes", "conditions", "state", "growth")
@@ -20,7 +20,7 @@ class TensorSlot(Operand):
 
     def at(self, sizes: Mapping[str, int]) -> Self:
         """With the shape that it has in a call of these sizes."""
-        return type(self)(self.name, evaluate(self.shape, sizes), self.dtype, memory=self.memory) if sizes else self
+        return type(self)(self.name, shape_at(self.shape, sizes), self.dtype, memory=self.memory) if sizes else self
 
     def to_json(self) -> list[Any]:
         return [self.name, self.shape, self.dtype, self.memory]

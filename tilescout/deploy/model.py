@@ -15,7 +15,7 @@ from tilescout.deploy.dimensions import Dimensions, spelt
 from tilescout.deploy.execution_plan import ExecutionPlan
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import ArchiveError, OperandError, TargetError, suggest
-from tilescout.ir.sizes import evaluate
+from tilescout.ir.sizes import value_at
 
 
 class Model:
@@ -94,7 +94,7 @@ class Model:
             }
             self._run()
             for slot, extent in plan.guards:
-                _require_in_range(executor.read(slot.at(sizes)), evaluate(extent, sizes), slot.name)
+                _require_in_range(executor.read(slot.at(sizes)), value_at(extent, sizes), slot.name)
             results = {name: write() for name, write in writers.items()}
             self._commit(sizes)
             return results

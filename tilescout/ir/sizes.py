@@ -215,6 +215,22 @@ def evaluate(tree: Tree, values: Mapping[str, Extent]) -> Tree:
     return visit(tree)
 
 
+def value_at(size: Extent, values: Mapping[str, int]) -> int:
+    """`evaluate` for one size, given all its symbols. It is quick enough for every call of a model."""
+    if type(size) is not Size:
+        return size
+    total = 0
+    for factors, product in size.terms.items():
+        for each in factors:
+            product *= values[each.name] if isinstance(each, Symbol) else evaluate(Size({(each,): 1}), values)
+        total += product
+    return total
+
+
+def shape_at(shape: Iterable[Extent], values: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple([value_at(size, values) for size in shape])
+
+
 def possible(size: Extent) -> list[int]:
     """Every value that it may have, in order. Over very wide ranges that is all those within its bounds."""
     symbols = symbols_of(size)

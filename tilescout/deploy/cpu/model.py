@@ -13,7 +13,7 @@ from tilescout.deploy.archive import Archive
 from tilescout.deploy.cpu import runtime
 from tilescout.deploy.execution_plan import ExecutionPlan, Step, TensorSlot
 from tilescout.ir.dtypes import numpy_type
-from tilescout.ir.sizes import evaluate, highest
+from tilescout.ir.sizes import highest, shape_at
 
 # The size of a TVMFFIAny, in which graph/lower/run_steps.c keeps a call's length, its function and each argument.
 _ENTRY_BYTES = 16
@@ -49,7 +49,7 @@ class CpuExecutor:
             # Unset first, so that an interrupted call does not leave half of them for the next one.
             self._sizes = None
             for formulas, vector in self._vectors.items():
-                vector[:] = evaluate(formulas, sizes)
+                vector[:] = shape_at(formulas, sizes)
             self._sizes = sizes
 
     def write(self, slot: TensorSlot, array: np.ndarray) -> None:
