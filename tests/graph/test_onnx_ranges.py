@@ -40,6 +40,11 @@ STEPS = (
     "{t}n = Size({x}) {t}f = Cast<to=1>({t}n) {t}r = Sqrt({t}f) {y} = Div({x}, {t}r)",
     "{t}s = Shape({x}) {t}c = ConstantOfShape<value=float[1] {{2}}>({t}s) {t}l = Trilu({t}c) {y} = Mul({x}, {t}l)",
     "{t}g = Gather<axis=1>({x}, back) {y} = Mul({x}, {t}g)",
+    "{y} = CumSum({x}, step)",
+    "{t}i = ArgMax<axis=1>({x}) {t}g = GatherElements<axis=1>({x}, {t}i) {y} = Sub({x}, {t}g)",
+    "{t}i = ArgMin<axis=1>({x}) {t}m = ReduceMax({x}, one) {y} = ScatterElements<axis=1>({x}, {t}i, {t}m)",
+    "{t}c = Concat<axis=1>({x}, {x}) {t}a, {t}b = Split<axis=1, num_outputs=2>({t}c) {y} = Add({t}a, {t}b)",
+    "{y} = LogSoftmax<axis=0>({x})",
     "{t}t = Transpose<perm=[0, 2, 1]>({x}) {t}h = Tanh({t}t) {y} = MatMul({x}, {t}h)",
 )
 
@@ -100,7 +105,21 @@ def test_a_range_gets_the_fusions_of_a_fixed_size():
     assert layers(RANGES) == layers({"batch": 3, "length": 40})
 
 
-def test_tuning_gets_ranged_workloads():
+def test_tuning_a_model_serves_its_range():
+    proto, shapes = model("(float[n, 8] x) => (float[n, 8] y)", "y = MatMul(x, w)", w=normal(8, 8)), {"n": "1..2"}
+    result = ts.tune(proto, shapes=shapes, trials=1, threads=1)
+    assert [each.workload.m for each in result.samples] == [1, 2]
+    compiled = ts.compile(proto, shapes=shapes, threads=1, require="tuned", check=False)
+    assert_agrees(compiled, proto, {"x": normal(2, 8)})
+
+
+def test_attention_over_fewer_keys_than_a_block():
+    signature = "(float[1, 2, n, 8] q) => (float[1, 2, n, 8] y)"
+    proto = model(signature, "k = Transpose<perm=[0, 1, 3, 2]>(q) s = MatMul(q, k) p = Softmax(s) y = MatMul(p, q)")
+    assert_agrees(ts.compile(proto, shapes={"n": "3..6"}, threads=1, check=False), proto, {"q": normal(1, 2, 5, 8)})
+
+
+def test_equal_layers_are_one_ranged_workload():
     counts = {str(work): runs for work, runs in model_workloads(encoder()[0], "cpu", ["ids=1..3x1..40"]).items()}
     assert counts["matmul:m=1..120,n=48,k=48,const_b=1,bias=1"] == 3
 
@@ -154,6 +173,15 @@ def test_a_dimension_that_is_named_by_a_formula_needs_no_size(name):
     proto.graph.input[2].type.tensor_type.shape.dim[0].dim_param = name
     graph = optimised_graph(OnnxFile.read(proto), {"a": "0..8", "b": "1..8"}, ts.target("cpu"), None)
     assert list(map(str, graph.inputs["w"].shape)) == ["a+b"]
+
+
+def test_indices_that_follow_from_the_sizes_are_checked_before_the_call():
+    body = "n = Size(x) places = Range(first, n, step) y = Gather(w, places)"
+    proto = model("(float[a] x, float[b] w) => (float[a] y)", body, first=0, step=1)
+    compiled = ts.compile(proto, shapes={"a": "1..8", "b": "1..8"})
+    assert_agrees(compiled, proto, {"x": normal(3), "w": normal(5)})
+    with pytest.raises(ts.OperandError, match="needs a to be at most b for the node y, but a is 4, b is 3"):
+        compiled(normal(4), normal(3))
 
 
 @pytest.mark.parametrize(

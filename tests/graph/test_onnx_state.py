@@ -1,16 +1,19 @@
 """Models that keep outputs as their next inputs, against ONNX Runtime with those passed by hand."""
 
+import itertools
 import json
+import runpy
 import zipfile
 
 import numpy as np
 import onnx
 import pytest
+from folders import FIXTURES, ROOT
 from onnx_models import decoder, model, normal, operators, random, reference, workloads
 from onnx_models import setup_function as setup_function
 
 import tilescout as ts
-from tilescout.deploy import load
+from tilescout.deploy import host, load
 from tilescout.graph.onnx.reader import OnnxFile
 from tilescout.graph.onnx.state import state_names
 
@@ -116,6 +119,37 @@ def test_a_sliding_window_is_copied():
     for length in (2, 1, 3, 1, 2):
         seen = [*seen[-4:], *(x := normal(length))]
         np.testing.assert_allclose(compiled(x)["y"], [sum(seen)], atol=1e-5)
+
+
+def test_copied_state_may_outgrow_its_range_once():
+    body = "older = Neg(past) present = Concat<axis=0>(older, x) y = ReduceSum(present)"
+    proto = model("(float[n] x, float[p] past) => (float[1] y, float[q] present)", body)
+    compiled = ts.compile(proto, shapes={"n": "1..64", "p": "0..2"}, state="auto", check=False)
+    assert [compiled(np.ones(length, np.float32))["y"] for length in (2, 64)] == [2, 62]
+    with pytest.raises(ts.OperandError, match=r"p is 66 in the state, but this model was compiled for 0\.\.2"):
+        compiled(np.ones(1, np.float32))
+
+
+def test_format_2_still_opens():
+    """y is the sum of everything that it has been given."""
+    if host.architecture() != "x86_64":
+        pytest.skip("the file was made for x86_64")
+    session = load(FIXTURES / "model-format-2-x86_64.tsk").session()
+    assert [session(np.float32(x))["y"].item() for x in ([1, 2], [3], [4, 5, 6])] == [3, 6, 21]
+    with pytest.raises(ts.OperandError, match="p is 6 in the state"):
+        session(np.float32([1]))
+
+
+def test_the_example_generates_the_references_tokens():
+    generate = runpy.run_path(str(ROOT / "examples/generate_text.py"))["generate"]
+    body = """present = Concat<axis=1>(past, input_ids) total = ReduceSum(present, one)
+        token = Mod(total, seven) logits = OneHot(token, seven, hot)"""
+    signature = "(int64[1, n] input_ids, int64[1, p] past) => (float[1, 1, 7] logits, int64[1, t] present)"
+    proto = model(signature, body, one=[1], seven=7, hot=np.float32([0, 1]))
+    compiled, tokens = ts.compile(proto, shapes={"n": "1..2", "p": "0..20"}, state="auto"), [3, 1, 4, 1, 6]
+    for token in itertools.islice(generate(compiled, tokens), 6):
+        assert token == sum(tokens) % 7
+        tokens.append(token)
 
 
 @pytest.mark.parametrize(

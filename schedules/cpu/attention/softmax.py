@@ -10,7 +10,7 @@ from tilescout.ir.vectors import Let, PrimExpr, constant_like, splat
 from tilescout.ops.attention.workload import Attention
 from tilescout.schedules.cpu.attention.heads import HIDDEN
 from tilescout.schedules.cpu.matrix import Matrix
-from tilescout.schedules.cpu.writer import Writer
+from tilescout.schedules.cpu.writer import Writer, index
 
 # The row max before any score. It is finite, so that a hidden score minus it is -inf and not NaN.
 INITIAL_MAX = LOWEST_FLOAT32
@@ -49,4 +49,4 @@ def softmax_row(
 
 
 def _as_int32(value: Index) -> Index:
-    return value if isinstance(value, int) else value.astype("int32")
+    return value if isinstance(value, int) else index(value).astype("int32")

@@ -76,7 +76,9 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
     homes, sizes = assign_buffers(graph.inputs.values(), accesses, [each.storage for each in graph.roots])
     memories = {tensor: f"buffer{number}" for tensor, number in homes.items()} | kept
     buffers = {f"buffer{number}": size for number, size in enumerate(sizes)}
-    buffers |= {memory: highest(tensor.bytes) for tensor, memory in kept.items()}
+    # A call may leave the state longer than the next may start from.
+    for memory, each in zip(kept.values(), graph.state.values(), strict=True):
+        buffers[memory] = max(highest(each.before.bytes), highest(each.after.bytes))
     for number, call in enumerate(calls.setup):
         memories[call.writes[0]] = f"laid_out{number}"
         buffers[f"laid_out{number}"] = call.writes[0].bytes

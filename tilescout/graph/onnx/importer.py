@@ -33,13 +33,14 @@ _LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
 def import_graph(file: OnnxFile, shapes: Shapes | None, state: StateNames = None) -> Graph:
     require_supported(file)
-    names, trusting = state_names(file, state), input_shapes(file, shapes)
-    try:
-        return _import_solving(file, trusting, names)
-    except ModelError as error:
+    names, trusting, doubting = state_names(file, state), input_shapes(file, shapes), input_shapes(file, shapes, False)
+    if doubting != trusting:
         # Exporters name a mask's length "past_sequence_length + 1", although it grows with the number of new tokens.
-        if not isinstance(error.__cause__, Unequal) or (doubting := input_shapes(file, shapes, False)) == trusting:
-            raise
+        # That shows as a refusal, or as a condition that narrows one dimension's range.
+        with suppress(ModelError):
+            graph = _import_solving(file, trusting, names)
+            if all(len(symbols_of(each)) > 1 for each in graph.conditions):
+                return graph
     return _import_solving(file, doubting, names)
 
 
@@ -56,20 +57,20 @@ def _import_solving(file: OnnxFile, shapes: dict[str, Shape], state: dict[str, s
                 raise
             if solved := _solved(error.__cause__.difference, shapes, kept):
                 defined, formula = solved
-                shapes = evaluate(shapes, {defined.name: formula})
-                conditions = {evaluate(each, {defined.name: formula}): words for each, words in conditions.items()}
                 words = f"{defined.name}, which is {formula}, to be from {defined.lowest} to {defined.highest}"
                 conditions |= dict.fromkeys((formula - defined.lowest, defined.highest - formula), words)
+                changes = {defined.name: formula}
             elif slices_fit:
                 raise
             else:
-                slices_fit = True
-            continue
-        keep_state(graph, state)
-        if (widened_shapes := starting_empty(graph, shapes)) == shapes:
-            graph.conditions = {each: words for each, words in graph.conditions.items() if lowest(each) < 0}
-            return graph
-        shapes = widened_shapes
+                slices_fit, changes = True, {}
+        else:
+            keep_state(graph, state)
+            if not (changes := starting_empty(graph)):
+                graph.conditions = {each: words for each, words in graph.conditions.items() if lowest(each) < 0}
+                return graph
+        shapes = evaluate(shapes, changes)
+        conditions = {evaluate(each, changes): words for each, words in conditions.items()}
 
 
 def _solved(difference: Extent, shapes: dict[str, Shape], kept: set[str]) -> tuple[Symbol, Extent] | None:

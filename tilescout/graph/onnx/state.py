@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from tilescout.errors import ModelError, suggest
 from tilescout.graph.algebra import reshape
 from tilescout.graph.onnx.reader import OnnxFile
-from tilescout.graph.tensor import Graph, Shape, State, Tensor
-from tilescout.ir.sizes import Size, evaluate, symbol, symbols_of
+from tilescout.graph.tensor import Graph, State, Tensor
+from tilescout.ir.sizes import Size, evaluate, symbol
 
 # Each output's input, "auto" to pair them by their names, or the values of `--state`.
 StateNames = Mapping[str, str] | str | list[str] | None
@@ -65,10 +65,10 @@ def keep_state(graph: Graph, names: Mapping[str, str]) -> None:
         raise ModelError(f"The state {stale} shares a dimension with other state, and does not grow as that does.")
 
 
-def starting_empty(graph: Graph, shapes: dict[str, Shape]) -> dict[str, Shape]:
-    """The shapes, with the range of each dimension that grows starting at 0."""
-    growing = (each for each in symbols_of(shapes) if each.name in graph.growth and each.lowest)
-    return evaluate(shapes, {each.name: symbol(each.name, 0, each.highest) for each in growing})
+def starting_empty(graph: Graph) -> dict[str, Size]:
+    """Each dimension that grows and whose range does not start at 0, with one that does."""
+    ranges = graph.ranges
+    return {name: symbol(name, 0, ranges[name][1]) for name in graph.growth if ranges[name][0]}
 
 
 def _require_alike(graph: Graph, before: Tensor, after: Tensor, output: str) -> None:

@@ -154,7 +154,7 @@ def _ranged_slice(node: Node, length: Extent, start: Extent, end: Extent, step: 
 
 
 def _count(distance: Extent, step: int) -> Extent:
-    return maximum((distance + step - 1) // step, 0)
+    return maximum(distance // step if distance % step == 0 else (distance + step - 1) // step, 0)
 
 
 @converts("Range")
