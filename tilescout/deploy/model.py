@@ -24,6 +24,9 @@ class Model:
     It owns its buffers and its state, so calls from several threads run one at a time. `session` gives another.
     """
 
+    # The sizes of the state's dimensions, or None while it is empty.
+    _held: dict[str, int] | None
+
     def __init__(self, archive: Archive, threads: int | None = None, runnable: bool = True) -> None:
         self._archive = archive
         try:
@@ -80,7 +83,7 @@ class Model:
         **named
             The inputs by name.
         """
-        plan, executor = self._plan, self._runnable()
+        plan, executor = self._plan, self._require_executor()
         if out is not None and "out" in self._inputs:
             named["out"], out = out, None
         if values or named.keys() != self._inputs.keys():
@@ -109,7 +112,7 @@ class Model:
         """
         other = copy.copy(self)
         other.threads = self.threads if threads is None else host.thread_count(threads)
-        other._open(self._runnable().fork(other.threads))
+        other._open(self._require_executor().fork(other.threads))
         return other
 
     def reset(self) -> None:
@@ -130,10 +133,9 @@ class Model:
     def _open(self, executor: Any) -> None:
         self._executor, self._lock = executor, fork_safe_lock()
         self._run = executor and executor.sequence(self._plan.steps)
-        # The sizes of the state's dimensions, or None while it is empty.
-        self._held: dict[str, int] | None = None
+        self._held = None
 
-    def _runnable(self) -> Any:
+    def _require_executor(self) -> Any:
         if self._executor is None:
             raise TargetError(f"This machine cannot run a model for {self._plan.target}. Export it, and run it there.")
         return self._executor

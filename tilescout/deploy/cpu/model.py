@@ -23,6 +23,9 @@ _IN_ORDER = contextlib.nullcontext()
 class CpuExecutor:
     """A buffer is as large as the highest sizes need. The system gives it pages as they are first written."""
 
+    # Those that the vectors hold.
+    _sizes: Mapping[str, int] | None
+
     def __init__(self, plan: ExecutionPlan, archive: Archive, threads: int) -> None:
         self._plan, own = plan, plan.own_buffers
         names = dict.fromkeys(step.library for step in (*plan.setup, *plan.steps))
@@ -100,7 +103,7 @@ class CpuExecutor:
         # Steps read their sizes from these vectors, so a new size rewrites nothing else.
         formulas = dict.fromkeys(tuple(step.sizes.values()) for step in self._plan.steps if step.sizes)
         self._vectors = {each: np.zeros(len(each), np.int64) for each in formulas}
-        self._sizes: Mapping[str, int] | None = None
+        self._sizes = None
 
     def _arguments(self, step: Step) -> list[Any]:
         views = [self._view(slot, tuple(map(highest, slot.shape))) for slot in step.arguments]

@@ -26,6 +26,9 @@ _MOST_GRAPHS = 64
 
 
 class CudaExecutor:
+    # The caller's tensors in the call that is being made.
+    _views: list[DeviceView]
+
     def __init__(self, plan: ExecutionPlan, archive: Archive) -> None:
         self._plan, self._device, own = plan, driver.device(0), plan.own_buffers
         names = dict.fromkeys(step.library for step in (*plan.setup, *plan.steps))
@@ -142,8 +145,7 @@ class CudaExecutor:
         self._stream: int = stream.value
         own = {name: driver.Memory(self._device, size) for name, size in self._plan.own_buffers.items()}
         self._memories, self._sizes, self._waits = self._weights | own, {}, True
-        # The caller's tensors in the call that is being made.
-        self._views: list[DeviceView] = []
+        self._views = []
 
     def _address(self, tensor: Any, slot: TensorSlot) -> int:
         view = device_arrays.view(tensor, slot)

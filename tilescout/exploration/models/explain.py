@@ -127,9 +127,14 @@ def _timed(file: OnnxFile, shapes: Any, machine: Target, store: Store, state: St
     times: Any = _layer_seconds(model, inputs) if machine.runnable else [None] * len(model.layers)
     device = model._plan.device
     layers = [about | {"device": device, "seconds": each} for about, each in zip(model.layers, times, strict=True)]
-    seconds = timing.wall_clock(lambda: (model.reset(), model(**inputs)), _SECONDS) if machine.runnable else None
+    seconds = timing.wall_clock(lambda: _from_empty_state(model, inputs), _SECONDS) if machine.runnable else None
     facts = {"model": file.name, "seconds": seconds, "layers": layers, "memory": _memory(model)}
     return facts | {"sizes": sizes} if sizes else facts
+
+
+def _from_empty_state(model: Model, inputs: dict[str, Any]) -> None:
+    model.reset()
+    model(**inputs)
 
 
 def _layer_seconds(model: Model, inputs: dict[str, Any]) -> list[float]:

@@ -159,9 +159,10 @@ def _count(distance: Extent, step: int) -> Extent:
 
 @converts("Range")
 def _range(node: Node) -> Tensor:
-    require(not all(each.known for each in node.inputs))
+    require(not all(each.known for each in node.inputs) and all(each.folded for each in node.inputs))
     (start,), (limit,), (step,) = map(node.numbers, range(3))
-    steps = algebra.positions([_count(limit - start if step > 0 else start - limit, abs(step))], 0, node[0].dtype)
+    count = _count(limit - start if step > 0 else start - limit, abs(step))
+    steps = algebra.positions((count,), 0, node[0].dtype)
     return apply("add", apply("multiply", steps, step), start)
 
 
