@@ -5,7 +5,7 @@ import os
 import sys
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,6 +36,8 @@ class Archive:
     constants: dict[str, np.ndarray]
     architecture: str
     features: tuple[str, ...]
+    # The `Artifact.object_code` of each of a model's libraries. It is not written.
+    objects: dict[str, bytes] = field(default_factory=dict, repr=False)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Replace `path` in one step, so that a failure leaves the old file whole."""

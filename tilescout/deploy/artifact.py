@@ -29,6 +29,8 @@ class Artifact:
     more_outputs: tuple[Operand, ...] = ()
     # The symbols that the operands' shapes hold, in the order in which `main` takes them. `at` gives them values.
     sizes: dict[str, Extent] = field(default_factory=dict)
+    # What a CPU's library was linked from, for the export for C. A file does not hold it.
+    object_code: bytes = field(default=b"", repr=False, compare=False, kw_only=True)
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
@@ -44,9 +46,9 @@ class Artifact:
         return *(forms.get(each.name, each) for each in self.inputs), *self.outputs
 
     def to_json(self) -> dict[str, Any]:
-        """Everything but the library."""
+        """Everything but the code."""
         data = dataclasses.asdict(self)
-        del data["library"]
+        del data["library"], data["object_code"]
         return {name: value for name, value in data.items() if value or name not in ("more_outputs", "sizes")}
 
     @classmethod

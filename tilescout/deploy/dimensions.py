@@ -21,7 +21,7 @@ class Dimensions:
         self.ranges = {each.name: (each.lowest, each.highest) for each in symbols}
         self._kept = [each.name for each in symbols_of(kept)]
         # Each axis of an input that is a dimension by itself.
-        self._axes = [
+        self.axes = [
             (slot.name, axis, size.symbol.name)
             for slot in plan.inputs
             for axis, size in enumerate(slot.shape)
@@ -35,7 +35,7 @@ class Dimensions:
         for slot in self._plan.inputs:
             if len(shapes[slot.name]) != len(slot.shape):
                 raise _wrong_shape(slot.name, shapes[slot.name], slot.shape, sizes)
-        for name, axis, dimension in self._axes:
+        for name, axis, dimension in self.axes:
             source = sources.setdefault(dimension, name)
             if sizes.setdefault(dimension, size := int(shapes[name][axis])) != size:
                 remedy = " Call reset() to start again." if source is _STATE else ""

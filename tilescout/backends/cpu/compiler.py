@@ -11,7 +11,8 @@ from tilescout.ops import Workload
 def compile_program(program: Program, work: Workload, target: Cpu) -> Artifact:
     instructions = target.instructions
     built = toolchain.build_for_cpu(program.module, target.tvm_target())
-    library = toolchain.link(built, instructions.architecture)
+    code = toolchain.object_code(built)
+    library = toolchain.link(code, instructions.architecture)
     return Artifact(
         library,
         work.inputs,
@@ -23,4 +24,5 @@ def compile_program(program: Program, work: Workload, target: Cpu) -> Artifact:
         target.threads,
         program.details,
         work.outputs[1:],
+        object_code=code,
     )

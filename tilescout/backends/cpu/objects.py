@@ -1,6 +1,5 @@
 """CPU kernels as object files of TVM's packed functions, for another program to link."""
 
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,10 +20,7 @@ def objects(programs: Mapping[str, tuple[Workload, Program]], target: Cpu) -> li
         }
         functions = {symbols[key.name_hint]: each for key, each in program.module.functions.items()}
         renamed = {f"{key}_body": each.with_attr("global_symbol", f"{key}_body") for key, each in functions.items()}
-        with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
-            code = Path(folder, "kernel.o")
-            toolchain.build_for_cpu(tvm.IRModule(renamed), target.tvm_target()).write_to_file(str(code))
-            built.append(code.read_bytes())
+        built.append(toolchain.object_code(toolchain.build_for_cpu(tvm.IRModule(renamed), target.tvm_target())))
         exports += [f"EXPORT({symbol})" for symbol in functions]
     sources = [Path(__file__).with_name(each).read_text() for each in ("thread_pool.c", "pooled_entry.c")]
     source = "\n".join([f"#define THREADS {target.threads}", *sources, *exports])

@@ -27,6 +27,7 @@ from tilescout.ir.dtypes import numpy_type
 from tilescout.ir.float8_loads import with_exact_widening
 from tilescout.schedules.cpu.writer import FLAT
 
+THREAD_POOL = Path(__file__).with_name("thread_pool.c")
 _CONVENTION = ["tirx.MakePackedAPI", "tirx.BF16StorageLegalize", "tirx.FP8StorageLegalize"]
 
 
@@ -48,17 +49,23 @@ def build_for_cpu(module: Any, target: Any) -> Any:
     return llvm_faults.build(relaxed, target)
 
 
+def object_code(built: Any) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
+        built.write_to_file(str(code := Path(folder, "kernel.o")))
+        return code.read_bytes()
+
+
 def link(built: Any, architecture: str, extra: Sequence[Path] = ()) -> bytes:
-    """A compiled module, with any extra sources or objects, as the bytes of a shared library."""
+    """A compiled module or its object code, with any extra sources or objects, as the bytes of a shared library."""
     with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
         code, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
-        built.write_to_file(str(code))
+        code.write_bytes(built if isinstance(built, bytes) else object_code(built))
         if b"__TVMBackendParallelLaunch" in code.read_bytes():
             extra = [*extra, pool := Path(folder, "thread_pool.o")]
             pool.write_bytes(_thread_pool(architecture))
         # The runtime's symbols are found when the library is loaded.
         undefined = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-        _run_compiler(architecture, "-shared", *undefined, "-o", library, code, *extra, "-lm")
+        run_compiler(architecture, "-shared", *undefined, "-o", library, code, *extra, "-lm")
         return glibc.portable(library.read_bytes())
 
 
@@ -72,16 +79,16 @@ def compile_c(source: str, architecture: str, mode: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
         text, code = Path(folder, "source.c"), Path(folder, "result")
         text.write_text(source)
-        _run_compiler(architecture, *headers, mode, "-o", code, text)
+        run_compiler(architecture, *headers, mode, "-o", code, text)
         return code.read_bytes()
 
 
 @functools.cache
 def _thread_pool(architecture: str) -> bytes:
-    return compile_object(Path(__file__).with_name("thread_pool.c").read_text(), architecture)
+    return compile_object(THREAD_POOL.read_text(), architecture)
 
 
-def _run_compiler(architecture: str, *arguments: str | Path) -> None:
+def run_compiler(architecture: str, *arguments: str | Path) -> None:
     command = [*c_compiler(architecture), "-fPIC", "-O2", "-pthread", *arguments]
     # No schedule can cause a failure here, since a kernel's own symbols are resolved only when it is loaded.
     try:

@@ -123,7 +123,8 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
     needs = target.instructions
     used = (feature for code in codes.values() if code.artifact for feature in code.artifact.features)
     features = tuple(dict.fromkeys((*needs.features, *used)))
-    return Archive("model", plan.to_json(), runner_library(target), constants, needs.architecture, features)
+    objects = {libraries[code.library]: code.object_code for code in codes.values() if code.object_code}
+    return Archive("model", plan.to_json(), runner_library(target), constants, needs.architecture, features, objects)
 
 
 def _renamed(form: Operand) -> Operand:

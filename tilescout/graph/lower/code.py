@@ -38,6 +38,7 @@ class Code:
     artifact: Artifact | None = None
     # The sizes that the function takes at call time, in terms of the model's dimensions.
     sizes: dict[str, Extent] = field(default_factory=dict)
+    object_code: bytes = b""
 
 
 def code_for(tensors: Iterable[Tensor], target: Target, store: Store, require: str | None) -> dict[Tensor, Code]:
@@ -123,7 +124,9 @@ def _kernel_code(work: Workload, target: Target, store: Store, require: str | No
     about = _about(work.op, str(choice.candidate), work) | {"origin": choice.origin, "checked": choice.checked}
     about |= backend_of(target).layer_details(choice)
     about["scratch_bytes"] = artifact.details.get("scratch_bytes", 0)
-    return Code(artifact.library, "main", (*work.inputs, work.output), about, artifact)
+    return Code(
+        artifact.library, "main", (*work.inputs, work.output), about, artifact, object_code=artifact.object_code
+    )
 
 
 def _shared_code(works: list[Workload], target: Target) -> Iterator[tuple[Workload, Code]]:
@@ -144,9 +147,12 @@ def _shared_code(works: list[Workload], target: Target) -> Iterator[tuple[Worklo
         abouts[name] = (tunable or _about(work.label, "built in")) | programs[name].details
     merged = Program(backend_of(target).merge({name: each.module for name, each in programs.items()}))
     with _without_argument_checks():
-        library = compile_program(merged, works[0], target).library
+        shared = compile_program(merged, works[0], target)
     for work, name in names.items():
-        yield work, Code(library, name, (*work.inputs, work.output), abouts[name])
+        yield (
+            work,
+            Code(shared.library, name, (*work.inputs, work.output), abouts[name], object_code=shared.object_code),
+        )
 
 
 def _plain_code(work: Workload, target: Target, node: str, about: dict[str, Any]) -> Code:
@@ -157,4 +163,4 @@ def _plain_code(work: Workload, target: Target, node: str, about: dict[str, Any]
         raise
     except Exception as error:
         raise BuildError(f"TVM cannot compile the node {node} for {target}: {describe(error)}") from error
-    return Code(artifact.library, "main", (*work.inputs, work.output), about)
+    return Code(artifact.library, "main", (*work.inputs, work.output), about, object_code=artifact.object_code)
