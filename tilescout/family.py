@@ -81,6 +81,8 @@ class Family(ABC, Generic[WorkloadT, TargetT]):
     on_request: ClassVar[bool] = False
     # Whether a sweep leaves it out where a family of higher priority fits.
     last_resort: ClassVar[bool] = False
+    # Whether it spreads a workload over a machine's chips. It is not offered for one chip, or for part of a function.
+    several_chips: ClassVar[bool] = False
     takes_ranges: ClassVar[bool] = False
     decodes_weights: ClassVar[bool] = False
     takes_block_scales: ClassVar[bool] = False
@@ -144,7 +146,7 @@ def families(work: Workload, target: Target) -> dict[str, Family[Any, Any]]:
         name: family
         for (kind, op, name), family in _registry.items()
         if kind == target.kind and (op in (work.op, work.form) or work.op in family.other_ops)
-        if family.decodes_weights == work.has_coded_weights
+        if family.decodes_weights == work.has_coded_weights and (target.chips > 1 or not family.several_chips)
     }
 
 

@@ -18,6 +18,7 @@ class Target(ABC):
     # The text that `resolve` reads back as this target.
     name: str
     threads: int
+    chips: int = 1
 
     @property
     @abstractmethod

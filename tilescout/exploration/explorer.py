@@ -147,7 +147,8 @@ def explore(
         The folder of tuning logs. By default $TILESCOUT_LOGS, or else ./tilescout_logs.
     """
     (work := as_workload(workload)).require_fixed("Exploring and comparing schedules")
-    return Explorer(work, backends.resolve(target, threads), Store(logs))
+    machine = backends.resolve(target, threads)
+    return Explorer(work.on(machine), machine, Store(logs))
 
 
 def _as_function(schedule: Schedule, knobs: Knobs) -> tuple[Schedule, Knobs]:

@@ -12,7 +12,7 @@ from tilescout import backends
 from tilescout.backends.npu.keys import keyed
 from tilescout.backends.npu.target import Npu
 from tilescout.backends.npu.validation import calibration
-from tilescout.backends.npu.validation.measurements import read_measurements
+from tilescout.backends.npu.validation.measurements import kind_of, read_measurements
 from tilescout.backends.npu.validation.rows import Measured
 from tilescout.errors import Error, TargetError
 
@@ -26,7 +26,8 @@ def validate(path: Path, target: str, fit: bool = False) -> dict[str, Any]:
     result: dict[str, Any] = {"target": machine.name, "modelled": True}
     if fit:
         timed = [row for row in rows if row.value and not row.counts_cycles]
-        keys = _keys_to_fit(machine)
+        own = kind_of(path).constants
+        keys = own or _keys_to_fit(machine)
         if len(timed) < 2:
             raise Error(f"--fit needs at least 2 rows with a time_ns, and {path} has {len(timed)}.")
         constants = calibration.fit(timed, machine, keys)
@@ -34,7 +35,7 @@ def validate(path: Path, target: str, fit: bool = False) -> dict[str, Any]:
             "constants": constants,
             "before": _summary([_compare(row, machine)["error"] for row in timed]),
             "cross_validated": _summary(calibration.cross_validate(timed, machine, keys)),
-            "description": calibration.rewritten(machine, constants),
+            "description": calibration.rewritten(machine, constants, machine.fitted if own else keys),
         }
         machine = calibration.calibrated(machine, constants)
     compared = [_compare(row, machine) for row in rows]

@@ -4,6 +4,7 @@ from typing import Any
 
 from tilescout.errors import WorkloadError, suggest
 from tilescout.ops.attention.workload import Attention
+from tilescout.ops.collectives import COLLECTIVES
 from tilescout.ops.conv2d import Conv2d
 from tilescout.ops.conv2d_transpose import Conv2dTranspose
 from tilescout.ops.matmul import Matmul
@@ -12,7 +13,7 @@ from tilescout.ops.workload import Workload
 
 # The operators that have a text form, and so can be tuned and logged.
 OPERATORS: dict[str, type[Workload]] = {
-    each.op: each for each in (Matmul, Conv2d, Conv2dTranspose, Attention, *NORMALISATIONS)
+    each.op: each for each in (Matmul, Conv2d, Conv2dTranspose, Attention, *NORMALISATIONS, *COLLECTIVES)
 }
 _LONGEST_TEXT = 1000
 

@@ -5,7 +5,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cache, cached_property
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from tilescout.ir.dtypes import TYPES, is_float, numpy_type
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import Extent, Size, Symbol, evaluate, highest, lowest, symbol, symbols_of
 from tilescout.ops.fields import MOST_ELEMENTS, TypeName, spell, workload_class
+
+if TYPE_CHECKING:
+    from tilescout.backends import Target
 
 
 def rounding_tolerance(expected: np.ndarray, dtype: str, growth: float = 1.0) -> np.ndarray | float:
@@ -40,6 +43,7 @@ class Workload(ABC):
     # The fields that may be a range. The first that is one decides which schedule a call takes, and its sizes up to
     # the number here share one.
     ranged: ClassVar[Mapping[str, int]] = {}
+    most_elements: ClassVar[int] = MOST_ELEMENTS
 
     dtype: TypeName
     out_dtype: TypeName
@@ -59,11 +63,11 @@ class Workload(ABC):
                 self._set(name, value)
         self._validate()
         for operand in (*self.inputs, *self.outputs):
-            if highest(operand.size) > MOST_ELEMENTS:
+            if highest(operand.size) > self.most_elements:
                 size, gibibytes = highest(operand.size), highest(operand.bytes) / 2**30
                 raise WorkloadError(
                     f"{self.op}: {operand.name} would have {size:,} elements, {gibibytes:,.1f} GiB "
-                    f"of memory, which is too large: the limit is {MOST_ELEMENTS:,} elements. Split the workload."
+                    f"of memory, which is too large: the limit is {self.most_elements:,} elements. Split the workload."
                 )
 
     @classmethod
@@ -90,6 +94,10 @@ class Workload(ABC):
 
     def replace(self, **changes: Any) -> Self:
         return self.create(self.fields | changes)
+
+    def on(self, target: "Target") -> Self:
+        """With any field that it leaves to the machine, as a collective does its number of chips."""
+        return self
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -169,7 +177,7 @@ class Workload(ABC):
     def flops(self) -> int:
         """Useful arithmetic, with a multiply-add counted as two."""
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         """The least memory traffic: every operand once."""
         return sum(operand.bytes for operand in (*self.inputs, *self.outputs))

@@ -92,6 +92,7 @@ def _spans(facts: Facts) -> dict[str, list[tuple[float, float]]]:
 
 def timeline(facts: Facts, title: str = "Timeline of one core: gaps are stalls") -> Chart:
     tracks = _spans(facts)
+    title = "Timeline of the first chips and their links" if "transfers" in facts else title
     scale, unit = time_unit([max(start + length for spans in tracks.values() for start, length in spans)])
     chart = Chart(title, f"modelled time ({unit})", "", 1.2 + 0.4 * len(tracks))
     for row, spans in enumerate(tracks.values()):

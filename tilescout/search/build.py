@@ -102,7 +102,7 @@ def choose(
     placement = {name: value for name, value in given.items() if name in backend_of(target).placement_knobs}
     if knobs is not None and family is None and (not placement or placement != knobs):
         raise ScheduleError("knobs belong to a family. Give family= as well.")
-    require_memory(work, target)
+    require_memory(work := work.on(target), target)
     space = Space(work, target, family, placement or None)
     space.require_any()
     exact = space.exact(family, knobs) if family is not None and knobs is not None else None

@@ -47,7 +47,8 @@ def _members(
     def accepted(space: Any) -> list[Member]:
         memories = tuple(map(work.memory_of, part.buffers))
         offered = ((space.families[each.family], each) for each in space.defaults())
-        return [Member(space.work, memories, *each, tuned) for each in offered if is_built_in(each[0])]
+        linkable = (each for each in offered if is_built_in(each[0]) and not each[0].several_chips)
+        return [Member(space.work, memories, *each, tuned) for each in linkable]
 
     if part.workload:
         space = space_of(part.workload, target)

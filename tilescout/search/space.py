@@ -24,6 +24,7 @@ class Space:
     def __init__(
         self, work: Workload, target: Target, only: str | None = None, pinned: Mapping[str, Any] | None = None
     ) -> None:
+        work = work.on(target)
         block_float = getattr(work, "block_float", "none")
         if block_float != "none" and not backend_of(target).has_block_floats:
             raise ScheduleError(f"{block_float} is an NPU's type, and {target} lacks it. Use the target npu:wormhole.")

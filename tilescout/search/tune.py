@@ -85,7 +85,7 @@ def tune_many(
         progress(_progress(job, entry, record))
 
     with measurer:
-        weights = with_samples(weights, machine)
+        weights = with_samples({work.on(machine): weight for work, weight in weights.items()}, machine)
         if weights and options.ray is None:
             _warm_up(measurer, next(iter(weights)), machine, store, options.trial_limit)
         job = Job(weights, measurer, open_session, on_record)

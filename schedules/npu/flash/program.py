@@ -8,11 +8,13 @@ import numpy as np
 from tvm import tirx
 
 from tilescout.intrinsics import npu
-from tilescout.ir.builder import Index, both, select, smaller
+from tilescout.ir.builder import Index, both, equal, select, smaller
 from tilescout.ir.dtypes import working_type
+from tilescout.ir.operand import Operand
 from tilescout.ops.attention.key_range import KeyRange, clamp
 from tilescout.ops.attention.scores import ScoreSite, add_mask, origin_of
 from tilescout.ops.attention.scoring import Lookup
+from tilescout.ops.attention.workload import ScoredAttention
 from tilescout.ops.stages import EMITTER, unflatten
 from tilescout.schedules.npu.flash.plan import FlashPlan
 from tilescout.schedules.npu.writer import NpuWriter
@@ -21,9 +23,17 @@ from tilescout.schedules.npu.writer import NpuWriter
 _LOWEST = float(np.finfo(np.float32).min)
 
 
+class PartialAttention(ScoredAttention):
+    """Over a part of the keys. In place of its result, each row gives its softmax state, to merge with the others'."""
+
+    @property
+    def output(self) -> Operand:
+        return Operand("out", self.in_layout(self.batch, self.heads, self.q_len, self.v_dim + 2), "float32")
+
+
 def write(plan: FlashPlan, resident: list[str]) -> Any:
     writer = NpuWriter(plan.work)
-    # For each split of a row: its unnormalised result, then its row max and its row sum.
+    # For each split of a row, its softmax state: its unnormalised result, then its row max and its row sum.
     shape = (plan.planes * plan.rows, plan.splits, plan.work.v_dim + 2)
     partials = writer.buffer("partials", shape, scope="global") if plan.splits > 1 else None
     for team in writer.cores("team", plan.teams):
@@ -79,7 +89,7 @@ class _Item:
             gathered = self._gather(first_key)
             for (strip,) in writer.grid(strip=plan.q_chunk // plan.strip):
                 self._strip(strip * plan.strip, first_key, keys, values, gathered)
-        if partials is None:
+        if partials is None and not isinstance(work, PartialAttention):
             self._store_result()
         else:
             self._store_partial(partials)
@@ -234,8 +244,12 @@ class _Item:
             value = tirx.if_then_else(column < v_dim, self.accumulator[row, column], statistic)
             writer.store("pack state", state, [row, column], value)
         for row, column in writer.grid(row=self.real_rows, column=v_dim + 2):
-            indices = self.plane * self.plan.rows + self.first_row + row, self.split, column
-            writer.store("store state", partials, indices, state[row, column])
+            if partials is None:
+                indices = self.work.in_layout(*self._position(row), column)
+                writer.store("store out", writer.operands["out"], indices, state[row, column])
+            else:
+                indices = self.plane * self.plan.rows + self.first_row + row, self.split, column
+                writer.store("store state", partials, indices, state[row, column])
 
 
 def _position(plan: FlashPlan, sequence: Index, kv_head: Index, row: Index) -> tuple[Index, Index, Index]:
@@ -265,8 +279,11 @@ def _merge(writer: NpuWriter, plan: FlashPlan, partials: Any) -> None:
             for row, split, column in writer.grid(row=real, split=splits, column=v_dim + 1):
                 term = states[row, split, column + column // v_dim] * states[row, split, v_dim]
                 writer.store("merge", merged, [row, column], merged[row, column] + term)
-            for row, feature in writer.grid(row=real, feature=v_dim):
+            for row, feature in writer.grid(row=real, feature=work.output.shape[-1]):
                 plane = (top + row) // plan.rows
                 position = _position(plan, plane // work.kv_heads, plane % work.kv_heads, (top + row) % plan.rows)
-                value = merged[row, feature] / tirx.max(merged[row, v_dim], work.least_row_sum)
+                if isinstance(work, PartialAttention):
+                    value = select(equal(feature, v_dim), largest[row], merged[row, smaller(feature, v_dim)])
+                else:
+                    value = merged[row, feature] / tirx.max(merged[row, v_dim], work.least_row_sum)
                 writer.store("normalise", writer.operands["out"], work.in_layout(*position, feature), value)

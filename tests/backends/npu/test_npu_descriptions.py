@@ -91,7 +91,7 @@ def test_unknown_names_and_missing_files(tmp_path):
 def test_fitted_constants_go_back_into_any_layout_of_file(tmp_path):
     constants = dict.fromkeys(calibration.UNCERTAIN, 0.5)
     for target in (described(tmp_path, SMALL), ts.target("npu")):
-        fitted = described(tmp_path, calibration.rewritten(target, constants))
+        fitted = described(tmp_path, calibration.rewritten(target, constants, [*constants]))
         assert fitted.identity == calibration.calibrated(target, constants).identity
         assert fitted.fitted == calibration.UNCERTAIN
         assert not set(fitted.assumed) & set(constants)

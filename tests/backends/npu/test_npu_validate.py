@@ -8,6 +8,7 @@ import pytest
 
 import tilescout as ts
 from tilescout.backends.npu.validation import calibration
+from tilescout.backends.npu.validation.collectives import COLLECTIVE
 from tilescout.backends.npu.validation.measurements import read_measurements
 from tilescout.exploration.validate import validate
 
@@ -158,3 +159,30 @@ def test_chunk_sizes_are_ranked_within_each_problem(tmp_path):
     assert [each["rank_correlation"] for each in found] == [1, 0, None]
     with pytest.raises(ts.Error, match="q_chunk=48 must be a multiple of 32"):
         validate(table(tmp_path, "32,64,64,128,1,48,128,1", header=header), "npu:blackhole")
+
+
+def test_collectives_match_wormholes_and_a_line_that_the_fit_did_not_see(shared):
+    path, target = shared / "npu" / "wormhole_collectives.csv", ts.target("npu:wormhole")
+    result = validate(path, "npu:wormhole")
+    assert len(result["rows"]) == 191 and result["mean_error"] < 0.05
+    rows, keys = read_measurements(path, target), COLLECTIVE.constants
+    start = calibration.calibrated(target, dict(zip(keys, (1, 1, 1, 1000, 100), strict=True)))
+    fitted = calibration.calibrated(target, calibration.fit([row for row in rows if row.work.chips != 4], start, keys))
+    errors = [row.predict(fitted)["cycles"] / row.value - 1 for row in rows if row.work.chips == 4]
+    assert len(keys) <= 5 and statistics.fmean(map(abs, errors)) < 0.08
+
+
+def test_a_collectives_row_says_its_own_machine(tmp_path):
+    header = "op,chips,topology,links_per_direction,link_gb_per_s,memory,dtype,bytes,time_ns"
+    rows = [
+        "all_gather,8,line,1,25,DRAM,bfloat16,1073741824,",
+        "all_gather,8,Linear,2,25,L1,BFLOAT8_B,1073741824,",
+        "all_reduce,6,mesh,4,50,DRAM,float32,1001,",
+        "reduce_scatter,2,ring,,,,,64,",
+    ]
+    one, two, *others = validate(table(tmp_path, *rows, header=header), "npu:blackhole")["rows"]
+    assert one["predicted_ns"] == pytest.approx(2**30 * 7 / 8 / 24, rel=0.02)
+    assert two["predicted_ns"] == pytest.approx(one["predicted_ns"] / 2, rel=0.01)
+    assert all(each["predicted_ns"] > 0 for each in others)
+    with pytest.raises(ts.Error, match="needs at least 2"):
+        validate(table(tmp_path, "all_gather,1,line,1,25,DRAM,bfloat16,64,", header=header), "npu:blackhole")

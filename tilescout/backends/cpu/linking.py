@@ -43,17 +43,19 @@ def join_bands(work: Workload, bands: Sequence[tuple[Condition, Any]]) -> Any:
         body = with_sizes(_replaced(function.body, dict(zip(function.params, parameters, strict=True))))
         if len(bands) > 1:
             # A function for each band keeps LLVM quick, and its registers for itself.
-            body = sequence([tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(f"band_{number}"), body), _end()])
+            body = sequence(
+                [tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(f"band_{number}"), body), end_of_scope()]
+            )
         return body if condition is True else tirx.IfThenElse(condition, body, branches(number + 1))
 
     writer.emit(with_sizes(branches(0)))
-    writer.emit(_end())
+    writer.emit(end_of_scope())
     joined = writer.function("main")
     main = tirx.PrimFunc([*parameters, *joined.params], joined.body, attrs=joined.attrs)
     return tvm.IRModule({name.name_hint: each for name, each in last.functions.items()} | {"main": main})
 
 
-def _end() -> Any:
+def end_of_scope() -> Any:
     """TVM leaves LLVM's debug location in an inner function until the next statement, where a return is refused."""
     return tirx.Bind(tirx.Var("end", "int32"), tirx.const(0, "int32"))
 
@@ -85,12 +87,12 @@ def _inlined(routine: Routine, target: Cpu) -> Any:
     for number, step in enumerate(routine.steps):
         # LLVM takes two buffers of one function for separate memory, so each step is compiled as its own function.
         with writer.annotated("compute_scope", tvm.ir.StringImm(f"{step.entry}_{number}")):
-            writer.emit(_body(step, {name: array.pointer for name, array in arrays.items()}, target))
-    writer.emit(_end())
+            writer.emit(inlined_body(step, {name: array.pointer for name, array in arrays.items()}, target))
+    writer.emit(end_of_scope())
     return writer.function("main")
 
 
-def _body(step: Step, pointers: Mapping[str, Any], target: Cpu) -> Any:
+def inlined_body(step: Step, pointers: Mapping[str, Any], target: Cpu) -> Any:
     """A step's statements, after declaring its parameters as flat views of the routine's memory."""
     function = flattened(step.module[step.entry], target.tvm_target())
     views, declarations = {}, []

@@ -36,10 +36,13 @@ class NpuArtifact(Artifact):
 
 def compile_program(program: Program, work: Workload, target: Npu) -> NpuArtifact:
     # Imported here because the runner needs this module, and often does not need the compiler.
+    from tilescout.backends.npu.chips_host import HostProgram
     from tilescout.backends.npu.model.timing import in_sequence, time_program
+    from tilescout.schedules.npu.chips.family import ChipsProgram
     from tilescout.schedules.npu.family import NpuProgram
     from tilescout.schedules.parts import LinkedProgram
 
+    code: Any
     origin = None
     if isinstance(program, LinkedProgram):
         parts = tuple((part, compile_program(own, part, target)) for part, own in program.parts)
@@ -47,6 +50,9 @@ def compile_program(program: Program, work: Workload, target: Npu) -> NpuArtifac
         forms = (each.parameters for name, each in program.routines.items() if name != "main")
         prepared = tuple(Operand(given.name, form.shape, form.dtype, True) for given, form in forms)
         code, origin = program.routines, (program.family, b"")
+    elif isinstance(program, ChipsProgram):
+        parts, prepared, figures = (), (), program_figures(program, work, target)
+        code = HostProgram(program.tasks, program.modules, (*work.inputs, work.output))
     else:
         parts, figures, code = (), time_program(program.module, work, target), program.module
         prepared = tuple(laid_out(program.module, work.inputs).values())
@@ -63,9 +69,17 @@ def compile_program(program: Program, work: Workload, target: Npu) -> NpuArtifac
 
 def program_figures(program: Program, work: Workload, target: Npu) -> dict[str, Any]:
     """What the model says of a program. A user's function takes the time of its parts in turn."""
+    from tilescout.backends.npu.model.chips.timing import figures
     from tilescout.backends.npu.model.timing import in_sequence, time_program
+    from tilescout.schedules.npu.chips.family import ChipsProgram
+    from tilescout.schedules.npu.chips.kernels import Local
     from tilescout.schedules.parts import LinkedProgram
 
+    if isinstance(program, ChipsProgram):
+        shards = (each for each in program.modules if isinstance(each, Local))
+        return figures(
+            program.tasks, {each: time_program(program.modules[each], each.work, each.chip) for each in shards}
+        )
     if isinstance(program, LinkedProgram):
         return in_sequence([program_figures(own, part, target) for part, own in program.parts], target)
     return time_program(program.module, work, target)
@@ -76,18 +90,25 @@ def _compile(code: Any) -> bytes:
     import tvm
 
     from tilescout.backends.cpu import linking, toolchain
+    from tilescout.backends.npu.chips_host import HostProgram
     from tilescout.backends.npu.model.statements import unit_source
 
-    host, linked = resolve("", 1), isinstance(code, dict)
-    functions = [step.module["main"] for each in code.values() for step in each.steps] if linked else [code["main"]]
+    host, source = resolve("", 1), ""
+    if isinstance(code, HostProgram):
+        modules = list(code.modules.values())
+    else:
+        modules = [step.module for each in code.values() for step in each.steps] if isinstance(code, dict) else [code]
+    functions = [each["main"] for each in modules]
     for function in functions:
         _require_room(function)
     # That pass lets buffers of different types share an allocation, and the unit's pointers then fail to lower.
     with tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True}):
-        built = toolchain.build_for_cpu(linking.link(code, host) if linked else code, host.tvm_target())
+        if isinstance(code, HostProgram):
+            code, source = code.write(host)
+        built = toolchain.build_for_cpu(linking.link(code, host) if isinstance(code, dict) else code, host.tvm_target())
     with tempfile.TemporaryDirectory(prefix="tilescout-") as folder:
         unit = Path(folder, "unit.c")
-        unit.write_text(unit_source(*functions))
+        unit.write_text(unit_source(*functions) + source)
         return toolchain.link(built, host.instructions.architecture, [unit])
 
 

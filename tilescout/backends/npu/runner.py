@@ -71,4 +71,5 @@ class NpuRunner(CpuRunner):
 
 
 def _small(work: Workload) -> bool:
-    return work.flops / 2 <= _MOST_PRODUCTS and work.bytes <= _MOST_BYTES
+    operands = (*work.inputs, *work.outputs)
+    return work.flops / 2 <= _MOST_PRODUCTS and sum(each.bytes for each in operands) <= _MOST_BYTES

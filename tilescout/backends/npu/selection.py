@@ -21,7 +21,7 @@ class Selection:
 
 def fastest(work: Workload, target: Npu, pinned: Knobs | None = None) -> Selection | None:
     """The default schedule with the `pinned` knobs held, and its program's figures. None if nothing fits."""
-    space = Space(work, target, pinned=pinned or None)
+    space = Space(work := work.on(target), target, pinned=pinned or None)
     for candidate in space.defaults(every=False):
         program = write_program(space.families[candidate.family], work, target, candidate.knobs)
         return Selection(candidate, program, program_figures(program, work, target))
@@ -30,7 +30,7 @@ def fastest(work: Workload, target: Npu, pinned: Knobs | None = None) -> Selecti
 
 def estimated(work: Workload, target: Npu, pinned: Knobs | None = None) -> tuple[Candidate, float] | None:
     """The same schedule and its seconds, without writing its program if the family has an estimate."""
-    space = Space(work, target, pinned=pinned or None)
+    space = Space(work := work.on(target), target, pinned=pinned or None)
     for candidate in space.defaults(every=False):
         family = space.families[candidate.family]
         if seconds := family.estimate(work, target, candidate.knobs):

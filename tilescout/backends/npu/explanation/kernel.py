@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from tilescout.backends.npu.explanation import chips
 from tilescout.backends.npu.explanation.advice import knob_advice
 from tilescout.backends.npu.model import timing
 from tilescout.backends.npu.model.reader import read
@@ -13,6 +14,7 @@ from tilescout.family import Program
 from tilescout.intrinsics.npu import unit_for
 from tilescout.ops import Workload
 from tilescout.report import units
+from tilescout.schedules.npu.chips.family import ChipsProgram
 from tilescout.schedules.npu.family import NpuProgram
 from tilescout.schedules.parts import LinkedProgram
 from tilescout.search.build import Choice
@@ -39,6 +41,8 @@ def details(choice: Choice) -> dict[str, Any]:
     """For a user's function, the totals, and the rest from the part that takes longest."""
     work, target, scheduled = choice.space.work, choice.space.target, choice.program
     assert isinstance(target, Npu)
+    if isinstance(scheduled, ChipsProgram):
+        return chips.details(scheduled, work, target)
     if isinstance(scheduled, LinkedProgram):
         whole = timing.in_sequence([_details(part, target, own) for part, own in scheduled.parts], target)
     else:

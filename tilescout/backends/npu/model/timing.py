@@ -12,8 +12,8 @@ from tilescout.backends.npu.model.tasks import CoreProgram, UnitCalls
 from tilescout.backends.npu.target import Npu
 from tilescout.ops import Workload
 
-_LEVELS = ("dram", "noc", "l1", "accumulator")
-_CAUSES = ("launch", "dram", "noc", "writer", "l1", "accumulator", "fill", "vector", "layout")
+LEVELS = ("dram", "noc", "l1", "accumulator")
+CAUSES = ("launch", "dram", "noc", "writer", "l1", "accumulator", "fill", "vector", "layout")
 # A timeline has about this many slices before the middles of loops are summarised.
 _SLICES = 4000
 
@@ -55,12 +55,12 @@ def figures(program: CoreProgram, work: Workload, target: Npu) -> dict[str, Any]
         "cores": max((task.cores for task, _ in program.tasks() if task in calls or not calls), default=0),
         "waves": max((task.waves for task in calls), default=0),
         "k_blocks": max((task.k_blocks for task in calls), default=0),
-        "bytes_moved": {level: round(moved[level]) for level in _LEVELS},
+        "bytes_moved": {level: round(moved[level]) for level in LEVELS},
         "peak_local_bytes": sum(memory.values()),
         "memory": {
             name: {"needed": size, "available": getattr(target, f"{name}_bytes")} for name, size in memory.items()
         },
-        "stalls": {cause: round(spent.get(cause, 0)) for cause in _CAUSES},
+        "stalls": {cause: round(spent.get(cause, 0)) for cause in CAUSES},
         "busy": busiest,
         "bottleneck": max(busiest, key=lambda name: (busiest[name], name == "compute")),
     }

@@ -9,7 +9,6 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from tilescout.backends.npu.keys import keyed
-from tilescout.backends.npu.model.pipeline import Pipeline
 from tilescout.backends.npu.target import Npu
 from tilescout.backends.npu.validation.rows import Measured
 
@@ -46,12 +45,8 @@ def fit(rows: Sequence[Measured], target: Npu, keys: Sequence[str]) -> dict[str,
     return {key: float(f"{value:.4g}") for key, value in zip(keys, np.exp(found.x), strict=True)}
 
 
-def _shape(row: Measured) -> tuple[Any, ...]:
-    return row.work.flops, row.work.output.shape
-
-
 def cross_validate(
-    rows: Sequence[Measured], target: Npu, keys: Sequence[str], group: Callable[[Measured], Any] = _shape
+    rows: Sequence[Measured], target: Npu, keys: Sequence[str], group: Callable[[Measured], Any] = lambda row: row.fold
 ) -> list[float]:
     """Each row's relative error, from a fit that saw no row of its group."""
     groups = sorted(set(map(group, rows)))
@@ -70,22 +65,22 @@ def calibrated(target: Npu, constants: dict[str, float]) -> Npu:
     return dataclasses.replace(target, **changes)
 
 
-def rewritten(target: Npu, constants: dict[str, float]) -> str:
-    """The description's text with these constants, marked as fitted. Its comments and order are kept."""
+def rewritten(target: Npu, constants: dict[str, float], fitted: Sequence[str]) -> str:
+    """The description's text with these constants and this `fitted` list. Its comments and order are kept."""
     import tomlkit
 
     document = tomlkit.parse(target.source)
     for key, value in constants.items():
         table, _, name = key.rpartition(".")
         (document.setdefault(table, {}) if table else document)[name] = value
-    for mark, keys in (("assumed", [key for key in target.assumed if key not in constants]), ("fitted", [*constants])):
+    for mark, keys in (("assumed", [key for key in target.assumed if key not in constants]), ("fitted", [*fitted])):
         if keys != list(getattr(target, mark)):
             document[mark] = tomlkit.item(keys).multiline(True)
     return tomlkit.dumps(document)
 
 
 def _ratio(row: Measured, target: Npu) -> float:
-    return 1e9 * target.seconds(Pipeline(row.program, row.machine(target)).cycles) / (row.value or math.nan)
+    return 1e9 * target.seconds(row.cycles(target)) / (row.value or math.nan)
 
 
 def _start(target: Npu, key: str) -> float:

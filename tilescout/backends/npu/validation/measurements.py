@@ -5,6 +5,7 @@ import warnings
 from tilescout import tables
 from tilescout.backends.npu.target import Npu
 from tilescout.backends.npu.validation.attention import ATTENTION, DECODING
+from tilescout.backends.npu.validation.collectives import COLLECTIVE
 from tilescout.backends.npu.validation.conv import CONV
 from tilescout.backends.npu.validation.matmul import MATMUL
 from tilescout.backends.npu.validation.rows import Kind, Measured
@@ -15,6 +16,7 @@ KINDS = {
     "convolution": CONV,
     "attention": ATTENTION,
     "decoding": DECODING,
+    "a collective": COLLECTIVE,
 }
 # Each row takes about 20 ms to schedule.
 MOST_ROWS = 5000

@@ -8,20 +8,21 @@ from typing import Any
 
 from tilescout import tables
 from tilescout.backends.npu.keys import Unit
-from tilescout.backends.npu.model.tasks import CoreProgram
+from tilescout.backends.npu.model.pipeline import Pipeline
 from tilescout.backends.npu.model.timing import figures
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import suggest
 from tilescout.ops import Workload
 
-_TYPE_NAMES = {"bfloat8_b": "bfp8", "bfloat4_b": "bfp4", "bf16": "bfloat16", "fp16": "float16"}
+TYPE_NAMES = {"bfloat8_b": "bfp8", "bfloat4_b": "bfp4", "bf16": "bfloat16", "fp16": "float16"}
 
 
 @dataclass(frozen=True)
 class Measured:
     line: int
     work: Workload
-    program: CoreProgram
+    # A CoreProgram, unless a subclass times the row in its own way.
+    program: Any
     # How the machine was set up for this row, as changes to its description.
     setup: dict[str, Any]
     # Nanoseconds, or for a row of a systolic array's cycles, those. None if the row only asks for a prediction.
@@ -29,6 +30,14 @@ class Measured:
     counts_cycles: bool = False
     # What it shares with the rows that differ from it only in chunk sizes, if its kind has them.
     problem: tuple[Any, ...] | None = None
+
+    @property
+    def fold(self) -> tuple[Any, ...]:
+        """What it shares with the rows that cross-validation leaves out with it."""
+        return self.work.flops, self.work.output.shape
+
+    def cycles(self, target: Npu) -> float:
+        return Pipeline(self.program, self.machine(target)).cycles
 
     def machine(self, target: Npu) -> Npu:
         return dataclasses.replace(target, **self.setup)
@@ -46,12 +55,14 @@ class Kind:
     optional: Sequence[str]
     # Builds the schedule that a row describes. It raises ValueError for a bad cell.
     read: Callable[[tables.Row, Npu], Measured]
+    # The keys that --fit moves for it, if they are not the description's `fitted`.
+    constants: Sequence[str] = ()
 
 
 def type_in(cells: dict[str, str], column: str, target: Npu, default: str = "") -> str:
     """One of the unit's types, by tilescout's name for it or Tenstorrent's."""
-    dtype = choice(cells, column, [*target.types, *_TYPE_NAMES], default or target.types[0])
-    return target.unit(_TYPE_NAMES.get(dtype, dtype)).dtype
+    dtype = choice(cells, column, [*target.types, *TYPE_NAMES], default or target.types[0])
+    return target.unit(TYPE_NAMES.get(dtype, dtype)).dtype
 
 
 def unit_in(cells: dict[str, str], dtype: str, target: Npu) -> Unit:

@@ -4,8 +4,9 @@ from tilescout.backends.npu.target import Npu
 
 
 def start_seconds(box: Npu) -> float:
-    """A collective's launch, and then a barrier, whose signal passes along each axis from chip to chip."""
-    return box.seconds(box.launch_cycles) + (sum(box.chip_grid) - 2) * box.hop_seconds
+    """A collective's launch on each chip in turn, and then a barrier, whose signal passes along each axis."""
+    launch = box.launch_cycles + (box.chips - 1) * box.skew_cycles
+    return box.seconds(launch) + (sum(box.chip_grid) - 2) * box.hop_seconds
 
 
 def link_seconds(box: Npu, size: float, looped: bool) -> float:
@@ -19,9 +20,20 @@ def copy_seconds(box: Npu, size: float) -> float:
     return size / _rate(box, box.copy_share)
 
 
-def add_seconds(box: Npu, size: float, waits: bool = True) -> float:
-    """To add a chunk that has arrived to the chip's own, after the handshake for it if it `waits`."""
-    return box.seconds(box.handshake_cycles) * waits + size / _rate(box, box.add_share)
+def add_seconds(box: Npu, size: float) -> float:
+    """To add a chunk that has arrived to the chip's own."""
+    return size / _rate(box, box.add_share)
+
+
+def handshake_seconds(box: Npu) -> float:
+    """What a chunk waits in a chip that adds to it and passes it on."""
+    return box.seconds(box.handshake_cycles)
+
+
+def pass_seconds(box: Npu, read: float, written: float) -> float:
+    """A kernel of its own that streams through DRAM."""
+    traffic = read / box.read_efficiency + written / box.write_efficiency
+    return box.seconds(box.launch_cycles + traffic / box.dram_bytes_per_cycle)
 
 
 def _rate(box: Npu, share: float) -> float:

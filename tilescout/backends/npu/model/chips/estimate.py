@@ -1,12 +1,10 @@
 """A collective's time in closed form. It ranks schedules, and prices the collectives of a model's plan."""
 
-import itertools
-from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
 from tilescout.backends.npu.model.chips import costs
-from tilescout.backends.npu.model.chips.topology import chain, group_of, is_ring, route
+from tilescout.backends.npu.model.chips.topology import chain, group_of, is_ring, loads, route
 from tilescout.backends.npu.target import Npu
 
 ALGORITHMS = ("ring", "direct")
@@ -67,17 +65,17 @@ def _along_chain(box: Npu, gathers: bool, shard: float, method: Method) -> float
         copy = costs.copy_seconds(box, piece)
         return max(chunks * copy + steps * (link + hop), copy + steps * chunks * link + hop)
     add = costs.add_seconds(box, piece)
-    way = steps * (link + hop) + (steps - 1) * add
+    way = steps * (link + hop) + (steps - 1) * (add + costs.handshake_seconds(box))
     pace = max(link, add) if steps > 1 else link
     if closed:
-        arrived = max(way + (chunks - 1) * pace, steps * chunks * link + hop, (steps - 1) * chunks * add + link + hop)
+        arrived = max(way + (chunks - 1) * pace, (link + (steps - 1) * pace) * chunks + hop)
     else:
         arrived = way + (chunks - 1) * (link + (steps - 1) * pace)
     return arrived + costs.add_seconds(box, piece * chunks)
 
 
 def _direct(box: Npu, gathers: bool, shard: float, method: Method) -> float:
-    sources, pairs, farthest = _loads(box)
+    sources, pairs, farthest = loads(box)
     piece, hop = shard / method.chunks, box.hop_seconds
     link = costs.link_seconds(box, piece, method.looped(box))
     way = farthest * (link + hop)
@@ -85,16 +83,3 @@ def _direct(box: Npu, gathers: bool, shard: float, method: Method) -> float:
         copy = costs.copy_seconds(box, piece)
         return max(method.chunks * copy + way, copy + sources * method.chunks * link + hop)
     return max(way, pairs * method.chunks * link + hop) + costs.add_seconds(box, shard * (box.chips // 2))
-
-
-@lru_cache(maxsize=256)
-def _loads(box: Npu) -> tuple[int, int, int]:
-    """When each chip sends to every other: the most sources on a link, the most routes on one, and the longest."""
-    sources, pairs, farthest = Counter[tuple[int, int]](), Counter[tuple[int, int]](), 0
-    for source in range(box.chips):
-        routes = [[source, *route(box, source, destination)] for destination in range(box.chips)]
-        links = [link for each in routes for link in itertools.pairwise(each)]
-        sources.update(set(links))
-        pairs.update(links)
-        farthest = max(farthest, *(len(each) - 1 for each in routes))
-    return max(sources.values()), max(pairs.values()), farthest

@@ -1,7 +1,10 @@
 """Which chips are neighbours, and the way from one to another. A mesh's chips are numbered row by row."""
 
 import dataclasses
+import itertools
+from collections import Counter
 from functools import lru_cache
+from typing import NamedTuple
 
 from tilescout.backends.npu.target import Npu
 
@@ -66,3 +69,23 @@ def group_of(box: Npu, size: int, stride: int = 1) -> Npu:
         hop_ns=1e9 * box.hop_seconds * spacing,
         mesh_routing_ns=0.0,
     )
+
+
+class Loads(NamedTuple):
+    """When each chip sends to every other: the most sources on a link, the most routes on one, and the most hops."""
+
+    sources: int
+    routes: int
+    longest: int
+
+
+@lru_cache(maxsize=256)
+def loads(box: Npu) -> Loads:
+    sources, pairs, farthest = Counter[tuple[int, int]](), Counter[tuple[int, int]](), 0
+    for source in range(box.chips):
+        routes = [[source, *route(box, source, destination)] for destination in range(box.chips)]
+        links = [link for each in routes for link in itertools.pairwise(each)]
+        sources.update(set(links))
+        pairs.update(links)
+        farthest = max(farthest, *(len(each) - 1 for each in routes))
+    return Loads(max(sources.values(), default=0), max(pairs.values(), default=0), farthest)

@@ -1,0 +1,1 @@
+"""Families for several chips: collectives, and workloads in shards."""
