@@ -18,20 +18,27 @@ def weightless(name, signature, body, weights, **constants):
     return model
 
 
-def llama(layers=1, tokens=512, width=2048, hidden=8192, heads=32, kv_heads=8):
-    """Decoder blocks in prefill. The defaults are Llama 3.2 1B's."""
+def llama(layers=1, tokens=512, width=2048, hidden=8192, heads=32, kv_heads=8, batch=1, cache=False):
+    """Decoder blocks. The defaults are Llama 3.2 1B's. With a `cache`, give a range for `past`, and state="auto"."""
+    past, present = (", , past_key#, past_value#", ", present_key#, present_value#") if cache else ("", "")
     dim = width // heads
     shapes = {"wq": (width, width), "wk": (width, kv_heads * dim), "wv": (width, kv_heads * dim), "wo": (width, width)}
     shapes |= {"wg": (width, hidden), "wu": (width, hidden), "wd": (hidden, width), "ga": (width,), "gb": (width,)}
     block = f"""
         a# = RMSNormalization(x#, ga#) q# = MatMul(a#, wq#) k# = MatMul(a#, wk#) v# = MatMul(a#, wv#)
         qr# = RotaryEmbedding<num_heads={heads}>(q#, cos, sin) kr# = RotaryEmbedding<num_heads={kv_heads}>(k#, cos, sin)
-        c# = Attention<q_num_heads={heads}, kv_num_heads={kv_heads}, is_causal=1>(qr#, kr#, v#)
+        c#{present} = Attention<q_num_heads={heads}, kv_num_heads={kv_heads}, is_causal=1>(qr#, kr#, v#{past})
         o# = MatMul(c#, wo#) r# = Add(o#, x#) b# = RMSNormalization(r#, gb#)
         g# = MatMul(b#, wg#) s# = Sigmoid(g#) t# = Mul(g#, s#) u# = MatMul(b#, wu#) h# = Mul(t#, u#)
         d# = MatMul(h#, wd#) x@ = Add(d#, r#)"""
-    weights = _repeated(shapes, layers) | dict.fromkeys(("cos", "sin"), (1, tokens, dim // 2))
-    signature = f"(float[1, {tokens}, {width}] x0) => (float[1, {tokens}, {width}] x{layers})"
+    weights = _repeated(shapes, layers) | dict.fromkeys(("cos", "sin"), (batch, tokens, dim // 2))
+    names = [f"{kind}{number}" for number in range(layers * cache) for kind in ("key", "value")]
+    inputs, outputs = (
+        "".join(f", float[{batch}, {kv_heads}, {time}, {dim}] {time}_{name}" for name in names)
+        for time in ("past", "present")
+    )
+    x = f"float[{batch}, {tokens}, {width}] x"
+    signature = f"({x}0{inputs}) => ({x}{layers}{outputs})"
     return weightless("llama", signature, _stacked(block, layers), weights)
 
 

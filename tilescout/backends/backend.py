@@ -36,6 +36,15 @@ class Peer(NamedTuple):
     decodes_weights: bool = False
 
 
+class PlanOptions(NamedTuple):
+    """The arguments of `explain` that shape a model's plan."""
+
+    dtype: str | None = None
+    state: Any = None
+    objective: str | None = None
+    split: Any = None
+
+
 class Backend(ABC, Generic[TargetT]):
     """Each method imports what it needs when it is called.
 
@@ -100,7 +109,7 @@ class Backend(ABC, Generic[TargetT]):
         return {}
 
     def plan_model(
-        self, model: Any, shapes: Mapping[str, Any] | None, target: TargetT, store: Store, dtype: str | None
+        self, model: Any, shapes: Mapping[str, Any] | None, target: TargetT, store: Store, options: PlanOptions
     ) -> dict[str, Any] | None:
         """An ONNX model's explanation, with `seconds`, `layers` and `memory`. None to compile and time it instead."""
         return None

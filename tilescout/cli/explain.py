@@ -27,6 +27,12 @@ def explain(
     dtype: Annotated[
         str | None, typer.Option(metavar="TYPE", help="On an NPU, the type of a model's floats, such as bfp8.")
     ] = None,
+    objective: Annotated[
+        str | None, typer.Option(metavar="latency|throughput", help="What a model's split among chips is chosen for.")
+    ] = None,
+    split: Annotated[
+        str | None, typer.Option(metavar="tensor=4,...", help="Pin that split: data, tensor, pipeline, microbatches.")
+    ] = None,
     plugins: options.Plugins = None,
     as_json: options.Json = False,
 ) -> None:
@@ -42,6 +48,8 @@ def explain(
         "state": state,
         "profile": profile,
         "dtype": dtype,
+        "objective": objective,
+        "split": split,
     }
     result = tilescout.explain(workload, target, threads=threads, logs=logs, **given)
     facts = result.to_json()

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from tilescout.backends import Target, backend_of, resolve
+from tilescout.backends.backend import PlanOptions
 from tilescout.deploy.kernel import Kernel
 from tilescout.errors import Error, ModelError, ScheduleError, TargetError, suggest
 from tilescout.exploration.attempt import Attempt
@@ -32,6 +33,9 @@ def compare(
     rounds: int = 9,
     shapes: Mapping[str, Any] | None = None,
     dtype: str | None = None,
+    state: Any = None,
+    objective: str | None = None,
+    split: Mapping[str, int] | str | None = None,
 ) -> Comparison:
     """Time schedules and libraries side by side.
 
@@ -54,12 +58,21 @@ def compare(
         The sizes of a model's inputs, as in `compile`.
     dtype : str, optional
         The type of a model's floats on the NPUs, as in `explain`.
+    state : dict or "auto", optional
+        The outputs that a model keeps, as in `compile`.
+    objective : str, optional
+        With "throughput", a model's time is that between inferences in a stream, and it is split for that.
+    split : dict, optional
+        A model's split among several chips, as in `explain`. By default each machine takes its best.
     """
     require_rounds(rounds)
+    options = PlanOptions(dtype, state, objective, split)
     if any(_is_chip(each) for _, each in _labelled(contenders[1:])):
-        return _between_chips(contenders[0], list(_labelled(contenders[1:])), Store(logs), shapes, dtype)
+        return _between_chips(contenders[0], list(_labelled(contenders[1:])), Store(logs), shapes, options)
     if shapes or dtype:
         raise Error("Shapes and dtype are for a model that is compared on NPUs.")
+    if options != PlanOptions():
+        raise Error("State, an objective and a split are for a model that is compared on NPUs.")
     explorer, given = _setting(list(contenders), target, threads, logs)
     work, machine = explorer.workload, explorer.target
     if not machine.runnable:
@@ -101,7 +114,7 @@ def _is_chip(contender: Any) -> bool:
 
 
 def _between_chips(
-    subject: Any, given: list[tuple[str | None, Any]], store: Store, shapes: Any, dtype: str | None
+    subject: Any, given: list[tuple[str | None, Any]], store: Store, shapes: Any, options: PlanOptions
 ) -> Comparison:
     from tilescout.backends.npu.planning.evaluation import evaluate
     from tilescout.backends.npu.target import Npu
@@ -112,7 +125,7 @@ def _between_chips(
         if not (_is_chip(each) and isinstance(chip := resolve(each), Npu)):
             raise TargetError(f"An NPU's time is modelled, so it is compared only with NPUs, not with {each!s:.60}.")
         chips[_unused(label or chip.name, chips)] = chip
-    problem = read_problem(subject, shapes, dtype)
+    problem = read_problem(subject, shapes, options)
     work = next(iter(problem.content)) if isinstance(problem.content, dict) else None
     alone = work if problem.content == {work: 1} else None
     choices, samples, absent = {}, {}, {}

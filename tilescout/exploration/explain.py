@@ -123,6 +123,8 @@ def explain(
     profile: bool = False,
     dtype: str | None = None,
     state: Any = None,
+    objective: str | None = None,
+    split: Mapping[str, int] | str | None = None,
 ) -> Explanation:
     """Show the schedule that `build` picks, its generated code, and what limits its speed.
 
@@ -148,9 +150,15 @@ def explain(
         For a model on an NPU, the unit's type that holds and multiplies its floats, such as "bfloat16" or "bfp8".
     state : dict or "auto", optional
         The outputs that a model keeps, as in `compile`.
+    objective : str, optional
+        What a model's split among several chips is chosen for: "latency", the default, or "throughput".
+    split : dict, optional
+        That split instead of the best, as in {"data": 2, "tensor": 4, "pipeline": 2}. It may give "microbatches" too.
     """
     if dtype is not None and not is_model(workload):
         raise Error("dtype is for an ONNX model. A workload has its type in its fields.")
+    if (objective, split) != (None, None) and not is_model(workload):
+        raise Error("An objective and a split are for an ONNX model. A workload's split is among its knobs.")
     if isinstance(workload, SearchResult):
         workload = Attempt(workload.best, workload.workload, workload.target, Store(workload.log.parent))
     if isinstance(workload, Attempt):
@@ -160,7 +168,7 @@ def explain(
             raise Error("A family, knobs and a profile are for one workload. Explain that layer's workload instead.")
         from tilescout.exploration.models.explain import explain_model
 
-        return explain_model(workload, target, shapes, threads, logs, dtype, state)
+        return explain_model(workload, target, shapes, threads, logs, dtype, state, objective, split)
     if shapes or state:
         raise Error("Shapes and state are for an ONNX model. A workload has its sizes in its fields.")
     work, machine, store = as_workload(workload), backends.resolve(target, threads), Store(logs)

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tilescout.backends.backend import PlanOptions
 from tilescout.backends.npu.planning.evaluation import Problem
 from tilescout.backends.npu.planning.network import read_network
+from tilescout.backends.npu.planning.parallel.split import Goal
 from tilescout.errors import Error, WorkloadError
 from tilescout.exploration.explain import is_model
 from tilescout.ops import Workload
@@ -17,13 +19,15 @@ from tilescout.ops.functions.signature import is_definition
 from tilescout.search.job_files import JobSpec, is_file, read_job
 
 
-def read_problem(given: Any, shapes: Mapping[str, Any] | None = None, dtype: str | None = None) -> Problem:
+def read_problem(given: Any, shapes: Mapping[str, Any] | None, options: PlanOptions) -> Problem:
     given = os.fspath(given) if isinstance(given, os.PathLike) else given
     if is_model(given):
-        network = read_network(given, shapes)
-        return Problem(network.name, network, dtype)
-    if shapes or dtype:
+        goal, network = Goal.read(options.objective, options.split), read_network(given, shapes, options.state)
+        return Problem(network.name, network, options.dtype, goal=goal)
+    if shapes or options.dtype:
         raise Error("Shapes and dtype are for an ONNX model. A workload has them in its fields.")
+    if options != PlanOptions():
+        raise Error("State, an objective and a split are for an ONNX model.")
     if isinstance(given, Mapping):
         counts = list(given.items())
     else:

@@ -16,6 +16,7 @@ import numpy as np
 
 from tilescout import backends
 from tilescout.backends import Target, npu
+from tilescout.backends.backend import PlanOptions
 from tilescout.backends.npu.keys import UnknownKeyError
 from tilescout.backends.npu.planning.evaluation import Problem, evaluate
 from tilescout.backends.npu.planning.network import Network
@@ -52,6 +53,9 @@ def sweep_targets(
     trials: int | None = None,
     logs: Folder = None,
     progress: Callable[[int, int], None] | None = None,
+    state: Any = None,
+    objective: str | None = None,
+    split: Mapping[str, int] | str | None = None,
 ) -> TargetSweep:
     """Model a workload, a job or a model on many versions of an NPU. A repeated call resumes.
 
@@ -74,13 +78,19 @@ def sweep_targets(
         The folder under which finished points are kept. By default $TILESCOUT_LOGS, or else ./tilescout_logs.
     progress : callable, optional
         Called with the number of finished points and of all. Without it, a notebook or a terminal shows a bar.
+    state : dict or "auto", optional
+        The outputs that a model keeps, as in `compile`.
+    objective : str, optional
+        With "throughput", a model's time is that between inferences in a stream, and it is split for that.
+    split : dict, optional
+        A model's split among several chips, as in `explain`. By default each machine takes its best.
     """
     base = backends.resolve(target)
     if not isinstance(base, Npu):
         raise TargetError(f"A sweep changes a description, and {base} has none. Start from an NPU, such as npu.")
     if not (trials is None or (isinstance(trials, int | np.integer) and trials >= 0)):
         raise Error(f"trials must be a whole number from 0, not {repr(trials)[:40]}.")
-    axes, problem = _axes(changes), read_problem(workload, shapes, dtype)
+    axes, problem = _axes(changes), read_problem(workload, shapes, PlanOptions(dtype, state, objective, split))
     usual = 0 if isinstance(problem.content, Network) else _TRIALS_FOR_A_WORKLOAD
     problem = dataclasses.replace(problem, trials=usual if trials is None else int(trials))
     settings = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tilescout.backends.backend import Backend, Compiler
+from tilescout.backends.backend import Backend, Compiler, PlanOptions
 
 if TYPE_CHECKING:
     from tilescout.backends.npu.target import Npu
@@ -55,16 +55,21 @@ class NpuBackend(Backend["Npu"]):
         return {"modelled": placement(choice)}
 
     def plan_model(
-        self, model: Any, shapes: Mapping[str, Any] | None, target: Npu, store: Store, dtype: str | None
+        self, model: Any, shapes: Mapping[str, Any] | None, target: Npu, store: Store, options: PlanOptions
     ) -> dict[str, Any]:
         from tilescout.backends.npu.explanation.model import plan_facts
+        from tilescout.backends.npu.explanation.parallel import parallel_facts
         from tilescout.backends.npu.planning.formats import FloatFormat
         from tilescout.backends.npu.planning.network import read_network
-        from tilescout.backends.npu.planning.plan import plan_network
+        from tilescout.backends.npu.planning.parallel.search import Search, plan_on_one
+        from tilescout.backends.npu.planning.parallel.split import Goal
         from tilescout.backends.npu.planning.pricing import Pricer
 
-        network = read_network(model, shapes)
-        return plan_facts(*plan_network(network, Pricer(FloatFormat.of(network, target, dtype), store)))
+        goal, network = Goal.read(options.objective, options.split), read_network(model, shapes, options.state)
+        pricer = Pricer(FloatFormat.of(network, target.chip, options.dtype), store)
+        if target.chips == 1:
+            return plan_facts(*plan_on_one(network, pricer, goal))
+        return parallel_facts(Search(network, pricer, target, goal).run(), goal.objective)
 
     def link(self, routines: Mapping[str, Routine], target: Npu) -> Any:
         """The steps side by side. The model times each alone, and the host joins them only to run them."""

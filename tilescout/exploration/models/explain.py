@@ -8,7 +8,8 @@ from typing import Any
 
 from tilescout import backends
 from tilescout.backends import Target
-from tilescout.backends.npu.explanation.model_report import plan_summary, region_blocks
+from tilescout.backends.backend import PlanOptions
+from tilescout.backends.npu.explanation.model_report import chip_blocks, plan_summary, region_blocks
 from tilescout.deploy.model import Model
 from tilescout.errors import Error, suggest
 from tilescout.exploration.explain import Explanation
@@ -24,6 +25,7 @@ from tilescout.report.display import Block, Paragraph, Picture, Table, optional
 from tilescout.report.plots import Chart
 
 _SECONDS = 0.5
+_TABLES = ("layers", "tensors", "moves", "regions", "chips", "stages", "splits")
 _LEAST_PASSES, _MOST_PASSES = 3, 50
 
 
@@ -42,8 +44,11 @@ class ModelExplanation(Explanation):
         return available[which](self._facts)
 
     def to_pandas(self, which: str = "layers") -> Any:
-        """A row for each of the "layers", or for an NPU of the "tensors", "moves" or "regions"."""
-        tables = [name for name in ("layers", "tensors", "moves", "regions") if name in self._facts]
+        """A row for each of the "layers", or for an NPU of the "tensors", "moves" or "regions".
+
+        Several chips add "chips", "stages" and "splits".
+        """
+        tables = [name for name in _TABLES if name in self._facts]
         if which not in tables:
             raise Error(f"This explanation has no table {str(which)[:40]}. {suggest(which, tables)}")
         # A layer's placement gives columns of its own.
@@ -61,8 +66,11 @@ class ModelExplanation(Explanation):
         yield Paragraph(title, strong=True)
         if split:
             yield from plan_summary(facts)
+        if "chips" in facts:
+            yield from chip_blocks(facts)
         if split and layers:
             yield Picture("Timeline", self.plot)
+        cut = any(each.get("cut") for each in layers)
         rows = [
             (
                 each["name"],
@@ -71,14 +79,13 @@ class ModelExplanation(Explanation):
                 *[each["device"]][:split],
                 each["origin"],
                 each["workload"] or each["op"],
+                *[each.get("cut") or "-"][:cut],
                 each["schedule"],
             )
             for each in layers
         ]
-        yield Table(
-            ("layer", "modelled " * split + "time", "share", *["device"][:split], "origin", "computes", "schedule"),
-            rows,
-        )
+        before = ("layer", "modelled " * split + "time", "share", *["device"][:split], "origin", "computes")
+        yield Table((*before, *["cut by"][:cut], "schedule"), rows)
         shares: dict[str, float] = {}
         for each in layers:
             shares[each["op"]] = shares.get(each["op"], 0) + (each["share"] or 0)
@@ -87,8 +94,9 @@ class ModelExplanation(Explanation):
         yield Table(("operator", "layers", "share"), [(op, counts[op], _percent(shares[op] or None)) for op in ranked])
         if split:
             yield from region_blocks(facts)
-        parts = ", ".join(f"{units.size(memory[part])} of {part}" for part in ("weights", "activations", "scratch"))
-        yield Paragraph(f"Peak memory is {units.size(memory['peak'])}: {parts}.")
+        kinds = ("weights", *["state"] * bool(memory.get("state")), "activations", "scratch")
+        parts = ", ".join(f"{units.size(memory[part])} of {part}" for part in kinds)
+        yield Paragraph(f"Peak memory{' on a chip' * ('chips' in facts)} is {units.size(memory['peak'])}: {parts}.")
         if not split and (untuned := sum(each["origin"] in ("default", "transferred") for each in layers)):
             yield Paragraph(
                 f"{untuned} layers are not tuned. Run `tilescout tune` with the same model, shapes and target."
@@ -103,15 +111,19 @@ def explain_model(
     logs: Folder = None,
     dtype: str | None = None,
     state: StateNames = None,
+    objective: str | None = None,
+    split: Any = None,
 ) -> ModelExplanation:
     """`shapes` is a dict, as in `compile`, or the values of `--shape`."""
     machine, store = backends.resolve(target, threads), Store(logs)
     shapes = shapes if isinstance(shapes, Mapping) else parse_shape_options(shapes)
-    facts = backends.backend_of(machine).plan_model(path, shapes, machine, store, dtype)
+    facts = backends.backend_of(machine).plan_model(
+        path, shapes, machine, store, PlanOptions(dtype, state, objective, split)
+    )
     if facts is None and dtype is not None:
         raise Error(f"dtype is for a model on an NPU. On {machine} a model runs in its own types.")
-    if facts is not None and state:
-        raise Error(f"A model is explained for {machine} without state. Give its state's inputs fixed shapes.")
+    if facts is None and (objective, split) != (None, None):
+        raise Error(f"An objective and a split are for a model on NPUs, and {machine} is none.")
     facts = facts or _timed(OnnxFile.read(path), shapes, machine, store, state)
     total = sum(each["seconds"] or 0 for each in facts["layers"])
     for each in facts["layers"]:

@@ -45,6 +45,12 @@ def sample_sizes(graph: Graph) -> list[Sizes]:
     return [each for number, each in enumerate(found) if graph.state or each not in found[number + 1 :]]
 
 
+def largest_sizes(graph: Graph) -> Sizes:
+    """Those of the largest call that the model allows, in which its caches are full."""
+    least, most = ({name: limits[side] for name, limits in graph.ranges.items()} for side in (0, 1))
+    return _allowed(graph, most, least) or most
+
+
 def _shrinking(sizes: Sizes, floor: Sizes, choose: Callable[..., str]) -> Iterator[Sizes]:
     """The sizes, and then again and again with the least or the greatest of them cut by a third, down to a floor."""
     yield sizes

@@ -65,7 +65,7 @@ def optimised_graph(
     Without a target, every variant and fusion is taken.
     """
     graph = import_graph(file, shapes, state)
-    if graph.ranges and (target is None or backend_of(target).host):
+    if graph.ranges and (backend_of(target).host if target else not graph.state):
         remedy = f"Give {' and '.join(graph.ranges)} one size."
         raise ModelError(f"A model for {target or 'an NPU'} needs fixed shapes. {remedy}")
     _eliminate_common_subexpressions(graph)
@@ -76,6 +76,9 @@ def optimised_graph(
     _rewrite(graph, quantisation.pool_of_bytes)
     if graph.ranges:
         _rewrite_for_decoding(graph)
+    # Chips share out each product's heads, which a merged product would mix.
+    if graph.growth and target:
+        decoding.merge_products(graph)
     _choose_kernel_variants(graph, target)
     _eliminate_common_subexpressions(graph)
     # A model repeats its layers, and the log may be long.
@@ -107,8 +110,6 @@ def _rewrite_for_decoding(graph: Graph) -> None:
     decoding.grow_in_place(graph)
     _rewrite(graph, decoding.attention_over_caches)
     _rewrite(graph, decoding.rotary_in_one_pass)
-    if graph.growth:
-        decoding.merge_products(graph)
 
 
 def _choose_kernel_variants(graph: Graph, target: Target | None) -> None:

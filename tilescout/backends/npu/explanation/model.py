@@ -11,6 +11,7 @@ from tilescout.backends.npu.planning.energy import area_mm2
 from tilescout.backends.npu.planning.placement import Reshard, Step
 from tilescout.backends.npu.planning.plan import Crossing, Plan
 from tilescout.backends.npu.planning.pricing import Sharding
+from tilescout.backends.npu.target import Npu
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ops import OPERATORS
 
@@ -21,14 +22,27 @@ _LIMITS = {
     "resharding": ("resharding", "A faster NoC would help."),
     "link": ("the host's link", "Try a faster link, or fewer and smaller inputs and outputs."),
     "host": ("the layers on the host", "The regions say why they are there."),
+    "communication": (
+        "communication between chips",
+        "Try faster links, or fewer chips for each layer.",
+    ),
+    "bubbles": (
+        "the pipeline's bubbles",
+        "Try a larger batch, or a stream of inferences.",
+    ),
 }
 
 
 def plan_facts(plan: Plan, alone: Plan) -> dict[str, Any]:
     """`alone` is the plan that takes each layer by itself."""
+    gain = {"layer_by_layer_seconds": alone.seconds, "gain": alone.seconds / plan.seconds if plan.seconds else 1.0}
+    return stage_facts(plan) | gain | {"timeline": _timeline(plan)}
+
+
+def stage_facts(plan: Plan) -> dict[str, Any]:
     chip, parts = plan.chip, plan.breakdown
     done = [(each, plan.spans[command]) for command, each in plan.commands.items()]
-    layers = [_layer(plan, each, span) for each, span in done if isinstance(each, Step)]
+    layers = [_layer(plan, x, span) for x, span in done if isinstance(x, Step) and x.layer.link_seconds is None]
     programs = [command.program for command in plan.commands if command.kind == "program"]
     scratch = max((each["scratch_bytes"] for each in layers), default=0)
     l1 = {"l1_peak": max((step.l1_bytes for step in plan.steps), default=0), "l1_available": chip.l1_bytes}
@@ -37,12 +51,11 @@ def plan_facts(plan: Plan, alone: Plan) -> dict[str, Any]:
         "seconds": plan.seconds,
         "modelled": True,
         "dtype": plan.floats.name,
-        "layer_by_layer_seconds": alone.seconds,
-        "gain": alone.seconds / plan.seconds if plan.seconds else 1.0,
+        **({"sizes": dict(plan.network.sizes)} if plan.network.sizes else {}),
         "cold_seconds": plan.cold_seconds,
         "interval_seconds": plan.interval_seconds,
         "breakdown": parts,
-        "verdict": _verdict(plan, parts),
+        "verdict": verdict(chip, parts),
         "dispatch": {
             "mode": chip.dispatch_mode,
             "queues": chip.command_queues,
@@ -56,16 +69,15 @@ def plan_facts(plan: Plan, alone: Plan) -> dict[str, Any]:
         "memory": plan.memory | {"scratch": scratch, "peak": sum(plan.memory.values()) + scratch} | l1,
         "energy": {"joules": sum(plan.joules.values()), "parts": plan.joules, "validated": False},
         "area": {"mm2": sum(area_mm2(chip).values()), "parts": area_mm2(chip), "validated": False},
-        "timeline": _timeline(plan),
     }
 
 
-def _verdict(plan: Plan, parts: dict[str, float]) -> dict[str, Any]:
+def verdict(chip: Npu, parts: dict[str, float]) -> dict[str, Any]:
     limit = max(parts, key=parts.__getitem__)
     name, advice = _LIMITS[limit]
-    if limit == "dispatch" and plan.chip.dispatch_mode != "traced":
+    if limit == "dispatch" and chip.dispatch_mode != "traced":
         advice = "Try dispatch.mode=traced, which takes the host out of it."
-    share = parts[limit] / plan.seconds if plan.seconds else 0.0
+    share = parts[limit] / sum(parts.values()) if parts[limit] else 0.0
     return {"limit": limit, "sentence": f"Limited by {name}: {share:.0%} of the modelled time.", "advice": advice}
 
 
@@ -117,7 +129,7 @@ def _layer(plan: Plan, step: Step, span: Span) -> dict[str, Any]:
 def _moves(plan: Plan, done: Step | Reshard | Crossing, span: Span) -> Iterator[dict[str, Any]]:
     def move(kind: str, value: Any, reader: str, detail: str, seconds: float) -> dict[str, Any]:
         names = {"kind": kind, "from": value.name, "to": reader, "detail": detail, "bytes": round(plan.size(value))}
-        return names | {"seconds": seconds, "within_layers": isinstance(done, Step)}
+        return names | {"seconds": seconds, "within_layers": kind == "layout change"}
 
     if isinstance(done, Crossing):
         reader = done.reader.name if done.reader else "the output"
@@ -125,6 +137,10 @@ def _moves(plan: Plan, done: Step | Reshard | Crossing, span: Span) -> Iterator[
     elif isinstance(done, Reshard):
         detail = f"{_spell(done.before)} to {_spell(done.after)}"
         yield move("resharding", done.value, done.reader.name, detail, span.total)
+    elif done.layer.link_seconds is not None:
+        whole = max(*done.layer.inputs, done.layer.output, key=plan.size)
+        readers = plan.network.readers[done.layer.output]
+        yield move("collective", whole, readers[0].name if readers else "the output", done.layer.op, span.total)
     elif done.price and done.schedule and done.layer.inputs and (cycles := done.price.figures["stalls"]["layout"]):
         detail = "a transpose, slice or copy" if done.schedule.work.light else f"to {done.schedule.layout}"
         yield move("layout change", done.layer.inputs[0], done.layer.name, detail, plan.chip.seconds(cycles))

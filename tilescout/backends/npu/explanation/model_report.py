@@ -1,8 +1,10 @@
 """What the display of a model's explanation adds for an NPU."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from tilescout.backends.npu.planning.parallel.split import Split
 from tilescout.report import units
 from tilescout.report.display import Block, Paragraph, Table
 
@@ -27,6 +29,49 @@ def plan_summary(facts: dict[str, Any]) -> Iterator[Block]:
         "unvalidated": f"energy {units.energy(facts['energy']['joules'])}, area {facts['area']['mm2']:,.0f} mm2",
     }
     yield Table((), list(rows.items()))
+
+
+def chip_blocks(facts: dict[str, Any]) -> Iterator[Block]:
+    talk, bubbles, chips = facts["communication"], facts["bubbles"], facts["chips"]
+    busy = sum(each["stage"] is not None for each in chips)
+    rows = {
+        "split": f"{_spell(facts['split'])}, for {facts['objective']}, on {busy} of {len(chips)} chips",
+        "communication": f"{units.duration(talk['exposed_seconds'])} is not hidden, and "
+        f"{units.duration(talk['hidden_seconds'])} is",
+        "bubbles": f"{units.duration(bubbles['seconds'])}, {bubbles['share']:.0%} of the time",
+    }
+    yield Table((), list(rows.items()))
+    sizes, times = ("weights", "state", "activations", "available"), ("seconds", "collective_seconds", "send_seconds")
+    stages = []
+    for stage in facts["stages"]:
+        own = [each for each in chips if each["stage"] == stage["stage"]]
+        stages.append(
+            (
+                stage["stage"],
+                _spans([each["chip"] for each in own]),
+                f"{stage['first']} to {stage['last']}",
+                *(units.duration(stage[name]) for name in (*times, "idle_seconds")),
+                *(units.size(own[0][name]) for name in sizes),
+            )
+        )
+    yield Table(("stage", "chips", "layers", "a microbatch", "collectives", "send", "idle", *sizes[:3], "DRAM"), stages)
+    planned = [
+        (_spell(each), units.duration(each["seconds"]), units.duration(each["interval_seconds"]))
+        for each in facts["splits"]
+        if each["seconds"] is not None
+    ]
+    if len(facts["splits"]) > 1:
+        yield Table((f"planned, of {len(facts['splits'])} splits that fit", "an inference", "in a stream"), planned)
+
+
+def _spell(ways: dict[str, Any]) -> str:
+    return str(Split(*(ways[name] for name in Split._fields)))
+
+
+def _spans(numbers: list[int]) -> str:
+    """As in 0-3, 8."""
+    runs = ([each for _, each in run] for _, run in itertools.groupby(enumerate(numbers), lambda x: x[1] - x[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def region_blocks(facts: dict[str, Any]) -> Iterator[Block]:

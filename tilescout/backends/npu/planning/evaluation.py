@@ -3,13 +3,14 @@
 import hashlib
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilescout.backends.npu.planning.energy import area_mm2, static_joules
 from tilescout.backends.npu.planning.formats import FloatFormat
 from tilescout.backends.npu.planning.network import Network
-from tilescout.backends.npu.planning.plan import plan_network
+from tilescout.backends.npu.planning.parallel.search import Search, plan_on_one
+from tilescout.backends.npu.planning.parallel.split import Goal
 from tilescout.backends.npu.planning.pricing import Pricer
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
@@ -26,6 +27,7 @@ class Problem:
     # The type of a model's floats, and how many neighbours of each workload's best schedule are timed.
     dtype: str | None = None
     trials: int = 0
+    goal: Goal = field(default_factory=Goal)
 
     def __str__(self) -> str:
         return self.name
@@ -42,10 +44,13 @@ class Problem:
 
     def digest(self) -> str:
         """The same for problems that have the same figures on every chip."""
-        parts: list[Any] = [self.dtype, self.trials, *self.workloads.items()]
+        parts: list[Any] = [self.dtype, self.trials, self.goal, *self.workloads.items()]
         if isinstance(network := self.content, Network):
             numbers = {value: number for number, value in enumerate(network.readers)}
-            parts += [(each.shape, each.dtype, each.constant, each in network.outputs) for each in numbers]
+            parts += [
+                (each.shape, each.dtype, each.constant, each in network.outputs, each in network.state)
+                for each in numbers
+            ]
             parts += [(layer.work, *map(numbers.get, layer.inputs)) for layer in network.layers]
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -53,18 +58,22 @@ class Problem:
 def evaluate(problem: Problem, chip: Npu, store: Store | None = None) -> dict[str, Any]:
     """`seconds`, `energy_joules`, `area_mm2` and `limit`. An Error says why the chip cannot run the problem."""
     if isinstance(network := problem.content, Network):
-        plan = plan_network(network, Pricer(FloatFormat.of(network, chip, problem.dtype), store, problem.trials))[0]
+        pricer, goal = Pricer(FloatFormat.of(network, chip.chip, problem.dtype), store, problem.trials), problem.goal
+        plan = (
+            Search(network, pricer, chip, goal).run().best if chip.chips > 1 else plan_on_one(network, pricer, goal)[0]
+        )
         # Otherwise a chip that takes no layer would win on energy, of which the host's is not counted.
         for layer, reason in plan.reasons.items():
             if layer.work and not layer.work.light:
                 raise ScheduleError(f"The layer {layer.name} would run on the host: {reason}")
-        seconds, joules, times = plan.seconds, sum(plan.joules.values()), plan.breakdown
+        seconds, joules, times = goal.seconds(plan), sum(plan.joules.values()), plan.breakdown
     else:
         joules, times = _alone(problem, Pricer(FloatFormat(chip, None), store, problem.trials))
         seconds = sum(times.values())
         joules += static_joules(chip, seconds)
     limit = max(times, key=times.__getitem__)
-    return {"seconds": seconds, "energy_joules": joules, "area_mm2": sum(area_mm2(chip).values()), "limit": limit}
+    area = chip.chips * sum(area_mm2(chip).values())
+    return {"seconds": seconds, "energy_joules": joules, "area_mm2": area, "limit": limit}
 
 
 def _alone(problem: Problem, pricer: Pricer) -> tuple[float, dict[str, float]]:

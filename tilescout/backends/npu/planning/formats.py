@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilescout.backends.npu.planning.network import Network
+from tilescout.backends.npu.planning.network import Network, Value
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import TargetError, suggest
 from tilescout.ir.dtypes import BLOCK_FLOATS, FLOATS, HALVES, TYPES
@@ -46,6 +46,10 @@ class FloatFormat:
 
     def element_bytes(self, dtype: str) -> float:
         return TYPES[self.name if self.name and dtype in FLOATS else dtype].bytes
+
+    def size(self, value: Value) -> float:
+        """In bytes, on the chip."""
+        return value.size * self.element_bytes(value.dtype)
 
     def convert(self, work: Workload) -> Workload:
         """Vector units compute in float32 whatever is stored, so a formula keeps its types."""

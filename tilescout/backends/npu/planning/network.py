@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import Any
 
+from tilescout.ir.sizes import evaluate
 from tilescout.ops import Workload
 
 
@@ -27,13 +28,15 @@ class Value:
 @dataclass(frozen=True, eq=False)
 class Layer:
     name: str
-    # None for an operator that only the host has.
+    # None for a collective, and for an operator that only the host has.
     work: Workload | None
     # In the order of the workload's inputs. A reshape is no layer, so a shape may differ from its operand's.
     inputs: tuple[Value, ...]
     output: Value
     # What to call a layer that has no workload.
     op: str = ""
+    # The time of a collective, in which the chip exchanges its input with other chips.
+    link_seconds: float | None = None
 
     @property
     def label(self) -> str:
@@ -46,6 +49,10 @@ class Network:
     # Each after those that it reads. What they read and none of them computes is a weight or an input.
     layers: tuple[Layer, ...]
     outputs: tuple[Value, ...]
+    # The inputs and outputs that stay in DRAM from one inference to the next.
+    state: frozenset[Value] = frozenset()
+    # What the dimensions that have ranges were taken to be.
+    sizes: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
     def readers(self) -> dict[Value, list[Layer]]:
@@ -62,19 +69,25 @@ class Network:
         return {layer.output: layer for layer in self.layers}
 
 
-def read_network(model: Any, shapes: Mapping[str, Any] | None) -> Network:
-    """From an .onnx file or a ModelProto, whose weights need not exist."""
+def read_network(model: Any, shapes: Mapping[str, Any] | None, state: Any = None) -> Network:
+    """From an .onnx file or a ModelProto, whose weights need not exist. With state, each range is at its top."""
+    from tilescout.graph.check.samples import largest_sizes
     from tilescout.graph.onnx.stand_ins import WeightlessFile
     from tilescout.graph.passes.optimise import optimised_graph
     from tilescout.graph.tensor import in_order
 
     file = WeightlessFile.read(model)
-    graph = optimised_graph(file, shapes, None, None)
+    graph = optimised_graph(file, shapes, None, None, state=state)
+    sizes = largest_sizes(graph)
+    fixed = cache(lambda ranged: evaluate(ranged, sizes) if sizes else ranged)
+    results = [*graph.outputs.values(), *(each.after for each in graph.state.values())]
     values, layers = {}, []
-    for tensor in in_order(graph.outputs.values()):
+    for tensor in in_order(results):
         if tensor.op != "reshape":
-            values[tensor] = value = Value(tensor.source, tensor.shape, tensor.dtype, tensor.known)
+            values[tensor] = value = Value(tensor.source, fixed(tensor.shape), tensor.dtype, tensor.known)
         if tensor.op not in ("input", "constant", "reshape"):
             inputs, about = tuple(values[each.storage] for each in tensor.inputs), tensor.attributes
-            layers.append(Layer(tensor.source, about.get("work"), inputs, value, about.get("name", "")))
-    return Network(file.name, tuple(layers), tuple(values[each.storage] for each in graph.outputs.values()))
+            layers.append(Layer(tensor.source, fixed(about.get("work")), inputs, value, about.get("name", "")))
+    kept = (x.storage for each in graph.state.values() for x in (each.before, each.after))
+    outputs = tuple(values[each.storage] for each in results)
+    return Network(file.name, tuple(layers), outputs, frozenset(values[x] for x in kept if x in values), sizes)

@@ -81,7 +81,7 @@ class Placer:
         return self._with_weights(steps[::-1])
 
     def size(self, value: Value) -> float:
-        return value.size * self._pricer.floats.element_bytes(value.dtype)
+        return self._pricer.floats.size(value)
 
     def shard_bytes(self, held: Held) -> int:
         return sum(math.ceil(self.size(value) / sharding.cores) for value, sharding in held.items())

@@ -1,8 +1,8 @@
 """A model's plan for one chip: which layers the chip runs, how, and the commands of one inference."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,10 +14,8 @@ from tilescout.backends.npu.planning.network import Layer, Network, Value
 from tilescout.backends.npu.planning.placement import Placer, Reshard, Step
 from tilescout.backends.npu.planning.pricing import Pricer
 from tilescout.backends.npu.target import Npu
-from tilescout.errors import ModelError
 from tilescout.ir.dtypes import FLOATS, TYPES
 from tilescout.ops import Workload
-from tilescout.report import units
 
 
 class Crossing(NamedTuple):
@@ -34,8 +32,8 @@ class Plan:
     steps: list[Step]
     # Why each layer on the host is there.
     reasons: dict[Layer, str]
-    # Whether the model's own inputs and outputs cross the host's link.
-    from_host: bool = True
+    # The time on the host's link of some inputs and outputs, over what their size takes. With 0, one does not cross.
+    link_loads: Mapping[Value, float] = field(default_factory=dict)
 
     @property
     def chip(self) -> Npu:
@@ -43,7 +41,7 @@ class Plan:
 
     def size(self, value: Value) -> float:
         """In bytes, on the chip."""
-        return value.size * self.floats.element_bytes(value.dtype)
+        return self.floats.size(value)
 
     @cached_property
     def commands(self) -> dict[Command, Step | Reshard | Crossing]:
@@ -67,6 +65,9 @@ class Plan:
         parts = dict.fromkeys(("kernels", "dispatch", "resharding", "link", "host"), 0.0)
         for command, span in self.spans.items():
             own = "resharding" if isinstance(self.commands[command], Reshard) else "kernels"
+            if isinstance(step := self.commands[command], Step) and step.layer.link_seconds is not None:
+                own = "communication"
+                parts.setdefault(own, 0.0)
             parts[{"program": own, "crossing": "link", "host": "host"}[command.kind]] += span.seconds
             parts["dispatch"] += span.gap + span.launch
         return parts
@@ -98,19 +99,9 @@ class Plan:
 
     @cached_property
     def memory(self) -> dict[str, int]:
-        """Of the chip's DRAM: the weights, and the most activations that are live at once."""
-        on_chip = [step for step in self.steps if step.schedule]
-        weights = {value for step in on_chip for value in step.layer.inputs if value.constant}
-        live: dict[Value, float] = {}
-        most = 0.0
-        for step in self.steps:
-            operands = (*step.layer.inputs, step.layer.output) if step.schedule else ()
-            live |= {value: self.size(value) for value in operands if not (value.constant or value in step.resident)}
-            most = max(most, sum(live.values()))
-            for value in step.layer.inputs:
-                if self.network.readers[value][-1] is step.layer and value not in self.network.outputs:
-                    live.pop(value, None)
-        return {"weights": round(sum(map(self.size, weights))), "activations": round(most)}
+        """Of the chip's DRAM: the weights, the most activations that are live at once, and any state."""
+        on_chip = (step for step in self.steps if step.layer not in self.reasons)
+        return dram_bytes(self.network, self.floats, {step.layer: step.resident for step in on_chip})
 
     def _is_end(self, crossing: Crossing) -> bool:
         return crossing.reader is None or crossing.value not in self.network.writers
@@ -123,10 +114,12 @@ class Plan:
             for value in values:
                 writer, crossing = self.network.writers.get(value), Crossing(value, to_chip, reader)
                 elsewhere = (writer is not None and writer not in self.reasons) != to_chip
+                if value in self.network.state and writer is None:
+                    elsewhere = not to_chip
                 if elsewhere and not value.constant and value not in crossed:
                     crossed.add(value)
-                    if self.from_host or not self._is_end(crossing):
-                        seconds = dispatch.crossing_seconds(self.size(value), self.chip)
+                    if load := self.link_loads.get(value, 1) if self._is_end(crossing) else 1:
+                        seconds = dispatch.crossing_seconds(load * self.size(value), self.chip)
                         yield Command("crossing", value.name, seconds), crossing
 
         for step in self.steps:
@@ -136,27 +129,41 @@ class Plan:
                 yield Command("program", f"reshard {each.value.name}", each.price.seconds, each.price), each
             if step.price:
                 yield Command("program", layer.name, step.price.seconds, step.price), step
+            elif layer.link_seconds is not None:
+                # The dispatcher adds the launch, which a collective's time includes.
+                seconds = max(0.0, layer.link_seconds - dispatch.launch_seconds(self.chip))
+                yield Command("program", layer.name, seconds, (layer.op, layer.output.size)), step
             else:
                 yield Command("host", layer.name, _host_seconds(layer, self.chip)), step
-        yield from crossings(self.network.outputs, None)
+        yield from crossings(tuple(x for x in self.network.outputs if x not in self.network.state), None)
 
 
-def plan_network(network: Network, pricer: Pricer, from_host: bool = True) -> tuple[Plan, Plan]:
-    """The plan across layers, and the one that takes each layer alone. Raises ModelError if DRAM is too small."""
+def dram_bytes(network: Network, floats: FloatFormat, in_l1: Mapping[Layer, Container[Value]]) -> dict[str, int]:
+    """`in_l1` has the layers that the chip runs, each with those of its operands that take no DRAM."""
+    weights = {value for layer in in_l1 for value in layer.inputs if value.constant}
+    live: dict[Value, float] = {}
+    most, outputs = 0.0, set(network.outputs)
+    for layer in network.layers:
+        for value in (*layer.inputs, layer.output) if layer in in_l1 else ():
+            if not (value.constant or value in in_l1[layer] or value in network.state):
+                live[value] = floats.size(value)
+        most = max(most, sum(live.values()))
+        for value in layer.inputs:
+            if network.readers[value][-1] is layer and value not in outputs:
+                live.pop(value, None)
+    state = {"state": round(sum(map(floats.size, network.state)))} if network.state else {}
+    return {"weights": round(sum(map(floats.size, weights))), "activations": round(most)} | state
+
+
+def plan_network(network: Network, pricer: Pricer) -> tuple[Plan, Plan]:
+    """The plan across layers, and the one that takes each layer alone. Neither need fit DRAM."""
     works, reasons = _divided(network, pricer)
     placer = Placer(network, works, pricer)
     across, alone = (
-        Plan(network, pricer.floats, steps, reasons, from_host)
-        for steps in (placer.across_layers(), placer.layer_by_layer())
+        Plan(network, pricer.floats, steps, reasons) for steps in (placer.across_layers(), placer.layer_by_layer())
     )
     # The search prices dispatch by its steady state, and a queue can do better than that.
-    best = min(across, alone, key=lambda plan: plan.seconds)
-    if (needed := sum(best.memory.values())) > best.chip.dram_bytes:
-        raise ModelError(
-            f"{network.name} needs {units.size(needed)} of DRAM, {units.size(best.memory['weights'])} of it for "
-            f"weights, and {best.chip} has {units.size(best.chip.dram_bytes)}. Use a narrower dtype, or more DRAM."
-        )
-    return best, alone
+    return min(across, alone, key=lambda plan: plan.seconds), alone
 
 
 def _divided(network: Network, pricer: Pricer) -> tuple[dict[Layer, Workload], dict[Layer, str]]:
@@ -165,7 +172,8 @@ def _divided(network: Network, pricer: Pricer) -> tuple[dict[Layer, Workload], d
     converted: dict[Workload, Workload] = {}
     for layer in network.layers:
         if layer.work is None:
-            reasons[layer] = "No NPU kernel computes it."
+            if layer.link_seconds is None:
+                reasons[layer] = "No NPU kernel computes it."
             continue
         if layer.work not in converted:
             converted[layer.work] = pricer.floats.convert(layer.work)
@@ -193,7 +201,8 @@ def _stranded(network: Network, works: dict[Layer, Workload]) -> Iterator[Layer]
             group += near & waiting
             waiting -= near
             borders |= near
-        if (borders := borders - {*group}) and borders.isdisjoint(works):
+        borders -= {*group}
+        if borders and not any(each in works or each.link_seconds is not None for each in borders):
             yield from group
 
 

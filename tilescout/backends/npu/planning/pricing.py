@@ -30,6 +30,8 @@ from tilescout.search.validity import RecordValidator
 _SHARE_OF_L1 = 0.75
 # Below this share of a kernel's time, an epilogue cannot gain from being a pass of its own.
 _SLOW_EPILOGUE = 0.1
+# They move elements, and compute nothing.
+COPIES = (layers.Concat, layers.Indexed, layers.Append)
 
 
 class Sharding(NamedTuple):
@@ -186,15 +188,21 @@ class Pricer:
         def by_home(operands: Sequence[Operand]) -> dict[str, float]:
             sizes = {"dram": 0.0, "l1": 0.0}
             for each in operands:
-                picked = isinstance(work, layers.Gather) and each.name == "x"
-                sizes["l1" if each.name in resident else "dram"] += self._bytes(work.output if picked else each)
+                sizes["l1" if each.name in resident else "dram"] += self._bytes(touched(work, each))
             return sizes
 
-        copies = isinstance(work, layers.Concat | layers.Indexed)
+        copies = isinstance(work, COPIES)
         return _one_pass(self.chip, 0 if copies else work.flops, by_home(work.inputs), by_home(work.outputs))
 
     def _bytes(self, operand: Operand) -> float:
         return operand.size * self.floats.element_bytes(operand.dtype)
+
+
+def touched(work: Workload, operand: Operand) -> Operand:
+    """An operand of the size that the workload reads or writes of this one."""
+    if isinstance(work, layers.Gather) and operand.name == "x":
+        return work.output
+    return work.inputs[0] if isinstance(work, layers.Append) else operand
 
 
 def _one_pass(chip: Npu, operations: float, read: dict[str, float], written: dict[str, float]) -> CoreProgram:
