@@ -3,8 +3,13 @@
 It needs torch and transformers, and downloads nothing.
 """
 
+import sys
+
 import torch
-import transformers
+
+# transformers imports a package of this name if it finds one, and would find the benchmark beside this file.
+sys.modules["kernels"] = None
+import transformers  # noqa: E402
 
 
 def tokens(length, name="input_ids"):
@@ -30,6 +35,7 @@ RESNET18 = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 
 # Each has its class in transformers, the settings that differ from that class's, and its inputs.
 TABLE = {
     "bert-small": ("BertModel", encoder(512, 4, 8), lambda: sentence(128)),
+    "bert-base": ("BertModel", {}, lambda: sentence(128)),
     "distilbert": ("DistilBertForSequenceClassification", {}, lambda: sentence(128)),
     "t5-small": ("T5Model", {}, lambda: sentence(128) | tokens(32, "decoder_input_ids")),
     "distilgpt2": ("GPT2LMHeadModel", {"n_layer": 6}, lambda: tokens(64)),
@@ -39,6 +45,7 @@ TABLE = {
     "convnext-tiny": ("ConvNextForImageClassification", {"num_labels": 1000}, lambda: image(224)),
     "mobilenet-v2": ("MobileNetV2ForImageClassification", {"num_labels": 1001}, lambda: image(224)),
     "resnet18": ("ResNetForImageClassification", RESNET18, lambda: image(224)),
+    "resnet50": ("ResNetForImageClassification", {"num_labels": 1000}, lambda: image(224)),
     "whisper-tiny": (
         "WhisperForConditionalGeneration",
         {},
@@ -72,11 +79,12 @@ class Plain(torch.nn.Module):
 
 
 @torch.no_grad()
-def build(name):
+def build(name, batch=1):
     """A module in evaluation mode, and its inputs by name. Call it as `module(*inputs.values())`."""
     class_name, settings, make_inputs = TABLE[name]
     torch.manual_seed(0)
-    kind, inputs = getattr(transformers, class_name), make_inputs()
+    kind, samples = getattr(transformers, class_name), [make_inputs() for _ in range(batch)]
+    inputs = {key: torch.cat([each[key] for each in samples]) for key in samples[0]}
     config = kind.config_class(**settings)
     config.use_cache = False
     module = Plain(kind(config), list(inputs)).eval().requires_grad_(False)
