@@ -9,7 +9,7 @@ from onnx_models import agrees, model, normal, operators, workloads
 from onnx_models import setup_function as setup_function
 
 import tilescout as ts
-from tilescout.graph.tasks import model_workloads
+from tilescout.graph.tasks import model_tasks
 
 NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "six": 6, "cubic": 0.044715, "root": math.sqrt(2)}
 NUMBERS |= {"slope": math.sqrt(2 / math.pi), "both": 0.044715 * math.sqrt(2 / math.pi), "sixth": 1 / 6}
@@ -55,7 +55,7 @@ def dense(body, dtype):
 
 
 def fused_activation(proto):
-    (work,) = model_workloads(proto, "cpu", None)
+    (work,) = model_tasks(proto, "cpu", None).workloads
     return work.act
 
 

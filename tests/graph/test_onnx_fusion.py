@@ -1,6 +1,5 @@
 """What the passes make of a graph, with every result compared with ONNX Runtime's."""
 
-import dataclasses
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,7 +22,7 @@ from onnxruntime import quantization
 
 import tilescout as ts
 from tilescout.exploration.models.check import check_model
-from tilescout.graph.tasks import model_workloads
+from tilescout.graph.tasks import model_tasks
 from tilescout.logs.store import Store
 
 
@@ -39,7 +38,7 @@ def test_an_encoder_becomes_a_few_fused_kernels():
 
 
 def test_equal_workloads_are_counted_once():
-    counts = model_workloads(encoder()[0], "cpu", ["batch=1", "length=8"])
+    counts = model_tasks(encoder()[0], "cpu", ["batch=1", "length=8"]).workloads
     assert sorted(counts.values()) == [1, 1, 1, 1, 3]
 
 
@@ -110,16 +109,6 @@ def test_attention_with_prescaled_operands_and_a_where_mask():
     proto = model(signature, body, s=0.7, zero=0.0, lowest=-np.inf)
     compiled = agrees(proto, {"q": normal(3, 5, 8), "k": normal(3, 7, 8), "visible": visible})
     assert [work.op for work in workloads(compiled)] == ["attention"]
-
-
-def test_the_log_can_show_that_fusing_is_slower(logs):
-    plain, fused = (f"matmul:m=16,n=16,k=16,const_b=1{more}" for more in ("", ",act=relu"))
-    proto = model("(float[16, 16] x) => (float[16, 16] y)", "p = MatMul(x, w) y = Relu(p)", w=normal(16, 16))
-    record = ts.tune(fused, trials=1, threads=1, logs=logs / "first").best
-    assert ts.compile(proto, threads=1, logs=logs / "first", require="tuned").layers[0]["origin"] == "tuned"
-    Store(logs).append(dataclasses.replace(record, seconds=1e-3))
-    Store(logs).append(dataclasses.replace(record, workload=plain, seconds=1e-6))
-    assert operators(agrees(proto, {"x": normal(16, 16)}, threads=1)) == ["matmul", "relu"]
 
 
 def test_buffers_are_reused():

@@ -6,7 +6,7 @@ import pytest
 from onnx_models import agrees, model, normal, operators, setup_function, workloads  # noqa: F401
 
 import tilescout as ts
-from tilescout.graph.tasks import model_workloads
+from tilescout.graph.tasks import model_tasks
 
 SQUARES = "p = Pow(f, two) v = ReduceMean(p, last) e = Add(v, tiny) r = Sqrt(e)"
 CENTRED = "m = ReduceMean(x, last) c = Sub(x, m) p = Mul(c, c) v = ReduceMean(p, last) e = Add(v, eps) r = Sqrt(e)"
@@ -64,7 +64,7 @@ def test_a_near_miss_is_left_alone(body):
 def test_a_model_uses_its_tuned_norm(tmp_path):
     proto, inputs = spelt(f"{SPELLINGS['llama'][1].replace('y =', 'z =')} y = Tanh(z)")
     onnx.save(proto, path := tmp_path / "norm.onnx")
-    (work,) = model_workloads(path, "cpu", None)
+    (work,) = model_tasks(path, "cpu", None).workloads
     assert work == ts.rms_norm(rows=6, columns=40, epsilon=0.001)
     # A log that has only a model's products still satisfies `require`.
     assert [each["origin"] for each in agrees(proto, inputs, require="tuned").layers] == ["default", "fixed"]

@@ -11,7 +11,7 @@ from folders import ROOT
 from onnx_models import agrees, operators
 
 import tilescout as ts
-from tilescout.graph.tasks import model_workloads
+from tilescout.graph.tasks import model_tasks
 
 with_random_weights = runpy.run_path(str(ROOT / "benchmarks/model_zoo.py"))["with_random_weights"]
 
@@ -38,13 +38,13 @@ def test_minilm_matches_onnx_runtime_and_ranks_sentences(tmp_path):
 
 
 def test_every_matmul_of_quantised_minilm_is_an_integer_one():
-    counts = model_workloads(minilm("onnx/model_quantized.onnx"), ts.target("cpu"), ["input_ids=1x128"])
+    counts = model_tasks(minilm("onnx/model_quantized.onnx"), ts.target("cpu"), ["input_ids=1x128"]).workloads
     assert sum(count for work, count in counts.items() if work.dtype == "uint8") == 36
     assert {work.op for work in counts if work.dtype != "uint8"} == {"attention", "layer_norm"}
 
 
 def test_resnet_50_is_all_channels_last_with_its_epilogues_fused():
-    counts = model_workloads(with_random_weights("resnet50"), ts.target("cpu"), [])
+    counts = model_tasks(with_random_weights("resnet50"), ts.target("cpu"), []).workloads
     convolutions = [work for work, count in counts.items() for _ in range(int(count)) if work.op == "conv2d"]
     assert len(convolutions) == 53
     assert all(work.layout == "nhwc" and work.bias for work in convolutions)

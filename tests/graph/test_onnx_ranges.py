@@ -14,7 +14,7 @@ import tilescout as ts
 from tilescout.deploy import load
 from tilescout.graph.onnx.reader import OnnxFile
 from tilescout.graph.passes.optimise import optimised_graph
-from tilescout.graph.tasks import model_workloads
+from tilescout.graph.tasks import model_tasks
 
 RANGES = {"batch": "1..3", "length": "1..40"}
 SIGNATURE = "(float[batch, length, 6] x) => (float[a, b, c] y)"
@@ -120,7 +120,7 @@ def test_attention_over_fewer_keys_than_a_block():
 
 
 def test_equal_layers_are_one_ranged_workload():
-    counts = {str(work): runs for work, runs in model_workloads(encoder()[0], "cpu", ["ids=1..3x1..40"]).items()}
+    counts = {str(work): runs for work, runs in model_tasks(encoder()[0], "cpu", ["ids=1..3x1..40"]).workloads.items()}
     assert counts["matmul:m=1..120,n=48,k=48,const_b=1,bias=1"] == 3
 
 

@@ -10,7 +10,7 @@ import tilescout as ts
 from tilescout.backends.cuda.toolchain import find_tool
 from tilescout.deploy import load
 from tilescout.exploration.models.explain import explain_model
-from tilescout.graph.tasks import model_workloads
+from tilescout.graph.tasks import model_tasks
 
 
 @pytest.mark.gpu
@@ -51,7 +51,7 @@ def test_an_npu_takes_the_kernels_in_its_own_type():
 
 def test_what_an_npu_cannot_multiply_stays_on_the_cpu_with_the_reason():
     proto = onnx_models.model("(float[8, 8] x) => (float[8, 8] y)", "y = MatMul(x, x)")
-    assert model_workloads(proto, "npu:gemmini", []) == {}
+    assert model_tasks(proto, "npu:gemmini", []).workloads == {}
     (region,) = explain_model(proto, "npu:gemmini").to_json()["regions"]
     assert region["device"] == "cpu"
     assert "int8" in region["reason"]

@@ -13,6 +13,8 @@ from tilescout.report import units
 
 if TYPE_CHECKING:
     from tilescout.exploration.gain import Gain
+    from tilescout.graph.tasks import ModelTasks
+    from tilescout.logs.record import Record
     from tilescout.ops import Workload
     from tilescout.search.job_files import JobSpec
     from tilescout.search.result import SearchResult
@@ -72,16 +74,23 @@ def tune(
     flags |= {"family": family, "strategy": strategy, "ray": ray, "rpc": rpc, "knobs": options.parse_knobs(knobs)}
     settings: dict[str, Any] = job.settings | {name: value for name, value in flags.items() if value is not None}
     options.load_plugins(plugins)
-    _add_models(job, models, shapes or [], state, winograd, settings)
+    tasks = _add_models(job, models, shapes or [], state, winograd, settings)
     ranged = any(each.symbols for each in job.weights)
     alone = len(workloads) == 1 and not is_file(workloads[0]) and not ranged
     title = str(*job.weights) if len(job.weights) == 1 else f"{len(job.weights)} workloads"
     try:
         with show_progress(f"{title} for {settings.get('target', 'cpu')}", ranged or len(job.weights) > 1) as progress:
-            outcomes = tune_many(job.weights, SearchOptions(**settings), progress)
+            if tasks:
+                from tilescout.exploration.models.tune import tune_models
+
+                outcomes, races = tune_models(tasks, job.weights, SearchOptions(**settings), progress)
+            else:
+                outcomes, races = tune_many(job.weights, SearchOptions(**settings), progress), []
     except KeyboardInterrupt:
         note("Interrupted. Every finished trial is in the log, and the same command resumes.")
         raise typer.Exit(130) from None
+    for race in races:
+        note(_race_summary(race))
     if alone:
         _report_one(next(iter(outcomes.values())), measured_here=ray is None and rpc is None, as_json=as_json)
     else:
@@ -90,21 +99,31 @@ def tune(
 
 def _add_models(
     job: "JobSpec", models: list[str], shapes: list[str], state: Any, winograd: bool, settings: dict[str, Any]
-) -> None:
+) -> "list[ModelTasks]":
     if state and not models:
         raise WorkloadError("--state is for a model, and no .onnx file is named.")
     if shapes and not models:
         raise WorkloadError("--shape sets the inputs of a model, and no .onnx file is named.")
     if not winograd and not models:
         raise WorkloadError("--no-winograd is for a model. Add algo=no_winograd to a convolution's text.")
+    tasks = []
     for model in models:
-        from tilescout.graph.tasks import model_workloads
+        from tilescout.graph.tasks import model_tasks
 
         machine = tilescout.target(settings.get("target", "cpu"), settings.get("threads"))
-        for work, runs in model_workloads(model, machine, shapes, winograd, state).items():
+        tasks.append(model_tasks(model, machine, shapes, winograd, state))
+        for work, runs in tasks[-1].workloads.items():
             job.add(work, runs)
     if not job.weights:
         note(f"{', '.join(models)} has no matmul, convolution, attention, norm or softmax to tune.")
+    return tasks
+
+
+def _race_summary(race: "Record") -> str:
+    name, gain, taken = race.details.get("model"), race.details.get("gain"), units.duration(race.seconds)
+    if isinstance(gain, float) and gain > 1:
+        return f"{name} takes {taken}, which is {gain:.2f}x its untuned speed."
+    return f"{name} takes {taken}. Nothing that was found makes it faster, so it keeps its untuned schedules."
 
 
 def _report_one(result: "SearchResult | Error", measured_here: bool, as_json: bool) -> None:

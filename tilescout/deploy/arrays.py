@@ -17,6 +17,12 @@ CACHE_LINE = 64
 _NOTHING = np.zeros(1, np.int64)
 
 
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_empty(array.shape, array.dtype.name)
+    copy[...] = array
+    return copy
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """An array that starts on a cache line, so that no vector load straddles two."""
     element = numpy_type(dtype)

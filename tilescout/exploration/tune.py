@@ -97,7 +97,7 @@ def tune(
         How many records the log should hold for this workload and target, or for each sample of a range of sizes.
         It is 64 unless `seconds` is given.
     seconds : float, optional
-        A limit on the time of the whole call.
+        A limit on the time of the whole call. A model's final race always finishes, and may run past it.
     threads : int, optional
         How many CPU threads the kernel uses. By default, every CPU that the process may use.
     logs : path, optional
@@ -133,30 +133,34 @@ def tune(
     """
     given = locals()
     options = SearchOptions(**{each.name: given[each.name] for each in fields(SearchOptions)})
-    weights = _weights(workload, options, shapes, state)
+    if (shapes or state) and not is_model(workload):
+        raise Error("Shapes and state are for an ONNX model. A workload has its sizes in its fields.")
+    work = None if is_model(workload) else as_workload(workload)
     with ExitStack() as stack:
-        outcomes = tune_many(weights, options, progress or _shown_by(stack.enter_context(status_line())))
+        shown = progress or _shown_by(stack.enter_context(status_line()))
+        outcomes = (
+            tune_many({work: 1.0}, options, shown) if work else _tune_model(workload, options, shapes, state, shown)
+        )
     results = []
     for outcome in outcomes.values():
         if isinstance(outcome, Error):
             raise outcome
         results.append(Result(**vars(outcome)))
-    if not (is_model(workload) or any(work.symbols for work in weights)):
+    if work and not work.symbols:
         return results[0]
     return replace(max(reversed(results), key=lambda each: each.workload.flops), samples=tuple(results))
 
 
-def _weights(workload: Any, options: SearchOptions, shapes: Any, state: Any) -> dict[Workload, float]:
-    """The workloads, and how often each runs."""
-    if not is_model(workload):
-        if shapes or state:
-            raise Error("Shapes and state are for an ONNX model. A workload has its sizes in its fields.")
-        return {as_workload(workload): 1.0}
-    from tilescout.graph.tasks import model_workloads
+def _tune_model(
+    path: Any, options: SearchOptions, shapes: Any, state: Any, progress: Callable[[Progress], None]
+) -> dict[Workload, SearchResult | Error]:
+    from tilescout.exploration.models.tune import tune_models
+    from tilescout.graph.tasks import model_tasks
 
-    if weights := model_workloads(workload, backends.resolve(options.target, options.threads), shapes, state=state):
-        return weights
-    raise TuningError("The model has no matmul, convolution, attention, norm or softmax to tune.")
+    model = model_tasks(path, backends.resolve(options.target, options.threads), shapes, state=state)
+    if not model.workloads:
+        raise TuningError("The model has no matmul, convolution, attention, norm or softmax to tune.")
+    return tune_models([model], model.workloads, options, progress)[0]
 
 
 def _shown_by(show: Callable[[str], None]) -> Callable[[Progress], None]:

@@ -62,7 +62,7 @@ def compile(
 
 
 def compile_graph(graph: Graph, name: str, target: Target, store: Store, require: str | None = None) -> Model:
-    codes = code_for(graph.computed(), target, store, require)
+    codes = code_for(graph, target, store, require)
     return Model(assemble(graph, codes, target, name), runnable=target.runnable)
 
 

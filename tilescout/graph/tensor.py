@@ -135,6 +135,8 @@ class Graph:
     conditions: dict[Extent, str] = field(default_factory=dict)
     # For inputs that give a length, the value that suits the shapes. Sample inputs have it.
     usual_values: dict[Tensor, Extent] = field(default_factory=dict)
+    # What a race in the model chose for its workloads: see `Lineup`.
+    schedules: dict[str, Any] = field(default_factory=dict)
 
     @property
     def roots(self) -> list[Tensor]:

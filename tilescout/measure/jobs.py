@@ -44,12 +44,15 @@ def build(family: Family[Any, Any], work: Workload, target: Target, knobs: Knobs
     return Built(compile_program(program, work, target), program_hash(program), program.trace)
 
 
-def set_up(make_runner: Callable[[Workload, Any], Runner] | None, work: Workload, target: Target) -> None:
+def set_up(
+    make_runner: Callable[[Workload, Any], Runner] | None, work: Workload, target: Target, footprint: int = 0
+) -> None:
     global _runner
     _runner = None  # frees the last workload's arrays before the next one's are made
     # It is most of a runner's start, and arrays of its types reach the runtime as their bits.
     hide_from_tvm("ml_dtypes", ("tvm_ffi",))
     _runner = (make_runner or backend_of(target).runner_class())(work, target)
+    _runner.footprint = footprint
     _runner.warm_up()
 
 

@@ -99,9 +99,10 @@ class LocalMeasurer(Measurer):
 
     def _get_runner_ready(self, work: Workload) -> None:
         # A modelled target's runner remembers what it has run, which must not carry over to another search.
-        state = work, self._target, self._make_runner, self if self._target.modelled else None
+        footprint = self.footprints.get(work, 0)
+        state = work, footprint, self._target, self._make_runner, self if self._target.modelled else None
         if not self._runner.busy and not self._has_state(self._runner, state):
-            self._start(self._runner, state, jobs.set_up, self._make_runner, work, self._target)
+            self._start(self._runner, state, jobs.set_up, self._make_runner, work, self._target, footprint)
 
     def room(self) -> int:
         if self._latencies and time.monotonic() + statistics.median(self._latencies) > self.deadline:

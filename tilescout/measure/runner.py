@@ -3,6 +3,7 @@
 import functools
 import statistics
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -65,6 +66,8 @@ class Runner(ABC):
     """Runs kernels from this process. A subclass moves arrays to its device, and may have a clock of its own."""
 
     clock: timing.Clock = staticmethod(timing.wall_clock)
+    # For a layer of a model, the bytes of weights that the model reads between two calls of it.
+    footprint = 0
 
     def __init__(self, work: Workload, target: Target) -> None:
         self.work, self.target = work, target
@@ -146,7 +149,7 @@ class Runner(ABC):
         """The public call on the sample inputs, with the constants bound and an output that starts as a sentinel."""
         out = one_or_tuple([self._upload(guards.unwritten(each)) for each in self.work.outputs])
         bound = kernel.bind(**{each.name: self.inputs[each.name] for each in self.work.inputs if each.constant})
-        return functools.partial(bound, *(self._to_device(name) for name in bound.operands), out=out)
+        return functools.partial(self._cooled(bound), *(self._to_device(name) for name in bound.operands), out=out)
 
     def copied_inputs(self) -> list[Any]:
         """The sample inputs on the device, for code that may do anything to them."""
@@ -260,6 +263,10 @@ class Runner(ABC):
         if artifact.library not in self._loaded:
             self._loaded[artifact.library] = self.prepare_call(self._load(artifact))
         return self._loaded[artifact.library]
+
+    def _cooled(self, bound: Kernel) -> Callable[..., Any]:
+        """The kernel, with its weights as far from the processor as `footprint` leaves them."""
+        return bound
 
     def _load(self, artifact: Artifact) -> Any:
         return Kernel.create(artifact, {})

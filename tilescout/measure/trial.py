@@ -4,7 +4,9 @@ import math
 import socket
 import statistics
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Self
 
 from tilescout.backends import Target
@@ -82,6 +84,8 @@ class Measurer(ABC):
 
     # On the monotonic clock.
     deadline = math.inf
+    # See `Runner.footprint`.
+    footprints: Mapping[Workload, int] = MappingProxyType({})
 
     @abstractmethod
     def room(self) -> int:

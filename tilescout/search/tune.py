@@ -19,7 +19,7 @@ from tilescout.measure.trial import Measurer, require_runnable
 from tilescout.ops import Workload
 from tilescout.search.components import Components
 from tilescout.search.job import Job, JobEntry
-from tilescout.search.ranges import with_samples
+from tilescout.search.ranges import samples, with_samples
 from tilescout.search.result import Progress, SearchResult
 from tilescout.search.session import Session
 
@@ -58,17 +58,22 @@ class SearchOptions(Components):
 
 
 def tune_many(
-    weights: Mapping[Workload, float], options: SearchOptions, progress: Callable[[Progress], None]
+    weights: Mapping[Workload, float],
+    options: SearchOptions,
+    progress: Callable[[Progress], None],
+    footprints: Mapping[Workload, int] | None = None,
 ) -> dict[Workload, SearchResult | Error]:
     """Each workload's result, or why it has none. A weight is how often the workload runs.
 
     A workload with a range of sizes gives way to its samples.
 
     `trials` is for each workload. `seconds` is for them all, and goes where most run time can be saved.
+    `footprints` has, for a model's workloads, the bytes of weights that it reads between two calls of one.
     """
     started, store = time.monotonic(), options.store(options.logs)
     measurer, machine = _connect(options)
     measurer.deadline = started + (options.seconds or math.inf)
+    measurer.footprints = {each: size for work, size in (footprints or {}).items() for each in samples(work, machine)}
 
     def open_session(work: Workload) -> Session:
         if options.ray is None:

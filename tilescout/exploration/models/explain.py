@@ -13,6 +13,7 @@ from tilescout.backends.npu.explanation.model_report import chip_blocks, plan_su
 from tilescout.deploy.model import Model
 from tilescout.errors import Error, suggest
 from tilescout.exploration.explain import Explanation
+from tilescout.exploration.models.clocks import from_empty_state, layer_timer
 from tilescout.graph.check.samples import sample_inputs, sample_sizes
 from tilescout.graph.compile import compile_graph
 from tilescout.graph.onnx.reader import OnnxFile, Source, parse_shape_options
@@ -139,32 +140,17 @@ def _timed(file: OnnxFile, shapes: Any, machine: Target, store: Store, state: St
     times: Any = _layer_seconds(model, inputs) if machine.runnable else [None] * len(model.layers)
     device = model._plan.device
     layers = [about | {"device": device, "seconds": each} for about, each in zip(model.layers, times, strict=True)]
-    seconds = timing.wall_clock(lambda: _from_empty_state(model, inputs), _SECONDS) if machine.runnable else None
+    seconds = timing.wall_clock(lambda: from_empty_state(model, inputs), _SECONDS) if machine.runnable else None
     facts = {"model": file.name, "seconds": seconds, "layers": layers, "memory": _memory(model)}
     return facts | {"sizes": sizes} if sizes else facts
 
 
-def _from_empty_state(model: Model, inputs: dict[str, Any]) -> None:
-    model.reset()
-    model(**inputs)
-
-
 def _layer_seconds(model: Model, inputs: dict[str, Any]) -> list[float]:
-    """Whole passes, a layer at a time, so that each finds the caches as it would in an inference."""
-    plan, executor = model._plan, model._executor
-    assert executor is not None
-    calls = [executor.sequence([step]) for step in plan.steps]
-    samples: list[list[float]] = [[] for _ in calls]
+    timed_pass, passes = layer_timer(model, inputs), list[list[float]]()
     deadline = time.perf_counter() + _SECONDS
-    for number in range(_MOST_PASSES):
-        model._begin(inputs)
-        for call, times in zip(calls, samples, strict=True):
-            start = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - start)
-        if number + 1 >= _LEAST_PASSES and time.perf_counter() > deadline:
-            break
-    return list(map(statistics.median, samples))
+    while len(passes) < _LEAST_PASSES or (len(passes) < _MOST_PASSES and time.perf_counter() < deadline):
+        passes.append(timed_pass())
+    return list(map(statistics.median, zip(*passes, strict=True)))
 
 
 def _memory(model: Model) -> dict[str, int]:

@@ -132,8 +132,5 @@ def _renamed(form: Operand) -> Operand:
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
-    if array.flags.carray and array.ctypes.data % arrays.CACHE_LINE == 0:
-        return array
-    copy = arrays.aligned_empty(array.shape, array.dtype.name)
-    copy[...] = array
-    return copy
+    in_place = array.flags.carray and array.ctypes.data % arrays.CACHE_LINE == 0
+    return array if in_place else arrays.aligned_copy(array)

@@ -1,7 +1,7 @@
 """Machine code for each computed tensor of a graph."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,18 @@ from tilescout.backends import Target, backend_of, host_of
 from tilescout.backends.compiler import compile_program, write_program
 from tilescout.backends.cpu import toolchain
 from tilescout.deploy.artifact import Artifact
-from tilescout.errors import BuildError, Error, ModelError, TuningError
-from tilescout.family import Program
+from tilescout.errors import BuildError, Error, ModelError, ScheduleError, TuningError
+from tilescout.family import Candidate, Program
 from tilescout.graph.passes.partition import has_family
-from tilescout.graph.tensor import Tensor
+from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import Extent
 from tilescout.logs.store import Store
 from tilescout.measure.worker import describe
 from tilescout.ops import OPERATORS, Workload
 from tilescout.ops.functions.function import function_workload
-from tilescout.search.build import choose
+from tilescout.search.build import Choice, choose
+from tilescout.search.ranges import samples
 from tilescout.search.space import Space
 
 
@@ -41,12 +42,17 @@ class Code:
     object_code: bytes = b""
 
 
-def code_for(tensors: Iterable[Tensor], target: Target, store: Store, require: str | None) -> dict[Tensor, Code]:
-    """Equal workloads are compiled once."""
-    keys = {tensor: _key(tensor) for tensor in tensors}
-    host = host_of(target)
-    light = [key for key in dict.fromkeys(keys.values()) if isinstance(key, Workload) and key.light]
-    codes: dict[Any, Code] = dict(_shared_code([work for work in light if not _is_logged(work, store)], host))
+def code_for(
+    graph: Graph, target: Target, store: Store, require: str | None, compiled: dict[Any, Code] | None = None
+) -> dict[Tensor, Code]:
+    """Equal workloads are compiled once. `compiled` keeps them for later calls, in which other schedules are raced."""
+    keys = {tensor: _key(tensor) for tensor in graph.computed()}
+    host, compiled = host_of(target), {} if compiled is None else compiled
+    # An ellipsis stands for a workload that no race has decided.
+    raced = {key: graph.schedules.get(key.key, ...) if _is_tunable(key) else ... for key in keys.values()}
+    codes = {key: compiled[key, pick] for key, pick in raced.items() if (key, pick) in compiled}
+    light = (key for key in raced if isinstance(key, Workload) and key.light and key not in codes)
+    codes |= _shared_code([work for work in light if not _is_logged(work, store)], host)
     for tensor, key in keys.items():
         if isinstance(key, Workload):
             assert [each.dtype for each in tensor.inputs] == [each.dtype for each in key.inputs], tensor.source
@@ -54,10 +60,11 @@ def code_for(tensors: Iterable[Tensor], target: Target, store: Store, require: s
             continue
         if isinstance(key, Workload):
             machine = target if tensor.attributes.get("npu") else host
-            codes[key] = _kernel_code(key, machine, store, None if key.light else require, tensor.source)
+            codes[key] = _kernel_code(key, machine, store, None if key.light else require, tensor.source, raced[key])
         else:
             about = _about(tensor["name"], "from Relax")
             codes[key] = _plain_code(function_workload(tensor["function"]), host, tensor.source, about)
+    compiled |= {(key, raced[key]): code for key, code in codes.items()}
     return {tensor: _for_model(codes[key], tensor) for tensor, key in keys.items()}
 
 
@@ -89,8 +96,12 @@ def _for_model(code: Code, tensor: Tensor) -> Code:
     return replace(code, operands=(*work.inputs, work.output), sizes=sizes)
 
 
+def _is_tunable(key: Any) -> bool:
+    return isinstance(key, Workload) and key.op in OPERATORS
+
+
 def _is_logged(work: Workload, store: Store) -> bool:
-    return work.op in OPERATORS and any(True for _ in store.with_shipped(work.key))
+    return _is_tunable(work) and any(True for _ in store.with_shipped(work.key))
 
 
 def _about(op: str, schedule: str, work: Workload | None = None) -> dict[str, Any]:
@@ -105,7 +116,7 @@ def _about(op: str, schedule: str, work: Workload | None = None) -> dict[str, An
     }
 
 
-def _kernel_code(work: Workload, target: Target, store: Store, require: str | None, node: str) -> Code:
+def _kernel_code(work: Workload, target: Target, store: Store, require: str | None, node: str, raced: Any) -> Code:
     if not has_family(work, target):
         if work.symbols:
             raise ModelError(
@@ -119,7 +130,7 @@ def _kernel_code(work: Workload, target: Target, store: Store, require: str | No
             )
         return _plain_code(work, target, node, _about(work.op, "plain loops", work))
     with _without_argument_checks():
-        choice = choose(work, target, store, require)
+        choice = choose(work, target, store, require) if raced is ... else _raced(work, target, store, require, raced)
     artifact = choice.artifact
     about = _about(work.op, str(choice.candidate), work) | {"origin": choice.origin, "checked": choice.checked}
     about |= backend_of(target).layer_details(choice)
@@ -127,6 +138,19 @@ def _kernel_code(work: Workload, target: Target, store: Store, require: str | No
     return Code(
         artifact.library, "main", (*work.inputs, work.output), about, artifact, object_code=artifact.object_code
     )
+
+
+def _raced(work: Workload, target: Target, store: Store, require: str | None, winner: Candidate | None) -> Choice:
+    """The schedule that won in the model. It counts as tuned if the search gave it rivals."""
+    if winner is None:
+        searched = all(any(store.records(each.key)) for each in samples(work, target))
+        choice = choose(work, target, store.and_shipped()[-1], None if searched else require)
+        return replace(choice, origin="tuned") if searched else choice
+    try:
+        return replace(choose(work, target, store, None, winner.family, winner.knobs), origin="tuned")
+    except (ScheduleError, BuildError):
+        # Its family has changed or gone since.
+        return choose(work, target, store, require)
 
 
 def _shared_code(works: list[Workload], target: Target) -> Iterator[tuple[Workload, Code]]:

@@ -22,6 +22,7 @@ from tilescout.graph.passes import (
     rescaling,
 )
 from tilescout.graph.passes.formulas import make_layers
+from tilescout.graph.passes.lineups import Lineup, latest_race
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor, is_ranged
 from tilescout.ir.dtypes import is_integer
@@ -30,14 +31,8 @@ from tilescout.ir.sizes import Size, lowest
 from tilescout.logs.store import Store
 from tilescout.ops import Conv2d, Workload
 
-# A separate pass over a kernel's output is no faster than this, in bytes a second through a core's L2.
-_PASS_BANDWIDTH = 40e9
-# Records from different searches disagree by this much.
-_NOISE = 1.05
 # Constants of up to this many integers are compared: each layer makes its own positions, for the same mask.
 _MOST_COMPARED = 8192
-# A workload's best time in the log, if it has one.
-_Seconds = Callable[[Workload], float | None]
 _REWRITES = (
     activations.spelt_activation,
     normalisations.spelt_norm,
@@ -81,21 +76,21 @@ def optimised_graph(
         decoding.merge_products(graph)
     _choose_kernel_variants(graph, target)
     _eliminate_common_subexpressions(graph)
-    # A model repeats its layers, and the log may be long.
-    seconds = functools.cache(functools.partial(_logged_seconds, store, target))
     for fusion in (epilogues.absorbed, epilogues.requantised):
-        _fuse(graph, fusion, target, seconds)
+        _fuse(graph, fusion, target)
     if target and backend_of(target).host:
         move_to_npu(graph, target)
         _eliminate_common_subexpressions(graph)
     else:
-        _fuse_rescalings(graph, target, seconds)
+        _fuse_rescalings(graph, target)
     make_layers(graph)
     if graph.ranges:
         decoding.tie_embeddings(graph)
         _rule_out_empty_kernels(graph)
     if not winograd:
         _rule_out_winograd(graph)
+    if store and target:
+        Lineup.of(latest_race(graph, target, store)).apply(graph)
     return graph
 
 
@@ -190,39 +185,23 @@ def _eliminate_common_subexpressions(graph: Graph) -> None:
     graph.named.update({name: first.get(tensor, tensor) for name, tensor in graph.named.items()})
 
 
-def _fuse(
-    graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: Target | None, seconds: _Seconds
-) -> None:
+def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: Target | None) -> None:
     uses = graph.uses()
     for tensor in graph.order():
         # The later input first: the earlier one is then ready to be its residual.
         for side, producer in reversed(list(enumerate(tensor.inputs))):
             fused = fusion(tensor, side) if uses[producer] == 1 else None
-            if fused and (fused.op != "kernel" or _worth_fusing(producer["work"], fused["work"], target, seconds)):
+            if fused and (fused.op != "kernel" or _can_fuse(producer["work"], fused["work"], target)):
                 tensor.become(fused)
                 break
 
 
-def _fuse_rescalings(graph: Graph, target: Target | None, seconds: _Seconds) -> None:
+def _fuse_rescalings(graph: Graph, target: Target | None) -> None:
     uses = graph.uses()
     for tensor in graph.order():
-        if (found := rescaling.rescaled(tensor, uses)) and _worth_fusing(*(x["work"] for x in found), target, seconds):
+        if (found := rescaling.rescaled(tensor, uses)) and _can_fuse(found[0]["work"], found[1]["work"], target):
             tensor.become(found[1])
 
 
-def _worth_fusing(plain: Workload, fused: Workload, target: Target | None, seconds: _Seconds) -> bool:
-    """Fusion saves a pass over memory. Skip it only if no family runs the fused kernel, or the log shows it slower."""
-    if plain.light:
-        return True
-    if not _stays_supported(plain, fused, target):
-        return False
-    if fused == plain or not ((together := seconds(fused)) and (apart := seconds(plain))):
-        return True
-    return together <= _NOISE * apart + 2 * fused.output.bytes / _PASS_BANDWIDTH
-
-
-def _logged_seconds(store: Store | None, target: Target | None, work: Workload) -> float | None:
-    if store is None or target is None or not backend_of(target).uses_host_cpu or work.symbols:
-        return None
-    best = store.fastest(work.key, lambda record: record.measured_on(target))
-    return best.seconds if best else None
+def _can_fuse(plain: Workload, fused: Workload, target: Target | None) -> bool:
+    return plain.light or _stays_supported(plain, fused, target)
