@@ -90,7 +90,9 @@ class NpuHaloConv(ConvolutionFamily[Conv2d]):
             n, channel, row, column = in_nchw(work, indices)
             _, _, out_row, out_column = in_nchw(work, convolve.indices)
             shard = ((n * work.out_h + out_row) * work.out_w + out_column) // share
-            return halo.buffer[shard, flat(n, row, column) - start(shard), channel]
+            # The offset is never negative. Where shards are whole rows its terms cancel, and without the `max` TVM's
+            # analysis of the region then divides by zero.
+            return halo.buffer[shard, tirx.max(flat(n, row, column) - start(shard), 0), channel]
 
         halo = compute("halo", (plan.cores[1], _shard_pixels(work, plan), work.ic), element)
         convolve.value = replace_loads(convolve.value, image, read)

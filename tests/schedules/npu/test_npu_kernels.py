@@ -68,6 +68,12 @@ def test_halos_cross_rows_and_images(sharding):
     kernels.assert_matches(ts.build(work, "npu", family="halo", knobs=knobs), kernels.convolution)
 
 
+def test_a_shard_may_be_one_whole_row():
+    work = "conv2d:n=1,ic=4,h=7,w=65,oc=8,kernel=5,stride=2,pad=1,dtype=int8"
+    kernel = ts.build(work, "npu", family="halo", knobs={"sharding": "height", "m_block": 1})
+    kernels.assert_matches(kernel, kernels.convolution)
+
+
 @fewer
 @given(st.data(), st.sampled_from(TARGETS), st.sampled_from(["direct", "im2col", "halo", "halo", "gather"]))
 def test_convolution(data, target, family):
