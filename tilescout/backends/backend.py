@@ -104,6 +104,10 @@ class Backend(ABC, Generic[TargetT]):
         """For `bench`: a call that runs at each of the machine's limits, and how many the workload amounts to."""
         return {}
 
+    def modelled_seconds(self, program: Program, work: Workload, target: TargetT) -> float | None:
+        """The time that a trial of this program would log. None where times are measured."""
+        return None
+
     def layer_details(self, choice: Choice) -> dict[str, Any]:
         """The fields to add to a kernel's entry in a model's `layers`."""
         return {}

@@ -1,8 +1,11 @@
 """Schedules for a workload that has no record, from the records of near shapes."""
 
+import math
 from typing import Any
 
+from tilescout.backends import backend_of
 from tilescout.family import Candidate
+from tilescout.faults import require_sound_machine
 from tilescout.logs.store import Store
 from tilescout.ops.functions.function import Function
 from tilescout.search.model import CostModel
@@ -19,7 +22,20 @@ def transferred(space: Space, store: Store) -> list[Candidate]:
     near = neighbours(space, store)
     if not best_knobs(space, near, _REACH, 1):
         return by_parts(space, store)
-    return guesses(space, near, CostModel(space, near), _REACH)
+    guessed = guesses(space, near, CostModel(space, near), _REACH)
+    # A modelled target can say which is fastest, and the defaults are among them.
+    return sorted(guessed, key=lambda each: _modelled_seconds(space, each)) if space.target.modelled else guessed
+
+
+def _modelled_seconds(space: Space, candidate: Candidate) -> float:
+    from tilescout.backends.compiler import write_program
+
+    try:
+        program = write_program(space.families[candidate.family], space.work, space.target, candidate.knobs)
+        return backend_of(space.target).modelled_seconds(program, space.work, space.target) or math.inf
+    except Exception as error:  # a family may raise anything
+        require_sound_machine(error)
+        return math.inf
 
 
 def by_parts(space: Space, store: Store) -> list[Candidate]:

@@ -82,6 +82,14 @@ def test_operands_are_in_dram_unless_pinned():
     assert {each.best.seconds for each in summarise(Store(None))} == {pinned.seconds, free.best.seconds}
 
 
+def test_a_near_shapes_knobs_do_not_displace_a_faster_default():
+    near, work = (f"matmul:m={m},n=256,k=2048,dtype=bfloat16" for m in (256, 64))
+    ts.explore(near, "npu:wormhole").attempt("blocked", m_block=8, n_block=8, k_block=1, depth=1)
+    facts = ts.explain(work, "npu:wormhole")
+    default = fastest(ts.workload(work), ts.target("npu:wormhole"))
+    assert (facts.origin, facts.seconds) == ("transferred", default.figures["seconds"])
+
+
 def test_knobs_from_before_k_split_mean_the_whole_of_k():
     space = Space(ts.workload("matmul:m=32,n=32,k=65536,dtype=bfloat16"), ts.target("npu:wormhole"))
     logged = {name: value for name, value in space.defaults()[0].knobs.items() if name != "k_split"}

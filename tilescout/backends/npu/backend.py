@@ -9,10 +9,12 @@ from tilescout.backends.backend import Backend, Compiler, PlanOptions
 
 if TYPE_CHECKING:
     from tilescout.backends.npu.target import Npu
+    from tilescout.family import Program
     from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
     from tilescout.logs.store import Store
     from tilescout.measure.runner import Runner
+    from tilescout.ops import Workload
     from tilescout.search.build import Choice
 
 
@@ -48,6 +50,11 @@ class NpuBackend(Backend["Npu"]):
         from tilescout.backends.npu.explanation.kernel import details
 
         return details(choice)
+
+    def modelled_seconds(self, program: Program, work: Workload, target: Npu) -> float:
+        from tilescout.backends.npu.compiler import program_figures
+
+        return program_figures(program, work, target)["seconds"]
 
     def layer_details(self, choice: Choice) -> dict[str, Any]:
         from tilescout.backends.npu.estimate import placement
