@@ -15,6 +15,7 @@ from onnx_models import model
 import tilescout as ts
 from tilescout.backends.npu.planning import dispatch, pricing
 from tilescout.backends.npu.planning.dispatch import Command, Dispatcher
+from tilescout.backends.npu.planning.energy import area_mm2
 from tilescout.backends.npu.planning.network import read_network
 
 SMALL = "npu:grid.rows=2,grid.columns=2"
@@ -211,6 +212,8 @@ def test_delivery_follows_tenstorrents_traced_programs(shared):
 def test_energy_and_area_follow_the_descriptions_figures(planned):
     assert planned.energy["parts"]["unit"] == pytest.approx(4 * 256**3 * 0.59e-12)
     assert planned.area["parts"]["sram"] == pytest.approx(4 * 17 / 16 * 2.37)
+    buffered = area_mm2(ts.target(f"{SMALL},l0a.bytes=262144,l0b.bytes=262144,unified_buffer.bytes=524288"))
+    assert buffered["sram"] == pytest.approx(planned.area["parts"]["sram"] + 4 * 2.37)
     other = ts.explain(blocks(2), f"{SMALL},energy.dram_pj_per_byte=88,energy.static_w_per_mm2=0.1")
     assert other.energy["parts"]["dram"] == pytest.approx(2 * planned.energy["parts"]["dram"])
     assert other.energy["parts"]["static"] == pytest.approx(0.1 * other.area["mm2"] * other.seconds)

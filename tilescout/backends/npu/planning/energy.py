@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from tilescout.backends.npu.model.tasks import CoreProgram, GridPass, UnitCalls, VectorWork
-from tilescout.backends.npu.target import Npu
+from tilescout.backends.npu.target import MEMORIES, Npu
 from tilescout.ir.dtypes import TYPES
 
 _PICO = 1e-12
@@ -35,7 +35,7 @@ def area_mm2(chip: Npu) -> dict[str, float]:
     core = {
         "unit": macs * chip.mac_um2 / 1e6,
         "vector": chip.vector_lanes * chip.lane_um2 / 1e6,
-        "sram": (chip.l1_bytes + chip.accumulator_bytes) / 2**20 * chip.sram_mm2_per_mib,
+        "sram": sum(getattr(chip, f"{name}_bytes") for name in MEMORIES) / 2**20 * chip.sram_mm2_per_mib,
         "noc": chip.core_mm2,
     }
     return {name: each * chip.cores for name, each in core.items()} | {
