@@ -67,6 +67,26 @@ def test_each_family_builds_from_its_records(released, kind, text, family):
         assert (abs(kernel(**inputs).astype(float) - expected) <= growth * work.tolerance(expected)).all()
 
 
+def test_ascends_records_count_and_are_timed_again_by_todays_model(logs):
+    logs.mkdir()
+    shutil.copy(FIXTURES / "log_format_1_ascend.jsonl", logs)
+    old = list(Store().records())
+    work, in_dram = old[0].workload, [each for each in old if not each.placement]
+    assert ts.build(work, "npu:ascend910", require="tuned").knobs.items() >= in_dram[0].knobs.items()
+    # The description has gained its buffers, so the same programs take a little longer.
+    result = ts.tune(work, "npu:ascend910", trials=len(in_dram))
+    assert len(result.records) == len(in_dram) and result.best.seconds > in_dram[0].seconds
+    assert ts.explain(work, "npu:ascend910").seconds == result.best.seconds
+    ts.tune(work, "npu:ascend910", trials=len(in_dram))
+    assert len(list(Store().records())) == len(old) + len(in_dram)
+
+
+def test_a_records_group_has_its_three_parts(released):
+    for record in Store().records():
+        workload, target, tvm = record.group
+        assert (workload, json.loads(target), tvm) == (record.workload, record.target | record.placement, record.tvm)
+
+
 def test_a_users_function_builds_from_its_records(released):
     kernel = ts.build(squares(), machine("cpu"), require="tuned")
     x = np.arange(16 * 32, dtype="float32").reshape(16, 32) % 5

@@ -89,9 +89,9 @@ class Record:
         return backend.placement(self.knobs) if backend else {}
 
     @property
-    def group(self) -> tuple[str, str, str, str]:
-        """The same for records whose times can be compared."""
-        return self.workload, json.dumps(self.target, sort_keys=True), self.tvm, str(sorted(self.placement.items()))
+    def group(self) -> tuple[str, str, str]:
+        """The same for records whose times can be compared: the workload, the target with any placement, and TVM."""
+        return self.workload, json.dumps(self.target | self.placement, sort_keys=True), self.tvm
 
     def measured_on(self, target: Target) -> bool:
         """Whether the time holds for this target, with the TVM that is installed."""

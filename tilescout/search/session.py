@@ -18,7 +18,7 @@ from tilescout.ops.functions.function import Function
 from tilescout.search.components import Components
 from tilescout.search.space import Space
 from tilescout.search.transferred import by_parts
-from tilescout.search.validity import RecordValidator, is_current
+from tilescout.search.validity import RecordValidator
 
 if TYPE_CHECKING:
     from tilescout.search.metaschedule.proposer import Proposer
@@ -143,11 +143,11 @@ class Session:
         return unchecked and family is not None and not is_built_in(family)
 
     def _verify(self, record: Record) -> None:
-        """Drop a record that is void, and mark one whose program has changed to be timed again."""
+        """Drop a record that is void, and mark one whose program or model has changed to be timed again."""
         del self._unverified[id(record)]
         if not (found := self._validator.is_valid(record) and self._validator.rebuild(record)):
             self.records = list(filter(self._validator.is_valid, self.records))
-        elif not is_current(record, found[2]):
+        elif not self._validator.holds_time(record, found[2]):
             self._outdated[found[0].candidate] = record
 
     def _to_time_again(self) -> list[Candidate]:
@@ -184,7 +184,7 @@ class Session:
         if found := self._validator.best(lambda accept: fastest(filter(accept, logged))):
             record, family, program = found
             # A kernel that has not been checked could crash its rivals' trials, and its old time is not its own.
-            if is_current(record, program) and not self._needs_full_check(record):
+            if self._validator.holds_time(record, program) and not self._needs_full_check(record):
                 self.task.logged_best = family, record.knobs, record.score
         self.records = list(filter(self._validator.is_valid, logged))
         self._unverified = {id(each): each for each in self.records if each.ok and each.family in self.space.families}

@@ -6,10 +6,12 @@ another schedule has been edited, and its records are void. A failure is valid o
 
 import collections
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tilescout.backends import backend_of
 from tilescout.errors import ScheduleError
 from tilescout.family import STOCK, Candidate, Family, Program, is_built_in
 from tilescout.faults import require_sound_machine
@@ -72,7 +74,7 @@ class RecordValidator:
             lambda each: not self._replaced(each) and self.is_valid(each) and self._rebuildable(each)
         ):
             if found := self.rebuild(record):
-                if not is_current(record, found[2]):
+                if not self.holds_time(record, found[2]):
                     self._replaced = replaced(self._logged())
                 if not self._replaced(record):
                     return found
@@ -101,6 +103,14 @@ class RecordValidator:
         self.hint = self.hint or record
         self.changed[record.family] = record.time or 0.0
         return None
+
+    def holds_time(self, record: Record, program: Program) -> bool:
+        """Whether the record's time is still this program's. A release may change a model, and not the program."""
+        if not is_current(record, program):
+            return False
+        work, target = self._space.work, self._space.target
+        seconds = backend_of(target).modelled_seconds(program, work, target)
+        return seconds is None or math.isclose(seconds, record.score, rel_tol=1e-4)
 
     def reject(self, record: Record, reason: str) -> None:
         """Pass over a record whose program cannot be written, does not compile or is wrong."""

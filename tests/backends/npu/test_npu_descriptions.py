@@ -77,8 +77,9 @@ def test_a_mistake_names_its_key(tmp_path, old, new, message):
         described(tmp_path, SMALL.replace(old, new))
 
 
-def test_optional_keys_leave_wormhole_the_machine_of_its_existing_records():
-    assert ts.target("npu:wormhole").identity["features"] == ["78751bf3e3404942"]
+def test_the_released_machines_keep_their_records():
+    digests = [ts.target(name).identity["features"][0] for name in ("npu", "npu:wormhole", "npu:gemmini")]
+    assert digests == ["65f423a0d89dce99", "78751bf3e3404942", "07b2a4959b5914c2"]
 
 
 def test_unknown_names_and_missing_files(tmp_path):

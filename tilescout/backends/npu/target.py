@@ -28,6 +28,8 @@ _BOXES = {
     "galaxy": {"chips.count": 32, "chips.topology": "mesh", "chips.links": 4},
 }
 _SHIPPED |= dict.fromkeys(_BOXES, "wormhole")
+# Ascend's description has gained its buffers since release 0.1, and logs know it by the digest that it had then.
+_LOGGED_AS = {"224f20e9e9735e0b": "44691b4e1925a8f0"}
 MOST_CHIPS = 256
 # A core's memories, and what sentences call them. Each has the key NAME.bytes.
 MEMORIES = {
@@ -212,7 +214,8 @@ class Npu(Target):
             fields = keys.keyed(self)
             figures += [getattr(self, fields[name].name) for name in fields if name.startswith("chips.")]
         digest = hashlib.sha256(repr((self.units, figures)).encode()).hexdigest()[:16]
-        return {"kind": self.kind, "device": self.device, "features": [digest], "threads": self.threads}
+        features = [_LOGGED_AS.get(digest, digest)]
+        return {"kind": self.kind, "device": self.device, "features": features, "threads": self.threads}
 
     @property
     def runnable(self) -> bool:

@@ -49,4 +49,4 @@ def kind_of(path: tables.File) -> Kind:
         if tables.has_header(path, kind.required):
             return kind
     choices = "; ".join(f"{', '.join(kind.required)} for {name}" for name, kind in KINDS.items())
-    raise Error(f"{path} has no header. Start it with a line that names the columns, among them {choices}.")
+    raise Error(f"{path} has no header that `validate` knows. A line must name the columns, among them {choices}.")
