@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilescout.deploy import Kernel, Model
-from tilescout.deploy.execution_plan import ExecutionPlan, Step, TensorSlot
+from tilescout.deploy.execution_plan import MEASURE, ExecutionPlan, Step, TensorSlot
 from tilescout.errors import ArchiveError
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import highest
@@ -30,6 +30,8 @@ def contents_of(compiled: Kernel | Model) -> Contents:
     contents = _of_model(compiled) if isinstance(compiled, Model) else _of_kernel(compiled)
     for step in contents.plan.steps:
         refusal = f"The layer {step.about['name']} cannot be exported for C"
+        if step.function == MEASURE:
+            raise ArchiveError(f"{refusal}: the data decide its result's size. Export a .tsk file.")
         if not (code := contents.objects.get(step.library)):
             raise ArchiveError(f"{refusal}: it runs in ONNX Runtime. Export a .tsk file.")
         for symbol, words in _ONLY_IN_TVM.items():

@@ -23,6 +23,7 @@ def check(
         float | None, typer.Option(metavar="DB", help="A layer below this diverges. Default: by the model's types.")
     ] = None,
     winograd: options.Winograd = True,
+    fallback: options.Fallback = None,
     target: options.Target = "cpu",
     threads: options.Threads = None,
     logs: options.Logs = None,
@@ -45,6 +46,7 @@ def check(
         threads=threads,
         logs=logs,
         winograd=winograd,
+        fallback=fallback,
     )
     if as_json:
         say_json(result.to_json())

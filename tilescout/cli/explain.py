@@ -19,6 +19,7 @@ def explain(
     knobs: options.Knobs = None,
     shapes: options.Shapes = None,
     state: options.State = None,
+    fallback: options.Fallback = None,
     code: Annotated[bool, typer.Option("--code", help="Print all the TensorIR and the generated code.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="On a GPU, add Nsight Compute's counters.")] = False,
     timeline: Annotated[
@@ -46,6 +47,7 @@ def explain(
         "knobs": options.parse_knobs(knobs),
         "shapes": shapes,
         "state": state,
+        "fallback": fallback,
         "profile": profile,
         "dtype": dtype,
         "objective": objective,

@@ -10,7 +10,7 @@ import typer
 
 import tilescout
 from tilescout.cli import options
-from tilescout.cli.output import say, say_json
+from tilescout.cli.output import note, say, say_json
 from tilescout.errors import ArchiveError, OperandError
 
 
@@ -42,6 +42,7 @@ def export(
     ] = None,
     check: Annotated[bool, typer.Option(help="Run a model once against its graph as it is written.")] = True,
     winograd: options.Winograd = True,
+    fallback: options.Fallback = None,
     target: options.Target = "cpu",
     threads: options.Threads = None,
     logs: options.Logs = None,
@@ -67,13 +68,15 @@ def export(
             raise OperandError("--bind is for a workload. A model's weights are all stored.")
         if output.resolve() == Path(workload).resolve():
             raise ArchiveError(f"Writing {output} would replace the model. Choose another name.")
-        settings |= {"check": check, "winograd": winograd}
+        settings |= {"check": check, "winograd": winograd, "fallback": fallback}
         about, summary = _export_model(workload, shapes, state, write, settings)
     else:
         if shapes:
             raise OperandError("--shape is for a model, whose name ends in .onnx. A workload's text has its sizes.")
         if state:
             raise OperandError("--state is for a model, whose name ends in .onnx.")
+        if fallback:
+            raise OperandError("--fallback is for a model, whose name ends in .onnx.")
         if not check:
             raise OperandError("--no-check is for a model. A kernel is always checked.")
         if not winograd:
@@ -106,16 +109,23 @@ def _export_kernel(
 def _export_model(
     path: str, shapes: list[str] | None, state: list[str] | None, write: Callable[[Any], None], settings: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
+    from tilescout.exploration.models.generic import generic_layer_warnings
     from tilescout.graph.onnx.reader import parse_shape_options
 
-    model = tilescout.compile(path, shapes=parse_shape_options(shapes), state=state, **settings)
+    given: dict[str, Any] = {"shapes": parse_shape_options(shapes), "state": state}
+    model = tilescout.compile(path, **given, **settings)
     write(model)
+    for warning in generic_layer_warnings(model, path, **given, fallback=settings["fallback"]):
+        note(warning)
     origins = Counter(layer["origin"] for layer in model.layers)
     about = {"inputs": model.inputs, "outputs": model.outputs, "origins": origins, "layers": model.layers}
     counts = ", ".join(f"{count} {origin}" for origin, count in origins.items())
     signature = f"from ({', '.join(model.inputs)}) to ({', '.join(model.outputs)})"
     checked = f"Checked: {model.checked}" if model.checked else "The model was not checked whole"
-    return about | {"checked": model.checked}, f"{origins.total()} layers ({counts}), {signature}.\n{checked}"
+    if needs := list(model._plan.needs):
+        checked += ".\nThe file needs ONNX Runtime wherever it is loaded"
+    about |= {"checked": model.checked, "needs": needs}
+    return about, f"{origins.total()} layers ({counts}), {signature}.\n{checked}"
 
 
 def read_arrays(flag: str, bindings: list[str] | None) -> dict[str, Any]:

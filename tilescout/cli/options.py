@@ -28,6 +28,9 @@ State = Annotated[
     list[str] | None,
     typer.Option("--state", metavar="OUTPUT=INPUT", help="An output that a model keeps as its next input, or `auto`."),
 ]
+Fallback = Annotated[
+    str | None, typer.Option(metavar="onnxruntime", help="Run the nodes that cannot be compiled in ONNX Runtime.")
+]
 Knobs = Annotated[
     list[str] | None, typer.Option("--knobs", "--knob", metavar="NAME=VALUE,...", help="Knobs to hold at these values.")
 ]

@@ -46,6 +46,7 @@ def tune(
     shapes: options.Shapes = None,
     state: options.State = None,
     winograd: options.Winograd = True,
+    fallback: options.Fallback = None,
     plugins: options.Plugins = None,
     as_json: options.Json = False,
 ) -> None:
@@ -74,7 +75,7 @@ def tune(
     flags |= {"family": family, "strategy": strategy, "ray": ray, "rpc": rpc, "knobs": options.parse_knobs(knobs)}
     settings: dict[str, Any] = job.settings | {name: value for name, value in flags.items() if value is not None}
     options.load_plugins(plugins)
-    tasks = _add_models(job, models, shapes or [], state, winograd, settings)
+    tasks = _add_models(job, models, shapes or [], state, winograd, fallback, settings)
     ranged = any(each.symbols for each in job.weights)
     alone = len(workloads) == 1 and not is_file(workloads[0]) and not ranged
     title = str(*job.weights) if len(job.weights) == 1 else f"{len(job.weights)} workloads"
@@ -98,10 +99,18 @@ def tune(
 
 
 def _add_models(
-    job: "JobSpec", models: list[str], shapes: list[str], state: Any, winograd: bool, settings: dict[str, Any]
+    job: "JobSpec",
+    models: list[str],
+    shapes: list[str],
+    state: Any,
+    winograd: bool,
+    fallback: str | None,
+    settings: dict[str, Any],
 ) -> "list[ModelTasks]":
     if state and not models:
         raise WorkloadError("--state is for a model, and no .onnx file is named.")
+    if fallback and not models:
+        raise WorkloadError("--fallback is for a model, and no .onnx file is named.")
     if shapes and not models:
         raise WorkloadError("--shape sets the inputs of a model, and no .onnx file is named.")
     if not winograd and not models:
@@ -111,7 +120,7 @@ def _add_models(
         from tilescout.graph.tasks import model_tasks
 
         machine = tilescout.target(settings.get("target", "cpu"), settings.get("threads"))
-        tasks.append(model_tasks(model, machine, shapes, winograd, state))
+        tasks.append(model_tasks(model, machine, shapes, winograd, state, fallback))
         for work, runs in tasks[-1].workloads.items():
             job.add(work, runs)
     if not job.weights:

@@ -41,7 +41,7 @@ class Archive:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Replace `path` in one step, so that a failure leaves the old file whole."""
-        newer = "more_outputs" in self.content.get("artifact", ()) or "state" in self.content
+        newer = "more_outputs" in self.content.get("artifact", ()) or self.content.keys() & {"state", "needs"}
         manifest = {
             "format": 2 if newer or sizes.symbols_of(self.content) else 1,
             "kind": self.kind,

@@ -20,6 +20,8 @@ class Dimensions:
         symbols = symbols_of([[slot.shape for slot in plan.inputs], kept])
         self.ranges = {each.name: (each.lowest, each.highest) for each in symbols}
         self._kept = [each.name for each in symbols_of(kept)]
+        # The others wait for a size that is measured.
+        self._conditions = [pair for pair in plan.conditions if set(symbols_of(pair[0])) <= set(symbols)]
         # Each axis of an input that is a dimension by itself.
         self.axes = [
             (slot.name, axis, size.symbol.name)
@@ -47,7 +49,7 @@ class Dimensions:
         for slot in self._plan.inputs:
             if tuple(shapes[slot.name]) != shape_at(slot.shape, sizes):
                 raise _wrong_shape(slot.name, shapes[slot.name], slot.shape, sizes)
-        for margin, words in self._plan.conditions:
+        for margin, words in self._conditions:
             if value_at(margin, sizes) < 0:
                 found = ", ".join(f"{each.name} is {sizes[each.name]}" for each in symbols_of(margin))
                 raise self._out_of_range(f"This model needs {words}, but {found}")

@@ -1,7 +1,7 @@
 """A model's execution plan: the buffers and the calls of one inference. docs/models.md has the format."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -9,7 +9,9 @@ from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import Extent, shape_at
 
 # Left out where they are empty, so that a plan without them has format 1.
-_FORMAT_2 = ("sizes", "conditions", "state", "growth")
+_FORMAT_2 = ("sizes", "conditions", "state", "growth", "needs", "measured", "kept_outputs")
+# The functions of the steps that Python runs.
+SEND, RUN, RECEIVE, MEASURE = ON_HOST = ("to_onnxruntime", "onnxruntime", "from_onnxruntime", "measure")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Step:
     # The sizes that the function takes at call time, by its own names for them, and in its order.
     sizes: dict[str, Extent] = field(default_factory=dict)
 
+    @property
+    def on_host(self) -> bool:
+        return self.function in ON_HOST
+
 
 @dataclass(frozen=True)
 class ExecutionPlan:
@@ -69,6 +75,12 @@ class ExecutionPlan:
     state: tuple[tuple[TensorSlot, TensorSlot], ...] = ()
     # For each dimension along which the state grows from 0, its size after a call.
     growth: dict[str, Extent] = field(default_factory=dict)
+    # The packages that its steps call.
+    needs: Sequence[str] = ()
+    # The sizes that the data decide, each with its highest value. A step reads each in the course of a call.
+    measured: dict[str, int] = field(default_factory=dict)
+    # The outputs that come straight from ONNX Runtime, since their shapes are not known, each with its type.
+    kept_outputs: dict[str, str] = field(default_factory=dict)
 
     @property
     def own_buffers(self) -> dict[str, int]:

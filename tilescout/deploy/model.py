@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,8 @@ from tilescout.deploy import arrays, host
 from tilescout.deploy.archive import Archive
 from tilescout.deploy.cpu.model import CpuExecutor
 from tilescout.deploy.dimensions import Dimensions, spelt
-from tilescout.deploy.execution_plan import ExecutionPlan
+from tilescout.deploy.execution_plan import ExecutionPlan, Step
+from tilescout.deploy.host_steps import HostSteps
 from tilescout.deploy.locks import fork_safe_lock
 from tilescout.errors import ArchiveError, OperandError, TargetError, suggest
 from tilescout.ir.sizes import value_at
@@ -35,7 +37,9 @@ class Model:
             self._inputs = dict.fromkeys(slot.name for slot in plan.inputs)
             self._dimensions = Dimensions(plan)
             self._copied = [pair for pair in plan.state if pair[0].memory != pair[1].memory]
-            self._open(_executor(plan, archive, self.threads) if runnable else None)
+            executor = _executor(plan, archive, self.threads) if runnable else None
+            hosted = executor and any(step.on_host for step in plan.steps)
+            self._open(executor, HostSteps(plan, archive, executor, self.threads) if hosted else None)
         except TargetError:
             raise
         except (KeyError, TypeError, ValueError, RuntimeError, AttributeError) as error:
@@ -47,9 +51,10 @@ class Model:
         return {slot.name: (spelt(slot.shape), slot.dtype) for slot in self._plan.inputs}
 
     @property
-    def outputs(self) -> dict[str, tuple[tuple[Any, ...], str]]:
+    def outputs(self) -> dict[str, tuple[Any, str]]:
         """The shape and the type of each output. A size that follows from the call is a formula, as text."""
-        return {slot.name: (spelt(slot.shape), slot.dtype) for slot in self._plan.outputs}
+        shaped = {slot.name: (spelt(slot.shape), slot.dtype) for slot in self._plan.outputs}
+        return shaped | {name: (None, dtype) for name, dtype in self._plan.kept_outputs.items()}
 
     @property
     def ranges(self) -> dict[str, tuple[int, int]]:
@@ -92,10 +97,9 @@ class Model:
         out = {} if out is None else self._destinations(out)
         with self._lock, executor.ordered_with([*given.values(), *out.values()]):
             sizes = self._begin(given)
-            writers = {
-                slot.name: executor.writer(slot.at(sizes), out.get(slot.name), given.values()) for slot in plan.outputs
-            }
+            writers = None if plan.measured else self._writers(sizes, out, given)
             self._run()
+            writers = writers or self._writers(sizes, out, given)
             for slot, extent in plan.guards:
                 _require_in_range(executor.read(slot.at(sizes)), value_at(extent, sizes), slot.name)
             results = {name: write() for name, write in writers.items()}
@@ -112,7 +116,8 @@ class Model:
         """
         other = copy.copy(self)
         other.threads = self.threads if threads is None else host.thread_count(threads)
-        other._open(self._require_executor().fork(other.threads))
+        executor = self._require_executor().fork(other.threads)
+        other._open(executor, self._host and self._host.fork(executor))
         return other
 
     def reset(self) -> None:
@@ -130,10 +135,25 @@ class Model:
         """
         self._archive.write(path)
 
-    def _open(self, executor: Any) -> None:
-        self._executor, self._lock = executor, fork_safe_lock()
-        self._run = executor and executor.sequence(self._plan.steps)
+    def _open(self, executor: Any, host_steps: HostSteps | None) -> None:
+        self._executor, self._host, self._lock = executor, host_steps, fork_safe_lock()
+        self._run = executor and self._sequence(self._plan.steps)
         self._held = None
+
+    def _sequence(self, steps: Sequence[Step]) -> Callable[[], None]:
+        return (self._host or self._executor).sequence(steps)
+
+    def _writers(self, sizes: dict[str, int], out: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """For each output, a function that delivers it."""
+        writers: dict[str, Any] = {}
+        for slot in self._plan.outputs:
+            if self._host is None or slot.name not in self._plan.kept_outputs:
+                writers[slot.name] = self._executor.writer(slot.at(sizes), out.get(slot.name), given.values())
+            elif slot.name in out:
+                raise OperandError(f"The shape of {slot.name} is not known before the call, so out cannot take it.")
+            else:
+                writers[slot.name] = functools.partial(self._host.values.get, slot.name)
+        return writers
 
     def _require_executor(self) -> Any:
         if self._executor is None:
@@ -143,7 +163,8 @@ class Model:
     def _begin(self, given: Mapping[str, Any]) -> dict[str, int]:
         """Read a call's sizes, and put its inputs in place."""
         sizes = self._dimensions.read({name: arrays.shape_of(each, name) for name, each in given.items()}, self._held)
-        self._executor.resize(sizes)
+        sizes = self._host.begin(sizes) if self._host else sizes
+        self._executor.resize(dict(sizes))
         for slot in self._plan.inputs:
             self._executor.write(slot.at(sizes), given[slot.name])
         for before, _ in self._copied if self._held is None else ():

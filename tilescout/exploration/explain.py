@@ -125,6 +125,7 @@ def explain(
     state: Any = None,
     objective: str | None = None,
     split: Mapping[str, int] | str | None = None,
+    fallback: str | None = None,
 ) -> Explanation:
     """Show the schedule that `build` picks, its generated code, and what limits its speed.
 
@@ -154,6 +155,8 @@ def explain(
         What a model's split among several chips is chosen for: "latency", the default, or "throughput".
     split : dict, optional
         That split instead of the best, as in {"data": 2, "tensor": 4, "pipeline": 2}. It may give "microbatches" too.
+    fallback : str, optional
+        With "onnxruntime", nodes that cannot be compiled run in ONNX Runtime, which the model then needs.
     """
     if dtype is not None and not is_model(workload):
         raise Error("dtype is for an ONNX model. A workload has its type in its fields.")
@@ -168,7 +171,9 @@ def explain(
             raise Error("A family, knobs and a profile are for one workload. Explain that layer's workload instead.")
         from tilescout.exploration.models.explain import explain_model
 
-        return explain_model(workload, target, shapes, threads, logs, dtype, state, objective, split)
+        return explain_model(workload, target, shapes, threads, logs, dtype, state, objective, split, fallback)
+    if fallback:
+        raise Error("A fallback is for the nodes of an ONNX model.")
     if shapes or state:
         raise Error("Shapes and state are for an ONNX model. A workload has its sizes in its fields.")
     work, machine, store = as_workload(workload), backends.resolve(target, threads), Store(logs)

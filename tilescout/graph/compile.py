@@ -28,6 +28,7 @@ def compile(
     check: bool = True,
     winograd: bool = True,
     state: StateNames = None,
+    fallback: str | None = None,
 ) -> Model:
     """Compile an .onnx file or an `onnx.ModelProto`, without searching.
 
@@ -52,9 +53,11 @@ def compile(
     state : dict or "auto", optional
         For outputs that are inputs in the next call, such as a cache of keys, the input's name by the output's. The
         model keeps them, so they are neither passed nor returned. "auto" pairs them by their usual names.
+    fallback : str, optional
+        With "onnxruntime", nodes that cannot be compiled run in ONNX Runtime, which the model then needs.
     """
     machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(model)
-    graph = optimised_graph(file, shapes, machine, store, winograd, state)
+    graph = optimised_graph(file, shapes, machine, store, winograd, state, fallback)
     compiled = compile_graph(graph, file.name, machine, store, require)
     if check:
         _check(compiled, file, graph, machine, store)

@@ -34,10 +34,11 @@ def model_tasks(
     shapes: Shapes | list[str] | None,
     winograd: bool = True,
     state: StateNames = None,
+    fallback: str | None = None,
 ) -> ModelTasks:
     """`shapes` is a dict, as in `compile`, or the values of `--shape`."""
     machine, given = backends.resolve(target), shapes if isinstance(shapes, Mapping) else parse_shape_options(shapes)
     file = OnnxFile.read(path)
-    graph = optimised_graph(file, given, machine, None, winograd, state)
+    graph = optimised_graph(file, given, machine, None, winograd, state, fallback)
     counts = {work: float(count) for work, count in workloads_of(graph).items() if has_family(work, machine)}
     return ModelTasks(file.name, graph, counts)

@@ -29,6 +29,8 @@ class Tensor:
     concat, reduce    along `axis`; they become kernels once no pass needs to look inside them
     append            a buffer that is longer along `axis` than its input, which is written into it from `start` on
     splice            a past, new entries and where along `axis` they start in each sequence: see `layers.Splice`
+    measure           reads its input as the size `name`, of at most `highest`
+    onnxruntime       with to_onnxruntime and from_onnxruntime, the steps of a region: see `onnx/fallback.py`
     any other         an elementwise operation, which broadcasts its inputs
     """
 
@@ -137,11 +139,16 @@ class Graph:
     usual_values: dict[Tensor, Extent] = field(default_factory=dict)
     # What a race in the model chose for its workloads: see `Lineup`.
     schedules: dict[str, Any] = field(default_factory=dict)
+    # The sizes that the data decide, each with the step that reads it.
+    measured: dict[str, Tensor] = field(default_factory=dict)
+    # The outputs whose values stay with ONNX Runtime, each with its type. In `outputs` each is its region's step.
+    kept_outputs: dict[str, str] = field(default_factory=dict)
 
     @property
     def roots(self) -> list[Tensor]:
         kept = (each.after for each in self.state.values())
-        return [*self.outputs.values(), *(guard.indices for guard in self.guards), *kept]
+        # Measured sizes come first, since a tensor may have one in its shape and read nothing that it follows from.
+        return [*self.measured.values(), *self.outputs.values(), *(guard.indices for guard in self.guards), *kept]
 
     @property
     def ranges(self) -> dict[str, tuple[int, int]]:

@@ -28,7 +28,7 @@ class CpuExecutor:
 
     def __init__(self, plan: ExecutionPlan, archive: Archive, threads: int) -> None:
         self._plan, own = plan, plan.own_buffers
-        names = dict.fromkeys(step.library for step in (*plan.setup, *plan.steps))
+        names = dict.fromkeys(step.library for step in (*plan.setup, *plan.steps) if not step.on_host)
         self._libraries = {name: runtime.load_library(archive.constants[name].tobytes()) for name in names}
         self._runner = runtime.load_library(archive.library)
         self._weights = {name: array.reshape(-1).view(np.uint8) for name, array in archive.constants.items()}

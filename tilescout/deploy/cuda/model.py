@@ -31,7 +31,7 @@ class CudaExecutor:
 
     def __init__(self, plan: ExecutionPlan, archive: Archive) -> None:
         self._plan, self._device, own = plan, driver.device(0), plan.own_buffers
-        names = dict.fromkeys(step.library for step in (*plan.setup, *plan.steps))
+        names = dict.fromkeys(step.library for step in (*plan.setup, *plan.steps) if not step.on_host)
         self._launchers = {name: Launcher(archive.constants[name].tobytes(), self._device) for name in names}
         self._weights = {name: driver.Memory(self._device, n) for name, n in plan.buffers.items() if name not in own}
         for name, array in archive.constants.items():

@@ -92,6 +92,7 @@ def check_model(
     threads: int | None = None,
     logs: Folder = None,
     winograd: bool = True,
+    fallback: str | None = None,
 ) -> ModelCheck:
     """ONNX Runtime runs the same file, or `against`: the float model that it was quantised from."""
     machine, store, file = backends.resolve(target, threads), Store(logs), OnnxFile.read(model)
@@ -99,7 +100,7 @@ def check_model(
     # With a range, the given inputs are one call of the model that would be deployed.
     ranged = any(".." in str(each) for each in (shapes or {}).values())
     known = {} if ranged else {name: array.shape for name, array in (inputs or {}).items()}
-    graph = optimised_graph(file, {**known, **(shapes or {})}, machine, store, winograd)
+    graph = optimised_graph(file, {**known, **(shapes or {})}, machine, store, winograd, fallback=fallback)
     if least_sqnr is None:
         types = {tensor.dtype for tensor in graph.order()}
         least_sqnr = min((limit for dtype, limit in _LEAST_SQNR.items() if dtype in types), default=_MOST_SQNR)

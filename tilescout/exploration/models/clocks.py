@@ -14,7 +14,7 @@ def from_empty_state(model: Model, inputs: dict[str, Any]) -> None:
 
 def layer_timer(model: Model, inputs: dict[str, Any]) -> Callable[[], list[float]]:
     """Times a whole pass, a layer at a time, so that each finds the caches as it would in an inference."""
-    calls = [model._executor.sequence([step]) for step in model._plan.steps]
+    calls = [model._sequence([step]) for step in model._plan.steps]
 
     def timed_pass() -> list[float]:
         model.reset()

@@ -10,6 +10,7 @@ from tilescout import backends
 from tilescout.backends import Target
 from tilescout.backends.backend import PlanOptions
 from tilescout.backends.npu.explanation.model_report import chip_blocks, plan_summary, region_blocks
+from tilescout.deploy.execution_plan import RECEIVE, RUN, SEND
 from tilescout.deploy.model import Model
 from tilescout.errors import Error, suggest
 from tilescout.exploration.explain import Explanation
@@ -95,6 +96,13 @@ class ModelExplanation(Explanation):
         yield Table(("operator", "layers", "share"), [(op, counts[op], _percent(shares[op] or None)) for op in ranked])
         if split:
             yield from region_blocks(facts)
+        if regions := counts[RUN]:
+            moves = [each for each in layers if each["op"] in (SEND, RECEIVE)]
+            cost = units.duration(sum(each["seconds"] or 0 for each in moves) or None)
+            yield Paragraph(
+                f"It needs ONNX Runtime, for {regions} region{'s' * (regions > 1)}. {len(moves)} tensors cross their "
+                f"boundaries: {units.size(sum(each['bytes'] for each in moves))}, in {cost}."
+            )
         kinds = ("weights", *["state"] * bool(memory.get("state")), "activations", "scratch")
         parts = ", ".join(f"{units.size(memory[part])} of {part}" for part in kinds)
         yield Paragraph(f"Peak memory{' on a chip' * ('chips' in facts)} is {units.size(memory['peak'])}: {parts}.")
@@ -114,10 +122,13 @@ def explain_model(
     state: StateNames = None,
     objective: str | None = None,
     split: Any = None,
+    fallback: str | None = None,
 ) -> ModelExplanation:
     """`shapes` is a dict, as in `compile`, or the values of `--shape`."""
     machine, store = backends.resolve(target, threads), Store(logs)
     shapes = shapes if isinstance(shapes, Mapping) else parse_shape_options(shapes)
+    if fallback and backends.backend_of(machine).host:
+        raise Error(f"A model is explained for {machine} without a fallback, since nothing models ONNX Runtime's time.")
     facts = backends.backend_of(machine).plan_model(
         path, shapes, machine, store, PlanOptions(dtype, state, objective, split)
     )
@@ -125,19 +136,21 @@ def explain_model(
         raise Error(f"dtype is for a model on an NPU. On {machine} a model runs in its own types.")
     if facts is None and (objective, split) != (None, None):
         raise Error(f"An objective and a split are for a model on NPUs, and {machine} is none.")
-    facts = facts or _timed(OnnxFile.read(path), shapes, machine, store, state)
+    facts = facts or _timed(OnnxFile.read(path), shapes, machine, store, state, fallback)
     total = sum(each["seconds"] or 0 for each in facts["layers"])
     for each in facts["layers"]:
         each["share"] = each["seconds"] / total if total else None
     return ModelExplanation({"model": facts["model"], "target": str(machine), "threads": machine.threads} | facts)
 
 
-def _timed(file: OnnxFile, shapes: Any, machine: Target, store: Store, state: StateNames) -> dict[str, Any]:
-    graph = optimised_graph(file, shapes, machine, store, state=state)
+def _timed(
+    file: OnnxFile, shapes: Any, machine: Target, store: Store, state: StateNames, fallback: str | None
+) -> dict[str, Any]:
+    graph = optimised_graph(file, shapes, machine, store, state=state, fallback=fallback)
     model = compile_graph(graph, file.name, machine, store)
     sizes = sample_sizes(graph)[-1]
     inputs = sample_inputs(graph, mild=True, sizes=sizes)
-    times: Any = _layer_seconds(model, inputs) if machine.runnable else [None] * len(model.layers)
+    times: Any = layer_seconds(model, inputs) if machine.runnable else [None] * len(model.layers)
     device = model._plan.device
     layers = [about | {"device": device, "seconds": each} for about, each in zip(model.layers, times, strict=True)]
     seconds = timing.wall_clock(lambda: from_empty_state(model, inputs), _SECONDS) if machine.runnable else None
@@ -145,7 +158,7 @@ def _timed(file: OnnxFile, shapes: Any, machine: Target, store: Store, state: St
     return facts | {"sizes": sizes} if sizes else facts
 
 
-def _layer_seconds(model: Model, inputs: dict[str, Any]) -> list[float]:
+def layer_seconds(model: Model, inputs: dict[str, Any]) -> list[float]:
     timed_pass, passes = layer_timer(model, inputs), list[list[float]]()
     deadline = time.perf_counter() + _SECONDS
     while len(passes) < _LEAST_PASSES or (len(passes) < _MOST_PASSES and time.perf_counter() < deadline):

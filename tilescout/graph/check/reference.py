@@ -31,16 +31,6 @@ class NoReference(Exception):
     """Neither reference can run a node."""
 
 
-def reads(node: Any) -> list[str]:
-    """A node's inputs, and what its branches take from the graph around them."""
-    names = list(node.input)
-    for body in (each.g for each in node.attribute if each.HasField("g")):
-        own = {each.name for each in body.initializer} | {name for inner in body.node for name in inner.output}
-        wanted = [*(name for inner in body.node for name in reads(inner)), *(each.name for each in body.output)]
-        names += [name for name in wanted if name not in own]
-    return [name for name in dict.fromkeys(names) if name]
-
-
 def is_float(array: np.ndarray) -> bool:
     return dtypes.is_float(array.dtype.name)
 
@@ -141,7 +131,7 @@ def _canonical(node: Any, given: Mapping[str, np.ndarray]) -> tuple[Any, Arrays]
     single = onnx.NodeProto()
     single.CopyFrom(node)
     # Its branches know the tensors around them by name.
-    if node.op_type == "If":
+    if any(each.HasField("g") for each in node.attribute):
         return single, dict(given)
     single.name = single.doc_string = ""
     single.ClearField("metadata_props")

@@ -8,7 +8,7 @@ import numpy as np
 from tilescout.errors import ModelError
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ir.dtypes import BYTES, is_float, numpy_type
-from tilescout.ir.sizes import evaluate, symbols_of
+from tilescout.ir.sizes import evaluate, highest, symbols_of
 
 Sizes = dict[str, int]
 # Odd sizes that differ, so that a layer which mixes two dimensions up, or drops a remainder, shows it.
@@ -38,7 +38,7 @@ def sample_sizes(graph: Graph) -> list[Sizes]:
         held = {name: evaluate(graph.growth.get(name, first[name]), first) for name in kept}
         calls += [first, _allowed(graph, least | held, least | held) if graph.state else None]
     allowed = filter(None, (_allowed(graph, each | empty, least) for each in _shrinking(large, least, min)))
-    calls.append(next((each for each in allowed if evaluate(results, each) <= _MOST_ELEMENTS), first))
+    calls.append(next((each for each in allowed if highest(evaluate(results, each)) <= _MOST_ELEMENTS), first))
     if not any(calls):
         raise ModelError(f"No sizes were found that meet the model's needs: {'; '.join(graph.conditions.values())}.")
     found = [each for each in calls if each]
@@ -61,13 +61,14 @@ def _shrinking(sizes: Sizes, floor: Sizes, choose: Callable[..., str]) -> Iterat
 
 def _allowed(graph: Graph, wanted: Sizes, floor: Sizes) -> Sizes | None:
     """Sizes near these that meet the graph's conditions. A mask that must cover every key is lengthened, say."""
+    margins = [x for x in graph.conditions if not any(each.name in graph.measured for each in symbols_of(x))]
     for sizes in _shrinking(wanted, floor, max):
-        for margin in graph.conditions:
+        for margin in margins:
             for name in (each.name for each in symbols_of(margin) if each.name not in graph.growth):
                 raised = sizes | {name: sizes[name] + max(0, -evaluate(margin, sizes))}
                 sizes = raised if evaluate(margin, raised) >= 0 else sizes
         inside = all(lowest <= sizes[name] <= highest for name, (lowest, highest) in graph.ranges.items())
-        if inside and all(evaluate(margin, sizes) >= 0 for margin in graph.conditions):
+        if inside and all(evaluate(margin, sizes) >= 0 for margin in margins):
             return sizes
     return None
 
@@ -87,7 +88,9 @@ def sample_inputs(
         tensor = Tensor("input", (), evaluate(declared.shape, sizes), declared.dtype)
         if declared in graph.usual_values:
             values = np.full(tensor.shape, evaluate(graph.usual_values[declared], sizes))
-        elif extents := [evaluate(guard.extent, sizes) for guard in graph.guards if guard.indices.storage is declared]:
+        elif extents := [
+            highest(evaluate(guard.extent, sizes)) for guard in graph.guards if guard.indices.storage is declared
+        ]:
             values = generator.choice(max(1, min(extents)), tensor.shape, replace=tensor.size > min(extents))
         elif _may_be_mask(name, tensor):
             values = np.ones(tensor.shape) if mild else _mask(tensor, generator)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tilescout.graph.check.reference import Arrays, NoReference, Reference, reads
+from tilescout.graph.check.reference import Arrays, NoReference, Reference
+from tilescout.graph.onnx.reader import reads
 
 Run = Callable[[Any, Mapping[str, np.ndarray]], Arrays]
 

@@ -25,7 +25,11 @@ def holders(graph: Graph) -> dict[str, Tensor]:
 
 
 def _named(graph: Graph) -> dict[str, Tensor]:
-    return graph.named | graph.outputs | {each.output: each.after for each in graph.state.values()}
+    return (
+        graph.named
+        | {name: x for name, x in graph.outputs.items() if name not in graph.kept_outputs}
+        | {each.output: each.after for each in graph.state.values()}
+    )
 
 
 def step_tensors(graph: Graph, model: Model) -> list[Tensor]:
@@ -52,6 +56,10 @@ class Stepper:
         self._filled = {each.output: each.shape for each in graph.state.values() if each.in_place}
         self._unread = Counter(self.holders.values())
         self._model, self.sizes = model, model._begin({name: feeds[name] for name in graph.inputs})
+        # Shapes are not known until every size has been measured.
+        unmeasured = set(graph.measured.values())
+        while unmeasured:
+            unmeasured.discard(self._advance())
 
     def take(self, name: str) -> np.ndarray:
         """Each name can be taken once, so that its memory is freed."""
@@ -74,17 +82,18 @@ class Stepper:
     def outputs(self) -> dict[str, np.ndarray]:
         """What a call would return. The state moves on, as it would."""
         for step, _ in self._steps:
-            self._executor.sequence([step])()
+            self._model._sequence([step])()
         results = {slot.name: self._executor.read(slot.at(self.sizes)) for slot in self._plan.outputs}
         self._model._commit(self.sizes)
         return results
 
-    def _advance(self) -> None:
+    def _advance(self) -> Tensor:
         step, tensor = next(self._steps)
-        self._executor.sequence([step])()
+        self._model._sequence([step])()
         if self._unread[tensor] and not step.function.startswith("prepare_"):
             slot = step.arguments[len(tensor.inputs) + tensor.attributes.get("result", 0)]
             self._held[tensor] = self._executor.read(slot.at(self.sizes))
+        return tensor
 
 
 def _only_rearranges(tensor: Tensor) -> bool:

@@ -10,16 +10,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tilescout.deploy.execution_plan import ON_HOST, RECEIVE
 from tilescout.deploy.model import Model
 from tilescout.errors import BuildError
-from tilescout.graph.check.reference import Reference, is_float, reads
+from tilescout.graph.check.reference import Reference, is_float
 from tilescout.graph.check.rounding import Comparator
 from tilescout.graph.check.samples import Sizes, empty_state, sample_inputs, sample_sizes
 from tilescout.graph.check.segments import Segment, segments
 from tilescout.graph.check.stepper import Stepper, holders
 from tilescout.graph.check.undefined import why_undefined
 from tilescout.graph.onnx.inference import TensorType, fits
-from tilescout.graph.onnx.reader import OnnxFile
+from tilescout.graph.onnx.reader import OnnxFile, reads
 from tilescout.graph.tensor import Graph, Tensor, constant, is_ranged
 from tilescout.ir.sizes import evaluate
 
@@ -45,6 +46,8 @@ def verify(file: OnnxFile, graph: Graph, model: Model) -> Findings:
         doubts = {name: why for name, why in check.run(calls, mild=True).items() if name in doubts}
     by_layer = {layer: why for name, why in doubts.items() for layer in check.layers_behind(name)}
     seen = {layer for name in check.holders for layer in check.layers_behind(name)}
+    seen |= {each for each in graph.computed() if each.op in ON_HOST}
+    seen |= {each.inputs[0].storage for each in graph.measured.values()}
     unseen = dict.fromkeys((each for each in graph.computed() if each not in seen), "it only serves a check of indices")
     return Findings(check.reference.description, by_layer | unseen, len(calls))
 
@@ -66,7 +69,6 @@ class _ModelCheck:
             if any(name not in state or state[name].shape != each.shape for name, each in empty.items()):
                 self._model.reset()
                 state = empty
-            self._named = {name: _at(tensor, sizes) for name, tensor in graph.named.items()}
             feeds = sample_inputs(graph, mild=mild, sizes=sizes) | state
             doubts, written = self._run_once(feeds)
             found.append(doubts)
@@ -76,12 +78,15 @@ class _ModelCheck:
     def _run_once(self, feeds: Mapping[str, np.ndarray]) -> tuple[dict[str, str], dict[str, np.ndarray]]:
         """The doubts, and the outputs with the new state."""
         stepper, doubts, written = Stepper(self._graph, self._model, feeds), {}, {}
+        self._named = {name: _at(tensor, stepper.sizes) for name, tensor in self._graph.named.items()}
         wanted = {*self._graph.outputs, *(each.output for each in self._graph.state.values())}
         for segment in segments(self.reference, feeds, self.holders):
             actual = stepper.take(segment.name)
-            self._require_inferred_types(segment)
-            if doubt := segment.failure or self._compare(segment, actual):
-                doubts[segment.name] = doubt
+            # What ONNX Runtime computed is the reference's own, and may be random.
+            if self.holders[segment.name].op != RECEIVE:
+                self._require_inferred_types(segment)
+                if doubt := segment.failure or self._compare(segment, actual):
+                    doubts[segment.name] = doubt
             segment.values[segment.name] = actual
             if segment.name in wanted:
                 written[segment.name] = actual
@@ -137,7 +142,9 @@ class _ModelCheck:
                     self._fail(name, f"is {_spell(ours.shape, ours.dtype)}, and ONNX infers {_spell(shape, dtype)}")
 
     def _inferred(self, node: Any) -> dict[str, TensorType]:
-        return {} if node.op_type in ("Constant", "If") else self.reference.infer_types(node, self._named)
+        return (
+            {} if node.op_type in ("Constant", "If", "Loop", "Scan") else self.reference.infer_types(node, self._named)
+        )
 
     def _fail(self, name: str, problem: str) -> NoReturn:
         node = next(each for each in self._file.proto.graph.node if name in each.output)

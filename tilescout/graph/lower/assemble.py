@@ -10,7 +10,7 @@ from tilescout.backends import Target, backend_of, host_of
 from tilescout.backends.cpu.target import Cpu
 from tilescout.deploy import arrays, host
 from tilescout.deploy.archive import Archive
-from tilescout.deploy.execution_plan import ExecutionPlan, Step, TensorSlot
+from tilescout.deploy.execution_plan import RUN, ExecutionPlan, Step, TensorSlot
 from tilescout.deploy.kernel import Kernel
 from tilescout.graph.lower.code import Code, runner_library
 from tilescout.graph.lower.memory import assign_buffers
@@ -117,6 +117,9 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
             for name, each in graph.state.items()
         ),
         growth=graph.growth,
+        needs=[RUN] if any(tensor.op == RUN for tensor in codes) else (),
+        measured={name: each["highest"] for name, each in graph.measured.items()},
+        kept_outputs=graph.kept_outputs,
     )
     if not isinstance(target, Cpu):
         return Archive("model", plan.to_json(), b"", constants, host.architecture(), ())

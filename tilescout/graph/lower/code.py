@@ -1,6 +1,7 @@
 """Machine code for each computed tensor of a graph."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,12 +14,13 @@ from tilescout.backends import Target, backend_of, host_of
 from tilescout.backends.compiler import compile_program, write_program
 from tilescout.backends.cpu import toolchain
 from tilescout.deploy.artifact import Artifact
+from tilescout.deploy.execution_plan import ON_HOST, RECEIVE, RUN
 from tilescout.errors import BuildError, Error, ModelError, ScheduleError, TuningError
 from tilescout.family import Candidate, Program
 from tilescout.graph.passes.partition import has_family
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ir.operand import Operand
-from tilescout.ir.sizes import Extent
+from tilescout.ir.sizes import Extent, highest
 from tilescout.logs.store import Store
 from tilescout.measure.worker import describe
 from tilescout.ops import OPERATORS, Workload
@@ -46,7 +48,7 @@ def code_for(
     graph: Graph, target: Target, store: Store, require: str | None, compiled: dict[Any, Code] | None = None
 ) -> dict[Tensor, Code]:
     """Equal workloads are compiled once. `compiled` keeps them for later calls, in which other schedules are raced."""
-    keys = {tensor: _key(tensor) for tensor in graph.computed()}
+    keys = {tensor: _key(tensor) for tensor in graph.computed() if tensor.op not in ON_HOST}
     host, compiled = host_of(target), {} if compiled is None else compiled
     # An ellipsis stands for a workload that no race has decided.
     raced = {key: graph.schedules.get(key.key, ...) if _is_tunable(key) else ... for key in keys.values()}
@@ -65,7 +67,19 @@ def code_for(
             about = _about(tensor["name"], "from Relax")
             codes[key] = _plain_code(function_workload(tensor["function"]), host, tensor.source, about)
     compiled |= {(key, raced[key]): code for key, code in codes.items()}
-    return {tensor: _for_model(codes[key], tensor) for tensor, key in keys.items()}
+    return {x: _for_model(codes[keys[x]], x) if x in keys else _host_code(x) for x in graph.computed()}
+
+
+def _host_code(tensor: Tensor) -> Code:
+    """Its operands are named after the value that it moves. A region's library is its ONNX model."""
+    name = tensor.attributes.get("name", "region")
+    operands = tuple(Operand(name, each.shape, each.dtype) for each in (*tensor.inputs, tensor))
+    if tensor.op == RUN:
+        nodes = ", ".join(f"{count} {op}" for op, count in Counter(tensor["nodes"]).items())
+        return Code(tensor["model"], RUN, operands, _about(RUN, nodes))
+    moved = tensor if tensor.op == RECEIVE else tensor.inputs[0]
+    about = _about(tensor.op, f"{name}, {moved.dtype}{list(moved.shape)}") | {"bytes": highest(moved.bytes)}
+    return Code(b"", tensor.op, operands, about)
 
 
 @functools.cache

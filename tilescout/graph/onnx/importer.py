@@ -13,6 +13,7 @@ from tilescout.graph.algebra import cast, reshape, widened
 from tilescout.graph.extents import Unequal
 from tilescout.graph.onnx.converters.relax import relax_converts, through_relax
 from tilescout.graph.onnx.definitions import definition_of, is_defined
+from tilescout.graph.onnx.fallback import REMEDY, Fallback
 from tilescout.graph.onnx.inference import fits, infer_types, model_of, require_valid_types
 from tilescout.graph.onnx.input_shapes import input_shapes
 from tilescout.graph.onnx.node import CONVERTERS, Declined, Node, axis_of
@@ -31,8 +32,11 @@ _RANDOM = ("Random", "Bernoulli")
 _LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
 
-def import_graph(file: OnnxFile, shapes: Shapes | None, state: StateNames = None) -> Graph:
-    require_supported(file)
+def import_graph(file: OnnxFile, shapes: Shapes | None, state: StateNames = None, fallback: str | None = None) -> Graph:
+    if fallback not in (None, "onnxruntime"):
+        raise ModelError(f'The only fallback is "onnxruntime", and not {str(fallback)[:40]!r}.')
+    if not fallback:
+        require_supported(file)
     names, trusting, doubting = state_names(file, state), input_shapes(file, shapes), input_shapes(file, shapes, False)
     if doubting != trusting:
         # Exporters name a mask's length "past_sequence_length + 1", although it grows with the number of new tokens.
@@ -41,17 +45,17 @@ def import_graph(file: OnnxFile, shapes: Shapes | None, state: StateNames = None
             graph = _import_solving(file, trusting, names)
             if all(len(symbols_of(each)) > 1 for each in graph.conditions):
                 return graph
-    return _import_solving(file, doubting, names)
+    return _import_solving(file, doubting, names, bool(fallback))
 
 
-def _import_solving(file: OnnxFile, shapes: dict[str, Shape], state: dict[str, str]) -> Graph:
+def _import_solving(file: OnnxFile, shapes: dict[str, Shape], state: dict[str, str], falls_back: bool) -> Graph:
     """Where a node needs two sizes to be equal, start again with a condition that makes them so. Calls check it."""
     conditions: dict[Extent, str] = {}
     kept, slices_fit = {each.name for each in symbols_of([shapes[name] for name in state.values()])}, False
     weights: dict[str, Tensor] = {}
     while True:
         try:
-            graph = _import(file, shapes, Graph(conditions=dict(conditions)), weights, slices_fit)
+            graph = _import(file, shapes, Graph(conditions=dict(conditions)), weights, slices_fit, falls_back)
         except ModelError as error:
             if not isinstance(error.__cause__, Unequal):
                 raise
@@ -76,6 +80,8 @@ def _import_solving(file: OnnxFile, shapes: dict[str, Shape], state: dict[str, s
 def _solved(difference: Extent, shapes: dict[str, Shape], kept: set[str]) -> tuple[Symbol, Extent] | None:
     """A dimension, and the sum of others that it must be for the difference to be 0. The state's are defined last."""
     order = [each.name for shape in shapes.values() for each in symbols_of(shape)]
+    if any(each.name not in order for each in symbols_of(difference)):
+        return None
     for each in sorted(symbols_of(difference), key=lambda each: (each.name in kept, -order.index(each.name))):
         own = symbol(each.name, each.lowest, each.highest)
         for formula in (own - difference, own + difference):
@@ -86,7 +92,12 @@ def _solved(difference: Extent, shapes: dict[str, Shape], kept: set[str]) -> tup
 
 
 def _import(
-    file: OnnxFile, shapes: dict[str, Shape], graph: Graph, weights: dict[str, Tensor], slices_fit: bool
+    file: OnnxFile,
+    shapes: dict[str, Shape],
+    graph: Graph,
+    weights: dict[str, Tensor],
+    slices_fit: bool,
+    falls_back: bool,
 ) -> Graph:
     """`weights` keeps what is read, for the next attempt."""
     proto = file.proto
@@ -96,8 +107,12 @@ def _import(
             graph.inputs[name] = graph.named[name] = _validated(tensor)
         except (KeyError, ValueError) as error:
             raise ModelError(f"The input {name} of {file.name} cannot be used: {error}.") from None
-    results = _Scope(file, graph, graph.named, file.opsets, slices_fit).convert_graph(proto.graph, weights)
-    graph.outputs = {each.name: result for each, result in zip(proto.graph.output, results, strict=True)}
+    fallback = Fallback(file, graph) if falls_back else None
+    graph.outputs = _Scope(file, graph, graph.named, file.opsets, slices_fit).convert_graph(
+        proto.graph, weights, fallback
+    )
+    if fallback:
+        fallback.finish()
     for name, result in graph.outputs.items():
         if result.dtype not in _TYPES:
             raise ModelError(f"The output {name} of {file.name} has the type {result.dtype}, which is unsupported.")
@@ -140,7 +155,7 @@ def require_supported(file: OnnxFile) -> None:
         )
         raise ModelError(
             f"{file.name} has unsupported operators, in these nodes:{''.join(lines)}\n"
-            "Export the model without them, or cut it around them with onnx.utils.extract_model."
+            f"{REMEDY} Or export the model without them, or cut it around them with onnx.utils.extract_model."
         )
 
 
@@ -156,21 +171,45 @@ class _Scope:
     # In a definition, the model's node that it defines.
     owner: str = ""
 
-    def convert_graph(self, body: Any, weights: dict[str, Tensor]) -> list[Tensor]:
+    def convert_graph(
+        self, body: Any, weights: dict[str, Tensor], fallback: Fallback | None = None
+    ) -> dict[str, Tensor]:
         for weight in body.initializer:
             if weight.name not in weights:
                 weights[weight.name] = constant(self.file.array(weight))
             self.names[weight.name] = weights[weight.name]
         for proto in body.node:
-            try:
-                self.convert_node(proto)
-            except ModelError:
+            if fallback:
+                self._convert_or_fall_back(proto, fallback)
+            else:
+                self._convert_or_refuse(proto, f" {REMEDY}")
+        names = (each.name for each in body.output if not (fallback and each.name in fallback.kept))
+        return {name: self._find(name, "the outputs") for name in names}
+
+    def _convert_or_refuse(self, proto: Any, remedy: str = "") -> None:
+        try:
+            self.convert_node(proto)
+        except ModelError:
+            raise
+        except Exception as error:
+            # A malformed node can fail anywhere in a converter, in Relax or in NumPy.
+            where = f"the {proto.op_type} node {_name(proto)} of {self.file.name}"
+            remedy = "" if isinstance(error, Unequal) else remedy
+            raise ModelError(f"Cannot compile {where}: {self._reason(proto, error)}.{remedy}") from error
+
+    def _convert_or_fall_back(self, proto: Any, fallback: Fallback) -> None:
+        if fallback.must_take(proto):
+            fallback.take(proto, _name(proto))
+            return
+        graph = self.graph
+        before = list(graph.guards), dict(graph.conditions), dict(graph.measured)
+        try:
+            self._convert_or_refuse(proto)
+        except ModelError as refusal:
+            if isinstance(refusal.__cause__, Unequal):
                 raise
-            except Exception as error:
-                # A malformed node can fail anywhere in a converter, in Relax or in NumPy.
-                where = f"the {proto.op_type} node {_name(proto)} of {self.file.name}"
-                raise ModelError(f"Cannot compile {where}: {self._reason(proto, error)}.") from error
-        return [self._find(each.name, "the outputs") for each in body.output]
+            graph.guards, graph.conditions, graph.measured = before
+            fallback.take(proto, _name(proto), refusal)
 
     def convert_node(self, proto: Any) -> None:
         label = self.owner or _name(proto)
@@ -214,7 +253,9 @@ class _Scope:
                 raise ValueError(f"its condition depends on the {'sizes' if by_sizes else 'values'} of the inputs")
             # A branch has its own scope, whose names may shadow outer ones.
             branch = replace(self, names=ChainMap({}, self.names))
-            return branch.convert_graph(node.get("then_branch" if node[0].scalar else "else_branch"), {})
+            body = node.get("then_branch" if node[0].scalar else "else_branch")
+            found = branch.convert_graph(body, {})
+            return [found[each.name] for each in body.output]
         if converter := CONVERTERS.get(_full_name(proto)):
             with suppress(Declined):
                 results = converter(node)

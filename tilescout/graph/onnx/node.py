@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tilescout.deploy.execution_plan import MEASURE
 from tilescout.graph.extents import as_limit, known_bounds
 from tilescout.graph.tensor import Graph, IndexGuard, Tensor
-from tilescout.ir.sizes import Extent, Size, highest, lowest
+from tilescout.ir.sizes import Extent, Size, highest, lowest, symbol
 
 
 class Declined(Exception):
@@ -53,6 +54,17 @@ class Node:
             raise ValueError(f"it needs {words}")
         if lowest(margin) < 0:
             self.graph.conditions.setdefault(margin, f"{words} for the node {self.name}")
+
+    def measure(self, value: Tensor, what: str, most: Extent) -> Extent:
+        """An integer that the data decide, from 0 to `most`, as a size."""
+        name = f"{self.name}.{what}"
+        name += "'" * sum(each.startswith(name) for each in self.graph.measured)
+        attributes = {"name": name, "highest": highest(most)}
+        self.graph.measured[name] = step = Tensor(MEASURE, (value,), (1,), "uint8", attributes)
+        step.credit(self.name)
+        size = symbol(name, 0, highest(most))
+        self.assume(most - size, f"{name} to be at most {most}")
+        return size
 
     def guard(self, indices: Tensor, extent: Extent) -> None:
         """Check indices against an axis: at once if they are constant, before a run if sizes decide, else after it."""

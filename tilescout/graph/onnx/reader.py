@@ -117,6 +117,18 @@ def parse_shape_options(options: Iterable[str] | None) -> dict[str, str]:
     return shapes
 
 
+def reads(node: Any) -> list[str]:
+    """A node's inputs, and what its branches take from the graph around them."""
+    names = list(node.input)
+    for body in (each.g for each in node.attribute if each.HasField("g")):
+        own = {each.name for each in (*body.initializer, *body.input)} | {
+            name for inner in body.node for name in inner.output
+        }
+        wanted = [*(name for inner in body.node for name in reads(inner)), *(each.name for each in body.output)]
+        names += [name for name in wanted if name not in own]
+    return [name for name in dict.fromkeys(names) if name]
+
+
 def dtype_of(element_type: int) -> str:
     return onnx.helper.tensor_dtype_to_np_dtype(element_type).name
 

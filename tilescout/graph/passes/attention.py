@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, broadcast, with_rank
-from tilescout.graph.kernels import revised
+from tilescout.graph.kernels import revised, unwidened
 from tilescout.graph.onnx.converters.attention import SWAP_HEADS, attention
 from tilescout.graph.passes.patterns import is_plain_matmul, operand_orders, split_scale
 from tilescout.graph.tensor import Tensor, constant
@@ -36,10 +36,11 @@ def fuse_attention(tensor: Tensor) -> Tensor | None:
         return None
     scores = weights.inputs[0]
     found = _masked_product(scores.inputs[0] if scores.op == "cast" else scores, _MOST_MASKS)
-    if found is None or found[0].dtype != tensor.dtype or found[0].shape[:-1] != tensor.shape[:-1]:
+    if found is None or tensor.dtype not in (found[0].dtype, "float32") or found[0].shape[:-1] != tensor.shape[:-1]:
         return None
     product, scale, steps = found
     (q, q_scale), (k, k_scale) = map(split_scale, product.inputs)
+    q, k, v = (_widened(x, tensor.dtype) for x in (q, k, unwidened(v)))
     q, k, v = (with_rank(broadcast(x, tensor.shape[:-2] + x.shape[-2:]), 4) for x in (q, algebra.swap_last(k), v))
     fills = any(each.visible is not None for each in steps)
     result = attention(q, k, v, _combined_mask(steps, tensor.dtype), scale * q_scale * k_scale, fills=fills)
@@ -60,9 +61,16 @@ def token_major_attention(tensor: Tensor) -> Tensor | None:
     return algebra.transpose(result, SWAP_HEADS)
 
 
+def _widened(x: Tensor, dtype: str) -> Tensor:
+    """Cast before it is rearranged, so that attention can still read the heads in place."""
+    if x.op == "view" and x.dtype != dtype and x.size == x.inputs[0].size:
+        return algebra.view(algebra.cast(x.inputs[0], dtype), x.shape, x["picks"])
+    return algebra.cast(x, dtype)
+
+
 def _masked_product(scores: Tensor, depth: int) -> tuple[Tensor, float, list[_MaskStep]] | None:
     """The matmul behind some scores, its scale, and the steps that mask it, in order."""
-    product, scale = split_scale(scores)
+    product, scale = split_scale(unwidened(scores))
     if is_plain_matmul(product):
         return product, scale, []
     for inner, step in _mask_steps(scores) if depth else ():
@@ -89,7 +97,8 @@ def _combined_mask(steps: list[_MaskStep], dtype: str) -> Tensor | None:
     if len(conditions) == len(steps):
         return functools.reduce(functools.partial(apply, "and"), conditions)
     mask = constant(0, dtype)
-    for term, visible in steps:
+    for given, visible in steps:
+        term = algebra.cast(given, dtype)
         mask = apply("add", term, mask) if visible is None else apply("where", visible, mask, term)
     return mask
 

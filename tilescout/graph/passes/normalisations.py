@@ -14,10 +14,13 @@ from tilescout.graph.tensor import Tensor, is_ranged
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ops.normalisations import LayerNorm, RmsNorm, Softmax
 
+_FLOATS = (*FLOATS, "float64")
+
 
 def spelt_norm(tensor: Tensor) -> Tensor | None:
     """y / sqrt(mean(y * y) + epsilon) over the last axes. It is a LayerNorm of x if y is x - mean(x)."""
-    for y, radicand in _over_roots(tensor):
+    # PyTorch's older exporter takes a norm of halves through float64.
+    for y, radicand in _over_roots(tensor.inputs[0] if _is_from_doubles(tensor) else tensor):
         with_epsilon = [(each, epsilon.scalar) for each, epsilon in operand_orders(radicand, "add")]
         for variance, epsilon in [*with_epsilon, (radicand, 0.0)]:
             square, axis = _reduced(variance, "mean")
@@ -25,7 +28,8 @@ def spelt_norm(tensor: Tensor) -> Tensor | None:
                 continue
             if all(_bare(each) is _bare(y) for each in square.inputs):
                 x = _less_its_own(y, "mean", axis)
-                return normalised(LayerNorm if x else RmsNorm, x or y, axis, tensor.dtype, epsilon)
+                source = x or (_bare(y) if y.dtype == "float64" else y)
+                return normalised(LayerNorm if x else RmsNorm, source, axis, tensor.dtype, epsilon)
     return None
 
 
@@ -62,14 +66,18 @@ def absorbed(producer: Tensor, tensor: Tensor, other: Tensor | None) -> Tensor |
 
 
 def _bare(tensor: Tensor) -> Tensor:
-    while tensor.op == "cast" and tensor.dtype in FLOATS and tensor.inputs[0].dtype in FLOATS:
+    while tensor.op == "cast" and tensor.dtype in _FLOATS and tensor.inputs[0].dtype in _FLOATS:
         tensor = tensor.inputs[0]
     return tensor
 
 
+def _is_from_doubles(tensor: Tensor) -> bool:
+    return tensor.op == "cast" and tensor.inputs[0].dtype == "float64"
+
+
 def _quotients(tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Each way to read a float tensor as a / b, or as a * (1 / b)."""
-    if tensor.dtype not in FLOATS:
+    if tensor.dtype not in _FLOATS:
         return []
     pairs = [(each, _bare(factor)) for each, factor in operand_orders(tensor, "multiply")]
     found = [(each, x.inputs[1]) for each, x in pairs if x.op == "divide" and x.inputs[0].scalar == 1]
@@ -79,7 +87,7 @@ def _quotients(tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
 def _over_roots(tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Each way to read a float tensor as a / sqrt(b), or as a * b**-0.5."""
     found = [(each, root.inputs[0]) for each, root in _quotients(tensor) if root.op == "sqrt"]
-    for each, factor in operand_orders(tensor, "multiply") if tensor.dtype in FLOATS else ():
+    for each, factor in operand_orders(tensor, "multiply") if tensor.dtype in _FLOATS else ():
         if (power := _bare(factor)).op == "power" and power.inputs[1].scalar == -0.5:
             found.append((each, power.inputs[0]))
     return [(a, _bare(b)) for a, b in found]
@@ -89,7 +97,7 @@ def _reduced(tensor: Tensor, kind: str) -> tuple[Tensor | None, int]:
     """The operand and the first axis, if it is this reduction over the last axes. A mean may be a scaled sum."""
     total, factor = split_scale(_bare(tensor))
     total = _bare(total)
-    if total.op != "reduce" or total["last"] != total.rank - 1 or total.dtype not in FLOATS:
+    if total.op != "reduce" or total["last"] != total.rank - 1 or total.dtype not in _FLOATS:
         return None, 0
     x, axis = total.inputs[0], total["first"]
     scaled_sum = (total["kind"], kind) == ("sum", "mean") and not is_ranged(x.shape[axis:])
@@ -102,7 +110,8 @@ def _less_its_own(tensor: Tensor, kind: str, axis: int) -> Tensor | None:
     if (difference := _bare(tensor)).op != "subtract":
         return None
     x, statistic = difference.inputs
-    return x if _reduced(statistic, kind) == (_bare(x), axis) and x.shape == tensor.shape else None
+    own = _reduced(statistic, kind) == (_bare(x), axis) and x.shape == tensor.shape
+    return (_bare(x) if x.dtype == "float64" else x) if own else None
 
 
 def _exactly(vector: Tensor, dtype: str) -> Tensor | None:

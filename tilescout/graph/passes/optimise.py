@@ -27,7 +27,7 @@ from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor, is_ranged
 from tilescout.ir.dtypes import is_integer
 from tilescout.ir.elementwise import OPERATIONS
-from tilescout.ir.sizes import Size, lowest
+from tilescout.ir.sizes import Size, lowest, symbols_of
 from tilescout.logs.store import Store
 from tilescout.ops import Conv2d, Workload
 
@@ -54,12 +54,15 @@ def optimised_graph(
     store: Store | None,
     winograd: bool = True,
     state: StateNames = None,
+    fallback: str | None = None,
 ) -> Graph:
     """A graph of nothing but inputs, constants, reshapes, kernels and Relax's functions.
 
     Without a target, every variant and fusion is taken.
     """
-    graph = import_graph(file, shapes, state)
+    graph = import_graph(file, shapes, state, fallback)
+    if graph.measured and (target is None or backend_of(target).host):
+        raise ModelError(f"A model for {target or 'an NPU'} needs fixed shapes, and data decide {min(graph.measured)}.")
     if graph.ranges and (backend_of(target).host if target else not graph.state):
         remedy = f"Give {' and '.join(graph.ranges)} one size."
         raise ModelError(f"A model for {target or 'an NPU'} needs fixed shapes. {remedy}")
@@ -120,7 +123,9 @@ def _rule_out_empty_kernels(graph: Graph) -> None:
     """The range of a tunable kernel starts at 1."""
     for tensor in graph.computed():
         for size in (getattr(tensor["work"], name) for name in tensor["work"].ranged) if tensor.op == "kernel" else ():
-            if isinstance(size, Size) and lowest(size) < 1:
+            # A step with nothing to write is left out, if a measured size is the reason.
+            measured = any(each.name in graph.measured for each in symbols_of(size))
+            if isinstance(size, Size) and lowest(size) < 1 and not (measured and tensor.size % size == 0):
                 graph.conditions.setdefault(size - 1, f"{size} to be at least 1 for the node {tensor.source}")
 
 
