@@ -137,7 +137,8 @@ class Evaluator:
             lambda found: found[1] + _WIDER[precision].get(found[2], found[2]),
             tvm.ir.save_json(function),
         )
-        return tvm.tirx.build(with_exact_widening(tvm.ir.load_json(text)), "llvm")["main"]
+        # Higher levels run these plain loops no faster, and can take many seconds over short ones that they unroll.
+        return tvm.tirx.build(with_exact_widening(tvm.ir.load_json(text)), {"kind": "llvm", "opt-level": 1})["main"]
 
 
 evaluator = functools.lru_cache(maxsize=8)(Evaluator)
