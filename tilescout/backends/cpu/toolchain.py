@@ -19,6 +19,7 @@ from tvm.tirx import compilation_pipeline
 from tvm_ffi import libinfo
 
 from tilescout.backends.cpu import llvm_faults
+from tilescout.backends.cpu.bfloat16_casts import with_kept_roundings
 from tilescout.backends.cpu.vector_maths import with_vector_maths
 from tilescout.deploy import host
 from tilescout.deploy.cpu import glibc
@@ -123,7 +124,7 @@ def flattened(function: Any, target: Any) -> Any:
 
 
 def _adapted(function: Any) -> Any:
-    return _any_alignment(with_vector_maths(with_exact_widening(function)))
+    return _any_alignment(with_vector_maths(with_kept_roundings(with_exact_widening(function))))
 
 
 def _any_alignment(function: Any) -> Any:

@@ -83,8 +83,9 @@ def _statements(function: Any) -> list[NpuStatement]:
 
 def unit_source(*functions: Any) -> str:
     """C that defines each instruction that the functions call."""
-    called = (each.instruction for function in functions for each in statements(function) if each.instruction)
-    return npu.host_model(dict.fromkeys(called))
+    # Not by `statements`, which refuses much of what a part on the host may hold.
+    found = (each for function in functions for each in LoopNest(function, parallel=npu.CORES).statements)
+    return npu.host_model(dict.fromkeys(filter(None, map(_instruction, found))))
 
 
 def _untimed(node: Any) -> ScheduleError:
