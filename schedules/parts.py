@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilescout.backends import Target, backend_of
+from tilescout.backends.backend import Backend
 from tilescout.family import RECOGNISED, Candidate, Family, Knobs, Program, Ranges
 from tilescout.ir.operand import Operand
 from tilescout.ir.routine import Routine, Step, routines
@@ -90,12 +91,13 @@ class Linked(Family[Function, Target]):
 
     def schedule(self, work: Function, target: Target, knobs: Knobs) -> Program:
         backend, steps, written = backend_of(target), list[Step](), []
+        made: dict[str, Operand] = {}
         for prefix, member, own in self._shares(knobs):
             result = member.family.schedule(member.work, member.host or target, own)
             program = result if isinstance(result, Program) else Program(result.mod)
-            steps += _steps(member, program.module, backend.laid_out(program.module, member.work), prefix)
+            steps += _steps(member, program.module, backend, prefix, made)
             written += [] if member.host else [(steps[-1], member.work, program)]
-        linked = routines(steps, work.inputs, work.outputs)
+        linked = routines(steps, work.inputs, work.outputs, backend.links_bundles)
         parts = tuple((part, program) for step, part, program in written if step in linked["main"].steps)
         scratch = sum(each.bytes for each in linked["main"].scratch)
         scratch += sum(program.details.get("scratch_bytes") or 0 for _, program in parts)
@@ -113,14 +115,17 @@ class Linked(Family[Function, Target]):
             yield prefix, member, member.default.knobs | own
 
 
-def _steps(member: Member, module: Any, forms: Mapping[str, Operand], prefix: str) -> Iterator[Step]:
-    """The steps that lay the part's operands out, and then its main one."""
-    work = member.work
+def _steps(member: Member, module: Any, backend: Backend[Any], prefix: str, made: dict[str, Operand]) -> Iterator[Step]:
+    """The steps that lay the part's operands out, unless an earlier part has `made` the same, and then its main one."""
+    work, forms = member.work, backend.laid_out(module, member.work)
     memories = dict(zip((each.name for each in (*work.inputs, *work.outputs)), member.memories, strict=True))
     reads: dict[str, Operand] = {}
     for name in (each.name for each in work.inputs):
         if form := forms.get(name):
-            laid_out = {f"{name}_prepared": dataclasses.replace(form, name=f"{prefix}{name} laid out")}
-            yield Step(module, f"prepare_{name}", {name: memories[name]}, laid_out)
+            own = dataclasses.replace(form, name=f"{prefix}{name} laid out")
+            kept = made.setdefault(repr((memories[name], form, backend.preparation(module))), own)
+            laid_out = {f"{name}_prepared": kept}
+            if kept is own:
+                yield Step(module, f"prepare_{name}", {name: memories[name]}, laid_out)
         reads |= laid_out if form else {name: memories[name]}
     yield Step(module, "main", reads, {each.name: memories[each.name] for each in work.outputs})

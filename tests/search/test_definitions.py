@@ -94,8 +94,67 @@ def test_a_stage_that_fits_no_form_is_tuned_beside_the_others_and_reported():
     gather, rest = explanation.parts
     assert explanation.family.startswith("dlight+") and rest["stages"] == ["product"] and rest["form"]
     assert gather["form"] is None and "depends on data" in gather["reason"] and "not recognised" in str(explanation)
-    with pytest.raises(ts.ScheduleError, match=r"lacks float32(.|\n)*stage product: npu cannot model it"):
-        ts.build(work, "npu")
+    with pytest.raises(ts.ScheduleError, match=r"lacks float32(.|\n)*stage product: npu:ascend910 cannot model it"):
+        ts.build(work, "npu:ascend910")
+
+
+def test_an_npu_multiplies_float32_in_pieces_and_loses_no_digits():
+    work = two_layers()
+    inputs, kernel = normal(work), ts.build(work, "npu")
+    x, first, second = (inputs[name].astype(float) for name in ("x", "first", "second"))
+    expected = np.maximum(x @ first, 0) @ second
+    np.testing.assert_allclose(kernel(**inputs), expected, atol=1e-6 * abs(expected).max())
+    products = [each["workload"] for each in ts.explain(work, "npu").parts if each["form"] != "rows"]
+    assert len(products) == 2 and all("bfloat16" in each for each in products)
+
+
+def test_an_infinity_stays_one_in_a_product_of_pieces():
+    x, w = te.placeholder((4, 32), name="x"), te.placeholder((32, 32), name="w")
+    given = np.ones((4, 32), "float32")
+    given[1, 3] = np.inf
+    actual = ts.build([x, w, product(x, w)], "npu")(given, np.full((32, 32), 2, "float32"))
+    np.testing.assert_array_equal(actual[:, 0], [64, np.inf, 64, 64])
+
+
+@pytest.mark.parametrize(("target", "family"), [("npu", None), (CPU, "stock")])
+def test_a_rounding_to_bfloat16_is_kept(target, family):
+    x = te.placeholder((4, 8), name="x")
+    lost = te.compute(x.shape, lambda i, j: x[i, j] - x[i, j].astype("bfloat16").astype("float32"))
+    assert (ts.build([x, lost], target, family=family)(np.full((4, 8), 1 + 2**-10, "float32")) == 2**-10).all()
+
+
+def test_an_npus_host_runs_an_argmax():
+    x, w = te.placeholder((4, 32), "float16", "x"), te.placeholder((32, 32), "float16", "w")
+    kernel = ts.build([x, w, topi.argmax(product(x, w), 1)], "npu")
+    np.testing.assert_array_equal(kernel(np.eye(4, 32, 5, "float16"), np.eye(32, dtype="float16")), [5, 6, 7, 8])
+
+
+@pytest.mark.parametrize("use", ["alike", "transposed", "as it is"])
+def test_a_constant_that_several_parts_read_is_laid_out_once(use):
+    x, w = te.placeholder((40, 40), name="x"), te.placeholder((40, 40), name="w")
+    hidden = topi.nn.relu(product(x, w))
+    out, reference = {
+        "alike": (product(hidden, w), lambda h, w: h @ w),
+        "transposed": (topi.nn.dense(hidden, w), lambda h, w: h @ w.T),
+        "as it is": (topi.max(hidden * w, 1), lambda h, w: (h * w).max(1)),
+    }[use]
+    work = ts.workload([x, w, out], constants=["w"])
+    choice, given = choose(work, CPU, Store()), normal(work)
+    assert {step.entry for step in choice.program.routines["main"].steps} == {"main"}
+    assert len(choice.program.routines["prepare_w"].steps) == 1 + (use == "transposed")
+    expected = reference(np.maximum(given["x"] @ given["w"], 0), given["w"])
+    np.testing.assert_allclose(choice.kernel().bind(w=given["w"])(given["x"]), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("subscripts", ["ij,jk,kl->il", "ij,kl,jk,lm->mi", "ij,jk,ki->"])
+def test_an_einsum_of_several_factors_is_taken_a_pair_at_a_time(subscripts):
+    extents = dict(zip("ijklm", (12, 17, 20, 15, 9), strict=True))
+    names = subscripts.partition("->")[0].split(",")
+    factors = [te.placeholder([extents[letter] for letter in name], name=name) for name in names]
+    work = ts.workload([*factors, topi.einsum(subscripts, *factors)])
+    assert all(part.workload for part in work.parts) and work.flops < 2 * len(names) * 20**3
+    given = normal(work)
+    np.testing.assert_allclose(ts.build(work, CPU)(**given), np.einsum(subscripts, *given.values()), atol=1e-3)
 
 
 def test_an_npus_host_runs_a_stage_that_fits_no_form():

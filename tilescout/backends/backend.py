@@ -63,6 +63,8 @@ class Backend(ABC, Generic[TargetT]):
     needs_gpu: ClassVar[bool] = False
     has_profiler: ClassVar[bool] = False
     has_block_floats: ClassVar[bool] = False
+    # Whether `link` takes routines with bundles. If not, a constant that parts need in several forms stays as it is.
+    links_bundles: ClassVar[bool] = False
     # Knobs that say where an operand lies: "dram", unless the user pins them. The parts of a function have none.
     placement_knobs: ClassVar[tuple[str, ...]] = ()
     # A range is cut into bands, with a schedule each, where the result has so many rows. With none, sizes are fixed.

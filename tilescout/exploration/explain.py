@@ -20,7 +20,9 @@ from tilescout.report import explain_plots, units
 from tilescout.report.display import Block, Displayable, Listing, Paragraph, Picture, Table
 from tilescout.report.plots import Chart
 from tilescout.search.build import Choice, choose
+from tilescout.search.parts import parts_on
 from tilescout.search.result import SearchResult
+from tilescout.search.space import Space
 
 if TYPE_CHECKING:
     from tilescout.ops.recognise import Part
@@ -211,7 +213,7 @@ def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Expla
         "scratch_bytes": choice.artifact.details.get("scratch_bytes"),
     }
     if isinstance(work, Function):
-        facts |= {"signature": work.signature, "parts": list(map(_about, work.parts))}
+        facts |= {"signature": work.signature, "parts": list(map(_about, parts_on(work, target, Space)))}
     records = without_replaced(each for each in store.with_shipped(work.key) if each.measured_on(target))
     found = backend.explain(choice, records, profile)
     facts |= {name: value for name, value in found.items() if value is not None or name not in facts}

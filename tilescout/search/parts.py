@@ -1,14 +1,14 @@
 """Which families a user's function gets, from the spaces of its parts."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilescout.backends import Target, backend_of, resolve
 from tilescout.family import STOCK, is_built_in
 from tilescout.ops import Workload
 from tilescout.ops.functions.function import Function, cost_of, remainder
-from tilescout.ops.recognise import Part
+from tilescout.ops.recognise import Factors, Part
 from tilescout.ops.recognise.coded import CodedProduct
 from tilescout.schedules.parts import Linked, Member
 
@@ -17,12 +17,25 @@ _WORTH_TUNING = 0.02
 SpaceOf = Callable[[Workload, Target], Any]
 
 
+def parts_on(work: Function, target: Target, space_of: SpaceOf) -> tuple[Part, ...]:
+    """Its parts, with the factors of their products in a form that the target's families take."""
+
+    def served(products: Iterable[Workload | None]) -> bool:
+        return all(space_of(each, target).families.keys() - {STOCK} for each in products if each and not each.light)
+
+    parts = work.parts
+    if not served(each.workload for each in parts if isinstance(each.workload, CodedProduct)):
+        parts = work.parts_given(Factors.DECODED)
+    # A machine that is only modelled has no general schedule to fall back on.
+    if target.modelled and not served(each.workload for each in parts):
+        pieces = work.parts_given(Factors.PIECES)
+        return pieces if served(each.workload for each in pieces) else parts
+    return parts
+
+
 def linked_families(work: Function, target: Target, space_of: SpaceOf) -> tuple[list[Linked], dict[str, str]]:
     """The families to search, and the reasons of those that declined."""
-    coded = (each.workload for each in work.parts if isinstance(each.workload, CodedProduct))
-    parts = (
-        work.parts if all(space_of(each, target).families.keys() - {STOCK} for each in coded) else work.parts_on_floats
-    )
+    parts = parts_on(work, target, space_of)
     least, declined = _WORTH_TUNING * sum(map(cost_of, parts)), dict[str, str]()
     options = [_members(work, part, target, space_of, cost_of(part) >= least, declined) for part in parts]
     # `stock` alone is applied to the function itself, which keeps its traces.

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 class CpuBackend(Backend["Cpu"]):
     uses_host_cpu = True
+    links_bundles = True
     # A CPU's kernel cuts its rows evenly at any size, so bands are narrow only where the register tile changes.
     band_tops = (1, 2, 4, 8, 32, 128, 1024)
     peers: ClassVar[Mapping[str, Peer]] = {

@@ -62,7 +62,7 @@ def end_of_scope() -> Any:
 
 def _as_it_is(routine: Routine) -> Any:
     """The function of a lone step that takes each of the routine's parameters once, in any order."""
-    if len(routine.steps) != 1:
+    if len(routine.steps) != 1 or routine.bundles:
         return None
     function, arguments = routine.steps[0].module[routine.steps[0].entry], routine.steps[0].arguments.values()
     taken = {each.name: own for each, own in zip(arguments, function.params, strict=True)}
@@ -84,10 +84,19 @@ def _inlined(routine: Routine, target: Cpu) -> Any:
     writer = Writer()
     arrays = {each.name: writer.parameter(each) for each in routine.parameters}
     arrays |= {each.name: writer.scratch("intermediate", each.size, each.dtype) for each in routine.scratch}
+    pointers = {name: array.pointer for name, array in arrays.items()}
+    for bundle in routine.bundles:
+        for form, start in zip(bundle.forms, bundle.starts, strict=False):
+            address = arrays[bundle.name].address(start)
+            if form.name in arrays:
+                size = tirx.const(form.bytes, "int64")
+                writer.evaluate(tirx.call_extern("handle", "memcpy", address, pointers[form.name], size))
+            else:
+                pointers[form.name] = address
     for number, step in enumerate(routine.steps):
         # LLVM takes two buffers of one function for separate memory, so each step is compiled as its own function.
         with writer.annotated("compute_scope", tvm.ir.StringImm(f"{step.entry}_{number}")):
-            writer.emit(inlined_body(step, {name: array.pointer for name, array in arrays.items()}, target))
+            writer.emit(inlined_body(step, pointers, target))
     writer.emit(end_of_scope())
     return writer.function("main")
 

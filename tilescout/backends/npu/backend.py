@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class NpuBackend(Backend["Npu"]):
     host = "cpu"
     has_block_floats = True
+    links_bundles = True
     placement_knobs = ("input_in", "weight_in", "out_in")
 
     def names(self) -> list[str]:

@@ -21,7 +21,7 @@ from tilescout.ops.workload import Workload
 
 if TYPE_CHECKING:
     from tilescout.ops.functions.runs import Evaluator
-    from tilescout.ops.recognise import Buffer, Part
+    from tilescout.ops.recognise import Buffer, Factors, Part
 
 _LONGEST_NAME = 100
 _SLOWER_ELSEWHERE, _OPERATIONS_PER_BYTE = 8, 16
@@ -82,12 +82,17 @@ class Function(Workload):
             cause = f"{type(error).__name__}: {str(error).strip()[-200:]}"
             return unrecognised(self.definition(), self.constants, f"recognition failed with {cause}")
 
-    @cached_property
-    def parts_on_floats(self) -> tuple["Part", ...]:
-        """For a target that cannot multiply by codes: the weights are decoded in a part of their own."""
+    def parts_given(self, factors: "Factors") -> tuple["Part", ...]:
+        """For a target that cannot multiply the factors as they are written."""
         from tilescout.ops.recognise import recognise
 
-        return recognise(self.definition(), self.constants, keeps_codes=False)
+        if factors not in self._other_parts:
+            self._other_parts[factors] = recognise(self.definition(), self.constants, factors)
+        return self._other_parts[factors]
+
+    @cached_property
+    def _other_parts(self) -> dict["Factors", tuple["Part", ...]]:
+        return {}
 
     @property
     def principal(self) -> Workload:

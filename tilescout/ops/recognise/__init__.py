@@ -4,8 +4,8 @@ PrimFunc -> reader -> stages -> forms -> parts
 """
 
 from tilescout.ops.recognise.driver import recognise, unrecognised
-from tilescout.ops.recognise.parts import Part
+from tilescout.ops.recognise.parts import Factors, Part
 from tilescout.ops.recognise.reader import parameters
 from tilescout.ops.recognise.stages import Buffer
 
-__all__ = ["Buffer", "Part", "parameters", "recognise", "unrecognised"]
+__all__ = ["Buffer", "Factors", "Part", "parameters", "recognise", "unrecognised"]

@@ -8,31 +8,35 @@ from operator import mul
 from tilescout.ir.dtypes import FLOATS, HALVES, working_type
 from tilescout.ir.expression import Expression, Load, Position, replace
 from tilescout.ops.epilogue import ACCUMULATORS
-from tilescout.ops.recognise import block_scaled, coded, convolution, einsum
+from tilescout.ops.recognise import block_scaled, coded, convolution, einsum, pieces
 from tilescout.ops.recognise.indices import Index
-from tilescout.ops.recognise.parts import Match
+from tilescout.ops.recognise.parts import Factors, Match
 from tilescout.ops.recognise.products import Sums, bare, factors, is_inside
 from tilescout.ops.recognise.stages import Access, Declined, Definition, Stage, accesses, at, refined
 
 
-def match(stage: Stage, definition: Definition, keeps_codes: bool = True) -> Match:
+def match(stage: Stage, definition: Definition, given: Factors = Factors.AS_WRITTEN) -> Match:
     if stage.reducer:
         definition = Definition(definition.stages, definition.stored - {stage.output})
         own = Access.of(stage.output, stage.axes)
-        return _single(stage, own.value, own, definition, keeps_codes)
+        return _single(stage, own.value, own, definition, given)
     found = [each for each in accesses(stage.value) if _is_used_once(each, stage, definition)]
     if not found:
         raise Declined("it follows no sum")
     if len(found) == len(ACCUMULATORS):
         with contextlib.suppress(Declined):
             sums = _sums(stage, stage.value, found, definition)
-            if not (convolution.slides(sums) or (keeps_codes and coded.decodes(sums))):
-                return einsum.match(sums)
+            if not (convolution.slides(sums) or (given is Factors.AS_WRITTEN and coded.decodes(sums))):
+                return einsum.match(pieces.in_pieces(sums) if _needs_pieces(sums, given) else sums)
     # One sum takes the epilogue, which reads the others from memory.
     for access in found[:-1]:
         with contextlib.suppress(Declined):
-            return _single(stage, stage.value, access, definition, keeps_codes)
-    return _single(stage, stage.value, found[-1], definition, keeps_codes)
+            return _single(stage, stage.value, access, definition, given)
+    return _single(stage, stage.value, found[-1], definition, given)
+
+
+def _needs_pieces(sums: Sums, given: Factors) -> bool:
+    return given is Factors.PIECES and pieces.has_float32(sums)
 
 
 def _is_used_once(access: Access, stage: Stage, definition: Definition) -> bool:
@@ -40,14 +44,16 @@ def _is_used_once(access: Access, stage: Stage, definition: Definition) -> bool:
     return bool(reduction and reduction.reducer == "sum" and access.buffer.size >= stage.output.size)
 
 
-def _single(stage: Stage, value: Expression, access: Access, definition: Definition, keeps_codes: bool) -> Match:
+def _single(stage: Stage, value: Expression, access: Access, definition: Definition, given: Factors) -> Match:
     sums = _sums(stage, value, [access], definition)
+    if _needs_pieces(sums, given):
+        return einsum.match(pieces.in_pieces(sums))
     # What a convolution cannot do as it reads, such as an activation or a reflected padding, is stored first.
     apart = Definition(definition.stages, definition.stored | {*definition.stages[access.buffer].reads})
     for each in (definition, apart):
         with contextlib.suppress(Declined):
             return convolution.match(sums if each is definition else _sums(stage, value, [access], each))
-    for form in (coded, block_scaled) if keeps_codes else ():
+    for form in (coded, block_scaled) if given is Factors.AS_WRITTEN else ():
         with contextlib.suppress(Declined):
             return form.match(sums)
     return einsum.match(sums)

@@ -9,23 +9,21 @@ from typing import Any
 from tilescout.errors import WorkloadError
 from tilescout.ir.expression import Apply, Expression
 from tilescout.ops.recognise import attention, contraction, rows
-from tilescout.ops.recognise.parts import Form, Match, Part
+from tilescout.ops.recognise.pairwise import pairwise
+from tilescout.ops.recognise.parts import Factors, Form, Match, Part
 from tilescout.ops.recognise.reader import as_opaque, read
 from tilescout.ops.recognise.stages import Access, Buffer, Declined, Definition, Opaque, Stage
 from tilescout.ops.recognise.writer import as_function
 
-# In the order in which they are tried. The form "rows" then takes what it can of the rest.
-FORMS: dict[str, Form] = {"attention": attention.match, "a contraction": contraction.match}
-_FORMS_ON_FLOATS: dict[str, Form] = FORMS | {"a contraction": partial(contraction.match, keeps_codes=False)}
 # An inlined expression of more operations than this, shared ones counted each time, is kept in memory instead.
 _LARGEST_TREE = 300
 # What each inlined stage adds to that, which keeps a long chain of copies within Python's stack.
 _STAGE_SIZE = 4
 
 
-def recognise(function: Any, constants: Collection[str] = (), keeps_codes: bool = True) -> tuple[Part, ...]:
+def recognise(function: Any, constants: Collection[str] = (), given: Factors = Factors.AS_WRITTEN) -> tuple[Part, ...]:
     """The parts of a PrimFunc, in an order in which they can run. `constants` names parameters."""
-    cover = _Cover(read(function, constants), FORMS if keeps_codes else _FORMS_ON_FLOATS)
+    cover = _Cover(read(function, constants), _forms(given))
     # A match changes what is left to offer.
     while any(cover.offer(*each) for each in cover.offers()):
         pass
@@ -39,6 +37,12 @@ def unrecognised(function: Any, constants: Collection[str], reason: str) -> tupl
     return (_part_of(as_opaque(function, constants, reason)),)
 
 
+def _forms(given: Factors) -> dict[str, Form]:
+    """In the order in which they are tried. The form "rows" then takes what it can of the rest."""
+    whole = {} if given is Factors.PIECES else {"attention": attention.match}
+    return whole | {"a contraction": partial(contraction.match, given=given)}
+
+
 def _part_of(step: Opaque) -> Part:
     return Part(None, step.reads, step.writes, (step.name,), step.reason, step.function)
 
@@ -47,7 +51,7 @@ class _Cover:
     def __init__(self, steps: list[Stage | Opaque], forms: dict[str, Form]) -> None:
         self.forms = forms
         self.outputs = [buffer for each in steps for buffer in each.writes if buffer.parameter is not None]
-        self.stages = {each.output: each for each in steps if isinstance(each, Stage)}
+        self.stages = {each.output: each for step in steps if isinstance(step, Stage) for each in pairwise(step)}
         self.parts: dict[Buffer, Part] = {}
         self.stored = {*self.outputs, *_too_large(self.stages.values())}
         # Why each form did not take each stage that it was offered.
@@ -73,7 +77,7 @@ class _Cover:
 
     def offers(self) -> list[tuple[str, Buffer]]:
         left = [each for each in self.live() if each in self.stages]
-        return [(form, each) for form in FORMS for each in left if (form, each) not in self.reasons]
+        return [(form, each) for form in self.forms for each in left if (form, each) not in self.reasons]
 
     def offer(self, form: str, buffer: Buffer) -> bool:
         self.reasons[form, buffer] = ""
@@ -114,7 +118,7 @@ class _Cover:
     def _fall_back(self, buffer: Buffer, reason: str) -> None:
         stage = self.definition.inlined(buffer)
         reasons = [
-            f"as {form}, {text}" for form in FORMS if stage.reducer and (text := self.reasons.get((form, buffer)))
+            f"as {form}, {text}" for form in self.forms if stage.reducer and (text := self.reasons.get((form, buffer)))
         ]
         names = _names(self._stages_between([buffer], stage.reads))
         reason = "; ".join([*reasons, f"as rows, {reason}"])

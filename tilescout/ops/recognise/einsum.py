@@ -17,6 +17,7 @@ from tilescout.ops.recognise.products import (
     require_types,
     side,
     size,
+    stored_dtype,
     without_zero_point,
 )
 from tilescout.ops.recognise.stages import Access, Declined, accesses, axes_of
@@ -129,9 +130,7 @@ def _shorten(groups: Sequence[Group], roles: dict[Position, str], role: str, rea
 
 
 def _copy(operands: Operands, factor: Expression, axes: Group) -> Access:
-    dtype = bare(factor).dtype
-    if dtype == "float32" and not isinstance(bare(factor), Access):
-        dtype = operands.sums.computed_dtype
+    dtype = stored_dtype(factor, operands.sums)
     # No family stores float8, and float16 holds it exactly.
     dtype = "float16" if dtype in FLOAT8S else dtype
     value = bare(factor) if dtype in BYTES else factor

@@ -2,10 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from tilescout.ops.recognise.stages import Buffer, Definition, Stage
 from tilescout.ops.workload import Workload
+
+
+class Factors(Enum):
+    """What a product may be given, from the best for a target that takes it to the last resort."""
+
+    AS_WRITTEN = auto()
+    # Codes are decoded in a part of their own.
+    DECODED = auto()
+    # Float32 is also cut into bfloat16 pieces.
+    PIECES = auto()
 
 
 @dataclass(frozen=True)

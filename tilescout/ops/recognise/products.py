@@ -68,6 +68,11 @@ def bare(value: Expression) -> Expression:
     return value
 
 
+def stored_dtype(factor: Expression, sums: Sums) -> str:
+    value = bare(factor)
+    return sums.computed_dtype if value.dtype == "float32" and not isinstance(value, Access) else value.dtype
+
+
 def without_zero_point(value: Expression) -> tuple[Expression, int]:
     if isinstance(value, Apply) and value.op in ("subtract", "add") and value.dtype == "int32":
         inner, zero_point = value.operands

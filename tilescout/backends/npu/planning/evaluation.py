@@ -17,6 +17,8 @@ from tilescout.errors import ScheduleError
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
 from tilescout.ops.functions.function import Function
+from tilescout.search.parts import parts_on
+from tilescout.search.space import Space
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,17 @@ def evaluate(problem: Problem, chip: Npu, store: Store | None = None) -> dict[st
     return {"seconds": seconds, "energy_joules": joules, "area_mm2": area, "limit": limit}
 
 
+def _kernels(whole: Workload, chip: Npu) -> list[Workload | None]:
+    if not isinstance(whole, Function):
+        return [whole]
+    return [part.workload for part in parts_on(whole, chip, Space)] or [None]
+
+
 def _alone(problem: Problem, pricer: Pricer) -> tuple[float, dict[str, float]]:
     """The joules, and the seconds by bottleneck, with each workload launched by itself from DRAM to DRAM."""
     chip, joules, times = pricer.chip, 0.0, dict[str, float]()
     for whole, count in problem.workloads.items():
-        for work in [part.workload for part in whole.parts] or [None] if isinstance(whole, Function) else [whole]:
+        for work in _kernels(whole, chip):
             if work is None or not (schedule := pricer.fastest(work)):
                 raise ScheduleError(f"{whole}: {pricer.refusal(work or whole)}")
             price, launch = pricer.price(schedule, frozenset()), chip.seconds(chip.launch_cycles)
