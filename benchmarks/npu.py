@@ -1,11 +1,13 @@
 """The NPU model's accuracy and speed, as the tables of docs/npu.md and docs/npu-validation.md.
 
 python benchmarks/npu.py accuracy FOLDER   the folder has wormhole_gemm.csv, blackhole_conv.csv and scalesim_cycles.csv
+python benchmarks/npu.py collectives FOLDER   only its table for wormhole_collectives.csv
 python benchmarks/npu.py speed
 python benchmarks/npu.py search
 """
 
 import argparse
+import functools
 import random
 import statistics
 import tempfile
@@ -18,6 +20,7 @@ import numpy as np
 import tilescout as ts
 from tilescout.backends.compiler import write_program
 from tilescout.backends.npu.model.timing import time_program
+from tilescout.backends.npu.target import Npu
 from tilescout.backends.npu.validation import calibration
 from tilescout.backends.npu.validation.measurements import read_measurements
 from tilescout.backends.npu.validation.rows import Measured
@@ -38,6 +41,13 @@ DATA_SHEET = {
 }
 VECTOR = {"vector.function_cycles": 8, "vector.pass_cycles": 100, "noc.congestion": 1}
 GATHER = {"gather.request_share": 0.25, "gather.tilize_efficiency": 0.9, "gather.handshake_cycles": 300}
+CHIPS = {
+    "chips.ring_efficiency": 1,
+    "chips.copy_share": 1,
+    "chips.add_share": 1,
+    "chips.handshake_cycles": 1000,
+    "chips.skew_cycles": 100,
+}
 WORKLOADS = (
     "matmul:m=1024,n=1024,k=1024,dtype=float16",
     "matmul:m=16384,n=16384,k=16384,dtype=float16",
@@ -65,6 +75,7 @@ def accuracy(folder: Path) -> None:
     table(("Key", "Fitted"), list(calibration.fit(rows, start, keys).items()))
     convolutions(folder / "blackhole_conv.csv")
     attention(folder)
+    collectives(folder)
     systolic = validate(folder / "scalesim_cycles.csv", "npu:gemmini")["rows"]
     print(f"SCALE-Sim: {sum(row['error'] == 0 for row in systolic)} of {len(systolic)} rows are exact.")
 
@@ -100,6 +111,23 @@ def attention(folder: Path) -> None:
         print(f"{name}: the rank correlation over chunk sizes is {result['rank_correlation']}.")
     error_table("Blackhole p100a", errors)
     table(("Key", "Fitted"), list(calibration.fit(rows, start, list(VECTOR)).items()))
+
+
+def collectives(folder: Path) -> None:
+    """The fit is in closed form, and each error is from the transfers over the links, as in `validate`."""
+    target, keys = ts.target("npu:wormhole"), list(CHIPS)
+    rows, start = read_measurements(folder / "wormhole_collectives.csv", target), calibration.calibrated(target, CHIPS)
+
+    def errors(machine: Npu, own: Sequence[Measured]) -> list[float]:
+        return [1e9 * machine.seconds(row.predict(machine)["cycles"]) / row.value - 1 for row in own]
+
+    found = {}
+    for fold in sorted({row.fold for row in rows}):
+        fitted = calibration.calibrated(target, calibration.fit([row for row in rows if row.fold != fold], start, keys))
+        found["Leaving out the {} of {}".format(*fold)] = errors(fitted, [row for row in rows if row.fold == fold])
+    found["Leaving out each machine in turn"] = [error for each in found.values() for error in each]
+    error_table("Wormhole's collectives", {f"The shipped constants, on {len(rows)} rows": errors(target, rows)} | found)
+    table(("Key", "Fitted"), list(calibration.fit(rows, start, keys).items()))
 
 
 def error_table(title: str, errors: dict[str, list[float]]) -> None:
@@ -165,7 +193,8 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=["accuracy", "speed", "search"])
+    parser.add_argument("table", choices=["accuracy", "collectives", "speed", "search"])
     parser.add_argument("folder", type=Path, nargs="?", default=Path())
     arguments = parser.parse_args()
-    {"accuracy": lambda: accuracy(arguments.folder), "speed": speed, "search": search}[arguments.table]()
+    measured = {each.__name__: functools.partial(each, arguments.folder) for each in (accuracy, collectives)}
+    (measured | {"speed": speed, "search": search})[arguments.table]()

@@ -28,6 +28,16 @@ def model(signature, body, opset=17, **weights):
     return proto
 
 
+def weightless(signature, body, opset=17, **shapes):
+    """Each weight names a file that does not exist."""
+    proto = model(signature, body, opset)
+    for name, shape in shapes.items():
+        weight = proto.graph.initializer.add(name=name, dims=shape, data_type=onnx.TensorProto.FLOAT)
+        weight.data_location = onnx.TensorProto.EXTERNAL
+        weight.external_data.add(key="location", value="absent")
+    return proto
+
+
 def reference(proto, inputs):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4

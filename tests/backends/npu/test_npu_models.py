@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_models
 import pytest
-from onnx_models import model
+from onnx_models import model, weightless
 
 import tilescout as ts
 from tilescout.backends.npu.planning import dispatch, pricing
@@ -19,15 +19,6 @@ from tilescout.backends.npu.planning.energy import area_mm2
 from tilescout.backends.npu.planning.network import read_network
 
 SMALL = "npu:grid.rows=2,grid.columns=2"
-
-
-def weightless(signature, body, **shapes):
-    proto = model(signature, body)
-    for name, shape in shapes.items():
-        weight = proto.graph.initializer.add(name=name, dims=shape, data_type=onnx.TensorProto.FLOAT)
-        weight.data_location = onnx.TensorProto.EXTERNAL
-        weight.external_data.add(key="location", value="absent")
-    return proto
 
 
 def blocks(count, rows=256, width=256):

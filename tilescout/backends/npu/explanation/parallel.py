@@ -93,11 +93,13 @@ def _communication(plan: ParallelPlan) -> dict[str, float]:
     """Collectives are the mean over the stages, as in the breakdown."""
     sends, exposed = plan.split.microbatches * sum(plan.sends), plan.exposed_send_seconds
     collectives = plan.breakdown["communication"] - exposed
+    saved = sum(stage.hidden.get(layer, 0.0) for stage in plan.stages for layer in stage.network.layers)
+    overlapped = saved * plan.split.microbatches / plan.split.pipeline
     return {
-        "collective_seconds": collectives,
+        "collective_seconds": collectives + overlapped,
         "send_seconds": sends,
         "exposed_seconds": collectives + exposed,
-        "hidden_seconds": max(0.0, sends - exposed),
+        "hidden_seconds": overlapped + max(0.0, sends - exposed),
     }
 
 

@@ -34,6 +34,8 @@ class Plan:
     reasons: dict[Layer, str]
     # The time on the host's link of some inputs and outputs, over what their size takes. With 0, one does not cross.
     link_loads: Mapping[Value, float] = field(default_factory=dict)
+    # The seconds that a collective saves by running beside the layer before it.
+    hidden: Mapping[Layer, float] = field(default_factory=dict)
 
     @property
     def chip(self) -> Npu:
@@ -131,7 +133,9 @@ class Plan:
                 yield Command("program", layer.name, step.price.seconds, step.price), step
             elif layer.link_seconds is not None:
                 # The dispatcher adds the launch, which a collective's time includes.
-                seconds = max(0.0, layer.link_seconds - dispatch.launch_seconds(self.chip))
+                seconds = max(
+                    0.0, layer.link_seconds - self.hidden.get(layer, 0.0) - dispatch.launch_seconds(self.chip)
+                )
                 yield Command("program", layer.name, seconds, (layer.op, layer.output.size)), step
             else:
                 yield Command("host", layer.name, _host_seconds(layer, self.chip)), step

@@ -105,7 +105,7 @@ class _Cutter:
         self, network: Network, shares: Shares, chips: int, floats: FloatFormat, collective: Collective | None
     ) -> None:
         self._network, self._shares, self._chips, self._floats = network, shares, chips, floats
-        self._collective, self._part_of = collective and functools.cache(collective), functools.cache(part_of)
+        self._collective, self._part_of = collective, functools.cache(part_of)
         self.layers: list[Layer] = []
         self.pieces: set[Value] = set()
         self.axes: dict[Layer, str] = {}

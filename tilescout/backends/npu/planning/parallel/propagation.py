@@ -128,8 +128,7 @@ class _Search:
     """A state is how each live tensor is cut. Inputs and weights come in whatever parts their readers want."""
 
     def __init__(self, floats: FloatFormat, chips: int, collective: Collective | None) -> None:
-        self._floats, self._chips = floats, chips
-        self._collective = collective and functools.cache(collective)
+        self._floats, self._chips, self._collective = floats, chips, collective
         self._advanced, self._ticks = functools.cache(self._advance), functools.cache(self._own_ticks)
 
     def best(self, network: Network, options: Callable[[Layer], list[Cut]]) -> dict[Layer, Cut] | None:

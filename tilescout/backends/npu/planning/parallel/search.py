@@ -10,10 +10,11 @@ from typing import NamedTuple
 from tilescout.backends.npu.model.chips.estimate import collective_seconds
 from tilescout.backends.npu.planning import dispatch
 from tilescout.backends.npu.planning.network import Layer, Network, Value
+from tilescout.backends.npu.planning.parallel.overlap import hidden_seconds
 from tilescout.backends.npu.planning.parallel.parts import Part, Shares, cut_network
 from tilescout.backends.npu.planning.parallel.pipeline import Stager, latency
 from tilescout.backends.npu.planning.parallel.plan import ParallelPlan
-from tilescout.backends.npu.planning.parallel.propagation import Cut, data_cuts, tensor_cuts
+from tilescout.backends.npu.planning.parallel.propagation import Collective, Cut, data_cuts, tensor_cuts
 from tilescout.backends.npu.planning.parallel.roofline import rough_seconds
 from tilescout.backends.npu.planning.parallel.split import Goal, Split, handover_seconds, link_slowdown
 from tilescout.backends.npu.planning.plan import Plan, dram_bytes, plan_network
@@ -57,7 +58,7 @@ class Search:
         self._network, self._pricer, self._floats, self._box, self._goal = network, pricer, pricer.floats, box, goal
         self._batch, self._part = functools.cache(self._cut_batch), functools.cache(self._cut_tensors)
         self._rough = functools.cache(lambda work: rough_seconds(work, self._floats))
-        self._times = functools.cache(self._cumulative_seconds)
+        self._times, self._hidden = functools.cache(self._cumulative_seconds), functools.cache(self._hidden_seconds)
 
     def run(self) -> Outcome:
         if self._goal.split is not None:
@@ -170,10 +171,13 @@ class Search:
     def _cut_tensors(self, ways: int, tensor: int) -> tuple[Part, Stager]:
         part = Part(network := self._batch(ways))
         if tensor > 1:
-            collective = functools.partial(collective_seconds, self._box, group=tensor)
+            collective = self._collective(tensor)
             cuts = tensor_cuts(network, self._floats, tensor, collective)
             part = cut_network(network, cuts, tensor, self._floats, collective)
         return part, Stager(part.network, self._floats)
+
+    def _collective(self, tensor: int) -> Collective:
+        return functools.cache(functools.partial(collective_seconds, self._box, group=tensor))
 
     def _priced(self, work: Workload) -> float:
         if (schedule := self._pricer.fastest(self._floats.convert(work))) is None:
@@ -182,7 +186,13 @@ class Search:
 
     def _cumulative_seconds(self, ways: int, tensor: int, price: Callable[[Workload], float]) -> list[float]:
         layers, once = self._part(ways, tensor)[0].network.layers, functools.cache(price)
-        return [0.0, *itertools.accumulate(once(x.work) if x.work else x.link_seconds or 0.0 for x in layers)]
+        hidden = self._hidden(ways, tensor, price)
+        each = (once(x.work) if x.work else (x.link_seconds or 0.0) - hidden.get(x, 0.0) for x in layers)
+        return [0.0, *itertools.accumulate(each)]
+
+    def _hidden_seconds(self, ways: int, tensor: int, price: Callable[[Workload], float]) -> dict[Layer, float]:
+        network = self._part(ways, tensor)[0].network
+        return hidden_seconds(network, self._floats, self._collective(tensor), self._rough, price)
 
     def _staged(self, split: Split, price: Callable[[Workload], float]) -> tuple[float, list[int]] | None:
         """The objective's estimate and the places between the stages. None if they cannot fit."""
@@ -227,11 +237,12 @@ class Search:
         staged = self._staged(split, self._priced)
         assert staged is not None
         loads = dict.fromkeys(part.network.writers, 0.0) | self._link_loads(split)
+        hidden = self._hidden(split.data * split.microbatches, split.tensor, self._priced)
         stages, alone = [], []
         for first, end in itertools.pairwise(staged[1]):
             # A stage's other inputs come from the stage before, and not from the host.
             own = loads | dict.fromkeys(stager.live[first], 0.0)
             plans = plan_network(stager.stage(first, end), self._pricer)
-            stages.append(dataclasses.replace(plans[0], link_loads=own))
-            alone.append(dataclasses.replace(plans[1], link_loads=own))
+            stages.append(dataclasses.replace(plans[0], link_loads=own, hidden=hidden))
+            alone.append(dataclasses.replace(plans[1], link_loads=own, hidden=hidden))
         return ParallelPlan(self._box, split, part, stages, alone, self._sends(split, staged[1]))
