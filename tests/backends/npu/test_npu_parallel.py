@@ -92,6 +92,14 @@ def test_a_batch_is_shared_without_communication_and_the_largest_part_sets_the_t
     assert why.seconds == pytest.approx(ts.explain(perceptrons(1), box(1)).seconds, rel=0.005)
 
 
+@pytest.mark.parametrize("split", ["data=4", "tensor=4", "pipeline=4", "data=1"])
+def test_more_chips_do_not_speed_up_the_host(split):
+    no_floats = {"unit__types": ["int8"]}
+    alone = ts.explain(perceptrons(2), box(1, **no_floats))
+    why = ts.explain(perceptrons(2), box(4, **no_floats), split=split, objective="throughput")
+    assert alone.breakdown["host"] == alone.seconds <= 1.001 * why.interval_seconds
+
+
 @given(st.lists(st.tuples(st.floats(0, 9), st.floats(0, 9)), min_size=1, max_size=5), st.integers(1, 9))
 def test_a_pipelines_latency_is_when_its_last_microbatch_leaves(steps, microbatches):
     stages, sends = zip(*steps, strict=True)

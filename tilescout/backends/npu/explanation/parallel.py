@@ -29,9 +29,11 @@ def parallel_facts(outcome: Outcome, objective: str) -> dict[str, Any]:
         name: [{"stage": number} | row for number, facts in enumerate(each_stage) for row in facts[name]]
         for name in _TABLES
     }
-    memories = [facts["memory"] | own for facts, own in zip(each_stage, plan.memory, strict=True)]
-    memories = [each | {"peak": sum(own.values())} for each, own in zip(memories, plan.memory, strict=True)]
-    alone = plan.latency([stage.seconds for stage in plan.alone])
+    dram = [own | {"scratch": facts["memory"]["scratch"]} for facts, own in zip(each_stage, plan.memory, strict=True)]
+    dram = [own | {"peak": sum(own.values())} for own in dram]
+    memories = [facts["memory"] | own for facts, own in zip(each_stage, dram, strict=True)]
+    chips = sorted(_chips(plan, dram), key=lambda each: each["chip"])
+    alone = plan.latency(plan.alone, plan.sends)
     counts = {name: sum(facts["dispatch"][name] for facts in each_stage) for name in ("programs", "distinct_programs")}
     area = {name: box.chips * each for name, each in area_mm2(box).items()}
     return each_stage[0] | {
@@ -51,10 +53,10 @@ def parallel_facts(outcome: Outcome, objective: str) -> dict[str, Any]:
         "split": split._asdict(),
         "splits": list(_splits(outcome)),
         "stages": [_stage(plan, number) for number in range(split.pipeline)],
-        "chips": sorted(_chips(plan), key=lambda each: each["chip"]),
+        "chips": chips,
         "communication": _communication(plan),
         "bubbles": {"seconds": parts["bubbles"], "share": parts["bubbles"] / seconds if seconds else 0.0},
-        "timeline": _timeline(plan),
+        "timeline": _timeline(plan, chips),
     }
 
 
@@ -80,13 +82,13 @@ def _stage(plan: ParallelPlan, number: int) -> dict[str, Any]:
     }
 
 
-def _chips(plan: ParallelPlan) -> Iterator[dict[str, Any]]:
-    split, memory, roles = plan.split, plan.memory, ("copy", "data", "stage", "tensor")
+def _chips(plan: ParallelPlan, memory: list[dict[str, int]]) -> Iterator[dict[str, Any]]:
+    split, roles = plan.split, ("copy", "data", "stage", "tensor")
     busy = itertools.product(*map(range, (split.copies, split.data, split.pipeline, split.tensor)))
     for place, role in itertools.zip_longest(range(plan.box.chips), busy):
         own = memory[role[2]] if role else dict.fromkeys(memory[0], 0)
         about = {"chip": chip_at(plan.box, place), **dict(zip(roles, role or [None] * 4, strict=True))}
-        yield about | own | {"peak": sum(own.values()), "available": plan.box.dram_bytes}
+        yield about | own | {"available": plan.box.dram_bytes}
 
 
 def _communication(plan: ParallelPlan) -> dict[str, float]:
@@ -117,11 +119,11 @@ def _runs(stage: Plan) -> Iterator[tuple[str, float, float]]:
         yield f"{name}: {' to '.join(ends)}", start, stage.spans[run[-1]].end - start
 
 
-def _timeline(plan: ParallelPlan) -> dict[str, Any]:
+def _timeline(plan: ParallelPlan, chips: list[dict[str, Any]]) -> dict[str, Any]:
     runs = [list(_runs(stage)) for stage in plan.stages]
     times = passages([stage.seconds for stage in plan.stages], plan.sends, plan.split.microbatches)
     tracks, slices = [], []
-    for chip in sorted(_chips(plan), key=lambda each: each["chip"]):
+    for chip in chips:
         tracks.append(track := f"chip {chip['chip']}")
         if (stage := chip["stage"]) is None:
             continue

@@ -34,6 +34,8 @@ class Plan:
     reasons: dict[Layer, str]
     # The time on the host's link of some inputs and outputs, over what their size takes. With 0, one does not cross.
     link_loads: Mapping[Value, float] = field(default_factory=dict)
+    # How many chips' parts of a layer the host computes, if the layer is its own.
+    host_loads: Mapping[Layer, int] = field(default_factory=dict)
     # The seconds that a collective saves by running beside the layer before it.
     hidden: Mapping[Layer, float] = field(default_factory=dict)
 
@@ -138,7 +140,8 @@ class Plan:
                 )
                 yield Command("program", layer.name, seconds, (layer.op, layer.output.size)), step
             else:
-                yield Command("host", layer.name, _host_seconds(layer, self.chip)), step
+                seconds = self.host_loads.get(layer, 1) * _host_seconds(layer, self.chip)
+                yield Command("host", layer.name, seconds), step
         yield from crossings(tuple(x for x in self.network.outputs if x not in self.network.state), None)
 
 

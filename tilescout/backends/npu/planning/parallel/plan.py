@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilescout.backends.npu.planning.energy import static_joules
 from tilescout.backends.npu.planning.network import Layer
@@ -24,15 +25,21 @@ class ParallelPlan:
 
     @property
     def seconds(self) -> float:
-        return self.latency([stage.seconds for stage in self.stages])
+        return self.latency(self.stages, self.sends)
 
-    def latency(self, stages: list[float]) -> float:
-        return latency(stages, self.sends, self.split.microbatches)
+    def latency(self, stages: list[Plan], sends: list[float]) -> float:
+        count = self.split.microbatches
+        return max(latency([stage.seconds for stage in stages], sends, count), count * self._host_seconds)
+
+    @cached_property
+    def _host_seconds(self) -> float:
+        """For a microbatch. The stages share one host."""
+        return sum(stage.breakdown["host"] for stage in self.stages)
 
     @property
     def interval_seconds(self) -> float:
         """Between inferences in a stream, which keeps every stage and copy busy."""
-        slowest = max(*(stage.interval_seconds for stage in self.stages), *self.sends)
+        slowest = max(*(stage.interval_seconds for stage in self.stages), *self.sends, self._host_seconds)
         return self.split.microbatches * slowest / self.split.copies
 
     @property
@@ -42,7 +49,7 @@ class ParallelPlan:
     @property
     def exposed_send_seconds(self) -> float:
         """What the inference would gain if stages handed over at once."""
-        return self.seconds - latency([stage.seconds for stage in self.stages], [0.0], self.split.microbatches)
+        return self.seconds - self.latency(self.stages, [0.0])
 
     @property
     def breakdown(self) -> dict[str, float]:
@@ -55,7 +62,7 @@ class ParallelPlan:
         parts.update({"communication": self.exposed_send_seconds})
         return dict(parts) | {"bubbles": max(0.0, self.seconds - sum(parts.values())) if len(self.stages) > 1 else 0.0}
 
-    @property
+    @cached_property
     def memory(self) -> list[dict[str, int]]:
         """Of a chip of each stage, which keeps the state of all its microbatches."""
         found = ({"state": 0} | stage.memory for stage in self.stages)

@@ -238,11 +238,11 @@ class Search:
         assert staged is not None
         loads = dict.fromkeys(part.network.writers, 0.0) | self._link_loads(split)
         hidden = self._hidden(split.data * split.microbatches, split.tensor, self._priced)
-        stages, alone = [], []
+        parts = {x: split.data * split.copies * (split.tensor if x in part.axes else 1) for x in part.network.layers}
+        stages, alone = list[Plan](), list[Plan]()
         for first, end in itertools.pairwise(staged[1]):
             # A stage's other inputs come from the stage before, and not from the host.
             own = loads | dict.fromkeys(stager.live[first], 0.0)
-            plans = plan_network(stager.stage(first, end), self._pricer)
-            stages.append(dataclasses.replace(plans[0], link_loads=own, hidden=hidden))
-            alone.append(dataclasses.replace(plans[1], link_loads=own, hidden=hidden))
+            for found, plan in zip((stages, alone), plan_network(stager.stage(first, end), self._pricer), strict=True):
+                found.append(dataclasses.replace(plan, link_loads=own, host_loads=parts, hidden=hidden))
         return ParallelPlan(self._box, split, part, stages, alone, self._sends(split, staged[1]))
