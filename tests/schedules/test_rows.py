@@ -148,6 +148,15 @@ def test_a_layer_is_a_whole_workload(work):
         assert (np.abs(kernels.wide(actual).reshape(expected.shape) - expected) <= work.tolerance(expected)).all()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_gpu_pools_and_averages_halves_as_they_are(dtype):
+    pools = (layers.Pool(kind=kind, **POOL | {"channels": 24, "dtype": dtype}) for kind in ("max", "sum"))
+    for work in (*pools, layers.Reduce(kind="mean", outer=2, extent=9, inner=8, dtype=dtype)):
+        inputs = work.sample_inputs()
+        expected, actual = work.reference(inputs), kernels.wide(emulated_layers.run_layer(work, inputs.values()))
+        assert (np.abs(actual.reshape(expected.shape) - expected) <= work.tolerance(expected)).all()
+
+
 def without_the_maximum(x, *vectors):
     total = Reduction("total", "sum", apply("exp", x))
     return [total], total.term / total.result

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tilescout.errors import WorkloadError
-from tilescout.ir.dtypes import is_float
+from tilescout.ir.dtypes import is_float, working_type
 from tilescout.ir.expression import Constant, Expression, apply
 from tilescout.ir.operand import Operand
 from tilescout.ir.reducers import REDUCERS
@@ -57,7 +57,7 @@ def _scaled(count: Extent, share: float, dtype: str) -> Expression | float:
 class Reduce(RowWorkload):
     """The sum, prod, max or min, or of floats the mean or the Euclidean norm, over the middle axis of three.
 
-    The type has 32 or 64 bits.
+    The type has 32 or 64 bits, or is a half.
     """
 
     op = "reduce"
@@ -74,7 +74,7 @@ class Reduce(RowWorkload):
         read = StridedRead(x, (self.extent * self.inner, 1, self.inner))
         # The square of a float32 may not fit in one.
         wide = read.element.astype("float64")
-        term = wide * wide if self.kind == "norm" else read.element
+        term = wide * wide if self.kind == "norm" else read.element.astype(working_type(self.dtype))
         share = _mean_scale(highest(self.extent))
         term = term * share if self.kind == "mean" else term
         total = Reduction("total", self.kind if self.kind in REDUCERS else "sum", term)
@@ -83,7 +83,7 @@ class Reduce(RowWorkload):
             value = (
                 value / _scaled(self.extent, share, value.dtype)
                 if self.kind == "mean"
-                else apply("sqrt", value).astype(self.dtype)
+                else apply("sqrt", value).astype(working_type(self.dtype))
             )
         return RowStatement((self.outer, self.inner, self.extent), (read,), (total,), (RowOutput(out, value, True),))
 

@@ -12,9 +12,11 @@ from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.ptx import arithmetic
 from tilescout.ir.builder import Index, ceil_div
+from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.emitter import Value
 from tilescout.ir.vectors import constant, convert
 from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Indexed, Pool, Scatter, Splice
+from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, per_chunk, store_run
 from tilescout.schedules.cuda.common.writer import Call, Global, KernelWriter, divide
 from tilescout.schedules.reduction import COMBINE, identity, in_runs, taps
 
@@ -151,22 +153,30 @@ class CudaPool(_CudaThreads[Pool]):
     name = op = "pool"
 
     def write(self, call: Call, work: Pool, items: Items) -> None:
-        (height, width), start = work.size, identity(work.kind, work.dtype)
+        (height, width), floats = work.size, work.dtype in FLOATS
+        # A thread takes the channels of one load.
+        lanes = aligned_run(per_chunk(work.dtype), work.channels) if floats else 1
+        starts = [identity(work.kind, "float32" if floats else work.dtype)] * lanes
 
         def window(writer: KernelWriter, position: list[Index], first: Index, count: int) -> list[Value]:
-            image, row, column, channel = position
-            accumulator = writer.variable("accumulator", start)
+            (image, row, column, run), x = position, writer.array("x")
+            accumulators = [writer.variable("accumulator", start) for start in starts]
             for tap_row, tap_column in taps(writer, work, first, count):
                 y, z = constant(work.source(0, row, tap_row)), constant(work.source(1, column, tap_column))
                 with writer.when(tirx.all(y >= 0, y < height, z >= 0, z < width)):
-                    element = writer.array("x").load(((image * height + y) * width + z) * work.channels + channel)
-                    accumulator.set(COMBINE[work.kind](accumulator.value, writer.let("element", element)))
-            return [accumulator.value]
+                    offset = ((image * height + y) * width + z) * work.channels + run * lanes
+                    elements = load_run(writer, x, offset, lanes) if floats else [x.load(offset)]
+                    for accumulator, element in zip(accumulators, elements, strict=True):
+                        accumulator.set(COMBINE[work.kind](accumulator.value, writer.let("element", element)))
+            return [each.value for each in accumulators]
 
-        for writer, offset in items("pool", work.output.size):
-            run = partial(window, writer, writer.unflatten(offset, work.images, *work.out_size, work.channels))
-            (total,) = in_runs(writer, work.kind, math.prod(work.kernel), run, [start])
-            writer.array("out").store(offset, total)
+        for writer, item in items("pool", work.output.size // lanes):
+            position = writer.unflatten(item, work.images, *work.out_size, work.channels // lanes)
+            totals = in_runs(writer, work.kind, math.prod(work.kernel), partial(window, writer, position), starts)
+            if floats:
+                store_run(writer, writer.array("out"), item * lanes, totals)
+            else:
+                writer.array("out").store(item, totals[0])
 
 
 def _picked(writer: KernelWriter, work: Indexed, pick: Index) -> Value:
