@@ -33,6 +33,8 @@ def apply(op: str, *operands: Tensor | float, dtype: str | None = None) -> Tenso
     shape = broadcast_shapes(*(each.shape for each in inputs))
     if op in _NEUTRAL and inputs[1].scalar == _NEUTRAL[op] and inputs[0].shape == shape:
         return inputs[0]
+    if op == inputs[0].op == "not":
+        return inputs[0].inputs[0]
     if order := next((layout_of(each) for each in inputs if each.shape == shape and layout_of(each)), None):
         inner = (each if each.size == 1 and not each.rank else _stored(each, order) for each in inputs)
         return in_layout(apply(op, *inner, dtype=dtype), order)

@@ -64,8 +64,10 @@ def compile(
     return compiled
 
 
-def compile_graph(graph: Graph, name: str, target: Target, store: Store, require: str | None = None) -> Model:
-    codes = code_for(graph, target, store, require)
+def compile_graph(
+    graph: Graph, name: str, target: Target, store: Store, require: str | None = None, compiled: dict | None = None
+) -> Model:
+    codes = code_for(graph, target, store, require, compiled)
     return Model(assemble(graph, codes, target, name), runnable=target.runnable)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from tilescout import backends
 from tilescout.backends import Target
@@ -20,6 +21,11 @@ class ModelTasks:
     graph: Graph
     # Each distinct workload that the target has a family for, and how many times one inference runs it.
     workloads: dict[Workload, float]
+
+    @classmethod
+    def of(cls, name: str, graph: Graph, target: Target) -> Self:
+        counts = {work: float(count) for work, count in workloads_of(graph).items() if has_family(work, target)}
+        return cls(name, graph, counts)
 
     @property
     def weight_bytes(self) -> int:
@@ -40,5 +46,4 @@ def model_tasks(
     machine, given = backends.resolve(target), shapes if isinstance(shapes, Mapping) else parse_shape_options(shapes)
     file = OnnxFile.read(path)
     graph = optimised_graph(file, given, machine, None, winograd, state, fallback)
-    counts = {work: float(count) for work, count in workloads_of(graph).items() if has_family(work, machine)}
-    return ModelTasks(file.name, graph, counts)
+    return ModelTasks.of(file.name, graph, machine)

@@ -37,9 +37,13 @@ typedef struct {
   pthread_cond_t wake;
 } Worker;
 
-/* Each calling thread has its own workers. */
+/* OpenMP's GOMP_parallel. */
+typedef void (*Team)(void (*member)(void *), void *argument, unsigned threads, unsigned flags);
+
+/* Each calling thread has its own workers, unless it borrows a team. */
 typedef struct {
   int wanted, hired, busy;
+  Team team;
   Worker *workers[MOST_THREADS];
 } Pool;
 
@@ -176,12 +180,43 @@ void tilescout_use_threads(int threads) {
   if (pool) pool->wanted = threads < MOST_THREADS ? threads : MOST_THREADS;
 }
 
+void tilescout_use_team(Team team) {
+  Pool *pool = find_pool();
+  if (pool) pool->team = team;
+}
+
+typedef struct {
+  Body body;
+  Loop loop;
+  void *closure;
+  atomic_int next, failed;
+} Shared;
+
+/* A team may have fewer threads than were asked for. */
+static void take_parts(void *argument) {
+  Shared *shared = argument;
+  for (int part; (part = shared->next++) < shared->loop.parts;) {
+    if (shared->body(part, &shared->loop, shared->closure)) shared->failed = 1;
+  }
+}
+
+static int finish(Pool *pool, int failed) {
+  pool->busy = 0;
+  if (failed) TVMFFIErrorSetRaisedFromCStr("RuntimeError", "A parallel loop failed, most likely for lack of memory.");
+  return failed ? -1 : 0;
+}
+
 /* Takes the place of TVMBackendParallelLaunch. The body divides its loop by the number of parts. */
 int tilescout_launch(Body body, void *closure, int unused) {
   Pool *pool = find_pool();
-  Loop loop = {NULL, pool && pool->wanted > 1 && !pool->busy ? hire(pool) : 1};
+  Loop loop = {NULL, !pool || pool->wanted < 2 || pool->busy ? 1 : pool->team ? pool->wanted : hire(pool)};
   if (loop.parts == 1) return body(0, &loop, closure);
   pool->busy = 1;
+  if (pool->team) {
+    Shared shared = {body, loop, closure, 0, 0};
+    pool->team(take_parts, &shared, loop.parts, 0);
+    return finish(pool, shared.failed);
+  }
   for (int part = 1, cpu = current_cpu(); part < loop.parts; part++) {
     Worker *worker = pool->workers[part];
     worker->body = body, worker->loop = loop, worker->closure = closure;
@@ -199,7 +234,5 @@ int tilescout_launch(Body body, void *closure, int unused) {
     }
     failed |= pool->workers[part]->result;
   }
-  pool->busy = 0;
-  if (failed) TVMFFIErrorSetRaisedFromCStr("RuntimeError", "A parallel loop failed, most likely for lack of memory.");
-  return failed ? -1 : 0;
+  return finish(pool, failed);
 }

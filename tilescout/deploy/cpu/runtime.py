@@ -1,11 +1,13 @@
 """TVM's runtime library and the thread pool, without the `tvm` package, whose import takes seconds."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +70,20 @@ def use_threads(threads: int) -> None:
     if _caller.threads != threads and _pools:
         _pools[0].tilescout_use_threads(min(threads, _most_threads))
         _caller.threads = threads
+
+
+@contextlib.contextmanager
+def openmp_threads(entry: int | None) -> Iterator[None]:
+    """Run the calling thread's parallel loops on the OpenMP runtime whose `GOMP_parallel` is at this address."""
+    # The pool may come from a file that is older than this function.
+    use_team = getattr(_pools[0], "tilescout_use_team", None) if _pools else None
+    try:
+        if use_team:
+            use_team(ctypes.c_void_p(entry))
+        yield
+    finally:
+        if use_team:
+            use_team(None)
 
 
 def _join_pool(library: ctypes.CDLL) -> None:

@@ -104,7 +104,7 @@ def _import(
     for value, (name, shape) in zip(file.inputs, shapes.items(), strict=True):
         try:
             tensor = Tensor("input", (), shape, dtype_of(value.type.tensor_type.elem_type), source=name)
-            graph.inputs[name] = graph.named[name] = _validated(tensor)
+            graph.inputs[name] = graph.named[name] = validated(tensor)
         except (KeyError, ValueError) as error:
             raise ModelError(f"The input {name} of {file.name} cannot be used: {error}.") from None
     fallback = Fallback(file, graph) if falls_back else None
@@ -322,10 +322,10 @@ def _attribute(file: OnnxFile, attribute: Any) -> Any:
 
 def _constant_if_empty(tensor: Tensor) -> Tensor:
     """A tensor of no elements is a constant, so that no layer reads or writes one."""
-    return filled(tensor.shape, 0, tensor.dtype) if _validated(tensor).empty else tensor
+    return filled(tensor.shape, 0, tensor.dtype) if validated(tensor).empty else tensor
 
 
-def _validated(tensor: Tensor) -> Tensor:
+def validated(tensor: Tensor) -> Tensor:
     if tensor.dtype not in _TYPES and not (tensor.known and tensor.dtype in NIBBLES):
         raise ValueError(f"the type {tensor.dtype} is unsupported")
     if highest(tensor.size) > MOST_ELEMENTS:

@@ -1,6 +1,7 @@
 """Fold what follows a matmul, a convolution or a normalisation into it."""
 
 import dataclasses
+from collections import Counter
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.kernels import operands_of, revised
 from tilescout.graph.passes import normalisations
 from tilescout.graph.tensor import Tensor, constant, filled, is_ranged
-from tilescout.ir.dtypes import BYTES, FLOAT8S, FLOATS, TYPES
+from tilescout.ir.dtypes import BYTES, FLOAT8S, FLOATS, HALVES, TYPES
 from tilescout.ir.elementwise import ACTIVATIONS
 from tilescout.ops import Conv2d, Matmul
 from tilescout.ops.contraction import Contraction
@@ -25,6 +26,7 @@ _LARGEST_MOVED_BIAS = 1024
 _CANCELLED = 2.0**-8
 # Weights that are all smaller than this are about to underflow.
 _SMALLEST_SCALED = 2.0**-100
+_SMALLEST_HALF_SCALED = 2.0**-10
 
 
 def absorbed(tensor: Tensor, side: int) -> Tensor | None:
@@ -52,6 +54,33 @@ def absorbed(tensor: Tensor, side: int) -> Tensor | None:
     if tensor.op == "add" and others[0].shape == tensor.shape and work.out_dtype in FLOATS and not work.residual:
         return revised(producer, {"residual": True}, residual=others[0])
     return None
+
+
+def folded_batch_norm(uses: Counter[Tensor], tensor: Tensor) -> Tensor | None:
+    """A convolution of halves that is scaled and shifted in float32 has its weights scaled, and rounded once."""
+    if tensor.op != "cast" or tensor.dtype not in HALVES:
+        return None
+    steps: list[Tensor] = []
+    x = tensor.inputs[0]
+    while x.op in ("add", "multiply", "cast") and uses[x] == 1 and all(each.known for each in x.inputs[1:]):
+        steps.insert(0, x)
+        x = x.inputs[0]
+    work = x.attributes.get("work")
+    if not isinstance(work, Conv2d) or work.bias or uses[x] != 1 or not x.inputs[1].known or x.shape != tensor.shape:
+        return None
+    if work.dtype != tensor.dtype or any(each.dtype not in (tensor.dtype, "float32") for each in steps):
+        return None
+    affine = {"scale": filled((work.oc,), 1, "float32"), "bias": filled((work.oc,), 0, "float32")}
+    for step in (each for each in steps if each.op != "cast"):
+        if (vector := _by_channel(step.inputs[1], x)) is None:
+            return None
+        for name in affine if step.op == "multiply" else ("bias",):
+            affine[name] = apply(step.op, affine[name], cast(vector, "float32"))
+    scaled = apply("multiply", cast(x.inputs[1], "float32"), algebra.along(affine["scale"], 0, x.inputs[1].rank))
+    weight, bias = cast(scaled, work.dtype), cast(affine["bias"], work.dtype)
+    # Below its normal numbers a half has fewer digits.
+    usable = _finite(weight) and _finite(bias) and _largest(weight) > _SMALLEST_HALF_SCALED
+    return revised(x, {"bias": True}, weight=weight, bias=bias) if usable else None
 
 
 def requantised(tensor: Tensor, side: int) -> Tensor | None:

@@ -22,14 +22,14 @@ _MOST_OPERATIONS = 32
 _FREE = ("view", "positions", "sizes")
 
 
-def make_layers(graph: Graph) -> None:
+def make_layers(graph: Graph, through_reshapes: bool = False) -> None:
     for tensor in graph.order():
         if tensor.op == "sizes" and tensor.size > 1:
             parts = [constant([each], tensor.dtype) for each in tensor.data.flat]
             joined = Tensor("concat", tuple(parts), (tensor.size,), tensor.dtype, {"axis": 0})
             tensor.become(Tensor("reshape", (joined,), tensor.shape, tensor.dtype))
-    inline, ranged = _inlined(graph), bool(graph.ranges)
-    made = [(tensor, _layer(tensor, inline, ranged)) for tensor in graph.order()]
+    inline = _inlined(graph)
+    made = [(tensor, _layer(tensor, inline, through_reshapes)) for tensor in graph.order()]
     for tensor, layer in made:
         if layer is not None:
             tensor.become(layer)

@@ -16,6 +16,7 @@ from tilescout.graph.passes import (
     coded_weights,
     decoding,
     epilogues,
+    gates,
     normalisations,
     patterns,
     quantisation,
@@ -66,13 +67,22 @@ def optimised_graph(
     if graph.ranges and (backend_of(target).host if target else not graph.state):
         remedy = f"Give {' and '.join(graph.ranges)} one size."
         raise ModelError(f"A model for {target or 'an NPU'} needs fixed shapes. {remedy}")
+    optimise(graph, target, winograd, decoder=bool(graph.ranges))
+    if store and target:
+        Lineup.of(latest_race(graph, target, store)).apply(graph)
+    return graph
+
+
+def optimise(graph: Graph, target: Target | None, winograd: bool, decoder: bool) -> None:
+    """`decoder` adds the rewrites that spare a language model its copies."""
     _eliminate_common_subexpressions(graph)
     for rule in _REWRITES:
         _rewrite(graph, rule)
     _rewrite(graph, _fold_constants)
     _rewrite(graph, functools.partial(coded_weights.float_activations, target))
     _rewrite(graph, quantisation.pool_of_bytes)
-    if graph.ranges:
+    _rewrite(graph, functools.partial(epilogues.folded_batch_norm, graph.uses()))
+    if decoder:
         _rewrite_for_decoding(graph)
     # Chips share out each product's heads, which a merged product would mix.
     if graph.growth and target:
@@ -81,20 +91,21 @@ def optimised_graph(
     _eliminate_common_subexpressions(graph)
     for fusion in (epilogues.absorbed, epilogues.requantised):
         _fuse(graph, fusion, target)
+    if decoder:
+        _fuse_gates(graph, target)
+    if target and target.kind == "cuda":
+        _rewrite(graph, functools.partial(patterns.reduction_of_halves, graph.uses()))
     if target and backend_of(target).host:
         move_to_npu(graph, target)
         _eliminate_common_subexpressions(graph)
     else:
         _fuse_rescalings(graph, target)
-    make_layers(graph)
+    make_layers(graph, through_reshapes=decoder)
     if graph.ranges:
         decoding.tie_embeddings(graph)
         _rule_out_empty_kernels(graph)
     if not winograd:
         _rule_out_winograd(graph)
-    if store and target:
-        Lineup.of(latest_race(graph, target, store)).apply(graph)
-    return graph
 
 
 def _rewrite(graph: Graph, rule: Callable[[Tensor], Tensor | None]) -> None:
@@ -199,6 +210,13 @@ def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: 
             if fused and (fused.op != "kernel" or _can_fuse(producer["work"], fused["work"], target)):
                 tensor.become(fused)
                 break
+
+
+def _fuse_gates(graph: Graph, target: Target | None) -> None:
+    uses = graph.uses()
+    for tensor in graph.order():
+        if (gate := gates.gated_product(uses, tensor)) and _available(tensor.inputs[0], gate, target):
+            tensor.become(gate)
 
 
 def _fuse_rescalings(graph: Graph, target: Target | None) -> None:

@@ -1,13 +1,15 @@
 """Recognise what exporters spell out in small operators. Each rule gives an equal tensor, or None."""
 
+import dataclasses
 import math
+from collections import Counter
 
 from tilescout.graph import algebra
-from tilescout.graph.kernels import revised
+from tilescout.graph.kernels import computed_by, revised, unwidened
 from tilescout.graph.tensor import Tensor
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ops import Matmul
-from tilescout.ops.layers import RangedMatmul
+from tilescout.ops.layers import Pool, RangedMatmul
 
 
 def transposed_operand(tensor: Tensor) -> Tensor | None:
@@ -16,6 +18,17 @@ def transposed_operand(tensor: Tensor) -> Tensor | None:
         return None
     stored = algebra.swap_last(tensor.inputs[1])
     return None if stored.op == "view" else revised(tensor, {"trans_b": True}, b=stored)
+
+
+def reduction_of_halves(uses: Counter[Tensor], tensor: Tensor) -> Tensor | None:
+    """A pool or a mean between a widening and its inverse converts as it reads and writes."""
+    if tensor.op != "cast" or uses[wide := tensor.inputs[0]] > 1 or len(wide.inputs) != 1 or wide.dtype != "float32":
+        return None
+    if (x := unwidened(wide.inputs[0])).dtype != tensor.dtype:
+        return None
+    if isinstance(work := wide.attributes.get("work"), Pool):
+        return computed_by(work.replace(dtype=x.dtype), tensor.shape, x)
+    return dataclasses.replace(wide, inputs=(x,), dtype=x.dtype) if wide.op == "reduce" else None
 
 
 def is_plain_matmul(tensor: Tensor) -> bool:
