@@ -59,7 +59,7 @@ class Attempt(Displayable):
             raise BuildError(f"{record.candidate} did not work ({record.outcome}): {brief_cause(record)}")
         from tilescout.backends.compiler import compile_program
 
-        space = Space(work, target)
+        space = Space(work, target, pinned=record.placement or None)
         if record.family in space.on_request:
             space.require_family(record.family)
         found = RecordValidator(space).best(lambda accept: record if accept(record) else None) or self._from_function()

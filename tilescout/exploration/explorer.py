@@ -39,7 +39,7 @@ class Explorer(Displayable):
     def families(self) -> dict[str, dict[str, list[Any]]]:
         """The values of each knob of each family that takes the workload."""
         space = self._space()
-        return {name: {knob: list(values) for knob, values in space.ranges[name].items()} for name in space.families}
+        return {name: {knob: list(values) for knob, values in space.allowed[name].items()} for name in space.families}
 
     @property
     def declined(self) -> dict[str, str]:
@@ -185,7 +185,7 @@ def _grid(knobs: dict[str, Any], ranges: dict[str, Sequence[Any]]) -> tuple[dict
 def _candidates(space: Space, family: str, points: list[Knobs]) -> list[Candidate | None]:
     """None for a combination that the family refuses. A misspelt knob or value is an error."""
     found: list[Candidate | None] = []
-    ranges, refusals = space.ranges[family], []
+    ranges, refusals = space.allowed[family], []
     for point in points:
         try:
             found.append(space.exact(family, point))

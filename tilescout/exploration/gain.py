@@ -30,7 +30,7 @@ class Gain:
 
 def logged_gain(result: SearchResult) -> Gain:
     """From the search's own records."""
-    default = next(iter(Space(result.workload, result.target).defaults()), None)
+    default = next(iter(Space(result.workload, result.target, pinned=result.best.placement or None).defaults()), None)
     record = fastest(each for each in result.records if each.candidate == default)
     return Gain(default, record.score / result.best.score if record else None)
 

@@ -82,6 +82,14 @@ def test_operands_are_in_dram_unless_pinned():
     assert {each.best.seconds for each in summarise(Store(None))} == {pinned.seconds, free.best.seconds}
 
 
+def test_operands_may_be_placed_by_hand():
+    space = ts.explore("matmul:m=32,n=512,k=512,dtype=float16", "npu:grid.rows=1,grid.columns=1,l1.bytes=200000")
+    assert space.families["blocked"]["weight_in"] == ["dram", "l1"]
+    assert space.attempt("blocked", input_in="l1").kernel().knobs["input_in"] == "l1"
+    in_dram, too_large = space.sweep("blocked", weight_in=...).records
+    assert in_dram.ok and too_large is None
+
+
 def test_a_near_shapes_knobs_do_not_displace_a_faster_default():
     near, work = (f"matmul:m={m},n=256,k=2048,dtype=bfloat16" for m in (256, 64))
     ts.explore(near, "npu:wormhole").attempt("blocked", m_block=8, n_block=8, k_block=1, depth=1)
