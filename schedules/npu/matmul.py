@@ -46,9 +46,9 @@ class Empty(Family[Matmul, Npu]):
     target = "npu"
 
     def knobs(self, work: Matmul, target: Npu) -> Ranges:
+        target.unit(unit_type(work))
         if work.flops:
             raise ScheduleError("it is for matmuls with an axis of length 0.")
-        target.unit(unit_type(work))
         return {}
 
     def schedule(self, work: Matmul, target: Npu, knobs: Knobs) -> Any:

@@ -106,6 +106,15 @@ def test_floats_take_the_chosen_type(dtype, width):
     why = ts.explain(proto, chip, dtype=dtype)
     assert why.dtype == (dtype or "float16") and why.memory["weights"] == 512 * 64 * 9 * width
     assert 1 <= max(each["dram_bytes"] for each in why.layers) / why.memory["weights"] < 1.7
+    assert "bfp4" in why.verdict["advice"] and not re.search(rf"\b{why.dtype}", why.verdict["advice"])
+
+
+def test_a_unit_with_only_int8_takes_uint8_activations():
+    weights = {"w": np.ones((64, 32), np.int8), "zero": np.uint8(7)}
+    proto = model("(uint8[32, 64] x) => (int32[32, 32] y)", "y = MatMulInteger(x, w, zero)", **weights)
+    [layer] = ts.explain(proto, SMALL).layers
+    work = ts.workload(layer["workload"])
+    assert (layer["device"], work.dtype, work.zero_point) == ("npu", "int8", 7 - 128)
 
 
 def test_planning_needs_no_weights_and_prices_a_workload_once(monkeypatch):

@@ -12,12 +12,12 @@ from tilescout.backends.npu.planning.placement import Reshard, Step
 from tilescout.backends.npu.planning.plan import Crossing, Plan
 from tilescout.backends.npu.planning.pricing import Sharding
 from tilescout.backends.npu.target import Npu
-from tilescout.ir.dtypes import FLOATS
+from tilescout.ir.dtypes import FLOATS, TYPES
 from tilescout.ops import OPERATORS
 
 # Each part of an inference's time, with its name in a sentence and what to try.
 _LIMITS = {
-    "kernels": ("its kernels", "Explain the slowest layer's workload, or try a narrower dtype."),
+    "kernels": ("its kernels", "Explain the slowest layer's workload."),
     "dispatch": ("dispatch and launches", "Try a larger batch, which gives each program more to do."),
     "resharding": ("resharding", "A faster NoC would help."),
     "link": ("the host's link", "Try a faster link, or fewer and smaller inputs and outputs."),
@@ -55,7 +55,7 @@ def stage_facts(plan: Plan) -> dict[str, Any]:
         "cold_seconds": plan.cold_seconds,
         "interval_seconds": plan.interval_seconds,
         "breakdown": parts,
-        "verdict": verdict(chip, parts),
+        "verdict": verdict(chip, parts, plan.floats.name),
         "dispatch": {
             "mode": chip.dispatch_mode,
             "queues": chip.command_queues,
@@ -72,11 +72,14 @@ def stage_facts(plan: Plan) -> dict[str, Any]:
     }
 
 
-def verdict(chip: Npu, parts: dict[str, float]) -> dict[str, Any]:
+def verdict(chip: Npu, parts: dict[str, float], dtype: str | None) -> dict[str, Any]:
     limit = max(parts, key=parts.__getitem__)
     name, advice = _LIMITS[limit]
     if limit == "dispatch" and chip.dispatch_mode != "traced":
         advice = "Try dispatch.mode=traced, which takes the host out of it."
+    narrower = [each for each in chip.types if dtype and TYPES[each].bytes < TYPES[dtype].bytes]
+    if limit == "kernels" and narrower:
+        advice += f" Or try a narrower dtype: {', '.join(narrower)}."
     share = parts[limit] / sum(parts.values()) if parts[limit] else 0.0
     return {"limit": limit, "sentence": f"Limited by {name}: {share:.0%} of the modelled time.", "advice": advice}
 

@@ -43,7 +43,7 @@ def parallel_facts(outcome: Outcome, objective: str) -> dict[str, Any]:
         "cold_seconds": seconds + max(stage.cold_seconds - stage.seconds for stage in plan.stages),
         "interval_seconds": plan.interval_seconds,
         "breakdown": parts,
-        "verdict": verdict(box, parts),
+        "verdict": verdict(box, parts, each_stage[0]["dtype"]),
         "dispatch": each_stage[0]["dispatch"] | counts,
         **tables,
         "memory": max(memories, key=lambda each: each["peak"]),

@@ -8,8 +8,9 @@ from functools import cached_property
 from tilescout.backends.npu.planning.network import Network, Value
 from tilescout.backends.npu.target import Npu
 from tilescout.errors import TargetError, suggest
-from tilescout.ir.dtypes import BLOCK_FLOATS, FLOATS, HALVES, TYPES
+from tilescout.ir.dtypes import BLOCK_FLOATS, BYTES, FLOATS, HALVES, TYPES
 from tilescout.ops import Matmul, Workload
+from tilescout.ops.contraction import Contraction
 from tilescout.ops.normalisations import Normalisation
 
 # Workloads have no arrays in the narrower formats, so programs are written in this type, and timed in those.
@@ -53,6 +54,9 @@ class FloatFormat:
 
     def convert(self, work: Workload) -> Workload:
         """Vector units compute in float32 whatever is stored, so a formula keeps its types."""
+        if isinstance(work, Contraction) and work.dtype == "uint8" and {*self.chip.types} & {*BYTES} == {"int8"}:
+            # With the top bit flipped and the zero point moved to match, the products are the same.
+            return work.replace(dtype="int8", zero_point=work.zero_point - 128, out_dtype=work.out_dtype)
         if self.name is None or work.dtype not in FLOATS or (work.light and not isinstance(work, Normalisation)):
             return work
         dtype = self.name if self.name in FLOATS else _CARRIER
