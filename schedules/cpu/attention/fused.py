@@ -3,6 +3,7 @@
 Vectors run along the queries, so the softmax needs no sum across lanes, and keys and values are read where they lie.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -13,7 +14,7 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.elementary import exp2
 from tilescout.intrinsics.cpu.multiply_add import FMA, MultiplyAdd
-from tilescout.intrinsics.cpu.vector import narrow, transpose
+from tilescout.intrinsics.cpu.vector import narrow, reduce_lanes, transpose
 from tilescout.ir.builder import Condition, Index, Registers, both, ceil_div, larger, round_up, smaller
 from tilescout.ir.sizes import Extent, Size
 from tilescout.ir.vectors import PrimExpr, splat
@@ -178,13 +179,25 @@ class Panel:
             even = isinstance(count, int) and count % block == 0
             keys = block if even else writer.let("keys", smaller(block, end - start))
             some, every = test.of_keys(start, keys) if test else (True, None)
-            with writer.when(some):
+            with writer.when(both(some, self._mask_shows_any(start, keys))):
                 self._score(self._cached("k", start, keys), start, keys, length)
                 if self._rescored:
                     self._rescore(start, keys, length, every)
                 self._softmax(keys)
                 self._accumulate(self._cached("v", start, keys), keys)
         self._finish()
+
+    def _mask_shows_any(self, start: Index, keys: Index) -> Condition:
+        """Only a boolean mask hides keys, since a NaN outlives any term that is added to it."""
+        writer, mask = self.heads.writer, self.state.mask
+        if mask is None or self.heads.work.adds_mask:
+            return True
+        ceilings = [writer.variable("ceiling", splat(HIDDEN, self.lanes)) for _ in self._columns]
+        for key in writer.loop("key", keys):
+            for column, ceiling in zip(self._columns, ceilings, strict=True):
+                ceiling.set(tirx.max(ceiling.value, mask.floats(start + key, column, self.lanes)))
+        highest = functools.reduce(tirx.max, (each.value for each in ceilings))
+        return reduce_lanes(writer.let, highest, tirx.max) > 0
 
     def _start(self) -> None:
         heads, state, writer, work = self.heads, self.state, self.heads.writer, self.heads.work

@@ -54,6 +54,17 @@ def test_a_row_with_nothing_to_attend_to_gives_zeros(family):
     assert np.isfinite(result).all()
 
 
+def test_blocks_that_a_boolean_mask_hides_whole_are_skipped():
+    work = ts.workload("attention:batch=2,heads=2,q_len=21,kv_len=100,dim=8,mask=1")
+    inputs = work.sample_inputs()
+    inputs["mask"][..., 32:64], inputs["mask"][1, ..., 64:] = False, False
+    inputs["mask"][1, 0, 20, 99] = True
+    expected = attention(work, inputs)
+    # A block that ran would multiply these by zero.
+    inputs["v"][:, :, 32:64] = np.nan
+    np.testing.assert_allclose(ts.build(work, family="fused", knobs={"key_block": 32})(**inputs), expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_fill_replaces_a_score_that_is_nan(family):
     work = ts.workload("attention:batch=1,heads=2,q_len=5,kv_len=70,dim=8,mask=fill")
