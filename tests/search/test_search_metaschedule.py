@@ -4,6 +4,7 @@ import json
 import sys
 import types
 
+import kernels
 import numpy as np
 import pytest
 import tvm
@@ -211,6 +212,15 @@ def test_tvms_database_holds_knobs_that_expand(tmp_path):
     program = expand(best, TARGET)
     assert len(database) == 3 and not traces.has_knobs(program)
     assert_is_gram(program)
+
+
+def test_tvms_simplifier_leaves_a_written_programs_exponential_right(logs):
+    work = ts.workload("attention:batch=1,heads=1,q_len=20,kv_len=40,dim=8,softcap=2")
+    ts.explore(work, TARGET).attempt("fused")
+    program = ms.tir_integration.compile_tir(Database(logs), work.definition(), TARGET).mod
+    inputs, out = work.sample_inputs(), tvm.runtime.empty(work.output.shape, "float32")
+    tvm.compile(program, TARGET)(*map(tvm.runtime.tensor, inputs.values()), out)
+    np.testing.assert_allclose(out.numpy(), kernels.attention(work, inputs), atol=1e-5)
 
 
 @pytest.mark.skipif(toolchain.find_compiler() is None, reason="there is no CUDA compiler")

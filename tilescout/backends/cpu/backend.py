@@ -9,7 +9,7 @@ from tilescout.backends.backend import Backend, Compiler, Peer
 
 if TYPE_CHECKING:
     from tilescout.backends.cpu.target import Cpu
-    from tilescout.family import Family
+    from tilescout.family import Family, Program
     from tilescout.ir.builder import Condition
     from tilescout.ir.routine import Routine
     from tilescout.logs.record import Record
@@ -83,6 +83,11 @@ class CpuBackend(Backend["Cpu"]):
         from tilescout.backends.cpu.objects import objects
 
         return objects({name: (each.space.work, each.program) for name, each in choices.items()}, target)
+
+    def standalone(self, program: Program, work: Workload, target: Cpu) -> Any:
+        from tilescout.backends.cpu.standalone import guarded
+
+        return guarded(program.module)
 
     def schedule_function(self, function: Any, target: Cpu) -> Any:
         from tilescout.schedules.cpu.fallback import schedule_function
