@@ -146,15 +146,44 @@ def test_a_constant_that_several_parts_read_is_laid_out_once(use):
     np.testing.assert_allclose(choice.kernel().bind(w=given["w"])(given["x"]), expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("subscripts", ["ij,jk,kl->il", "ij,kl,jk,lm->mi", "ij,jk,ki->"])
+@pytest.mark.parametrize("subscripts", ["ij,jk,kl->il", "ij,kl,jk,lm->mi", "ij,jk,ki->", "ij,kjl,il->ik"])
 def test_an_einsum_of_several_factors_is_taken_a_pair_at_a_time(subscripts):
     extents = dict(zip("ijklm", (12, 17, 20, 15, 9), strict=True))
     names = subscripts.partition("->")[0].split(",")
     factors = [te.placeholder([extents[letter] for letter in name], name=name) for name in names]
     work = ts.workload([*factors, topi.einsum(subscripts, *factors)])
-    assert all(part.workload for part in work.parts) and work.flops < 2 * len(names) * 20**3
+    assert all(part.workload for part in work.parts) and any(part.workload.op == "einsum" for part in work.parts)
     given = normal(work)
     np.testing.assert_allclose(ts.build(work, CPU)(**given), np.einsum(subscripts, *given.values()), atol=1e-3)
+
+
+@pytest.mark.parametrize("spelling", ["triangle", "first terms", "divided"])
+def test_a_term_under_a_condition_or_a_divisor_is_still_a_product(spelling):
+    x, w, k = te.placeholder((20, 20), name="x"), te.placeholder((20, 24), name="w"), te.reduce_axis((0, 20))
+    term, reference = {
+        "triangle": (lambda i, p: te.if_then_else(k > i, 0.0, p), lambda x, w: np.tril(x) @ w),
+        "first terms": (lambda i, p: te.if_then_else(k < 9, p, 0.0), lambda x, w: x[:, :9] @ w[:9]),
+        "divided": (lambda i, p: p / (k + 1).astype("float32"), lambda x, w: x / np.arange(1, 21) @ w),
+    }[spelling]
+    work = ts.workload([x, w, te.compute((20, 24), lambda i, j: te.sum(term(i, x[i, k] * w[k, j]), k))])
+    given = normal(work)
+    if spelling == "first terms":
+        given["x"][:, 9:] = given["w"][9:] = np.nan
+    assert work.parts[-1].workload.op == "einsum"
+    np.testing.assert_allclose(ts.build(work, CPU)(**given), reference(**given), atol=1e-4)
+
+
+def test_padding_around_a_whole_term_is_a_convolutions():
+    x, w = te.placeholder((1, 8, 30), name="x"), te.placeholder((16, 8, 3), name="w")
+    c, r = te.reduce_axis((0, 8)), te.reduce_axis((0, 3))
+    out = te.compute(
+        (1, 16, 30), lambda n, o, t: te.sum(te.if_then_else(t + r >= 2, x[n, c, t + r - 2] * w[o, c, r], 0.0), [c, r])
+    )
+    work = ts.workload([x, w, out])
+    given = normal(work)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(given["x"], ((0, 0), (0, 0), (2, 0))), 3, 2)
+    assert [part.workload.op for part in work.parts] == ["conv"]
+    np.testing.assert_allclose(ts.build(work, CPU)(**given), np.einsum("nctr,ocr->not", windows, given["w"]), atol=1e-4)
 
 
 def test_an_npus_host_runs_a_stage_that_fits_no_form():

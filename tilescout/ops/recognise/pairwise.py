@@ -11,7 +11,7 @@ from tilescout.ops.recognise.indices import Index
 from tilescout.ops.recognise.products import size
 from tilescout.ops.recognise.stages import Access, Buffer, Stage, accesses, at, axes_for, axes_of
 
-# An inner sum must save this factor in operations, since it costs a kernel and its memory.
+# Beside a scale, an inner sum must save this factor in operations, since it costs a kernel and its memory.
 _LEAST_SAVING = 2
 # Its result may be this many times the largest of the stage's own buffers.
 _MOST_GROWTH = 64
@@ -23,6 +23,8 @@ def pairwise(stage: Stage) -> list[Stage]:
     if stage.reducer != "sum" or stage.value.dtype != "float32" or sum(bool(axes_of(each)) for each in factors) < 3:
         return [stage]
     whole, room = size(axes_of(stage.value)), _MOST_GROWTH * max(each.size for each in (*stage.reads, stage.output))
+    # A factor inside another is a scale, which a contraction takes. Without one, even a dear pair is a GEMM gained.
+    scaled = any(axes_of(one) <= axes_of(other) for one, other in itertools.permutations(filter(axes_of, factors), 2))
     options = []
     for pair in itertools.combinations(range(len(factors)), 2):
         inner = factors[pair[0]] * factors[pair[1]]
@@ -30,7 +32,7 @@ def pairwise(stage: Stage) -> list[Stage]:
         summed = [each for each in stage.reduce_axes if each in axes_of(inner) - axes_of(rest)]
         kept = [each for each in (*stage.axes, *stage.reduce_axes) if each in axes_of(inner) and each not in summed]
         cost = size(axes_of(inner)) + size({*kept} | axes_of(rest))
-        if summed and kept and size(kept) <= room and _LEAST_SAVING * cost <= whole:
+        if summed and kept and size(kept) <= room and (_LEAST_SAVING * cost <= whole or not scaled):
             options.append((cost, inner, rest, summed, kept))
     if not options:
         return [stage]

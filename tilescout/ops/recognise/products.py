@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tilescout.ir.dtypes import BYTES, FLOAT8S, FLOATS, HALVES
-from tilescout.ir.expression import Apply, Constant, Expression, Load, Position, replace
+from tilescout.ir.expression import Apply, Constant, Expression, Load, Position, apply, replace
 from tilescout.ops.epilogue import Epilogue, EpilogueOperand
 from tilescout.ops.matrix_layout import Side, merged
 from tilescout.ops.recognise.indices import Index, unflatten
 from tilescout.ops.recognise.parts import Match
-from tilescout.ops.recognise.stages import Access, Buffer, Declined, Stage, axes_for, axes_of, unrounded
+from tilescout.ops.recognise.stages import Access, Buffer, Declined, Stage, accesses, axes_for, axes_of, unrounded
 from tilescout.ops.workload import Workload
 
 # Positions that are walked as one axis, outermost first.
@@ -42,9 +42,16 @@ def factors(term: Expression, terms: Iterable[Position]) -> tuple[Expression, Ex
     """Two factors, and further ones that are the same in every term of the sum."""
     for half in HALVES:
         term = unrounded(term, half)
+    terms = frozenset(terms)
+    match term:
+        case Apply("where", (condition, kept, Constant(0))):
+            return _masked(condition, *factors(kept, terms))
+        case Apply("where", (hidden, Constant(0), kept)):
+            return _masked(apply("not", hidden), *factors(kept, terms))
+        case Apply("divide", (Apply("multiply") as product, divisor), "float32") if axes_of(divisor) < axes_of(term):
+            term = product * apply("divide", 1.0, divisor)
     if not (isinstance(term, Apply) and term.op == "multiply"):
         raise Declined("its terms are not products")
-    terms = frozenset(terms)
     for inner, outer in (term.operands, term.operands[::-1]):
         if not axes_of(outer) & terms:
             first, second, scales = factors(inner, terms)
@@ -55,6 +62,21 @@ def factors(term: Expression, terms: Iterable[Position]) -> tuple[Expression, Ex
                 if axes_of(outer) <= axes_of(host) != axes_of(term):
                     return host * outer, other, scales
     return term.operands[0], term.operands[1], []
+
+
+def _masked(
+    condition: Expression, first: Expression, second: Expression, scales: list[Expression]
+) -> tuple[Expression, Expression, list[Expression]]:
+    """With the condition in each factor that has all of its axes. The rest is then read for every term."""
+    takes = [axes_of(condition) <= axes_of(each) for each in (first, second)]
+    rest = [each for each, taken in zip((first, second), takes, strict=True) if not taken]
+    if not any(takes) or scales or not all(is_inside(read) for each in rest for read in accesses(each)):
+        raise Declined("the condition in its terms belongs to neither factor")
+    first, second = (
+        apply("where", condition, each, Constant(0, each.dtype)) if taken else each
+        for each, taken in zip((first, second), takes, strict=True)
+    )
+    return first, second, scales
 
 
 def size(axes: Iterable[Position]) -> int:
