@@ -42,7 +42,7 @@ def import_graph(file: OnnxFile, shapes: Shapes | None, state: StateNames = None
         # Exporters name a mask's length "past_sequence_length + 1", although it grows with the number of new tokens.
         # That shows as a refusal, or as a condition that narrows one dimension's range.
         with suppress(ModelError):
-            graph = _import_solving(file, trusting, names)
+            graph = _import_solving(file, trusting, names, bool(fallback))
             if all(len(symbols_of(each)) > 1 for each in graph.conditions):
                 return graph
     return _import_solving(file, doubting, names, bool(fallback))
