@@ -30,7 +30,7 @@ def _chips(facts: Facts) -> Chart:
     for each in (each for each in events if each["ph"] == "X"):
         own = spans[each["name"].partition(":")[0]].setdefault(chips[each["tid"]], [])
         own.append((each["ts"] / 1e6 * scale, each["dur"] / 1e6 * scale))
-    title = f"One inference of {facts['model']}: gaps are bubbles"
+    title = f"One inference of {facts['model']}" + ": gaps are bubbles" * (len(facts["stages"]) > 1)
     chart = Chart(title, f"modelled time ({unit})", "chip", min(2 + 0.2 * count, 7))
     for number, (kind, rows) in enumerate(spans.items()):
         top, height = (0.2, 0.25) if kind == "send" else (-0.4, 0.6)

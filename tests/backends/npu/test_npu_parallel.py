@@ -151,6 +151,7 @@ def test_a_model_that_does_not_fit_names_the_fewest_chips_that_do(dram_bytes):
 def test_a_cache_stays_on_the_chips_and_is_shared_among_them(split, parts):
     why = ts.explain(decoder_step(), box(parts), shapes={"past": "0..1023"}, state="auto", split=split)
     assert why.memory["state"] == 2 * 4 * 2 * 1024 * 32 * 2 // parts
+    assert sorted(each["op"] for each in why.layers) == ["append"] * 2 + ["attention"] + ["matmul"] * 4
     assert max(each["bytes"] for each in why.moves if each["kind"] != "layout change") <= 4 * 256 * 2
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
+from tilescout.ir.dtypes import is_float
 from tilescout.ir.sizes import evaluate
 from tilescout.ops import Workload
 
@@ -81,11 +82,15 @@ def read_network(model: Any, shapes: Mapping[str, Any] | None, state: Any = None
     sizes = largest_sizes(graph)
     fixed = cache(lambda ranged: evaluate(ranged, sizes) if sizes else ranged)
     results = [*graph.outputs.values(), *(each.after for each in graph.state.values())]
-    values, layers = {}, []
-    for tensor in in_order(results):
-        if tensor.op != "reshape":
-            values[tensor] = value = Value(tensor.source, fixed(tensor.shape), tensor.dtype, tensor.known)
-        if tensor.op not in ("input", "constant", "reshape"):
+    values, layers, settled = {}, [], set()
+    for tensor in (each for each in in_order(results) if each.op != "reshape"):
+        computed = tensor.op not in ("input", "constant")
+        # Lengths and positions that follow from the sizes alone are constants, now that the sizes are fixed.
+        if sizes and computed and not is_float(tensor.dtype) and all(x.storage in settled for x in tensor.inputs):
+            settled.add(tensor)
+        constant = tensor.known or tensor in settled
+        values[tensor] = value = Value(tensor.source, fixed(tensor.shape), tensor.dtype, constant)
+        if computed and tensor not in settled:
             inputs, about = tuple(values[each.storage] for each in tensor.inputs), tensor.attributes
             layers.append(Layer(tensor.source, fixed(about.get("work")), inputs, value, about.get("name", "")))
     kept = (x.storage for each in graph.state.values() for x in (each.before, each.after))
