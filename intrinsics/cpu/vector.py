@@ -99,3 +99,8 @@ def transpose(let: Let, rows: Sequence[PrimExpr]) -> list[PrimExpr]:
 def prefetch(address: PrimExpr, level: int = 1) -> PrimExpr:
     """Start fetching a line into the cache of this level. Any address is safe."""
     return tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1)
+
+
+def trailing_zeros(word: PrimExpr) -> PrimExpr:
+    """The place of the lowest bit that is set. One must be."""
+    return tirx.call_llvm_pure_intrin(str(word.ty.dtype), "llvm.cttz", word, tirx.const(True, "bool"))

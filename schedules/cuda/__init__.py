@@ -2,10 +2,13 @@
 
 import tilescout.schedules.cuda.decoded
 import tilescout.schedules.cuda.simt.attention
+import tilescout.schedules.cuda.simt.deformable
 import tilescout.schedules.cuda.simt.depthwise
 import tilescout.schedules.cuda.simt.gemm
 import tilescout.schedules.cuda.simt.gemv
+import tilescout.schedules.cuda.simt.recurrence
 import tilescout.schedules.cuda.simt.rows
+import tilescout.schedules.cuda.simt.selection
 import tilescout.schedules.cuda.simt.small_families
 import tilescout.schedules.cuda.simt.traced
 import tilescout.schedules.cuda.sm80.attention

@@ -262,7 +262,7 @@ class Instruction:
     def bar(self, mask):
         self.whole_warps(mask)
 
-    griddepcontrol = bar
+    griddepcontrol = barrier = bar
 
     def mov(self, mask, value):
         return value

@@ -9,6 +9,7 @@ from tilescout.deploy.cuda.launch_plan import LaunchPlan
 from tilescout.graph.onnx.reader import OnnxFile
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.ir.dtypes import numpy_type
+from tilescout.ir.sizes import evaluate
 from tilescout.schedules.cuda.common.writer import PLAN
 from tilescout.search.space import Space
 
@@ -46,11 +47,11 @@ class Grid(cuda_emulator.Grid):
         return lambda mask: None
 
 
-def run_layer(work, inputs, knobs=None, sizes=None):
+def run_layer(work, inputs, knobs=None, sizes=None, target=TARGET):
     """With the default knobs, or the legal ones nearest to those given."""
-    space = Space(work, TARGET)
-    ((name, family),) = space.families.items()
-    module = family.schedule(work, TARGET, space.nearest(name, knobs or {}).knobs).module
+    space = Space(work, target)
+    name, family = next(iter(space.families.items()))
+    module = family.schedule(work, target, space.nearest(name, knobs or {}).knobs).module
     work = work.at(sizes or {})
     plan, operands = LaunchPlan.from_text(module.attrs[PLAN]), work.inputs
     memories = {each.name: np.array(x).reshape(-1).view(np.uint8) for each, x in zip(operands, inputs, strict=True)}
@@ -63,13 +64,16 @@ def run_layer(work, inputs, knobs=None, sizes=None):
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def run(proto, inputs):
-    graph = optimised_graph(OnnxFile.read(proto), None, TARGET, None)
+def run(proto, inputs, shapes=None, sizes=None, target=TARGET):
+    graph = optimised_graph(OnnxFile.read(proto), shapes, target, None)
     values = {graph.inputs[name]: array for name, array in inputs.items()}
+    sizes = dict(sizes or {})
     for tensor in graph.order():
-        operands = [values[each] for each in tensor.inputs]
-        if tensor.op == "kernel":
-            values[tensor] = run_layer(tensor["work"], operands).reshape(tensor.shape)
+        operands, shape = [values[each] for each in tensor.inputs], evaluate(tensor.shape, sizes)
+        if tensor.op == "measure":
+            sizes[tensor["name"]] = operands[0].item()
+        elif tensor.op == "kernel":
+            values[tensor] = run_layer(tensor["work"], operands, sizes=sizes, target=target).reshape(shape)
         elif tensor.op != "input":
-            values[tensor] = tensor.data if tensor.known else operands[0].reshape(tensor.shape)
+            values[tensor] = tensor.data if tensor.known else operands[0].reshape(shape)
     return {name: values[tensor] for name, tensor in graph.outputs.items()}

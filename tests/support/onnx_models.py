@@ -1,5 +1,6 @@
 """Small ONNX models, written as exporters write them, and ONNX Runtime to compare with."""
 
+import emulated_layers
 import numpy as np
 import onnx
 import onnxruntime
@@ -50,13 +51,26 @@ def reference(proto, inputs):
 def agrees(proto, inputs, tolerance=2e-5, **options):
     """Compile, compare every output with ONNX Runtime's relative to its largest value, and return the model."""
     compiled = ts.compile(proto, shapes={name: array.shape for name, array in inputs.items()}, **options)
-    actual = compiled(**inputs)
-    for name, expected in reference(proto, inputs).items():
+    assert_same(compiled(**inputs), reference(proto, inputs), tolerance)
+    return compiled
+
+
+def agrees_everywhere(proto, inputs, tolerance=2e-5):
+    """So do its CUDA kernels on the emulator, and the references of its workloads, which fold constant inputs."""
+    expected, folded = reference(proto, inputs), onnx.ModelProto.FromString(proto.SerializeToString())
+    del folded.graph.input[:]
+    folded.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in inputs.items())
+    assert_same(emulated_layers.run(proto, inputs), expected, tolerance)
+    assert_same(emulated_layers.run(folded, {}), expected, tolerance)
+    return agrees(proto, inputs, tolerance)
+
+
+def assert_same(actual, results, tolerance):
+    for name, expected in results.items():
         assert (actual[name].shape, actual[name].dtype) == (expected.shape, expected.dtype), name
         wanted = expected.astype(np.float64)
         reach = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         np.testing.assert_allclose(actual[name].astype(np.float64), wanted, 0, tolerance * reach, err_msg=name)
-    return compiled
 
 
 def operators(compiled):

@@ -179,6 +179,11 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return Tensor("concat", tuple(parts), shape, parts[0].dtype, {"axis": axis})
 
 
+def padded(x: Tensor, axis: int, length: Extent) -> Tensor:
+    """With zeros after the end of an axis, up to this length."""
+    return concat([x, filled(resized(x.shape, axis, length - x.shape[axis]), 0, x.dtype)], axis)
+
+
 def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     """One of `Reduce`'s kinds over some axes, which stay with one element each. The type has 32 or 64 bits."""
     if x.known:

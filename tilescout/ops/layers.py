@@ -17,8 +17,11 @@ from tilescout.ops.normalisations import Softmax
 from tilescout.ops.rows import Reduction, RowOutput, RowStatement, RowWorkload, StridedPosition, StridedRead
 from tilescout.ops.workload import Workload, rounding_tolerance
 
+# The columns in a panel of weights that the graph lays out: a cache line of float32, and whole vectors on any CPU.
+PANEL = 16
 
-def _flat(dtype: str, **sizes: int) -> tuple[Operand, ...]:
+
+def flat(dtype: str, **sizes: int) -> tuple[Operand, ...]:
     return tuple(Operand(name, (size,), dtype) for name, size in sizes.items())
 
 
@@ -36,7 +39,7 @@ class Elementwise(RowWorkload):
 
     @cached_property
     def statement(self) -> RowStatement:
-        (out,) = _flat(self.dtype, out=math.prod(self.shape))
+        (out,) = flat(self.dtype, out=math.prod(self.shape))
         return RowStatement(self.shape, self.reads, (), (RowOutput(out, self.value),), self.positions)
 
     @property
@@ -70,7 +73,7 @@ class Reduce(RowWorkload):
 
     @cached_property
     def statement(self) -> RowStatement:
-        x, out = _flat(self.dtype, x=self.outer * self.extent * self.inner, out=self.outer * self.inner)
+        x, out = flat(self.dtype, x=self.outer * self.extent * self.inner, out=self.outer * self.inner)
         read = StridedRead(x, (self.extent * self.inner, 1, self.inner))
         # The square of a float32 may not fit in one.
         wide = read.element.astype("float64")
@@ -113,7 +116,7 @@ class RangedMatmul(RowWorkload):
         b = StridedRead(Operand("b", (batch * k * n,), weights), (k * n, 0, 1, n))
         left = a.element.astype(sums) - self.zero_point if self.zero_point else a.element.astype(sums)
         total = Reduction("total", "sum", left * b.element.astype(sums))
-        (out,) = _flat(self.out_dtype, out=batch * m * n)
+        (out,) = flat(self.out_dtype, out=batch * m * n)
         return RowStatement((batch, m, n, k), (a, b), (total,), (RowOutput(out, total.result, True),))
 
     def _implied(self) -> dict[str, Any]:
@@ -168,7 +171,7 @@ class Concat(FlatWorkload):
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        return _flat(self.dtype, **{f"x{number}": self.rows * width for number, width in enumerate(self.widths)})
+        return flat(self.dtype, **{f"x{number}": self.rows * width for number, width in enumerate(self.widths)})
 
     @property
     def output(self) -> Operand:
@@ -205,7 +208,7 @@ class Append(FlatWorkload):
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        return _flat(self.dtype, x=self.rows * self.width)
+        return flat(self.dtype, x=self.rows * self.width)
 
     @property
     def output(self) -> Operand:
@@ -239,7 +242,7 @@ class Splice(FlatWorkload):
     def inputs(self) -> tuple[Operand, ...]:
         entries = {"x": self.count} if self.past is None else {"past": self.past, "x": self.count}
         sizes = {name: self.sequences * self.heads * count * self.entry for name, count in entries.items()}
-        return *_flat(self.dtype, **sizes), *_flat("int64", starts=self.sequences)
+        return *flat(self.dtype, **sizes), *flat("int64", starts=self.sequences)
 
     @property
     def output(self) -> Operand:
@@ -301,7 +304,7 @@ class Gather(Indexed):
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        return *_flat(self.dtype, x=self.outer * self.extent * self.inner), *_flat("int64", indices=self.count)
+        return *flat(self.dtype, x=self.outer * self.extent * self.inner), *flat("int64", indices=self.count)
 
     @property
     def output(self) -> Operand:
@@ -333,8 +336,8 @@ class Scatter(Indexed):
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        x, updates = _flat(self.dtype, x=self.output.size, updates=self.count * self.inner)
-        return x, *_flat("int64", indices=self.count), updates
+        x, updates = flat(self.dtype, x=self.output.size, updates=self.count * self.inner)
+        return x, *flat("int64", indices=self.count), updates
 
     @property
     def output(self) -> Operand:
@@ -385,7 +388,7 @@ class Extremes(FlatWorkload):
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        return _flat(self.dtype, x=self.size)
+        return flat(self.dtype, x=self.size)
 
     @property
     def output(self) -> Operand:
@@ -426,7 +429,7 @@ class Pool(FlatWorkload):
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        return _flat(self.dtype, x=self.images * math.prod(self.size) * self.channels)
+        return flat(self.dtype, x=self.images * math.prod(self.size) * self.channels)
 
     @property
     def output(self) -> Operand:

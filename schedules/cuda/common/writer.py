@@ -11,7 +11,7 @@ Indices and shared addresses are int32, and global addresses are uint64. Narrow 
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import tvm
@@ -164,6 +164,10 @@ class KernelWriter(Builder):
         )
         start = tirx.call_pure_extern("uint64", "__cvta_generic_to_shared", tirx.address_of(tirx.BufferLoad(pool, [0])))
         return [tirx.AllocBuffer(pool), tirx.Bind(self._shared, tirx.Cast("int32", start))]
+
+
+# Takes a name and a number of items. It starts a kernel, and gives its writer and the thread's item.
+Items = Callable[..., Iterator[tuple[KernelWriter, Index]]]
 
 
 class Call:

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -17,17 +17,15 @@ from tilescout.ir.emitter import Value
 from tilescout.ir.vectors import constant, convert
 from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Indexed, Pool, Scatter, Splice
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, per_chunk, store_run
-from tilescout.schedules.cuda.common.writer import Call, Global, KernelWriter, divide
+from tilescout.schedules.cuda.common.writer import Call, Global, Items, KernelWriter, divide
 from tilescout.schedules.reduction import COMBINE, identity, in_runs, taps
 
 Flat = TypeVar("Flat", bound=FlatWorkload)
-# Takes a name and a number of items. It starts a kernel, and gives its writer and the thread's item.
-Items = Callable[..., Iterator[tuple[KernelWriter, Index]]]
 # Elements whose least and greatest one warp finds.
 _EXTREMES_RUN = 1024
 
 
-class _CudaThreads(Family[Flat, Cuda]):
+class CudaThreads(Family[Flat, Cuda]):
     target = "cuda"
     takes_ranges = True
 
@@ -56,7 +54,7 @@ class _CudaThreads(Family[Flat, Cuda]):
 
 
 @register
-class CudaConcat(_CudaThreads[Concat]):
+class CudaConcat(CudaThreads[Concat]):
     name = op = "concat"
 
     def write(self, call: Call, work: Concat, items: Items) -> None:
@@ -70,7 +68,7 @@ class CudaConcat(_CudaThreads[Concat]):
 
 
 @register
-class CudaAppend(_CudaThreads[Append]):
+class CudaAppend(CudaThreads[Append]):
     name = op = "append"
 
     def write(self, call: Call, work: Append, items: Items) -> None:
@@ -80,7 +78,7 @@ class CudaAppend(_CudaThreads[Append]):
 
 
 @register
-class CudaSplice(_CudaThreads[Splice]):
+class CudaSplice(CudaThreads[Splice]):
     name = op = "splice"
 
     def write(self, call: Call, work: Splice, items: Items) -> None:
@@ -103,7 +101,7 @@ class CudaSplice(_CudaThreads[Splice]):
 
 
 @register
-class CudaGather(_CudaThreads[Gather]):
+class CudaGather(CudaThreads[Gather]):
     name = op = "gather"
 
     def write(self, call: Call, work: Gather, items: Items) -> None:
@@ -114,7 +112,7 @@ class CudaGather(_CudaThreads[Gather]):
 
 
 @register
-class CudaScatter(_CudaThreads[Scatter]):
+class CudaScatter(CudaThreads[Scatter]):
     name = op = "scatter"
 
     def write(self, call: Call, work: Scatter, items: Items) -> None:
@@ -131,7 +129,7 @@ class CudaScatter(_CudaThreads[Scatter]):
 
 
 @register
-class CudaExtremes(_CudaThreads[Extremes]):
+class CudaExtremes(CudaThreads[Extremes]):
     name = op = "extremes"
 
     def write(self, call: Call, work: Extremes, items: Items) -> None:
@@ -149,7 +147,7 @@ class CudaExtremes(_CudaThreads[Extremes]):
 
 
 @register
-class CudaPool(_CudaThreads[Pool]):
+class CudaPool(CudaThreads[Pool]):
     name = op = "pool"
 
     def write(self, call: Call, work: Pool, items: Items) -> None:

@@ -103,7 +103,7 @@ def optimise(graph: Graph, target: Target | None, winograd: bool, decoder: bool)
     make_layers(graph, through_reshapes=decoder)
     if graph.ranges:
         decoding.tie_embeddings(graph)
-        _rule_out_empty_kernels(graph)
+    _rule_out_empty_kernels(graph)
     if not winograd:
         _rule_out_winograd(graph)
 

@@ -22,7 +22,7 @@ _LONGEST_FLOAT32_SUM = 2048
 # A 3x3x3 window of 512 channels is shorter than this, and so keeps the speed of float32.
 _LONGEST_FLOAT32_WINDOW = 16384
 # Their results have no fixed shape, are not tensors, or need a library beyond the runtime.
-_DYNAMIC = ("Sequence", "Optional", "NonZero", "Unique", "Compress", "NonMaxSuppression", "AllClassNMS", "TopK")
+_DYNAMIC = ("Sequence", "Optional", "NonZero", "Unique", "Compress", "AllClassNMS")
 # Relax accepts these forms, and gives other values than ONNX's own tests expect.
 _WRONG_WHEN: dict[str, Callable[[Node], Any]] = {"RoiAlign": lambda node: node.get("mode") == "max"}
 
