@@ -233,3 +233,12 @@ def test_a_quantised_residual_block_stays_in_bytes(dtype):
     compiled = agrees(proto, {"x": normal(1, 72, 5, 7)}, tolerance=0.01, threads=1)
     assert operators(compiled) == ["quantise", "max_pool", "conv2d", "conv2d", "copy"]
     assert [(work.rescaled, work.residual) for work in workloads(compiled)] == [(True, False), (True, True)]
+
+
+@pytest.mark.parametrize(("axis", "fused"), [(3, True), (2, False)])
+def test_attention_whose_softmax_was_flattened_by_the_version_converter(axis, fused):
+    body = f"""scores = MatMul(q, k)  shape = Shape(scores)  flat = Flatten<axis = {axis}>(scores)
+        rows = Softmax(flat)  p = Reshape(rows, shape)  y = MatMul(p, v)"""
+    proto = model("(float[1, 2, 5, 8] q, float[1, 2, 8, 7] k, float[1, 2, 7, 8] v) => (float[1, 2, 5, 8] y)", body)
+    compiled = agrees(proto, {"q": normal(1, 2, 5, 8), "k": normal(1, 2, 8, 7), "v": normal(1, 2, 7, 8)})
+    assert ("attention" in operators(compiled)) == fused

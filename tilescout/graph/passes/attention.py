@@ -32,9 +32,8 @@ def fuse_attention(tensor: Tensor) -> Tensor | None:
     weights, v = tensor.inputs
     weights = _without_nan_guard(weights)
     weights = weights.inputs[0] if weights.op == "cast" else weights
-    if not isinstance(weights.attributes.get("work"), Softmax) or weights.rank != tensor.rank:
+    if weights.rank != tensor.rank or (scores := _softmax_input(weights)) is None:
         return None
-    scores = weights.inputs[0]
     found = _masked_product(scores.inputs[0] if scores.op == "cast" else scores, _MOST_MASKS)
     if found is None or tensor.dtype not in (found[0].dtype, "float32") or found[0].shape[:-1] != tensor.shape[:-1]:
         return None
@@ -44,7 +43,7 @@ def fuse_attention(tensor: Tensor) -> Tensor | None:
     q, k, v = (with_rank(broadcast(x, tensor.shape[:-2] + x.shape[-2:]), 4) for x in (q, algebra.swap_last(k), v))
     fills = any(each.visible is not None for each in steps)
     result = attention(q, k, v, _combined_mask(steps, tensor.dtype), scale * q_scale * k_scale, fills=fills)
-    result.credit(weights.source)
+    result.credit(weights.storage.source)
     return result
 
 
@@ -66,6 +65,17 @@ def _widened(x: Tensor, dtype: str) -> Tensor:
     if x.op == "view" and x.dtype != dtype and x.size == x.inputs[0].size:
         return algebra.view(algebra.cast(x.inputs[0], dtype), x.shape, x["picks"])
     return algebra.cast(x, dtype)
+
+
+def _softmax_input(weights: Tensor) -> Tensor | None:
+    """Also where it is flattened first, as ONNX's version converter writes the Softmax of an old opset."""
+    softmax = weights.storage
+    if not isinstance(work := softmax.attributes.get("work"), Softmax):
+        return None
+    if softmax is weights:
+        return softmax.inputs[0]
+    scores = softmax.inputs[0].storage
+    return scores if scores.shape == weights.shape and weights.shape[-1:] == (work.columns,) else None
 
 
 def _masked_product(scores: Tensor, depth: int) -> tuple[Tensor, float, list[_MaskStep]] | None:

@@ -81,6 +81,7 @@ def optimise(graph: Graph, target: Target | None, winograd: bool, decoder: bool)
     _rewrite(graph, _fold_constants)
     _rewrite(graph, functools.partial(coded_weights.float_activations, target))
     _rewrite(graph, quantisation.pool_of_bytes)
+    _rewrite(graph, quantisation.concat_of_bytes)
     _rewrite(graph, functools.partial(epilogues.folded_batch_norm, graph.uses()))
     if decoder:
         _rewrite_for_decoding(graph)

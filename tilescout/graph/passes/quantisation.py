@@ -62,13 +62,18 @@ def pool_of_bytes(tensor: Tensor) -> Tensor | None:
     """A max pool between a dequantisation and its inverse compares the bytes."""
     if tensor.op != "quantise" or not isinstance(work := tensor.inputs[0].attributes.get("work"), Pool):
         return None
-    if work.kind != "max" or (found := _dequantised(tensor.inputs[0].inputs[0])) is None:
-        return None
-    x, scale, zero = found
-    inverse = (x.dtype, scale.scalar, zero.scalar) == (tensor.dtype, *(each.scalar for each in tensor.inputs[1:]))
-    if not inverse or zero.scalar is None or not (scale.scalar or 0) > 0:
+    if work.kind != "max" or (x := _restored(tensor.inputs[0].inputs[0], tensor)) is None:
         return None
     return computed_by(work.replace(dtype=x.dtype), tensor.shape, x)
+
+
+def concat_of_bytes(tensor: Tensor) -> Tensor | None:
+    """Likewise, a concatenation copies them."""
+    if tensor.op != "quantise" or (joined := tensor.inputs[0]).op != "concat":
+        return None
+    parts = tuple(x for each in joined.inputs if (x := _restored(each, tensor)))
+    whole = len(parts) == len(joined.inputs)
+    return Tensor("concat", parts, joined.shape, tensor.dtype, dict(joined.attributes)) if whole else None
 
 
 def narrow_weights(tensor: Tensor) -> Tensor | None:
@@ -89,6 +94,16 @@ def _dequantised(tensor: Tensor, dtypes: tuple[str, ...] = BYTES) -> tuple[Tenso
         moved = reshape(x, shape) if tensor.op == "reshape" else algebra.view(x, shape, tensor["picks"])
         return moved, reshape(found[1], ()), reshape(found[2], ())
     return None
+
+
+def _restored(floats: Tensor, quantisation: Tensor) -> Tensor | None:
+    """The bytes that some floats were dequantised from, if this quantisation would give them back."""
+    if (found := _dequantised(floats)) is None:
+        return None
+    x, scale, zero = found
+    wanted = quantisation.dtype, *(each.scalar for each in quantisation.inputs[1:])
+    inverse = (x.dtype, scale.scalar, zero.scalar) == wanted
+    return x if inverse and zero.scalar is not None and (scale.scalar or 0) > 0 else None
 
 
 def _largest_magnitude(x: Tensor, zero: Tensor) -> int:
