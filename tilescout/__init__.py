@@ -45,6 +45,7 @@ _HOMES = {
     "sweep_targets": "exploration.sweep_targets:sweep_targets",
     "records": "report.frames:records",
     "compile": "graph.compile:compile",
+    "quantize": "exploration.quantisation.quantize:quantize",
 }
 
 # Editors and type checkers read this branch alone, so a misspelt name is an error. A test holds it to the table.
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
     from tilescout.exploration.compare import compare as compare
     from tilescout.exploration.explain import explain as explain
     from tilescout.exploration.explorer import explore as explore
+    from tilescout.exploration.quantisation.quantize import quantize as quantize
     from tilescout.exploration.sweep_targets import sweep_targets as sweep_targets
     from tilescout.exploration.targets import list_targets as list_targets
     from tilescout.exploration.tune import tune as tune

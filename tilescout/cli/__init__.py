@@ -14,7 +14,7 @@ from tilescout.faults import machine_fault
 from tilescout.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for name in ("tune", "bench", "explain", "report", "export", "check", "logs", "validate", "targets"):
+for name in ("tune", "bench", "explain", "report", "quantize", "export", "check", "logs", "validate", "targets"):
     command = getattr(importlib.import_module(f"tilescout.cli.{name}"), name)
     if isinstance(command, typer.Typer):
         app.add_typer(command, name=name)

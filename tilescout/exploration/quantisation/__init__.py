@@ -1,0 +1,1 @@
+"""Quantise a float model, and choose the layers that stay in float."""
