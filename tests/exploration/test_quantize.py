@@ -126,6 +126,9 @@ def test_a_layer_that_is_slower_in_int8_stays_in_float(clock):
     clock["c"] = 3.0
     result = ts.quantize(perceptron(), samples(8, 16), "int8.onnx")
     assert {each.name: each.reason for each in result.layers} == {"a": None, "c": "speed"}
+    clock["a"] = 3.0
+    with pytest.warns(UserWarning, match="will only be smaller"):
+        assert not ts.quantize(perceptron(), samples(8, 16), "int8.onnx").float_layers
 
 
 @pytest.mark.parametrize(("between", "passes"), [("b = Relu(a)", 0), ("t = Mul(a, a)  b = Div(t, uneven)", 1)])
@@ -211,6 +214,7 @@ def test_dead_channels_ragged_samples_and_external_weights(clock):
     assert sqnr("int8.onnx", proto, inputs) > 30
 
 
+@pytest.mark.filterwarnings("ignore:Every layer is slower")
 def test_the_command_uses_the_types_and_the_model_of_an_npu(tmp_path):
     onnx.save(perceptron(), "float.onnx")
     for number, sample in enumerate(samples(16, 16, count=4)):

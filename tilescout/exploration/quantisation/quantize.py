@@ -86,6 +86,9 @@ def quantize(
     noises = accuracy.sensitivities(network, encoding, calibration, workers)
     fast = times_of(writer(frozenset()), typical, machine, logs)
     gains, slower = {each: slow.layers[each] - fast.layers[each] for each in noises}, _slower(network, slow, fast)
+    if slower == layers:
+        warnings.warn(f"Every layer is slower in int8 on {machine}, so {path} will only be smaller.", stacklevel=2)
+        slower = frozenset()
 
     say(f"Choosing layers on the {len(set_aside.inputs)} samples set aside")
     search = Search(noises, gains, lambda floats: accuracy.noise_in(writer(floats), set_aside, workers))
@@ -98,8 +101,7 @@ def quantize(
     with replacing(path) as draft:
         draft.write_bytes(writer(floats).model().SerializeToString())
     if floats == layers:
-        cause = f"is faster in int8 on {machine}" if slower == layers else f"could be int8 at min_sqnr={min_sqnr:g}"
-        warnings.warn(f"No layer {cause}, so {path} is a float model.", stacklevel=2)
+        warnings.warn(f"No layer could be int8 at min_sqnr={min_sqnr:g}, so {path} is a float model.", stacklevel=2)
 
     reasons = dict.fromkeys(floats, "accuracy") | dict.fromkeys(slower, "speed")
     choices = [
