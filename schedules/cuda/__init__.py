@@ -8,6 +8,7 @@ import tilescout.schedules.cuda.simt.gemm
 import tilescout.schedules.cuda.simt.gemv
 import tilescout.schedules.cuda.simt.recurrence
 import tilescout.schedules.cuda.simt.rows
+import tilescout.schedules.cuda.simt.scatter
 import tilescout.schedules.cuda.simt.selection
 import tilescout.schedules.cuda.simt.small_families
 import tilescout.schedules.cuda.simt.traced

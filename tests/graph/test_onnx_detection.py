@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import agrees_everywhere, model, normal, operators, random, reference
+from onnx_models import agrees, agrees_everywhere, model, normal, operators, random, reference
 from onnx_models import setup_function as setup_function
 
 import tilescout as ts
@@ -78,6 +78,35 @@ def test_layers_after_suppression_take_as_many_rows_as_it_kept():
             np.testing.assert_allclose(actual[name], expected, 1e-5, 1e-4, err_msg=name, strict=True)
         lengths.append(len(actual["y"]))
     assert lengths[:2] == [20, 0] and 0 < lengths[2] < 5
+
+
+PILLARS = {
+    "elements": "where = Expand(cell, both) filled = ScatterElements<axis=1>(canvas, where, x)",
+    "pairs": """wide = Expand(cell, both) second = Unsqueeze(wide, last) where = Concat<axis=2>(first, second)
+        filled = ScatterND(canvas, where, x)""",
+    "rows": """where = Unsqueeze(cell, last) turned = Transpose(canvas) rows = Transpose(x)
+        put = ScatterND(turned, where, rows) filled = Transpose(put)""",
+}
+
+
+@pytest.mark.parametrize("spelling", PILLARS)
+def test_pillars_are_scattered_as_rows_of_a_channels_last_image(spelling):
+    body = f"{PILLARS[spelling]} image = Reshape(filled, whole) y = Conv(image, w)"
+    numbers = {"both": [8, 50], "last": [-1], "whole": [1, 8, 9, 10], "canvas": np.zeros((8, 90), np.float32)}
+    numbers |= {"first": np.tile(np.arange(8)[:, None, None], (1, 50, 1)), "w": normal(4, 8, 1, 1)}
+    proto = model("(int64[50] cell, float[8, 50] x) => (float[1, 4, 9, 10] y)", body, **numbers)
+    compiled = agrees(proto, {"cell": random.integers(-90, 90, 50), "x": normal(8, 50)})
+    assert operators(compiled)[-3:-1] == ["scatter", "conv2d"]
+    (step,) = (each for each in compiled._plan.steps if each.about["op"] == "scatter")
+    assert [each.size for each in step.arguments] == [50, 8 * 50, 8 * 90]
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+def test_updates_to_one_place_are_taken_in_order(reduction):
+    body = f'where = Expand(cell, shape) y = ScatterElements<axis=1, reduction="{reduction}">(x, where, updates)'
+    signature = "(float[2, 9, 3] x, int64[200, 1] cell, float[2, 200, 3] updates) => (float[2, 9, 3] y)"
+    inputs = {"x": normal(2, 9, 3), "cell": random.integers(-4, 4, (200, 1)), "updates": normal(2, 200, 3)}
+    agrees_everywhere(model(signature, body, shape=[2, 200, 3]), inputs, 0)
 
 
 @pytest.mark.parametrize(

@@ -306,6 +306,10 @@ class Instruction:
     def st(self, mask, address, *words):
         self.grid.write(self.parts[1], address, self.grid.bytes_of(words)[:, : 2 if "b16" in self.parts else 16], mask)
 
+    def red(self, mask, address, value):
+        array, places = self.grid.locate("global", address, 4, mask)
+        np.maximum.at(array.view(np.int32), places[:, 0] // 4, value[mask])
+
     def cp(self, mask, destination=None, source=None, size=16):
         """A copy poisons its destination at once and lands only when it is waited for: both extremes of its timing."""
         grid = self.grid

@@ -325,7 +325,7 @@ class Gather(Indexed):
 
 @workload_class
 class Scatter(Indexed):
-    """A copy of x, then out[indices[j], i] = updates[j, i] for each j.
+    """A copy of x, then out[o, indices[j], i] = updates[o, j, i] for each j in order.
 
     A `kind` of sum, prod, max or min combines each update with what is there.
     """
@@ -333,22 +333,26 @@ class Scatter(Indexed):
     op = "scatter"
 
     kind: str | None
+    outer: Extent = 1
+    # Whether x is all zeros, and so is no operand.
+    into_zeros: bool = False
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        x, updates = flat(self.dtype, x=self.output.size, updates=self.count * self.inner)
-        return x, *flat("int64", indices=self.count), updates
+        x, updates = flat(self.dtype, x=self.output.size, updates=self.outer * self.count * self.inner)
+        return *[x][self.into_zeros :], *flat("int64", indices=self.count), updates
 
     @property
     def output(self) -> Operand:
-        return self._out(self.extent * self.inner)
+        return self._out(self.outer * self.extent * self.inner)
 
     def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
-        out, updates = (self._wide(arrays[name]).reshape(-1, self.inner) for name in ("x", "updates"))
+        x = np.zeros(self.output.size, arrays["updates"].dtype) if self.into_zeros else arrays["x"]
+        out, updates = (self._wide(each).reshape(self.outer, -1, self.inner) for each in (x, arrays["updates"]))
         if self.kind:
-            REDUCERS[self.kind].numpy.at(out, self._picks(arrays["indices"]), updates)
+            REDUCERS[self.kind].numpy.at(out, (slice(None), self._picks(arrays["indices"])), updates)
         else:
-            out[self._picks(arrays["indices"])] = updates
+            out[:, self._picks(arrays["indices"])] = updates
         return out.reshape(-1)
 
     def _compute(self, tensors: dict[str, Any]) -> Any:
@@ -356,25 +360,28 @@ class Scatter(Indexed):
 
         from tilescout.ops import stages
 
-        pick = te.reduce_axis((0, self.count), "pick")
+        pick, shape = te.reduce_axis((0, self.count), "pick"), (self.outer, self.extent, self.inner)
 
-        def update(number: Any, column: Any) -> Any:
-            return stages.element(tensors["updates"], number * self.inner + column)
+        def update(outer: Any, number: Any, column: Any) -> Any:
+            return stages.element(tensors["updates"], (outer * self.count + number) * self.inner + column)
 
-        def gathered(row: Any, column: Any) -> Any:
+        def gathered(outer: Any, row: Any, column: Any) -> Any:
             """The row's updates combined or, without a kind, the number of its last."""
             hits = tirx.EQ(self.clamped(stages.element(tensors["indices"], pick)), row.astype("int64"))
-            return stages.reduced(self.kind or "max", update(pick, column) if self.kind else pick + 0, pick, hits)
+            return stages.reduced(
+                self.kind or "max", update(outer, pick, column) if self.kind else pick + 0, pick, hits
+            )
 
-        found = te.compute((self.extent, self.inner), gathered, "updated")
+        found = te.compute(shape, gathered, "updated")
 
-        def merged(row: Any, column: Any) -> Any:
-            old, new = stages.element(tensors["x"], row * self.inner + column), found(row, column)
+        def merged(outer: Any, row: Any, column: Any) -> Any:
+            place, new = (outer * self.extent + row) * self.inner + column, found(outer, row, column)
+            old = 0 if self.into_zeros else stages.element(tensors["x"], place)
             if self.kind:
                 return REDUCERS[self.kind].combine(stages.EMITTER, old, new)
-            return tirx.if_then_else(new >= 0, update(new, column), old)
+            return tirx.if_then_else(new >= 0, update(outer, new, column), old)
 
-        return stages.output(self.output, (self.extent, self.inner), merged)
+        return stages.output(self.output, shape, merged)
 
 
 @workload_class

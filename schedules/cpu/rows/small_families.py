@@ -1,4 +1,4 @@
-"""Concatenation, gathering, scattering, extremes and pooling on a CPU."""
+"""Concatenation, gathering, extremes and pooling on a CPU."""
 
 import math
 from abc import abstractmethod
@@ -15,7 +15,7 @@ from tilescout.ir.dtypes import BYTES
 from tilescout.ir.emitter import Value
 from tilescout.ir.sizes import Extent
 from tilescout.ir.vectors import splat
-from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Pool, Scatter, Splice
+from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Pool, Splice
 from tilescout.schedules.cpu.matrix import along_row, fill_with
 from tilescout.schedules.cpu.rows.family import ACCUMULATORS, ELEMENT_COST, fold
 from tilescout.schedules.cpu.tasks import each_item_with, each_thread_count, useful_threads
@@ -114,24 +114,6 @@ class CpuGather(_CpuLoops[Gather]):
         for outer, pick in items(outer=work.outer, pick=work.count):
             start = writer.let("start", (outer * work.extent + work.clamped(indices.load(pick))) * work.inner)
             _copy(writer, x, start, out, (outer * work.count + pick) * work.inner, work.inner, lanes)
-
-
-@register
-class CpuScatter(_CpuLoops[Scatter]):
-    name = op = "scatter"
-
-    def knobs(self, work: Scatter, target: Cpu) -> Ranges:
-        # Indices may repeat.
-        return {"threads": [1]}
-
-    def write(self, writer: Writer, work: Scatter, lanes: int, items: Items, arrays: list[Array]) -> None:
-        x, indices, updates, out = arrays
-        _copy(writer, x, 0, out, 0, work.extent * work.inner, lanes)
-        for pick in writer.loop("pick", work.count):
-            start = writer.let("start", work.clamped(indices.load(pick)) * work.inner)
-            for column in writer.loop("column", work.inner):
-                update = updates.load(pick * work.inner + column)
-                out.store(start + column, COMBINE[work.kind](out.load(start + column), update) if work.kind else update)
 
 
 @register

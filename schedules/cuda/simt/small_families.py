@@ -1,4 +1,4 @@
-"""Concatenation, gathering, scattering, extremes and pooling on a GPU: a thread for each element, or a warp a run."""
+"""Concatenation, gathering, extremes and pooling on a GPU: a thread for each element, or a warp a run."""
 
 import math
 from abc import abstractmethod
@@ -15,7 +15,7 @@ from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.emitter import Value
 from tilescout.ir.vectors import constant, convert
-from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Indexed, Pool, Scatter, Splice
+from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Indexed, Pool, Splice
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, per_chunk, store_run
 from tilescout.schedules.cuda.common.writer import Call, Global, Items, KernelWriter, divide
 from tilescout.schedules.reduction import COMBINE, identity, in_runs, taps
@@ -107,25 +107,8 @@ class CudaGather(CudaThreads[Gather]):
     def write(self, call: Call, work: Gather, items: Items) -> None:
         for writer, offset in items("gather", work.output.size):
             outer, pick, inner = writer.unflatten(offset, work.outer, work.count, work.inner)
-            row = outer * work.extent + _picked(writer, work, pick)
+            row = outer * work.extent + picked(writer, work, pick)
             writer.array("out").store(offset, writer.array("x").load(row * work.inner + inner))
-
-
-@register
-class CudaScatter(CudaThreads[Scatter]):
-    name = op = "scatter"
-
-    def write(self, call: Call, work: Scatter, items: Items) -> None:
-        for writer, offset in items("scatter_copy", work.output.size):
-            writer.array("out").store(offset, writer.array("x").load(offset))
-        # Updates that combine may share an index, so one thread takes them all, in order, for each column.
-        shape = (1 if work.kind else work.count, work.inner)
-        for writer, item in items("scatter", math.prod(shape)):
-            (own, column), out = writer.unflatten(item, *shape), writer.array("out")
-            for pick in writer.loop("pick", work.count) if work.kind else [own]:
-                offset = writer.let("offset", _picked(writer, work, pick) * work.inner + column)
-                update = writer.array("updates").load(pick * work.inner + column)
-                out.store(offset, COMBINE[work.kind](out.load(offset), update) if work.kind else update)
 
 
 @register
@@ -177,7 +160,7 @@ class CudaPool(CudaThreads[Pool]):
                 writer.array("out").store(item, totals[0])
 
 
-def _picked(writer: KernelWriter, work: Indexed, pick: Index) -> Value:
+def picked(writer: KernelWriter, work: Indexed, pick: Index) -> Value:
     return convert(work.clamped(writer.let("given", writer.array("indices").load(pick))), "int32")
 
 

@@ -21,6 +21,7 @@ from tilescout.graph.passes import (
     patterns,
     quantisation,
     rescaling,
+    scatters,
 )
 from tilescout.graph.passes.formulas import make_layers
 from tilescout.graph.passes.lineups import Lineup, latest_race
@@ -43,6 +44,7 @@ _REWRITES = (
     quantisation.float8_kernel,
     coded_weights.coded_kernel,
     coded_weights.spread_blocks,
+    scatters.transposed_scatter,
 )
 # Each is taken only if the target has a family for it.
 _KERNEL_VARIANTS = (attention.token_major_attention, patterns.transposed_operand, quantisation.narrow_weights)

@@ -15,6 +15,7 @@ from tilescout.graph.onnx.converters import (  # noqa: F401
     reductions,
     resize,
     rotary,
+    scatter,
     selection,
     shapes,
 )

@@ -15,15 +15,11 @@ from tilescout.graph.onnx.converters.relax import through_relax
 from tilescout.graph.onnx.node import Declined, Node, axis_of, converts
 from tilescout.graph.onnx.reader import onnx
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
-from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.sizes import Extent, highest, lowest
 from tilescout.ops import layers
 
-_SCATTER_KINDS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 # A region of interest takes time in proportion to its area, so its corners must lie within this many images.
 _REGION_REACH = 16
-# One float32 accumulator stays within about 2e-4 of a sum this long, even if its terms are equal.
-_MOST_FLOAT32_UPDATES = 16384
 
 
 @converts("Gather")
@@ -51,39 +47,21 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 @converts("GatherElements", "GatherND")
 def _gather_rows(node: Node) -> Tensor:
-    rows, row_shape = _rows(node)
+    given, shape, rank = coordinates_of(node)
+    rows, row_shape = flat_rows(node, given, shape, range(rank)), node[0].shape[rank:]
     if 0 in row_shape:
         return filled(rows.shape + row_shape, 0, node[0].dtype)
     return gather(reshape(node[0], (node[0].size // math.prod(row_shape), *row_shape)), rows, 0)
 
 
-@converts("ScatterElements", "Scatter", "ScatterND")
-def _scatter_rows(node: Node) -> Tensor:
-    rows, row_shape = _rows(node)
-    if node[2].shape != rows.shape + row_shape:
-        raise ValueError(f"its updates have the shape {node[2].shape}, and its indices need {rows.shape + row_shape}")
-    if (reduction := node.get("reduction", "none")) not in _SCATTER_KINDS:
-        raise ValueError(f"the reduction {reduction} is unsupported")
-    x, updates = node[0], node[2]
-    if reduction == "add" and x.dtype in FLOATS and highest(_most_updates(node, rows)) > _MOST_FLOAT32_UPDATES:
-        x, updates = cast(x, "float64"), cast(updates, "float64")
-    return cast(_scatter(_SCATTER_KINDS[reduction], x, rows, updates), node[0].dtype)
-
-
-def _most_updates(node: Node, rows: Tensor) -> Extent:
-    """How many updates one element can get."""
-    if rows.known:
-        return int(np.unique(rows.data, return_counts=True)[1].max(initial=0))
-    return rows.size if node.op.endswith("ND") else rows.shape[node.get("axis", 0)]
-
-
-def _rows(node: Node) -> tuple[Tensor, Shape]:
-    """View the data as a list of rows. Returns the flat index of each row that the node selects, and a row's shape."""
+def coordinates_of(node: Node) -> tuple[dict[int, Tensor], Shape, int]:
+    """A node's indices for each axis of the data that has them, their shape, and the number of axes that it indexes."""
     x, indices = node[0], node[1]
     if node.op.endswith("ND"):
         batch, (*shape, depth) = node.get("batch_dims", 0), indices.shape
-        parts = (reshape(narrow(indices, len(shape), range(part, part + 1)), shape) for part in range(depth))
-        given, rank = dict(enumerate(parts, batch)), batch + depth
+        joined = indices.op == "concat" and indices["axis"] == len(shape) and len(indices.inputs) == depth
+        parts = indices.inputs if joined else [narrow(indices, len(shape), range(x, x + 1)) for x in range(depth)]
+        given, rank = {axis: reshape(each, shape) for axis, each in enumerate(parts, batch)}, batch + depth
     else:
         given, rank, shape = {axis_of(node.get("axis", 0), x.rank): indices}, x.rank, list(indices.shape)
     implicit = [axis for axis in range(rank) if axis not in given]
@@ -92,47 +70,26 @@ def _rows(node: Node) -> tuple[Tensor, Shape]:
         raise ValueError(f"indices of shape {indices.shape} do not suit data of shape {x.shape}")
     for axis in implicit:
         node.assume(x.shape[axis] - shape[axis])
-    coordinates = {axis: positions(tuple(shape), axis) for axis in implicit}
-    coordinates |= {axis: _normalised(node, each, x.shape[axis]) for axis, each in given.items()}
-    offsets = (apply("multiply", index, math.prod(x.shape[axis + 1 : rank])) for axis, index in coordinates.items())
-    return algebra.broadcast(functools.reduce(functools.partial(apply, "add"), offsets), shape), x.shape[rank:]
+    return given, tuple(shape), rank
 
 
-def _scatter(kind: str | None, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
-    if updates.empty:
-        return x
-    if x.empty:
-        raise ValueError("it scatters into an empty tensor")
-    data, updates = (algebra.widened(each) if kind else each for each in (x, updates))
-    inner = updates.size // rows.size
-    work = layers.Scatter(kind=kind, extent=x.size // inner, inner=inner, count=rows.size, dtype=data.dtype)
-    result = computed_by(work, x.shape, data, rows, updates)
-    if kind is None and all(each.known for each in result.inputs):
-        values = data.data.reshape(-1, inner).copy()
-        values[rows.data.reshape(-1)] = updates.data.reshape(-1, inner)
-        return constant(values.reshape(x.shape))
-    return cast(result, x.dtype)
+def flat_rows(node: Node, given: dict[int, Tensor], shape: Shape, axes: range) -> Tensor:
+    """The flat index over these axes of the data. Along one that is not given, an index has its own position."""
+    sizes = node[0].shape[: axes.stop]
+    coordinates = {
+        axis: normalised(node, given[axis], sizes[axis]) if axis in given else positions(shape, axis) for axis in axes
+    }
+    offsets = (apply("multiply", index, math.prod(sizes[axis + 1 :])) for axis, index in coordinates.items())
+    return algebra.broadcast(functools.reduce(functools.partial(apply, "add"), offsets), shape)
 
 
-def _normalised(node: Node, indices: Tensor, extent: Extent) -> Tensor:
+def normalised(node: Node, indices: Tensor, extent: Extent) -> Tensor:
     """Range-checked indices, with negative ones wrapped."""
     node.guard(indices, extent)
     indices = cast(indices, "int64")
     if known_bounds(indices) and not indices.known:
         return indices
     return apply("where", apply("less", indices, 0), apply("add", indices, extent), indices)
-
-
-@converts("MaxUnpool")
-def _max_unpool(node: Node) -> Tensor:
-    x, kernel = node[0], node.get("kernel_shape")
-    strides, pads = node.get("strides", [1] * len(kernel)), node.get("pads", [0] * 2 * len(kernel))
-    axes = zip(x.shape[2:], kernel, strides, pads[: len(kernel)], pads[len(kernel) :], strict=True)
-    sizes = [(size - 1) * stride + span - before - after for size, span, stride, before, after in axes]
-    zeros = filled(node.numbers(2, default=(*x.shape[:2], *sizes)), 0, x.dtype)
-    if node[1].shape != x.shape:
-        raise ValueError(f"indices of shape {node[1].shape} do not suit data of shape {x.shape}")
-    return _scatter(None, zeros, _normalised(node, node[1], zeros.size), x)
 
 
 @converts("OneHot")
@@ -201,7 +158,7 @@ def _affine_grid(node: Node) -> Tensor:
 
 def _batch_indices(node: Node, indices: Tensor) -> Tensor:
     count = node[0].shape[0]
-    return apply("minimum", apply("maximum", _normalised(node, cast(indices, "int64"), count), 0), count - 1)
+    return apply("minimum", apply("maximum", normalised(node, cast(indices, "int64"), count), 0), count - 1)
 
 
 def _corners(node: Node, corners: Tensor) -> Tensor:
