@@ -6,7 +6,7 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.cpu.vector import multiply_add, widen
-from tilescout.ir.builder import Index, ceil_div, larger, round_up, select, smaller
+from tilescout.ir.builder import Index, ceil_div, known, larger, round_up, select, smaller
 from tilescout.ir.operand import Operand
 from tilescout.ir.vectors import PrimExpr, convert, splat
 from tilescout.ops.conv2d import Conv2d
@@ -33,7 +33,8 @@ class CpuDepthwise(Family[Conv2d, Cpu]):
         return {"pixels": range(1, min(work.out_w, target.registers // 2) + 1), "order": ["pixels", "channels"]}
 
     def default(self, work: Conv2d, target: Cpu) -> Knobs:
-        return {"pixels": 6}
+        # A tile that is left over has too few sums to hide the latency of a multiply-add.
+        return {"pixels": min((6, 7), key=lambda pixels: -work.out_w % pixels)}
 
     def priority(self, work: Conv2d, target: Cpu) -> float:
         return 3.5
@@ -66,8 +67,10 @@ class CpuDepthwise(Family[Conv2d, Cpu]):
                     offset = (tap_row * work.kernel[1] + tap) * layout.shape[1] + channel
                     weight = writer.let("weight", frame.weights.load(offset, lanes))
                     for pixel, accumulator in enumerate(accumulators):
-                        offset = start + (pixel * work.stride[1] + tap * work.dilation[1]) * work.ic
-                        value = widened(source.array.load(offset, lanes, valid), source.array.dtype)
+                        across = pixel * work.stride[1] + tap * work.dilation[1]
+                        if not edge and known(left) and not 0 <= left + across < work.w:
+                            continue
+                        value = widened(source.array.load(start + across * work.ic, lanes, valid), source.array.dtype)
                         if work.quantised:
                             value -= splat(work.zero_point, lanes, "int32")
                             accumulator.set(accumulator.value + value * weight)
@@ -80,6 +83,12 @@ class CpuDepthwise(Family[Conv2d, Cpu]):
         # The windows of the columns from `first` up to `last` lie wholly inside the image.
         first = min(work.out_w, ceil_div(work.pad[1], work.stride[1]))
         last = max(first, min(work.out_w, (work.w + work.pad[1] - work.span[1]) // work.stride[1] + 1))
+        # Borders that are narrow are whole tiles too, written without the taps that fall outside.
+        tile, borders = knobs["pixels"], []
+        if max(first, work.out_w - last) <= tile:
+            first = min(tile, work.out_w) if first else 0
+            last = max(first, work.out_w - tile) if last < work.out_w else work.out_w
+            borders = [(start, end - start, False) for start, end in ((0, first), (last, work.out_w)) if end > start]
 
         length = round_up(SEGMENT, knobs["pixels"]) if work.is_1d else work.out_w
         parts = max(1, ceil_div(last - first, length))
@@ -90,7 +99,8 @@ class CpuDepthwise(Family[Conv2d, Cpu]):
                 for column, pixels in writer.pieces("column", width, knobs["pixels"]):
                     yield start + column, pixels, False
             with writer.when(parts == 1 or part < 1):
-                for column in writer.loop("edge", first + work.out_w - last):
+                yield from borders
+                for column in () if borders else writer.loop("edge", first + work.out_w - last):
                     yield select(column < first, column, column + (last - first)), 1, True
 
         extents = {"image": work.n, "row": work.out_h, "part": parts}
