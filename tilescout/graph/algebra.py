@@ -36,7 +36,7 @@ def apply(op: str, *operands: Tensor | float, dtype: str | None = None) -> Tenso
     if op == inputs[0].op == "not":
         return inputs[0].inputs[0]
     if order := next((layout_of(each) for each in inputs if each.shape == shape and layout_of(each)), None):
-        inner = (each if each.size == 1 and not each.rank else _stored(each, order) for each in inputs)
+        inner = (each if each.size == 1 and not each.rank else stored_in(each, order) for each in inputs)
         return in_layout(apply(op, *inner, dtype=dtype), order)
     result = Tensor(op, inputs, shape, dtype)
     # Quantised weights stay as they are until the kernels that read them are known.
@@ -174,7 +174,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     if all(each.folded for each in parts):
         return constant(np.concatenate([each.data for each in parts], axis), parts[0].dtype)
     if order := next(filter(None, map(layout_of, parts)), None):
-        return in_layout(concat([_stored(each, order) for each in parts], order[axis]), order)
+        return in_layout(concat([stored_in(each, order) for each in parts], order[axis]), order)
     shape = resized(parts[0].shape, axis, sum(each.shape[axis] for each in parts))
     return Tensor("concat", tuple(parts), shape, parts[0].dtype, {"axis": axis})
 
@@ -256,7 +256,8 @@ def resized(shape: Shape, axis: int, size: Extent) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _stored(x: Tensor, order: Shape) -> Tensor:
+def stored_in(x: Tensor, order: Shape) -> Tensor:
+    """What `in_layout` would turn into x."""
     if layout_of(x) == order:
         return x.inputs[0]
     return transpose(with_rank(x, len(order)), [order.index(axis) for axis in range(len(order))])

@@ -5,11 +5,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, broadcast, with_rank
-from tilescout.graph.kernels import revised, unwidened
+from tilescout.graph.kernels import operands_of, revised, unwidened
 from tilescout.graph.onnx.converters.attention import SWAP_HEADS, attention
 from tilescout.graph.passes.patterns import is_plain_matmul, operand_orders, split_scale
+from tilescout.graph.passes.rearrangements import shortened
 from tilescout.graph.tensor import Tensor, constant
 from tilescout.ops import Attention
 from tilescout.ops.attention.workload import FILL
@@ -47,12 +50,28 @@ def fuse_attention(tensor: Tensor) -> Tensor | None:
     return result
 
 
+def without_constant_mask(tensor: Tensor) -> Tensor | None:
+    """A mask that hides nothing is dropped, and one that hides just the later keys makes the attention causal."""
+    work = tensor.attributes.get("work")
+    if not isinstance(work, Attention) or not work.mask or not (mask := operands_of(tensor)["mask"]).known:
+        return None
+    values = mask.data.reshape(work.mask_shape)
+    shown, hidden = (values, ~values) if mask.dtype == "bool" else (values == 0, values.astype(np.float32) <= FILL)
+    if shown.all():
+        return revised(tensor, {"mask": False, "mask_heads": False})
+    earlier = np.tri(work.q_len, work.kv_len, work.kv_len - work.q_len, dtype=bool)
+    if work.lengths or work.kv_len < work.q_len or not np.where(earlier, shown, hidden).all():
+        return None
+    return revised(tensor, {"mask": False, "mask_heads": False, "causal": True})
+
+
 def token_major_attention(tensor: Tensor) -> Tensor | None:
     """Use the layout blhd, which the projections write, if that saves transposing q, k, v and the result."""
     work = tensor.attributes.get("work")
     if not isinstance(work, Attention) or work.layout != "bhld" or work.lengths:
         return None
     moved = {name: algebra.transpose(x, SWAP_HEADS) for name, x in zip("qkv", tensor.inputs, strict=False)}
+    moved = {name: shortened(x) or x for name, x in moved.items()}
     if sum(x.op == "view" for x in moved.values()) > 1:
         return None
     result = revised(tensor, {"layout": "blhd"}, **moved)

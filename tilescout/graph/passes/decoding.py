@@ -9,7 +9,8 @@ from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, narrow, reshape, resized
 from tilescout.graph.kernels import kernel, operands_of, revised
 from tilescout.graph.passes.patterns import operand_orders, split_scale
-from tilescout.graph.tensor import Graph, Tensor, constant
+from tilescout.graph.passes.rearrangements import transposed_by
+from tilescout.graph.tensor import Graph, Tensor, constant, is_ranged
 from tilescout.graph.walks import Walk, walks
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.sizes import Extent, Size, highest
@@ -134,10 +135,18 @@ def rotary_in_one_pass(tensor: Tensor) -> Tensor | None:
             x = _turned_from(turned)
             cosine = next((other for each, other in operand_orders(straight, "multiply") if x and _same(each, x)), None)
             if x and cosine and x.shape == tensor.shape and cosine.shape[-1:] == sine.shape[-1:] == x.shape[-1:]:
-                x, cosine, sine = (reshape(each, (*each.shape[:-1], 2, x.shape[-1] // 2)) for each in (x, cosine, sine))
-                swapped = apply("multiply", narrow(x, x.rank - 2, range(1, -1, -1)), constant([[-1], [1]], x.dtype))
-                return apply("add", apply("multiply", x, cosine), apply("multiply", swapped, sine))
+                return _rotated(x, cosine, sine)
     return None
+
+
+def _rotated(x: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
+    if (order := transposed_by(x)) and order[-1] == x.rank - 1 and not is_ranged(x.shape):
+        # The heads stay where the projection left them, and attention reads them there.
+        stored = (algebra.stored_in(each, order) for each in (cosine, sine))
+        return algebra.in_layout(_rotated(x.inputs[0], *stored), order)
+    halves, cosine, sine = (reshape(each, (*each.shape[:-1], 2, x.shape[-1] // 2)) for each in (x, cosine, sine))
+    swapped = apply("multiply", narrow(halves, x.rank - 1, range(1, -1, -1)), constant([[-1], [1]], x.dtype))
+    return reshape(apply("add", apply("multiply", halves, cosine), apply("multiply", swapped, sine)), x.shape)
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

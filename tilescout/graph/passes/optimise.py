@@ -20,9 +20,11 @@ from tilescout.graph.passes import (
     normalisations,
     patterns,
     quantisation,
+    rearrangements,
     rescaling,
     scatters,
 )
+from tilescout.graph.passes.dead_rows import drop_dead_rows
 from tilescout.graph.passes.formulas import make_layers
 from tilescout.graph.passes.lineups import Lineup, latest_race
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
@@ -47,7 +49,12 @@ _REWRITES = (
     scatters.transposed_scatter,
 )
 # Each is taken only if the target has a family for it.
-_KERNEL_VARIANTS = (attention.token_major_attention, patterns.transposed_operand, quantisation.narrow_weights)
+_KERNEL_VARIANTS = (
+    attention.without_constant_mask,
+    attention.token_major_attention,
+    patterns.transposed_operand,
+    quantisation.narrow_weights,
+)
 
 
 def optimised_graph(
@@ -87,6 +94,9 @@ def optimise(graph: Graph, target: Target | None, winograd: bool, decoder: bool)
     _rewrite(graph, functools.partial(epilogues.folded_batch_norm, graph.uses()))
     if decoder:
         _rewrite_for_decoding(graph)
+    elif target and not backend_of(target).host:
+        _rewrite(graph, decoding.unrepeated_heads)
+        _rewrite(graph, decoding.rotary_in_one_pass)
     # Chips share out each product's heads, which a merged product would mix.
     if graph.growth and target:
         decoding.merge_products(graph)
@@ -103,6 +113,9 @@ def optimise(graph: Graph, target: Target | None, winograd: bool, decoder: bool)
         _eliminate_common_subexpressions(graph)
     else:
         _fuse_rescalings(graph, target)
+        if not graph.ranges and target:
+            drop_dead_rows(graph)
+    rearrangements.gather_rows(graph)
     make_layers(graph, through_reshapes=decoder)
     if graph.ranges:
         decoding.tie_embeddings(graph)
@@ -129,8 +142,8 @@ def _choose_kernel_variants(graph: Graph, target: Target | None) -> None:
         for variant in _KERNEL_VARIANTS:
             if (equal := variant(tensor)) is not None and _available(tensor, equal, target):
                 tensor.become(equal)
-        if tensor.op == "view" and tensor.inputs[0].op == "view":
-            _compose_views(tensor)
+        if (equal := _without_copies(tensor)) is not None:
+            _replace(tensor, equal)
 
 
 def _rule_out_empty_kernels(graph: Graph) -> None:
@@ -170,9 +183,11 @@ def _replace(tensor: Tensor, equal: Tensor) -> None:
     tensor.become(equal)
 
 
-def _compose_views(tensor: Tensor) -> None:
-    equal = algebra.view(tensor.inputs[0], tensor.shape, tensor["picks"])
-    tensor.become(equal if equal.op == "view" else Tensor("reshape", (equal,), tensor.shape, tensor.dtype))
+def _without_copies(tensor: Tensor) -> Tensor | None:
+    if tensor.op == "view" and tensor.inputs[0].op == "view":
+        equal = algebra.view(tensor.inputs[0], tensor.shape, tensor["picks"])
+        tensor.become(equal if equal.op == "view" else Tensor("reshape", (equal,), tensor.shape, tensor.dtype))
+    return rearrangements.shortened(tensor) or rearrangements.sunk(tensor)
 
 
 def _fold_constants(tensor: Tensor) -> Tensor | None:
