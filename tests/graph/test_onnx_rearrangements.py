@@ -10,6 +10,7 @@ from onnx_models import setup_function as setup_function
 from tilescout.graph import algebra
 from tilescout.graph.passes import rearrangements
 from tilescout.graph.tensor import Graph, Tensor, constant
+from tilescout.graph.transposes import shortened
 
 # As PyTorch's exporter writes it: the keys are transposed between two reshapes.
 BLOCK = """
@@ -73,6 +74,16 @@ def test_a_shifted_window_is_one_gather():
     assert operators(agrees(proto, {"x": normal(1, 4, 4, 16)})) == ["gather"]
 
 
+def test_tokens_are_resized_as_the_image_that_they_are():
+    body = """
+        t = Transpose<perm = [0, 2, 1]>(x)  i = Reshape(t, image)  r = Resize<mode = "linear">(i, , , sizes)
+        y = Transpose<perm = [0, 2, 3, 1]>(r)
+    """
+    shapes = integers(image=[1, 16, 2, 3], sizes=[1, 16, 4, 6])
+    proto = model("(float[1, 6, 16] x) => (float[1, 4, 6, 16] y)", body, **shapes)
+    assert "copy" not in operators(agrees(proto, {"x": normal(1, 6, 16)}))
+
+
 def test_rotated_and_repeated_heads_stay_where_they_are():
     def rotated(name):
         return f"""{name}t = Transpose<perm = [0, 2, 1, 3]>({name})
@@ -126,7 +137,7 @@ def test_any_chain_of_moves_keeps_its_values(data):
             tensor, expected = algebra.apply("add", tensor, constant(bias)), expected + bias
     graph = Graph(outputs={"y": tensor})
     for each in graph.order():
-        if (equal := rearrangements.shortened(each) or rearrangements.sunk(each)) is not None:
+        if (equal := shortened(each) or rearrangements.sunk(each)) is not None:
             each.become(Tensor("reshape", (equal,), each.shape, each.dtype) if equal.op == "input" else equal)
     rearrangements.gather_rows(graph)
     np.testing.assert_array_equal(value(tensor, x), expected)

@@ -12,8 +12,8 @@ from tilescout.graph.algebra import apply, broadcast, with_rank
 from tilescout.graph.kernels import operands_of, revised, unwidened
 from tilescout.graph.onnx.converters.attention import SWAP_HEADS, attention
 from tilescout.graph.passes.patterns import is_plain_matmul, operand_orders, split_scale
-from tilescout.graph.passes.rearrangements import shortened
 from tilescout.graph.tensor import Tensor, constant
+from tilescout.graph.transposes import shortened
 from tilescout.ops import Attention
 from tilescout.ops.attention.workload import FILL
 from tilescout.ops.normalisations import Softmax

@@ -9,8 +9,8 @@ from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, narrow, reshape, resized
 from tilescout.graph.kernels import kernel, operands_of, revised
 from tilescout.graph.passes.patterns import operand_orders, split_scale
-from tilescout.graph.passes.rearrangements import transposed_by
 from tilescout.graph.tensor import Graph, Tensor, constant, is_ranged
+from tilescout.graph.transposes import transposed_by
 from tilescout.graph.walks import Walk, walks
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.sizes import Extent, Size, highest

@@ -29,6 +29,7 @@ from tilescout.graph.passes.formulas import make_layers
 from tilescout.graph.passes.lineups import Lineup, latest_race
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor, is_ranged
+from tilescout.graph.transposes import shortened
 from tilescout.ir.dtypes import is_integer
 from tilescout.ir.elementwise import OPERATIONS
 from tilescout.ir.sizes import Size, lowest, symbols_of
@@ -187,7 +188,7 @@ def _without_copies(tensor: Tensor) -> Tensor | None:
     if tensor.op == "view" and tensor.inputs[0].op == "view":
         equal = algebra.view(tensor.inputs[0], tensor.shape, tensor["picks"])
         tensor.become(equal if equal.op == "view" else Tensor("reshape", (equal,), tensor.shape, tensor.dtype))
-    return rearrangements.shortened(tensor) or rearrangements.sunk(tensor)
+    return shortened(tensor) or rearrangements.sunk(tensor)
 
 
 def _fold_constants(tensor: Tensor) -> Tensor | None:

@@ -1,14 +1,12 @@
 """Remove copies: exporters spell one movement of data as several transposes, reshapes, slices and concatenations."""
 
-import math
-
 import numpy as np
 
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, in_layout, reshape
 from tilescout.graph.kernels import computed_by
-from tilescout.graph.tensor import Graph, Shape, Tensor, constant, is_ranged
-from tilescout.graph.walks import Walk, walks
+from tilescout.graph.tensor import Graph, Tensor, constant, is_ranged
+from tilescout.graph.transposes import transposed_by
 from tilescout.ir.elementwise import OPERATIONS
 from tilescout.ops.layers import Gather
 
@@ -17,19 +15,6 @@ _MOVES = ("view", "reshape", "concat")
 _SHORTEST_ROW = 16
 # Following each element of a larger tensor would take long.
 _MOST_FOLLOWED = 1 << 24
-
-
-def shortened(tensor: Tensor) -> Tensor | None:
-    """A chain of transposes and reshapes as one transpose, or as none."""
-    for source, walk in reversed(list(walks(tensor))):
-        if source.size != tensor.size or walk.offset != 0 or tensor.empty:
-            continue
-        if walk == Walk.dense(tensor.shape):
-            return Tensor("reshape", (source.storage,), tensor.shape, tensor.dtype)
-        if source is not tensor.inputs[0] and (stored := _storage_order(tensor.shape, walk)):
-            order = tuple(map(stored.index, range(tensor.rank)))
-            return algebra.transpose(reshape(source, [tensor.shape[axis] for axis in stored]), order)
-    return None
 
 
 def sunk(tensor: Tensor) -> Tensor | None:
@@ -61,28 +46,6 @@ def gather_rows(graph: Graph) -> None:
     for tensor, gather in gathers:
         if gather is not None:
             tensor.become(gather)
-
-
-def _storage_order(shape: Shape, walk: Walk) -> tuple[int, ...] | None:
-    """The axes from the outermost in memory, if the walk is a transpose. Axes of one element go first."""
-    if walk.strides is None:
-        return None
-    by_stride = {stride: axis for axis, stride in enumerate(walk.strides) if shape[axis] != 1}
-    inner: list[int] = []
-    while (axis := by_stride.pop(math.prod(shape[each] for each in inner), None)) is not None:
-        inner.insert(0, axis)
-    order = (*(axis for axis, size in enumerate(shape) if size == 1), *inner)
-    return order if len(order) == len(shape) else None
-
-
-def transposed_by(tensor: Tensor) -> tuple[int, ...] | None:
-    """The order of the axes, if the tensor is a transpose and no more."""
-    if tensor.op != "view" or tensor.size != (source := tensor.inputs[0]).size or tensor.rank != source.rank:
-        return None
-    if set(tensor["picks"]) != set(algebra.identity(tensor.shape)):
-        return None
-    order = tuple(map(tensor["picks"].index, algebra.identity(tensor.shape)))
-    return order if tensor.shape == tuple(source.shape[axis] for axis in order) else None
 
 
 def _gathered(tensor: Tensor, source: Tensor) -> Tensor | None:

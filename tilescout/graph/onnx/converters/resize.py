@@ -11,6 +11,7 @@ from tilescout.graph.algebra import along, apply, cast
 from tilescout.graph.onnx.converters.indexing import gather
 from tilescout.graph.onnx.node import Node, axis_of, converts
 from tilescout.graph.tensor import Tensor, constant
+from tilescout.graph.transposes import carried
 from tilescout.ir.dtypes import FLOATS, TYPES, is_integer
 
 # Where output pixel x lies in the input, from the two sizes and the scale, which is up / down. With whole numbers
@@ -33,7 +34,7 @@ _ROUNDINGS: dict[str, Callable[..., Any]] = {
 
 @converts("Resize", "Upsample")
 def _resize(node: Node) -> Tensor:
-    x, early = node[0], node.op == "Upsample" or node.opset < 11
+    x, early = carried(node[0]), node.op == "Upsample" or node.opset < 11
     rule = node.get("coordinate_transformation_mode", "asymmetric" if early else "half_pixel")
     if rule not in _TRANSFORMS or node.get("antialias") or node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise ValueError("antialiasing, cropping and keeping the aspect ratio are unsupported")
