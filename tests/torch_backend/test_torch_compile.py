@@ -119,6 +119,7 @@ def test_masks_of_attention(device):
 def _arithmetic(x, y, whole):
     return {
         "promoted": (whole / 2, whole * 0.5, whole > 1.5, whole.int() == whole, x.half() * 1e-9 * 1e9, 2 - x),
+        "bytes": (whole.char() * 14) // -5,
         "whole": (whole // 3, whole % -3, torch.div(whole, 3, rounding_mode="trunc"), whole**2, whole.clamp(min=0)),
         "curves": (F.gelu(x), F.hardsigmoid(x), F.elu(x), F.leaky_relu(x, 0.2), F.relu6(x * 9), x.abs().rsqrt(), 2**x),
         "logic": ((x > 0) & ~(y < 0), torch.where(x != y, x, 1), x.log().isnan(), (x > 1).any(1), (x > -2).all()),
@@ -234,6 +235,31 @@ def test_changes_to_inference_tensors_and_to_borrowed_memory_are_seen():
             assert_same(fast(x), linear(x))
 
 
+def test_changes_to_a_mapped_checkpoint_and_through_a_numpy_view_are_seen(tmp_path):
+    linear, x = nn.Linear(8, 8), torch.randn(4, 8)
+    torch.save(linear.state_dict(), tmp_path / "weights")
+    linear.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
+    fast, views = compiled(linear), []
+    fast(x)
+    assert "const_b=1" in str(reports()[0].regions)
+    for change in (
+        lambda: linear.weight.data[3, 5].add_(1),
+        lambda: views.append(linear.weight.detach().numpy()),
+        lambda: views[0].put(29, 7),
+    ):
+        change()
+        assert_same(fast(x), linear(x))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_own_encoder_layer(norm_first):
+    layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True, norm_first=norm_first).eval()
+    x, hidden = torch.randn(2, 6, 16), torch.arange(6) > torch.arange(6)[:, None]
+    mask = {"src_mask": hidden} if norm_first else {"src_key_padding_mask": hidden[3:5]}
+    assert_same(compiled(layer, fallback=False)(x, **mask), layer(x, **mask))
+    assert layers().count("attention") == 1
+
+
 def test_a_weight_that_changes_with_every_call_becomes_an_input():
     linear, x = nn.Linear(8, 8), torch.randn(4, 8)
     fast = compiled(linear)
@@ -265,6 +291,19 @@ def test_dynamic_sizes_share_a_build_until_they_outgrow_it(device):
         x = torch.randn(rows, 8, device=device)
         assert_same(fast(x), function(x))
         assert builds() == count
+
+
+def test_a_growing_cache_shares_a_build():
+    def step(q, keys, values):
+        return F.scaled_dot_product_attention(q, torch.cat([keys, q], 2), torch.cat([values, q], 2))
+
+    fast = compiled(step, fallback=False)
+    for length in (3, 5, 6):
+        inputs = [torch.randn(1, 2, size, 8) for size in (1, length, length)]
+        for each in inputs[1:]:
+            torch._dynamo.maybe_mark_dynamic(each, 2)
+        assert_same(fast(*inputs), step(*inputs))
+    assert builds() == 1
 
 
 def test_a_size_that_a_layer_needs_ahead_gets_a_build_of_its_own():

@@ -11,7 +11,7 @@ from tilescout.errors import OperandError
 from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.tensor import Graph, Shape, Tensor, constant
-from tilescout.ir.sizes import Extent, Size, evaluate, highest, lowest
+from tilescout.ir.sizes import Extent, evaluate, highest, lowest, symbols_of
 from tilescout.torch_backend.convert import Sizes, convert, extent, stand_in
 from tilescout.torch_backend.weights import as_array
 
@@ -52,12 +52,15 @@ class Build:
         self._guarded = _guards_as_output(graph)
         # A model reads its sizes from the axes of its inputs, so a size that is none gets an empty one.
         axes = {size for each in graph.inputs.values() for size in each.shape}
-        self._bare = [name for name, size in sizes.items() if isinstance(size, Size) and size not in axes]
+        self._bare = [each.name for each in symbols_of(list(sizes.values())) if each.size not in axes]
         graph.inputs |= {name: Tensor("input", (), (sizes[name], 0), "float32") for name in self._bare}
         self.model = compile_graph(graph)
 
     def serves(self, sizes: Mapping[str, int]) -> bool:
-        return all(lowest(own) <= sizes[name] <= highest(own) for name, own in self.sizes.items())
+        """Symbols that share a range must be equal."""
+        return all(
+            lowest(own) <= sizes[name] == evaluate(own, sizes) <= highest(own) for name, own in self.sizes.items()
+        )
 
     def covers(self, other: "Build") -> bool:
         return all(self.serves({name: end(size) for name, size in other.sizes.items()}) for end in (lowest, highest))

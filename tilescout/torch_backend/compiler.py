@@ -1,20 +1,18 @@
 """The backend that Dynamo calls with each graph that it captures."""
 
-import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func
-from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from tilescout.errors import ModelError
-from tilescout.torch_backend.convert import converter_of
+from tilescout.torch_backend.decompositions import decompositions
 from tilescout.torch_backend.options import Options
 from tilescout.torch_backend.partition import REGION, partition, tensors_of
 from tilescout.torch_backend.region import Region
@@ -50,21 +48,12 @@ def backend(
         # A graph may turn gradients on by itself.
         fw_compiler=lambda graph, _: make_boxed_func(_for_training(settings, graph)),
         bw_compiler=lambda graph, _: make_boxed_func(graph.forward),
-        decompositions=_decompositions(),
+        decompositions=decompositions(),
     )(module, inputs)
 
 
 # `torch.compiler.reset` calls it.
 backend.reset = REPORTS.clear  # type: ignore[attr-defined]
-
-
-@functools.cache
-def _decompositions() -> dict[Any, Any]:
-    """PyTorch's own, into its core operators, for those without a converter."""
-    aten = torch.ops.aten
-    table = dict(core_aten_decompositions().items())
-    table |= get_decompositions([aten.native_batch_norm, aten.cudnn_batch_norm, aten._fused_rms_norm])
-    return {op: rule for op, rule in table.items() if not converter_of(op)}
 
 
 def _for_training(options: Options, module: GraphModule) -> Callable[..., Any]:

@@ -20,6 +20,7 @@ from tilescout.ir.sizes import Extent, SizeError, maximum, minimum
 Sizes = Mapping[str, Extent]
 
 _TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+_CAST = torch.ops.prims.convert_element_type.default
 # By the name of SymPy's class.
 _FORMULAS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
@@ -75,7 +76,7 @@ def stand_in(value: Any, sizes: Sizes) -> Any:
 
 
 def converter_of(target: Any) -> Converter | None:
-    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+    if not isinstance(target, torch._ops.OpOverload) or not (target.namespace == "aten" or target is _CAST):
         return None
     return CONVERTERS.get(target.__name__) or CONVERTERS.get(target.overloadpacket.__name__)
 

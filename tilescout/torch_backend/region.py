@@ -6,6 +6,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +23,7 @@ from tilescout.torch_backend.lowering import GraphCompiler
 from tilescout.torch_backend.options import Options
 from tilescout.torch_backend.partition import tensors_of
 from tilescout.torch_backend.report import Report
-from tilescout.torch_backend.weights import Watch
+from tilescout.torch_backend.weights import Watch, can_watch
 
 # For one set of weights. Each build has its own copy of them.
 _MOST_BUILDS = 8
@@ -102,6 +103,7 @@ class Region(torch.nn.Module):
                 return instance
             # What changes with every call is an input.
             constants = [place for place in instance.constants if place not in changed & before]
+        constants = [place for place in constants if can_watch(given[place])]
         self._instances[key] = _Instance(constants, Watch([given[place] for place in constants]), changed)
         return self._instances[key]
 
@@ -136,11 +138,14 @@ class Region(torch.nn.Module):
     def _built(self, given: Sequence[Any], constants: Sequence[int], sizes: Mapping[str, int]) -> Build:
         ranges = {name: _range(name, size, *self._bounds[name]) for name, size in sizes.items()}
         if self._takes_ranges and ranges != sizes:
-            try:
-                return self._checked(given, constants, ranges, sizes)
-            except (ValueError, TypeError):
-                # A layer needs one of the sizes ahead, as a convolution does its image's.
-                self._takes_ranges = False
+            # Dynamo may give a symbol each to sizes that must be equal, as those of cached keys and values.
+            by_value = {sizes[name]: each for name, each in ranges.items()}
+            tied = {name: by_value[size] for name, size in sizes.items()}
+            for each in (ranges, tied)[: 1 + (tied != ranges)]:
+                with suppress(ValueError, TypeError):
+                    return self._checked(given, constants, each, sizes)
+            # A layer needs one of the sizes ahead, as a convolution does its image's.
+            self._takes_ranges = False
         return self._checked(given, constants, sizes, sizes)
 
     def _checked(

@@ -9,6 +9,7 @@ import weakref
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,26 @@ _is_marked, _address = torch._C._is_cow_tensor, torch._C._data_address
 _marks: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _numbers = itertools.count(1)
 _latest_mark = 0
-_SAMPLES = 16
+# The mapping that a storage was read from, into which someone may still have a pointer.
+_mappings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# The weight itself, and its storage's Python object.
+_OWN_USES = 2
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """On a CPU, without a copy."""
     return arrays.as_array(tensor.detach().cpu(), "a weight")
+
+
+def can_watch(weight: torch.Tensor) -> bool:
+    """Whether every write to it goes through PyTorch. Memory that NumPy or another process shares does not."""
+    storage = weight.untyped_storage()
+    if not _mark(weight) and weight.is_cpu and _in_private_file_mapping(_address(weight)):
+        # A loaded checkpoint. In PyTorch's own memory it can be marked.
+        _mappings[storage] = storage.clone()
+        storage._swap_data_ptr_(_mappings[storage])
+    # `numpy()` fixes a storage's size, and its array holds a tensor.
+    return _mark(weight) and (storage.resizable() or torch._C._storage_Use_Count(storage._cdata) <= _OWN_USES)
 
 
 class Watch:
@@ -36,27 +51,24 @@ class Watch:
         self._start(weights)
 
     def changed(self, weights: Sequence[torch.Tensor]) -> set[int]:
-        """Which have moved, or have other values."""
+        """Which have moved, have other values, or can be watched no longer."""
         places = _places(weights)
-        quiet = self._mark == _latest_mark and all(map(_is_marked, itertools.compress(weights, self._marked)))
-        if quiet and places == self._places and all(_stamp(weights[n], x) == stamp for n, x, stamp in self._unmarked):
+        if self._mark == _latest_mark and all(map(_is_marked, weights)) and places == self._places:
             return set()
-        samples, changed = {number: sample for number, sample, _ in self._unmarked}, set()
+        changed = set()
         for number, weight in enumerate(weights):
-            touched = _stamp(weight, samples.get(number)) != self._stamps[number]
-            if places[number] != self._places[number] or (touched and _checksum(weight) != self._checksums[number]):
+            touched = _stamp(weight) != self._stamps[number]
+            same = not touched or (_checksum(weight) == self._checksums[number] and can_watch(weight))
+            if places[number] != self._places[number] or not same:
                 changed.add(number)
         if not changed:
             self._start(weights)
         return changed
 
     def _start(self, weights: Sequence[torch.Tensor]) -> None:
-        self._marked = list(map(_mark, weights))
-        samples = [None if marked else _sample(each) for each, marked in zip(weights, self._marked, strict=True)]
-        self._stamps = list(map(_stamp, weights, samples))
-        rows = zip(itertools.count(), samples, self._stamps)
-        self._unmarked = [row for row in rows if row[1] is not None]
-        self._mark = _latest_mark
+        for weight in weights:
+            _mark(weight)
+        self._stamps, self._mark = list(map(_stamp, weights)), _latest_mark
 
 
 def _places(weights: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
@@ -68,7 +80,7 @@ def _checksum(weight: torch.Tensor) -> int:
 
 
 def _mark(weight: torch.Tensor) -> bool:
-    """Memory that PyTorch did not allocate, such as a mapped file's, cannot be marked."""
+    """Memory that PyTorch did not allocate cannot be marked."""
     global _latest_mark
     if not _is_marked(weight):
         with suppress(RuntimeError):
@@ -77,16 +89,14 @@ def _mark(weight: torch.Tensor) -> bool:
     return _is_marked(weight)
 
 
-def _sample(weight: torch.Tensor) -> np.ndarray:
-    """A view of some of its elements, if they are in the CPU's memory."""
-    if not weight.is_cpu:
-        return np.empty(0)
-    step = _SAMPLES ** (1 / max(weight.ndim, 1))
-    spread: Any = (*(slice(None, None, max(1, int(size / step))) for size in weight.shape), ...)
-    return as_array(weight)[spread]
-
-
-def _stamp(weight: torch.Tensor, sample: np.ndarray | None) -> Any:
-    if sample is not None:
-        return 0 if weight.is_inference() else weight._version, sample.tobytes()
+def _stamp(weight: torch.Tensor) -> int | None:
     return _marks.get(weight.untyped_storage(), 0) if _is_marked(weight) else None
+
+
+def _in_private_file_mapping(address: int) -> bool:
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, permissions, _, _, inode, *_ = line.split()
+        start, end = (int(each, 16) for each in span.split(b"-"))
+        if start <= address < end:
+            return permissions.endswith(b"p") and inode != b"0"
+    return False

@@ -106,7 +106,8 @@ def _whole_division(call: Call, x: Any, divisor: Any, rounding: str | None = Non
     x, divisor = _operands(call.dtype, x, divisor)
     if call.op != "div":
         return apply("fmod" if call.op == "fmod" else "mod", x, divisor)
-    return apply("divide", apply("subtract", x, apply("mod", x, divisor)) if rounding == "floor" else x, divisor)
+    rounded_up = apply("not", apply("equal", apply("mod", x, divisor), apply("fmod", x, divisor)))
+    return apply("subtract", apply("divide", x, divisor), cast(rounded_up, x.dtype) if rounding == "floor" else 0)
 
 
 @converts("pow")
@@ -153,7 +154,7 @@ def _where(call: Call, condition: Tensor, first: Tensor, second: Tensor) -> Tens
     return apply("where", cast(condition, "bool"), cast(first, call.dtype), cast(second, call.dtype))
 
 
-@converts("_to_copy", "clone", "alias", "detach", "lift_fresh_copy")
+@converts("_to_copy", "convert_element_type", "clone", "alias", "detach", "lift_fresh_copy")
 def _same_values(call: Call, x: Tensor, *_: Any) -> Tensor:
     return x
 
