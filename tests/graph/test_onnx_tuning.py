@@ -103,3 +103,17 @@ def test_a_layer_is_timed_on_as_many_weights_as_its_model_has(footprint, copies,
     for _ in range(2 * copies):
         assert call() == pytest.approx(runner.inputs["a"] @ runner.inputs["b"], abs=1e-4)
     assert len(read) == copies
+
+
+def test_a_model_with_ranges_must_not_lose_at_its_small_sizes(logs, monkeypatch):
+    proto = model("(float[n, 8] x) => (float[n, 8] y)", "y = MatMul(x, w)", w=normal(8, 8))
+    contest = race.Race(model_tasks(proto, TARGET, {"n": "1..9"}).graph, "ranged", TARGET, Store(logs))
+    untuned, tuned = (race._Entrant(race.Lineup(), name, []) for name in ("untuned", "tuned"))
+    for small, gain in ((1, 2), (3, 1)):
+
+        def clock(call, seconds, small=small):
+            name, inputs = call.args
+            return 2 if name == "untuned" else small if len(inputs["x"]) < 9 else 1
+
+        monkeypatch.setattr(timing, "wall_clock", clock)
+        assert contest._final(untuned, tuned).details["gain"] == gain

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from tilescout.backends.target import Target
@@ -101,6 +102,10 @@ class Backend(ABC, Generic[TargetT]):
     def name_for(self, tvm_target: Any) -> str | None:
         """The name of the target that a `tvm.target.Target` describes, if it is of this backend's kind."""
         return None
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Keeps other searches off the device while a model is timed."""
+        return nullcontext()
 
     def limit_probes(self, work: Workload, target: TargetT) -> dict[str, tuple[Call, float]]:
         """For `bench`: a call that runs at each of the machine's limits, and how many the workload amounts to."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilescout.backends.backend import Backend, Compiler, Peer
@@ -61,6 +62,11 @@ class CudaBackend(Backend["Cuda"]):
         from tilescout.backends.cuda.runner import CudaRunner
 
         return CudaRunner
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        from tilescout.backends.cuda import lock
+
+        return lock.exclusive()
 
     def explain(self, choice: Choice, records: Sequence[Record], profile: bool) -> dict[str, Any]:
         from tilescout.backends.cuda.explanation import details

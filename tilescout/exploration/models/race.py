@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilescout.backends import Target
+from tilescout.backends import Target, backend_of
 from tilescout.deploy.model import Model
 from tilescout.exploration.models.clocks import from_empty_state, layer_timer
 from tilescout.family import Candidate
@@ -53,7 +53,8 @@ class Race:
     def __init__(self, graph: Graph, name: str, target: Target, store: Store) -> None:
         self.graph, self._name, self._target, self._store = graph, name, target, store
         self._works = [work for work in workloads_of(graph) if has_family(work, target)]
-        self._inputs = sample_inputs(graph, mild=True, sizes=sample_sizes(graph)[-1])
+        anew = (sizes for sizes in sample_sizes(graph) if not any(sizes[name] for name in graph.growth))
+        *self._smaller_inputs, self._inputs = (sample_inputs(graph, mild=True, sizes=sizes) for sizes in anew)
         self._compiled: dict[Any, Any] = {}
 
     def run(self, deadline: float) -> Record:
@@ -103,22 +104,34 @@ class Race:
         rival = self._entrant(_changed(best.lineup, changes))
         contested = [key for key in changes if rival.schedules(key) != best.schedules(key)]
         clocks = [layer_timer(each.model, self._inputs) for each in (best, rival)]
-        rounds = [[_by_owner(*pair) for pair in zip((best, rival), clocks, strict=True)] for _ in range(_ROUNDS)]
-        won = [key for key in contested if sum(old[key] > _MARGIN * new[key] for old, new in rounds) >= _WINS]
+        with backend_of(self._target).exclusive():
+            rounds = [[_by_owner(*pair) for pair in zip((best, rival), clocks, strict=True)] for _ in range(_ROUNDS)]
+        won = [
+            key
+            for key in contested
+            if _beats([_MARGIN * new[key] for _, new in rounds], [old[key] for old, _ in rounds])
+        ]
         del rival, clocks
         return self._entrant(_changed(best.lineup, {key: changes[key] for key in won})) if won else best
 
     def _final(self, untuned: _Entrant, best: _Entrant) -> Record:
         """Layers that win alone may lose together, so whole inferences decide."""
-        entrants = {"untuned": untuned, "tuned": best}
-        calls = {name: functools.partial(from_empty_state, each.model, self._inputs) for name, each in entrants.items()}
-        *_, times = itertools.islice(timing.take_turns(calls, _TURN_SECONDS, timing.wall_clock), _ROUNDS)
-        wins = sum(old > new for old, new in zip(times["untuned"], times["tuned"], strict=True))
-        winner = "tuned" if best is not untuned and wins >= _WINS else "untuned"
-        details = {"model": self._name, "gain": timing.paired_ratio(times["untuned"], times[winner])}
-        record = entrants[winner].lineup.record(self.graph, self._target, statistics.median(times[winner]), details)
+        old, new = self._inferences(untuned, best, self._inputs)
+        smaller = (self._inferences(untuned, best, inputs) for inputs in self._smaller_inputs)
+        if best is untuned or not _beats(new, old) or any(_beats(*times) for times in smaller):
+            best, new = untuned, old
+        details = {"model": self._name, "gain": timing.paired_ratio(old, new)}
+        record = best.lineup.record(self.graph, self._target, statistics.median(new), details)
         self._store.append(record)
         return record
+
+    def _inferences(self, first: _Entrant, second: _Entrant, inputs: dict[str, Any]) -> list[list[float]]:
+        """The times of each, round by round."""
+        pair = {"first": first, "second": second}
+        calls = {name: functools.partial(from_empty_state, each.model, inputs) for name, each in pair.items()}
+        with backend_of(self._target).exclusive():
+            *_, times = itertools.islice(timing.take_turns(calls, _TURN_SECONDS, timing.wall_clock), _ROUNDS)
+        return list(times.values())
 
     def _entrant(self, lineup: Lineup) -> _Entrant:
         before = {tensor: copy.copy(tensor) for tensor in self.graph.computed()}
@@ -132,6 +145,10 @@ class Race:
         finally:
             for tensor, original in before.items():
                 tensor.become(original)
+
+
+def _beats(times: list[float], others: list[float]) -> bool:
+    return sum(own < other for own, other in zip(times, others, strict=True)) >= _WINS
 
 
 def _changed(lineup: Lineup, changes: dict[str, Lineup]) -> Lineup:
