@@ -24,7 +24,7 @@ _LONGEST_CHUNK, _MOST_SHARERS = 1024, 16
 _PLAN_KNOBS = ("q_chunk", "k_chunk", "sharers", "splits", "depth", "overlap")
 _PLACED = {"q": "input_in", "k": "weight_in", "v": "weight_in", "out": "out_in"}
 # The plans with the lowest bounds are estimated, and the best of those timed, until no other can gain this share.
-_MOST_ESTIMATED, _MOST_TIMED, _WORTHWHILE = 96, 14, 0.005
+_MOST_ESTIMATED, _MOST_TIMED, _WORTHWHILE = 96, 48, 0.005
 
 
 @register
