@@ -1,6 +1,7 @@
 """Any row statement on the vector units. A core takes a block of rows into L1, and makes every pass over it there."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tvm import tirx
@@ -23,6 +24,8 @@ from tilescout.schedules.npu.tiling import map_to_cores
 _BLOCKS = (1, 2, 4, 8, 16, 32, 64, 128)
 # With this many blocks for each core, most loads and stores overlap the arithmetic.
 _WAVES = 4
+# A longer sum is taken in parts. One float32 total of 12,000 values near 1,000 has lost their halves.
+_LONGEST_SUM = 4096
 
 
 @register
@@ -90,7 +93,12 @@ class NpuRows(Family[RowWorkload, Npu]):
 def _row_bytes(statement: RowStatement, depth: int) -> int:
     loads = sum(numpy_type(each.operand.dtype).itemsize for each in statement.reads if _is_kept(each)) * depth
     terms = numpy_type(statement.reused_term.dtype).itemsize if statement.reused_term else 0
-    return (loads + terms) * statement.columns + 8 * len(statement.reductions)
+    parts = sum(count for each in statement.reductions if (count := _parts(statement, each)) > 1)
+    return (loads + terms) * statement.columns + 8 * (len(statement.reductions) + parts)
+
+
+def _parts(statement: RowStatement, reduction: Reduction) -> int:
+    return ceil_div(statement.columns, _LONGEST_SUM) if reduction.kind == "sum" else 1
 
 
 def _is_kept(read: StridedRead) -> bool:
@@ -117,20 +125,30 @@ class _RowStages(Stages):
             if in_l1 and reduction.term == statement.reused_term and "terms" not in self:
                 self["terms"] = compute("terms", shape, lambda *at, term=reduction.term: self._value(term, *at))
                 self._kept[reduction.term] = self["terms"].buffer
-            self[reduction.name] = self._reduction(reduction)
+            self.update(self._reduction(reduction))
             self._kept[reduction.result] = self[reduction.name].buffer
         for output in statement.outputs:
             self[f"store_{output.operand.name}"] = self._output(output)
 
-    def _reduction(self, reduction: Reduction) -> Stage:
-        reducer, dtype = REDUCERS[reduction.kind], reduction.result.dtype
-        axes = [*spatial_axes([self.statement.rows]), reduction_axis(self.statement.columns)]
-        totals, (row, column) = (
-            tirx.decl_buffer((self.statement.rows,), dtype, reduction.name),
-            (each.var for each in axes),
-        )
-        value = reducer.combine(definitions.EMITTER, totals[row], self._value(reduction.term, row, column))
-        return Stage(axes, totals, [row], value, tirx.const(reducer.identity(dtype), dtype))
+    def _reduction(self, reduction: Reduction) -> dict[str, Stage]:
+        reducer, dtype, name = REDUCERS[reduction.kind], reduction.result.dtype, reduction.name
+        rows, columns, count = self.statement.rows, self.statement.columns, _parts(self.statement, reduction)
+        identity, length = tirx.const(reducer.identity(dtype), dtype), ceil_div(columns, count)
+
+        def stage(name: str, shape: tuple[int, ...], terms: int, term: Callable[..., Any]) -> Stage:
+            axes, totals = [*spatial_axes(shape), reduction_axis(terms)], tirx.decl_buffer(shape, dtype, name)
+            *at, index = (each.var for each in axes)
+            value = reducer.combine(definitions.EMITTER, totals[tuple(at)], term(*at, index))
+            return Stage(axes, totals, at, value, identity)
+
+        def in_part(row: Any, part: Any, index: Any) -> Any:
+            value = self._value(reduction.term, row, column := part * length + index)
+            return tirx.if_then_else(column < columns, value, identity) if columns % count else value
+
+        if count == 1:
+            return {name: stage(name, (rows,), columns, lambda *at: self._value(reduction.term, *at))}
+        parts = stage(f"{name}_parts", (rows, count), length, in_part)
+        return {f"{name}_parts": parts, name: stage(name, (rows,), count, lambda *at: parts.buffer[at])}
 
     def _output(self, output: RowOutput) -> Stage:
         statement = self.statement

@@ -68,6 +68,16 @@ def test_halos_cross_rows_and_images(sharding):
     kernels.assert_matches(ts.build(work, "npu", family="halo", knobs=knobs), kernels.convolution)
 
 
+@pytest.mark.parametrize(("columns", "row_in"), [(23315, "l1"), (16384, "dram")])
+def test_a_long_row_keeps_its_mean(columns, row_in):
+    work = f"layer_norm:rows=3,columns={columns},dtype=float16"
+    kernel = ts.build(work, "npu", family="rows", knobs={"row_in": row_in})
+    x = (1000 + np.random.default_rng(0).normal(size=(3, columns))).astype("float16")
+    centred = x - x.mean(axis=1, keepdims=True, dtype=float)
+    result = kernel(x, np.ones(columns, "float16"), np.zeros(columns, "float16"))
+    np.testing.assert_allclose(result, centred / centred.std(axis=1, keepdims=True), 2e-3, 3e-4)
+
+
 def test_a_shard_may_be_one_whole_row():
     work = "conv2d:n=1,ic=4,h=7,w=65,oc=8,kernel=5,stride=2,pad=1,dtype=int8"
     kernel = ts.build(work, "npu", family="halo", knobs={"sharding": "height", "m_block": 1})
