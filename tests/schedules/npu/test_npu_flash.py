@@ -112,3 +112,9 @@ def test_pooling(kind, dtype, side, kernel, stride, pad, knobs):
         expected[:, row, column] = reduce(image[:, row * stride :, column * stride :][:, :kernel, :kernel], (1, 2))
     actual = ts.build(work, "npu", family="pool", knobs=knobs)(x)
     np.testing.assert_allclose(kernels.wide(actual), expected.ravel(), rtol=2e-3, atol=1e-5)
+
+
+def test_the_best_plan_is_found_where_many_estimates_are_too_low():
+    work = ts.workload("attention:batch=2,heads=40,kv_heads=2,q_len=140,kv_len=140,dim=256,causal=1,dtype=float16")
+    eight, nine = (fastest(work, ts.target(f"npu:grid.rows={rows}")).figures["cycles"] for rows in (8, 9))
+    assert nine <= 1.02 * eight
