@@ -110,7 +110,7 @@ class ChipsFamily(Family[WorkloadT, Npu], Generic[WorkloadT]):
     def _options(self, work: WorkloadT, target: Npu, ranges: Ranges) -> Iterator[Knobs]:
         """Each choice of the family's own knobs, at the greatest depth that fits, with the collective that suits it."""
         own = {name: values for name, values in ranges.items() if name not in (*Method._fields, "depth")}
-        inner = {name: ranges[name] for name in ("depth", "directions", "chunks", "algorithm") if name in ranges}
+        inner: Ranges = {x: ranges[x] for x in ("depth", "directions", "chunks", "algorithm") if x in ranges}
         for outer in _points(own):
             legal = [each for chosen in _points(inner) if self._fits(work, target, each := outer | chosen)]
             legal = [each for each in legal if each.get("depth") == legal[-1].get("depth")]

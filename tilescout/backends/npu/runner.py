@@ -18,7 +18,7 @@ _READ = "the unit's calls match its meaning, and the buffers fit"
 
 
 class NpuRunner(CpuRunner):
-    target: Npu
+    target: Npu  # type: ignore[assignment]
 
     def __init__(self, work: Workload, target: Npu) -> None:
         super().__init__(work, target)

@@ -22,7 +22,7 @@ _SHIPPED = {"": "generic"} | {
 }
 # Tenstorrent's machines of several Wormholes (tenstorrent/tt-metal, its report on Ethernet). An n300's chips have two
 # links, of which dispatch keeps one, and a T3000 is four such cards. A Galaxy's inner chips use all of their 16.
-_BOXES = {
+_BOXES: dict[str, dict[str, Any]] = {
     "n300": {"chips.count": 2},
     "t3000": {"chips.count": 8, "chips.topology": "mesh"},
     "galaxy": {"chips.count": 32, "chips.topology": "mesh", "chips.links": 4},
@@ -203,8 +203,9 @@ class Npu(Target):
         fields = keys.read(source, Path(base), Npu, label)
         edits = earlier | edits
         # A figure that the user sets is neither a guess nor a fit.
-        marks = {mark: tuple(each for each in fields[mark] if each not in edits) for mark in ("assumed", "fitted")}
-        return Npu(name=changes.spell(base, edits), source=source, **fields | marks)
+        for mark in ("assumed", "fitted"):
+            fields[mark] = tuple(each for each in fields[mark] if each not in edits)
+        return Npu(name=changes.spell(base, edits), source=source, **fields)
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A model's plan on several chips, as JSON. docs/npu-chips.md describes the keys that it adds to one chip's."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -101,7 +102,7 @@ def _communication(plan: ParallelPlan) -> dict[str, float]:
         "collective_seconds": collectives + overlapped,
         "send_seconds": sends,
         "exposed_seconds": collectives + exposed,
-        "hidden_seconds": overlapped + max(0.0, sends - exposed),
+        "hidden_seconds": overlapped + (0.0 if math.isclose(sends, exposed) else sends - exposed),
     }
 
 

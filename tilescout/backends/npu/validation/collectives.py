@@ -59,7 +59,7 @@ def _method(work: Collective, box: Npu) -> Method:
 
 def _read(row: tables.Row, target: Npu) -> Measured:
     cells = row.cells
-    setup = {
+    setup: dict[str, Any] = {
         "chips": whole_number(cells, "chips", highest=MOST_CHIPS),
         "topology": _TOPOLOGIES[choice(cells, "topology", list(_TOPOLOGIES), target.topology)],
         "links": whole_number(cells, "links_per_direction", target.links, 1024),

@@ -33,10 +33,10 @@ def start_times(work: TaskList) -> dict[Task, float]:
             time = max(time, free[task.engine])
             free[task.engine] = time + task.seconds
         starts[task] = time
-        for each in followers.get(task, ()):
-            ready[each], waiting[each] = max(ready[each], time + task.seconds + task.latency), waiting[each] - 1
-            if not waiting[each]:
-                heapq.heappush(queue, (ready[each], each))
+        for later in followers.get(task, ()):
+            ready[later], waiting[later] = max(ready[later], time + task.seconds + task.latency), waiting[later] - 1
+            if not waiting[later]:
+                heapq.heappush(queue, (ready[later], later))
     return starts
 
 

@@ -58,7 +58,8 @@ class Shares:
         for layer, (axis, _) in cuts.items():
             if axis and axis.repeats_keys(chips):
                 leader = self._leader(layer)
-                self._least[leader] = max(self._least.get(leader, 0), axis.largest_share(chips, self._pieces[leader]))
+                share = axis.largest_share(chips, self._pieces[leader])
+                self._least[leader] = max(self._least.get(leader, share), share)
 
     def owner(self, layer: Layer, axis: Axis, operand: int) -> Hashable:
         """What decides an input's share."""

@@ -57,7 +57,7 @@ def _ways(split: Any) -> dict[str, int]:
         pairs = list(split.items())
     else:
         raise Error(f'split is a dict, as in {{"tensor": 4, "pipeline": 2}}, and not {repr(split)[:40]}.')
-    found = {}
+    found: dict[str, int] = {}
     for name, ways in pairs:
         if name not in _PINNED:
             raise Error(f"A split has no {str(name)[:40]!r}. {suggest(str(name), _PINNED)}")
