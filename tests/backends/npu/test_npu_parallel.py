@@ -39,9 +39,9 @@ def decoder_step():
         f"(float[4, 1, 256] x, {cache.format('past')}) => (float[4, 1, 256] y, {cache.format('present')})",
         """q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)
         c, present_key, present_value = Attention<q_num_heads=8, kv_num_heads=2>(q, k, v, , past_key, past_value)
-        y = MatMul(c, wo)""",
+        gate = MatMul(c, wg) s = Sigmoid(gate) silu = Mul(gate, s) up = MatMul(c, wu) y = Mul(silu, up)""",
         23,
-        **{"wq": (256, 256), "wk": (256, 64), "wv": (256, 64), "wo": (256, 256)},
+        **{"wq": (256, 256), "wk": (256, 64), "wv": (256, 64), "wg": (256, 256), "wu": (256, 256)},
     )
 
 
@@ -49,12 +49,28 @@ def collectives(why):
     return [each["detail"] for each in why.moves if each["kind"] == "collective"]
 
 
-@pytest.mark.parametrize(("name", "shapes"), [("encoder", {"batch": 2, "length": 6}), ("classifier", {"N": 2})])
-def test_the_parts_of_every_cut_give_the_whole_layer(name, shapes):
+def offsets_differ(work, axis):
+    """Whether each chip has a whole operand and reads its own stretch of it, so that their programs differ."""
+    reads = work.reads if isinstance(axis.fields, int) else ()
+    return any(read.strides[axis.fields] and not period for read, period in zip(reads, axis.periods, strict=False))
+
+
+def recurrent():
+    body = 'all, last = LSTM<hidden_size=6, direction="bidirectional">(x, w, r) top, y = TopK(all, k)'
+    weights = {"w": onnx_models.normal(2, 24, 8), "r": onnx_models.normal(2, 24, 6), "k": [2]}
+    return onnx_models.model("(float[3, 4, 8] x) => (y, last)", body, **weights), {}
+
+
+@pytest.mark.parametrize(
+    ("make", "shapes"),
+    [(onnx_models.encoder, {"batch": 2, "length": 6}), (onnx_models.classifier, {"N": 2}), (recurrent, None)],
+)
+def test_the_parts_of_every_cut_give_the_whole_layer(make, shapes):
     """A plan only times its parts, so this runs their references on the halves that the periods give each chip."""
-    works = {layer.work: None for layer in read_network(getattr(onnx_models, name)()[0], shapes).layers if layer.work}
+    works = {layer.work: None for layer in read_network(make()[0], shapes).layers if layer.work}
     cuts = [(work, axis) for work in works for axis in axes_of(work) if axis.extent % 2 == axis.kv_heads % 2 == 0]
-    assert len(cuts) > 10
+    assert {work for work, _ in cuts} == works.keys()
+    cuts = [cut for cut in cuts if not offsets_differ(*cut)]
     for whole, axis in cuts:
         work = whole.replace(act="none") if axis.summed else whole
         arrays, part, results = work.sample_inputs(), part_of(whole, axis, Fraction(1, 2)), []
@@ -98,6 +114,17 @@ def test_more_chips_do_not_speed_up_the_host(split):
     alone = ts.explain(perceptrons(2), box(1, **no_floats))
     why = ts.explain(perceptrons(2), box(4, **no_floats), split=split, objective="throughput")
     assert alone.breakdown["host"] == alone.seconds <= 1.001 * why.interval_seconds
+
+
+@pytest.mark.parametrize(
+    ("middle", "width"),
+    [("b = DepthToSpace<blocksize=2>(a)", 64), ("c = Squeeze(a) b = LSTM<hidden_size=8>(c, w, r)", 8)],
+)
+def test_a_rare_layer_does_not_keep_a_batch_from_being_shared(middle, width):
+    shapes = {"first": (32, 32), "second": (width, 32), "w": (1, 32, 32), "r": (1, 32, 8)}
+    body = f"a = MatMul(x, first) {middle} y = MatMul(b, second)"
+    why = ts.explain(weightless("(float[6, 4, 1, 32] x) => (y)", body, **shapes), box(2), split="data=2")
+    assert why.layers[0]["workload"].startswith("matmul:m=12,")
 
 
 @given(st.lists(st.tuples(st.floats(0, 9), st.floats(0, 9)), min_size=1, max_size=5), st.integers(1, 9))
@@ -151,7 +178,8 @@ def test_a_model_that_does_not_fit_names_the_fewest_chips_that_do(dram_bytes):
 def test_a_cache_stays_on_the_chips_and_is_shared_among_them(split, parts):
     why = ts.explain(decoder_step(), box(parts), shapes={"past": "0..1023"}, state="auto", split=split)
     assert why.memory["state"] == 2 * 4 * 2 * 1024 * 32 * 2 // parts
-    assert sorted(each["op"] for each in why.layers) == ["append"] * 2 + ["attention"] + ["matmul"] * 4
+    assert why.memory["weights"] == pytest.approx(2 * 256 * (3 * 256 + 2 * 64) / split.get("tensor", 1), abs=16)
+    assert [each["op"] for each in why.layers].count("matmul") == len(why.layers) - 4 == 5
     assert max(each["bytes"] for each in why.moves if each["kind"] != "layout change") <= 4 * 256 * 2
 
 

@@ -105,7 +105,8 @@ def optimise(graph: Graph, target: Target | None, winograd: bool, decoder: bool)
     _eliminate_common_subexpressions(graph)
     for fusion in (epilogues.absorbed, epilogues.requantised):
         _fuse(graph, fusion, target)
-    if decoder:
+    # A plan for several chips cuts plain products.
+    if decoder and target:
         _fuse_gates(graph, target)
     if target and target.kind == "cuda":
         _rewrite(graph, functools.partial(patterns.reduction_of_halves, graph.uses()))

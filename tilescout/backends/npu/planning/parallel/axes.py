@@ -17,7 +17,9 @@ from tilescout.ops import Attention, Matmul, Workload, layers
 from tilescout.ops.contraction import Contraction, Recognised
 from tilescout.ops.conv2d import Convolution
 from tilescout.ops.normalisations import Normalisation
+from tilescout.ops.recurrence import Recurrence
 from tilescout.ops.rows import StridedRead
+from tilescout.ops.selection import TopK
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,12 @@ def _named_axes(work: Workload) -> Iterator[Axis | None]:
                 yield dataclasses.replace(heads, extent=work.heads, kv_heads=work.kv_heads)
         case Normalisation():
             yield _probed(work, "rows", "rows")
+        case TopK():
+            yield flat("rows", work.rows, sizes)
+        case Recurrence():
+            states = work.sequences * work.width
+            own = {"projected": sizes[0] // work.steps, "initial": states, "lengths": work.sequences}
+            yield flat("sequences", work.sequences, (*(own.get(each.name) for each in work.inputs), states))
         case layers.Pool():
             yield from (flat("images", work.images, sizes), flat("channels", work.channels, [work.channels] * 2))
         case layers.Reduce():
@@ -150,15 +158,19 @@ def _compared(work: Workload, smaller: Workload, name: str, fields: tuple[str, .
 
 
 def _formula_axes(work: layers.Elementwise) -> Iterator[Axis]:
-    for number, extent in enumerate(work.shape):
-        periods = (*(_period(read, work.shape, number) for read in work.reads), math.prod(work.shape[number:]))
-        yield Axis(f"axis {number}", extent, periods, number)
+    for number, whole in enumerate(work.shape):
+        # A slice's axis may be several merged, of which only the inner ones are whole.
+        steps = (read.operand.size // read.strides[number] for read in work.reads if read.strides[number] > 0)
+        for extent in dict.fromkeys((whole, math.gcd(whole, *steps))):
+            periods = [_period(read, work.shape, number, extent) for read in work.reads]
+            if extent == whole or any(periods):
+                yield Axis(f"axis {number}", extent, (*periods, extent * math.prod(work.shape[number + 1 :])), number)
 
 
-def _period(read: StridedRead, shape: tuple[int, ...], axis: int) -> int | None:
+def _period(read: StridedRead, shape: tuple[int, ...], axis: int, extent: int) -> int | None:
     """None unless the axis walks whole rows, and the other axes stay within one of its steps or skip whole rows."""
     step = read.strides[axis]
-    period = step * shape[axis]
+    period = step * extent
     if period <= 0 or read.clamped or read.operand.size % period:
         return None
     others = (pair for number, pair in enumerate(zip(shape, read.strides, strict=True)) if number != axis)

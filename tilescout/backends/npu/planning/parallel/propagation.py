@@ -33,7 +33,7 @@ class Cut(NamedTuple):
         """The number and period of each input. Chips may add any parts of a residual to their partial sums."""
         for number in range(len(layer.inputs)):
             if not (self.axis and self.axis.summed and layer.work and layer.work.inputs[number].name == "residual"):
-                yield number, self.axis and self.axis.periods[number]
+                yield number, self.axis.periods[number] if self.axis else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +93,10 @@ def _weight(layer: Layer) -> int | None:
 
 
 def _data_axes(layer: Layer, axes: list[Axis]) -> list[Axis]:
+    if layer.work is None:
+        # Whatever it computes, the host can take a part of each tensor from each chip, and deal out the result.
+        periods = (*(None if each.constant else each.size for each in layer.inputs), layer.output.size)
+        return [Axis("batch", math.gcd(*filter(None, periods)), periods, ())]
     weight = _weight(layer)
     return [x for x in axes if not (x.summed or x.kv_heads or (weight is not None and x.periods[weight]))]
 
@@ -103,11 +107,11 @@ def _tensor_axes(layer: Layer, axes: list[Axis]) -> list[Axis]:
 
 
 def _offered(network: Network, allowed: Callable[[Layer, list[Axis]], list[Axis]]) -> dict[Layer, list[Axis]]:
-    """Each heavy layer's own axes, and every axis that continues their cuts, forwards or backwards."""
+    """The axes of heavy layers and of those with no choice, and every axis that continues their cuts, either way."""
     known = functools.cache(axes_of)
-    whole = {layer: allowed(layer, known(layer.work)) if layer.work else [] for layer in network.layers}
+    whole = {layer: allowed(layer, known(layer.work) if layer.work else []) for layer in network.layers}
     found: dict[Layer, dict[Axis, None]] = {layer: {} for layer in network.layers}
-    seeds = (x for x in network.layers if x.work and (not x.work.light or _weight(x) is not None))
+    seeds = (x for x in network.layers if x.work and (not x.work.light or _weight(x) is not None or len(whole[x]) == 1))
     waiting = [(layer, axis) for layer in seeds for axis in whole[layer]]
     periods: dict[Value, set[int]] = defaultdict(set)
     while waiting:
