@@ -49,14 +49,15 @@ def draw(count: int, seed: int) -> list[str]:
 
 
 def measure(work: str, logs: str, options: argparse.Namespace) -> dict[str, Any]:
-    import gpu_load
-
     if options.seconds:
         hide_shipped_records()
     result, parsed = (
         ts.bench(work, "cuda", logs=logs, peers=options.peers, rounds=options.rounds).to_json(),
         ts.workload(work),
     )
+    # It needs PyTorch.
+    import gpu_load
+
     result["limit"], result["limit_share"] = gpu_load.limit_share(parsed, result["timings"]["tilescout"]["seconds"])
     if options.sustain:
         kernel = ts.build(work, "cuda", logs=logs)

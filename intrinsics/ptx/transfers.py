@@ -1,8 +1,8 @@
-"""Moves between a GPU's global memory, shared memory and registers. Each is a call to evaluate as a statement."""
+"""Moves between a GPU's global memory, shared memory and registers. Most are calls to evaluate as statements."""
 
 from collections.abc import Sequence
 
-from tilescout.intrinsics.ptx import Written, instruction
+from tilescout.intrinsics.ptx import Written, instruction, value
 from tilescout.ir.vectors import PrimExpr
 
 # The widest access, in bytes. Every access is aligned to its own size.
@@ -12,6 +12,11 @@ CHUNK = 16
 def load(space: str, words: Sequence[PrimExpr], address: PrimExpr) -> PrimExpr:
     """One, two or four 32-bit registers from "shared", "global", or "global.nc" if the launch does not write it."""
     return instruction(f"ld.{space}{_vector(words)}.b32 $words, [$address];", words=Written(words), address=address)
+
+
+def load_once(address: PrimExpr, dtype: str) -> PrimExpr:
+    """A 16-bit or 32-bit value from global memory, whose line the caches then evict first."""
+    return value(f"ld.global.cs.b{dtype[-2:]} $result, [$address];", dtype, address=address)
 
 
 def store_bytes(address: PrimExpr, word: PrimExpr) -> PrimExpr:

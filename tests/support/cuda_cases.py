@@ -12,7 +12,7 @@ MATMULS = [
     "matmul:m=19,n=22,k=300,dtype=uint8,zero_point=131,out_dtype=uint8,out_zero_point=9,bias=1,act=relu",
     "matmul:m=20,n=32,k=32,dtype=int8,zero_point=-3,out_dtype=float16,bias=1,residual=1",
     "matmul:m=3,n=131,k=150,batch=2,dtype=bfloat16,bias=1,act=relu",
-    "matmul:m=8,n=37,k=601,trans_b=1,dtype=float16,residual=1",
+    "matmul:m=9,n=37,k=601,trans_b=1,dtype=float16,residual=1",
     "matmul:m=4,n=4,k=0,bias=1,dtype=float16",
     "matmul:m=0,n=4,k=4",
 ]

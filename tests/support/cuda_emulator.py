@@ -301,6 +301,8 @@ class Instruction:
         return value[np.arange(value.size) ^ int(self.text.split(", ")[2])]
 
     def ld(self, mask, *values):
+        if self.dtype is not None:
+            return self.grid.read(self.parts[1], values[-1], self.dtype.itemsize, mask).view(self.dtype)[:, 0]
         return self.grid.read(self.parts[1], values[-1], 4 * len(self.outputs), mask)
 
     def st(self, mask, address, *words):

@@ -185,9 +185,9 @@ class Named:
         for key in zip(self.blocks.tolist(), barrier[:, 0].tolist(), strict=True):
             self.machine.barriers[key] = Barrier(int(arrivals[0, 0]))
 
-    def arrive(self, mask, barrier, size=((0,),)):
-        for each in self.barriers(barrier):
-            each.count(1, int(size[0][0]))
+    def arrive(self, mask, barrier, size=0):
+        for each, expected in zip(self.barriers(barrier), np.broadcast_to(size, barrier.shape).flat, strict=True):
+            each.count(1, int(expected))
         self.machine.wait_until(lambda: True)
 
     def try_wait(self, mask, barrier, parity):

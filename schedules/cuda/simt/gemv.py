@@ -8,7 +8,7 @@ from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
 from tilescout.intrinsics.ptx import transfers
-from tilescout.intrinsics.ptx.arithmetic import across_lanes
+from tilescout.intrinsics.ptx.arithmetic import across_lanes, widen
 from tilescout.ir.builder import Index, both, ceil_div, equal, smaller
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.sizes import highest
@@ -18,7 +18,7 @@ from tilescout.schedules.cuda.common.epilogue import store_results, write_reduct
 from tilescout.schedules.cuda.common.vectors import load_element, per_chunk, store_run
 from tilescout.schedules.cuda.common.writer import Call
 
-_MOST_ROWS = 8
+_MOST_ROWS = 16
 _WARPS = 8
 # A lane's columns, and its values of k whose loads are under way together.
 _COLUMNS, _DEPTH = 4, 8
@@ -86,7 +86,7 @@ class _Block:
         self._rows = highest(work.m)
         sizes = work.batches, split, ceil_div(work.n, self._width)
         self._writer = writer = call.kernel(
-            "gemv", sizes[0] * sizes[1] * sizes[2], _WARPS * WARP, _RESIDENT - self._rows // 3
+            "gemv", sizes[0] * sizes[1] * sizes[2], _WARPS * WARP, max(1, _RESIDENT - self._rows // 3)
         )
         self._batch, self._split, tile = writer.unflatten(writer.block[0], *sizes)
         warp, lane = writer.unflatten(writer.thread, _WARPS, WARP)
@@ -116,6 +116,10 @@ class _Block:
                 writer.array(work.inputs[number].name),
                 work.layouts[number].offset(self._batch, row, column),
             )
+            if number and whole:
+                return writer.let(
+                    "value", widen(transfers.load_once(array.address(offset), array.stored_as), array.dtype)
+                )
             return writer.let("value", load_element(array, offset, whole or k < work.k))
 
         columns = [
@@ -130,14 +134,16 @@ class _Block:
                     self._sums[row * _COLUMNS + each] += factor * value
 
     def _add_lanes(self) -> None:
-        """Each lane then keeps one of the warp's sums."""
-        writer, kept = self._writer, self._writer.variable("kept", 0.0)
-        for number, each in enumerate(self._sums):
-            total = across_lanes(writer.let, each, lambda one, other: one + other, WARP)
-            with writer.when(equal(self._own_k, number)):
-                kept.set(total)
-        row, number = writer.unflatten(self._own_k, WARP // _COLUMNS, _COLUMNS)
-        self._store(row, self._column(number), kept.value)
+        """Each lane then keeps one of every 32 of the warp's sums."""
+        writer = self._writer
+        for first in range(0, len(self._sums), WARP):
+            kept = writer.variable("kept", 0.0)
+            for number, each in enumerate(self._sums[first : first + WARP]):
+                total = across_lanes(writer.let, each, lambda one, other: one + other, WARP)
+                with writer.when(equal(self._own_k, number)):
+                    kept.set(total)
+            row, number = writer.unflatten(first + self._own_k, _MOST_ROWS, _COLUMNS)
+            self._store(row, self._column(number), kept.value)
 
     def _add_warps(self) -> None:
         writer, count = self._writer, self._rows * self._width

@@ -46,7 +46,7 @@ class Grouped(Family[Conv2d, Cuda]):
             raise ScheduleError(f"it is for groups of {_RUN} or {2 * _RUN} channels.")
         if work.terms > _MOST_CHUNKS * _RUN:
             raise ScheduleError("a group's weights do not fit a warp's registers.")
-        ranges = {
+        ranges: Ranges = {
             "rows": _even_parts(work.out_h, (1, 2, 4, 8, 16)),
             "columns": _even_parts(work.out_w, (8, 16, 32, 64)),
             "groups": [each for each in range(1, _MOST_WARPS * _RUN // work.group_oc + 1) if work.groups % each == 0],

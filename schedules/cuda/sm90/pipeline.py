@@ -1,5 +1,6 @@
 """Warp specialisation for the wgmma families: a producer fills pipeline stages by TMA, and consumers run wgmma."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from tilescout.deploy.cuda.launch_plan import TensorMap
 from tilescout.errors import ScheduleError
 from tilescout.intrinsics import ptx
 from tilescout.intrinsics.ptx import cluster, mbarrier, tma, transfers, wgmma
-from tilescout.ir.builder import Index, both, ceil_div, select
+from tilescout.ir.builder import Index, both, ceil_div, round_up, select
 from tilescout.ir.dtypes import HALVES, TYPES
 from tilescout.ops import Workload
 from tilescout.schedules.cuda.common.writer import KernelWriter, divide
@@ -194,7 +195,20 @@ class TmaTiles:
         self.bytes = tile_bytes(rows, columns, self._panel)
         self.address = warpgroups.writer.shared(stages * self.bytes, SWIZZLE_BYTES)
         self._maps = list(map(self._writer.tensor_map, views))
-        warpgroups.maps += self._maps
+        self._prefetched = warpgroups.maps
+        self._prefetched += self._maps
+
+    def cropped(self, rows: int, columns: int) -> "TmaTiles":
+        """The same tiles, of which `load` fills only this much. TMA is slow to fill what lies outside a tensor."""
+        part = copy.copy(self)
+        part._share = round_up(rows, 8 * self._sharers), round_up(columns, self._panel)
+        part._maps = [self._writer.tensor_map(self._sources[0].tensor_map(part._share[0] // self._sharers))]
+        self._prefetched += [each for each in part._maps if each is not self._maps[0]]
+        return part
+
+    @property
+    def loaded_bytes(self) -> int:
+        return len(self._sources) * tile_bytes(*self._share, self._panel)
 
     def load(self, state: "PipelineState", batch: Index, row: Index, column: Index, policy: Any = None) -> None:
         rows, columns = self._share
@@ -254,10 +268,10 @@ class PipelineState:
         self.full = pipeline.full + self.stage * mbarrier.BYTES
 
     @contextmanager
-    def acquire(self) -> Iterator["PipelineState"]:
-        """For the producer: wait until the next stage is empty. The body starts the copies that fill it."""
+    def acquire(self, size: Index = None) -> Iterator["PipelineState"]:
+        """For the producer: wait until the next stage is empty. The body starts copies of it, or of `size` bytes."""
         self._writer.evaluate(mbarrier.wait(self._pipeline.empty + self.stage * mbarrier.BYTES, self._phase.value ^ 1))
-        self._writer.evaluate(mbarrier.expect(self.full, self._pipeline.size))
+        self._writer.evaluate(mbarrier.expect(self.full, self._pipeline.size if size is None else size))
         yield self
         self.advance(1)
 

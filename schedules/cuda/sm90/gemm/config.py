@@ -209,6 +209,15 @@ class GemmConfig:
         plain = not gemm.implicit and gemm.batches == 1
         return plain and scheduler.across == 1, plain and scheduler.down == 1
 
+    @property
+    def edges(self) -> tuple[int, int]:
+        """The rows and the columns of the last tiles, where only those are loaded. Otherwise 0."""
+        gemm = self.gemm
+        if gemm.implicit or gemm.products > 1 or gemm.work.symbols:
+            return 0, 0
+        rows = gemm.m % self.block_rows * (self.loaded_rows == self.block_rows)
+        return rows, gemm.n % self.columns
+
     def _derive_resources(self) -> None:
         gemm, target, staged = self.gemm, self.gemm.target, self.store == "tma"
         self.stage_bytes = tile_bytes(self.loaded_rows + self.width, self.depth, gemm.panel)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tilescout.intrinsics.ptx import wgmma
+from tilescout.ir.builder import ceil_div
 from tilescout.ir.elementwise import operation
 from tilescout.schedules.cuda.sm90.gemm.config import GemmConfig
 from tilescout.schedules.cuda.sm90.pipeline import HALF_BYTES, MULTIPLY_ADDS, PANEL, itemsize
@@ -14,58 +15,66 @@ class Costs:
     """Clocks, or bytes for each multiprocessor and clock. Fitted to timings from a cold L2: see docs/cuda.md."""
 
     # Rates: out of shared memory, into one multiprocessor, and out of L2 when all of them load.
-    shared_rate: float = 136
-    link_rate: float = 144
-    l2_rate: float = 76.6
+    shared_rate: float = 103
+    link_rate: float = 77.8
+    l2_rate: float = 81.8
+    l2_limit: float = 69.8
     # The share of device memory's bandwidth that a kernel reaches, and the dirty share of L2 that it pushes out.
-    memory_share: float = 1.02
+    memory_share: float = 1.13
     dirty_share: float = 0.6
     # The share of that which an operand that is read once spares.
-    spared: float = 0.252
-    # What is left of an operand's L2 traffic with multicast: L2 already merges some of what neighbours ask for.
-    multicast_share: float = 0.447
+    spared: float = 0.485
+    # What is left of an operand's L2 traffic with multicast.
+    multicast_share: float = 0.299
+    # The share of neighbouring blocks' common loads that L2 serves as one, without clusters and with them.
+    merged: float = 0.583
+    merged_in_clusters: float = 0.0317
     # The extra traffic of rows that straddle 64 bytes, and of those that straddle only cache lines.
-    straddling: float = 0.947
-    line_straddling: float = 0.976
+    straddling: float = 1.12
+    line_straddling: float = 0.906
     # For a k tile: to refill a stage, for the producer to ask for a box, and for a consumer to pass a barrier.
-    refill: float = 1460
-    box: float = 32.4
-    barrier: float = 47
+    refill: float = 1640
+    box: float = 14.4
+    barrier: float = 50.9
     # The least time of a wgmma that waits for the one before.
-    chained: float = 25.3
+    chained: float = 27.5
     # For a consumer to promote a slab, and to scale it as well.
-    promotion: float = 76.6
-    scaling: float = 134
+    promotion: float = 179
+    scaling: float = 176
     # The mainloop's loss when blocks that share their stages wait for each other, and when a consumer is alone.
-    coupling: float = 0.0692
-    alone: float = 0.0127
+    coupling: float = 0.0838
+    alone: float = 0.0117
     # A chip at its power limit slows down: a clock for each of the tensor cores', and for each byte from L2.
-    arithmetic_power: float = 0.552
-    traffic_power: float = 0.00209
+    arithmetic_power: float = 0.222
+    traffic_power: float = 0.0133
     # For a tile's epilogue: to start, for each byte that is staged, for each row of a box, and for a direct store.
-    epilogue: float = 148
-    staged: float = 0.0221
-    box_row: float = 1.41
-    direct: float = 0.587
+    epilogue: float = 50
+    staged: float = 0.0182
+    box_row: float = 1.71
+    direct: float = 0.625
+    # For each of a warp's columns, staged or direct.
+    serial: float = 1.91
+    serial_direct: float = 1.14
     # For each element of a tile, and each instruction of its epilogue.
     instruction: float = 0.00316
     # To launch a kernel, to set a stage up, to start a later block, and to form a cluster and leave it.
-    launch: float = 8350
-    stage: float = 63.7
-    new_block: float = 5020
-    cluster: float = 245
+    launch: float = 8150
+    stage: float = 115
+    new_block: float = 6040
+    cluster: float = 312
     # For a launch that copies operands, and its time as passes over them at the memory's bandwidth.
-    copy: float = 8020
-    copy_passes: float = 2.13
+    copy: float = 7530
+    copy_passes: float = 2.04
     # To add partial results up: once and for each byte within a cluster, and likewise for each through L2.
-    split: float = 1740
-    split_byte: float = 0.0376
-    handover: float = 2920
-    contribution: float = 84.5
-    contribution_byte: float = 0.0208
+    split: float = 1620
+    split_byte: float = 0.0461
+    split_load: float = 6.22
+    handover: float = 3230
+    contribution: float = 72.6
+    contribution_byte: float = 0.0259
     # How nearly the longest of several overlapping times is the whole: in the mainloop, and for the kernel.
-    mainloop_sharpness: float = 3.18
-    sharpness: float = 2.76
+    mainloop_sharpness: float = 10.5
+    sharpness: float = 2.19
 
 
 COSTS = Costs()
@@ -111,8 +120,12 @@ class Estimate:
         power = self._all_panels * (
             costs.arithmetic_power * self.limits["arithmetic"] * self._filled + costs.traffic_power * self._l2_bytes
         )
+        traffic = self._all_panels * self._l2_bytes / costs.l2_limit
         computing = self.waves * self.mainloop + math.ceil(self.waves - 1) * self.exposed
-        self.clocks = _overlapped(computing, memory, power, sharpness=costs.sharpness) + self._fixed_clocks()
+        self.clocks = (
+            _overlapped(_overlapped(computing, memory, power, sharpness=costs.sharpness), traffic, sharpness=12)
+            + self._fixed_clocks()
+        )
 
     @property
     def wave_fill(self) -> float:
@@ -128,10 +141,15 @@ class Estimate:
     def _l2_bytes(self) -> float:
         """That one block reads for a panel of k."""
         config, gemm, costs = self._config, self._gemm, self._costs
-        down, across = config.cluster_shape
-        rows = gemm.m / (config.scheduler.down * down) * (costs.multicast_share if across > 1 else 1)
+        scheduler, (down, across) = config.scheduler, config.cluster_shape
+        # Neighbouring blocks share B within a band, or A if a band is one row.
+        bands = ceil_div(scheduler.down, config.band)
+        merged = costs.merged if config.cluster == 1 else costs.merged_in_clusters
+        of_a = 1 - merged * (1 - 1 / scheduler.across) * (bands == scheduler.down)
+        of_b = 1 - merged * (1 - bands / scheduler.down)
+        rows = gemm.m / (scheduler.down * down) * (costs.multicast_share if across > 1 else 1) * of_a
         columns = (
-            gemm.n * gemm.products / (config.scheduler.across * across) * (costs.multicast_share if down > 1 else 1)
+            gemm.n * gemm.products / (scheduler.across * across) * (costs.multicast_share if down > 1 else 1) * of_b
         )
         pitch = gemm.pitch * gemm.itemsize
         extra = costs.straddling if pitch % 64 else costs.line_straddling if pitch % 128 else 0
@@ -169,7 +187,10 @@ class Estimate:
         # Single instructions hide behind the stores.
         each = (operation(name).cost for name in self._gemm.work.epilogue.expression.operations)
         arithmetic = costs.instruction * sum(cost for cost in each if cost > 1)
-        return costs.epilogue + min(config.block_rows, self._gemm.m) * config.columns * (storing + arithmetic)
+        serial = (
+            (costs.serial if config.store == "tma" else costs.serial_direct) * config.rows * config.columns / wgmma.ROWS
+        )
+        return costs.epilogue + serial + min(config.block_rows, self._gemm.m) * config.columns * (storing + arithmetic)
 
     def _fixed_clocks(self) -> float:
         """What nothing overlaps: the start, the sum of partial results, and the last epilogue."""
@@ -179,7 +200,10 @@ class Estimate:
         if copied := self._gemm.copied_bytes:
             clocks += costs.copy + costs.copy_passes * copied * self.least_memory / self._gemm.work.bytes
         if config.splits > 1:
-            clocks += costs.split + costs.split_byte * (config.splits - 1) * partial_bytes
+            clocks += costs.split + (config.splits - 1) * (
+                costs.split_load * config.rows * config.width / wgmma.ROWS
+                + costs.split_byte * partial_bytes / min(config.splits, 4 * config.consumers)
+            )
         if cut := config.stream:
             clocks += costs.handover + cut.contributions * (
                 costs.contribution + costs.contribution_byte * partial_bytes

@@ -25,11 +25,11 @@ def _config(gemm: TmaGemm, ranges: Ranges, chosen: Knobs) -> GemmConfig | None:
     """With as many stages as fit: they help more than buffers for the output do. None if it cannot work."""
     store = ranges["store"][-1 if gemm.swapped and chosen["splits"] > 1 else 0]
     band = min(ranges["band"], key=lambda each: abs(each - 8))
-    knobs = chosen | {"depth": ranges["depth"][0], "band": band, "store": store}
-    shallow = GemmConfig(gemm, **knobs | {"stages": 2})
+    knobs: Knobs = chosen | {"depth": ranges["depth"][0], "band": band, "store": store}
+    shallow = GemmConfig(gemm, **dict(knobs, stages=2))
     most = 2 + (gemm.target.shared_bytes - shallow.least_shared_bytes) // shallow.stage_bytes
     stages = max((count for count in ranges["stages"] if count <= most), default=ranges["stages"][0])
-    config = GemmConfig(gemm, **knobs | {"stages": stages})
+    config = GemmConfig(gemm, **dict(knobs, stages=stages))
     return None if config.problem() else config
 
 

@@ -1,12 +1,12 @@
 """The warp-specialised GEMM kernel of Hopper: the producer's loads, the consumers' tiles, and cluster split-K."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from tilescout.backends.cuda.target import WARP
 from tilescout.intrinsics.ptx import cluster, tma, transfers, wgmma
-from tilescout.ir.builder import Index, Registers, both
+from tilescout.ir.builder import Index, Registers, both, select
 from tilescout.schedules.cuda.common.relayout import has_copy_launch
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.gemm.config import GemmConfig
@@ -30,6 +30,11 @@ class GemmKernel:
         gemm, stages = self.gemm, config.stages
         self.a = TmaTiles(warpgroups, a, stages, *gemm.in_a(config.loaded_rows, config.depth), sharers=across)
         self.b = TmaTiles(warpgroups, weights, stages, *gemm.in_b(config.depth, config.width), down, gemm.n_major_b)
+        in_a, in_b = config.edges
+        self.edges = [
+            self.a.cropped(*gemm.in_a(in_a, config.depth)) if in_a else self.a,
+            self.b.cropped(*gemm.in_b(config.depth, in_b)) if in_b else self.b,
+        ]
         store = TransposedStore if gemm.swapped else TileStore
         self.store = store(warpgroups, gemm.output, config.columns, config.buffers)
         if config.stream:
@@ -63,17 +68,31 @@ class GemmKernel:
         return Origin(let("batch", batch), let("row", row * config.block_rows), let("column", column * config.columns))
 
     def _produce(self) -> None:
-        state = PipelineState(self.pipeline)
+        writer, state = self.writer, PipelineState(self.pipeline)
         if self.overlaps:
-            self.writer.evaluate(transfers.wait_for_last_launch())
-        policies = [self.writer.let("policy", tma.evict_first()) if once else None for once in self.config.read_once]
+            writer.evaluate(transfers.wait_for_last_launch())
         for piece in self._pieces(self.first_tile, 1):
             batch, row, column = self._origin(piece.tile)
-            for k_tile in self.writer.loop("k_tile", piece.k_stop, piece.k_start):
-                k = k_tile * self.config.depth
-                with state.acquire() as stage:
-                    self.a.load(stage, batch, *self.gemm.in_a(row, k), policies[0])
-                    self.b.load(stage, batch, *self.gemm.in_b(k, column), policies[1])
+            (a_bytes, load_a), (b_bytes, load_b) = self._loader(0, batch, row), self._loader(1, batch, column)
+            for k_tile in writer.loop("k_tile", piece.k_stop, piece.k_start):
+                with state.acquire(a_bytes + b_bytes) as stage:
+                    load_a(stage, k_tile * self.config.depth)
+                    load_b(stage, k_tile * self.config.depth)
+
+    def _loader(self, side: int, batch: Index, start: Index) -> tuple[Index, Callable[[PipelineState, Index], None]]:
+        """The bytes that a stage gets of A (0) or B (1), and a function that loads them from a k."""
+        writer, gemm, whole, edge = self.writer, self.gemm, (self.a, self.b)[side], self.edges[side]
+        policy = writer.let("policy", tma.evict_first()) if self.config.read_once[side] else None
+        last = (gemm.m, gemm.n)[side] - self.config.edges[side]
+        # A block of a cluster may lie wholly past the edge. It loads the last tile too.
+        inside = edge is whole or (last > 0 and start < last)
+
+        def load(stage: PipelineState, k: Index) -> None:
+            for case in writer.cases(inside):
+                tiles, first = (whole, start) if case else (edge, last)
+                tiles.load(stage, batch, *(gemm.in_b(k, first) if side else gemm.in_a(first, k)), policy)
+
+        return writer.let("size", select(inside, whole.loaded_bytes, edge.loaded_bytes)), load
 
     def _consume(self) -> None:
         writer, warpgroups, config, ping_pong = self.writer, self.warpgroups, self.config, self.config.ping_pong

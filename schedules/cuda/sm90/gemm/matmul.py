@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tilescout.backends.cuda.target import Cuda
 from tilescout.deploy.cuda.launch_plan import TensorMap
@@ -132,7 +133,7 @@ class _Broadcast:
 class MatmulWgmma(TmaGemmFamily):
     op = "matmul"
     other_ops = ("einsum",)
-    gemm = _MatmulGemm
+    gemm: ClassVar[type[TmaGemm]] = _MatmulGemm
     takes_block_scales = True
 
     def priority(self, work: Contraction, target: Cuda) -> float:
