@@ -85,7 +85,7 @@ def _conversions(
 ) -> tuple[list[Step], list[Operand]]:
     """The steps that follow from this operand alone, and the forms of it that the other steps read."""
     readers = [step for step in steps if any(each.name == operand.name for each in step.reads.values())]
-    ahead, forms = [], []
+    ahead, forms = list[Step](), list[Operand]()
     for step in readers if may_branch or len(readers) == 1 else ():
         result, *others = step.writes.values()
         if len(step.reads) == 1 and not others and all(each.name != result.name for each in outputs):

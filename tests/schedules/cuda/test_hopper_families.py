@@ -116,6 +116,17 @@ def test_each_path_is_right_on_a_gpu(case):
     assert_right(work, lambda inputs: ts.build(work, target, family=family, knobs=knobs)(**inputs))
 
 
+@pytest.mark.parametrize("fields", ["kv_len=512", "kv_len=516,window=460"])
+def test_steps_that_a_boolean_mask_hides_whole_are_skipped(fields):
+    work, knobs = read_case(f"attention:batch=2,heads=1,q_len=68,dim=8,mask=1,{fields} consumers=1 keys=32")
+    inputs = work.sample_inputs(seed=3)
+    inputs["mask"][..., :100], inputs["mask"][0, ..., 150:], inputs["mask"][1, :, 64:] = False, True, False
+    # A step that ran would multiply these by zero.
+    poisoned = inputs | {"v": inputs["v"].copy()}
+    poisoned["v"][:, :, 33:36] = np.nan
+    assert_right(work, lambda _: emulate(work, knobs, poisoned), inputs)
+
+
 @st.composite
 def workloads(draw):
     def size(most):

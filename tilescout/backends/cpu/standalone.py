@@ -18,7 +18,7 @@ _FLOATS = ("float32", "float64")
 
 
 def guarded(module: Any) -> Any:
-    rules = [(each, _opaque) for each in (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)]
+    rules: list[Any] = [(each, _opaque) for each in (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)]
     rules += [(each, _one_side_opaque) for each in (tirx.EQ, tirx.NE)]
     functions = {
         name: each.with_body(tvm_ffi.structural_map(each.body, rules)) if FLAT in each.attrs else each

@@ -20,7 +20,7 @@ from tilescout.schedules.cuda.common.score_site import score_site
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.attention.config import AttentionBlocking
 from tilescout.schedules.cuda.sm90.attention.softmax import HopperSoftmax
-from tilescout.schedules.cuda.sm90.attention.steps import Step, StepLists, Tile, step_of, tile_at
+from tilescout.schedules.cuda.sm90.attention.steps import MASK_RUN, Step, StepLists, Tile, scans_mask, step_of, tile_at
 from tilescout.schedules.cuda.sm90.pairs import flags, load_pair
 from tilescout.schedules.cuda.sm90.pipeline import Matrices, PipelineState, TmaPipeline, TmaTiles, Warpgroups
 from tilescout.schedules.cuda.sm90.store import TileStore
@@ -30,7 +30,8 @@ class AttentionKernel:
     def __init__(self, call: Call, blocking: AttentionBlocking) -> None:
         self.blocking, self.work = blocking, blocking.work
         work, result = blocking.work, blocking.result
-        self.lists = StepLists(call, blocking, test) if (test := block_test(work)) else None
+        self.tested, self.scanned = bool(block_test(work)), scans_mask(work, blocking) and self._starts_align(MASK_RUN)
+        self.lists = StepLists(call, blocking, self.scanned) if self.tested or self.scanned else None
         self.writer = call.kernel("wgmma_attention", blocking.blocks, blocking.threads, overlaps=bool(self.lists))
         self.warpgroups = warpgroups = Warpgroups(self.writer, blocking.consumers)
         queries = Matrices("q", work.dtype, result.batches, result.rows, work.dim, result.interleaved)
@@ -130,12 +131,14 @@ class AttentionKernel:
             for index, *_ in each_score():
                 scores[index] *= self.scale
         if work.mask:
-            self._apply_mask_operand(scores, tile, query, key)
+            for whole in writer.cases(both(self.scanned, step.whole)):
+                if not whole:
+                    self._apply_mask_operand(scores, tile, query, key)
         if work.shown:
             top = tile.row + warpgroups.warp * wgmma.WARP_ROWS
             first, end = tile.keys.shown(*((top, top + (wgmma.WARP_ROWS - 1)) if highest(work.q_len) > 1 else (0, 0)))
             within = both(first_key >= first, first_key + self.blocking.keys <= end)
-            for whole in writer.cases(step.whole if self.lists else within):
+            for whole in writer.cases(step.whole if self.tested else within):
                 for index, site in () if whole else each_site(work.shown):
                     scores[index] = site.hide(scores[index])
         if self.blocking.causal:

@@ -11,16 +11,21 @@ from tilescout.ir.emitter import Value
 from tilescout.ir.expression import Expression
 from tilescout.ir.sizes import highest
 from tilescout.ir.vectors import constant
-from tilescout.ops.attention.block_test import BlockTest
+from tilescout.ops.attention.block_test import block_test
 from tilescout.ops.attention.key_range import KeyRange, clamp
-from tilescout.ops.attention.scores import ScoreSite, origin_of
+from tilescout.ops.attention.scores import ScoreSite, mask_offset, origin_of
 from tilescout.ops.attention.scoring import HEAD, KEY, QUERY, SEQUENCE
+from tilescout.ops.attention.workload import Attention
 from tilescout.schedules.cuda.common.score_site import score_site
 from tilescout.schedules.cuda.common.vectors import load_run
 from tilescout.schedules.cuda.common.writer import Call, KernelWriter
 from tilescout.schedules.cuda.sm90.attention.config import AttentionBlocking
 
 _MOST_WARPS = 32
+# With fewer steps than this, a launch to scan the operand `mask` costs more than it can save.
+_LEAST_SCANNED = 16
+# It is read in words of so many keys, each a byte.
+MASK_RUN, _ALL_TRUE = 4, 0x01010101
 # How much of a step the mask shows.
 _NONE, _SOME, _ALL = -1, 0, 1
 
@@ -72,6 +77,13 @@ def _listed(writer: KernelWriter, offset: Index) -> Index:
     return writer.let("listed", load_run(writer, writer.array("step_lists"), offset, 1)[0])
 
 
+def scans_mask(work: Attention, blocking: AttentionBlocking) -> bool:
+    """Whether the lists look at the operand `mask`. Only a boolean one hides keys, and heads must share the cost."""
+    if not work.mask or work.adds_mask or work.mask_heads or work.symbols:
+        return False
+    return work.q_len >= blocking.queries and work.kv_len >= _LEAST_SCANNED * blocking.keys
+
+
 class StepLists:
     """A launch that lists, for each tile, the steps that the mask does not hide whole.
 
@@ -79,10 +91,11 @@ class StepLists:
     their lists where the mask is the same. A block makes one list, and each of its warps tests a step.
     """
 
-    def __init__(self, call: Call, blocking: AttentionBlocking, test: BlockTest) -> None:
-        self._blocking, self._test, self._work = blocking, test, blocking.work
+    def __init__(self, call: Call, blocking: AttentionBlocking, scans: bool) -> None:
+        self._blocking, self._work = blocking, blocking.work
         work, varying = blocking.work, blocking.work.scoring.positions(blocking.work.shown)
-        self._sequences = work.batch if SEQUENCE in varying or work.lengths else 1
+        self._test, self._scans = block_test(work), scans
+        self._sequences = work.batch if SEQUENCE in varying or work.lengths or self._scans else 1
         self._heads = work.heads if HEAD in varying else 1
         self._most = ceil_div(work.kv_len, blocking.keys)
         lists = self._sequences * self._heads * blocking.tiles
@@ -107,15 +120,16 @@ class StepLists:
         head += sequence * (blocking.result.batches // self._work.batch)
         tile = tile_at(writer, blocking, head, number * blocking.queries)
         start, (warp, lane) = writer.let("start", self._start(tile)), writer.unflatten(writer.thread, _MOST_WARPS, WARP)
+        terms = self._test.terms if self._test else ()
         steady = {
-            each: self._bounds(each, tile, 0, lane)
-            for each in self._test.terms
-            if KEY not in self._work.scoring.positions(each)
+            each: self._bounds(each, tile, 0, lane) for each in terms if KEY not in self._work.scoring.positions(each)
         }
         for step in writer.loop("step", tile.steps, warp, writer.threads // WARP):
             first_key = step_of(writer, blocking, tile, step).first_key
-            bounds = [steady.get(each) or self._bounds(each, tile, first_key, lane) for each in self._test.terms]
-            some, every = self._test.lower(self._site(tile, 0, 0).emitter, bounds)
+            bounds = [steady.get(each) or self._bounds(each, tile, first_key, lane) for each in terms]
+            found = [self._test.lower(self._site(tile, 0, 0).emitter, bounds)] if self._test else []
+            found += [self._scan(tile, first_key, lane)] if self._scans else []
+            some, every = (both(*each) for each in zip(*found, strict=True))
             with writer.when(lane < 1):
                 writer.array("step_kinds").store(start + step, select(some, select(every, _ALL, _SOME), _NONE))
         writer.synchronise()
@@ -135,6 +149,20 @@ class StepLists:
                 lists.store(start + 1 + place.value, 2 * step + larger(kind, _SOME))
             with writer.when(last):
                 lists.store(start, place.value + kept)
+
+    def _scan(self, tile: Tile, first_key: Index, lane: Index) -> tuple[Value, Value]:
+        """Whether the operand `mask` shows any of a step, and all of it."""
+        writer, blocking, work, mask = self._writer, self._blocking, self._work, self._writer.array("mask")
+        any_bits, all_bits = (writer.variable("bits", constant(each, "uint32")) for each in (0, _ALL_TRUE))
+        for place in writer.loop("place", blocking.queries * blocking.keys // MASK_RUN // WARP, unroll=16):
+            down, across = writer.unflatten(place * WARP + lane, blocking.queries, blocking.keys // MASK_RUN)
+            query, key = smaller(tile.row + down, work.q_len - 1), larger(first_key + across * MASK_RUN, 0)
+            offset, word = mask_offset(work, tile.sequence, 0, query, key), writer.registers("word", 1, "uint32")
+            writer.evaluate(transfers.load("global", word[:], mask.address(offset)))
+            any_bits.set(any_bits.value | word.value)
+            all_bits.set(all_bits.value & word.value)
+        some, every = select(any_bits.value != 0, 1, 0), select(all_bits.value == _ALL_TRUE, 1, 0)
+        return across_lanes(writer.let, some, larger, WARP) > 0, across_lanes(writer.let, every, smaller, WARP) > 0
 
     def _bounds(self, term: Expression, tile: Tile, first_key: Index, lane: Index) -> tuple[Value, Value]:
         """The least and the greatest over a step. The lanes share out its keys, or else its queries."""
