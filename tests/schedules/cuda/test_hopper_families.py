@@ -34,6 +34,7 @@ CASES = [
     "matmul:m=3,n=32,k=2000,residual=1,out_dtype=float32 columns=64 consumers=1 schedule=stream",
     "matmul:m=170,n=200,k=100,bias=1,act=relu swapped rows=64 columns=88 consumers=2 multicast=a",
     "matmul:m=90,n=328,k=72,batch=2,trans_b=1 swapped rows=128 columns=48 consumers=2 schedule=turns",
+    "matmul:m=3,n=8,k=16,trans_b=1 swapped rows=64 columns=8 consumers=1 store=direct",
     "matmul:m=5,n=70,k=520,bias=1 swapped rows=64 columns=8 consumers=1 splits=3",
     "matmul:m=20,n=190,k=1300,dtype=int8 swapped rows=64 columns=32 consumers=1 schedule=stream",
     "matmul:m=150,n=100,k=300,dtype=int8,trans_b=1 rows=64 columns=48 consumers=2 multicast=b",

@@ -189,7 +189,9 @@ class GemmConfig:
         short = (
             highest(self.gemm.m) < self.block_rows == wgmma.ROWS and self.multicast != "a" and not self.gemm.m_major_a
         )
-        self.loaded_rows = round_up(highest(self.gemm.m), 8) if short else self.block_rows
+        # B's stages follow the last of A's, and the read must end inside them.
+        least = wgmma.ROWS - self.stages * self.width * (self.depth // self.gemm.panel)
+        self.loaded_rows = round_up(max(highest(self.gemm.m), least), 8) if short else self.block_rows
         self.cluster_shape = down, across = 1 + (self.multicast == "b"), 1 + (self.multicast == "a")
         self.cluster = down * across * self.splits
         # The scheduler's tiles are what a whole cluster computes at a time.
