@@ -7,6 +7,7 @@ It takes any operator, and a user's own function. `sketch` picks one of the loop
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,8 +35,13 @@ def tune_context(module: Any, target: Any, generator: Any, strategy: Any = None,
 
 
 def rules_target(target: Target) -> Any:
-    """The rules for a named CPU differ only by int8 intrinsics, whose import is the slow one."""
-    return _plain_cpu(target.threads) if target.kind == "cpu" else target.tvm_target()
+    """TVM makes a target's default rules even beside a user's, and those with intrinsics need the slow import."""
+    if target.kind == "cpu":
+        return _plain_cpu(target.threads)
+    if target.kind == "cuda" and "tvm.s_tir.tensor_intrin.cuda" not in sys.modules:
+        # The last architecture for which it leaves tensor cores out.
+        return tvm.target.Target(dict(target.tvm_target().export()) | {"arch": "sm_70"})
+    return target.tvm_target()
 
 
 def _plain_cpu(threads: int) -> Any:

@@ -17,6 +17,7 @@ import tilescout as ts
 from tilescout.backends.cuda import toolchain
 from tilescout.logs.store import Store
 from tilescout.metaschedule import Builder, CostModel, Database, Runner, Space, Strategy, expand
+from tilescout.schedules.stock import rules_target, tune_context
 from tilescout.search.database import export_database, merge_database
 from tilescout.search.metaschedule import traces
 
@@ -212,6 +213,12 @@ def test_tvms_database_holds_knobs_that_expand(tmp_path):
     program = expand(best, TARGET)
     assert len(database) == 3 and not traces.has_knobs(program)
     assert_is_gram(program)
+
+
+def test_a_gpus_rules_need_no_import_of_tvms_intrinsics():
+    generator = ms.space_generator.PostOrderApply(sch_rules=[ms.schedule_rule.AutoBind()])
+    context = tune_context(tvm.IRModule({"main": gram()}), rules_target(ts.target("cuda:sm_80")), generator)
+    assert "threadIdx.x" in context.generate_design_space()[0].mod.script()
 
 
 def test_tvms_simplifier_leaves_a_written_programs_exponential_right(logs):
