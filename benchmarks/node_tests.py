@@ -19,6 +19,7 @@ from tilescout import onnx_backend
 OPERATORS = (
     *("MatMul", "Gemm", "Conv", "ConvTranspose", "Attention", "Softmax"),
     *("MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"),
+    *("TopK", "NonMaxSuppression", "DeformConv", "LSTM", "GRU", "RNN"),
 )
 
 

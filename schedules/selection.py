@@ -21,7 +21,7 @@ def key_type(dtype: str) -> str:
     return f"int{TYPES[dtype].bits}"
 
 
-def sort_key(let: Let, value: Value, largest: bool = True) -> Value:
+def sort_key(let: Let, value: Value, descending: bool = True) -> Value:
     """A signed integer that is higher for the value that comes first. Both zeros have one key, and so has every NaN."""
     dtype = element_type(value)
     key = let("bits", bits_as(value, key_type(dtype)))
@@ -32,7 +32,7 @@ def sort_key(let: Let, value: Value, largest: bool = True) -> Value:
         key = tirx.Select(magnitude > infinity, most, tirx.Select(key < zero, zero - magnitude, magnitude))
     elif dtype.startswith("u"):
         key = key ^ least
-    return let("key", key if largest else key ^ constant_like(-1, key))
+    return let("key", key if descending else key ^ constant_like(-1, key))
 
 
 def score_key(let: Let, work: NonMaxSuppression, score: Value, thresholds: Any) -> Value:

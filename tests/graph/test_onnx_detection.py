@@ -1,7 +1,11 @@
 """TopK, NonMaxSuppression, the scatter of a pillar network and DeformConv, on a CPU and on the GPU's emulator."""
 
+import functools
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from onnx_models import agrees, agrees_everywhere, model, normal, operators, random, reference
 from onnx_models import setup_function as setup_function
 
@@ -23,14 +27,27 @@ def test_top_k_gives_ties_to_the_earlier(shape, k, dtype, attributes):
     agrees_everywhere(top_k(shape, k, dtype, **attributes), {"x": x}, 0)
 
 
-def test_top_k_takes_nan_for_the_greatest_at_any_length():
-    compiled = ts.compile(top_k(("n",), 4), shapes={"n": "4..500"})
-    x = np.float32([-0.0, np.inf, -np.nan, 0.0, -np.inf, np.nan, *[-1] * 400])
-    assert compiled(x=x)["indices"].tolist() == [2, 5, 1, 0]
-    assert compiled(x=x[6:])["indices"].tolist() == [0, 1, 2, 3]
-    assert compiled(x=np.arange(333, dtype=np.float32))["values"].tolist() == [332, 331, 330, 329]
+@functools.cache
+def any_top_k():
+    proto = model("(float[n] x, int64[1] k) => (float[] values, int64[] indices)", "values, indices = TopK(x, k)")
+    return ts.compile(proto, shapes={"n": "1..2000"})
+
+
+@given(length=st.integers(1, 2000), share=st.floats(0, 1), scale=st.sampled_from([0.3, 1e4]), seed=st.integers(0, 99))
+def test_top_k_of_any_length_takes_nan_for_the_greatest(length, share, scale, seed):
+    generator, k = np.random.default_rng(seed), int(length * share**3)
+    x = np.rint(scale * generator.standard_normal(length, np.float32))
+    x[generator.integers(0, length, 4)] = np.nan, -np.nan, np.inf, -np.inf
+    expected = sorted(range(length), key=lambda each: (0, 0) if np.isnan(x[each]) else (1, -x[each]))[:k]
+    actual = any_top_k()(x=x, k=np.int64([k]))
+    np.testing.assert_equal((actual["indices"], actual["values"]), (expected, x[expected]))
+
+
+def test_a_k_past_the_end_is_an_error():
     with pytest.raises(ts.ModelError, match="k, which is 4, to be at most 3"):
         ts.compile(top_k((3,), 4))
+    with pytest.raises(ts.OperandError, match=r"values.k is 4"):
+        any_top_k()(x=normal(3), k=np.int64([4]))
 
 
 def boxes_and_scores(images, classes, count):
@@ -73,11 +90,23 @@ def test_layers_after_suppression_take_as_many_rows_as_it_kept():
     assert compiled.checked.startswith("every layer")
     lengths = []
     for least in (0, 2, np.unique(inputs["scores"])[-2]):
-        actual = compiled(**(given := inputs | {"least": np.float32([least])}))
-        for name, expected in reference(proto, given).items():
+        actual = compiled(**(feeds := inputs | {"least": np.float32([least])}))
+        for name, expected in reference(proto, feeds).items():
             np.testing.assert_allclose(actual[name], expected, 1e-5, 1e-4, err_msg=name, strict=True)
         lengths.append(len(actual["y"]))
     assert lengths[:2] == [20, 0] and 0 < lengths[2] < 5
+
+
+def test_a_layer_that_needs_more_rows_than_were_kept_says_so():
+    body = """kept = NonMaxSuppression(boxes, scores, limit, iou, least) which = Gather<axis=1>(kept, two)
+        highest, order = TopK(which, two_of_them)"""
+    numbers = {"limit": [9], "iou": np.float32([1]), "least": np.float32([50]), "two": 2, "two_of_them": [2]}
+    compiled = ts.compile(model("(float[1, 6, 4] boxes, float[1, 1, 6] scores) => (int64[2] highest)", body, **numbers))
+    assert "the sample inputs are refused" in compiled.checked
+    boxes, scores = normal(1, 6, 4), np.float32([[[60, 0, 70, 80, 0, 0]]])
+    assert compiled(boxes=boxes, scores=scores)["highest"].tolist() == [3, 2]
+    with pytest.raises(ts.OperandError, match=r"to be at most kept.kept .* but kept.kept is 1"):
+        compiled(boxes=boxes, scores=scores - 25)
 
 
 PILLARS = {

@@ -137,7 +137,7 @@ class Model:
 
     def _open(self, executor: Any, host_steps: HostSteps | None) -> None:
         self._executor, self._host, self._lock = executor, host_steps, fork_safe_lock()
-        self._run = executor and self._sequence(self._plan.steps)
+        self._run: Any = executor and self._sequence(self._plan.steps)
         self._held = None
 
     def _sequence(self, steps: Sequence[Step]) -> Callable[[], None]:

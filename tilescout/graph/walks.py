@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilescout.graph.algebra import reshape
-from tilescout.graph.tensor import Shape, Tensor, constant
+from tilescout.graph.tensor import Shape, Tensor
 from tilescout.ir.sizes import Extent
 from tilescout.ops.matrix_layout import Axis, Side, length, merged
 
@@ -39,24 +38,6 @@ def walks(tensor: Tensor) -> Iterator[tuple[Tensor, Walk]]:
             yield tensor, walk
 
 
-def unbroadcast(tensor: Tensor) -> Tensor:
-    """With one element along each axis that it is known to repeat along."""
-    if tensor.known:
-        data = tensor.data
-        for axis in range(tensor.rank):
-            first = data[(*[slice(None)] * axis, slice(1))]
-            data = first if (data == first).all() else data
-        return constant(data)
-    for source, walk in reversed(list(walks(tensor))):
-        shape = tuple(
-            size if any(run.stride for run in side) else 1 for size, side in zip(tensor.shape, walk.sides, strict=True)
-        )
-        runs = merged(run for size, side in zip(shape, walk.sides, strict=True) if size != 1 for run in side)
-        if runs == ((source.size, 1),) or source.size == 1:
-            return reshape(source, shape if source.size != 1 else (1,) * tensor.rank)
-    return tensor
-
-
 def _viewed(walk: Walk, view: Tensor) -> Walk | None:
     offset, sides = walk.offset, [merged([(size, 0)]) for size in view.shape]
     for side, (axis, start, step) in zip(walk.sides, view["picks"], strict=True):
@@ -71,9 +52,9 @@ def _viewed(walk: Walk, view: Tensor) -> Walk | None:
     return Walk(offset, tuple(sides))
 
 
-def _reshaped(walk: Walk, result: Tensor) -> Walk | None:
+def _reshaped(walk: Walk, reshape: Tensor) -> Walk | None:
     runs, sides = list(merged(run for side in walk.sides for run in side)), []
-    for size in reversed(result.shape):
+    for size in reversed(reshape.shape):
         side: list[Axis] = []
         while size != 1:
             run = runs.pop()

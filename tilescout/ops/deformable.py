@@ -93,7 +93,8 @@ class DeformableConv(FlatWorkload):
             whole, part = np.divmod(np.nan_to_num(place + offsets[..., axis], nan=-1).clip(-1, self.size[axis]) + 1, 1)
             sides.append([(whole.astype(int), 1 - part), (whole.astype(int) + 1, part)])
         mask = arrays["mask"].reshape(shape) if self.masked else 1
-        samples = sum(x[image, y, z, group] * (a * b * mask)[..., None] for (y, a), (z, b) in itertools.product(*sides))
+        corners = (x[image, y, z, group] * (a * b * mask)[..., None] for (y, a), (z, b) in itertools.product(*sides))
+        samples = np.sum(list(corners), 0)
         samples = np.moveaxis(samples, 3, 5).reshape(self.pixels, self.taps, self.groups, -1)
         weights = arrays["weights"].reshape(self.groups, self.panels, self.taps, -1, PANEL)
         sums = np.einsum("ptgc,gntcl->pgnl", samples, weights).reshape(self.pixels, self.groups, -1)

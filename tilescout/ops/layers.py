@@ -350,7 +350,7 @@ class Scatter(Indexed):
         x = np.zeros(self.output.size, arrays["updates"].dtype) if self.into_zeros else arrays["x"]
         out, updates = (self._wide(each).reshape(self.outer, -1, self.inner) for each in (x, arrays["updates"]))
         if self.kind:
-            REDUCERS[self.kind].numpy.at(out, (slice(None), self._picks(arrays["indices"])), updates)
+            REDUCERS[self.kind].numpy.at(out.swapaxes(0, 1), self._picks(arrays["indices"]), updates.swapaxes(0, 1))
         else:
             out[:, self._picks(arrays["indices"])] = updates
         return out.reshape(-1)

@@ -25,7 +25,7 @@ class TopK(FlatWorkload):
     rows: Extent
     extent: Extent
     count: Extent
-    largest: bool
+    descending: bool
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
@@ -37,7 +37,7 @@ class TopK(FlatWorkload):
 
     def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         x = arrays["x"].reshape(self.rows, self.extent)
-        return (_greatest_first(x) if self.largest else np.argsort(x, kind="stable"))[:, : self.count].reshape(-1)
+        return (_greatest_first(x) if self.descending else np.argsort(x, kind="stable"))[:, : self.count].reshape(-1)
 
     def _implied(self) -> dict[str, str]:
         return {"out_dtype": "int64"}

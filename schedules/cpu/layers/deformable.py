@@ -1,11 +1,13 @@
 """Deformable convolution on a CPU: the GEMM, whose packing of a block samples the image. No column matrix is made."""
 
+from dataclasses import replace
 from functools import partial
 
 from tilescout.backends.cpu.target import Cpu
 from tilescout.family import register
 from tilescout.intrinsics.cpu.vector import multiply_add
 from tilescout.ir.builder import Index, both
+from tilescout.ir.sizes import highest
 from tilescout.ir.vectors import splat
 from tilescout.ops.deformable import DeformableConv
 from tilescout.ops.layers import PANEL
@@ -56,7 +58,7 @@ class CpuDeformableConv(CpuLayer[DeformableConv]):
                 offset = (pixel + row) * work.out_channels + group * work.columns + column + vector * lanes
                 arrays["out"].store(offset, tile[row, vector], tile.widths[vector])
 
-        knobs = gemm.default(packs_b=False) | blocks
+        knobs = replace(gemm, m=highest(gemm.m)).default(packs_b=False) | blocks
         write_gemm(writer, gemm, knobs, PackedOperand(sample), InPlaceOperand(weights, prepacked=True), store)
 
 

@@ -6,14 +6,14 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.family import register
 from tilescout.intrinsics.cpu.elementary import CpuEmitter
 from tilescout.ir.builder import Index, ceil_div, select, smaller
-from tilescout.ir.sizes import highest, lowest
+from tilescout.ir.sizes import highest, maximum
 from tilescout.ops.layers import PANEL
 from tilescout.ops.recurrence import Recurrence
 from tilescout.schedules.cpu.gemm.micro_kernel import micro_kernel
 from tilescout.schedules.cpu.gemm.register_tile import RegisterTile, TileSpace
 from tilescout.schedules.cpu.layers.family import CpuLayer
 from tilescout.schedules.cpu.matrix import Matrix
-from tilescout.schedules.cpu.tasks import each_task, share, useful_threads
+from tilescout.schedules.cpu.tasks import each_task, each_thread_count, share, useful_threads
 from tilescout.schedules.cpu.writer import Array, Writer, index
 from tilescout.schedules.recurrence import Cells, phases, state_size
 
@@ -23,8 +23,8 @@ _MOST_ROWS = 6
 
 @register
 class CpuRecurrence(CpuLayer[Recurrence]):
-    """Two threads take a direction each, and never wait. Otherwise threads share the panels of every step, so that each
-    has its part of the weights in its own cache.
+    """Two threads take a direction each and never wait, if a core's cache holds its weights. Otherwise threads share
+    the panels of every step, so that each has a part of the weights in its own.
     """
 
     name = op = "recurrence"
@@ -35,25 +35,31 @@ class CpuRecurrence(CpuLayer[Recurrence]):
             work.width // PANEL,
             CpuEmitter(lambda name, value: writer.variable(name, value).value, writer.let),
         )
+        weights = work.gates * work.hidden * work.width
         # A few sequences take as long as the weights take to load.
-        operations = 2 * max(lowest(work.sequences), 2) * work.gates * work.hidden * work.width
-        sharing = min(useful_threads(target.threads, operations), panels)
-        apart = min(work.directions, useful_threads(target.threads, operations * work.steps)) if sharing <= 2 else 1
-        sharing = 1 if apart > 1 else sharing
+        operations = 2 * maximum(work.sequences, 2) * weights
+        sharing, apart = min(useful_threads(target.threads, operations), panels), 1
+        if sharing <= 2 and 4 * weights <= target.l2_bytes:
+            apart = min(work.directions, useful_threads(target.threads, operations * work.steps))
         for direction in each_task(writer, work.directions, apart):
             cells = Cells(writer, emitter, work, direction, arrays.__getitem__, target.lanes)
             for sequence, unit in _each_vector(writer, work, target):
                 cells.start(sequence, unit)
-            for step in writer.loop("step", work.steps):
-                for gates in phases(work):
-                    for thread in writer.parallel("thread", sharing) if sharing > 1 else [0]:
-                        first, stop = share(panels, sharing, thread)
-                        for turn in writer.loop("turn", stop, first):
-                            # To and fro, so that a step starts on the weights that the cache still holds.
-                            panel = select(step % 2 > 0, index(first + stop - 1) - turn, index(turn))
-                            _panel(writer, cells, target, gates, step, writer.let("panel", panel))
+            for threads in each_thread_count(writer, 1 if apart > 1 else sharing, operations):
+                _steps(writer, cells, target, threads)
             for sequence, unit in _each_vector(writer, work, target):
                 cells.end(sequence, unit)
+
+
+def _steps(writer: Writer, cells: Cells, target: Cpu, threads: int) -> None:
+    for step in writer.loop("step", cells.work.steps):
+        for gates in phases(cells.work):
+            for thread in writer.parallel("thread", threads) if threads > 1 else [0]:
+                first, stop = share(cells.work.width // PANEL, threads, thread)
+                for turn in writer.loop("turn", stop, first):
+                    # To and fro, so that a step starts on the weights that the cache still holds.
+                    panel = select(step % 2 > 0, index(first + stop - 1) - turn, index(turn))
+                    _panel(writer, cells, target, gates, step, writer.let("panel", panel))
 
 
 def _each_vector(writer: Writer, work: Recurrence, target: Cpu) -> Iterator[tuple[Index, Index]]:

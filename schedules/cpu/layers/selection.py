@@ -1,6 +1,5 @@
 """TopK and non-maximum suppression on a CPU. Each prunes a row in vectors, and sorts only what is left."""
 
-import math
 import operator
 from collections.abc import Iterator
 from functools import partial
@@ -35,7 +34,9 @@ class CpuTopK(CpuLayer[TopK]):
         for row, candidates in _each_row(writer, target, work.rows, work.extent, selection.key_type(work.dtype)):
 
             def keys(column: Index, lanes: int, row: Index = row) -> Value:
-                return selection.sort_key(writer.let, arrays["x"].load(row * work.extent + column, lanes), work.largest)
+                return selection.sort_key(
+                    writer.let, arrays["x"].load(row * work.extent + column, lanes), work.descending
+                )
 
             bound = _lower_bound(writer, work, candidates, keys, target.lanes)
             first = candidates.sort(candidates.collect(keys, work.extent, bound, partial(_may_place, work, bound)))
@@ -106,7 +107,7 @@ def _suppress(
     lanes: int,
 ) -> Index:
     """List a row's boxes in `chosen`, and give their number. A candidate is held against vectors of those kept."""
-    let, pruned, pitch = writer.let, constant(selection.PRUNED), round_up(highest(work.most), lanes)
+    let, pruned, pitch = writer.let, constant(selection.PRUNED), highest(work.most) + lanes
 
     def keys(column: Index, count: int) -> Value:
         return selection.score_key(
@@ -118,8 +119,6 @@ def _suppress(
     image = writer.unflatten(row, work.images, work.classes)[0]
     threshold = let("threshold", splat(arrays["thresholds"].load(0), lanes))
     fields, kept = writer.scratch("fields", selection.BOX_FIELDS * pitch), writer.variable("kept", 0)
-    # The lanes after the last box overlap nothing.
-    fill_with(writer, fields, 0, selection.BOX_FIELDS * pitch, constant(math.nan), lanes)
     place = writer.variable("place", 0)
     with writer.repeat_while(tirx.all(place.value < count, kept.value < most)):
         number = let("number", candidates.columns.load(first + place.value))
@@ -136,7 +135,8 @@ def _suppress(
             hit.set(reduce_lanes(let, selection.overlaps(let, spread, others, threshold), operator.or_))
             vector.set(vector.value + 1)
         with writer.when(hit.value < 1):
-            for field, value in enumerate(box):
+            # The lanes after the last box repeat it.
+            for field, value in enumerate(spread):
                 fields.store(field * pitch + kept.value, value)
             chosen.store(row * work.most + kept.value, number)
             kept.set(kept.value + 1)

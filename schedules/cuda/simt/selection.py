@@ -27,7 +27,7 @@ class CudaTopK(CudaThreads[TopK]):
 
     def write(self, call: Call, work: TopK, items: Items) -> None:
         def key_of(writer: KernelWriter, item: Index) -> Value:
-            return selection.sort_key(writer.let, writer.let("value", writer.array("x").load(item)), work.largest)
+            return selection.sort_key(writer.let, writer.let("value", writer.array("x").load(item)), work.descending)
 
         runs = sort_rows(call, items, (work.rows, work.extent), work.count, selection.key_type(work.dtype), key_of)
         for writer, item in items("top_k", work.output.size):

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilescout.deploy.execution_plan import ON_HOST, RECEIVE
 from tilescout.deploy.model import Model
-from tilescout.errors import BuildError
+from tilescout.errors import BuildError, OperandError
 from tilescout.graph.check.reference import Reference, is_float
 from tilescout.graph.check.rounding import Comparator
 from tilescout.graph.check.samples import Sizes, empty_state, sample_inputs, sample_sizes
@@ -70,7 +70,14 @@ class _ModelCheck:
                 self._model.reset()
                 state = empty
             feeds = sample_inputs(graph, mild=mild, sizes=sizes) | state
-            doubts, written = self._run_once(feeds)
+            try:
+                doubts, written = self._run_once(feeds)
+            except OperandError as error:
+                # A size that the data decide may be too small for a later layer, or ONNX Runtime may refuse a value.
+                if not any(step.on_host for step in self._model._plan.steps):
+                    raise
+                found.append(dict.fromkeys(self.holders, f"the sample inputs are refused: {str(error).rstrip('.')}"))
+                continue
             found.append(doubts)
             state = {name: (feeds | written)[each.output] for name, each in graph.state.items()}
         return {name: why for name, why in found[-1].items() if all(name in each for each in found)}

@@ -5,15 +5,16 @@ import math
 import numpy as np
 
 from tilescout.graph import algebra
-from tilescout.graph.algebra import cast
+from tilescout.graph.algebra import cast, reshape
 from tilescout.graph.kernels import computed_by
 from tilescout.graph.onnx.converters.indexing import coordinates_of, flat_rows, normalised
 from tilescout.graph.onnx.node import Node, converts
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
-from tilescout.graph.walks import unbroadcast
+from tilescout.graph.walks import walks
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.sizes import Extent, highest
 from tilescout.ops.layers import Scatter
+from tilescout.ops.matrix_layout import merged
 
 _KINDS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 # One float32 accumulator stays within about 2e-4 of a sum this long, even if its terms are equal.
@@ -29,7 +30,7 @@ def _scatter_rows(node: Node) -> Tensor:
         raise ValueError(f"the reduction {reduction} is unsupported")
     if updates.empty:
         return x
-    given = {axis: unbroadcast(each) for axis, each in given.items()}
+    given = {axis: _unbroadcast(each) for axis, each in given.items()}
     # Exporters spell out an index for every element, where whole rows move together.
     axes, sizes = range(rank), list(shape)
     for side in (0, -1):
@@ -42,6 +43,23 @@ def _scatter_rows(node: Node) -> Tensor:
     if reduction == "add" and x.dtype in FLOATS and highest(_most_updates(node, rows)) > _MOST_FLOAT32_UPDATES:
         x, updates = cast(x, "float64"), cast(updates, "float64")
     return cast(_scatter(_KINDS[reduction], x, rows, updates, math.prod(x.shape[: axes.start])), node[0].dtype)
+
+
+def _unbroadcast(tensor: Tensor) -> Tensor:
+    """With one element along each axis that it is known to repeat along."""
+    if tensor.known:
+        data = tensor.data
+        for axis in range(tensor.rank):
+            first = data.take([0], axis)
+            data = first if (data == first).all() else data
+        return constant(data)
+    for source, walk in reversed(list(walks(tensor))):
+        if source.size == 1:
+            return reshape(source, (1,) * tensor.rank)
+        moving = [side if any(run.stride for run in side) else () for side in walk.sides]
+        if merged(run for side in moving for run in side) == ((source.size, 1),):
+            return reshape(source, [size if side else 1 for size, side in zip(tensor.shape, moving, strict=True)])
+    return tensor
 
 
 def _only_counts(x: Tensor, given: dict[int, Tensor], axis: int, shape: Shape | list[Extent], own: int) -> bool:
@@ -67,7 +85,7 @@ def _scatter(kind: str | None, x: Tensor, rows: Tensor, updates: Tensor, outer: 
     if x.empty:
         raise ValueError("it scatters into an empty tensor")
     data, updates = (algebra.widened(each) if kind else each for each in (x, updates))
-    inner, value = updates.size // (outer * rows.size), unbroadcast(x)
+    inner, value = updates.size // (outer * rows.size), _unbroadcast(x)
     sizes = {"outer": outer, "extent": x.size // (outer * inner), "inner": inner, "count": rows.size}
     if kind is None and all(each.known for each in (data, rows, updates)):
         values = data.data.reshape(outer, -1, inner).copy()

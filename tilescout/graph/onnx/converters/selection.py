@@ -9,7 +9,7 @@ from tilescout.graph.kernels import kernel
 from tilescout.graph.onnx.converters.indexing import gather
 from tilescout.graph.onnx.node import Node, axis_of, converts
 from tilescout.graph.tensor import Tensor, constant, filled
-from tilescout.ir.sizes import Extent, maximum, minimum
+from tilescout.ir.sizes import Extent, lowest, maximum, minimum
 from tilescout.ops.selection import NonMaxSuppression, TopK
 
 
@@ -18,6 +18,8 @@ def _top_k(node: Node) -> list[Tensor]:
     axis = axis_of(node.get("axis", -1), node[0].rank)
     extent, order = node[0].shape[axis], [*(each for each in range(node[0].rank) if each != axis), axis]
     count = node.get("k") if node[1] is None else _size(node, node[1], "k", extent)
+    if node[1] is not None and node[1].storage.op == "input":
+        node.graph.usual_values[node[1].storage] = max(1, lowest(extent) // 2)
     node.assume(count, "a k that is not negative")
     node.assume(extent - count, f"k, which is {count}, to be at most {extent}")
     x = algebra.transpose(node[0], order)
@@ -26,7 +28,7 @@ def _top_k(node: Node) -> list[Tensor]:
         results = [filled(shape, 0, x.dtype), filled(shape, 0, "int64")]
     else:
         wide = algebra.widened(x)
-        work = TopK(rows=rows, extent=extent, count=count, largest=bool(node.get("largest", 1)), dtype=wide.dtype)
+        work = TopK(rows=rows, extent=extent, count=count, descending=bool(node.get("largest", 1)), dtype=wide.dtype)
         indices = kernel(work, shape, x=wide)
         starts = apply("multiply", algebra.positions((rows, 1), 0), extent)
         places = indices if rows == 1 else reshape(apply("add", reshape(indices, (rows, count)), starts), shape)
