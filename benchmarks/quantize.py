@@ -77,9 +77,10 @@ def quantize_static(source, samples, path, method, products_only):
         )
 
 
-def in_onnxruntime(path, threads):
+def in_onnxruntime(path, threads, exact=False):
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = threads, 3
+    settings.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     session = onnxruntime.InferenceSession(path, settings)
     return lambda sample: session.run(None, sample)[0]
 
@@ -90,10 +91,13 @@ def in_tilescout(path, sample, options):
     return lambda sample: next(iter(model(**sample).values()))
 
 
-def runners(name, sample, options):
+def runners(name, sample, options, exact=False):
+    """Without VNNI, ONNX Runtime's fast sums saturate on the peers' weights. So that they are at their best, they are
+    timed with those sums and judged with `exact` ones. tilescout's model always runs with the defaults.
+    """
     ours, peers = options.folder / f"{name}.tilescout.onnx", enumerate(PEERS[name])
     files = {f"quantize_static, {peer}": options.folder / f"{name}.peer{number}.onnx" for number, peer in peers}
-    found = {label: in_onnxruntime(path, options.threads) for label, path in files.items()}
+    found = {label: in_onnxruntime(path, options.threads, exact) for label, path in files.items()}
     found["ts.quantize, in ONNX Runtime"] = in_onnxruntime(ours, options.threads)
     return found | {"ts.quantize": in_tilescout(ours, sample, options)}
 
@@ -110,7 +114,7 @@ def quantise(name, options):
     result = ts.quantize(source, samples, path, min_sqnr=options.min_sqnr, threads=options.threads, logs=options.logs)
     print(f"{result}\n\nts.quantize took {time.perf_counter() - started:.0f} s.\n", flush=True)
     expected, sqnr = np.array(list(map(in_onnxruntime(source, options.threads), unseen)), float), {}
-    for label, run in runners(name, unseen[0], options).items():
+    for label, run in runners(name, unseen[0], options, exact=True).items():
         error = np.array(list(map(run, unseen))) - expected
         sqnr[label] = 20 * np.log10(np.linalg.norm(expected) / np.linalg.norm(error))
         print(f"{name}, {label}: {sqnr[label]:.1f} dB", flush=True)

@@ -102,6 +102,14 @@ def test_a_residual_network_is_standard_qdq_and_stays_in_bytes():
     assert types == [("uint8", "uint8")] * 3 + [("uint8", "float32")]
 
 
+@pytest.mark.parametrize(("target", "largest"), [("cpu:avx2", 64), ("cpu:avx512vnni", 127), ("npu", 127)])
+def test_weights_are_narrow_where_the_fast_product_would_saturate(clock, monkeypatch, target, largest):
+    monkeypatch.setattr(type(ts.target(target)), "runnable", True)
+    ts.quantize(perceptron(), samples(8, 16), "int8.onnx", target=target)
+    stored = (onnx.numpy_helper.to_array(each) for each in onnx.load("int8.onnx").graph.initializer)
+    assert [np.abs(each).max(0).tolist() for each in stored if each.ndim == 2] == [[largest] * 16] * 2
+
+
 @pytest.mark.parametrize("min_sqnr", [42, 48, 54])
 def test_any_mixture_of_float_and_integer_layers_keeps_its_promise(clock, min_sqnr):
     proto, inputs = residual_network(), samples(1, 3, 8, 8, count=24)

@@ -115,6 +115,10 @@ class Backend(ABC, Generic[TargetT]):
         """The time that a trial of this program would log. None where times are measured."""
         return None
 
+    def largest_weight(self, target: TargetT) -> int:
+        """The largest int8 weight that the target multiplies at its full rate."""
+        return 127
+
     def layer_details(self, choice: Choice) -> dict[str, Any]:
         """The fields to add to a kernel's entry in a model's `layers`."""
         return {}

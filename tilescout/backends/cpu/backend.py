@@ -54,6 +54,13 @@ class CpuBackend(Backend["Cpu"]):
 
         return compile_program
 
+    def largest_weight(self, target: Cpu) -> int:
+        from tilescout.intrinsics.cpu.multiply_add import integer_unit
+        from tilescout.ops.contraction import NARROW_WEIGHTS
+
+        gains = integer_unit(target, narrow_weights=True) != integer_unit(target)
+        return int(NARROW_WEIGHTS.highest) if gains else super().largest_weight(target)
+
     def runner_class(self) -> type[Runner]:
         from tilescout.backends.cpu.runner import CpuRunner
 

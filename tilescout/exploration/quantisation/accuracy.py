@@ -2,7 +2,14 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from tilescout.exploration.quantisation.calibration import CALIBRATORS, Channels, Quantiser, Range, observe
+from tilescout.exploration.quantisation.calibration import (
+    CALIBRATORS,
+    Channels,
+    IntegerTypes,
+    Quantiser,
+    Range,
+    observe,
+)
 from tilescout.exploration.quantisation.equalisation import equalise
 from tilescout.exploration.quantisation.network import Layer, Network, Step
 from tilescout.exploration.quantisation.placement import (
@@ -27,21 +34,24 @@ def every_tensor(network: Network, inputs: Sequence[Arrays], threads: int) -> It
     return (given | found for given, found in zip(inputs, runs, strict=True))
 
 
-def calibrate(network: Network, samples: Samples, dtype: str, threads: int) -> tuple[str, Encoding]:
+def calibrate(network: Network, samples: Samples, types: IntegerTypes, threads: int) -> tuple[str, Encoding]:
     """Equalises the network. Gives the calibrator that suits it best, and the encoding from that."""
     edges, writer = byte_edges(network, network.layers), Writer(network)
     channels = _channels(network, edges)
     names = list(dict.fromkeys(name for name, _ in channels))
     runs = tensors(network.frame, writer.nodes, writer.constants, samples.inputs, names, threads)
     seen = observe(runs, len(samples.inputs), channels)
-    gains, trials = equalise(network, seen, edges), []
+    dtype, largest = types
+    gains, trials = equalise(network, seen, edges, largest), []
     for method, calibrator in CALIBRATORS.items():
         ranges = _fitted(network, {name: calibrator(each, dtype) for (name, _), each in seen.items()})
         quantisers = {name: Quantiser.covering(limits, dtype) for name, limits in ranges.items()}
         encoding = Encoding(quantisers, gains)
         for layer in network.layers:
             x = layer.inputs[0]
-            encoding.weights[layer] = IntegerWeights.of(layer, seen[x, layer.axis], quantisers[x], gains.get(x))
+            encoding.weights[layer] = IntegerWeights.of(
+                layer, seen[x, layer.axis], quantisers[x], gains.get(x), largest
+            )
         noise = noise_in(Writer(network, encoding, edges), samples.first(_TRIAL_SAMPLES), threads)
         trials.append((noise, method, encoding))
     return min(trials, key=lambda each: each[0])[1:]

@@ -26,6 +26,13 @@ Range = tuple[float, float]
 Channels = tuple[str, int]
 
 
+class IntegerTypes(NamedTuple):
+    """What a target's kernels take."""
+
+    activations: str
+    largest_weight: int
+
+
 class Quantiser(NamedTuple):
     scale: np.ndarray
     zero_point: np.ndarray

@@ -28,7 +28,9 @@ _TRUSTED_COUNT = 4096
 _WORTHWHILE = 0.8
 
 
-def equalise(network: Network, seen: dict[Channels, Statistics], edges: Collection[Edge]) -> Arrays:
+def equalise(
+    network: Network, seen: dict[Channels, Statistics], edges: Collection[Edge], largest_weight: int
+) -> Arrays:
     """Changes the layers and the statistics. Gives the gains that remain to be applied as a tensor is quantised."""
     across, remaining, done = [], {}, set()
     for layer in network.layers:
@@ -39,7 +41,7 @@ def equalise(network: Network, seen: dict[Channels, Statistics], edges: Collecti
         readers = [step for step in network.layers if step.inputs[0] in names]
         alone = all(isinstance(step, Layer) and step.axis == layer.axis for step, read in edges if read == name)
         possible = group or (alone and not _stays_in_bytes(network, name, edges))
-        if not possible or (gain := _best_gain(readers, seen)) is None:
+        if not possible or (gain := _best_gain(readers, seen, largest_weight)) is None:
             continue
         if group:
             across.append((group, readers, gain))
@@ -86,7 +88,7 @@ def _scalable_together(network: Network, tensor: str, axis: int) -> set[str] | N
     return group
 
 
-def _best_gain(readers: list[Layer], seen: dict[Channels, Statistics]) -> np.ndarray | None:
+def _best_gain(readers: list[Layer], seen: dict[Channels, Statistics], largest_weight: int) -> np.ndarray | None:
     inputs = [seen[layer.inputs[0], layer.axis] for layer in readers]
     largest = [np.abs(layer.grouped).max(3) for layer in readers]
     squares = [np.square(layer.grouped).sum((1, 3)).ravel() for layer in readers]
@@ -97,7 +99,7 @@ def _best_gain(readers: list[Layer], seen: dict[Channels, Statistics]) -> np.nda
         total = 0.0
         for layer, x, weights, square, power in zip(readers, inputs, largest, squares, powers, strict=True):
             step = (max((x.highest * gain).max(), 0) - min((x.lowest * gain).min(), 0)) / 255
-            weight_steps = (weights / gain.reshape(len(weights), 1, -1)).max(2) / 127
+            weight_steps = (weights / gain.reshape(len(weights), 1, -1)).max(2) / largest_weight
             signal = (power * gain**2).reshape(len(weights), -1).sum(1) * layer.grouped.shape[3]
             total += float(step) ** 2 * (square / gain**2).sum() + np.square(weight_steps).sum(1) @ signal
         return total

@@ -18,7 +18,7 @@ from tilescout.exploration.quantisation.result import LayerChoice, Quantisation,
 from tilescout.exploration.quantisation.runtime import Session, decibels
 from tilescout.exploration.quantisation.samples import distinct_samples, run_and_split
 from tilescout.exploration.quantisation.search import Search
-from tilescout.exploration.quantisation.speed import Times, activation_type, times_of
+from tilescout.exploration.quantisation.speed import Times, integer_types, times_of
 from tilescout.exploration.quantisation.writer import Writer
 from tilescout.graph.onnx.importer import require_supported
 from tilescout.graph.onnx.reader import OnnxFile, Source
@@ -64,7 +64,7 @@ def quantize(
     if not isinstance(min_sqnr, numbers.Real) or not abs(min_sqnr) <= _MOST_DECIBELS:  # type: ignore[operator]
         raise Error(f"min_sqnr must be a number of decibels up to {_MOST_DECIBELS}, such as 20, not {min_sqnr!r}.")
     machine, file, say = backends.resolve(target, threads), OnnxFile.read(model), progress or (lambda line: None)
-    path, dtype, workers = _writable(output, file), activation_type(machine), backends.resolve("cpu", threads).threads
+    path, types, workers = _writable(output, file), integer_types(machine), backends.resolve("cpu", threads).threads
     proto, given = self_contained(file), distinct_samples(file, samples)
     require_supported(file)
 
@@ -77,7 +77,7 @@ def quantize(
     layers, slow = frozenset(network.layers), times_of(Writer(network), typical, machine, logs)
 
     say(f"Calibrating on {len(calibration.inputs)} samples")
-    calibrator, encoding = accuracy.calibrate(network, calibration, dtype, workers)
+    calibrator, encoding = accuracy.calibrate(network, calibration, types, workers)
 
     def writer(floats: frozenset[Layer]) -> Writer:
         return Writer(network, encoding, byte_edges(network, layers - floats))
@@ -124,7 +124,8 @@ def quantize(
         model=file.name,
         path=str(path),
         target=str(machine),
-        activations=dtype,
+        activations=types.activations,
+        largest_weight=types.largest_weight,
         calibrator=calibrator,
         calibration_samples=len(calibration.inputs),
         set_aside_samples=len(set_aside.inputs),

@@ -43,6 +43,7 @@ class Quantisation(Displayable):
     path: str
     target: str
     activations: str
+    largest_weight: int
     calibrator: str
     calibration_samples: int
     set_aside_samples: int
@@ -81,7 +82,8 @@ class Quantisation(Displayable):
         summary = [
             ("SQNR", f"{self.sqnr:.1f} dB on {self.set_aside_samples} samples set aside (at least {self.min_sqnr:g})"),
             ("modelled " * self.modelled + "time", speed),
-            ("calibration", f"{self.calibrator}, on {self.calibration_samples} samples, to {self.activations}"),
+            ("calibration", f"{self.calibrator}, on {self.calibration_samples} samples"),
+            ("types", f"{self.activations} activations, and int8 weights within ±{self.largest_weight}"),
         ]
         yield Table((), summary)
         yield Picture("Error against time", self.plot)

@@ -8,6 +8,7 @@ from tilescout.backends import Target
 from tilescout.backends.backend import PlanOptions
 from tilescout.errors import TargetError
 from tilescout.exploration.models.clocks import layer_timer
+from tilescout.exploration.quantisation.calibration import IntegerTypes
 from tilescout.exploration.quantisation.network import Layer
 from tilescout.exploration.quantisation.writer import Writer
 from tilescout.graph.check.reference import Arrays
@@ -27,13 +28,13 @@ class Times(NamedTuple):
     modelled: bool
 
 
-def activation_type(target: Target) -> str:
-    """The bytes that the target's integer kernels take. Unsigned ones need no zero point after a ReLU."""
+def integer_types(target: Target) -> IntegerTypes:
+    """Unsigned activations if it has them, since they need no zero point after a ReLU."""
     if not target.runnable:
         raise TargetError(f"This machine cannot run {target}, so it cannot time the layers. Quantise on one that can.")
     for dtype in ("uint8", "int8"):
         if has_family(Matmul.create({"m": 64, "n": 64, "k": 64, "dtype": dtype, "const_b": True}), target):
-            return dtype
+            return IntegerTypes(dtype, backends.backend_of(target).largest_weight(target))
     raise TargetError(f"{target} has no 8-bit integer type, so a quantised model would gain nothing on it.")
 
 

@@ -16,7 +16,6 @@ from tilescout.exploration.quantisation.placement import Edge, ceiling
 from tilescout.graph.check.reference import Arrays
 from tilescout.graph.onnx.reader import onnx, reads
 
-_LARGEST_CODE = 127
 # A bias of more steps than this is no longer a whole number of them in float32, and would not join the kernel.
 _MOST_BIAS_STEPS = 4e5
 _LEAST_SCALE = 1e-20
@@ -29,13 +28,15 @@ class IntegerWeights(NamedTuple):
     bias: np.ndarray
 
     @classmethod
-    def of(cls, layer: Layer, seen: Statistics, quantiser: Quantiser, gain: np.ndarray | None) -> "IntegerWeights":
+    def of(
+        cls, layer: Layer, seen: Statistics, quantiser: Quantiser, gain: np.ndarray | None, largest: int
+    ) -> "IntegerWeights":
         """The bias makes up for the mean error that rounding the weights and the input leaves in each channel."""
         if gain is not None:
             (layer := dataclasses.replace(layer)).scale_inputs(1 / gain)
         weight = layer.grouped
         least = np.maximum(np.abs(layer.bias) / quantiser.scale / _MOST_BIAS_STEPS, _LEAST_SCALE)
-        scale = np.maximum(np.abs(weight).max((2, 3)) / _LARGEST_CODE, least.reshape(weight.shape[:2]))
+        scale = np.maximum(np.abs(weight).max((2, 3)) / largest, least.reshape(weight.shape[:2]))
         codes = np.rint(weight / scale[..., None, None])
         rounded_mean = seen.mean + (quantiser.rounded(seen.rows) - seen.rows).mean(0)
         exact, rounded = (
