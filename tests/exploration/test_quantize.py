@@ -283,3 +283,4 @@ def test_the_search_gives_up_the_least_time():
     noises, gains = {"dear": 4, "cheap": 3, "harmless": 0.1}, {"dear": 10, "cheap": 1, "harmless": 0.01}
     search = Search(noises, gains, lambda floats: sum(noises[each] for each in noises if each not in floats))
     assert search.float_layers(5, frozenset()) == {"cheap"}
+    np.testing.assert_allclose(search.forecast(), [(0, 7.1), (1, 4.1), (1.01, 4), (11.01, 0)])

@@ -136,6 +136,7 @@ def quantize(
         modelled=slow.modelled,
         layers=choices,
         trials=trials,
+        forecast=[(fast.total + lost, decibels(noise)) for lost, noise in search.forecast()],
     )
 
 

@@ -55,6 +55,8 @@ class Quantisation(Displayable):
     # The most sensitive first.
     layers: list[LayerChoice]
     trials: list[Trial]
+    # The time and the SQNR to expect with no layer in float, then one, and so on.
+    forecast: list[tuple[float, float]]
 
     @property
     def float_layers(self) -> list[str]:
@@ -102,15 +104,15 @@ class Quantisation(Displayable):
 
     def _error_against_time(self) -> Chart:
         scale, unit = time_unit([self.float_seconds, *(each.seconds for each in self.trials)])
-        time = f"{'modelled' if self.modelled else 'estimated'} time ({unit})"
+        time = f"time from the layers' {'modelled' if self.modelled else 'measured'} times ({unit})"
         chart = Chart(f"Error against time, for {self.model}", time, "error (% of the output)")
-        axes, tried = chart.axes, sorted(self.trials, key=lambda each: each.float_layers)
-        points = [(each.seconds * scale, _percent(each.sqnr)) for each in tried]
-        axes.plot(*zip(*points, strict=True), "o", label="tried, with so\nmany float layers")
-        for each, point in zip(tried, points, strict=True):
-            axes.annotate(str(each.float_layers), point, (5, 4), textcoords="offset points", fontsize=8)
-            if each.chosen:
-                axes.plot(*point, "*", color=COLOURS[1], markersize=14, label="written")
+        axes = chart.axes
+        points = [(each.seconds * scale, _percent(each.sqnr)) for each in self.trials]
+        expected = [(seconds * scale, _percent(sqnr)) for seconds, sqnr in self.forecast]
+        axes.plot(*zip(*expected, strict=True), color=COLOURS[4], label="expected, as layers\nreturn to float")
+        axes.plot(*zip(*points, strict=True), "o", color=COLOURS[0], label="tried")
+        [written] = (point for each, point in zip(self.trials, points, strict=True) if each.chosen)
+        axes.plot(*written, "*", color=COLOURS[1], markersize=14, label="written")
         axes.plot(self.float_seconds * scale, 0, "s", color=COLOURS[2], label="float", clip_on=False)
         axes.axhline(_percent(self.min_sqnr), color=GREY, ls="--", lw=1, label=f"{self.min_sqnr:g} dB")
         axes.set_ylim(bottom=0)

@@ -32,6 +32,15 @@ class Search(Generic[LayerT]):
             self.tried[floats] = self._measure(floats)
         return self.tried[floats]
 
+    def forecast(self) -> list[tuple[float, float]]:
+        """The time given up and the noise left, as layers return to float in order, if noises did simply add up."""
+        scale = self.noise(frozenset()) / sum(self._noises.values())
+        splits = ((self.order[:count], self.order[count:]) for count in range(len(self.order) + 1))
+        return [
+            (sum(self._gains[each] for each in floats), scale * sum(self._noises[each] for each in others))
+            for floats, others in splits
+        ]
+
     def float_layers(self, most_noise: float, always: frozenset[LayerT]) -> frozenset[LayerT] | None:
         """None if even the float model has more noise."""
         order = [layer for layer in self.order if layer not in always]
