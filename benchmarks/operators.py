@@ -116,7 +116,7 @@ def main():
     print("| case | ONNX Runtime | tilescout | its layers alone | speed |\n|---|--:|--:|--:|--:|")
     for name, case in CASES.items():
         if any(word in name for word in options.words):
-            print("", name, *row(case, options.target, options.threads), "", sep=" | ", flush=True)
+            print("|", " | ".join((name, *row(case, options.target, options.threads))), "|", flush=True)
 
 
 if __name__ == "__main__":

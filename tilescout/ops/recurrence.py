@@ -85,6 +85,10 @@ class Recurrence(FlatWorkload):
     def output(self) -> Operand:
         return self._out((self.steps + self.states) * self.directions * self.sequences * self.width)
 
+    @property
+    def flops(self) -> int:
+        return 2 * self.steps * self.sequences * self.directions * self.gates * self.hidden**2
+
     def activated(self, apply: Apply, number: int, value: Any) -> Any:
         if self.clip is not None:
             value = apply("minimum", apply("maximum", value, -self.clip), self.clip)
