@@ -5,6 +5,7 @@ Relax imports each model with its own front end. Both sides keep their arrays on
 """
 
 import argparse
+import contextlib
 import statistics
 import tempfile
 import time
@@ -18,6 +19,7 @@ from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
 import tilescout as ts
+from tilescout.backends.cuda.lock import exclusive
 from tilescout.relax import ApplySchedules
 
 
@@ -65,11 +67,11 @@ def transformer_block(graph, x, width):
     return norm(graph("Add", mlp(graph, x, width), x))
 
 
-def in_relax(model, target, logs, fuse):
+def in_relax(model, target, logs):
     module = relax.transform.LegalizeOps()(from_onnx(model))
-    schedules = ApplySchedules(target, logs, fuse=fuse)
+    schedules = ApplySchedules(target, logs)
     executable = tvm.compile(schedules(module), target.tvm_target())
-    print(f"  {'fused' if fuse else 'unfused'}: {len(schedules.kernels)} kernels, left: {', '.join(schedules.left)}")
+    print(f"  {len(schedules.kernels)} kernels, left: {', '.join(schedules.left)}")
     return relax.VirtualMachine(executable, tvm.device(target.kind))["main"]
 
 
@@ -90,16 +92,16 @@ def measure(build, target, options, folder):
     onnx.save(model := graph.model(shape, build(graph, "x", shape[-1])), path := Path(folder, "model.onnx"))
     print(f"{build.__name__} {shape} {graph.dtype}")
     compiled = ts.compile(path, target, logs=options.logs)
-    fused, unfused = (in_relax(model, target, options.logs, fuse) for fuse in (True, False))
+    stock = in_relax(model, target, options.logs)
     array, device = graph.random.standard_normal(shape).astype(graph.dtype), tvm.device(target.kind)
     x = tvm.runtime.tensor(array, device)
     [expected] = compiled(x=array).values()
-    for function in (fused, unfused):
-        np.testing.assert_allclose(function(x).numpy(), expected, atol=0.05 if on_gpu else 1e-3)
+    np.testing.assert_allclose(stock(x).numpy(), expected, atol=0.05 if on_gpu else 1e-3)
     # A model's call would copy its arrays to the GPU and back. Its input is there already, from the call above.
     ours = compiled._run if on_gpu else lambda: compiled(x=array)
-    calls = {"compile": ours, "Relax": lambda: fused(x), "fuse=False": lambda: unfused(x)}
-    rounds = [{name: seconds(call, device) for name, call in calls.items()} for _ in range(options.rounds)]
+    calls = {"compile": ours, "Relax": lambda: stock(x)}
+    with exclusive() if on_gpu else contextlib.nullcontext():
+        rounds = [{name: seconds(call, device) for name, call in calls.items()} for _ in range(options.rounds)]
     for name in calls:
         ratio = statistics.median(each[name] / each["compile"] for each in rounds)
         print(f"  {name:14}{statistics.median(each[name] for each in rounds) * 1e6:10.1f} us  {ratio:.2f}x the time")

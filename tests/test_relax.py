@@ -7,6 +7,7 @@ import sys
 import fake_driver
 import numpy as np
 import pytest
+import scipy.special
 import tvm
 import tvm_ffi
 from folders import ROOT
@@ -69,6 +70,28 @@ def test_an_unfused_module_runs_our_kernels_on_weights_that_are_laid_out():
         list(schedules.left) == [each.name_hint for each in scheduled.functions if each.name_hint != "main"] == ["take"]
     )
     assert "_prepare" not in scheduled.script() and not {(128, 256), (256, 128)} & set(constant_shapes(scheduled))
+
+
+@pytest.mark.parametrize("returns_weights", [False, True])
+def test_two_products_around_a_softmax_become_attention_unless_more_needs_the_weights(returns_weights):
+    x, mask = (RANDOM.standard_normal(shape).astype("float32") for shape in ((2, 19, 48), (19, 19)))
+    builder, given = relax.BlockBuilder(), relax.Var("x", relax.TensorType(x.shape, "float32"))
+    with builder.function("main", [given]):
+        with builder.dataflow():
+            heads = builder.emit(relax.op.reshape(given, (2, 19, 3, 16)))
+            q, k = (builder.emit(relax.op.permute_dims(heads, order)) for order in ([0, 2, 1, 3], [0, 2, 3, 1]))
+            weights = builder.emit(relax.op.nn.softmax(relax.op.matmul(q, k) + relax.const(mask)))
+            results = [relax.op.permute_dims(relax.op.matmul(weights, q), [0, 2, 1, 3]), weights][: 1 + returns_weights]
+            result = builder.emit_output(relax.Tuple(results))
+        builder.emit_func_output(result)
+    schedules = ApplySchedules("cpu", threads=1)
+    executable = tvm.compile(schedules(relax.transform.LegalizeOps()(builder.get())), "llvm")
+    assert ("attention" in schedules.kernels) != returns_weights
+    heads = x.reshape(2, 19, 3, 16).transpose(0, 2, 1, 3).astype(np.float64)
+    weights = scipy.special.softmax(heads @ heads.swapaxes(2, 3) + mask, -1)
+    found = relax.VirtualMachine(executable, tvm.cpu())["main"](tvm.runtime.tensor(x))
+    for ours, expected in zip(found, [(weights @ heads).transpose(0, 2, 1, 3), weights], strict=False):
+        np.testing.assert_allclose(ours.numpy(), expected, atol=1e-4)
 
 
 def test_without_fusion_each_function_is_served_as_it_is():

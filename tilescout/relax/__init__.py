@@ -18,14 +18,10 @@ from tilescout.logs.store import Folder, Store
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
 from tilescout.ops.functions.function import Function, as_workload
+from tilescout.relax.fusion import CALL_TIR, OPAQUE, SCHEDULED, fused
 from tilescout.search.build import Choice, choose
 
 __all__ = ["ApplySchedules"]
-
-_CALL_TIR = tvm.ir.Op.get("relax.call_tir")
-_SCHEDULED = "tirx.is_scheduled"
-# FuseOps leaves a function of this pattern alone.
-_OPAQUE = 8
 
 # An error that passes through TVM keeps its class only if TVM knows it.
 for _kind in (TargetError, TuningError):
@@ -47,7 +43,8 @@ class ApplySchedules:
     require : str, optional
         The least trusted origin that will do, as in `build`. Anything less raises TuningError.
     fuse : bool
-        First group the calls with Relax's FuseOps and FuseTIR, so that a bias or an activation is part of its matmul.
+        First group the calls with Relax's FuseOps and FuseTIR, so that a bias or an activation is part of its matmul,
+        and make each attention one call.
 
     Attributes
     ----------
@@ -81,7 +78,7 @@ class ApplySchedules:
             warnings.warn("The module has no TensorIR function to schedule. Apply LegalizeOps first.", stacklevel=2)
         # A weight that is transposed or cast first becomes a constant itself.
         module = relax.transform.FoldConstant()(module)
-        module = _fused(module) if self._fuse else module
+        module = fused(module) if self._fuse else module
         # The kernels are compiled as they are everywhere else, whatever options the caller's passes run under.
         with tvm.transform.PassContext():
             rewriter = _Rewriter(module, self._target, self._store, self._require)
@@ -90,16 +87,6 @@ class ApplySchedules:
         self.workloads = {each.name: each.choice.space.work for each in rewriter.served}
         self.left = rewriter.left
         return module
-
-
-def _fused(module: Any) -> Any:
-    """A function that is scheduled already keeps to itself."""
-    module = module.clone()
-    for name, function in module.functions_items():
-        if isinstance(function, tirx.PrimFunc) and function.attrs.get(_SCHEDULED):
-            module[name] = function.with_attr("op_pattern", _OPAQUE)
-    names = ("ConvertToDataflow", "AnnotateTIROpPattern", "FuseOps", "FuseTIR")
-    return tvm.transform.Sequential([getattr(relax.transform, name)() for name in names])(module)
 
 
 class _Served:
@@ -144,7 +131,7 @@ class _Rewriter(relax.PyExprMutator):
             return call
         if not isinstance(self._module[name], tirx.PrimFunc):
             return call
-        if not call.op.same_as(_CALL_TIR) or len(call.args) > 2:
+        if not call.op.same_as(CALL_TIR) or len(call.args) > 2:
             self.left[name.name_hint] = "It is not called by a plain call_tir."
             return call
         arguments = list(call.args[1].fields)
@@ -194,7 +181,7 @@ class _Rewriter(relax.PyExprMutator):
 
 def _workloads(function: Any, constants: tuple[int, ...], inputs: int) -> list[Workload]:
     """The function with its constants, and then without. Raises WorkloadError if it is better left alone."""
-    if function.attrs.get(_SCHEDULED):
+    if function.attrs.get(SCHEDULED):
         raise WorkloadError("It is scheduled already.")
     if relax.analysis.has_reshape_pattern(function):
         raise WorkloadError("It is a reshape, which Relax makes a view.")
@@ -210,7 +197,7 @@ def _workloads(function: Any, constants: tuple[int, ...], inputs: int) -> list[W
 
 
 def _fallback(function: Any, target: Target) -> Any:
-    if function.attrs.get(_SCHEDULED):
+    if function.attrs.get(SCHEDULED):
         return function
     try:
         scheduled = backend_of(target).schedule_function(function, target)
@@ -219,7 +206,7 @@ def _fallback(function: Any, target: Target) -> Any:
         return function
     symbol = function.attrs.get("global_symbol")
     scheduled = scheduled.with_attr("global_symbol", symbol) if symbol else scheduled.without_attr("global_symbol")
-    return scheduled.with_attr({_SCHEDULED: True, "op_pattern": _OPAQUE})
+    return scheduled.with_attr({SCHEDULED: True, "op_pattern": OPAQUE})
 
 
 def _static_library(code: bytes) -> Any:
