@@ -125,7 +125,7 @@ def read_network(proto: Any) -> Network:
     file = OnnxFile(_in_least_opset(proto), None)
     graph, reference = file.proto.graph, Reference(file)
     constants = {each.name: file.array(each) for each in graph.initializer}
-    steps, names = [], set()
+    steps, names = [], set[str]()
     for node in graph.node:
         if not (inputs := [name for name in reads(node) if name not in constants]):
             with suppress(NoReference):

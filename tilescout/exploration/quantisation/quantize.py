@@ -61,7 +61,7 @@ def quantize(
     progress : callable, optional
         Is given a line of text as each stage starts.
     """
-    if not isinstance(min_sqnr, numbers.Real) or not abs(min_sqnr) <= _MOST_DECIBELS:  # type: ignore[operator]
+    if not isinstance(min_sqnr, numbers.Real) or not abs(min_sqnr) <= _MOST_DECIBELS:
         raise Error(f"min_sqnr must be a number of decibels up to {_MOST_DECIBELS}, such as 20, not {min_sqnr!r}.")
     machine, file, say = backends.resolve(target, threads), OnnxFile.read(model), progress or (lambda line: None)
     path, types, workers = _writable(output, file), integer_types(machine), backends.resolve("cpu", threads).threads
