@@ -235,7 +235,9 @@ def test_a_table_of_buckets_by_distance_is_fused(index):
     inputs = work.sample_inputs() | {"listed": np.arange(2 * tokens, dtype="int32") // 5}
     looked_up = inputs["table"][bucket(*np.ogrid[:tokens, :tokens], np, inputs["listed"])].transpose(2, 0, 1)
     weights = np.exp(wide(inputs["q"]) @ inputs["k"].swapaxes(1, 2) + looked_up)
-    assert_close(ts.build(work)(**inputs), weights @ inputs["v"] / weights.sum(axis=2, keepdims=True), "float32")
+    kernel = ts.build(work)
+    assert kernel.family == "stock+fused"
+    assert_close(kernel(**inputs), weights @ inputs["v"] / weights.sum(axis=2, keepdims=True), "float32")
 
 
 def test_a_transposed_k_is_laid_out_by_a_part_of_its_own():

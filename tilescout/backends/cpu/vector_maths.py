@@ -9,6 +9,7 @@ from tvm import tirx
 from tilescout.intrinsics.cpu.elementary import CpuEmitter
 from tilescout.ir.dtypes import is_float
 from tilescout.ir.vectors import element_type
+from tilescout.ops.functions.limits import nodes_of
 
 # The table's operation for each of TVM's calls, and for the C library's that the table's portable forms make.
 _CALLS = {f"tirx.{name}": name for name in ("exp", "erf", "log", "tanh", "sigmoid")}
@@ -19,10 +20,17 @@ def with_vector_maths(function: Any) -> Any:
     """Inside vectorised loops, in float32."""
 
     def in_loop(loop: Any) -> Any:
-        vectorised = loop.kind == tirx.ForKind.VECTORIZED
-        return tvm_ffi.structural_map(loop, [(tvm.ir.Call, _as_arithmetic)]) if vectorised else loop
+        if loop.kind != tirx.ForKind.VECTORIZED or _indexes_by_maths(loop):
+            return loop
+        return tvm_ffi.structural_map(loop, [(tvm.ir.Call, _as_arithmetic)])
 
     return tvm_ffi.structural_map(function, [(tirx.For, in_loop)])
+
+
+def _indexes_by_maths(loop: Any) -> bool:
+    """TVM repeats parts of an index, and then fails on a variable that is bound twice."""
+    indices = (index for load in nodes_of(loop, tvm.ir.TensorLoad) for index in load.indices)
+    return any(is_float(element_type(call)) for index in indices for call in nodes_of(index, tvm.ir.Call))
 
 
 def _as_arithmetic(call: Any) -> Any:
