@@ -46,7 +46,7 @@ def sizes_of(work):
 def matmuls(draw, types, rows=70):
     batch = draw(st.sampled_from([None, None, 2, "1..3"]))
     layout = {"trans_b": draw(st.booleans()), "const_b": batch != "1..3" and draw(st.booleans())}
-    sizes = {name: draw(st.sampled_from([3, 16, 40, 72, 133, 256]), name) for name in "nk"}
+    sizes = {name: draw(st.sampled_from([3, 16, 40, 72, 133, 256]), label=name) for name in "nk"}
     return ts.matmul(batch=batch, m=draw(ranges(draw(st.sampled_from([8, rows])))), **sizes, **layout, **draw(types))
 
 
@@ -79,7 +79,7 @@ def attentions(draw, dtypes):
 
 def drawn_candidate(draw, space):
     family = draw(st.sampled_from(list(space.families)))
-    wanted = {name: draw(st.sampled_from(values), name) for name, values in space.ranges[family].items()}
+    wanted = {name: draw(st.sampled_from(values), label=name) for name, values in space.ranges[family].items()}
     return space.nearest(family, wanted) or space.nearest(family, {})
 
 

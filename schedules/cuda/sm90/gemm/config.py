@@ -10,9 +10,9 @@ from tilescout.backends.cuda.target import Cuda
 from tilescout.errors import ScheduleError
 from tilescout.family import Knobs, Ranges
 from tilescout.intrinsics.ptx import wgmma
-from tilescout.ir.builder import Index, ceil_div, round_up, smaller
+from tilescout.ir.builder import Index, ceil_div, known, round_up, smaller
 from tilescout.ir.dtypes import BYTES, FLOATS, HALVES
-from tilescout.ir.sizes import Size, highest
+from tilescout.ir.sizes import Extent, Size, highest
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.epilogue import EpilogueOperand
 from tilescout.ops.fields import MOST_ELEMENTS
@@ -212,13 +212,19 @@ class GemmConfig:
         return plain and scheduler.across == 1, plain and scheduler.down == 1
 
     @property
-    def edges(self) -> tuple[int, int]:
+    def edges(self) -> tuple[Extent, Extent]:
         """The rows and the columns of the last tiles, where only those are loaded. Otherwise 0."""
         gemm = self.gemm
-        if gemm.implicit or gemm.products > 1 or gemm.work.symbols:
+        if gemm.implicit or gemm.products > 1:
             return 0, 0
-        rows = gemm.m % self.block_rows * (self.loaded_rows == self.block_rows)
-        return rows, gemm.n % self.columns
+
+        def edge(length: Extent, tile: int, major: bool) -> Extent:
+            """A call can set the rows of TMA's box, but not the number of boxes that lie side by side."""
+            return length % tile if known(length) else 0 if major else (length - 1) % tile + 1
+
+        whole = known(gemm.m) and self.loaded_rows < self.block_rows
+        rows = 0 if whole else edge(gemm.m, self.block_rows, gemm.m_major_a)
+        return rows, edge(gemm.n, self.columns, gemm.n_major_b)
 
     def _derive_resources(self) -> None:
         gemm, target, staged = self.gemm, self.gemm.target, self.store == "tma"

@@ -85,7 +85,7 @@ class GemmKernel:
         policy = writer.let("policy", tma.evict_first()) if self.config.read_once[side] else None
         last = (gemm.m, gemm.n)[side] - self.config.edges[side]
         # A block of a cluster may lie wholly past the edge. It loads the last tile too.
-        inside = edge is whole or (last > 0 and start < last)
+        inside = edge is whole or (last != 0 and start < last)
 
         def load(stage: PipelineState, k: Index) -> None:
             for case in writer.cases(inside):
