@@ -124,7 +124,7 @@ def test_cuda_families_compute_the_definition_on_a_gpu(score, mask):
 def test_the_npus_online_softmax_computes_the_definition(data):
     work, operands, expected = only_part(data.draw(spellings(["float16", "bfloat16"])))
     ranges = Space(work, ts.target("npu")).ranges["flash"]
-    knobs = {name: data.draw(st.sampled_from(values[:2]), name) for name, values in ranges.items()}
+    knobs = {name: data.draw(st.sampled_from(values[:2]), label=name) for name, values in ranges.items()}
     assert_close(ts.build(work, "npu", family="flash", knobs=knobs)(**operands), expected, work.dtype)
 
 

@@ -54,7 +54,7 @@ def workloads(draw):
 
 def drawn_knobs(draw, work):
     ranges = Space(work, emulated_layers.TARGET).ranges["rows"]
-    knobs = {name: draw(st.sampled_from(values[::-1]), name) for name, values in ranges.items()}
+    knobs = {name: draw(st.sampled_from(values[::-1]), label=name) for name, values in ranges.items()}
     return knobs | {"block": max(knobs["block"], knobs.get("threads", 1))}
 
 

@@ -36,7 +36,7 @@ def build_drawn(draw, work, family):
     space = Space(work, target)
     if family not in space.families:
         return None
-    wanted = {name: draw(st.sampled_from(values), name) for name, values in space.ranges[family].items()}
+    wanted = {name: draw(st.sampled_from(values), label=name) for name, values in space.ranges[family].items()}
     candidate = space.nearest(family, wanted) or space.nearest(family, {})
     return ts.build(work, target, family=family, knobs=candidate.knobs)
 

@@ -28,7 +28,7 @@ def assert_emulates(space, candidate):
 def assert_drawn_knobs_work(draw, work, family=None):
     space = Space(work, TARGET)
     family = family or draw(st.sampled_from(list(space.families)))
-    wanted = {name: draw(st.sampled_from(values), name) for name, values in space.ranges[family].items()}
+    wanted = {name: draw(st.sampled_from(values), label=name) for name, values in space.ranges[family].items()}
     assert_emulates(space, space.nearest(family, wanted) or space.nearest(family, {}))
 
 
@@ -61,8 +61,8 @@ def test_tiles_in_groups_cover_a_ragged_grid():
 
 @given(st.data(), types_and_epilogue())
 def test_matmul(data, fields):
-    sizes = {name: data.draw(st.sampled_from([1, 7, 16, 40, 72, 133]), name) for name in "mnk"}
-    flags = {name: data.draw(st.booleans(), name) for name in ("trans_b", "const_b")}
+    sizes = {name: data.draw(st.sampled_from([1, 7, 16, 40, 72, 133]), label=name) for name in "mnk"}
+    flags = {name: data.draw(st.booleans(), label=name) for name in ("trans_b", "const_b")}
     assert_drawn_knobs_work(
         data.draw, ts.matmul(batch=data.draw(st.sampled_from([None, 2])), **sizes, **flags, **fields)
     )
@@ -79,7 +79,7 @@ def test_coded_weights(data):
         "group": [0, 32, 64, 128],
         "weight_zeros": [False, True],
     }
-    work = ts.matmul(**{name: data.draw(st.sampled_from(values), name) for name, values in choices.items()})
+    work = ts.matmul(**{name: data.draw(st.sampled_from(values), label=name) for name, values in choices.items()})
     assert_drawn_knobs_work(data.draw, work, "stream")
 
 
@@ -113,7 +113,7 @@ def test_attention(data):
         "layout": ["bhld", "blhd"],
         "dtype": ["float16", "bfloat16", "float32"],
     }
-    fields = {name: data.draw(st.sampled_from(values), name) for name, values in choices.items()}
+    fields = {name: data.draw(st.sampled_from(values), label=name) for name, values in choices.items()}
     fields["mask_heads"] = bool(fields["mask"]) and data.draw(st.booleans())
     assert_drawn_knobs_work(data.draw, ts.attention(batch=2, heads=4, **fields))
 

@@ -59,7 +59,7 @@ def test_doubling_drams_bandwidth_pays():
 def test_an_outline_takes_the_time_of_its_program(data, chip):
     target = ts.target(chip)
     work = draw_workload(data.draw, target)
-    places = {name: data.draw(st.sampled_from(["dram", "dram", "l1"]), name) for name in ("input_in", "out_in")}
+    places = {name: data.draw(st.sampled_from(["dram", "dram", "l1"]), label=name) for name in ("input_in", "out_in")}
     space = Space(work, target, pinned=places)
     assume(defaults := space.defaults())
     for default in defaults:

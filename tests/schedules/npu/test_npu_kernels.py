@@ -19,7 +19,7 @@ fewer = settings(max_examples=settings().max_examples // 2)
 
 def build_drawn(draw, work, target, family):
     space = Space(work, ts.target(target))
-    wanted = {name: draw(st.sampled_from(values), name) for name, values in space.allowed[family].items()}
+    wanted = {name: draw(st.sampled_from(values), label=name) for name, values in space.allowed[family].items()}
     space = Space(work, space.target, pinned={name: each for name, each in wanted.items() if name in PLACEMENT} or None)
     candidate = space.nearest(family, wanted) or space.nearest(family, {})
     assume(candidate)
@@ -41,7 +41,7 @@ def draw_types(draw, target):
 def test_matmul(data, target):
     draw = data.draw
     sizes = {side: draw(st.integers(1, 300 if side != "k" else 130), side) for side in "mnk"}
-    flags = {name: draw(st.booleans(), name) for name in ("trans_b", "const_b")}
+    flags = {name: draw(st.booleans(), label=name) for name in ("trans_b", "const_b")}
     work = ts.matmul(**sizes, **flags, batch=draw(st.sampled_from([None, 1, 3])), **draw_types(draw, target))
     kernels.assert_matches(build_drawn(draw, work, target, "blocked"), kernels.matmul)
 
@@ -115,7 +115,7 @@ def test_attention(data, target, family):
         batch=draw(st.integers(1, 2)),
         kv_heads=kv_heads,
         heads=kv_heads * draw(st.integers(1, 3)),
-        **{name: draw(st.integers(1, 90), name) for name in ("q_len", "kv_len", "dim", "v_dim")},
+        **{name: draw(st.integers(1, 90), label=name) for name in ("q_len", "kv_len", "dim", "v_dim")},
         causal=draw(st.booleans()),
         mask=draw(st.sampled_from([False, True, "add"])),
         layout=draw(st.sampled_from(["bhld", "blhd"])),
