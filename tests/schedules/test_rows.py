@@ -131,6 +131,7 @@ LAYERS = [
     layers.Reduce(kind="max", outer=3, extent=40, inner=1, dtype="int32"),
     layers.Concat(rows=3, widths=(2, 9, 1), dtype="int8"),
     layers.Gather(outer=2, extent=7, inner=9, count=10, dtype="float32"),
+    layers.Gather(outer=2, extent=7, inner=16, count=3, dtype="float16"),
     layers.Scatter(kind=None, outer=2, extent=7, inner=3, count=9, into_zeros=True, dtype="float32"),
     layers.Scatter(kind="sum", extent=4, inner=3, count=9, dtype="int32"),
     layers.Extremes(size=5000, dtype="float32"),

@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tilescout.backends.cuda.target import WARP, Cuda
 from tilescout.family import Family, Knobs, Program, Ranges, register
-from tilescout.intrinsics.ptx import arithmetic
+from tilescout.intrinsics.ptx import arithmetic, transfers
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.emitter import Value
@@ -105,10 +105,17 @@ class CudaGather(CudaThreads[Gather]):
     name = op = "gather"
 
     def write(self, call: Call, work: Gather, items: Items) -> None:
-        for writer, offset in items("gather", work.output.size):
-            outer, pick, inner = writer.unflatten(offset, work.outer, work.count, work.inner)
-            row = outer * work.extent + picked(writer, work, pick)
-            writer.array("out").store(offset, writer.array("x").load(row * work.inner + inner))
+        # A thread moves a whole chunk, if rows are made of them.
+        run = chunk if aligned_run(chunk := per_chunk(work.dtype), work.inner) == chunk else 1
+        for writer, item in items("gather", work.output.size // run):
+            outer, pick, inner = writer.unflatten(item, work.outer, work.count, work.inner // run)
+            source = (outer * work.extent + picked(writer, work, pick)) * work.inner + inner * run
+            if run == 1:
+                writer.array("out").store(item, writer.array("x").load(source))
+            else:
+                words = writer.registers("words", 4, "uint32")
+                writer.evaluate(transfers.load("global", words[:], writer.array("x").address(source)))
+                writer.evaluate(transfers.store("global", writer.array("out").address(item * run), words[:]))
 
 
 @register
