@@ -111,6 +111,11 @@ class Einsum(Recognised, Matmul):
             left[role] = left[role] // extent
         return tuple(reversed(index))
 
+    def tolerance(self, expected: np.ndarray, terms: int | None = None) -> np.ndarray | float:
+        # In a gate, each sum's error is multiplied by the other sum, which wanders as sqrt(terms).
+        gain = 2 * math.sqrt(terms or self.k) * (self.products - 1)
+        return super().tolerance(expected, terms) + gain * super().tolerance(np.zeros(()), terms)
+
     def _factors(self) -> tuple[Operand, ...]:
         return tuple(each.operand for each in self.reads)
 
