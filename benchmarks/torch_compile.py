@@ -7,6 +7,7 @@ It needs PyTorch and transformers. Images are channels-last, which is Inductor's
 """
 
 import argparse
+import copy
 import statistics
 import time
 
@@ -58,8 +59,10 @@ def median_times(calls, device, round_seconds=_ROUND_SECONDS):
 def compare(name, arguments):
     """Inductor's time over tilescout's."""
     module, inputs = load(name, arguments.batch, arguments.device, getattr(torch, arguments.dtype))
+    # The others take pointers to the weights, after which tilescout would have to look whether they have changed.
+    other = copy.deepcopy(module)
     ours = torch.compile(module, backend="tilescout", options={"logs": arguments.logs, "seconds": arguments.seconds})
-    ways = {"tilescout": ours, "inductor": torch.compile(module, mode=arguments.mode), "eager": module}
+    ways = {"tilescout": ours, "inductor": torch.compile(other, mode=arguments.mode), "eager": other}
     calls = {way: lambda function=function: function(*inputs)[0] for way, function in ways.items()}
     first = {way: seconds(call, arguments.device) for way, call in calls.items()}
     ours, theirs = calls["tilescout"]().double(), calls["eager"]().double()

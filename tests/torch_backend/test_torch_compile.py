@@ -14,6 +14,7 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 from tilescout.torch_backend import backend, reports  # noqa: E402
+from tilescout.torch_backend.weights import CAN_MOVE_STORAGE, Watch  # noqa: E402
 
 _GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")])
 on_each_device = pytest.mark.parametrize("device", ["cpu", _GPU])
@@ -79,9 +80,10 @@ def test_a_decoder_layer_is_one_region_with_no_copies(device):
 
 @on_each_device
 @pytest.mark.parametrize("autocast", [False, True])
-def test_batch_norm_joins_a_convolution_of_channels_last_images(device, autocast):
-    model = nn.Sequential(nn.Conv2d(8, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU()).to(device).eval()
-    for each in (*model[1].parameters(), model[1].running_mean, model[1].running_var):
+def test_padding_and_batch_norm_join_a_convolution_of_channels_last_images(device, autocast):
+    norm = nn.BatchNorm2d(16)
+    model = nn.Sequential(nn.ZeroPad2d((0, 2, 1, 0)), nn.Conv2d(8, 16, 3, 2, 1), norm, nn.ReLU()).to(device).eval()
+    for each in (*norm.parameters(), norm.running_mean, norm.running_var):
         each.uniform_(0.5, 2)
     x = torch.randn(2, 9, 9, 8, device=device).permute(0, 3, 1, 2)
     with torch.autocast(device, enabled=autocast):
@@ -103,6 +105,26 @@ def test_a_gate_is_one_kernel_that_is_tuned_too(device, tmp_path):
     assert [(layer["op"], layer["origin"]) for layer in reports()[0].regions[0]] == [("einsum", "tuned")]
 
 
+@pytest.mark.parametrize("device", [_GPU])
+def test_replayed_graphs_follow_their_tensors_and_streams(device):
+    linears = [nn.Linear(64, 64).to(device, torch.float16) for _ in range(3)]
+
+    def function(x):
+        q, k, v = (each(x).view(1, -1, 2, 32).transpose(1, 2) for each in linears)
+        y = F.scaled_dot_product_attention(q, k, v)
+        return y, y.clone(), x.clone(), torch.ones_like(x).cumsum(0)
+
+    fast, flat = compiled(function, fallback=False), torch.empty(2 * 80 * 64, device=device, dtype=torch.float16)
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            for start in (0, 8, 1) * 5:
+                x = flat.normal_()[start : start + 80 * 64].view(80, 64)
+                assert_same(fast(x), function(x.clone()), 0.01)
+            linears[1].bias.data[3].add_(2)
+        torch.cuda.synchronize()
+    assert (layers().count("einsum"), builds()) == (1, 2)
+
+
 @on_each_device
 def test_masks_of_attention(device):
     def attend(q, k, visible, bias):
@@ -113,7 +135,7 @@ def test_masks_of_attention(device):
     q, k, bias = (torch.randn(2, 2, *shape, device=device).half() for shape in ((8, 16), (16, 16), (8, 16)))
     visible = torch.rand(2, 1, 8, 16, device=device) < 0.7
     assert_same(compiled(attend, fallback=False)(q, k, visible, bias), attend(q, k, visible, bias), 0.01)
-    assert layers() == ["attention"] * 4
+    assert [each for each in layers() if each != "where"] == ["attention"] * 4
 
 
 def _arithmetic(x, y, whole):
@@ -224,6 +246,22 @@ def test_changed_parameters_are_never_stale(device):
     assert builds() == 2 * (1 + len(_CHANGES))
 
 
+def test_the_checksum_of_a_large_weight_sees_small_changes():
+    for change in (
+        lambda x: x.neg_(),
+        lambda x: x.copy_(x.flip(0)),
+        lambda x: x[5, 7].add_(1),
+        lambda x: x[-1, -1].add_(1),
+    ):
+        weights = [torch.randn(8193)[1:].view(128, 64).to(dtype).t() for dtype in (torch.float32, torch.float64)]
+        watch = Watch(weights)
+        weights[0].data_ptr()
+        assert not watch.changed(weights) and watch.untouched(weights)
+        for each in weights:
+            change(each.data)
+        assert watch.changed(weights) == {0, 1}
+
+
 def test_changes_to_inference_tensors_and_to_borrowed_memory_are_seen():
     array, x = np.ones((8, 8), np.float32), torch.randn(4, 8)
     with torch.inference_mode():
@@ -241,7 +279,7 @@ def test_changes_to_a_mapped_checkpoint_and_through_a_numpy_view_are_seen(tmp_pa
     linear.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
     fast, views = compiled(linear), []
     fast(x)
-    assert "const_b=1" in str(reports()[0].regions)
+    assert ("const_b=1" in str(reports()[0].regions)) == CAN_MOVE_STORAGE
     for change in (
         lambda: linear.weight.data[3, 5].add_(1),
         lambda: views.append(linear.weight.detach().numpy()),

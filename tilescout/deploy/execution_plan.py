@@ -16,21 +16,23 @@ SEND, RUN, RECEIVE, MEASURE = ON_HOST = ("to_onnxruntime", "onnxruntime", "from_
 
 @dataclass(frozen=True)
 class TensorSlot(Operand):
-    """A tensor that is stored at offset 0 of `memory`: a buffer's name, or a constant's in the archive."""
+    """A tensor that is stored in `memory`: a buffer's name, or a constant's in the archive."""
 
     memory: str = ""
+    # In bytes. Only the arguments of a GPU's steps have one, and only under torch.compile, so no file does.
+    offset: int = 0
 
     def at(self, sizes: Mapping[str, int]) -> Self:
         """With the shape that it has in a call of these sizes."""
         return type(self)(self.name, shape_at(self.shape, sizes), self.dtype, memory=self.memory) if sizes else self
 
     def to_json(self) -> list[Any]:
-        return [self.name, self.shape, self.dtype, self.memory]
+        return [self.name, self.shape, self.dtype, self.memory, *[self.offset] * bool(self.offset)]
 
     @classmethod
     def from_json(cls, data: Any) -> Self:
-        name, shape, dtype, memory = data
-        return cls(name, tuple(shape), dtype, memory=memory)
+        name, shape, dtype, memory, offset, *_ = *data, 0
+        return cls(name, tuple(shape), dtype, memory=memory, offset=offset)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ class Tensor:
     input, constant   `data` holds a constant's value
     sizes             integers that follow from the sizes of a call, as an array of objects in `data`
     positions         0, 1, 2 and so on, up to a length that is read at call time
-    reshape           the same memory under another shape
+    reshape           the same memory under another shape. After the last pass, it may be the part from `offset` on
     view              a transpose, slice or broadcast: see `algebra.view`
     kernel            the workload `work`; its operands and result may have any shape of the right size
     relax             result number `result` of a TensorIR `function` from Relax's importer
@@ -79,6 +79,11 @@ class Tensor:
     def storage(self) -> "Tensor":
         """The tensor whose memory this one is."""
         return self.inputs[0].storage if self.op == "reshape" else self
+
+    @property
+    def offset(self) -> int:
+        """Where it starts in `storage`, in bytes."""
+        return self.inputs[0].offset + self.attributes.get("offset", 0) if self.op == "reshape" else 0
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
@@ -143,6 +148,9 @@ class Graph:
     measured: dict[str, Tensor] = field(default_factory=dict)
     # The outputs whose values stay with ONNX Runtime, each with its type. In `outputs` each is its region's step.
     kept_outputs: dict[str, str] = field(default_factory=dict)
+
+    # Whether the inputs and the outputs share no buffer with other tensors, so that a caller's can take their place.
+    own_buffers: bool = False
 
     @property
     def roots(self) -> list[Tensor]:

@@ -13,6 +13,7 @@ from tilescout.graph.algebra import apply, cast, reshape
 from tilescout.graph.tensor import Graph, Shape, Tensor, constant
 from tilescout.ir.sizes import Extent, evaluate, highest, lowest, symbols_of
 from tilescout.torch_backend.convert import Sizes, convert, extent, stand_in
+from tilescout.torch_backend.replay import Replay
 from tilescout.torch_backend.weights import as_array
 
 _IN_RANGE = "indices in range"
@@ -36,11 +37,12 @@ class Build:
         constants: Sequence[int],
         sizes: Sizes,
         example: Mapping[str, int],
+        device: torch.device,
         compile_graph: Callable[[Graph], Model],
     ) -> None:
         self.sizes, self._example = sizes, example
         self._inputs: list[tuple[str, int, Shape | None]] = []
-        graph, values = Graph(), {}
+        self._device, graph, values = device, Graph(own_buffers=device.type == "cuda"), {}
         for place, node in enumerate(each for each in module.graph.nodes if each.op == "placeholder"):
             values[node] = constant(as_array(given[place])) if place in constants else self._input(graph, node, place)
         for node in module.graph.nodes:
@@ -55,6 +57,7 @@ class Build:
         self._bare = [each.name for each in symbols_of(list(sizes.values())) if each.size not in axes]
         graph.inputs |= {name: Tensor("input", (), (sizes[name], 0), "float32") for name in self._bare}
         self.model = compile_graph(graph)
+        self._replay = Replay(self.model) if device.type == "cuda" else None
 
     def serves(self, sizes: Mapping[str, int]) -> bool:
         """Symbols that share a range must be equal."""
@@ -65,8 +68,14 @@ class Build:
     def covers(self, other: "Build") -> bool:
         return all(self.serves({name: end(size) for name, size in other.sizes.items()}) for end in (lowest, highest))
 
-    def __call__(self, given: Sequence[Any], sizes: Mapping[str, int], device: torch.device) -> Any:
-        """None if an index is out of range, so that PyTorch can raise its own error. A GPU asserts instead."""
+    def __call__(
+        self, given: Sequence[Any], sizes: Mapping[str, int], current: Callable[[], bool] | None = None
+    ) -> Any:
+        """None if an index is out of range, so that PyTorch can raise its own error. A GPU asserts instead.
+
+        Also None if `current`, which is asked while a GPU is already working, finds that the weights may have changed.
+        """
+        device = self._device
         inputs = {name: given[at].permute(order) if order else given[at] for name, at, order in self._inputs}
         inputs |= {name: torch.empty((sizes[name], 0), dtype=torch.float32, device="cpu") for name in self._bare}
         out, results = {}, []
@@ -80,8 +89,10 @@ class Build:
         if self._guarded:
             out[_IN_RANGE] = torch.empty((), dtype=torch.int32, device=device)
         try:
-            self.model(out=out, **inputs)
+            self._replay(inputs, out, sizes) if self._replay else self.model(out=out, **inputs)
         except OperandError:
+            return None
+        if current and not current():
             return None
         if self._guarded and device.type == "cuda":
             torch._assert_async(out[_IN_RANGE], "An index is out of range.")

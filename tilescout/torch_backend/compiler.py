@@ -9,6 +9,7 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from tilescout.errors import ModelError
@@ -86,7 +87,9 @@ def _for_inference(options: Options, module: GraphModule) -> Callable[..., Any]:
             region = Region(module.get_submodule(node.target), constants, bounds, device, options, report)
             setattr(module, node.target, region)
             node.args = (*node.args, *symbols.values())
+    # The plain method leaves it until later, and then every call looks whether it has been done.
     module.recompile()
+    _LazyGraphModule.force_recompile(module)
     return module.forward
 
 

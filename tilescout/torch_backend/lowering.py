@@ -11,6 +11,7 @@ from tilescout.exploration.models.tune import tune_models
 from tilescout.graph.compile import compile_graph
 from tilescout.graph.passes.lineups import Lineup, latest_race
 from tilescout.graph.passes.optimise import optimise
+from tilescout.graph.passes.siblings import stack_products
 from tilescout.graph.tasks import ModelTasks
 from tilescout.graph.tensor import Graph
 from tilescout.logs.store import Store
@@ -32,6 +33,9 @@ class GraphCompiler:
     def __call__(self, graph: Graph) -> Model:
         options, store = self._options, Store(self._options.logs)
         optimise(graph, self._target, options.winograd, decoder=True)
+        if self._target.kind == "cuda":
+            # There, products that run one after another each leave multiprocessors idle at their ends.
+            stack_products(graph, self._target)
         if options.seconds is not None or options.trials is not None:
             self._tune(graph)
         Lineup.of(latest_race(graph, self._target, store)).apply(graph)
@@ -41,7 +45,7 @@ class GraphCompiler:
         """A workload that the time does not reach keeps its default schedule."""
         options, tasks = self._options, ModelTasks.of(_NAME, graph, self._target)
         search = SearchOptions(target=self._target, logs=options.logs, trials=options.trials, seconds=options.seconds)
-        gates = Counter(work for x in graph.computed() if isinstance(work := x.attributes.get("work"), Einsum))
-        if new := {work: count for work, count in {**tasks.workloads, **gates}.items() if work not in self._tuned}:
+        merged = Counter(work for x in graph.computed() if isinstance(work := x.attributes.get("work"), Einsum))
+        if new := {work: count for work, count in {**tasks.workloads, **merged}.items() if work not in self._tuned}:
             tune_models([tasks], new, search, lambda progress: None)
             self._tuned.update(new)

@@ -20,6 +20,7 @@ REGION = "region_"
 
 def partition(module: GraphModule, sizes: Sizes, device: torch.device) -> list[tuple[Node, str]]:
     """Make each region a submodule. Gives the nodes that PyTorch has to compute, each with the reason."""
+    _drop_idle_restriding(module)
     reasons: dict[Node, str] = {}
     heavy: set[Node] = set()
     for node in (calls := [node for node in module.graph.nodes if node.op == "call_function"]):
@@ -48,6 +49,23 @@ def partition(module: GraphModule, sizes: Sizes, device: torch.device) -> list[t
 
 def tensors_of(nodes: Iterable[Node]) -> list[torch.Tensor]:
     return [each for each in tree_leaves([node.meta.get("val") for node in nodes]) if isinstance(each, torch.Tensor)]
+
+
+def _drop_idle_restriding(module: GraphModule) -> None:
+    """A global pool gives its axes of size 1 the strides of a channels-last image, which would end a region."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+        before, after = (each.meta["val"] for each in (node.args[0], node))
+        walks = [
+            (
+                x.storage_offset(),
+                *((size, str(size) != "1" and step) for size, step in zip(x.shape, x.stride(), strict=True)),
+            )
+            for x in (before, after)
+        ]
+        # As text, since comparing symbolic sizes would add guards.
+        if str(walks[0]) == str(walks[1]):
+            node.replace_all_uses_with(node.args[0])
+            module.graph.erase_node(node)
 
 
 def _tried(node: Node, sizes: Sizes, device: torch.device) -> Any:

@@ -5,7 +5,7 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +48,12 @@ class _Instance:
     # Sizes at which PyTorch runs the region.
     refused: list[Mapping[str, int]] = field(default_factory=list)
 
+    def serving(self, sizes: Mapping[str, int]) -> Build | None:
+        return next((each for each in self.builds if each.serves(sizes)), None)
+
+    def untouched(self, given: Sequence[Any]) -> bool:
+        return not self.changed and self.watch.untouched([given[place] for place in self.constants])
+
 
 class Region(torch.nn.Module):
     """It takes the submodule's arguments, and then the value of each symbol in `bounds`."""
@@ -64,10 +70,11 @@ class Region(torch.nn.Module):
         super().__init__()
         self._module, self._constants, self._bounds = module, constants, bounds
         self._device, self._options, self._report = device, options, report
+        self._on_gpu = device.type == "cuda"
         self._count = len(module.graph.find_nodes(op="placeholder"))
         self._compile = GraphCompiler(device, options)
         self._instances: dict[tuple[int, ...], _Instance] = {}
-        self._parameters: list[int] | None = None
+        self._parameter_places: list[int] | None = None
         self._layers: list[dict[str, Any]] = []
         self._takes_ranges, self._lock = True, threading.Lock()
         report.regions.append(self._layers)
@@ -75,26 +82,39 @@ class Region(torch.nn.Module):
     def forward(self, *arguments: Any) -> Any:
         given, sizes = arguments[: self._count], dict(zip(self._bounds, arguments[self._count :], strict=True))
         # A model is a CUDA graph itself, and cannot be launched into the capture of another.
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
             return self._module(*given)
+        # A GPU starts at once, and the weights are checked while it works.
+        if self._on_gpu and (instance := self._instances.get(self._key(given))) and (build := instance.serving(sizes)):
+            results = build(given, sizes, functools.partial(instance.untouched, given))
+            if results is not None:
+                return results
         with self._lock:
             build = self._build_for(given, sizes)
         results = build and self._run(build, given, sizes)
         return self._module(*given) if results is None else results
 
     def _run(self, build: Build, given: Sequence[Any], sizes: Mapping[str, int]) -> Any:
-        if self._device.type == "cuda" or build.model.threads != torch.get_num_threads():
-            return build(given, sizes, self._device)
+        if self._on_gpu or build.model.threads != torch.get_num_threads():
+            return build(given, sizes)
         with runtime.openmp_threads(_openmp_entry()):
-            return build(given, sizes, self._device)
+            return build(given, sizes)
+
+    def _parameters_of(self, given: Sequence[Any]) -> Iterator[torch.Tensor]:
+        if self._parameter_places is None:
+            self._parameter_places = [
+                place for place in self._constants if isinstance(given[place], torch.nn.Parameter)
+            ]
+        return map(given.__getitem__, self._parameter_places)
+
+    def _key(self, given: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(map(id, self._parameters_of(given)))
 
     def _instance_for(self, given: Sequence[Any]) -> _Instance:
-        if self._parameters is None:
-            self._parameters = [place for place in self._constants if isinstance(given[place], torch.nn.Parameter)]
-        key = tuple([id(given[place]) for place in self._parameters])
+        key = self._key(given)
         if (instance := self._instances.get(key)) is None:
-            for place in self._parameters:
-                weakref.finalize(given[place], _forget, weakref.ref(self), key).atexit = False
+            for parameter in self._parameters_of(given):
+                weakref.finalize(parameter, _forget, weakref.ref(self), key).atexit = False
             constants, changed = self._constants, frozenset[int]()
         else:
             numbers = instance.watch.changed([given[place] for place in instance.constants])
@@ -109,7 +129,7 @@ class Region(torch.nn.Module):
 
     def _build_for(self, given: Sequence[Any], sizes: Mapping[str, int]) -> Build | None:
         instance = self._instance_for(given)
-        build = next((each for each in instance.builds if each.serves(sizes)), None)
+        build = instance.serving(sizes)
         if build or sizes in instance.refused:
             return build
         if len(instance.builds) + len(instance.refused) >= _MOST_BUILDS:
@@ -151,7 +171,7 @@ class Region(torch.nn.Module):
     def _checked(
         self, given: Sequence[Any], constants: Sequence[int], ranges: Sizes, sizes: Mapping[str, int]
     ) -> Build:
-        build = Build(self._module, given, constants, ranges, sizes, self._compile)
+        build = Build(self._module, given, constants, ranges, sizes, self._device, self._compile)
         if self._options.check and (results := self._run(build, given, sizes)) is not None:
             types = {each.dtype for each in tensors_of(self._module.graph.nodes)}
             tolerance = max(_TOLERANCES.get(each, 0) for each in (*types, torch.float32))

@@ -6,7 +6,6 @@ copy-on-write, with no copy. PyTorch drops that mark before anything may write, 
 
 import itertools
 import weakref
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,8 +23,12 @@ _numbers = itertools.count(1)
 _latest_mark = 0
 # The mapping that a storage was read from, into which someone may still have a pointer.
 _mappings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# PyTorch 2.11 cannot.
+CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 # The weight itself, and its storage's Python object.
 _OWN_USES = 2
+# A prime, so that no reordering of rows or channels keeps every sum.
+_COLUMNS = 1021
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -36,7 +39,7 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 def can_watch(weight: torch.Tensor) -> bool:
     """Whether every write to it goes through PyTorch. Memory that NumPy or another process shares does not."""
     storage = weight.untyped_storage()
-    if not _mark(weight) and weight.is_cpu and _in_private_file_mapping(_address(weight)):
+    if not _mark(weight) and weight.is_cpu and CAN_MOVE_STORAGE and _in_private_file_mapping(_address(weight)):
         # A loaded checkpoint. In PyTorch's own memory it can be marked.
         _mappings[storage] = storage.clone()
         storage._swap_data_ptr_(_mappings[storage])
@@ -50,17 +53,18 @@ class Watch:
         self._places = _places(weights)
         self._start(weights)
 
+    def untouched(self, weights: Sequence[torch.Tensor]) -> bool:
+        return self._mark == _latest_mark and all(map(_is_marked, weights)) and _places(weights) == self._places
+
     def changed(self, weights: Sequence[torch.Tensor]) -> set[int]:
         """Which have moved, have other values, or can be watched no longer."""
-        places = _places(weights)
-        if self._mark == _latest_mark and all(map(_is_marked, weights)) and places == self._places:
+        if self.untouched(weights):
             return set()
-        changed = set()
-        for number, weight in enumerate(weights):
-            touched = _stamp(weight) != self._stamps[number]
-            same = not touched or (_checksum(weight) == self._checksums[number] and can_watch(weight))
-            if places[number] != self._places[number] or not same:
-                changed.add(number)
+        changed = {number for number, place in enumerate(_places(weights)) if place != self._places[number]}
+        touched = [number for number, weight in enumerate(weights) if _stamp(weight) != self._stamps[number]]
+        # All are queued before one is read, which waits for a GPU.
+        equal = {number: (_checksum(weights[number]) == self._checksums[number]).all() for number in touched}
+        changed |= {number for number, same in equal.items() if not (same and can_watch(weights[number]))}
         if not changed:
             self._start(weights)
         return changed
@@ -75,8 +79,14 @@ def _places(weights: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     return list(zip(map(_address, weights), map(torch.Tensor.storage_offset, weights), strict=True))
 
 
-def _checksum(weight: torch.Tensor) -> int:
-    return zlib.crc32(np.ascontiguousarray(as_array(weight)).reshape(-1).view(np.uint8).data)
+def _checksum(weight: torch.Tensor) -> torch.Tensor:
+    """On the weight's device. Its bits as a table of words: the sum of each row and of each column, and the rest."""
+    stored = weight.detach().permute(sorted(range(weight.ndim), key=weight.stride, reverse=True))
+    data = stored.contiguous().view(-1).as_strided((weight.numel(),), (1,)).view(torch.uint8)
+    if (whole := len(data) - len(data) % (8 * _COLUMNS)) == 0:
+        return data.clone()
+    table = (data.clone() if data.storage_offset() % 8 else data)[:whole].view(torch.int64).view(-1, _COLUMNS)
+    return torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), data[whole:]])
 
 
 def _mark(weight: torch.Tensor) -> bool:

@@ -125,8 +125,7 @@ class CudaExecutor:
         def run() -> None:
             if (key := tuple(self._sizes.values())) in graphs:
                 graphs[key] = graph = graphs.pop(key) or _Graph(self._device, self._stream, lambda: self._launch(steps))
-                with self._device:
-                    driver.call("cuGraphLaunch", graph.executable, c_void_p(self._stream))
+                graph.launch(self._stream)
             else:
                 self._launch(steps)
                 graphs[key] = None
@@ -136,6 +135,25 @@ class CudaExecutor:
                 self._device.wait(self._stream)
 
         return run
+
+    def bound(self, addresses: Mapping[str, int]) -> Callable[[int], None]:
+        """The last call as a graph to launch on a stream, with its inputs and outputs at these aligned addresses.
+
+        No other tensor of the plan may use their buffers.
+        """
+        plan, moved, copied = self._plan, {}, []
+        for slot in (*plan.inputs, *plan.outputs):
+            if slot.memory in plan.buffers and slot.memory not in moved:
+                moved[slot.memory] = addresses[slot.name]
+            else:
+                copied.append(slot.at(self._sizes))
+
+        def launch() -> None:
+            self._launch(plan.steps, moved)
+            for slot in copied:
+                self._copy(addresses[slot.name], moved.get(slot.memory, self._memories[slot.memory].address), slot)
+
+        return _Graph(self._device, self._stream, launch).launch
 
     def _allocate(self) -> None:
         # A stream of its own, since another model's launches must not fall into this one's capture.
@@ -161,11 +179,14 @@ class CudaExecutor:
                 ends = c_void_p(destination), c_void_p(source)
                 driver.call("cuMemcpyDtoDAsync_v2", *ends, c_size_t(size), c_void_p(self._stream))
 
-    def _launch(self, steps: Sequence[Step]) -> None:
+    def _launch(self, steps: Sequence[Step], moved: Mapping[str, int] = {}) -> None:
         # Most steps have the sizes of an earlier one.
         values: dict[Any, dict[str, int]] = {}
         for step in steps:
-            addresses = {slot.name: self._memories[slot.memory].address for slot in step.arguments}
+            addresses = {
+                slot.name: moved.get(slot.memory, self._memories[slot.memory].address) + slot.offset
+                for slot in step.arguments
+            }
             if (formulas := tuple(step.sizes.items())) not in values:
                 values[formulas] = evaluate(step.sizes, self._sizes)
             self._launchers[step.library].run(addresses, self._stream, step.function, values[formulas])
@@ -175,6 +196,7 @@ class _Graph:
     """What `launch` queues on a stream, captured."""
 
     def __init__(self, device: driver.Device, stream: int, launch: Callable[[], None]) -> None:
+        self._device = device
         with device:
             graph = c_void_p()
             driver.call("cuStreamBeginCapture_v2", c_void_p(stream), driver.RELAXED_CAPTURE)
@@ -185,3 +207,7 @@ class _Graph:
             self.executable = driver.result("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
             driver.call("cuGraphDestroy", graph)
         weakref.finalize(self, device.release, "cuGraphExecDestroy", self.executable).atexit = False
+
+    def launch(self, stream: int) -> None:
+        with self._device:
+            driver.call("cuGraphLaunch", self.executable, c_void_p(stream))

@@ -102,6 +102,7 @@ def _softmax(call: Call, x: Tensor, axis: int, _: Any) -> Tensor:
     return call.onnx("LogSoftmax" if call.op == "_log_softmax" else "Softmax", x, axis=axis)
 
 
+_LOWEST_HALF = float(np.finfo(np.float16).min)
 # Where the mask, the dropout and `is_causal` are among the arguments after q, k and v. The scale is last.
 _ATTENTIONS = {
     "_scaled_dot_product_flash_attention_for_cpu": (2, 0, 1),
@@ -135,7 +136,9 @@ def _plainest(mask: Tensor, dtype: str) -> Tensor:
     if mask.known:
         mask = algebra.part(mask, 1, 0, 1) if not mask.data.strides[1] else mask
         visible = apply("equal", mask, 0)
-        return visible if (visible.data | (mask.data == -math.inf)).all() else cast(mask, dtype)
+        # For cuDNN it is the lowest float16, which hides a key unless the query sees no other.
+        hiding = _LOWEST_HALF if visible.data.any(-1).all() else -math.inf
+        return visible if (visible.data | (widened(mask).data <= hiding)).all() else cast(mask, dtype)
     if mask.op == "view":
         shape = mask.shape if 1 in (axis for axis, _, _ in mask["picks"]) else algebra.resized(mask.shape, 1, 1)
         return algebra.view(_as_condition(mask.inputs[0], dtype), shape, mask["picks"])

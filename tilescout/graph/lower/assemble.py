@@ -38,7 +38,7 @@ class _Calls:
         self._kernels: dict[bytes, Kernel] = {}
 
     def add(self, tensor: Tensor, code: Code) -> None:
-        reads = [each.storage for each in tensor.inputs]
+        reads = [each if each.offset else each.storage for each in tensor.inputs]
         operands = list(code.operands)
         for form in code.artifact.prepared if code.artifact else ():
             number = [each.name for each in operands].index(form.name)
@@ -72,8 +72,11 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
         calls.add(tensor, code)
     # State has a buffer of its own, which lasts from one call to the next.
     kept = {each.after if each.in_place else each.before: f"state{n}" for n, each in enumerate(graph.state.values())}
-    accesses = [(call.reads, [each for each in call.writes if each not in kept]) for call in calls.steps]
-    homes, sizes = assign_buffers(graph.inputs.values(), accesses, [each.storage for each in graph.roots])
+    accesses = [([x.storage for x in call.reads], [x for x in call.writes if x not in kept]) for call in calls.steps]
+    first, lasting = list(graph.inputs.values()), [each.storage for each in graph.roots]
+    if graph.own_buffers:
+        first = lasting = list(dict.fromkeys(each for each in (*first, *lasting) if not each.known))
+    homes, sizes = assign_buffers(first, accesses, lasting)
     memories = {tensor: f"buffer{number}" for tensor, number in homes.items()} | kept
     buffers = {f"buffer{number}": size for number, size in enumerate(sizes)}
     # A call may leave the state longer than the next may start from.
@@ -89,7 +92,7 @@ def assemble(graph: Graph, codes: dict[Tensor, Code], target: Target, name: str)
         if (stored := tensor.storage) not in memories:
             memories[stored] = f"weight{len(constants)}"
             constants[memories[stored]] = _aligned(stored.data)
-        return TensorSlot(label, (form or tensor).shape, tensor.dtype, memory=memories[stored])
+        return TensorSlot(label, (form or tensor).shape, tensor.dtype, memory=memories[stored], offset=tensor.offset)
 
     def step(call: _Call) -> Step:
         code = call.code

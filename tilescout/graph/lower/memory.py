@@ -18,7 +18,7 @@ def assign_buffers(
     # The most recently freed first, since a cache may still hold it.
     free: list[int] = []
     for number, (reads, writes) in enumerate(steps):
-        for tensor in writes:
+        for tensor in (each for each in writes if each not in homes):
             size = highest(tensor.bytes)
             fitting = [buffer for buffer in free if sizes[buffer] >= size]
             if free:

@@ -16,13 +16,13 @@ from tilescout.graph.passes import (
     coded_weights,
     decoding,
     epilogues,
-    gates,
     normalisations,
     patterns,
     quantisation,
     rearrangements,
     rescaling,
     scatters,
+    siblings,
 )
 from tilescout.graph.passes.dead_rows import drop_dead_rows
 from tilescout.graph.passes.formulas import make_layers
@@ -54,6 +54,7 @@ _KERNEL_VARIANTS = (
     attention.without_constant_mask,
     attention.token_major_attention,
     patterns.transposed_operand,
+    patterns.padded_convolution,
     quantisation.narrow_weights,
 )
 
@@ -235,7 +236,7 @@ def _fuse(graph: Graph, fusion: Callable[[Tensor, int], Tensor | None], target: 
 def _fuse_gates(graph: Graph, target: Target | None) -> None:
     uses = graph.uses()
     for tensor in graph.order():
-        if (gate := gates.gated_product(uses, tensor)) and _available(tensor.inputs[0], gate, target):
+        if (gate := siblings.gated_product(uses, tensor)) and _available(tensor.inputs[0], gate, target):
             tensor.become(gate)
 
 

@@ -8,7 +8,7 @@ from tilescout.graph import algebra
 from tilescout.graph.kernels import computed_by, revised, unwidened
 from tilescout.graph.tensor import Tensor
 from tilescout.ir.dtypes import FLOATS
-from tilescout.ops import Matmul
+from tilescout.ops import Conv2d, Matmul
 from tilescout.ops.layers import Pool, RangedMatmul
 
 
@@ -18,6 +18,24 @@ def transposed_operand(tensor: Tensor) -> Tensor | None:
         return None
     stored = algebra.swap_last(tensor.inputs[1])
     return None if stored.op == "view" else revised(tensor, {"trans_b": True}, b=stored)
+
+
+def padded_convolution(tensor: Tensor) -> Tensor | None:
+    """Zeros that are joined to the sides of a channels-last image are the convolution's own padding."""
+    work = tensor.attributes.get("work")
+    if not isinstance(work, Conv2d) or work.dtype not in FLOATS or tensor.inputs[0].shape != work.inputs[0].shape:
+        return None
+    x, pad = tensor.inputs[0], list(work.pad)
+    x = x.inputs[0] if x.op == "cast" else x
+    while x.op == "concat" and (axis := x["axis"]) in (1, 2):
+        images = [place for place, each in enumerate(x.inputs) if not each.known or each.data.any()]
+        if len(images) != 1:
+            break
+        pad[axis - 1] += sum(each.shape[axis] for each in x.inputs[: images[0]])
+        pad[axis + 1] += sum(each.shape[axis] for each in x.inputs[images[0] + 1 :])
+        x = x.inputs[images[0]]
+    fields = {"h": x.shape[1], "w": x.shape[2], "pad": pad}
+    return None if tuple(pad) == work.pad else revised(tensor, fields, x=algebra.cast(x, work.dtype))
 
 
 def reduction_of_halves(uses: Counter[Tensor], tensor: Tensor) -> Tensor | None:
