@@ -116,7 +116,7 @@ def optimise(graph: Graph, target: Target | None, winograd: bool, decoder: bool)
         _eliminate_common_subexpressions(graph)
     else:
         _fuse_rescalings(graph, target)
-        if not graph.ranges and target:
+        if not (graph.ranges or graph.measured) and target:
             drop_dead_rows(graph)
     rearrangements.gather_rows(graph)
     make_layers(graph, through_reshapes=decoder)
