@@ -157,7 +157,7 @@ def test_each_adapter_is_a_documented_part_of_metaschedule(name, kind):
 def test_the_relax_adapter_is_a_documented_pass():
     assert relax.__all__ == ["ApplySchedules"] and isinstance(relax.ApplySchedules(), tvm.transform.ModulePass)
     parameters = list(inspect.signature(relax.ApplySchedules).parameters)
-    assert parameters == ["target", "logs", "threads", "require"]
+    assert parameters == ["target", "logs", "threads", "require", "fuse"]
     assert all(f"\n{each} : " in inspect.getdoc(relax.ApplySchedules) for each in parameters)
 
 

@@ -45,7 +45,7 @@ def emulated(work, monkeypatch, stray=None):
         def __init__(self, library, device):
             self.device = device
 
-        def run(self, addresses, stream=0, stage="main"):
+        def run(self, addresses, stream=0, stage="main", values=None):
             driver.finish(stream)
             memories = {name: np.zeros(size, np.uint8) for name, size in plan.workspaces.items()}
             for name, address in addresses.items():

@@ -1,8 +1,9 @@
 """A search's progress on standard error: one live line on a terminal, else plain lines."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 from rich.text import Text
 
@@ -16,6 +17,13 @@ _QUIET_SECONDS = 10
 
 @contextmanager
 def show_progress(title: str, name_workloads: bool = False) -> Iterator[Callable[[Progress], None]]:
+    # Ray prints the news of a lost node on standard output, which is for the results.
+    with redirect_stdout(sys.stderr), _reporter(title, name_workloads) as report:
+        yield report
+
+
+@contextmanager
+def _reporter(title: str, name_workloads: bool) -> Iterator[Callable[[Progress], None]]:
     def line(progress: Progress) -> str:
         return (f"{progress.workload}  " if name_workloads else "") + _describe(progress)
 

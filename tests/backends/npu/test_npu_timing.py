@@ -142,9 +142,9 @@ def test_a_users_wrong_schedule_is_refused():
 @given(st.data(), st.sampled_from(["npu", "npu:wormhole", "npu:blackhole", "npu:ascend910", "npu:gemmini"]))
 def test_any_schedule_respects_the_roofs_and_extrapolates_faithfully(data, name):
     target = ts.target(name)
-    work = ts.matmul(**{side: data.draw(st.integers(1, 900), side) for side in "mnk"}, dtype="int8")
+    work = ts.matmul(**{side: data.draw(st.integers(1, 900), label=side) for side in "mnk"}, dtype="int8")
     space = Space(work, target)
-    wanted = {knob: data.draw(st.sampled_from(values), knob) for knob, values in space.ranges["blocked"].items()}
+    wanted = {knob: data.draw(st.sampled_from(values), label=knob) for knob, values in space.ranges["blocked"].items()}
     knobs = (space.nearest("blocked", wanted) or space.nearest("blocked", {})).knobs
     module = program(work, target, "blocked", knobs)
     figures = time_program(module, work, target)

@@ -44,7 +44,7 @@ def test_more_of_a_resource_costs_nothing_and_nothing_beats_the_roofline(chip, d
     arithmetic = target.seconds(work.flops / (2 * unit.m * unit.n * unit.k * target.cores) * unit.call_cycles)
     assert seconds >= max(arithmetic, work.bytes / (target.dram_gb_per_s * 1e9))
     for resource in RESOURCES:
-        more = math.ceil(getattr(target, resource) * data.draw(st.sampled_from([1.1, 1.5, 2, 4]), resource))
+        more = math.ceil(getattr(target, resource) * data.draw(st.sampled_from([1.1, 1.5, 2, 4]), label=resource))
         assert fastest(work, dataclasses.replace(target, **{resource: more})).figures["seconds"] <= 1.02 * seconds
 
 

@@ -88,7 +88,7 @@ def test_more_of_a_resource_costs_nothing_and_nothing_beats_the_roofline(data, c
     seconds = fastest(work, target).figures["seconds"]
     assert seconds >= roofline(work, target)
     for resource in RESOURCES:
-        more = math.ceil(getattr(target, resource) * draw(st.sampled_from([1.1, 1.5, 2, 4]), resource))
+        more = math.ceil(getattr(target, resource) * draw(st.sampled_from([1.1, 1.5, 2, 4]), label=resource))
         assert fastest(work, dataclasses.replace(target, **{resource: more})).figures["seconds"] <= 1.02 * seconds
 
 

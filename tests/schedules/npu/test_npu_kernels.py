@@ -40,7 +40,7 @@ def draw_types(draw, target):
 @given(st.data(), st.sampled_from(TARGETS))
 def test_matmul(data, target):
     draw = data.draw
-    sizes = {side: draw(st.integers(1, 300 if side != "k" else 130), side) for side in "mnk"}
+    sizes = {side: draw(st.integers(1, 300 if side != "k" else 130), label=side) for side in "mnk"}
     flags = {name: draw(st.booleans(), label=name) for name in ("trans_b", "const_b")}
     work = ts.matmul(**sizes, **flags, batch=draw(st.sampled_from([None, 1, 3])), **draw_types(draw, target))
     kernels.assert_matches(build_drawn(draw, work, target, "blocked"), kernels.matmul)

@@ -1,8 +1,8 @@
 """A product of two float8 matrices with a scale for each block, as a matmul with `scaling=block`."""
 
 import itertools
+import math
 
-from tilescout.ir.builder import ceil_div
 from tilescout.ir.dtypes import FLOAT8S, FLOATS
 from tilescout.ops.float8 import BLOCK
 from tilescout.ops.recognise.coded import CodedProduct, factors_of
@@ -24,7 +24,7 @@ def match(sums: Sums) -> Match:
         sides = [[each for each in sums.axes if (each in b.offset.axes) == own] for own in (False, True)]
         (m, n, k), terms = map(size, (*sides, sums.terms)), sums.terms
         row, column, term = (Index.flat(axes, [each.extent for each in axes]) for axes in (*sides, terms))
-        deep, wide = ceil_div(k, BLOCK), ceil_div(n, BLOCK)
+        deep, wide = math.ceil(k / BLOCK), math.ceil(n / BLOCK)
         for trans_b in (True, False):
             in_b = column * k + term if trans_b else term * n + column
             in_scales = column // BLOCK * deep + term // BLOCK if trans_b else term // BLOCK * wide + column // BLOCK
