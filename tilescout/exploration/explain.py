@@ -1,7 +1,6 @@
 """`tilescout.explain`: a schedule, its code, and what limits it."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from tilescout import backends
 from tilescout.backends import Target, backend_of
 from tilescout.errors import Error, TargetError
 from tilescout.exploration.attempt import Attempt
+from tilescout.exploration.models import is_model
 from tilescout.family import Candidate
 from tilescout.logs.record import without_replaced
 from tilescout.logs.store import Folder, Store
@@ -181,12 +181,6 @@ def explain(
     work, machine, store = as_workload(workload), backends.resolve(target, threads), Store(logs)
     work.require_fixed("explain")
     return explain_choice(choose(work, machine, store, None, family, knobs), store, profile)
-
-
-def is_model(given: Any) -> bool:
-    """Whether it is a path, an .onnx file's name or an `onnx.ModelProto`."""
-    named = isinstance(given, str) and given.lower().endswith(".onnx")
-    return named or isinstance(given, os.PathLike) or type(given).__name__ == "ModelProto"
 
 
 def explain_choice(choice: Choice, store: Store, profile: bool = False) -> Explanation:

@@ -12,7 +12,7 @@ from tilescout.backends.npu.planning.evaluation import Problem
 from tilescout.backends.npu.planning.network import read_network
 from tilescout.backends.npu.planning.parallel.split import Goal
 from tilescout.errors import Error, WorkloadError
-from tilescout.exploration.explain import is_model
+from tilescout.exploration.models import is_model
 from tilescout.ops import Workload
 from tilescout.ops.functions.function import as_workload
 from tilescout.ops.functions.signature import is_definition

@@ -9,7 +9,7 @@ from typing import Any
 from tilescout import backends
 from tilescout.backends import Target
 from tilescout.errors import Error, TuningError
-from tilescout.exploration.explain import is_model
+from tilescout.exploration.models import is_model
 from tilescout.logs.store import Folder
 from tilescout.ops import Workload
 from tilescout.ops.functions.function import as_workload
