@@ -31,8 +31,8 @@ class TensorSlot(Operand):
 
     @classmethod
     def from_json(cls, data: Any) -> Self:
-        name, shape, dtype, memory, offset, *_ = *data, 0
-        return cls(name, tuple(shape), dtype, memory=memory, offset=offset)
+        name, shape, dtype, memory, *offset = data
+        return cls(name, tuple(shape), dtype, memory=memory, offset=offset[0] if offset else 0)
 
 
 @dataclass(frozen=True)

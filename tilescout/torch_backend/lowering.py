@@ -45,7 +45,8 @@ class GraphCompiler:
         """A workload that the time does not reach keeps its default schedule."""
         options, tasks = self._options, ModelTasks.of(_NAME, graph, self._target)
         search = SearchOptions(target=self._target, logs=options.logs, trials=options.trials, seconds=options.seconds)
-        merged = Counter(work for x in graph.computed() if isinstance(work := x.attributes.get("work"), Einsum))
+        works = (each.attributes.get("work") for each in graph.computed())
+        merged = Counter[Any](work for work in works if isinstance(work, Einsum))
         if new := {work: count for work, count in {**tasks.workloads, **merged}.items() if work not in self._tuned}:
             tune_models([tasks], new, search, lambda progress: None)
             self._tuned.update(new)
