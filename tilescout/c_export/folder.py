@@ -93,7 +93,7 @@ def _link(contents: Contents, name: str, headers: dict[str, str]) -> bytes:
         # The pool's two functions stay visible, so that the libraries of one program share the first one's threads.
         (folder / "visible").write_text(f"{{ global: {name}_*; tilescout_launch; tilescout_use_threads; local: *; }};")
         # The workers outlive a session, so their code must never be unmapped.
-        linker = ["-soname", f"lib{name}.so", "--version-script", folder / "visible", "-z", "defs", "-z", "nodelete"]
+        linker = ["-soname", f"lib{name}.so", f"--version-script={folder}/visible", "-z", "defs", "-z", "nodelete"]
         toolchain.run_compiler(
             contents.architecture,
             *(f"-I{each}" for each in (folder, libinfo.find_include_path(), libinfo.find_dlpack_include_path())),

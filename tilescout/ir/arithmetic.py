@@ -212,8 +212,7 @@ def _requantise(emit: Emitter, accumulator: Value, scale: Value, zero: Value) ->
 def _requantise_by_multiply_add(emit: Emitter, accumulator: Value, scale: Value, zero: Value) -> Value:
     """Adding 1.5 * 2**52 in the same instruction rounds the exact product once, and leaves it in the low bits."""
     limits, rounder = np.iinfo(emit.type_of(zero)), 1.5 * 2**52
-    factors = (emit.convert(each, "float64") for each in (accumulator, scale))
-    rounded = emit.multiply_add(*factors, rounder)
+    rounded = emit.multiply_add(emit.convert(accumulator, "float64"), emit.convert(scale, "float64"), rounder)
     low, high = (
         emit.node("Sub", rounder + int(each), emit.convert(zero, "float64")) for each in (limits.min, limits.max)
     )

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilescout.backends import Target, backend_of
-from tilescout.ir.builder import Condition
-from tilescout.ir.sizes import Size, Symbol
+from tilescout.ir.sizes import Size, Symbol, Undecided
 from tilescout.ops import Workload
 
 # The last band ends at least this many times above its start, since a sliver is not worth a schedule.
@@ -32,7 +31,7 @@ class Band:
         return self.whole.sample_at(self.part.name, self.part.highest) if self.whole.ranged else self.work.largest
 
     @property
-    def condition(self) -> Condition:
+    def condition(self) -> bool | Undecided:
         """That a call which no lower band takes is in this one."""
         return next(each for each in self.whole.symbols if each.name == self.part.name).size <= self.part.highest
 
