@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx_models import classifier, dynamically_quantised, encoder, model, normal, random, reference
+from onnx_models import classifier, dynamically_quantised, encoder, model, normal, random, reference, workloads
 from onnx_models import setup_function as setup_function
 
 import tilescout as ts
@@ -210,3 +210,13 @@ def test_a_malformed_range(text):
 def test_an_npu_needs_fixed_sizes():
     with pytest.raises(ts.ModelError, match=r"needs fixed shapes\. Give batch and length one size"):
         ts.compile(encoder()[0], "npu:wormhole", shapes=RANGES)
+
+
+def test_a_softcap_that_is_spelt_out_joins_its_attention():
+    body = """turned = Transpose<perm=[0, 1, 3, 2]>(k) s0 = MatMul(q, turned) s1 = Mul(s0, scale) s2 = Div(s1, cap)
+        s3 = Tanh(s2) s4 = Mul(s3, cap) s5 = Add(s4, bias) p = Softmax(s5) y = MatMul(p, v)"""
+    heads = ", ".join(f"float[1, 2, n, 16] {name}" for name in "qkv")
+    proto = model(f"({heads}, float[n] bias) => (float[1, 2, n, 16] y)", body, scale=0.7, cap=1.5)
+    compiled = ts.compile(proto, shapes={"n": "5..7"}, threads=1, check=False)
+    assert [(work.op, work.softcap) for work in workloads(compiled)] == [("attention", 1.5)]
+    assert_agrees(compiled, proto, {name: normal(1, 2, 7, 16) for name in "qkv"} | {"bias": normal(7)})

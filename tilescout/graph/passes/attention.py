@@ -15,7 +15,7 @@ from tilescout.graph.passes.patterns import is_plain_matmul, operand_orders, spl
 from tilescout.graph.tensor import Tensor, constant
 from tilescout.graph.transposes import shortened
 from tilescout.ops import Attention
-from tilescout.ops.attention.workload import FILL
+from tilescout.ops.attention.workload import FILL, SOFTCAPS
 from tilescout.ops.normalisations import Softmax
 
 _MOST_MASKS = 3
@@ -28,8 +28,16 @@ class _MaskStep(NamedTuple):
     visible: Tensor | None = None
 
 
+class _Scores(NamedTuple):
+    product: Tensor
+    scale: float
+    softcap: float = 0.0
+    # In the order in which they apply.
+    steps: tuple[_MaskStep, ...] = ()
+
+
 def fuse_attention(tensor: Tensor) -> Tensor | None:
-    """softmax(scale * q @ k + masks) @ v."""
+    """softmax(scale * q @ k + masks) @ v, where a tanh may cap the scaled product."""
     if not is_plain_matmul(tensor) or tensor.rank > 4:
         return None
     weights, v = tensor.inputs
@@ -40,12 +48,13 @@ def fuse_attention(tensor: Tensor) -> Tensor | None:
     found = _masked_product(scores.inputs[0] if scores.op == "cast" else scores, _MOST_MASKS)
     if found is None or tensor.dtype not in (found[0].dtype, "float32") or found[0].shape[:-1] != tensor.shape[:-1]:
         return None
-    product, scale, steps = found
+    product, scale, softcap, steps = found
     (q, q_scale), (k, k_scale) = map(split_scale, product.inputs)
     q, k, v = (_widened(x, tensor.dtype) for x in (q, k, unwidened(v)))
     q, k, v = (with_rank(broadcast(x, tensor.shape[:-2] + x.shape[-2:]), 4) for x in (q, algebra.swap_last(k), v))
     fills = any(each.visible is not None for each in steps)
-    result = attention(q, k, v, _combined_mask(steps, tensor.dtype), scale * q_scale * k_scale, fills=fills)
+    mask = _combined_mask(steps, tensor.dtype)
+    result = attention(q, k, v, mask, scale * q_scale * k_scale, fills=fills, softcap=softcap)
     result.credit(weights.storage.source)
     return result
 
@@ -97,15 +106,25 @@ def _softmax_input(weights: Tensor) -> Tensor | None:
     return scores if scores.shape == weights.shape and weights.shape[-1:] == (work.columns,) else None
 
 
-def _masked_product(scores: Tensor, depth: int) -> tuple[Tensor, float, list[_MaskStep]] | None:
-    """The matmul behind some scores, its scale, and the steps that mask it, in order."""
-    product, scale = split_scale(unwidened(scores))
+def _masked_product(scores: Tensor, depth: int) -> _Scores | None:
+    """The matmul behind some scores, and what is done to it."""
+    product, scale = _unscaled(unwidened(scores))
     if is_plain_matmul(product):
-        return product, scale, []
+        return _Scores(product, scale)
+    if product.op == "tanh" and SOFTCAPS[0] <= scale <= SOFTCAPS[1]:
+        capped, inner_scale = _unscaled(product.inputs[0])
+        return _Scores(capped, inner_scale * scale, softcap=scale) if is_plain_matmul(capped) else None
     for inner, step in _mask_steps(scores) if depth else ():
         if inner.shape == scores.shape and (found := _masked_product(inner, depth - 1)):
-            return found[0], found[1], [*found[2], step]
+            return found._replace(steps=(*found.steps, step))
     return None
+
+
+def _unscaled(x: Tensor) -> tuple[Tensor, float]:
+    """Through two constant factors, since a softcap divides what has been scaled."""
+    once, outer = split_scale(x)
+    twice, inner = split_scale(once)
+    return twice, outer * inner
 
 
 def _mask_steps(scores: Tensor) -> Iterator[tuple[Tensor, _MaskStep]]:
@@ -118,7 +137,7 @@ def _mask_steps(scores: Tensor) -> Iterator[tuple[Tensor, _MaskStep]]:
                 yield kept, _MaskStep(fill, visible)
 
 
-def _combined_mask(steps: list[_MaskStep], dtype: str) -> Tensor | None:
+def _combined_mask(steps: tuple[_MaskStep, ...], dtype: str) -> Tensor | None:
     """A boolean mask if the steps only hide keys, else an additive one: the steps applied to a score of zero."""
     if not steps:
         return None
