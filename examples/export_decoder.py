@@ -2,7 +2,8 @@
 
     python examples/export_decoder.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2.onnx
 
-This script needs PyTorch and transformers. generate_text.py has the next steps.
+This script needs PyTorch and transformers, and for --int4 onnxruntime and onnx-ir.
+generate_text.py has the next steps.
 """
 
 import argparse
@@ -49,12 +50,24 @@ def export(model, path):
     )
 
 
+def to_four_bits(path):
+    """Each MatMul's weight becomes blocks of 32 codes. Accuracy level 4 lets the product round its input to int8."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantiser = MatMulNBitsQuantizer(path, block_size=32, is_symmetric=True, accuracy_level=4)
+    quantiser.process()
+    quantiser.model.save_model_to_file(path)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", help="a name on Hugging Face, or a folder")
     parser.add_argument("output", metavar="MODEL.onnx")
+    parser.add_argument("--int4", action="store_true", help="quantise the weights with ONNX Runtime")
     options = parser.parse_args()
     export(AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32), options.output)
+    if options.int4:
+        to_four_bits(options.output)
 
 
 if __name__ == "__main__":
