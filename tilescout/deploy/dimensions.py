@@ -45,23 +45,25 @@ class Dimensions:
         for dimension, (lowest, highest) in self.ranges.items():
             if not lowest <= sizes[dimension] <= highest:
                 problem = f"{dimension} is {sizes[dimension]} in {sources[dimension]}"
-                raise self._out_of_range(f"{problem}, but this model was compiled for {lowest}..{highest}")
+                remedy = "Split the input, or compile" if sizes[dimension] > highest else "Compile"
+                problem += f", but this model was compiled for {lowest}..{highest}."
+                raise self._out_of_range(problem, f" {remedy} for a wider range.")
         for slot in self._plan.inputs:
             if tuple(shapes[slot.name]) != shape_at(slot.shape, sizes):
                 raise _wrong_shape(slot.name, shapes[slot.name], slot.shape, sizes)
         for margin, words in self._conditions:
             if value_at(margin, sizes) < 0:
                 found = ", ".join(f"{each.name} is {sizes[each.name]}" for each in symbols_of(margin))
-                raise self._out_of_range(f"This model needs {words}, but {found}")
+                raise self._out_of_range(f"This model needs {words}, but {found}.")
         return sizes
 
     def held_after(self, sizes: Mapping[str, int]) -> dict[str, int]:
         return {name: value_at(self._plan.growth.get(name, sizes[name]), sizes) for name in self._kept}
 
-    def _out_of_range(self, problem: str) -> OperandError:
+    def _out_of_range(self, problem: str, remedy: str = "") -> OperandError:
         if self._plan.growth:
-            return OperandError(f"{problem}. The state is as it was: call reset(), or compile for a wider range.")
-        return OperandError(f"{problem}. Split the input, or compile for a wider range.")
+            remedy = " The state is as it was: call reset(), or compile for a wider range."
+        return OperandError(problem + remedy)
 
 
 def _wrong_shape(name: str, shape: Sequence[int], wanted: Sequence[Extent], sizes: Mapping[str, int]) -> OperandError:

@@ -32,6 +32,8 @@ def input_shapes(file: OnnxFile, given: Shapes | None, trusts_formulas: bool = T
         if name in declared:
             shapes[name] = _bind(name, declared[name], ranges, sizes)
         elif name in names:
+            if len(ranges) != 1:
+                raise ModelError(f'The dimension {name} takes one size, or a range as text, such as "1..512".')
             _bind(name, [name], ranges, sizes)
         else:
             raise ModelError(
