@@ -29,7 +29,7 @@ for path in fixtures.glob(f"kernel-*-{machine}.tsk"):
 
 if machine == "x86_64":
     # Threads, scratch memory, a type that NumPy lacks, a range, and state.
-    summing = load(fixtures / "model-state-format-2-x86_64.tsk")
+    summing = load(fixtures / "model-state-format-3-x86_64.tsk")
     for rows, total in ((3, 3 * 64), (40, 43 * 64)):
         assert_allclose(summing(np.ones((rows, 64), "f"), np.ones(64, ml_dtypes.bfloat16))["y"], total)
     assert_array_equal(summing.session()(np.ones((1, 64), "f"), np.ones(64, ml_dtypes.bfloat16))["y"], 64)

@@ -33,14 +33,14 @@ def test_one_file_with_one_copy_of_the_weights_serves_the_range(layer, tmp_path)
     layer.export(tmp_path / "layer.tsk")
     with zipfile.ZipFile(tmp_path / "layer.tsk") as file:
         manifest = json.loads(file.read("manifest.json"))
-    assert (manifest["format"], len(manifest["constants"])) == (2, 1)
+    assert (manifest["format"], len(manifest["constants"])) == (3, 1)
     assert "+" in layer.family
     assert_serves_the_range(load(tmp_path / "layer.tsk"))
 
 
 @pytest.mark.skipif(host.architecture() != "x86_64", reason="the file was made for x86_64")
 def test_a_saved_file_with_a_range_opens():
-    assert_serves_the_range(load(FIXTURES / "kernel-ranged-format-2-x86_64.tsk"))
+    assert_serves_the_range(load(FIXTURES / "kernel-ranged-format-3-x86_64.tsk"))
 
 
 @pytest.mark.parametrize(

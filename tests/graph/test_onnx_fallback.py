@@ -41,7 +41,7 @@ def test_regions_are_as_few_as_the_kernels_allow_and_the_file_says_what_it_needs
     assert compiled.checked.startswith("every layer")
     compiled.export(path)
     manifest = json.loads(zipfile.ZipFile(path).read("manifest.json"))
-    assert (manifest["format"], manifest["content"]["needs"]) == (2, ["onnxruntime"])
+    assert (manifest["format"], manifest["content"]["needs"]) == (3, ["onnxruntime"])
     np.testing.assert_array_equal(load(path).session()(**inputs)["y"], compiled(**inputs)["y"])
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(ts.TargetError, match="pip install onnxruntime"):

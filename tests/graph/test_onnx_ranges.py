@@ -92,7 +92,7 @@ def test_one_file_serves_the_whole_range(bert):
         assert_agrees(compiled, proto, sentences(*shape))
     manifest = json.loads(zipfile.ZipFile(path).read("manifest.json"))
     stored = sum(4 * np.prod(each["shape"]) for each in manifest["constants"] if each["dtype"] == "float32")
-    assert manifest["format"] == 2
+    assert manifest["format"] == 3
     assert stored < 1.2 * sum(len(each.raw_data) for each in proto.graph.initializer)
 
 
@@ -127,8 +127,8 @@ def test_equal_layers_are_one_ranged_workload():
 @pytest.mark.parametrize(
     ("ids", "mask", "message"),
     [
-        ((1, 41), (1, 41), "length is 41 in ids, but this model was compiled for 1..40"),
-        ((0, 4), (0, 4), "batch is 0 in ids, but this model was compiled for 1..3"),
+        ((1, 41), (1, 41), "length is 41 in ids, but this model was compiled for 1..40. Split"),
+        ((0, 4), (0, 4), "batch is 0 in ids, but this model was compiled for 1..3. Compile"),
         ((2, 4), (2, 5), "length is 4 in ids, but 5 in mask"),
         ((4,), (1, 4), r"ids has shape \(4,\), but this model was compiled for \(batch, length\)"),
     ],
@@ -205,6 +205,11 @@ def test_what_cannot_take_a_range_is_refused_by_name(body, message):
 def test_a_malformed_range(text):
     with pytest.raises(ts.ModelError, match=r"rising ranges, as in 1\.\.512"):
         ts.compile(encoder()[0], shapes={"batch": 1, "length": text})
+
+
+def test_a_pair_of_sizes_is_not_a_range():
+    with pytest.raises(ts.ModelError, match="length takes one size, or a range as text"):
+        ts.compile(encoder()[0], shapes={"batch": 1, "length": (1, 40)})
 
 
 def test_an_npu_needs_fixed_sizes():

@@ -102,7 +102,7 @@ def test_state_that_does_not_grow(cli, tmp_path):
     proto = model("(float[3] x, float[3] h, float[3] older) => (float[3] y, float[3] hn, float[3] kept)", body)
     onnx.save(proto, tmp_path / "rnn.onnx")
     cli("export", "rnn.onnx", "--state", "hn=h", "--state", "kept=older")
-    assert json.loads(zipfile.ZipFile(tmp_path / "rnn.tsk").read("manifest.json"))["format"] == 2
+    assert json.loads(zipfile.ZipFile(tmp_path / "rnn.tsk").read("manifest.json"))["format"] == 3
     compiled = load(tmp_path / "rnn.tsk")
     for _ in range(2):
         h = older = np.zeros(3, np.float32)
@@ -130,11 +130,11 @@ def test_copied_state_may_outgrow_its_range_once():
         compiled(np.ones(1, np.float32))
 
 
-def test_format_2_still_opens():
+def test_format_3_still_opens():
     """y is the sum of everything that it has been given."""
     if host.architecture() != "x86_64":
         pytest.skip("the file was made for x86_64")
-    session = load(FIXTURES / "model-format-2-x86_64.tsk").session()
+    session = load(FIXTURES / "model-format-3-x86_64.tsk").session()
     assert [session(np.float32(x))["y"].item() for x in ([1, 2], [3], [4, 5, 6])] == [3, 6, 21]
     with pytest.raises(ts.OperandError, match="p is 6 in the state"):
         session(np.float32([1]))

@@ -19,8 +19,7 @@ from tilescout.ir import sizes
 from tilescout.ir.operand import Operand
 from tilescout.version import DEPLOY_ONLY, VERSION, tvm_version
 
-# Format 2 has several outputs, state, or sizes at call time. Every other file is format 1, which every release reads.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Small enough to stay in the cache between the checksum and the copy.
 _CHUNK_BYTES = 1 << 18
 # What a file with arbitrary damage can make zipfile, json or a look-up in the manifest raise.
@@ -41,9 +40,8 @@ class Archive:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Replace `path` in one step, so that a failure leaves the old file whole."""
-        newer = "more_outputs" in self.content.get("artifact", ()) or self.content.keys() & {"state", "needs"}
         manifest = {
-            "format": 2 if newer or sizes.symbols_of(self.content) else 1,
+            "format": _lowest_format(self.content),
             "kind": self.kind,
             "tilescout": VERSION,
             "tvm": None if DEPLOY_ONLY else tvm_version(),
@@ -83,6 +81,13 @@ class Archive:
                 )
         except _DAMAGE as error:
             raise ArchiveError(f"{path} is damaged, or is not a .tsk file ({error}). Export it again.") from None
+
+
+def _lowest_format(content: dict[str, Any]) -> int:
+    """An older release must refuse what it does not know: it would run a model with state, and drop the state."""
+    if content.keys() & {"state", "needs"} or sizes.symbols_of(content):
+        return 3
+    return 2 if "more_outputs" in content.get("artifact", ()) else 1
 
 
 def _require_supported(manifest: dict[str, Any], path: object) -> None:

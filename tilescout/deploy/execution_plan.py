@@ -9,7 +9,7 @@ from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import Extent, shape_at
 
 # Left out where they are empty, so that a plan without them has format 1.
-_FORMAT_2 = ("sizes", "conditions", "state", "growth", "needs", "measured", "kept_outputs")
+_FORMAT_3 = ("sizes", "conditions", "state", "growth", "needs", "measured", "kept_outputs")
 # The functions of the steps that Python runs.
 SEND, RUN, RECEIVE, MEASURE = ON_HOST = ("to_onnxruntime", "onnxruntime", "from_onnxruntime", "measure")
 
@@ -95,7 +95,7 @@ class ExecutionPlan:
             if isinstance(value, TensorSlot):
                 return value.to_json()
             if dataclasses.is_dataclass(value):
-                return {name: plain(each) for name, each in vars(value).items() if each or name not in _FORMAT_2}
+                return {name: plain(each) for name, each in vars(value).items() if each or name not in _FORMAT_3}
             return list(map(plain, value)) if isinstance(value, tuple) else value
 
         return plain(self)
