@@ -30,7 +30,8 @@ class Replay:
     def __call__(
         self, inputs: Mapping[str, torch.Tensor], out: Mapping[str, torch.Tensor], sizes: Mapping[str, int]
     ) -> None:
-        tensors = {name: each.contiguous() for name, each in inputs.items()} | dict(out)
+        # A number that changes between calls comes as a tensor on the CPU.
+        tensors = {name: x.contiguous() if x.ndim else x.cuda(0) for name, x in inputs.items()} | dict(out)
         addresses = tuple(map(_address, tensors.values()))
         key, stream = (addresses, *sizes.values()), self._current_stream(0)
         with self._lock:
