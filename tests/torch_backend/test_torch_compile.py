@@ -109,20 +109,33 @@ def test_a_gate_is_one_kernel_that_is_tuned_too(device, tmp_path):
 def test_replayed_graphs_follow_their_tensors_and_streams(device):
     linears = [nn.Linear(64, 64).to(device, torch.float16) for _ in range(3)]
 
-    def function(x):
+    def function(x, gain):
         q, k, v = (each(x).view(1, -1, 2, 32).transpose(1, 2) for each in linears)
         y = F.scaled_dot_product_attention(q, k, v)
-        return y, y.clone(), x.clone(), torch.ones_like(x).cumsum(0)
+        return y, y.clone(), y * gain, x.clone(), torch.ones_like(x).cumsum(0)
 
     fast, flat = compiled(function, fallback=False), torch.empty(2 * 80 * 64, device=device, dtype=torch.float16)
+    gain = torch.ones(())
     for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
         with torch.cuda.stream(stream):
             for start in (0, 8, 1) * 5:
                 x = flat.normal_()[start : start + 80 * 64].view(80, 64)
-                assert_same(fast(x), function(x.clone()), 0.01)
+                assert_same(fast(x, gain.uniform_()), function(x.clone(), gain), 0.01)
             linears[1].bias.data[3].add_(2)
         torch.cuda.synchronize()
     assert (layers().count("einsum"), builds()) == (1, 2)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_packed_projection_is_split_unless_its_result_is_kept(cached):
+    packed, x = nn.Linear(8, 48), torch.randn(2, 5, 8)
+
+    def attend(x):
+        q, k, v = packed(x).view(2, 5, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2), k if cached else None
+
+    assert_same(compiled(attend, fallback=False)(x), attend(x))
+    assert layers().count("matmul") == 1 if cached else layers() == ["matmul"] * 3 + ["attention"]
 
 
 @on_each_device

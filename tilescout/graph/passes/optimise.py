@@ -27,6 +27,7 @@ from tilescout.graph.passes import (
 from tilescout.graph.passes.dead_rows import drop_dead_rows
 from tilescout.graph.passes.formulas import make_layers
 from tilescout.graph.passes.lineups import Lineup, latest_race
+from tilescout.graph.passes.packed_heads import unpack_heads
 from tilescout.graph.passes.partition import has_family, move_to_npu, on_npu
 from tilescout.graph.tensor import Graph, Tensor, is_ranged
 from tilescout.graph.transposes import shortened
@@ -85,7 +86,7 @@ def optimised_graph(
 
 
 def optimise(graph: Graph, target: Target | None, winograd: bool, decoder: bool) -> None:
-    """`decoder` adds the rewrites that spare a language model its copies."""
+    """`decoder` adds the rewrites that spare a transformer its copies, for ranged sizes or for a graph of PyTorch's."""
     _eliminate_common_subexpressions(graph)
     for rule in _REWRITES:
         _rewrite(graph, rule)
@@ -99,6 +100,8 @@ def optimise(graph: Graph, target: Target | None, winograd: bool, decoder: bool)
     elif target and not backend_of(target).host:
         _rewrite(graph, decoding.unrepeated_heads)
         _rewrite(graph, decoding.rotary_in_one_pass)
+    if decoder and not graph.ranges:
+        unpack_heads(graph)
     # Chips share out each product's heads, which a merged product would mix.
     if graph.growth and target:
         decoding.merge_products(graph)
