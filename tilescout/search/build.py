@@ -120,7 +120,17 @@ def choose(
         hints += [validator.hint] if validator.hint else []
     if choice := _first_working(space, runner, untuned(space, store, hints, exact, require)):
         return choice
+    if require in (None, "default"):
+        raise TuningError(f"No default schedule for {work} fits {target}:" + "".join(_refusals(space)))
     raise nothing_logged(work, target, store, require)
+
+
+def _refusals(space: Space) -> Iterable[str]:
+    for name in space.families:
+        try:
+            space.exact(name, {})
+        except ScheduleError as error:
+            yield f"\n  {name}: {error}"
 
 
 def nothing_logged(work: Workload, target: Target, store: Store, require: str | None) -> TuningError:
