@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import tilescout as ts
 from tilescout.backends.npu.model.chips import estimate, timing, topology
 from tilescout.backends.npu.model.chips.tasks import TaskList
 from tilescout.backends.npu.selection import estimated
-from tilescout.errors import ScheduleError, TargetError, WorkloadError
+from tilescout.errors import TargetError, WorkloadError
 from tilescout.search.space import Space
 
 OPERATORS = ["all_gather", "reduce_scatter", "all_reduce"]
@@ -63,6 +64,15 @@ def test_a_chain_visits_every_chip_by_neighbours(count, shape):
     assert sorted(order) == list(range(count))
     assert closed == (shape == "ring" or (shape == "mesh" and count % 2 == 0))
     assert all(topology.route(target, *pair) == [pair[1]] for pair in itertools.pairwise(order + order[:closed]))
+
+
+@pytest.mark.parametrize(("count", "shape", "rows"), [*((*x, 0) for x in SHAPES), (12, "mesh", 6), (7, "mesh", 7)])
+def test_the_loads_are_those_of_the_routes(count, shape, rows):
+    target, pairs = box(count, shape, rows=rows), itertools.permutations(range(count), 2)
+    routes = [[pair[0], *topology.route(target, *pair)] for pair in pairs]
+    uses = [(link, each[0]) for each in routes for link in itertools.pairwise(each)]
+    busiest = (max(Counter(link for link, _ in each).values()) for each in (set(uses), uses))
+    assert topology.loads(target) == (*busiest, max(map(len, routes)) - 1)
 
 
 @settings(max_examples=2 * settings().max_examples)
@@ -115,7 +125,7 @@ def test_a_links_time_is_its_share_of_the_bytes():
     assert seconds(text, box(8, "ring", ideal, links=2, **free)) == pytest.approx(one_way / 4, rel=0.01)
     assert seconds("all_reduce:bytes=1073741824", ring) == pytest.approx(one_way, rel=0.01)
     # Each of the four chips on one side sends a shard to each of the four on the other, over one link.
-    assert seconds("reduce_scatter:bytes=1073741824", line, algorithm="direct") == pytest.approx(
+    assert seconds("reduce_scatter:bytes=1073741824", line, algorithm="direct", chunks=32) == pytest.approx(
         one_way * 16 / 7, rel=0.01
     )
 
@@ -125,6 +135,14 @@ def test_the_closed_form_is_near_the_transfers_time(op, shape, power):
     target = box(*shape)
     expected = seconds(f"{op}:bytes={2**power}", target)
     assert estimate.collective_seconds(target, op, 2**power) == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize("algorithm", estimate.ALGORITHMS)
+@pytest.mark.parametrize(("count", "shape", "chunks"), [(3, "line", 1), (7, "line", 4), (6, "mesh", 1), (9, "mesh", 1)])
+def test_the_closed_form_of_a_reduction_waits_for_the_farthest_shard(count, shape, chunks, algorithm):
+    target, size, method = box(count, shape), count << 20, estimate.Method(algorithm, chunks)
+    expected = seconds(f"reduce_scatter:bytes={size}", target, **method._asdict())
+    assert estimate.seconds(target, "reduce_scatter", size, method) == pytest.approx(expected, rel=0.01)
 
 
 def test_groups_that_interleave_share_their_links():
@@ -153,8 +171,16 @@ def test_a_collective_is_tuned_logged_and_explained():
 def test_a_large_collective_is_timed_whole_and_checked_small():
     why = ts.explain("all_gather:bytes=8589934592,dtype=bfloat16", box(8))
     assert "the same knobs ran on" in why.checked and why.bottleneck == "link"
-    with pytest.raises(ScheduleError, match="overflows DRAM"):
-        Space(ts.workload("all_gather:bytes=17179869184"), box(8)).exact("collective", {})
+    with pytest.raises(ts.Error, match="overflows DRAM"):
+        ts.explain("all_gather:bytes=17179869184", box(8))
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "words"), [(7, 2**20, "the busiest link"), (7, 4096, "launches, hops"), (1, 4096, "is one chip")]
+)
+def test_the_verdict_on_a_line_names_the_limit(count, size, words):
+    """The two halves of an all-reduce load different links most, so no link is busy for even half of the time."""
+    assert words in ts.explain(f"all_reduce:bytes={size}", box(count, "line")).verdict["sentence"]
 
 
 MATMULS = [

@@ -104,11 +104,11 @@ class Npu(Target):
     hop_ns: float = system_key("chips.hop_ns", 711.0)
     mesh_routing_ns: float = system_key("chips.mesh_routing_ns", 163.0)
     payload_share: float = system_key("chips.payload_share", 0.96, lowest=1e-6, highest=1)
-    ring_efficiency: float = system_key("chips.ring_efficiency", 0.875, lowest=1e-6, highest=1)
-    copy_share: float = system_key("chips.copy_share", 0.52, lowest=1e-6)
-    add_share: float = system_key("chips.add_share", 2.54, lowest=1e-6)
-    handshake_cycles: float = system_key("chips.handshake_cycles", 1990.0)
-    skew_cycles: float = system_key("chips.skew_cycles", 482.0)
+    ring_efficiency: float = system_key("chips.ring_efficiency", 0.8725, lowest=1e-6, highest=1)
+    copy_share: float = system_key("chips.copy_share", 0.5192, lowest=1e-6)
+    add_share: float = system_key("chips.add_share", 2.594, lowest=1e-6)
+    handshake_cycles: float = system_key("chips.handshake_cycles", 1754.0)
+    skew_cycles: float = system_key("chips.skew_cycles", 481.3)
 
     # The rest matter only to whole models and sweeps. docs/npu-models.md says what they mean, and cites the defaults.
     dram_bytes: int = system_key("dram.bytes", 2**49, lowest=1)

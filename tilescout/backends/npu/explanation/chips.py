@@ -30,6 +30,8 @@ def details(program: ChipsProgram, work: Workload, box: Npu) -> dict[str, Any]:
     )
     if figures["unit_calls"]:
         sentence += f" The busiest chip's kernels hide all but {units.duration(figures['exposed_seconds'])}."
+    if box.chips == 1:
+        sentence, advice = f"{box} is one chip, so nothing is sent.", "Set chips.count, or use npu:t3000."
     shards = Counter(task.kernel for task in program.tasks.tasks if isinstance(task.kernel, Local))
     return figures | {
         "modelled": True,

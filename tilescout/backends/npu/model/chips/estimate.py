@@ -70,7 +70,8 @@ def _along_chain(box: Npu, gathers: bool, shard: float, method: Method) -> float
     if closed:
         arrived = max(way + (chunks - 1) * pace, (link + (steps - 1) * pace) * chunks + hop)
     else:
-        arrived = way + (chunks - 1) * (link + (steps - 1) * pace)
+        # The farthest shard's last chunk leaves after those of all the nearer shards.
+        arrived = way + (chunks - 1) * link + chunks * (steps - 1) * pace
     return arrived + costs.add_seconds(box, piece * chunks)
 
 
@@ -82,4 +83,9 @@ def _direct(box: Npu, gathers: bool, shard: float, method: Method) -> float:
     if gathers:
         copy = costs.copy_seconds(box, piece)
         return max(method.chunks * copy + way, copy + sources * method.chunks * link + hop)
-    return max(way, pairs * method.chunks * link + hop) + costs.add_seconds(box, shard * (box.chips // 2))
+    short, long = sorted(box.chip_grid)
+    # The last chunk to cross a row's middle has the rest of it and a column to go, behind the shards of other rows.
+    onward = 0 if is_ring(box) else (long - 1) // 2 + short - 1
+    queued = (short - 1) * (method.chunks - 1) if short > 2 else 0
+    arrived = max(way, (pairs * method.chunks + queued) * link + hop + onward * (link + hop))
+    return arrived + costs.add_seconds(box, shard * (box.chips // 2))

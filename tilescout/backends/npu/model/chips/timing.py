@@ -48,16 +48,25 @@ def _end(starts: Mapping[Task, float]) -> float:
     return max((start + task.seconds + task.latency for task, start in starts.items()), default=0.0)
 
 
+def _idle_seconds(starts: Mapping[Task, float]) -> float:
+    """When no engine works. While one link waits for another, the limit is still bandwidth."""
+    idle, reached = 0.0, 0.0
+    for start, length in sorted((start, task.seconds) for task, start in starts.items() if task.engine):
+        idle, reached = idle + max(0.0, start - reached), max(reached, start + length)
+    return idle + _end(starts) - reached
+
+
 def figures(work: TaskList, kernels: Mapping[Kernel, dict[str, Any]]) -> dict[str, Any]:
     """JSON, from the figures of the kernels that run on one chip. Those that do not add up are the longest one's."""
-    box, total, cycle = work.box, seconds(work), work.box.seconds(1)
+    box, starts, cycle = work.box, start_times(work), work.box.seconds(1)
+    total = _end(starts)
     cycles = max(1, math.ceil(round(total / cycle, 3)))
     held: dict[Engine, float] = defaultdict(float)
     for task in work.tasks:
         if task.engine:
             held[task.engine] += task.seconds
     busy = {kind: max((time for each, time in held.items() if each.kind == kind), default=0.0) for kind in _KINDS}
-    busy["latency"] = total - max(busy.values())
+    busy["latency"] = _idle_seconds(starts)
     sends = [task.size for task in work.tasks if task.engine and task.engine.kind == "link"]
     runs = Counter(task.kernel for task in work.tasks if task.kernel in kernels)
     counted = [(kernels[kernel], count) for kernel, count in runs.items() if kernel]

@@ -1,8 +1,6 @@
 """Which chips are neighbours, and the way from one to another. A mesh's chips are numbered row by row."""
 
 import dataclasses
-import itertools
-from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -79,13 +77,11 @@ class Loads(NamedTuple):
     longest: int
 
 
-@lru_cache(maxsize=256)
 def loads(box: Npu) -> Loads:
-    sources, pairs, farthest = Counter[tuple[int, int]](), Counter[tuple[int, int]](), 0
-    for source in range(box.chips):
-        routes = [[source, *route(box, source, destination)] for destination in range(box.chips)]
-        links = [link for each in routes for link in itertools.pairwise(each)]
-        sources.update(set(links))
-        pairs.update(links)
-        farthest = max(farthest, *(len(each) - 1 for each in routes))
-    return Loads(max(sources.values(), default=0), max(pairs.values(), default=0), farthest)
+    if is_ring(box):
+        half = box.chips // 2
+        return Loads(half, half * (half + 1) // 2, half)
+    rows, columns = box.chip_grid
+    # Most sources meet at the end of a column, and most routes in the middle of the longer axis.
+    routes = max(columns**2 // 4 * rows, rows**2 // 4 * columns)
+    return Loads(max(columns - 1, (rows - 1) * columns), routes, rows + columns - 2)
