@@ -164,7 +164,7 @@ def test_operators_through_relax_agree_with_onnx_runtime():
         Case("RoiAlign", [image, regions, np.int64([1, 0])], None, {"spatial_scale": 0.5, "output_width": 2}),
         Case("MaxRoiPool", [image, np.c_[f32([1, 0]), regions]], None, {"spatial_scale": 0.5, "pooled_shape": [2, 2]}),
         Case("LRN", [image * 30], None, {"size": 3}),
-        Case("Einsum", [image, image], None, {"equation": "bcij,bckj->bik"}),
+        Case("Einsum", [image, image], None, {"equation": "bcij,bdkj->bik"}),
     ]
     for rule in ("zeros", "border", "reflection"):
         cases.append(Case("GridSample", [image, normal(2, 3, 3, 2)], None, {"padding_mode": rule}))

@@ -225,3 +225,21 @@ def test_a_softcap_that_is_spelt_out_joins_its_attention():
     compiled = ts.compile(proto, shapes={"n": "5..7"}, threads=1, check=False)
     assert [(work.op, work.softcap) for work in workloads(compiled)] == [("attention", 1.5)]
     assert_agrees(compiled, proto, {name: normal(1, 2, 7, 16) for name in "qkv"} | {"bias": normal(7)})
+
+
+def test_an_einsum_of_two_tensors_takes_ranges():
+    cases = {
+        "bnd,de->enb": ("x", "w"),
+        "...d, ed": ("x", "w"),
+        "...nd,...md->...mn": ("x", "single"),
+        "bnd,bnd->": ("x", "x"),
+        "bnd,ed->dneb": ("x", "w"),
+    }
+    body = " ".join(f'y{n} = Einsum<equation="{text}">({a}, {b})' for n, (text, (a, b)) in enumerate(cases.items()))
+    outputs = "float[a, b, c] y0, float[d, e, f] y1, float[g, h, i] y2, float y3, float[j, k, l, m] y4"
+    constants = {"w": normal(6, 6), "single": normal(1, 5, 6)}
+    proto = model(f"(float[batch, length, 6] x) => ({outputs})", body, **constants)
+    compiled = ts.compile(proto, shapes={"batch": 2, "length": "5..7"}, threads=1, check=False)
+    values = constants | {"x": normal(2, 7, 6)}
+    for actual, (text, names) in zip(compiled(values["x"]).values(), cases.items(), strict=True):
+        np.testing.assert_allclose(actual, np.einsum(text, *map(values.get, names)), atol=1e-4, strict=True)

@@ -157,7 +157,7 @@ def upsampler():
 def long_tail():
     """Operators that go through Relax, through ONNX's own definitions, and through the other converters."""
     body = """
-        best = ArgMax<axis=1>(x) local = LRN<size=3>(x) pairs = Einsum<equation="abcd,abed->abce">(local, x)
+        best = ArgMax<axis=1>(x) local = LRN<size=3>(x) pairs = Einsum<equation="abcd,abef->abce">(local, x)
         angle = Atan(pairs) elu = Elu(angle)
         wide = Resize<mode="linear">(elu, , scales)
         half = Cast<to=10>(wide) again = Cast<to=1>(half) positive = Greater(x, zero) y = Tanh(again)"""

@@ -5,6 +5,7 @@ from tilescout.graph.onnx.converters import (  # noqa: F401
     attention,
     coded,
     deformable,
+    einsum,
     indexing,
     microsoft,
     microsoft_attention,
