@@ -43,6 +43,13 @@ def test_each_instruction_set_gets_its_own_vector_code(name, fields, instruction
     assert ("zmm" in assembly) == name.startswith("avx512")
 
 
+def test_pairs_of_bfloat16_are_multiplied_by_their_own_instruction():
+    target = ts.target("cpu:avx512vnni+bf16", 1)
+    program = default_program(ts.workload("matmul:m=24,n=192,k=256,const_b=1,dtype=bfloat16"), target, "packed_bf16")
+    assembly = toolchain.build_for_cpu(program.module, target.tvm_target()).inspect_source("s")
+    assert len(re.findall(r"vdpbf16ps.*%zmm", assembly)) >= 8
+
+
 def tensorized(target, unit, right_shape, element):
     """Four rows of eight steps through the unit, and the operands that gave them."""
     shapes = {"left": (4, 8 * unit.depth), "right": (8, *right_shape)}
