@@ -28,14 +28,18 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Stands in for the target: a layer takes 2 s in float, and in int8 1 s or what this dict has for it."""
+    """Stands in for the target: a layer takes 2 s in float, and in int8 1 s or what this dict has for it.
+
+    A model with both kinds of layer takes "converting" more.
+    """
     int8_seconds = {}
 
     def times_of(writer, *others):
         integer = {step for name, steps in writer.owners.items() if "_weight" in name for step in steps}
         every = {step for steps in writer.owners.values() for step in steps if hasattr(step, "weight")}
         layers = {each: int8_seconds.get(each.name, 1.0) if each in integer else 2.0 for each in every}
-        return Times(sum(layers.values()), layers, True)
+        converting = int8_seconds.get("converting", 0) if set() < integer < every else 0
+        return Times(sum(layers.values()) + converting, layers, True)
 
     monkeypatch.setattr(quantize_module, "times_of", times_of)
     return int8_seconds
@@ -80,6 +84,7 @@ def residual_network(opset=17):
     return model("(float[1, 3, 8, 8] x) => (float[1, 5] y)", body, opset, **weights)
 
 
+@pytest.mark.filterwarnings("ignore:.*no faster")
 def test_a_residual_network_is_standard_qdq_and_stays_in_bytes():
     proto, inputs = residual_network(opset=11), samples(1, 3, 8, 8, count=24)
     before = proto.SerializeToString()
@@ -135,8 +140,22 @@ def test_a_layer_that_is_slower_in_int8_stays_in_float(clock):
     result = ts.quantize(perceptron(), samples(8, 16), "int8.onnx")
     assert {each.name: each.reason for each in result.layers} == {"a": None, "c": "speed"}
     clock["a"] = 3.0
-    with pytest.warns(UserWarning, match="will only be smaller"):
+    with pytest.warns(UserWarning, match=r"no faster than the float model on cpu: 6 s against 4 s.*the float model\.$"):
         assert not ts.quantize(perceptron(), samples(8, 16), "int8.onnx").float_layers
+
+
+def test_a_mixture_that_is_slower_than_float_says_so(clock):
+    clock["converting"] = 4
+    with pytest.warns(UserWarning, match="no faster.*9 s against 8 s.*lower min_sqnr: all in int8 it takes 4 s"):
+        result = ts.quantize(with_a_fragile_layer(), samples(32, 16), "int8.onnx", min_sqnr=25)
+    assert result.float_layers == ["d"] and "in float: no faster" in str(result)
+
+
+def test_a_mixture_gives_way_to_all_int8_if_that_is_faster(clock):
+    clock.update(a=0.5, c=3.0, converting=2)
+    result = ts.quantize(perceptron(), samples(8, 16), "int8.onnx")
+    assert (result.float_layers, result.seconds, node_types("int8.onnx").count("QuantizeLinear")) == ([], 3.5, 2)
+    assert [each.float_layers for each in result.trials if each.chosen] == [0] and "no faster" not in str(result)
 
 
 @pytest.mark.parametrize(("between", "passes"), [("b = Relu(a)", 0), ("t = Mul(a, a)  b = Div(t, uneven)", 1)])
@@ -222,7 +241,7 @@ def test_dead_channels_ragged_samples_and_external_weights(clock):
     assert sqnr("int8.onnx", proto, inputs) > 30
 
 
-@pytest.mark.filterwarnings("ignore:Every layer is slower")
+@pytest.mark.filterwarnings("ignore:.*no faster")
 def test_the_command_uses_the_types_and_the_model_of_an_npu(tmp_path):
     onnx.save(perceptron(), "float.onnx")
     for number, sample in enumerate(samples(16, 16, count=4)):
@@ -232,6 +251,8 @@ def test_the_command_uses_the_types_and_the_model_of_an_npu(tmp_path):
     result = json.loads(done.stdout)
     assert result["modelled"] and result["activations"] == "int8" and result["sqnr"] > 20
     assert "QuantizeLinear" in node_types("int8.onnx") and (tmp_path / "error.png").stat().st_size
+    np.savez("10.npz", x=np.full((16, 16), np.nan, np.float32))
+    assert "Sample 10.npz: x has NaN" in str(CliRunner().invoke(app, arguments.split()).exception)
     (tmp_path / "0.npz").write_text("no archive")
     assert "Cannot read the sample 0.npz" in str(CliRunner().invoke(app, arguments.split()).exception)
 
@@ -256,6 +277,7 @@ GOOD = [{"x": np.full((2, 16), number + 1, np.float32)} for number in range(4)]
         ({"model": perceptron("a = MatMul(x, u)  y = Sub(a, a)")}, "only zeros"),
         ({"model": perceptron("y = Relu(x)")}, "nothing to quantise"),
         ({"model": perceptron("q = QuantizeLinear(x, s)  y = DequantizeLinear(q, s)", s=1.0)}, "quantised already"),
+        ({"model": perceptron("a = MatMul(x, u)  y = com.example.Odd(a)")}, "Odd: y\nQuantising times the whole"),
         ({"min_sqnr": float("nan")}, "min_sqnr must be a number"),
         ({"output": "missing/int8.onnx"}, "folder missing is missing"),
         ({"model": "int8.onnx"}, "would replace the float model"),

@@ -18,11 +18,12 @@ from tilescout.exploration.quantisation.result import LayerChoice, Quantisation,
 from tilescout.exploration.quantisation.runtime import Session, decibels
 from tilescout.exploration.quantisation.samples import distinct_samples, run_and_split
 from tilescout.exploration.quantisation.search import Search
-from tilescout.exploration.quantisation.speed import Times, integer_types, times_of
+from tilescout.exploration.quantisation.speed import Times, integer_types, times_of, without_fallback
 from tilescout.exploration.quantisation.writer import Writer
 from tilescout.graph.onnx.importer import require_supported
 from tilescout.graph.onnx.reader import OnnxFile, Source
 from tilescout.logs.store import Folder
+from tilescout.report.units import duration
 
 _MOST_DECIBELS = 300
 # A layer is slower in int8, beyond a clock's doubt, if it loses this share of its own time and of the model's.
@@ -66,7 +67,8 @@ def quantize(
     machine, file, say = backends.resolve(target, threads), OnnxFile.read(model), progress or (lambda line: None)
     path, types, workers = _writable(output, file), integer_types(machine), backends.resolve("cpu", threads).threads
     proto, given = self_contained(file), distinct_samples(file, samples)
-    require_supported(file)
+    with without_fallback():
+        require_supported(file)
 
     say(f"Checking and timing {file.name}")
     calibration, set_aside = run_and_split(Session(proto, workers), given, file.name)
@@ -74,7 +76,8 @@ def quantize(
     network = read_network(proto)
     network.shapes = {name: x.shape for name, x in next(accuracy.every_tensor(network, [typical], workers)).items()}
     network = folded(network)
-    layers, slow = frozenset(network.layers), times_of(Writer(network), typical, machine, logs)
+    with without_fallback():
+        layers, slow = frozenset(network.layers), times_of(Writer(network), typical, machine, logs)
 
     say(f"Calibrating on {len(calibration.inputs)} samples")
     calibrator, encoding = accuracy.calibrate(network, calibration, types, workers)
@@ -87,21 +90,25 @@ def quantize(
     fast = times_of(writer(frozenset()), typical, machine, logs)
     gains, slower = {each: slow.layers[each] - fast.layers[each] for each in noises}, _slower(network, slow, fast)
     if slower == layers:
-        warnings.warn(f"Every layer is slower in int8 on {machine}, so {path} will only be smaller.", stacklevel=2)
         slower = frozenset()
 
     say(f"Choosing layers on the {len(set_aside.inputs)} samples set aside")
     search = Search(noises, gains, lambda floats: accuracy.noise_in(writer(floats), set_aside, workers))
-    if (floats := search.float_layers(10 ** (-min_sqnr / 10), slower)) is None:
+    if (floats := search.float_layers(most_noise := 10 ** (-min_sqnr / 10), slower)) is None:
         raise ModelError(
             f"{file.name} cannot reach min_sqnr={min_sqnr:g}: with every layer in float, rounding leaves "
             f"{decibels(search.noise(layers)):.1f} dB, and with all in int8 {decibels(search.noise(frozenset())):.1f}."
         )
     final = slow if floats == layers else times_of(writer(floats), typical, machine, logs) if floats else fast
+    # A layer in float makes its neighbours convert, which may cost more than it saved.
+    if floats and fast.total < final.total and search.noise(frozenset()) <= most_noise:
+        floats, slower, final = frozenset(), frozenset(), fast
     with replacing(path) as draft:
         draft.write_bytes(writer(floats).model().SerializeToString())
     if floats == layers:
         warnings.warn(f"No layer could be int8 at min_sqnr={min_sqnr:g}, so {path} is a float model.", stacklevel=2)
+    elif final.total >= slow.total:
+        warnings.warn(_no_faster(path, machine, slow, final, fast), stacklevel=2)
 
     reasons = dict.fromkeys(floats, "accuracy") | dict.fromkeys(slower, "speed")
     choices = [
@@ -151,6 +158,14 @@ def _writable(output: Any, file: OnnxFile) -> Path:
     if file.path and path.exists() and path.samefile(file.path):
         raise Error(f"Writing {path} would replace the float model. Name another file.")
     return path
+
+
+def _no_faster(path: Path, machine: Target, slow: Times, final: Times, fast: Times) -> str:
+    advice = f", or lower min_sqnr: all in int8 it takes {duration(fast.total)}" if fast.total < slow.total else ""
+    return (
+        f"{path} is no faster than the float model on {machine}: {duration(final.total)} against "
+        f"{duration(slow.total)}. For speed, keep the float model{advice}."
+    )
 
 
 def _slower(network: Network, slow: Times, fast: Times) -> frozenset[Layer]:

@@ -81,6 +81,7 @@ class Quantisation(Displayable):
         count, floats = len(self.layers), len(self.float_layers)
         yield Paragraph(f"{self.path}: {count - floats} of {count} layers in int8, for {self.target}", strong=True)
         speed = f"{units.duration(self.seconds)}, against {units.duration(self.float_seconds)} in float"
+        speed += ": no faster" * (self.seconds >= self.float_seconds)
         summary = [
             ("SQNR", f"{self.sqnr:.1f} dB on {self.set_aside_samples} samples set aside (at least {self.min_sqnr:g})"),
             ("modelled " * self.modelled + "time", speed),

@@ -30,6 +30,14 @@ class Samples(NamedTuple):
         return Samples(self.inputs[:count], self.outputs[:count])
 
 
+class _Stored(dict[str, np.ndarray]):
+    """A sample that messages name by its file."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray], path: Path) -> None:
+        super().__init__(arrays)
+        self.path = path
+
+
 def read_samples(paths: Iterable[Path]) -> Iterable[Arrays]:
     """Each path is an .npz file with an array for each input, or a folder of such files."""
     for path in paths:
@@ -38,28 +46,29 @@ def read_samples(paths: Iterable[Path]) -> Iterable[Arrays]:
         for file in files:
             try:
                 with file.open("rb") as stream, np.lib.npyio.NpzFile(stream) as arrays:
-                    sample = dict(arrays)
+                    sample = _Stored(arrays, file)
             except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
                 raise OperandError(f"Cannot read the sample {file}, which must be an .npz file: {error}") from None
             yield sample
 
 
-def distinct_samples(file: OnnxFile, samples: Any) -> dict[int, Arrays]:
-    """By their positions. A repeat is left out: it could be both calibrated on and set aside."""
+def distinct_samples(file: OnnxFile, samples: Any) -> dict[str, Arrays]:
+    """By their files, or else their positions. A repeat is left out: it could be both calibrated on and set aside."""
     form = f"a dict of arrays by input name, with {', '.join(each.name for each in file.inputs)}"
     if isinstance(samples, Mapping | str | bytes | np.ndarray) or not isinstance(samples, Iterable):
         raise OperandError(f"The samples must be a list, not a {type(samples).__name__}. Each is {form}.")
     given = list(itertools.islice(samples, _MOST_SAMPLES + 1))
     if len(given) > _MOST_SAMPLES:
         raise OperandError(f"There are more than {_MOST_SAMPLES:,} samples. A few hundred are plenty.")
-    distinct: dict[bytes, tuple[int, Arrays]] = {}
+    distinct: dict[bytes, tuple[str, Arrays]] = {}
     for number, sample in enumerate(given):
         if not isinstance(sample, Mapping):
             raise OperandError(f"Sample {number} is a {type(sample).__name__}, and must be {form}.")
-        arrays, digest = _checked(file, sample, f"Sample {number}"), hashlib.sha256()
+        label = str(sample.path if isinstance(sample, _Stored) else number)
+        arrays, digest = _checked(file, sample, f"Sample {label}"), hashlib.sha256()
         for each in arrays.values():
             digest.update(repr(each.shape).encode() + each.tobytes())
-        distinct.setdefault(digest.digest(), (number, arrays))
+        distinct.setdefault(digest.digest(), (label, arrays))
     if len(distinct) < _SET_ASIDE:
         count = f"{len(given)} given" + f", of which {len(distinct)} distinct" * (len(distinct) < len(given))
         raise OperandError(
@@ -69,16 +78,16 @@ def distinct_samples(file: OnnxFile, samples: Any) -> dict[int, Arrays]:
     return dict(distinct.values())
 
 
-def run_and_split(session: Session, samples: dict[int, Arrays], name: str) -> tuple[Samples, Samples]:
+def run_and_split(session: Session, samples: dict[str, Arrays], name: str) -> tuple[Samples, Samples]:
     """Those to calibrate on, and those set aside. They are shuffled, since a data set is often sorted."""
     outputs = {}
-    for number, sample in samples.items():
-        outputs[number] = session.run(sample, f"sample {number}")
-        if not (floats := {key: x for key, x in outputs[number].items() if isinstance(x, np.ndarray) and is_float(x)}):
+    for label, sample in samples.items():
+        outputs[label] = session.run(sample, f"sample {label}")
+        if not (floats := {key: x for key, x in outputs[label].items() if isinstance(x, np.ndarray) and is_float(x)}):
             raise ModelError(f"{name} has no float output whose error could be measured. Export it with its scores.")
         if bad := [key for key, x in floats.items() if not np.isfinite(x).all()]:
-            raise ModelError(f"{name} gives NaN or infinity in {bad[0]} on sample {number}, before any quantisation.")
-        outputs[number] = floats
+            raise ModelError(f"{name} gives NaN or infinity in {bad[0]} on sample {label}, before any quantisation.")
+        outputs[label] = floats
     order, count = np.random.default_rng(0).permutation(list(samples)), len(samples) // _SET_ASIDE
     parts = [Samples([samples[n] for n in part], [outputs[n] for n in part]) for part in (order[count:], order[:count])]
     if not all(any(x.any() for each in part.outputs for x in each.values()) for part in parts):

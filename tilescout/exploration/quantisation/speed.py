@@ -1,18 +1,21 @@
 """What a model's layers take on the target: timed on a CPU or a GPU, and modelled on an NPU."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from tilescout import backends
 from tilescout.backends import Target
 from tilescout.backends.backend import PlanOptions
-from tilescout.errors import TargetError
+from tilescout.errors import ModelError, TargetError
 from tilescout.exploration.models.clocks import layer_timer
 from tilescout.exploration.quantisation.calibration import IntegerTypes
 from tilescout.exploration.quantisation.network import Layer
 from tilescout.exploration.quantisation.writer import Writer
 from tilescout.graph.check.reference import Arrays
 from tilescout.graph.compile import compile
+from tilescout.graph.onnx.fallback import REMEDY
 from tilescout.graph.passes.partition import has_family
 from tilescout.logs.store import Folder, Store
 from tilescout.measure import timing
@@ -36,6 +39,17 @@ def integer_types(target: Target) -> IntegerTypes:
         if has_family(Matmul.create({"m": 64, "n": 64, "k": 64, "dtype": dtype, "const_b": True}), target):
             return IntegerTypes(dtype, backends.backend_of(target).largest_weight(target))
     raise TargetError(f"{target} has no 8-bit integer type, so a quantised model would gain nothing on it.")
+
+
+@contextmanager
+def without_fallback() -> Iterator[None]:
+    """The advice that `compile` gives for an unsupported node names an option that `quantize` lacks."""
+    try:
+        yield
+    except ModelError as error:
+        advice = "Quantising times the whole model in tilescout, so replace such nodes."
+        error.args = (str(error).replace(REMEDY, advice),)
+        raise
 
 
 def times_of(writer: Writer, sample: Arrays, target: Target, logs: Folder) -> Times:
