@@ -108,7 +108,7 @@ def test_what_takes_one_size_says_so(call):
         call(LAYER)
 
 
-def test_one_job_tunes_the_range_and_the_log_decides_each_band(tmp_path):
+def test_one_job_tunes_the_range_and_the_log_decides_each_band(tmp_path, monkeypatch):
     text, settings = "matmul:m=5..32,n=32,k=16,const_b=1", {"threads": 1, "logs": tmp_path}
     with pytest.raises(ts.TuningError, match=r'tilescout tune "matmul:m=5\.\.32'):
         ts.build(text, require="tuned", **settings)
@@ -121,3 +121,9 @@ def test_one_job_tunes_the_range_and_the_log_decides_each_band(tmp_path):
         for name, value in each.best.knobs.items()
     }
     assert (kernel.origin, kernel.knobs) == ("tuned", wanted)
+
+    # A wider range, whose time runs out before its new sample.
+    monkeypatch.setattr("tilescout.search.job.Job.run", lambda job: None)
+    with pytest.warns(UserWarning, match="ran out before 1 of 3 sizes"):
+        result = ts.tune(text.replace("5..32", "5..128"), trials=2, seconds=1, **settings)
+    assert [each.workload.m for each in result.samples] == [8, 32]

@@ -4,6 +4,7 @@ import collections
 import math
 import numbers
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,10 @@ from tilescout.search.result import Progress, SearchResult
 from tilescout.search.session import Session
 
 DEFAULT_TRIALS = 64
+
+
+class _NotReached(TuningError):
+    """The time ran out before a workload's first trial."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +70,7 @@ def tune_many(
 ) -> dict[Workload, SearchResult | Error]:
     """Each workload's result, or why it has none. A weight is how often the workload runs.
 
-    A workload with a range of sizes gives way to its samples.
+    A workload with a range of sizes gives way to its samples, less those that the time did not reach.
 
     `trials` is for each workload. `seconds` is for them all, and goes where most run time can be saved.
     `footprints` has, for a model's workloads, the bytes of weights that it reads between two calls of one.
@@ -90,12 +95,19 @@ def tune_many(
         progress(_progress(job, entry, record))
 
     with measurer:
-        weights = with_samples({work.on(machine): weight for work, weight in weights.items()}, machine)
+        named = {work.on(machine): weight for work, weight in weights.items()}
+        weights = with_samples(named, machine)
         if weights and options.ray is None:
             _warm_up(measurer, next(iter(weights)), machine, store, options.trial_limit)
         job = Job(weights, measurer, open_session, on_record)
         job.run()
-    return {entry.work: _result(entry, machine, store, options.seconds) for entry in job.entries}
+    outcomes = {entry.work: _result(entry, machine, store, options.seconds) for entry in job.entries}
+    unreached = [work for work, each in outcomes.items() if isinstance(each, _NotReached) and work not in named]
+    if unreached and any(isinstance(each, SearchResult) for each in outcomes.values()):
+        count = f"{len(unreached)} of {len(outcomes)} sizes"
+        warnings.warn(f"The time ran out before {count}, which stay untuned. The same job resumes.", stacklevel=3)
+        return {work: each for work, each in outcomes.items() if work not in unreached}
+    return outcomes
 
 
 def _connect(options: SearchOptions) -> tuple[Measurer, Target]:
@@ -163,7 +175,7 @@ def _result(entry: JobEntry, target: Target, store: Store, seconds: float | None
     if entry.session and entry.session.passed_over:
         return next(iter(entry.session.passed_over.values()))
     if not records and seconds:
-        return TuningError(f"No trial of {work} finished in {seconds:g} s. Allow more seconds.")
+        return _NotReached(f"No trial of {work} finished in {seconds:g} s. Allow more seconds.")
     if not records:
         return TuningError(f"Every family that takes {work} refuses all of its knobs.")
     causes = collections.Counter(f"{record.family}, {record.outcome}: {record.cause}" for record in records)
