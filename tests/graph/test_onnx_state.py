@@ -112,6 +112,13 @@ def test_state_that_does_not_grow(cli, tmp_path):
         compiled.reset()
 
 
+def test_check_takes_state(cli, tmp_path):
+    body = "new = Tanh(x) present = Concat<axis=0>(past, new) y = ReduceSum(present)"
+    onnx.save(model("(float[n] x, float[p] past) => (float[1] y, float[q] present)", body), tmp_path / "sum.onnx")
+    shown = cli("check", "sum.onnx", "--state", "auto", "--shape", "n=1..5", "--shape", "p=0..9", "--json")
+    assert {"new", "y"} <= {each["tensor"] for each in shown.json["layers"]}
+
+
 def test_a_sliding_window_is_copied():
     body = "all = Concat<axis=0>(past, x) y = ReduceSum(all) present = Slice(all, back, end)"
     proto = model("(float[n] x, float[p] past) => (float[1] y, float[q] present)", body, back=[-4], end=[99])

@@ -16,6 +16,7 @@ def check(
         Path | None, typer.Option(metavar="FLOAT.onnx", help="Compare with this model, instead of with the same one.")
     ] = None,
     shapes: options.Shapes = None,
+    state: options.State = None,
     inputs: Annotated[
         list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="Default: random values.")
     ] = None,
@@ -46,6 +47,7 @@ def check(
         threads=threads,
         logs=logs,
         winograd=winograd,
+        state=state,
         fallback=fallback,
     )
     if as_json:

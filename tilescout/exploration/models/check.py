@@ -14,11 +14,12 @@ from tilescout.deploy.model import Model
 from tilescout.errors import ModelError, OperandError
 from tilescout.exploration.models.counterparts import float_counterparts
 from tilescout.graph.check.reference import Reference
-from tilescout.graph.check.samples import sample_inputs, sample_sizes
+from tilescout.graph.check.samples import empty_state, sample_inputs, sample_sizes
 from tilescout.graph.check.segments import segments
 from tilescout.graph.check.stepper import Stepper
 from tilescout.graph.compile import compile_graph
 from tilescout.graph.onnx.reader import OnnxFile, Shapes, Source
+from tilescout.graph.onnx.state import StateNames
 from tilescout.graph.passes.optimise import optimised_graph
 from tilescout.graph.tensor import Graph, Tensor
 from tilescout.ir.dtypes import TYPES
@@ -92,6 +93,7 @@ def check_model(
     threads: int | None = None,
     logs: Folder = None,
     winograd: bool = True,
+    state: StateNames = None,
     fallback: str | None = None,
 ) -> ModelCheck:
     """ONNX Runtime runs the same file, or `against`: the float model that it was quantised from."""
@@ -100,7 +102,7 @@ def check_model(
     # With a range, the given inputs are one call of the model that would be deployed.
     ranged = any(".." in str(each) for each in (shapes or {}).values())
     known = {} if ranged else {name: array.shape for name, array in (inputs or {}).items()}
-    graph = optimised_graph(file, {**known, **(shapes or {})}, machine, store, winograd, fallback=fallback)
+    graph = optimised_graph(file, {**known, **(shapes or {})}, machine, store, winograd, state, fallback)
     if least_sqnr is None:
         types = {tensor.dtype for tensor in graph.order()}
         least_sqnr = min((limit for dtype, limit in _LEAST_SQNR.items() if dtype in types), default=_MOST_SQNR)
@@ -138,7 +140,8 @@ def _accepted_inputs(model: Model, graph: Graph, given: Mapping[str, np.ndarray]
         model(**(feeds := sample_inputs(graph, given, sizes=sizes)))
     except OperandError:
         model(**(feeds := sample_inputs(graph, given, mild=True, sizes=sizes)))
-    return feeds
+    model.reset()
+    return feeds | empty_state(graph, sizes)
 
 
 def _shown(graph: Graph, holders: dict[str, Tensor]) -> list[str]:
