@@ -212,6 +212,11 @@ def test_a_pair_of_sizes_is_not_a_range():
         ts.compile(encoder()[0], shapes={"batch": 1, "length": (1, 40)})
 
 
+def test_a_dimension_that_is_left_out_beside_a_range_is_offered_one():
+    with pytest.raises(ts.ModelError, match=r"no size for length: give --shape length=1\.\.512"):
+        ts.compile(encoder()[0], shapes={"batch": "1..3"})
+
+
 def test_an_npu_needs_fixed_sizes():
     with pytest.raises(ts.ModelError, match=r"needs fixed shapes\. Give batch and length one size"):
         ts.compile(encoder()[0], "npu:wormhole", shapes=RANGES)

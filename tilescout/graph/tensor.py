@@ -1,6 +1,7 @@
 """A model as a dataflow graph. Each node is a `Tensor`: a pure operation and its one result."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -203,6 +204,13 @@ def filled(shape: Sequence[Extent], value: float, dtype: str) -> Tensor:
     if is_ranged(shape):
         return Tensor("view", (constant(value, dtype),), tuple(shape), dtype, {"picks": ()})
     return constant(np.broadcast_to(np.asarray(value, numpy_type(dtype)), shape))
+
+
+def joint_source(tensors: Sequence[Tensor]) -> str:
+    """One name for merged layers, in which the path that they share stands once."""
+    sources = [each.source for each in tensors]
+    shared = os.path.commonprefix(sources).rfind("/") + 1  # noqa: RUF071  (it is cut at a slash)
+    return sources[0][:shared] + "+".join(each[shared:] for each in sources)
 
 
 def is_ranged(sizes: Iterable[Any]) -> bool:

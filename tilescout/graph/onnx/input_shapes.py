@@ -8,7 +8,7 @@ from typing import Any
 
 from tilescout.errors import ModelError, suggest
 from tilescout.graph.onnx.reader import OnnxFile, Shapes
-from tilescout.graph.tensor import Shape
+from tilescout.graph.tensor import Shape, is_ranged
 from tilescout.ir.sizes import Extent, Size, highest, lowest, symbol
 from tilescout.ops.fields import MOST_ELEMENTS
 
@@ -44,12 +44,12 @@ def input_shapes(file: OnnxFile, given: Shapes | None, trusts_formulas: bool = T
             sizes[name] = symbol(name, 0, min(sum(map(highest, sizes.values())), MOST_ELEMENTS))
         elif size is not None and lowest(size) >= 0:
             sizes[name] = size
-    problems = []
+    problems, ranged = [], is_ranged(sizes.values())
     for name, dimensions in declared.items():
         if name not in shapes:
             found: list[Any] = [sizes.get(size, size) for size in dimensions or ()]
             if dimensions is None or not all(isinstance(size, int | Size) for size in found):
-                problems.append(_missing(name, None if dimensions is None else found))
+                problems.append(_missing(name, None if dimensions is None else found, ranged))
             shapes[name] = tuple(found)
     if problems:
         lines = "".join(f"\n  {each}" for each in problems)
@@ -105,12 +105,16 @@ def _formula(text: str, sizes: Mapping[str, Extent]) -> Extent | None:
         return None
 
 
-def _missing(name: str, dimensions: list[Any] | None) -> str:
+def _missing(name: str, dimensions: list[Any] | None, ranged: bool) -> str:
+    """Where other dimensions have ranges, this one most likely needs one too."""
     if dimensions is None:
         return f'{name} has no shape: give --shape {name}=1x3, or shapes={{"{name}": (1, 3)}}, with your sizes.'
     example = tuple(size if isinstance(size, int) else 1 for size in dimensions)
     whole = f'--shape {name}={"x".join(map(str, example))}, or shapes={{"{name}": {example}}}'
     unknown = [size or "?" for size in dimensions if not isinstance(size, int | Size)]
+    if ranged and "?" not in unknown:
+        options = " ".join(f"--shape {size}=1..512" for size in unknown)
+        return f"{name} is {_spell(dimensions)}, with no size for {', '.join(unknown)}: give {options}, say."
     by_name = "" if "?" in unknown else " ".join(f"--shape {size}=1" for size in unknown) + ", or "
     return f"{name} is {_spell(dimensions)}, with no size for {', '.join(unknown)}: give {by_name}{whole}."
 

@@ -9,7 +9,7 @@ from tilescout.graph import algebra
 from tilescout.graph.algebra import apply, narrow, reshape, resized
 from tilescout.graph.kernels import kernel, operands_of, revised
 from tilescout.graph.passes.patterns import operand_orders, split_scale
-from tilescout.graph.tensor import Graph, Tensor, constant, is_ranged
+from tilescout.graph.tensor import Graph, Tensor, constant, is_ranged, joint_source
 from tilescout.graph.transposes import transposed_by
 from tilescout.graph.walks import Walk, walks
 from tilescout.ir.dtypes import FLOATS
@@ -111,7 +111,7 @@ def merge_products(graph: Graph) -> None:
                 for operand in work.inputs[1:]
             }
             whole, start = kernel(work, (*rows, work.n), a=x, **weights), 0
-            whole.credit("+".join(each.source for each in products))
+            whole.credit(joint_source(products))
             for each in products:
                 each.become(narrow(whole, whole.rank - 1, range(start, start := start + each.shape[-1])))
 

@@ -9,7 +9,7 @@ from tilescout.backends import Target
 from tilescout.graph.kernels import kernel
 from tilescout.graph.passes.partition import has_family
 from tilescout.graph.passes.patterns import operand_orders
-from tilescout.graph.tensor import Graph, Tensor, constant
+from tilescout.graph.tensor import Graph, Tensor, constant, joint_source
 from tilescout.ir.dtypes import FLOATS, HALVES
 from tilescout.ir.expression import Load, apply
 from tilescout.ir.operand import Operand
@@ -58,7 +58,7 @@ def stack_products(graph: Graph, target: Target) -> None:
                 for place, operand in enumerate(stack.inputs[1:], 1)
             }
             whole = kernel(stack, stack.output.shape, a=products[0].inputs[0], **weights)
-            whole.credit("+".join(each.source for each in products))
+            whole.credit(joint_source(products))
             for number, each in enumerate(products):
                 each.become(Tensor("reshape", (whole,), each.shape, each.dtype, {"offset": number * each.bytes}))
 
