@@ -49,6 +49,11 @@ BY_GROUP = (K // GROUP, N)
         ),
         (signed_nibbles_along_n, {"b": ((K, N // 2), "int8"), "s": ((N,), "float32")}, ("int4", 0, False, "float32")),
         (lambda n, k, b: b[k, n].astype("float32"), {"b": ((K, N), "uint8")}, ("int8", 0, True, "float32")),
+        (
+            lambda n, k, b, s: b[n, k].astype("float32") * s[n],
+            {"b": ((N, K), "int8"), "s": ((N,), "float32"), "m": 1},
+            ("int8", 0, False, "float32"),
+        ),
     ],
 )
 def test_a_definition_that_decodes_its_weights_runs_on_the_codes(decode, options, expected):

@@ -57,7 +57,11 @@ def factors(term: Expression, terms: Iterable[Position]) -> tuple[Expression, Ex
             first, second, scales = factors(inner, terms)
             return first, second, [*scales, outer]
         if isinstance(inner, Apply) and inner.op == "multiply" and axes_of(inner) == axes_of(term):
-            first, second, scales = factors(inner, terms)
+            try:
+                first, second, scales = factors(inner, terms)
+            except Declined:
+                # It is one factor and its scales, such as the weights of a single row.
+                continue
             for host, other in sorted([(first, second), (second, first)], key=lambda pair: size(axes_of(pair[0]))):
                 if axes_of(outer) <= axes_of(host) != axes_of(term):
                     return host * outer, other, scales
