@@ -76,6 +76,11 @@ class Search:
                 break
             planned[split] = self._planned(split)
             scores[split] = self._goal.seconds(planned[split])
+        # The roofline reads every weight from DRAM, which flatters cutting those that one chip could keep in L1.
+        whole = next((split for split in estimates if split.tensor == split.pipeline == 1), None)
+        if whole and whole not in planned and self._kept_bytes["weights"] <= self._box.cores * self._box.l1_bytes:
+            planned[whole] = self._planned(whole)
+            scores[whole] = self._goal.seconds(planned[whole])
         return Outcome(planned[min(scores, key=lambda split: self._rank(split, scores[split]))], estimates, planned)
 
     def require_possible(self, pinned: Mapping[str, int]) -> None:
