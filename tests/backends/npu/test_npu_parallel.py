@@ -214,3 +214,16 @@ def test_the_command_and_a_sweep_take_a_split(cli, tmp_path):
     facts = cli("explain", "model.onnx", "--target", box(2).name, "--split", "tensor=2", "--json").json
     sweep = ts.sweep_targets(perceptrons(1), box(2), {"chips.link_gb_per_s": [1, 12.5]}, split={"tensor": 2})
     assert sweep.points[0]["seconds"] > sweep.points[1]["seconds"] == pytest.approx(facts["seconds"])
+
+
+@pytest.mark.parametrize("text", ["all_reduce:bytes=40004", "matmul:m=200,n=256,k=256,dtype=float16"])
+def test_a_workload_is_swept_over_the_number_of_chips(text):
+    sweep = ts.sweep_targets(text, box(1), {"chips.count": [1, 3]}, trials=0)
+    expected = [ts.explain(text, box(count)).seconds for count in (1, 3)]
+    assert [each["seconds"] for each in sweep.points] == pytest.approx(expected, rel=0.01)
+
+
+def test_slow_links_do_not_beat_one_chip_that_keeps_its_weights_in_l1():
+    model, changes = perceptrons(1, rows=1, width=2048, hidden=2048), {"chips.count": 5, "chips.link_gb_per_s": 0.2}
+    several = ts.explain(model, ts.target("npu:wormhole", changes=changes))
+    assert several.seconds <= ts.explain(model, "npu:wormhole").seconds * (1 + 1e-9)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilescout.backends.npu.model.chips import timing
 from tilescout.backends.npu.planning.energy import area_mm2, static_joules
 from tilescout.backends.npu.planning.formats import FloatFormat
 from tilescout.backends.npu.planning.network import Network
@@ -16,7 +17,9 @@ from tilescout.backends.npu.target import Npu
 from tilescout.errors import ScheduleError
 from tilescout.logs.store import Store
 from tilescout.ops import Workload
+from tilescout.ops.collectives import Collective
 from tilescout.ops.functions.function import Function
+from tilescout.schedules.npu.chips.family import ChipsFamily
 from tilescout.search.parts import parts_on
 from tilescout.search.space import Space
 
@@ -70,9 +73,9 @@ def evaluate(problem: Problem, chip: Npu, store: Store | None = None) -> dict[st
                 raise ScheduleError(f"The layer {layer.name} would run on the host: {reason}")
         seconds, joules, times = goal.seconds(plan), sum(plan.joules.values()), plan.breakdown
     else:
-        joules, times = _alone(problem, Pricer(FloatFormat(chip, None), store, problem.trials))
+        joules, times = _alone(problem, chip, Pricer(FloatFormat(chip.chip, None), store, problem.trials))
         seconds = sum(times.values())
-        joules += static_joules(chip, seconds)
+        joules += chip.chips * static_joules(chip, seconds)
     limit = max(times, key=times.__getitem__)
     area = chip.chips * sum(area_mm2(chip).values())
     return {"seconds": seconds, "energy_joules": joules, "area_mm2": area, "limit": limit}
@@ -84,15 +87,37 @@ def _kernels(whole: Workload, chip: Npu) -> list[Workload | None]:
     return [part.workload for part in parts_on(whole, chip, Space)] or [None]
 
 
-def _alone(problem: Problem, pricer: Pricer) -> tuple[float, dict[str, float]]:
-    """The joules, and the seconds by bottleneck, with each workload launched by itself from DRAM to DRAM."""
+def _alone(problem: Problem, box: Npu, pricer: Pricer) -> tuple[float, dict[str, float]]:
+    """The joules, and the seconds by bottleneck, with each workload launched by itself from DRAM to DRAM.
+
+    Shards are taken to spend what the whole does on one chip, and links nothing.
+    """
     chip, joules, times = pricer.chip, 0.0, dict[str, float]()
     for whole, count in problem.workloads.items():
         for work in _kernels(whole, chip):
-            if work is None or not (schedule := pricer.fastest(work)):
-                raise ScheduleError(f"{whole}: {pricer.refusal(work or whole)}")
-            price, launch = pricer.price(schedule, frozenset()), chip.seconds(chip.launch_cycles)
-            limit = price.figures["bottleneck"] if price.seconds > launch else "launch"
-            times[limit] = times.get(limit, 0.0) + count * (launch + price.seconds)
-            joules += count * sum(price.joules.values())
+            ways = _on_several(work, box) if work else []
+            if not isinstance(work, Collective):
+                if work is None or not (schedule := pricer.fastest(work)):
+                    raise ScheduleError(f"{whole}: {pricer.refusal(work or whole)}")
+                price, launch = pricer.price(schedule, frozenset()), chip.seconds(chip.launch_cycles)
+                ways.append(
+                    (launch + price.seconds, price.figures["bottleneck"] if price.seconds > launch else "launch")
+                )
+                joules += count * sum(price.joules.values())
+            seconds, limit = min(ways)
+            times[limit] = times.get(limit, 0.0) + count * seconds
     return joules, times
+
+
+def _on_several(work: Workload, box: Npu) -> list[tuple[float, str]]:
+    """The seconds and the bottleneck of each default that uses the links."""
+    if box.chips == 1 and not isinstance(work, Collective):
+        return []
+    space, found = Space(work := work.on(box), box), []
+    # A collective has no other way, so its refusal is raised.
+    default = space.exact if isinstance(work, Collective) else space.nearest
+    for name, family in space.families.items():
+        if isinstance(family, ChipsFamily) and (candidate := default(name, {})):
+            figures = timing.figures(family.tasks(work, box, candidate.knobs), {})
+            found.append((figures["seconds"], figures["bottleneck"]))
+    return found
