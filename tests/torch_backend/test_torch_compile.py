@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tilescout as ts
 
@@ -141,7 +143,7 @@ def test_a_packed_projection_is_split_unless_its_result_is_kept(cached):
 @on_each_device
 def test_masks_of_attention(device):
     def attend(q, k, visible, bias):
-        spelt = ((q @ k.mT) / 4).masked_fill(~visible, -torch.inf).softmax(-1) @ k
+        spelt = ((q @ k.mT) / 2).masked_fill(~visible, -torch.inf).softmax(-1) @ k
         forms = ({"attn_mask": visible}, {"attn_mask": bias, "scale": 0.5}, {})
         return spelt, *(F.scaled_dot_product_attention(q, k, k, **form) for form in forms)
 
@@ -259,20 +261,19 @@ def test_changed_parameters_are_never_stale(device):
     assert builds() == 2 * (1 + len(_CHANGES))
 
 
-def test_the_checksum_of_a_large_weight_sees_small_changes():
-    for change in (
-        lambda x: x.neg_(),
-        lambda x: x.copy_(x.flip(0)),
-        lambda x: x[5, 7].add_(1),
-        lambda x: x[-1, -1].add_(1),
-    ):
-        weights = [torch.randn(8193)[1:].view(128, 64).to(dtype).t() for dtype in (torch.float32, torch.float64)]
-        watch = Watch(weights)
-        weights[0].data_ptr()
-        assert not watch.changed(weights) and watch.untouched(weights)
-        for each in weights:
-            change(each.data)
-        assert watch.changed(weights) == {0, 1}
+@given(
+    shape=st.tuples(st.integers(2, 200), st.integers(1, 200)),
+    dtype=st.sampled_from([torch.bfloat16, torch.float32, torch.float64]),
+    start=st.integers(0, 3),
+    change=st.sampled_from([torch.neg, torch.flipud, lambda x: x.put(torch.tensor(x.numel() // 3), x.new_tensor(-1))]),
+)
+def test_a_watch_tells_a_write_from_a_pointer_that_was_only_taken(shape, dtype, start, change):
+    weight = torch.arange(1, start + 1 + shape[0] * shape[1]).to(dtype)[start:].view(shape[::-1]).t()
+    watch = Watch([weight])
+    weight.data_ptr()
+    assert not watch.changed([weight]) and watch.untouched([weight])
+    weight.data.copy_(change(weight))
+    assert watch.changed([weight]) == {0}
 
 
 def test_changes_to_inference_tensors_and_to_borrowed_memory_are_seen():
