@@ -67,11 +67,16 @@ def _load(
 
 
 @contextmanager
-def each_item(call: Call, name: str, count: int, **options: object) -> Iterator[tuple[KernelWriter, Index]]:
-    """A launch with a thread for each of `count` items. `options` are those of `Call.kernel`."""
+def each_item(
+    call: Call, name: str, count: int, waits: bool = True, **options: object
+) -> Iterator[tuple[KernelWriter, Index]]:
+    """A launch with a thread for each of `count` items. `options` are those of `Call.kernel`.
+
+    One that overlaps the launch before first `waits` for that one's results.
+    """
     writer = call.kernel(name, ceil_div(count, _THREADS), _THREADS, **options)  # type: ignore[arg-type]
     item = writer.let("item", writer.block[0] * _THREADS + writer.thread)
-    if options.get("overlaps"):
+    if options.get("overlaps") and waits:
         writer.evaluate(transfers.wait_for_last_launch())
     with writer.when(count % _THREADS == 0 or item < count):
         yield writer, item

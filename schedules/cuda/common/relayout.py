@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tilescout.intrinsics.ptx import transfers
 from tilescout.intrinsics.ptx.arithmetic import join, widen
-from tilescout.ir.builder import Index, both
+from tilescout.ir.builder import Index, both, equal
 from tilescout.ir.sizes import highest
 from tilescout.ops.matrix_layout import MatrixLayout
 from tilescout.schedules.cuda.common.epilogue import each_item
@@ -42,10 +42,6 @@ def strided(memory: str, layout: MatrixLayout) -> GemmOperand:
     )
 
 
-def has_copy_launch(call: Call) -> bool:
-    return any(name.endswith(_COPY) for name in call.memories)
-
-
 def relayout(
     call: Call,
     operand: GemmOperand,
@@ -55,19 +51,26 @@ def relayout(
     dtype: str | None = None,
     zero_point: int = 0,
     gathered_chunks: int = 1,
+    overlaps: bool = False,
 ) -> GemmOperand:
     """A row-major copy of `shape`, with its rows padded to `pitch`. What does not exist is filled with the zero point.
 
     `dtype` may widen it to 32 bits, which takes the zero point off. If the operand is not row-major, neighbouring
-    threads write `gathered_chunks` chunks of one row before they go down to the next.
+    threads write `gathered_chunks` chunks of one row before they go down to the next. With `overlaps`, which
+    needs sm_90, a call's copies run side by side, and the launch after them sets itself up meanwhile.
     """
     name, (batches, rows, columns) = operand.memory, shape
     dtype, ahead = dtype or call.memories[name].dtype, name if call.memories[name].constant else None
     size, chunk = batches * rows * pitch, per_chunk(dtype)
+    overlaps = overlaps and not ahead
+    follows = overlaps and any(each.endswith(_COPY) for each in call.memories)
     copy = call.prepared(name, (batches * rows, pitch), dtype) if ahead else call.workspace(name + _COPY, size, dtype)
     # Neighbouring threads read neighbouring elements.
     width = pitch if operand.row_major else gathered_chunks * chunk
-    with each_item(call, f"relayout_{name}", size // chunk, prepares=ahead) as (writer, item):
+    items = each_item(call, f"relayout_{name}", size // chunk, prepares=ahead, overlaps=follows, waits=False)
+    with items as (writer, item):
+        if overlaps:
+            writer.evaluate(transfers.start_next_launch())
         batch, strip, row, piece = _unravel(writer, item, batches, pitch // width, rows, width // chunk)
         first, source, values = writer.let("column", strip * width + piece * chunk), writer.array(name), []
         for column in (first + each for each in range(chunk)):
@@ -79,6 +82,10 @@ def relayout(
         words = [writer.let("word", join(values[each : each + chunk // 4])) for each in range(0, chunk, chunk // 4)]
         address = writer.array(copy).address((batch * rows + row) * pitch + first)
         writer.evaluate(transfers.store("global", address, words))
+        if follows:
+            # The next launch waits for this one alone, so this one must not end before the last.
+            with writer.when(equal(item, 0)):
+                writer.evaluate(transfers.wait_for_last_launch())
     return dense(copy, rows, pitch)
 
 

@@ -75,12 +75,15 @@ class Matrices:
     rows: int
     columns: int
     interleaved: int = 1
+    # The bytes that L2 fetches at a time.
+    l2_promotion: int = 128
 
     def tensor_map(self, rows: int, columns: int | None = None) -> TensorMap:
         columns, size = columns or panel_of(self.dtype), itemsize(self.dtype)
         shape = self._axes(self.columns, self.interleaved, self.rows, self.batches // self.interleaved)
         strides = tuple(math.prod(shape[:axis]) * size for axis in range(1, len(shape)))
-        return TensorMap(self.memory, self.dtype, shape, strides, self._axes(columns, 1, rows, 1), columns * size)
+        box = self._axes(columns, 1, rows, 1)
+        return TensorMap(self.memory, self.dtype, shape, strides, box, columns * size, l2_promotion=self.l2_promotion)
 
     def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
         run, member = divide(batch, self.interleaved)
@@ -116,8 +119,13 @@ class Warpgroups:
     def threads(consumers: int, lending: bool) -> int:
         return consumers * wgmma.THREADS + (wgmma.THREADS if lending and consumers > 1 else WARP)
 
-    def run(self, produce: Callable[[], None], consume: Callable[[], None], cluster_waits: int = 0) -> None:
-        """`cluster_waits` counts the cluster barriers in `consume`, which the other threads have to join."""
+    def run(
+        self, produce: Callable[[], None], consume: Callable[[], None], cluster_waits: int = 0, overlaps: bool = False
+    ) -> None:
+        """`cluster_waits` counts the cluster barriers in `consume`, which the other threads have to join.
+
+        If the launch `overlaps` the one before, no thread touches global memory until that one has ended.
+        """
         writer, lending = self.writer, self.writer.threads % wgmma.THREADS == 0
         with self._producer():
             for tensor_map in self.maps:
@@ -129,6 +137,8 @@ class Warpgroups:
         writer.synchronise()
         if any(pipeline.blocks > 1 for pipeline in self.pipelines):
             self.sync_cluster()
+        if overlaps:
+            writer.evaluate(transfers.wait_for_last_launch())
         with writer.when(self.group < self.consumers):
             if lending:
                 writer.evaluate(wgmma.resize_registers(REGISTERS[self.consumers][1], grow=True))

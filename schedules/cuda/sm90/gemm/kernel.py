@@ -7,7 +7,6 @@ from typing import Any
 from tilescout.backends.cuda.target import WARP
 from tilescout.intrinsics.ptx import cluster, tma, transfers, wgmma
 from tilescout.ir.builder import Index, Registers, both, select
-from tilescout.schedules.cuda.common.relayout import has_copy_launch
 from tilescout.schedules.cuda.common.writer import Call
 from tilescout.schedules.cuda.sm90.gemm.config import GemmConfig
 from tilescout.schedules.cuda.sm90.gemm.epilogue import Origin, WarpEpilogue
@@ -21,10 +20,9 @@ class GemmKernel:
     def __init__(self, call: Call, config: GemmConfig) -> None:
         self.gemm, self.config, self.scheduler = config.gemm, config, config.scheduler
         a, *weights = self.gemm.operands(call)
-        # Programmatic dependent launch: this kernel sets itself up while the one that copies an operand ends.
-        self.overlaps = has_copy_launch(call)
         blocks = config.clusters * config.cluster
-        self.writer = call.kernel("wgmma", blocks, config.threads, config.resident, config.cluster, self.overlaps)
+        # Programmatic dependent launch: this kernel sets itself up while the one before it ends.
+        self.writer = call.kernel("wgmma", blocks, config.threads, config.resident, config.cluster, overlaps=True)
         self.warpgroups = warpgroups = Warpgroups(self.writer, config.consumers, config.cluster)
         down, across = config.cluster_shape
         gemm, stages = self.gemm, config.stages
@@ -46,7 +44,8 @@ class GemmKernel:
         self.first_tile = self.writer.block[0] // config.cluster
 
     def write(self) -> None:
-        self.warpgroups.run(self._produce, self._consume, (self.config.cluster > 1) + (self.config.splits > 1))
+        cluster_waits = (self.config.cluster > 1) + (self.config.splits > 1)
+        self.warpgroups.run(self._produce, self._consume, cluster_waits, overlaps=True)
 
     def _pieces(self, first: Index, stride: int) -> Iterator[Piece]:
         config = self.config
@@ -69,8 +68,6 @@ class GemmKernel:
 
     def _produce(self) -> None:
         writer, state = self.writer, PipelineState(self.pipeline)
-        if self.overlaps:
-            writer.evaluate(transfers.wait_for_last_launch())
         for piece in self._pieces(self.first_tile, 1):
             batch, row, column = self._origin(piece.tile)
             (a_bytes, load_a), (b_bytes, load_b) = self._loader(0, batch, row), self._loader(1, batch, column)
@@ -78,6 +75,7 @@ class GemmKernel:
                 with state.acquire(a_bytes + b_bytes) as stage:
                     load_a(stage, k_tile * self.config.depth)
                     load_b(stage, k_tile * self.config.depth)
+        writer.evaluate(transfers.start_next_launch())
 
     def _loader(self, side: int, batch: Index, start: Index) -> tuple[Index, Callable[[PipelineState, Index], None]]:
         """The bytes that a stage gets of A (0) or B (1), and a function that loads them from a k."""

@@ -72,7 +72,6 @@ class PromotingMainloop(Mainloop):
         for slab in self.slabs:
             slab.fill(0)
         for k_tile in writer.loop("k_tile", piece.k_stop, piece.k_start):
-            factors = scales.of_rows(k_tile) if scales else None
             for number, slab in enumerate(self.slabs):
                 # Waiting again for a full stage keeps ptxas from moving the sums of the slab before past this one's
                 # wgmmas, for which it lacks the registers.
@@ -82,6 +81,9 @@ class PromotingMainloop(Mainloop):
                 for k in range(0, self._config.depth, self._gemm.step):
                     multiply(partial, number, k, int(k > 0))
                 writer.evaluate(wgmma.commit())
+                if not number:
+                    # While the tensor cores work.
+                    factors = scales.of_rows(k_tile) if scales else None
                 writer.evaluate(wgmma.wait(0, partial[:]))
                 self._pipeline.release(stage, when=slab is self.slabs[-1])
                 for each in writer.unrolled("each", len(slab)):

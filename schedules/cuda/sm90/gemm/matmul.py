@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tilescout.backends.cuda.target import Cuda
@@ -65,13 +65,16 @@ class _MatmulGemm(TmaGemm):
     def _readable(self, call: Call, source: StridedMatrices) -> TmaSource:
         memory, layout, pitch = source.memory, source.layout.distinct, self._pitch(source)
         batches, rows, columns = layout.shape
+        # Two k tiles at a time make longer runs in device memory.
+        matrices = Matrices(memory, source.dtype, batches, rows, pitch, l2_promotion=2 * wgmma.ROW_BYTES)
         if self._in_place(source):
-            return Matrices(memory, source.dtype, batches, rows, pitch) if source.layout.is_dense else source
+            return matrices if source.layout.is_dense else source
         if layout.is_dense:
-            copy = relayout(call, dense(memory, rows, columns), (1, batches * rows, columns), pitch)
+            copy = relayout(call, dense(memory, rows, columns), (1, batches * rows, columns), pitch, overlaps=True)
         else:
-            copy = relayout(call, strided(memory, layout), layout.shape, pitch, gathered_chunks=2 // self.itemsize)
-        return _Broadcast(Matrices(copy.memory, source.dtype, batches, rows, pitch), source.layout)
+            chunks = 2 // self.itemsize
+            copy = relayout(call, strided(memory, layout), layout.shape, pitch, gathered_chunks=chunks, overlaps=True)
+        return _Broadcast(replace(matrices, memory=copy.memory), source.layout)
 
 
 class _SwappedGemm(_MatmulGemm):
