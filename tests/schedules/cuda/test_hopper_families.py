@@ -128,6 +128,26 @@ def test_steps_that_a_boolean_mask_hides_whole_are_skipped(fields):
     assert_right(work, lambda _: emulate(work, knobs, poisoned), inputs)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [256, 251])
+def test_a_call_that_overlaps_the_one_before_waits_for_its_result(size):
+    torch = pytest.importorskip("torch")
+    if not (target := ts.target("cuda:sm_90")).runnable:
+        pytest.skip("needs a Hopper GPU")
+    kernel = ts.build(ts.matmul(m=size, n=size, k=size, dtype="float16", residual=1), target, family="wgmma")
+    start, steps = np.random.default_rng(0).integers(0, 2, (size, size)), 9
+    shift = np.roll(np.eye(size), 1, axis=0)
+    first, factor = (torch.tensor(each, dtype=torch.float16, device="cuda") for each in (start, shift))
+    values, graph = [first, torch.empty_like(first)], torch.cuda.CUDAGraph()
+    # Only in a graph do the launches follow each other closely enough.
+    with torch.cuda.graph(graph):
+        for step in range(steps):
+            kernel(factor, values[step % 2], values[step % 2], out=values[1 - step % 2])
+    graph.replay()
+    expected = np.linalg.matrix_power(shift + np.eye(size), steps) @ start
+    np.testing.assert_array_equal(values[steps % 2].cpu().numpy(), expected)
+
+
 @st.composite
 def workloads(draw):
     def size(most):
