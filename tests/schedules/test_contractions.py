@@ -270,7 +270,7 @@ NEAR_MISSES = {
     "scaled": (lambda x, w, o, i, c, r: padded(x, (c, i + r - 1)) * w[o, c, r] * 0.5, ["conv"]),
     "padded with ones": (lambda x, w, o, i, c, r: padded(x, (c, i + r - 1), fill=1.0) * w[o, c, r], ["rows", "einsum"]),
     "masks a pixel": (lambda x, w, o, i, c, r: padded(x, (c, i + r - 1), lowest=1) * w[o, c, r], ["rows", "einsum"]),
-    "a prologue": (lambda x, w, o, i, c, r: te.exp(x[c, i]) * w[o, c, r] * w[0, c, r], None),
+    "a prologue": (lambda x, w, o, i, c, r: te.exp(x[c, i]) * w[o, c, r] * w[0, c, r], ["rows", "einsum"] * 2),
     "adds": (lambda x, w, o, i, c, r: x[c, i] + w[o, c, r], None),
 }
 
