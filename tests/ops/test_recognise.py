@@ -476,3 +476,16 @@ def test_long_chains_are_cut_or_declined():
     np.testing.assert_allclose(recognised.run(recognised.parts_of([x, chain]), inputs)[0], expected, 1e-3)
     (part,) = recognised.parts_of([x, te.compute((3,), lambda i: sum(x[i, j % 8] * (j + 2) for j in range(150)))])
     assert "operations deep" in part.reason
+
+
+@pytest.mark.parametrize("gelu", [True, False])
+def test_a_rounded_erf_is_kept_unless_it_is_a_gelus(gelu):
+    x, half = te.placeholder((8,), "float16"), tirx.const(0.5, "float16")
+
+    def value(i):
+        erf = te.erf((x[i] * tirx.const(0.5**0.5, "float16")).astype("float32")).astype("float16")
+        return x[i] * (half + erf * half) if gelu else x[i] + erf
+
+    (part,) = recognised.parts_of([x, te.compute((8,), value)])
+    operations = part.workload.statement.outputs[0].value.operations
+    assert operations == ["cast", "gelu"] if gelu else operations[-4:] == ["erf", "cast", "cast", "add"]

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from tilescout.ir.dtypes import NARROW_FLOATS, working_type
-from tilescout.ir.expression import Apply, Expression, Load, Position, rewrite
+from tilescout.ir.expression import Apply, Expression, Load, Position, replace, rewrite
 from tilescout.ir.operand import Operand
 from tilescout.ir.spelt_activations import with_activations
 from tilescout.ops.recognise.indices import Index, digits, in_digits
@@ -158,7 +158,7 @@ class Definition:
             return self._inlined[buffer]
         stage, value = self.stages[buffer], self._value(buffer)
         halves = [dtype for dtype in (buffer.dtype, *(each.dtype for each in value.nodes)) if dtype in NARROW_FLOATS]
-        value = with_activations(value, *halves[:1])
+        value = _with_gelus(with_activations(value, halves[0]), halves[0]) if halves else with_activations(value)
         if not stage.reducer and buffer.dtype in NARROW_FLOATS:
             value = unrounded(value, buffer.dtype)
         return self._inlined.setdefault(buffer, dataclasses.replace(stage, value=value))
@@ -178,6 +178,15 @@ class Definition:
         if buffer not in self._values:
             self._values[buffer] = rewrite(self.stages[buffer].value, expanded)
         return self._values[buffer]
+
+
+def _with_gelus(value: Expression, half: str) -> Expression:
+    """Relax's GELU of halves rounds its erf, as TensorIR has none for them. That rounding is no part of its meaning."""
+    for node in value.nodes:
+        if (bare := unrounded(node, half)) is not node and isinstance(bare, Apply) and bare.op == "erf":
+            named = with_activations(replace(value, {node: bare}), half)
+            value = named if bare not in named.nodes else value
+    return value
 
 
 def unrounded(value: Expression, half: str) -> Expression:
