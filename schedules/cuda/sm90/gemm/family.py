@@ -26,7 +26,7 @@ def _config(gemm: TmaGemm, ranges: Ranges, chosen: Knobs) -> GemmConfig | None:
     store = ranges["store"][-1 if gemm.swapped and chosen["splits"] > 1 else 0]
     band = min(ranges["band"], key=lambda each: abs(each - 8))
     knobs: Knobs = chosen | {"depth": ranges["depth"][0], "band": band, "store": store}
-    shallow = GemmConfig(gemm, **dict(knobs, stages=2))
+    shallow = GemmConfig(gemm, **dict[str, Any](knobs, stages=2))
     most = 2 + (gemm.target.shared_bytes - shallow.least_shared_bytes) // shallow.stage_bytes
     stages = max((count for count in ranges["stages"] if count <= most), default=ranges["stages"][0])
     config = GemmConfig(gemm, **dict(knobs, stages=stages))
