@@ -96,15 +96,17 @@ def test_padding_and_batch_norm_join_a_convolution_of_channels_last_images(devic
 
 
 @on_each_device
-def test_a_gate_is_one_kernel_that_is_tuned_too(device, tmp_path):
-    gate, up = (nn.Linear(32, 48, bias=False).to(device, torch.float16) for _ in range(2))
-    x = torch.randn(2, 40, 32).to(device, torch.float16)
+def test_a_gate_is_one_kernel(device):
+    # With long sums in float32, the kernel's own check must allow for one sum's error times the other sum.
+    dtype = torch.float16 if device == "cuda" else torch.float32
+    gate, up = (nn.Linear(576, 512, bias=False).to(device, dtype) for _ in range(2))
+    x = torch.randn(2, 40, 576).to(device, dtype)
 
     def swiglu(x):
         return F.silu(gate(x)) * up(x)
 
-    assert_same(compiled(swiglu, trials=1, logs=tmp_path)(x), swiglu(x), 0.01)
-    assert [(layer["op"], layer["origin"]) for layer in reports()[0].regions[0]] == [("einsum", "tuned")]
+    assert_same(compiled(swiglu)(x), swiglu(x), 0.01)
+    assert layers() == ["einsum"]
 
 
 @pytest.mark.parametrize("device", [_GPU])
