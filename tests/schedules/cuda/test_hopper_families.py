@@ -36,6 +36,7 @@ CASES = [
     "matmul:m=90,n=328,k=72,batch=2,trans_b=1 swapped rows=128 columns=48 consumers=2 schedule=turns",
     "matmul:m=3,n=8,k=16,trans_b=1 swapped rows=64 columns=8 consumers=1 store=direct",
     "matmul:m=5,n=70,k=520,bias=1 swapped rows=64 columns=8 consumers=1 splits=3",
+    "matmul:m=6,n=72,k=250,trans_b=1 swapped rows=64 columns=8 consumers=1 depth=128 stages=6",
     "matmul:m=20,n=190,k=1300,dtype=int8 swapped rows=64 columns=32 consumers=1 schedule=stream",
     "matmul:m=150,n=100,k=300,dtype=int8,trans_b=1 rows=64 columns=48 consumers=2 multicast=b",
     "matmul:m=70,n=160,k=144,dtype=uint8,out_dtype=int8,bias=1,const_b=1 rows=64 columns=96 consumers=1",

@@ -54,8 +54,8 @@ class TmaGemm(Gemm, ABC):
 
     # Whether A is stored as k by m, and B as k by n, which wgmma calls transposed.
     m_major_a = n_major_b = False
-    # The length of the operands' rows in memory, or a divisor of both.
-    pitch: int
+    # The lengths of A's rows and of B's in memory, or divisors of them.
+    pitches: tuple[int, int]
     # The bytes of the operands that each call copies first.
     copied_bytes = 0
     # Whether it computes the transpose of the result, so that A is the workload's b.
@@ -209,7 +209,12 @@ class GemmConfig:
         """For A and B, whether no later tile reads it again, so that it need not stay in L2."""
         gemm, scheduler = self.gemm, self.scheduler
         plain = not gemm.implicit and gemm.batches == 1
-        return plain and scheduler.across == 1, plain and scheduler.down == 1
+        # The next k tile needs the rest of a line that this one straddles.
+        a, b = (
+            plain and (transposed or pitch % gemm.panel == 0)
+            for transposed, pitch in zip((gemm.m_major_a, gemm.n_major_b), gemm.pitches, strict=True)
+        )
+        return a and scheduler.across == 1, b and scheduler.down == 1
 
     @property
     def edges(self) -> tuple[Extent, Extent]:

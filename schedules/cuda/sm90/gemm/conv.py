@@ -71,6 +71,7 @@ class _ConvolutionGemm(TmaGemm):
         self._seen = seen = _folded(work) if self._folds else work
         self.k = padded(self.n, seen.taps * round_up(seen.ic, PANEL))
         self.pitch = padded(seen.n * seen.pixels, seen.ic) if self._copies else work.ic
+        self.pitches = self.pitch, self.pitch
 
     def operands(self, call: Call) -> list[TmaSource]:
         return [self._images(call), self._weights(call)]

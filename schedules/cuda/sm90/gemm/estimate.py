@@ -15,66 +15,70 @@ class Costs:
     """Clocks, or bytes for each multiprocessor and clock. Fitted to timings from a cold L2: see docs/cuda.md."""
 
     # Rates: out of shared memory, into one multiprocessor, and out of L2 when all of them load.
-    shared_rate: float = 103
-    link_rate: float = 77.8
-    l2_rate: float = 81.8
-    l2_limit: float = 69.8
+    shared_rate: float = 105
+    link_rate: float = 96.3
+    l2_rate: float = 80.3
+    l2_limit: float = 70.8
     # The share of device memory's bandwidth that a kernel reaches, and the dirty share of L2 that it pushes out.
-    memory_share: float = 1.13
-    dirty_share: float = 0.6
+    memory_share: float = 1.07
+    dirty_share: float = 0.923
     # The share of that which an operand that is read once spares.
-    spared: float = 0.485
+    spared: float = 0.541
     # What is left of an operand's L2 traffic with multicast.
-    multicast_share: float = 0.299
+    multicast_share: float = 0.333
     # The share of neighbouring blocks' common loads that L2 serves as one, without clusters and with them.
-    merged: float = 0.583
-    merged_in_clusters: float = 0.0317
-    # The extra traffic of rows that straddle 64 bytes, and of those that straddle only cache lines.
-    straddling: float = 1.12
-    line_straddling: float = 0.906
+    merged: float = 0.301
+    merged_in_clusters: float = 0.0372
+    # The extra traffic of rows that straddle sectors, of those that straddle 64 bytes, and only cache lines.
+    sector_straddling: float = 3.15
+    straddling: float = 1.21
+    line_straddling: float = 1
+    # For each unit of that: TMA's time for a row, and the extra bytes from device memory for a box along m or n.
+    straddled_row: float = 0.393
+    straddled_memory: float = 0.0973
     # For a k tile: to refill a stage, for the producer to ask for a box, and for a consumer to pass a barrier.
-    refill: float = 1640
-    box: float = 14.4
-    barrier: float = 50.9
+    refill: float = 1540
+    box: float = 12
+    barrier: float = 57.9
     # The least time of a wgmma that waits for the one before.
     chained: float = 27.5
     # For a consumer to promote a slab, and to scale it as well.
-    promotion: float = 179
-    scaling: float = 176
+    promotion: float = 116
+    scaling: float = 180
     # The mainloop's loss when blocks that share their stages wait for each other, and when a consumer is alone.
-    coupling: float = 0.0838
-    alone: float = 0.0117
+    coupling: float = 0.0338
+    alone: float = 0.00834
     # A chip at its power limit slows down: a clock for each of the tensor cores', and for each byte from L2.
-    arithmetic_power: float = 0.222
-    traffic_power: float = 0.0133
+    arithmetic_power: float = 0.81
+    traffic_power: float = 0.00425
     # For a tile's epilogue: to start, for each byte that is staged, for each row of a box, and for a direct store.
-    epilogue: float = 50
-    staged: float = 0.0182
-    box_row: float = 1.71
-    direct: float = 0.625
+    epilogue: float = 50.1
+    staged: float = 0.0133
+    box_row: float = 1.2
+    direct: float = 0.397
     # For each of a warp's columns, staged or direct.
-    serial: float = 1.91
-    serial_direct: float = 1.14
+    serial: float = 1.13
+    serial_direct: float = 1.06
     # For each element of a tile, and each instruction of its epilogue.
-    instruction: float = 0.00316
+    instruction: float = 0.0032
     # To launch a kernel, to set a stage up, to start a later block, and to form a cluster and leave it.
-    launch: float = 8150
-    stage: float = 115
-    new_block: float = 6040
-    cluster: float = 312
+    launch: float = 9100
+    stage: float = 128
+    new_block: float = 5960
+    cluster: float = 250
     # For a launch that copies operands, and its time as passes over them at the memory's bandwidth.
-    copy: float = 7530
-    copy_passes: float = 2.04
+    copy: float = 2060
+    copy_passes: float = 2.38
     # To add partial results up: once and for each byte within a cluster, and likewise for each through L2.
-    split: float = 1620
-    split_byte: float = 0.0461
-    split_load: float = 6.22
-    handover: float = 3230
-    contribution: float = 72.6
-    contribution_byte: float = 0.0259
+    split: float = 3350
+    split_byte: float = 0.0587
+    split_load: float = 3.09
+    handover: float = 3690
+    contribution: float = 67.5
+    contribution_byte: float = 0.0305
     # How nearly the longest of several overlapping times is the whole: in the mainloop, and for the kernel.
-    mainloop_sharpness: float = 10.5
-    sharpness: float = 2.19
+    mainloop_sharpness: float = 3.59
+    sharpness: float = 4.45
 
 
 COSTS = Costs()
@@ -91,6 +95,7 @@ class Estimate:
     def __init__(self, config: GemmConfig, costs: Costs = COSTS) -> None:
         self._config, self._gemm, self._costs = config, config.gemm, costs
         target, scheduler, work = config.gemm.target, config.scheduler, config.gemm.work
+        self._extra = [self._straddling(each) for each in config.gemm.pitches]
         self.blocks = scheduler.tiles * config.cluster
         usable = target.multiprocessors * _USABLE[config.cluster]
         # The share of the multiprocessors that load at a time.
@@ -116,7 +121,8 @@ class Estimate:
             size for size, once in zip((config.gemm.m, config.gemm.n), config.read_once, strict=True) if once
         )
         staying = work.bytes - streamed * config.gemm.k * config.gemm.itemsize * costs.spared
-        memory = (work.bytes + min(staying, costs.dirty_share * target.l2_bytes)) / (rate * costs.memory_share)
+        moved = work.bytes + self._straddled_bytes + min(staying, costs.dirty_share * target.l2_bytes)
+        memory = moved / (rate * costs.memory_share)
         power = self._all_panels * (
             costs.arithmetic_power * self.limits["arithmetic"] * self._filled + costs.traffic_power * self._l2_bytes
         )
@@ -151,9 +157,20 @@ class Estimate:
         columns = (
             gemm.n * gemm.products / (scheduler.across * across) * (costs.multicast_share if down > 1 else 1) * of_b
         )
-        pitch = gemm.pitch * gemm.itemsize
-        extra = costs.straddling if pitch % 64 else costs.line_straddling if pitch % 128 else 0
-        return (rows + columns) * wgmma.ROW_BYTES * (1 + extra)
+        return (rows * (1 + self._extra[0]) + columns * (1 + self._extra[1])) * wgmma.ROW_BYTES
+
+    def _straddling(self, pitch: int) -> float:
+        costs, size = self._costs, pitch * self._gemm.itemsize
+        extras = {32: costs.sector_straddling, 64: costs.straddling, 128: costs.line_straddling}
+        return next((extra for unit, extra in extras.items() if size % unit), 0)
+
+    @property
+    def _straddled_bytes(self) -> float:
+        """Neighbouring tiles of an m-major A or an n-major B both fetch the lines that they share."""
+        config, gemm = self._config, self._gemm
+        of_a = gemm.m_major_a * gemm.m * self._extra[0] / (config.block_rows * config.cluster_shape[0])
+        of_b = gemm.n_major_b * gemm.n * self._extra[1] / (config.columns * config.cluster_shape[1])
+        return (of_a + of_b) * gemm.k * wgmma.ROW_BYTES * self._costs.straddled_memory
 
     def _panel_clocks(self) -> dict[str, float]:
         """For one panel of k in one block's tile, by what could limit it."""
@@ -164,13 +181,15 @@ class Estimate:
         own += slabs * (costs.promotion + costs.scaling * gemm.block_scaled) * gemm.promoted
         own += steps * costs.chained * (not gemm.promoted)
         boxes = (config.block_rows // PANEL if gemm.m_major_a else 1) + (config.width // PANEL if gemm.n_major_b else 1)
+        down, across = config.cluster_shape
+        straddled = config.loaded_rows / across * self._extra[0] + config.width / down * self._extra[1]
         # Blocks on one multiprocessor hide each other's waits.
         together = min(config.resident, math.ceil(config.clusters * config.cluster / gemm.target.multiprocessors))
         return {
             "arithmetic": steps * slabs * config.readers * per_wgmma,
             "shared": slabs * config.readers * (wgmma.ROWS + config.width) * wgmma.ROW_BYTES / costs.shared_rate,
             "l2": self._l2_bytes * self._busy / costs.l2_rate,
-            "link": config.stage_bytes / panels / costs.link_rate + boxes * costs.box,
+            "link": config.stage_bytes / panels / costs.link_rate + boxes * costs.box + straddled * costs.straddled_row,
             "latency": costs.refill / ((config.stages - 1) * panels * together),
             "consumer": own / together,
         }

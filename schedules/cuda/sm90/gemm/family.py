@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from tilescout.backends.cuda.target import Cuda
@@ -19,6 +20,8 @@ from tilescout.schedules.cuda.sm90.pipeline import REGISTERS
 
 # Only this many tiles, the fastest of each schedule, are tried with multicast.
 _TILES_TRIED = 6
+# Up to this many k tiles, these numbers of stages are also tried, one panel deep and two.
+_SHORT_K, _LIGHT_STAGES = 32, (8, 6)
 
 
 def _config(gemm: TmaGemm, ranges: Ranges, chosen: Knobs) -> GemmConfig | None:
@@ -33,6 +36,16 @@ def _config(gemm: TmaGemm, ranges: Ranges, chosen: Knobs) -> GemmConfig | None:
     return None if config.problem() else config
 
 
+def _lighter(config: GemmConfig, ranges: Ranges) -> Iterator[GemmConfig]:
+    """Itself, and for a small tile with a short k, fewer and deeper stages: such a kernel starts and ends sooner."""
+    yield config
+    if config.stages > max(_LIGHT_STAGES) and not config.stream and config.scheduler.k_tiles_per_split <= _SHORT_K:
+        for panels, stages in enumerate(_LIGHT_STAGES, 1):
+            if (depth := panels * config.gemm.panel) in ranges["depth"] and stages in ranges["stages"]:
+                light = replace(config, depth=depth, stages=stages)
+                yield from () if light.problem() else (light,)
+
+
 def _candidates(gemm: TmaGemm, ranges: Ranges, count: int = _TILES_TRIED) -> Iterator[GemmConfig]:
     # An odd multiple of 8 is of no use if a narrower tile needs no more of them.
     narrowest = {ceil_div(gemm.n, width): width for width in reversed(ranges["columns"])}
@@ -45,8 +58,10 @@ def _candidates(gemm: TmaGemm, ranges: Ranges, count: int = _TILES_TRIED) -> Ite
     for schedule, splits in itertools.product(ranges["schedule"], ranges["splits"]):
         knobs = {"schedule": schedule, "splits": splits}
         configs = (_config(gemm, ranges, tile | knobs) for tile in tiles if splits == 1 or schedule == "once")
-        for config in sorted(filter(None, configs), key=_clocks)[:count]:
-            shared = (config.knobs | {"multicast": each} for each in ranges["multicast"])
+        variants = (each for config in filter(None, configs) for each in _lighter(config, ranges))
+        for config in sorted(variants, key=_clocks)[:count]:
+            yield config
+            shared = (config.knobs | {"multicast": each} for each in ranges["multicast"][1:])
             yield from filter(None, (_config(gemm, ranges, each) for each in shared))
 
 

@@ -1,6 +1,5 @@
 """Matmul on Hopper: TMA reads A and B as they lie, unless their rows are not aligned."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -44,7 +43,7 @@ class _MatmulGemm(TmaGemm):
             StridedMatrices(operand.name, operand.dtype, layout)
             for operand, layout in zip(work.inputs, [a.transposed if self.m_major_a else a, *stored], strict=False)
         ]
-        self.pitch = math.gcd(*map(self._pitch, self._sources))
+        self.pitches = self._pitch(self._sources[0]), self._pitch(self._sources[1])
         factors = zip(work.inputs, self._sources, strict=False)
         self.copied_bytes = sum(each.bytes for each, source in factors if not (each.constant or self._in_place(source)))
         if not work.out_layout.is_dense:
@@ -87,7 +86,7 @@ class _SwappedGemm(_MatmulGemm):
         if work.products > 1 or self.block_scaled or not work.out_layout.is_dense:
             raise ScheduleError("it takes one product with a dense result, and no block scales.")
         self.m, self.n, self.m_major_a, self.n_major_b = self.n, self.m, self.n_major_b, self.m_major_a
-        self._sources, self.types = self._sources[::-1], self.types[::-1]
+        self._sources, self.types, self.pitches = self._sources[::-1], self.types[::-1], self.pitches[::-1]
         self.output = TransposedOutput("out", work.out_dtype, self.batches, self.m, self.n)
         if self.late_operands:
             raise ScheduleError(f"it would read {self.late_operands[0].name} an element at a time.")
