@@ -25,6 +25,7 @@ from tilescout.search.validity import RecordValidator
 
 HOPPER = TYPICAL["sm_90"]
 BENCHMARK = read_workloads([str(ROOT / "benchmarks/workloads/cuda.txt")])
+HARD = read_workloads([str(ROOT / "benchmarks/workloads/cuda_hard.txt")])
 # Between them, every family takes one.
 SAMPLES = [
     "matmul:m=1000,n=1000,k=1000,dtype=bfloat16,bias=1,act=gelu",
@@ -203,7 +204,7 @@ def test_a_reference_made_in_shares_is_the_whole_one(text, monkeypatch):
         assert cuda.compare(spoilt, cuda.expected).problem.startswith("1 of")
 
 
-@pytest.mark.parametrize("work", BENCHMARK, ids=str)
+@pytest.mark.parametrize("work", [*BENCHMARK, *HARD], ids=str)
 def test_the_shipped_records_are_legal_and_the_best_builds(work, monkeypatch):
     records = [each for each in Store(SHIPPED).records(work.key) if each.ok and each.measured_on(HOPPER)]
     assert records and all(map(RecordValidator(Space(work, HOPPER)).is_valid, records))
