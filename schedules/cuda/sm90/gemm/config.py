@@ -220,7 +220,9 @@ class GemmConfig:
     def edges(self) -> tuple[Extent, Extent]:
         """The rows and the columns of the last tiles, where only those are loaded. Otherwise 0."""
         gemm = self.gemm
-        if gemm.implicit or gemm.products > 1:
+        # Beside two consumers' epilogues, the producer gets too few issue slots for a branch in its loop.
+        crowded = self.ping_pong and self.consumers == 3 and not gemm.work.epilogue.is_identity
+        if gemm.implicit or gemm.products > 1 or crowded:
             return 0, 0
 
         def edge(length: Extent, tile: int, major: bool) -> Extent:

@@ -9,7 +9,7 @@ from tilescout.deploy.cuda.launch_plan import TensorMap
 from tilescout.errors import ScheduleError
 from tilescout.family import Knobs, register
 from tilescout.intrinsics.ptx import wgmma
-from tilescout.ir.builder import Index
+from tilescout.ir.builder import Index, known
 from tilescout.ir.dtypes import BYTES, FLOAT8S, HALVES
 from tilescout.ops import Matmul
 from tilescout.ops.contraction import Contraction
@@ -64,8 +64,9 @@ class _MatmulGemm(TmaGemm):
     def _readable(self, call: Call, source: StridedMatrices) -> TmaSource:
         memory, layout, pitch = source.memory, source.layout.distinct, self._pitch(source)
         batches, rows, columns = layout.shape
-        # Two k tiles at a time make longer runs in device memory.
-        matrices = Matrices(memory, source.dtype, batches, rows, pitch, l2_promotion=2 * wgmma.ROW_BYTES)
+        # Two lines at a time make longer runs in device memory, but slow down rows that straddle sectors.
+        lines = 1 if known(pitch) and pitch * self.itemsize % 32 else 2
+        matrices = Matrices(memory, source.dtype, batches, rows, pitch, l2_promotion=lines * wgmma.ROW_BYTES)
         if self._in_place(source):
             return matrices if source.layout.is_dense else source
         if layout.is_dense:
