@@ -70,8 +70,11 @@ class Contest:
             pass
 
     def tune(self, seconds):
-        if seconds:
-            ts.tune(self.work, self.target, seconds=seconds, logs=self.folder / "logs")
+        try:
+            if seconds:
+                ts.tune(self.work, self.target, seconds=seconds, logs=self.folder / "logs")
+        except ts.TuningError as error:  # a dozen searches share one GPU, so one may get no turn
+            print(f"{self.work.name} is untuned: {error}", flush=True)
         self.choice = choose(self.work, self.target, Store(self.folder / "logs"))
 
     def race(self):
