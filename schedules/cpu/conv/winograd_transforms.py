@@ -20,8 +20,10 @@ Square = Sequence[Line]
 
 
 class Transforms:
-    def __init__(self, let: Let, size: int) -> None:
-        self._let, self._size, self._pairs = let, size, _PAIRS[size]
+    """For integers the size is 2, whose only fractions are halves. The weights are then doubled along each axis."""
+
+    def __init__(self, let: Let, size: int, integers: bool = False) -> None:
+        self._let, self._size, self._pairs, self._integers = let, size, _PAIRS[size], integers
         self._points = [0.0, *(sign * point for point in self._pairs for sign in (1, -1))]
 
     def inputs(self, square: Square) -> Square:
@@ -31,7 +33,8 @@ class Transforms:
         return _both_axes(self._weight_line, square)
 
     def outputs(self, square: Square) -> Square:
-        return _both_axes(self._output_line, square)
+        outputs = _both_axes(self._output_line, square)
+        return [[each >> constant_like(2, each) for each in line] for line in outputs] if self._integers else outputs
 
     def _vanishing(self, skipped: float | None) -> np.ndarray:
         """The polynomial that is zero at every point but one."""
@@ -47,7 +50,7 @@ class Transforms:
 
     def _weight_line(self, line: Line) -> Line:
         rows = (point ** np.arange(3) / polynomial.polyval(point, self._vanishing(point)) for point in self._points)
-        return [*(self._combine(row, line) for row in rows), line[2]]
+        return [self._combine((1 + self._integers) * row, line) for row in (*rows, np.array([0, 0, 1]))]
 
     def _output_line(self, line: Line) -> Line:
         pairs = list(zip(line[1:-1:2], line[2:-1:2], strict=True))
@@ -63,10 +66,12 @@ class Transforms:
     def _combine(self, coefficients: Sequence[float] | np.ndarray, values: Line) -> PrimExpr:
         """A weighted sum. It starts from a term whose weight is 1, which needs no multiplication."""
         terms = [(round(float(weight), 12), value) for weight, value in zip(coefficients, values, strict=False)]
+        terms = [(int(weight), value) for weight, value in terms] if self._integers else terms
         (weight, total), *others = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
         total = total if weight == 1 else total * constant_like(weight, total)
         for weight, value in others:
-            total = multiply_add(constant_like(weight, value), value, total)
+            factor = constant_like(weight, value)
+            total = factor * value + total if self._integers else multiply_add(factor, value, total)
         return self._let("combined", total)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from kernels import assert_matches, build_drawn, convolution, types_and_epilogue
+from kernels import RUNNABLE, assert_matches, build_drawn, convolution, types_and_epilogue
 
 import tilescout as ts
 
@@ -26,7 +26,7 @@ def workloads(draw, family):
         "dilation": draw(pairs(2)),
         "pad": draw(st.tuples(*[st.integers(0, 3)] * 4)),
         "layout": draw(st.sampled_from(["nchw", "nhwc"])),
-        **draw(types_and_epilogue(False if family in ("planes", "winograd") else None)),
+        **draw(types_and_epilogue(False if family == "planes" else None)),
     }
     fields |= {
         "depthwise": {"groups": fields["oc"], "ic": fields["oc"]},
@@ -67,6 +67,16 @@ def test_bytes_at_their_extremes_sum_exactly(dtype, left, right):
     kernel = ts.build(f"conv2d:n=1,ic=65,h=4,w=4,oc=3,kernel=3,dtype={dtype}")
     result = kernel(np.full((1, 65, 4, 4), left, dtype), np.full((3, 65, 3, 3), right, np.int8))
     assert (result == 9 * 65 * left * right).all()
+
+
+@pytest.mark.skipif("cpu:sse2" not in RUNNABLE, reason="it is for x86")
+def test_winograd_sums_bytes_exactly_with_the_most_channels_that_it_takes():
+    work = ts.workload("conv2d:n=1,ic=1827,h=4,w=4,oc=3,kernel=3,dtype=uint8")
+    kernel = ts.build(work, "cpu:sse2", family="winograd")
+    result = kernel(np.full((1, 1827, 4, 4), 255, np.uint8), np.full((3, 1827, 3, 3), -128, np.int8))
+    assert (result == 9 * 1827 * 255 * -128).all()
+    with pytest.raises(ts.ScheduleError, match="ic from 8 to 1827"):
+        ts.build(work.replace(ic=1828), "cpu:sse2", family="winograd")
 
 
 def test_the_result_names_each_family_with_its_time_and_scratch():
