@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from tvm import tirx
 
 from tilescout.intrinsics.cpu.vector import multiply_add, narrow, widen
@@ -9,7 +10,7 @@ from tilescout.ir.activations import LOG2_E as LOG2_E
 from tilescout.ir.dtypes import FLOAT8S, NARROW_FLOATS
 from tilescout.ir.emitter import Emitter
 from tilescout.ir.polynomials import chebyshev_fit
-from tilescout.ir.vectors import Let, PrimExpr, bits_as, constant_like
+from tilescout.ir.vectors import Let, PrimExpr, bits_as, constant_like, lanes_of, splat
 
 
 class CpuEmitter(Emitter):
@@ -23,6 +24,29 @@ class CpuEmitter(Emitter):
 
     def round_to(self, number: PrimExpr, half: str) -> PrimExpr:
         return widen(narrow(self.let, number, half), half)
+
+    def requantise(self, accumulator: PrimExpr, scale: PrimExpr, zero: PrimExpr) -> PrimExpr:
+        """Adding 1.5 * 2**mantissa in a multiply-add rounds the exact product once, and leaves it in the low bits."""
+        limits = np.iinfo(self.type_of(zero))
+        accumulator, scale = self.let("accumulator", accumulator), self.let("scale", scale)
+
+        def steps(dtype: str, instruction: str) -> PrimExpr:
+            rounder = 1.5 * 2 ** np.finfo(dtype).nmant
+            operands = self._typed((self.convert(accumulator, dtype), self.convert(scale, dtype), rounder))
+            rounded = tirx.call_llvm_pure_intrin(str(operands[0].ty.dtype), instruction, *operands)
+            low, high = (self.node("Sub", rounder + end, self.convert(zero, dtype)) for end in (limits.min, limits.max))
+            clipped = tirx.min(tirx.max(rounded, low), high)
+            return self.convert(bits_as(clipped, dtype.replace("float", "int")), "int32")
+
+        value = steps("float64", "llvm.fmuladd")
+        # Every CPU with such wide vectors fuses multiply-adds.
+        if lanes_of(scale) >= 8:
+            # float32 holds a sum up to 2**24. Unless a scale is tiny, a larger sum clips anyway.
+            magnitudes = bits_as(scale, "int32") & splat(2**31 - 1, lanes_of(scale), "int32")
+            least = tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.smin", magnitudes)
+            coarse = least >= int(np.float32(2**limits.bits / 2**24).view(np.int32))
+            value = tirx.if_then_else(coarse, steps("float32", "llvm.fma"), value)
+        return self.convert(value + self.convert(zero, "int32"), self.type_of(zero))
 
 
 def to_working_type(stored: PrimExpr, dtype: str) -> PrimExpr:

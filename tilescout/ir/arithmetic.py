@@ -209,15 +209,9 @@ def _requantise(emit: Emitter, accumulator: Value, scale: Value, zero: Value) ->
     return emit.convert(_clipped(emit, steps + emit.convert(zero, "float64"), emit.type_of(zero)), emit.type_of(zero))
 
 
-def _requantise_by_multiply_add(emit: Emitter, accumulator: Value, scale: Value, zero: Value) -> Value:
-    """Adding 1.5 * 2**52 in the same instruction rounds the exact product once, and leaves it in the low bits."""
-    limits, rounder = np.iinfo(emit.type_of(zero)), 1.5 * 2**52
-    rounded = emit.multiply_add(emit.convert(accumulator, "float64"), emit.convert(scale, "float64"), rounder)
-    low, high = (
-        emit.node("Sub", rounder + int(each), emit.convert(zero, "float64")) for each in (limits.min, limits.max)
-    )
-    steps = emit.bits_as(emit.node("min", emit.node("max", rounded, low), high), "int64")
-    return emit.convert(emit.convert(steps, "int32") + emit.convert(zero, "int32"), emit.type_of(zero))
+def _requantise_on_a_cpu(emit: Any, *values: Value) -> Value:
+    """It needs LLVM's intrinsics, so the CPU's emitter has it."""
+    return emit.requantise(*values)
 
 
 def _requantise_in_fixed_point(emit: Emitter, accumulator: Value, scale: Value, zero: Value) -> Value:
@@ -295,7 +289,7 @@ ENTRIES = (
         cost=20,
         arity=3,
         result=2,
-        forms={"cpu": _requantise_by_multiply_add, "cuda": _requantise_in_fixed_point},
+        forms={"cpu": _requantise_on_a_cpu, "cuda": _requantise_in_fixed_point},
         inline=True,
     ),
 )

@@ -82,6 +82,16 @@ def test_narrow_weights_are_exact_at_their_limit_and_refused_past_it():
             use()
 
 
+@pytest.mark.parametrize("shift", [3, 16, 17, 24])
+def test_requantising_is_exact_for_sums_that_float32_cannot_hold(shift):
+    kernel = ts.build("matmul:m=1,n=48,k=4,dtype=uint8,out_dtype=uint8,bias=1")
+    ties = (2 * np.resize([0, 1, 126, 127, 128, 129, 254, 255], 48) + 1) << (shift - 1)
+    sums = np.clip(ties + np.repeat([-1, 0, 1], 16), 0, 2**31 - 1).astype(np.int32)
+    zeros = {"a": np.zeros((1, 4), np.uint8), "b": np.zeros((4, 48), np.int8)}
+    result = kernel(**zeros, bias=sums, scale=np.full(48, 2.0**-shift, np.float32))
+    np.testing.assert_array_equal(result[0], np.minimum(np.rint(sums / 2.0**shift), 255))
+
+
 def test_requantising_rounds_ties_to_even_and_clips():
     kernel = ts.build("matmul:m=6,n=2,k=1,dtype=int8,out_dtype=int8")
     a = np.array([[1], [3], [5], [-1], [-3], [127]], np.int8)
