@@ -4,6 +4,7 @@ Threads take splits of the keys (split-KV), all the queries that share a head of
 merges the splits' accumulators, row maxima and row sums.
 """
 
+import math
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -49,8 +50,11 @@ class Decode(Family[Attention, Cpu]):
         }
 
     def default(self, work: Attention, target: Cpu) -> Knobs:
-        splits = ceil_div(4 * target.threads, work.batch * work.kv_heads) if target.threads > 1 else 1
-        return _tiles(work, target).default() | {"key_block": 64, "splits": splits, "prefetch": 8}
+        heads, threads = highest(work.batch) * work.kv_heads, target.threads
+        splits = ceil_div(4 * threads, heads) if threads > 1 else 1
+        # With few tasks, each thread must get as many.
+        splits = round_up(splits, threads // math.gcd(threads, heads)) if splits > 1 else 1
+        return _tiles(work, target).default() | {"key_block": 64, "splits": splits, "prefetch": 32}
 
     def check(self, work: Attention, target: Cpu, knobs: Knobs) -> None:
         _tiles(work, target).check(knobs)
@@ -149,6 +153,8 @@ class _Split:
             sources = [self._cached("k", key) for key in own]
             for key in own:
                 self._prefetch("k", key, work.dim)
+                # Two streams keep more loads in flight than one.
+                self._prefetch("v", key, work.v_dim)
             for top, _ in writer.pieces("row", self.rows, rows):
                 dots = [writer.variable("dot", splat(0.0, lanes)) for _ in range(lanes)]
                 for feature, valid in writer.pieces("feature", work.dim, lanes):

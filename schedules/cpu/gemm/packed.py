@@ -67,7 +67,8 @@ def write_matmul(work: Matmul, target: Cpu, knobs: Knobs, serves: Contraction | 
     """`serves` is another workload whose operands are the same in memory, and gives the program its signature."""
     gemm = gemm_of(work, target)
     width, b_layouts = knobs["vectors"] * target.lanes, work.layouts[1:]
-    panels = PackedWeights(serves or work, target, b_layouts[0].distinct.shape[0], work.k, work.n, width)
+    sizes = b_layouts[0].distinct.shape[0], work.k, work.n, width
+    panels = PackedWeights(serves or work, target, *sizes, apart=bool(knobs.get("apart")))
     # Integer weights are packed whole even when they change, since the column sums span all of k.
     whole = work.const_b or work.quantised
     packs = (partial(panels.pack, layout.distinct) for layout in b_layouts)

@@ -41,7 +41,8 @@ def activation_offset(work: Contraction, unit: MultiplyAdd) -> int:
 class PackedWeights:
     """`batches` matrices of `k` rows by `n` columns, as [batch, panel, k step, column, k within the step].
 
-    The schedules for a range of sizes share one copy, so its panels are one vector wide, and a tile reads several.
+    Panels that lie `apart` are one vector wide, and a tile reads several. The schedules for a range of sizes always
+    have those, since they share one copy.
     """
 
     work: Contraction
@@ -50,10 +51,15 @@ class PackedWeights:
     k: int
     n: int
     tile_width: int
+    apart: bool = False
+
+    @property
+    def _is_apart(self) -> bool:
+        return self.apart or bool(self.work.symbols)
 
     @property
     def width(self) -> int:
-        return self.target.lanes if self.work.symbols else self.tile_width
+        return self.target.lanes if self._is_apart else self.tile_width
 
     @property
     def unit(self) -> MultiplyAdd:
@@ -77,7 +83,7 @@ class PackedWeights:
         # bfloat16 holds float8 exactly, and one shift widens it.
         dtype = "bfloat16" if dtype in FLOAT8S else dtype
         steps, stride = self.k_steps + bool(self.zero_point), self.width * self.unit.depth
-        if self.work.symbols:
+        if self._is_apart:
             # An odd number of cache lines, so that a tile's panels fall in different sets of the cache.
             in_line = max(1, _LINE_BYTES // (stride * numpy_type(dtype).itemsize))
             steps = (ceil_div(steps, in_line) | 1) * in_line
@@ -92,7 +98,7 @@ class PackedWeights:
         """`stored` gives a batch's matrix, where batches share them."""
 
         def view(micro: MicroPanel) -> Matrix:
-            if not self.work.symbols:
+            if not self._is_apart:
                 return self.panel(array, stored(micro.batch), micro.number).at(micro.k_start, 0)
             first = self.panel(array, stored(micro.batch), micro.number * (self.tile_width // self.width))
             # This stride is right for the first column of each vector, which is where every load starts.

@@ -3,6 +3,7 @@
 from tilescout.backends.cpu.target import Cpu
 from tilescout.errors import ScheduleError
 from tilescout.family import Family, Knobs, Program, Ranges, register
+from tilescout.ir.builder import round_up
 from tilescout.ops import Matmul
 from tilescout.schedules.cpu.gemm.blocking import sizes_up_to
 from tilescout.schedules.cpu.gemm.packed import gemm_of, runs_along_n, write_matmul
@@ -31,12 +32,19 @@ class StreamMatmul(Family[Matmul, Cpu]):
             "k_block": sizes_up_to(work.k, 32, 8192) if work.const_b else sizes_up_to(work.k, 4, 64),
             "unroll": [1, 2, 4],
             "prefetch": [0, 8, 16, 32, 64, 128] if work.const_b else [0],
+            # Each vector of columns is then a stream of its own, and memory serves several faster than one.
+            "apart": [0, 1] if work.const_b else [0],
         }
 
     def default(self, work: Matmul, target: Cpu) -> Knobs:
-        tile = gemm_of(work, target).tiles.default()
+        gemm = gemm_of(work, target)
+        tile = gemm.tiles.default()
         if work.const_b:
-            return tile | {"n_block": 256, "k_block": work.k, "unroll": 1, "prefetch": 32}
+            # A narrower tile costs nothing here, and may share the columns more evenly among the threads.
+            widths = range(tile["vectors"], min(tile["vectors"], 4) - 1, -1)
+            tile["vectors"] = min(widths, key=lambda each: round_up(work.n, each * target.lanes * gemm.threads))
+            whole_k = self.knobs(work, target)["k_block"][-1]
+            return tile | {"n_block": 256, "k_block": whole_k, "unroll": 1, "prefetch": 32, "apart": 1}
         # The partial sums of a block stay in L1.
         return tile | {"n_block": target.l1_bytes // 8 // max(work.m * work.products, 1), "k_block": 8, "unroll": 1}
 
