@@ -82,7 +82,7 @@ def test_a_lost_node_costs_no_trial(cluster, logs):
         "tilescout",
         "tune",
         *works,
-        "--trials=12",
+        "--trials=16",
         "--threads=1",
         "--json",
         "--ray",
@@ -90,12 +90,8 @@ def test_a_lost_node_costs_no_trial(cluster, logs):
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
         try:
-            # The two share this machine, so they take turns: after the head's batch comes the second node's.
-            while job.poll() is None and not (
-                len(machines := [each["machine"][-8:] for each in logged(logs)]) % 4 == 0
-                and second in machines
-                and machines[-1] == head
-            ):
+            # The two share this machine and take turns, so the second is given another batch after its first.
+            while job.poll() is None and not any(each["machine"].endswith(second) for each in logged(logs)):
                 time.sleep(0.01)
             kill_tree(nodes[second])
             output, errors = job.communicate(timeout=300)
@@ -104,8 +100,8 @@ def test_a_lost_node_costs_no_trial(cluster, logs):
     assert job.returncode == 0, errors
     assert f"without Ray node {second}" in errors
     assert [(each["workload"], each["trials"], each["failures"]) for each in json.loads(output)] == [
-        (work, 12, {}) for work in works
+        (work, 16, {}) for work in works
     ]
     records = logged(logs)
-    assert len({(each["workload"], each["family"], str(each["knobs"])) for each in records}) == len(records) == 24
+    assert len({(each["workload"], each["family"], str(each["knobs"])) for each in records}) == len(records) == 32
     assert {each["machine"] for each in records} == {f"{platform.node()}/{name}" for name in nodes}
