@@ -74,7 +74,7 @@ def logged(logs):
 
 def test_a_lost_node_costs_no_trial(cluster, logs):
     address, nodes = cluster
-    head, second = nodes
+    _, second = nodes
     works = ["matmul:m=32,n=48,k=40", "matmul:m=48,n=32,k=24"]
     command = [
         sys.executable,
