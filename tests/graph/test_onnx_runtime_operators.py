@@ -61,6 +61,14 @@ def test_multi_head_attention_takes_biases_a_mask_and_a_past():
     agrees(*single("MultiHeadAttention", inputs, ("y", "k2", "v2"), "b", num_heads=2, unidirectional=1), threads=1)
 
 
+@pytest.mark.parametrize("queries", [3, "1..4"])
+def test_the_last_unidirectional_query_sees_every_key_of_a_longer_sequence(queries):
+    inputs = {"q": normal(2, 3, 16), "k": normal(2, 5, 16), "v": normal(2, 5, 16)}
+    dimensions = {"q": (2, "queries", 16)}
+    proto, inputs = single("MultiHeadAttention", inputs, dimensions=dimensions, num_heads=2, unidirectional=1)
+    matches(ts.compile(proto, shapes={"queries": queries}, threads=1), proto, inputs)
+
+
 def test_multi_head_attention_unpacks_its_operands():
     packed = normal(2, 5, 2, 3, 8)
     apart = {name: packed[..., number, :].reshape(2, 5, 16) for number, name in enumerate("qkv")}

@@ -88,7 +88,10 @@ def _attended(
     causal = bool(node.get("unidirectional")) and q_len != 1
     # With so low a fill, ONNX Runtime spreads a query that sees no key over the later keys too.
     if causal and (past + q_len != kv_len or (padding and fill <= FILL)):
-        earlier = apply("less_equal", positions((kv_len,), 0), apply("add", positions((q_len, 1), 0), past))
+        queries = positions((q_len, 1), 0)
+        earlier = apply("less_equal", positions((kv_len,), 0), apply("add", queries, past))
+        # It hides no key from the last query, even if there are more keys than queries.
+        earlier = apply("or", earlier, apply("equal", queries, q_len - 1))
         padding, causal = apply("where", earlier, padding or constant(0, q.dtype), lowest), False
     added = biased(padding, bias) if padding else bias
     return merge_heads(attention(q, k, v, added, node.get("scale") or dim**-0.5, causal=causal))
