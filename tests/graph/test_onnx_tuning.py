@@ -54,9 +54,9 @@ def contest(logs, monkeypatch):
 
 def test_a_schedule_stays_only_if_its_layer_and_the_whole_model_gain(contest, logs):
     faster, slower = {"default": 2.0, "found": 1.0, "apart": 3.0}, {"default": 2.0, "found": 2.5, "apart": 3.0}
+    assert contest(slower, faster)[0] == "default"
     kept, record, _ = contest(faster, faster)
     assert (kept, record.details["gain"], record.seconds) == ("found", 2, 1)
-    assert contest(slower, faster)[0] == "default"
     kept, record, _ = contest(faster, slower)
     assert (kept, record.details["gain"], record.seconds) == ("default", 1, 2)
     # The latest race outlives pruning and merging, although an earlier one was faster.
@@ -67,9 +67,12 @@ def test_a_schedule_stays_only_if_its_layer_and_the_whole_model_gain(contest, lo
 
 def test_an_epilogue_that_is_faster_apart_stays_apart(contest):
     seconds = {"default": 3.0, "found": 2.0, "apart": 1.0}
+    assert contest(seconds, seconds, deadline=0)[0] == "found"
     kept, _, compiled = contest(seconds, seconds)
     assert (kept, operators(compiled)[0], len(compiled.layers)) == ("apart", "matmul", 2)
-    assert contest(seconds, seconds, deadline=0)[0] == "found"
+    # A later race with no time for that heat keeps its gain, unless it finds better.
+    assert contest(seconds, seconds, deadline=0)[0] == "apart"
+    assert contest(seconds, seconds | {"found": 0.5}, deadline=0)[0] == "found"
 
 
 @pytest.mark.parametrize("damage", [{"schedules": 3}, {"schedules": {"x": [1]}}, "family"])

@@ -71,6 +71,8 @@ class Race:
                 best = self._heat(best, changes)
             if place == 0 and time.monotonic() < deadline:
                 best = self._heat(best, dict(self._unfused(best)))
+        if last and (earlier := Lineup.of(last)) not in (untuned.lineup, best.lineup):
+            best = self._defended(self._entrant(earlier), best)
         return self._final(untuned, best)
 
     def _logged(self, work: Workload) -> list[Record]:
@@ -113,6 +115,11 @@ class Race:
         ]
         del rival, clocks
         return self._entrant(_changed(best.lineup, {key: changes[key] for key in won})) if won else best
+
+    def _defended(self, holder: _Entrant, rival: _Entrant) -> _Entrant:
+        """An earlier verdict may come from heats for which this race had no time, so it stays until it is beaten."""
+        old, new = self._inferences(holder, rival, self._inputs)
+        return rival if _beats(new, old) else holder
 
     def _final(self, untuned: _Entrant, best: _Entrant) -> Record:
         """Layers that win alone may lose together, so whole inferences decide."""
