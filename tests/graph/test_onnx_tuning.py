@@ -94,14 +94,14 @@ def test_tuning_ends_with_one_race_that_the_commands_can_read(logs, cli):
     cli("report", "-o", "page.html")
 
 
-@pytest.mark.parametrize(("footprint", "copies"), [(0, 1), (1024, 1), (5 * 1024, 5), (1 << 40, 512)])
-def test_a_layer_is_timed_on_as_many_weights_as_its_model_has(footprint, copies, monkeypatch):
+@pytest.mark.parametrize(("layers", "copies"), [(0, 1), (1, 1), (5, 5), (1 << 30, 512)])
+def test_a_layer_is_timed_on_as_many_weights_as_its_model_has(layers, copies, monkeypatch):
     work = parse("matmul:m=4,n=16,k=16,const_b=1")
     kernel, runner, read, right = ts.build(work, threads=1), CpuRunner(work, TARGET), set(), Kernel._run
     monkeypatch.setattr(
         Kernel, "_run", lambda own, *rest: read.add(own._constants["b"].ctypes.data) or right(own, *rest)
     )
-    runner.footprint = footprint
+    runner.footprint = layers * kernel.bind(b=runner.inputs["b"])._constants["b"].nbytes
     call = runner.prepare_call(kernel)
     for _ in range(2 * copies):
         assert call() == pytest.approx(runner.inputs["a"] @ runner.inputs["b"], abs=1e-4)
