@@ -87,7 +87,9 @@ def test_a_race_that_cannot_be_followed_is_passed_over(contest, logs, damage):
 
 def test_tuning_ends_with_one_race_that_the_commands_can_read(logs, cli):
     for _ in range(2):
-        ts.tune(PROTO, trials=1, threads=1)
+        assert "its untuned" in str(ts.tune(PROTO, trials=1, threads=1))
+    with pytest.raises(ts.TuningError, match="require='tunde' is unknown"):
+        ts.compile(PROTO, threads=1, require="tunde")
     (record,) = Store(logs).records(op="model")
     assert record.details["gain"] >= 1
     assert record.workload in cli("logs", "list").stdout

@@ -14,7 +14,6 @@ from tilescout.report import units
 if TYPE_CHECKING:
     from tilescout.exploration.gain import Gain
     from tilescout.graph.tasks import ModelTasks
-    from tilescout.logs.record import Record
     from tilescout.ops import Workload
     from tilescout.search.job_files import JobSpec
     from tilescout.search.result import SearchResult
@@ -56,6 +55,7 @@ def tune(
     """
     options.skip_torch()
     from tilescout.cli.progress import show_progress
+    from tilescout.exploration.tune import race_summary
     from tilescout.search.job_files import is_file, read_job
     from tilescout.search.tune import SearchOptions, tune_many
 
@@ -91,7 +91,7 @@ def tune(
         note("Interrupted. Every finished trial is in the log, and the same command resumes.")
         raise typer.Exit(130) from None
     for race in races:
-        note(_race_summary(race))
+        note(race_summary(race))
     if alone:
         _report_one(next(iter(outcomes.values())), measured_here=ray is None and rpc is None, as_json=as_json)
     else:
@@ -126,13 +126,6 @@ def _add_models(
     if not job.weights:
         note(f"{', '.join(models)} has no matmul, convolution, attention, norm or softmax to tune.")
     return tasks
-
-
-def _race_summary(race: "Record") -> str:
-    name, gain, taken = race.details.get("model"), race.details.get("gain"), units.duration(race.seconds)
-    if isinstance(gain, float) and gain > 1:
-        return f"{name} takes {taken}, which is {gain:.2f}x its untuned speed."
-    return f"{name} takes {taken}. Nothing that was found makes it faster, so it keeps its untuned schedules."
 
 
 def _report_one(result: "SearchResult | Error", measured_here: bool, as_json: bool) -> None:

@@ -10,11 +10,12 @@ from tilescout import backends
 from tilescout.backends import Target
 from tilescout.errors import Error, TuningError
 from tilescout.exploration.models import is_model
+from tilescout.logs.record import Record
 from tilescout.logs.store import Folder
 from tilescout.ops import Workload
 from tilescout.ops.functions.function import as_workload
 from tilescout.report import units
-from tilescout.report.display import Block, Displayable, in_notebook, printable
+from tilescout.report.display import Block, Displayable, Paragraph, in_notebook, printable
 from tilescout.report.history import History
 from tilescout.search.result import Progress, SearchResult
 from tilescout.search.tune import SearchOptions, tune_many
@@ -27,12 +28,22 @@ _REDRAW_SECONDS = 0.2
 class Result(Displayable, SearchResult):
     # For a range of sizes or a model, the result of each workload that was tuned. The other fields are the largest's.
     samples: tuple["Result", ...] = ()
+    # For a model, how its race against the untuned one ended.
+    _races: tuple[Record, ...] = ()
 
     def history(self) -> History:
         return History(str(self.workload), self.records)
 
     def _blocks(self) -> Iterator[Block]:
-        return self.history()._blocks()
+        yield from (Paragraph(race_summary(each)) for each in self._races)
+        yield from self.history()._blocks()
+
+
+def race_summary(race: Record) -> str:
+    name, gain, taken = race.details.get("model"), race.details.get("gain"), units.duration(race.seconds)
+    if isinstance(gain, float) and gain > 1:
+        return f"{name} takes {taken}, which is {gain:.2f}x its untuned speed."
+    return f"{name} takes {taken}. Nothing that was found makes it faster, so it keeps its untuned schedules."
 
 
 @contextmanager
@@ -138,9 +149,10 @@ def tune(
     work = None if is_model(workload) else as_workload(workload)
     with ExitStack() as stack:
         shown = progress or _shown_by(stack.enter_context(status_line()))
-        outcomes = (
-            tune_many({work: 1.0}, options, shown) if work else _tune_model(workload, options, shapes, state, shown)
-        )
+        if work:
+            outcomes, races = tune_many({work: 1.0}, options, shown), list[Record]()
+        else:
+            outcomes, races = _tune_model(workload, options, shapes, state, shown)
     results = []
     for outcome in outcomes.values():
         if isinstance(outcome, Error):
@@ -148,19 +160,20 @@ def tune(
         results.append(Result(**vars(outcome)))
     if work and not work.symbols:
         return results[0]
-    return replace(max(reversed(results), key=lambda each: each.workload.flops), samples=tuple(results))
+    largest = max(reversed(results), key=lambda each: each.workload.flops)
+    return replace(largest, samples=tuple(results), _races=tuple(races))
 
 
 def _tune_model(
     path: Any, options: SearchOptions, shapes: Any, state: Any, progress: Callable[[Progress], None]
-) -> dict[Workload, SearchResult | Error]:
+) -> tuple[dict[Workload, SearchResult | Error], list[Record]]:
     from tilescout.exploration.models.tune import tune_models
     from tilescout.graph.tasks import model_tasks
 
     model = model_tasks(path, backends.resolve(options.target, options.threads), shapes, state=state)
     if not model.workloads:
         raise TuningError("The model has no matmul, convolution, attention, norm or softmax to tune.")
-    return tune_models([model], model.workloads, options, progress)[0]
+    return tune_models([model], model.workloads, options, progress)
 
 
 def _shown_by(show: Callable[[str], None]) -> Callable[[Progress], None]:

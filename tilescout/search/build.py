@@ -96,8 +96,7 @@ def choose(
     knobs: Mapping[str, Any] | None = None,
 ) -> Choice:
     """The first schedule, in order of trust, that compiles and is right."""
-    if require not in (None, *ORIGINS):
-        raise TuningError(f"require={require!r} is unknown. {suggest(require, ORIGINS)}")
+    check_requirement(require)
     given = knobs if isinstance(knobs, Mapping) else {}
     placement = {name: value for name, value in given.items() if name in backend_of(target).placement_knobs}
     if knobs is not None and family is None and (not placement or placement != knobs):
@@ -131,6 +130,11 @@ def _refusals(space: Space) -> Iterable[str]:
             space.exact(name, {})
         except ScheduleError as error:
             yield f"\n  {name}: {error}"
+
+
+def check_requirement(require: str | None) -> None:
+    if require not in (None, *ORIGINS):
+        raise TuningError(f"require={require!r} is unknown. {suggest(require, ORIGINS)}")
 
 
 def nothing_logged(work: Workload, target: Target, store: Store, require: str | None) -> TuningError:

@@ -79,6 +79,8 @@ def _require_exportable(record: Record, target: Target, works: dict[str, Workloa
         raise Error("The trial failed.")
     if not record.measured_on(target):
         raise Error("It is for another target, thread count or TVM version.")
+    if record.workload.startswith("model:"):
+        raise Error("It is the verdict on a model, and no schedule.")
     if record.workload not in works:
         raise Error("Its workload cannot be read from the log.")
 

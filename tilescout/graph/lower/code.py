@@ -25,7 +25,7 @@ from tilescout.logs.store import Store
 from tilescout.measure.worker import describe
 from tilescout.ops import OPERATORS, Workload
 from tilescout.ops.functions.function import function_workload
-from tilescout.search.build import Choice, choose
+from tilescout.search.build import Choice, check_requirement, choose
 from tilescout.search.ranges import samples
 from tilescout.search.space import Space
 
@@ -48,6 +48,7 @@ def code_for(
     graph: Graph, target: Target, store: Store, require: str | None, compiled: dict[Any, Code] | None = None
 ) -> dict[Tensor, Code]:
     """Equal workloads are compiled once. `compiled` keeps them for later calls, in which other schedules are raced."""
+    check_requirement(require)
     keys = {tensor: _key(tensor) for tensor in graph.computed() if tensor.op not in ON_HOST}
     host, compiled = host_of(target), {} if compiled is None else compiled
     # An ellipsis stands for a workload that no race has decided.
