@@ -43,12 +43,7 @@ CONVERTERS: dict[str, Converter] = {}
 
 def converts(*ops: str) -> Callable[[Converter], Converter]:
     """Register a function from a `Call` and all of the schema's arguments, in order, to one result or a list."""
-
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(ops, converter))
-        return converter
-
-    return register
+    return node.entered_in(CONVERTERS, ops)
 
 
 def unless(condition: object, form: str) -> None:

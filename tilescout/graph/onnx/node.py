@@ -100,9 +100,14 @@ CONVERTERS: dict[str, Converter] = {}
 
 def converts(*ops: str) -> Callable[[Converter], Converter]:
     """Register a function from a node to its output, or to a list of its outputs."""
+    return entered_in(CONVERTERS, ops)
 
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(ops, converter))
+
+def entered_in(table: dict[str, Any], ops: tuple[str, ...]) -> Callable[[Any], Any]:
+    """A decorator that makes a function the table's converter for these operators."""
+
+    def register(converter: Any) -> Any:
+        table.update(dict.fromkeys(ops, converter))
         return converter
 
     return register
