@@ -351,3 +351,13 @@ def test_a_stock_kernels_vector_maths_is_as_exact_as_the_librarys(name):
         expected = reference(given.astype(float)).astype("float32")
     np.testing.assert_allclose(kernel(given, np.ones(32, "float32")), expected, rtol=1e-5)
     assert f"\0{name}f\0".encode() not in kernel._artifact.library
+
+
+@pytest.mark.parametrize(("half", "root"), [(0.5, 2**0.5), (0.25, 2**0.5), (0.5, 1.4)])
+def test_a_stock_kernel_takes_only_a_true_gelu_for_one(half, root):
+    x, shift = te.placeholder((6, 32), name="x"), te.placeholder((32,), name="shift")
+    y = te.compute(x.shape, lambda i, j: (1 + te.erf((x[i, j] + shift[j]) / root)) * (x[i, j] + shift[j]) * half)
+    given = np.linspace(-9, 9, 192, dtype="float32").reshape(6, 32)
+    result = ts.build([x, shift, y], threads=1, family="stock")(given, np.ones(32, "float32"))
+    shifted = given.astype(float) + 1
+    np.testing.assert_allclose(result, (1 + special.erf(shifted / root)) * shifted * half, rtol=1e-5, atol=1e-6)
