@@ -184,6 +184,10 @@ def _quantise(emit: Emitter, x: Value, scale: Value, zero: Value) -> Value:
     return emit.convert(emit.convert(clipped, "int32"), emit.type_of(zero))
 
 
+def _quantise_on_a_cpu(emit: Any, x: Value, scale: Value, zero: Value) -> Value:
+    return emit.quantise(x, scale, zero) if np.iinfo(emit.type_of(zero)).bits <= 16 else _quantise(emit, x, scale, zero)
+
+
 def _numpy_dequantise(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
     if x.dtype.kind not in "iu":
         return x.astype(np.float32) * scale.astype(np.float32)
@@ -280,7 +284,7 @@ ENTRIES = (
     Operation("and", np.logical_and, _node("And"), arity=2),
     Operation("or", np.logical_or, _node("Or"), arity=2),
     # These three take a value, a scale and a zero point.
-    Operation("quantise", _numpy_quantise, _quantise, cost=10, arity=3, result=2),
+    Operation("quantise", _numpy_quantise, _quantise, cost=10, arity=3, result=2, forms={"cpu": _quantise_on_a_cpu}),
     Operation("dequantise", _numpy_dequantise, _dequantise, cost=4, arity=3, result=1),
     Operation(
         "requantise",

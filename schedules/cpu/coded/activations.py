@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
+from tilescout.intrinsics.cpu.elementary import ROUNDER, ROUNDER_BITS
 from tilescout.intrinsics.cpu.vector import reduce_lanes
 from tilescout.ir.builder import Index, ceil_div, round_up, smaller
 from tilescout.ir.vectors import PrimExpr, bits_as, constant, constant_like, convert, lanes_of, shuffle, splat
@@ -13,8 +14,6 @@ from tilescout.schedules.cpu.gemm.contraction import Frame
 from tilescout.schedules.cpu.matrix import Matrix
 from tilescout.schedules.cpu.tasks import each_item
 
-# Adding it rounds a small float to a whole number, with ties to even, and leaves that in the low bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # What packing one activation takes, in the operations by which threads are counted.
 _FLOAT_COST, _QUANTISING_COST = 8, 32
 _MOST_HEIGHTS = 3
@@ -117,5 +116,5 @@ class PackedActivations:
 def _rounded(values: PrimExpr) -> PrimExpr:
     # The bound changes no code. It keeps the product from fusing with the sum, which would move near ties.
     bounded = tirx.min(values, constant_like(LARGEST_ACTIVATION, values))
-    bits = bits_as(bounded + constant_like(_ROUNDER, values), "int32")
-    return bits - constant_like(_ROUNDER_BITS, bits)
+    bits = bits_as(bounded + constant_like(ROUNDER, values), "int32")
+    return bits - constant_like(ROUNDER_BITS, bits)
