@@ -31,6 +31,8 @@ _RUN_SECONDS = 20.0
 _SLOWEST_RATE = 1e9
 # The full check runs it about this many times.
 _CHECK_RUNS = 4
+# Builders idle while a batch's last build ends, which is a smaller share of a larger batch.
+_LEAST_BATCH = 6
 
 
 class _WorkerPool:
@@ -111,7 +113,7 @@ class LocalMeasurer(Measurer):
         if self._streaming:
             # Two spare trials keep the builders busy while the search proposes more.
             return max(0, len(self._builders) + 2 - len(self._in_flight))
-        return 0 if self._in_flight else 1 if self._starting_up else max(4, len(self._builders))
+        return 0 if self._in_flight else 1 if self._starting_up else max(_LEAST_BATCH, len(self._builders))
 
     def submit(self, trials: list[Trial]) -> None:
         task = trials[0].task
