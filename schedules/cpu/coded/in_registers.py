@@ -22,8 +22,8 @@ from tilescout.schedules.cpu.writer import index
 
 _MOST_ROWS, _MOST_VECTORS = 14, 4
 _LINE_BYTES = 64
-# With more rows of floats, it pays to decode a panel once for all of them.
-_FEW_ROWS = 32
+# By the number of vector registers. With more rows of floats, it pays to decode a panel once for all of them.
+_FEW_ROWS = {16: 8, 32: 32}
 
 
 def _registers(layout: CodedLayout, rows: int, vectors: int) -> int:
@@ -74,7 +74,7 @@ class CodedStream(Family[Matmul, Cpu]):
         }
 
     def priority(self, work: Matmul, target: Cpu) -> float:
-        return 2 if work.m <= _FEW_ROWS else 0.5
+        return 2 if work.m <= _FEW_ROWS[target.registers] else 0.5
 
     def schedule(self, work: Matmul, target: Cpu, knobs: Knobs) -> Program:
         return _Kernel(CodedLayout(work, target), knobs).write()
