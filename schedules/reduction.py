@@ -10,7 +10,7 @@ from tilescout.ir.expression import Apply, Expression, Load
 from tilescout.ir.reducers import REDUCERS
 from tilescout.ir.sizes import Extent, highest
 from tilescout.ir.vectors import lanes_of, splat
-from tilescout.ops.layers import Pool
+from tilescout.ops.pooling import Pool
 
 # Each takes the accumulator, then a term.
 COMBINE = {kind: partial(reducer.combine, Emitter()) for kind, reducer in REDUCERS.items()}

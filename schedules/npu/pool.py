@@ -13,7 +13,7 @@ from tilescout.intrinsics import npu
 from tilescout.ir.builder import ceil_div, smaller
 from tilescout.ir.dtypes import numpy_type, working_type
 from tilescout.ir.reducers import REDUCERS
-from tilescout.ops.layers import Pool
+from tilescout.ops.pooling import Pool
 from tilescout.ops.stages import EMITTER
 from tilescout.schedules.npu.family import NpuProgram
 from tilescout.schedules.npu.writer import NpuWriter

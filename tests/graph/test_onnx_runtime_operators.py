@@ -8,7 +8,7 @@ from onnx import helper
 from onnx_models import agrees, normal, operators, random, reference, workloads
 
 import tilescout as ts
-from tilescout.ops.layers import Splice
+from tilescout.ops.movement import Splice
 
 
 def single(op, inputs, outputs=("y",), weights=(), dimensions=None, **attributes):

@@ -21,7 +21,7 @@ from tilescout.ir.expression import apply
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import symbol
 from tilescout.logs.store import Store
-from tilescout.ops import layers
+from tilescout.ops import layers, movement
 from tilescout.ops.rows import Reduction, RowOutput, RowStatement, StatedRows, StridedRead
 from tilescout.search.build import choose
 from tilescout.search.ranges import samples
@@ -254,7 +254,7 @@ LAYERS = {
         lambda b, n, x: x.reshape(b, n, 11).mean(1),
     ),
     "concat": (
-        layers.Concat(rows=BATCH, widths=(LENGTH, 5), dtype="float32"),
+        movement.Concat(rows=BATCH, widths=(LENGTH, 5), dtype="float32"),
         lambda b, n, x, y: np.hstack([x.reshape(b, n), y.reshape(b, 5)]),
     ),
 }

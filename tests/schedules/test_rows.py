@@ -17,7 +17,7 @@ import tilescout as ts
 from tilescout.backends.cuda.toolchain import find_compiler
 from tilescout.ir.expression import apply
 from tilescout.ir.operand import Operand
-from tilescout.ops import layers
+from tilescout.ops import layers, movement, pooling
 from tilescout.ops.edge_cases import edge_cases
 from tilescout.ops.fields import workload_class
 from tilescout.ops.rows import Reduction, RowOutput, RowStatement, RowWorkload, StridedRead
@@ -129,13 +129,13 @@ LAYERS = [
     layers.Elementwise(shape=(6, 5), reads=(SLICE,), value=apply("sigmoid", SLICE.element), dtype="float16"),
     layers.Reduce(kind="norm", outer=2, extent=9, inner=11, dtype="float32"),
     layers.Reduce(kind="max", outer=3, extent=40, inner=1, dtype="int32"),
-    layers.Concat(rows=3, widths=(2, 9, 1), dtype="int8"),
-    layers.Gather(outer=2, extent=7, inner=9, count=10, dtype="float32"),
-    layers.Gather(outer=2, extent=7, inner=16, count=3, dtype="float16"),
-    layers.Scatter(kind=None, outer=2, extent=7, inner=3, count=9, into_zeros=True, dtype="float32"),
-    layers.Scatter(kind="sum", extent=4, inner=3, count=9, dtype="int32"),
-    layers.Extremes(size=5000, dtype="float32"),
-    *(layers.Pool(kind=kind, **POOL) for kind in ("max", "sum")),
+    movement.Concat(rows=3, widths=(2, 9, 1), dtype="int8"),
+    movement.Gather(outer=2, extent=7, inner=9, count=10, dtype="float32"),
+    movement.Gather(outer=2, extent=7, inner=16, count=3, dtype="float16"),
+    movement.Scatter(kind=None, outer=2, extent=7, inner=3, count=9, into_zeros=True, dtype="float32"),
+    movement.Scatter(kind="sum", extent=4, inner=3, count=9, dtype="int32"),
+    pooling.Extremes(size=5000, dtype="float32"),
+    *(pooling.Pool(kind=kind, **POOL) for kind in ("max", "sum")),
 ]
 
 
@@ -151,7 +151,7 @@ def test_a_layer_is_a_whole_workload(work):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_gpu_pools_and_averages_halves_as_they_are(dtype):
-    pools = (layers.Pool(kind=kind, **POOL | {"channels": 24, "dtype": dtype}) for kind in ("max", "sum"))
+    pools = (pooling.Pool(kind=kind, **POOL | {"channels": 24, "dtype": dtype}) for kind in ("max", "sum"))
     for work in (*pools, layers.Reduce(kind="mean", outer=2, extent=9, inner=8, dtype=dtype)):
         inputs = work.sample_inputs()
         expected, actual = work.reference(inputs), kernels.wide(emulated_layers.run_layer(work, inputs.values()))

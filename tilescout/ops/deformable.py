@@ -9,7 +9,8 @@ from tilescout.ir.builder import ceil_div
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import Extent
 from tilescout.ops.fields import workload_class
-from tilescout.ops.layers import PANEL, FlatWorkload, flat
+from tilescout.ops.flat import FlatWorkload, flat
+from tilescout.ops.layers import PANEL
 
 
 @workload_class

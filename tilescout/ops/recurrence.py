@@ -10,7 +10,8 @@ from tilescout.ir.elementwise import operation
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import Extent
 from tilescout.ops.fields import workload_class
-from tilescout.ops.layers import PANEL, FlatWorkload, flat
+from tilescout.ops.flat import FlatWorkload, flat
+from tilescout.ops.layers import PANEL
 
 GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 # Takes the name of an elementwise operation and its operands, which may be NumPy's or TensorIR's.

@@ -5,7 +5,7 @@ import numpy as np
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import Extent
 from tilescout.ops.fields import workload_class
-from tilescout.ops.layers import FlatWorkload, flat
+from tilescout.ops.flat import FlatWorkload, flat
 
 
 def _greatest_first(values: np.ndarray) -> np.ndarray:

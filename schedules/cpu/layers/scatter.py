@@ -8,7 +8,7 @@ from tilescout.backends.cpu.target import Cpu
 from tilescout.family import register
 from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.sizes import highest, lowest
-from tilescout.ops.layers import Scatter
+from tilescout.ops.movement import Scatter
 from tilescout.schedules.cpu.layers.family import CpuLayer
 from tilescout.schedules.cpu.matrix import along_row, fill_with
 from tilescout.schedules.cpu.tasks import each_item_with, share, useful_threads

@@ -15,7 +15,9 @@ from tilescout.ir.dtypes import BYTES
 from tilescout.ir.emitter import Value
 from tilescout.ir.sizes import Extent
 from tilescout.ir.vectors import splat
-from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Pool, Splice
+from tilescout.ops.flat import FlatWorkload
+from tilescout.ops.movement import Append, Concat, Gather, Splice
+from tilescout.ops.pooling import Extremes, Pool
 from tilescout.schedules.cpu.matrix import along_row, fill_with
 from tilescout.schedules.cpu.rows.family import ACCUMULATORS, ELEMENT_COST, fold
 from tilescout.schedules.cpu.tasks import each_item_with, each_thread_count, useful_threads

@@ -7,7 +7,7 @@ from tvm import tirx
 from tilescout.family import register
 from tilescout.ir.builder import Index
 from tilescout.ir.vectors import constant
-from tilescout.ops.layers import Scatter
+from tilescout.ops.movement import Scatter
 from tilescout.schedules.cuda.common.writer import Call, Items, KernelWriter
 from tilescout.schedules.cuda.simt.merge_sort import sort_rows
 from tilescout.schedules.cuda.simt.small_families import CudaThreads, picked

@@ -15,7 +15,9 @@ from tilescout.ir.builder import Index, ceil_div
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.emitter import Value
 from tilescout.ir.vectors import constant, convert
-from tilescout.ops.layers import Append, Concat, Extremes, FlatWorkload, Gather, Indexed, Pool, Splice
+from tilescout.ops.flat import FlatWorkload
+from tilescout.ops.movement import Append, Concat, Gather, Indexed, Splice
+from tilescout.ops.pooling import Extremes, Pool
 from tilescout.schedules.cuda.common.vectors import aligned_run, load_run, per_chunk, store_run
 from tilescout.schedules.cuda.common.writer import Call, Global, Items, KernelWriter, divide
 from tilescout.schedules.reduction import COMBINE, identity, in_runs, taps

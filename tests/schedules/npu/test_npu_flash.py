@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tilescout as ts
 from tilescout.backends.npu.model.timing import time_program
 from tilescout.backends.npu.selection import fastest
-from tilescout.ops.layers import Pool
+from tilescout.ops.pooling import Pool
 from tilescout.schedules.npu.flash import program
 from tilescout.schedules.npu.flash.plan import FlashPlan
 

@@ -17,7 +17,7 @@ from tilescout.graph.lower.memory import assign_buffers
 from tilescout.graph.tensor import Graph, Tensor, constant
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import highest
-from tilescout.ops.layers import Gather
+from tilescout.ops.movement import Gather
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from tilescout.graph.walks import Walk, walks
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.sizes import Extent, Size, highest
 from tilescout.ops import Attention, Matmul
-from tilescout.ops.layers import Gather
 from tilescout.ops.matrix_layout import merged
+from tilescout.ops.movement import Gather
 
 # The axis of a key's position, in [batch, heads, length, dim].
 _LENGTH = 2

@@ -13,7 +13,7 @@ from tilescout.ir.elementwise import OPERATIONS
 from tilescout.ir.expression import Apply, Constant, Expression, Load, Position
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import Extent, highest
-from tilescout.ops import Workload, layers
+from tilescout.ops import Workload, layers, movement
 from tilescout.ops.rows import StridedPosition, StridedRead
 
 # A longer formula gains nothing, and takes long to compile.
@@ -39,17 +39,17 @@ def _layer(tensor: Tensor, inline: set[Tensor], through_reshapes: bool) -> Tenso
     work: Workload
     if tensor.op == "concat":
         widths = tuple(math.prod(each.shape[tensor["axis"] :]) for each in tensor.inputs)
-        work = layers.Concat(rows=math.prod(tensor.shape[: tensor["axis"]]), widths=widths, dtype=tensor.dtype)
+        work = movement.Concat(rows=math.prod(tensor.shape[: tensor["axis"]]), widths=widths, dtype=tensor.dtype)
     elif tensor.op == "append":
         new, axis = tensor.inputs[0].shape, tensor["axis"]
         rows, entry = math.prod(new[:axis]), math.prod(new[axis + 1 :])
         width, start, pitch = (size * entry for size in (new[axis], tensor["start"], tensor.shape[axis]))
-        work = layers.Append(rows=rows, width=width, start=start, pitch=pitch, dtype=tensor.dtype)
+        work = movement.Append(rows=rows, width=width, start=start, pitch=pitch, dtype=tensor.dtype)
     elif tensor.op == "splice":
         *past, (sequences, heads, count, entry), _ = (each.shape for each in tensor.inputs)
         sizes = {"sequences": sequences, "heads": heads, "entry": entry, "count": count, "capacity": tensor.shape[2]}
         length = tensor.attributes.get("length", tensor.shape[2])
-        work = layers.Splice(**sizes, past=past[0][2] if past else None, length=length, dtype=tensor.dtype)
+        work = movement.Splice(**sizes, past=past[0][2] if past else None, length=length, dtype=tensor.dtype)
     elif tensor.op == "reduce":
         shape, first, end = tensor.inputs[0].shape, tensor["first"], tensor["last"] + 1
         outer, extent, inner = map(math.prod, (shape[:first], shape[first:end], shape[end:]))

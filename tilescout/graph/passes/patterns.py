@@ -9,7 +9,8 @@ from tilescout.graph.kernels import computed_by, revised, unwidened
 from tilescout.graph.tensor import Tensor
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ops import Conv2d, Matmul
-from tilescout.ops.layers import Pool, RangedMatmul
+from tilescout.ops.layers import RangedMatmul
+from tilescout.ops.pooling import Pool
 
 
 def transposed_operand(tensor: Tensor) -> Tensor | None:

@@ -14,7 +14,7 @@ from tilescout.ir.dtypes import BYTES, FLOAT8S, FLOATS
 from tilescout.ir.sizes import highest
 from tilescout.ops import Conv2d, Matmul
 from tilescout.ops.contraction import Contraction
-from tilescout.ops.layers import Pool
+from tilescout.ops.pooling import Pool
 
 
 def integer_kernel(tensor: Tensor) -> Tensor | None:

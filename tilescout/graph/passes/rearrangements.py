@@ -8,7 +8,7 @@ from tilescout.graph.kernels import computed_by
 from tilescout.graph.tensor import Graph, Tensor, constant, is_ranged
 from tilescout.graph.transposes import transposed_by
 from tilescout.ir.elementwise import OPERATIONS
-from tilescout.ops.layers import Gather
+from tilescout.ops.movement import Gather
 
 _MOVES = ("view", "reshape", "concat")
 # A gather of shorter rows is slower than the copies that it replaces.

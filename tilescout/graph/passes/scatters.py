@@ -4,8 +4,8 @@ from tilescout.graph import algebra
 from tilescout.graph.kernels import computed_by
 from tilescout.graph.tensor import Tensor
 from tilescout.graph.walks import walks
-from tilescout.ops.layers import Scatter
 from tilescout.ops.matrix_layout import merged
+from tilescout.ops.movement import Scatter
 
 
 def transposed_scatter(tensor: Tensor) -> Tensor | None:

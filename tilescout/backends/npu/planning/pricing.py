@@ -20,7 +20,7 @@ from tilescout.family import Candidate, Knobs, families
 from tilescout.intrinsics import npu
 from tilescout.ir.operand import Operand
 from tilescout.logs.store import Store
-from tilescout.ops import Workload, layers
+from tilescout.ops import Workload, movement
 from tilescout.ops.contraction import Contraction
 from tilescout.ops.rows import RowWorkload, StridedRead
 from tilescout.search.space import Space
@@ -31,7 +31,7 @@ _SHARE_OF_L1 = 0.75
 # Below this share of a kernel's time, an epilogue cannot gain from being a pass of its own.
 _SLOW_EPILOGUE = 0.1
 # They move elements, and compute nothing.
-COPIES = (layers.Concat, layers.Indexed, layers.Append)
+COPIES = (movement.Concat, movement.Indexed, movement.Append)
 
 
 class Sharding(NamedTuple):
@@ -173,7 +173,7 @@ class Pricer:
 
     def _reshard(self, size: float) -> Price:
         moved = {"dram": 0.0, "l1": size}
-        return self._timed(_one_pass(self.chip, 0, moved, moved), layers.Concat(rows=1, widths=(1,), dtype="int8"))
+        return self._timed(_one_pass(self.chip, 0, moved, moved), movement.Concat(rows=1, widths=(1,), dtype="int8"))
 
     def _timed(self, program: CoreProgram, work: Workload) -> Price:
         figures = timing.figures(program, work, dataclasses.replace(self.chip, launch_cycles=0.0))
@@ -200,9 +200,9 @@ class Pricer:
 
 def touched(work: Workload, operand: Operand) -> Operand:
     """An operand of the size that the workload reads or writes of this one."""
-    if isinstance(work, layers.Gather) and operand.name == "x":
+    if isinstance(work, movement.Gather) and operand.name == "x":
         return work.output
-    return work.inputs[0] if isinstance(work, layers.Append) else operand
+    return work.inputs[0] if isinstance(work, movement.Append) else operand
 
 
 def _one_pass(chip: Npu, operations: float, read: dict[str, float], written: dict[str, float]) -> CoreProgram:

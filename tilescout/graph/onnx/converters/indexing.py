@@ -16,7 +16,7 @@ from tilescout.graph.onnx.node import Declined, Node, axis_of, converts
 from tilescout.graph.onnx.reader import onnx
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
 from tilescout.ir.sizes import Extent, highest, lowest
-from tilescout.ops import layers
+from tilescout.ops import movement
 
 # A region of interest takes time in proportion to its area, so its corners must lie within this many images.
 _REGION_REACH = 16
@@ -41,7 +41,7 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     if extent == 0 and not indices.empty:
         raise ValueError("it gathers from an empty axis")
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    work = layers.Gather(outer=outer, extent=extent, inner=inner, count=indices.size, dtype=x.dtype)
+    work = movement.Gather(outer=outer, extent=extent, inner=inner, count=indices.size, dtype=x.dtype)
     return computed_by(work, shape, x, cast(indices, "int64"))
 
 

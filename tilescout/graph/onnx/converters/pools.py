@@ -10,7 +10,7 @@ from tilescout.graph.onnx.converters.products import Window
 from tilescout.graph.onnx.node import Node, converts
 from tilescout.graph.tensor import Shape, Tensor, constant, filled
 from tilescout.ir.dtypes import is_integer
-from tilescout.ops import layers
+from tilescout.ops import pooling
 
 
 @converts("MaxPool", "AveragePool", "LpPool")
@@ -75,7 +75,7 @@ def _pooled(kind: str, image: Tensor, window: Window, out_size: Shape) -> Tensor
         sliding = (window.size, out_size, window.kernel, window.stride, window.dilation)
         size, pooled_size, kernel, stride, dilation = ((1, *each[start:end])[-2:] for each in sliding)
         outer, inner, before = image.shape[: start + 1], image.shape[end + 1 :], (0, *window.before[start:end])[-2:]
-        work = layers.Pool(
+        work = pooling.Pool(
             kind=kind,
             images=math.prod(outer),
             channels=math.prod(inner),

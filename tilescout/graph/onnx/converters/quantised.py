@@ -10,7 +10,7 @@ from tilescout.graph.onnx.reader import dtype_of
 from tilescout.graph.tensor import Tensor, constant
 from tilescout.ir.builder import ceil_div
 from tilescout.ir.dtypes import FLOAT8S, NIBBLES, is_integer
-from tilescout.ops import layers
+from tilescout.ops import pooling
 
 
 @converts("QuantizeLinear", "DequantizeLinear")
@@ -51,7 +51,7 @@ def _dynamic_quantise(node: Node) -> list[Tensor]:
     if x.empty:
         return [cast(x, "uint8"), constant(1, "float32"), constant(0, "uint8")]
     stored = x.inputs[0] if algebra.layout_of(x) else x
-    extremes = computed_by(layers.Extremes(size=x.size, dtype="float32"), (2,), stored)
+    extremes = computed_by(pooling.Extremes(size=x.size, dtype="float32"), (2,), stored)
     lowest, highest = (algebra.view(extremes, (), ((None, side, 0),)) for side in (0, 1))
     scale = apply("where", apply("equal", lowest, highest), 1, apply("divide", apply("subtract", highest, lowest), 255))
     zero = apply("quantise", apply("subtract", 0, lowest), scale, constant(0, "uint8"))

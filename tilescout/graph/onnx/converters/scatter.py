@@ -13,8 +13,8 @@ from tilescout.graph.tensor import Shape, Tensor, constant, filled
 from tilescout.graph.walks import walks
 from tilescout.ir.dtypes import FLOATS
 from tilescout.ir.sizes import Extent, highest
-from tilescout.ops.layers import Scatter
 from tilescout.ops.matrix_layout import merged
+from tilescout.ops.movement import Scatter
 
 _KINDS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 # One float32 accumulator stays within about 2e-4 of a sum this long, even if its terms are equal.

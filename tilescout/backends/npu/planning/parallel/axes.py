@@ -13,7 +13,7 @@ from typing import Any
 
 from tilescout.errors import WorkloadError
 from tilescout.ir.dtypes import BYTES
-from tilescout.ops import Attention, Matmul, Workload, layers
+from tilescout.ops import Attention, Matmul, Workload, layers, movement, pooling
 from tilescout.ops.contraction import Contraction, Recognised
 from tilescout.ops.conv2d import Convolution
 from tilescout.ops.normalisations import Normalisation
@@ -115,18 +115,18 @@ def _named_axes(work: Workload) -> Iterator[Axis | None]:
             states = work.sequences * work.width
             own = {"projected": sizes[0] // work.steps, "initial": states, "lengths": work.sequences}
             yield flat("sequences", work.sequences, (*(own.get(each.name) for each in work.inputs), states))
-        case layers.Pool():
+        case pooling.Pool():
             yield from (flat("images", work.images, sizes), flat("channels", work.channels, [work.channels] * 2))
         case layers.Reduce():
             yield from (flat("outer", work.outer, sizes), flat("inner", work.inner, [work.inner] * 2))
-        case layers.Gather():
+        case movement.Gather():
             yield flat("outer", work.outer, (sizes[0], None, sizes[2]))
             yield flat("count", work.count, (None, work.count, work.count * work.inner))
             yield flat("inner", work.inner, (work.inner, None, work.inner))
-        case layers.Concat():
+        case movement.Concat():
             common = math.gcd(*work.widths)
             yield from (flat("rows", work.rows, sizes), flat("inner", common, [common] * len(sizes), "widths"))
-        case layers.Append():
+        case movement.Append():
             common = math.gcd(work.width, work.start, work.pitch)
             yield from (flat("rows", work.rows, sizes), flat("inner", common, [common] * 2, "width", "start", "pitch"))
 

@@ -11,7 +11,7 @@ from tilescout.backends.npu.planning.formats import FloatFormat
 from tilescout.backends.npu.planning.network import Layer, Network, Value
 from tilescout.backends.npu.planning.parallel.axes import Axis, axes_of
 from tilescout.backends.npu.planning.parallel.roofline import rough_seconds
-from tilescout.ops import Attention, Workload, layers
+from tilescout.ops import Attention, Workload, movement
 
 _BEAM = 24
 # Costs are whole ticks, so that equal layers meet equal beams and are searched once.
@@ -87,7 +87,7 @@ def tensor_cuts(network: Network, floats: FloatFormat, chips: int, collective: C
 def _weight(layer: Layer) -> int | None:
     """Which input is a constant factor, or a table of embeddings."""
     factors = (
-        () if not layer.work else (0,) if isinstance(layer.work, layers.Gather) else (1, 0) * (not layer.work.light)
+        () if not layer.work else (0,) if isinstance(layer.work, movement.Gather) else (1, 0) * (not layer.work.light)
     )
     return next((number for number in factors if layer.inputs[number].constant), None)
 
