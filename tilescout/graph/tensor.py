@@ -29,7 +29,7 @@ class Tensor:
     relax             result number `result` of a TensorIR `function` from Relax's importer
     concat, reduce    along `axis`; they become kernels once no pass needs to look inside them
     append            a buffer that is longer along `axis` than its input, which is written into it from `start` on
-    splice            a past, new entries and where along `axis` they start in each sequence: see `layers.Splice`
+    splice            a past, new entries and where along `axis` they start in each sequence: see `movement.Splice`
     measure           reads its input as the size `name`, of at most `highest`
     onnxruntime       with to_onnxruntime and from_onnxruntime, the steps of a region: see `onnx/fallback.py`
     any other         an elementwise operation, which broadcasts its inputs
