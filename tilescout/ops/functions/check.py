@@ -58,12 +58,14 @@ class Expectation:
             for each, limit in zip(run, limits, strict=True)
         )
 
-    @property
+    @cached_property
     def checked(self) -> str:
         total = sum(each.size for each in self._work.outputs)
         if not self.sampled:
             return f"all {total:,} elements against the unscheduled definition"
-        count = sum(np.unique(each.positions).size for each in self._exact if each.positions is not None)
+        # np.unique hashes, which takes ten times as long as this.
+        ordered = (np.sort(each.positions, axis=None) for each in self._exact if each.positions is not None)
+        count = sum(np.count_nonzero(np.diff(each, prepend=-1)) for each in ordered)
         rest = "edges included" + ", and the rest written and finite" * self.finite
         return f"{count:,} sampled of {total:,} elements against the unscheduled definition, {rest}"
 
