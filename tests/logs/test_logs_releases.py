@@ -22,6 +22,7 @@ from tilescout.measure.runner import Leader, Measurement, Verdict
 from tilescout.measure.trial import Trial, TuningTask
 from tilescout.search.session import Session
 from tilescout.search.space import Space
+from tilescout.search.validity import RecordValidator
 from tilescout.search.standing import RecordClassifier
 
 WORK, CPU = ts.workload("matmul:m=24,n=64,k=40"), ts.target("cpu", 1)
@@ -130,6 +131,17 @@ def test_a_default_that_fails_is_a_warning_and_the_next_serves(monkeypatch):
     monkeypatch.setitem(vars(families(work, CPU)[first.family]), "schedule", lambda *_: program(work, "raise"))
     with pytest.warns(UserWarning, match=f"{second.family} stands in for {first.family} .* no such loop"):
         assert ts.build(work, CPU).family == second.family
+
+
+def test_a_default_whose_record_is_a_failure_is_passed_over_with_a_warning():
+    space = Space(ts.workload(WORK), CPU)
+    first = space.defaults()[0]
+    revision = RecordValidator(space).revision(space.families[first.family], "timeout")
+    failure = {"outcome": "timeout", "cause": "it did not finish", "seconds": None, "revision": revision}
+    log(old_records(1, family=first.family, knobs=first.knobs, **failure))
+    with pytest.warns(UserWarning, match=f"stands in for {first.family} .* timeout: it did not finish"):
+        kernel = ts.build(WORK, CPU)
+    assert (kernel.family, kernel.knobs) != (first.family, first.knobs)
 
 
 def test_an_earlier_releases_failure_is_tried_again():

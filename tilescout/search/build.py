@@ -236,12 +236,17 @@ def _guesses(space: Space, store: Store, hints: list[Record]) -> Iterator[tuple[
     """The knobs of a family that has changed, the model's pick from near shapes, and the defaults."""
     validator = RecordValidator(space)
     # One that crashed a worker would crash the caller.
-    seen = {
-        each.candidate
+    failed = {
+        each.candidate: each
         for one in store.and_shipped()
         for each in one.failures(space.work.key)
         if validator.is_valid(each)
     }
+    for failure in [failed[each] for each in space.defaults()[:1] if each in failed] if failed else ():
+        cause = f"{failure.outcome}: {failure.cause}"
+        message = f"For {space.work}, another schedule stands in for {failure.candidate}, whose record says {cause}"
+        warnings.warn(message, stacklevel=3)
+    seen = set(failed)
     for record in hints:
         if (candidate := space.nearest(record.family, record.knobs)) and candidate not in seen:
             seen.add(candidate)
