@@ -22,8 +22,8 @@ from tilescout.measure.runner import Leader, Measurement, Verdict
 from tilescout.measure.trial import Trial, TuningTask
 from tilescout.search.session import Session
 from tilescout.search.space import Space
-from tilescout.search.validity import RecordValidator
 from tilescout.search.standing import RecordClassifier
+from tilescout.search.validity import RecordValidator
 
 WORK, CPU = ts.workload("matmul:m=24,n=64,k=40"), ts.target("cpu", 1)
 NPU_WORK, NPU = ts.workload("matmul:m=64,n=64,k=64,dtype=bfloat16"), ts.target("npu")
@@ -134,14 +134,15 @@ def test_a_default_that_fails_is_a_warning_and_the_next_serves(monkeypatch):
 
 
 def test_a_default_whose_record_is_a_failure_is_passed_over_with_a_warning():
-    space = Space(ts.workload(WORK), CPU)
-    first = space.defaults()[0]
+    space = Space(ts.workload(SMALL), CPU)
+    first, second, *_ = space.defaults()
     revision = RecordValidator(space).revision(space.families[first.family], "timeout")
     failure = {"outcome": "timeout", "cause": "it did not finish", "seconds": None, "revision": revision}
-    log(old_records(1, family=first.family, knobs=first.knobs, **failure))
-    with pytest.warns(UserWarning, match=f"stands in for {first.family} .* timeout: it did not finish"):
-        kernel = ts.build(WORK, CPU)
-    assert (kernel.family, kernel.knobs) != (first.family, first.knobs)
+    log([dataclasses.replace(old_records(1, **failure)[0], workload=space.work.key, **vars(first))])
+    with pytest.warns(UserWarning, match=f"the default {first.family} .* timeout: it did not finish"):
+        assert ts.build(SMALL, CPU).family == second.family
+        with pytest.raises(ts.TuningError, match="the log has a failure of its default"):
+            ts.build(SMALL, CPU, family=first.family)
 
 
 def test_an_earlier_releases_failure_is_tried_again():

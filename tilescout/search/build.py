@@ -130,6 +130,8 @@ def _refusals(space: Space) -> Iterable[str]:
             space.exact(name, {})
         except ScheduleError as error:
             yield f"\n  {name}: {error}"
+        else:
+            yield f"\n  {name}: the log has a failure of its default. Tune the workload to try other knobs."
 
 
 def check_requirement(require: str | None) -> None:
@@ -243,9 +245,8 @@ def _guesses(space: Space, store: Store, hints: list[Record]) -> Iterator[tuple[
         if validator.is_valid(each)
     }
     for failure in [failed[each] for each in space.defaults()[:1] if each in failed] if failed else ():
-        cause = f"{failure.outcome}: {failure.cause}"
-        message = f"For {space.work}, another schedule stands in for {failure.candidate}, whose record says {cause}"
-        warnings.warn(message, stacklevel=3)
+        cause = f"Its record says {failure.outcome}: {failure.cause}"
+        warnings.warn(f"For {space.work}, the default {failure.candidate} is passed over. {cause}", stacklevel=3)
     seen = set(failed)
     for record in hints:
         if (candidate := space.nearest(record.family, record.knobs)) and candidate not in seen:
