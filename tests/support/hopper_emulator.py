@@ -34,6 +34,8 @@ class Barrier:
     def __init__(self, arrivals):
         self.arrivals = self.missing = arrivals
         self.bytes, self.phase, self.copies = 0, 0, []
+        # The last phase in which another block arrived, and the phases that its own block has seen end.
+        self.remote_phase, self.seen = -1, 0
 
     def count(self, arrivals, size):
         self.missing, self.bytes = self.missing - arrivals, self.bytes + size
@@ -46,6 +48,7 @@ class Barrier:
             shared, places, data = self.copies.pop()
             shared[places] = data
             self.count(0, -data.size)
+        self.seen = self.phase if self.phase % 2 != parity else self.seen
         return self.phase % 2 != parity
 
 
@@ -62,6 +65,8 @@ class Machine:
         if errors:
             raise min(errors, key=lambda error: "deadlock" in str(error))
         assert not any(self.arrived.values()), "a barrier is left part full"
+        early = any(each.remote_phase >= each.seen for each in self.barriers.values())
+        assert not early, "a block ends while another's arrival may be on its way"
 
     def run(self, group):
         group.baton.acquire()
@@ -187,6 +192,7 @@ class Named:
 
     def arrive(self, mask, barrier, size=0):
         for each, expected in zip(self.barriers(barrier), np.broadcast_to(size, barrier.shape).flat, strict=True):
+            each.remote_phase = each.phase if "shared::cluster" in self.text else each.remote_phase
             each.count(1, int(expected))
         self.machine.wait_until(lambda: True)
 

@@ -75,15 +75,13 @@ class Matrices:
     rows: int
     columns: int
     interleaved: int = 1
-    # The bytes that L2 fetches at a time.
-    l2_promotion: int = 128
 
     def tensor_map(self, rows: int, columns: int | None = None) -> TensorMap:
         columns, size = columns or panel_of(self.dtype), itemsize(self.dtype)
         shape = self._axes(self.columns, self.interleaved, self.rows, self.batches // self.interleaved)
         strides = tuple(math.prod(shape[:axis]) * size for axis in range(1, len(shape)))
         box = self._axes(columns, 1, rows, 1)
-        return TensorMap(self.memory, self.dtype, shape, strides, box, columns * size, l2_promotion=self.l2_promotion)
+        return TensorMap(self.memory, self.dtype, shape, strides, box, columns * size)
 
     def locate(self, batch: Index, row: Index, column: Index) -> tuple[Sequence[Index], Sequence[Index]]:
         run, member = divide(batch, self.interleaved)
@@ -280,10 +278,16 @@ class PipelineState:
     @contextmanager
     def acquire(self, size: Index = None) -> Iterator["PipelineState"]:
         """For the producer: wait until the next stage is empty. The body starts copies of it, or of `size` bytes."""
-        self._writer.evaluate(mbarrier.wait(self._pipeline.empty + self.stage * mbarrier.BYTES, self._phase.value ^ 1))
+        self._wait_until_empty()
         self._writer.evaluate(mbarrier.expect(self.full, self._pipeline.size if size is None else size))
         yield self
         self.advance(1)
+
+    def drain(self) -> None:
+        """For the producer: wait until every stage is empty. An arrival at a block that has ended is a fault."""
+        for _ in self._writer.loop("stage", self._pipeline.stages):
+            self._wait_until_empty()
+            self.advance(1)
 
     def wait(self) -> Index:
         """For a consumer: wait until the next stage is full, and give its number."""
@@ -302,3 +306,6 @@ class PipelineState:
         wraps = ahead >= self._pipeline.stages
         self._phase.set(self._phase.value ^ select(wraps, 1 - laps % 2, laps % 2))
         self._stage.set(select(wraps, ahead - self._pipeline.stages, ahead))
+
+    def _wait_until_empty(self) -> None:
+        self._writer.evaluate(mbarrier.wait(self._pipeline.empty + self.stage * mbarrier.BYTES, self._phase.value ^ 1))

@@ -25,6 +25,8 @@ REFERENCES = {"matmul": kernels.matmul, "conv2d": kernels.convolution, "attentio
 CASES = [
     "matmul:m=300,n=200,k=200,trans_b=1 rows=64 columns=96 consumers=2 stages=3 schedule=persistent multicast=b",
     "matmul:m=330,n=264,k=72,bias=1,act=gelu rows=64 columns=64 consumers=3 schedule=turns multicast=a band=2",
+    "matmul:m=70,n=72,k=264,trans_b=1,const_b=1 rows=64 columns=48 consumers=1 multicast=a",
+    "matmul:m=20,n=280,k=72,batch=2,const_b=1 swapped rows=64 columns=24 consumers=2",
     "matmul:m=131,n=45,k=77,batch=2,bias=1,residual=1,act=relu,dtype=bfloat16 rows=128 columns=64 consumers=1",
     "matmul:m=20,n=104,k=768,trans_b=1,out_dtype=float32,residual=1 columns=112 depth=128 splits=3",
     "matmul:m=100,n=40,k=260,const_b=1,residual=1 consumers=2 columns=64 splits=2",

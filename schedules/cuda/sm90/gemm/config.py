@@ -39,6 +39,16 @@ from tilescout.schedules.cuda.sm90.store import OutputMatrices
 _SPARE_REGISTERS = 32
 # More would crowd the accumulators out of the registers.
 _MOST_EARLY_OPERANDS = 2
+# A row of so many cache lines grows by a quarter at most when its last is filled up.
+_LEAST_LINES = 4
+
+
+def in_lines(rows: int, columns: int, dtype: str) -> int | None:
+    """The length of these rows in whole cache lines, which TMA reads fastest. None if that would waste too much."""
+    if not known(columns) or columns < _LEAST_LINES * panel_of(dtype):
+        return None
+    pitch = round_up(columns, panel_of(dtype))
+    return pitch if highest(rows * pitch) <= MOST_ELEMENTS else None
 
 
 def padded(rows: int, columns: int, dtype: str = "float16") -> int:

@@ -44,8 +44,7 @@ class GemmKernel:
         self.first_tile = self.writer.block[0] // config.cluster
 
     def write(self) -> None:
-        cluster_waits = (self.config.cluster > 1) + (self.config.splits > 1)
-        self.warpgroups.run(self._produce, self._consume, cluster_waits, overlaps=True)
+        self.warpgroups.run(self._produce, self._consume, cluster_waits=2 * (self.config.splits > 1), overlaps=True)
 
     def _pieces(self, first: Index, stride: int) -> Iterator[Piece]:
         config = self.config
@@ -75,7 +74,8 @@ class GemmKernel:
                 with state.acquire(a_bytes + b_bytes) as stage:
                     load_a(stage, k_tile * self.config.depth)
                     load_b(stage, k_tile * self.config.depth)
-        writer.evaluate(transfers.start_next_launch())
+        if self.pipeline.blocks > 1:
+            state.drain()
 
     def _loader(self, side: int, batch: Index, start: Index) -> tuple[Index, Callable[[PipelineState, Index], None]]:
         """The bytes that a stage gets of A (0) or B (1), and a function that loads them from a k."""
@@ -117,9 +117,11 @@ class GemmKernel:
                 for number, (slab, each) in enumerate(zip(slabs, origins, strict=True)):
                     epilogue.apply(slab, number)
                     self.store.write(slab, *each)
-        if config.cluster > 1:
-            # The others may still signal this block's barriers, or read its partial results.
+        if config.splits > 1:
+            # The others may still read this block's partial results.
             warpgroups.sync_cluster()
+        # Any earlier, and the blocks that wait for this kernel slow a model down.
+        writer.evaluate(transfers.start_next_launch())
         self.store.drain()
 
     def _whole_sums(

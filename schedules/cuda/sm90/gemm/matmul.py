@@ -9,7 +9,7 @@ from tilescout.deploy.cuda.launch_plan import TensorMap
 from tilescout.errors import ScheduleError
 from tilescout.family import Knobs, register
 from tilescout.intrinsics.ptx import wgmma
-from tilescout.ir.builder import Index, known
+from tilescout.ir.builder import Index
 from tilescout.ir.dtypes import BYTES, FLOAT8S, HALVES
 from tilescout.ops import Matmul
 from tilescout.ops.contraction import Contraction
@@ -17,7 +17,7 @@ from tilescout.ops.epilogue import EpilogueOperand
 from tilescout.ops.matrix_layout import MatrixLayout
 from tilescout.schedules.cuda.common.relayout import dense, relayout, strided
 from tilescout.schedules.cuda.common.writer import Call, divide
-from tilescout.schedules.cuda.sm90.gemm.config import GemmConfig, TmaGemm, padded
+from tilescout.schedules.cuda.sm90.gemm.config import GemmConfig, TmaGemm, in_lines, padded
 from tilescout.schedules.cuda.sm90.gemm.estimate import Estimate
 from tilescout.schedules.cuda.sm90.gemm.family import TmaGemmFamily
 from tilescout.schedules.cuda.sm90.gemm.strided import StridedMatrices
@@ -43,6 +43,7 @@ class _MatmulGemm(TmaGemm):
             StridedMatrices(operand.name, operand.dtype, layout)
             for operand, layout in zip(work.inputs, [a.transposed if self.m_major_a else a, *stored], strict=False)
         ]
+        self._constants = {each.name for each in work.inputs if each.constant}
         self.pitches = self._pitch(self._sources[0]), self._pitch(self._sources[1])
         factors = zip(work.inputs, self._sources, strict=False)
         self.copied_bytes = sum(each.bytes for each, source in factors if not (each.constant or self._in_place(source)))
@@ -52,21 +53,23 @@ class _MatmulGemm(TmaGemm):
     def operands(self, call: Call) -> list[TmaSource]:
         return [self._readable(call, each) for each in self._sources]
 
-    @staticmethod
-    def _in_place(source: StridedMatrices) -> bool:
+    def _in_place(self, source: StridedMatrices) -> bool:
+        """A constant is copied only once, so it pays to pad its rows even where TMA could read them."""
+        batches, rows, columns = source.layout.distinct.shape
+        if source.memory in self._constants and in_lines(batches * rows, columns, source.dtype) not in (None, columns):
+            return False
         return source.layout.is_strided and source.takes_boxes(1, 1)
 
     def _pitch(self, source: StridedMatrices) -> int:
         """The length of its rows as TMA reads them: longer than they are, if they need copying to be aligned."""
         batches, rows, columns = source.layout.distinct.shape
-        return columns if self._in_place(source) else padded(batches * rows, columns, source.dtype)
+        shape = batches * rows, columns, source.dtype
+        return columns if self._in_place(source) else in_lines(*shape) or padded(*shape)
 
     def _readable(self, call: Call, source: StridedMatrices) -> TmaSource:
         memory, layout, pitch = source.memory, source.layout.distinct, self._pitch(source)
         batches, rows, columns = layout.shape
-        # Two lines at a time make longer runs in device memory, but slow down rows that straddle sectors.
-        lines = 1 if known(pitch) and pitch * self.itemsize % 32 else 2
-        matrices = Matrices(memory, source.dtype, batches, rows, pitch, l2_promotion=lines * wgmma.ROW_BYTES)
+        matrices = Matrices(memory, source.dtype, batches, rows, pitch)
         if self._in_place(source):
             return matrices if source.layout.is_dense else source
         if layout.is_dense:
