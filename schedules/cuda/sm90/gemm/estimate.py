@@ -15,70 +15,75 @@ class Costs:
     """Clocks, or bytes for each multiprocessor and clock. Fitted to timings from a cold L2: see docs/cuda.md."""
 
     # Rates: out of shared memory, into one multiprocessor, and out of L2 when all of them load.
-    shared_rate: float = 105
-    link_rate: float = 96.3
-    l2_rate: float = 80.3
-    l2_limit: float = 70.8
+    shared_rate: float = 110
+    link_rate: float = 92.7
+    l2_rate: float = 114
+    l2_limit: float = 75.3
     # The share of device memory's bandwidth that a kernel reaches, and the dirty share of L2 that it pushes out.
-    memory_share: float = 1.07
+    memory_share: float = 1.12
     dirty_share: float = 0.923
     # The share of that which an operand that is read once spares.
-    spared: float = 0.541
+    spared: float = 0.563
+    # The bandwidth that idle multiprocessors lose, where tiles cut the larger operand's rows into short runs.
+    idle: float = 0.0641
     # What is left of an operand's L2 traffic with multicast.
-    multicast_share: float = 0.333
+    multicast_share: float = 0.327
     # The share of neighbouring blocks' common loads that L2 serves as one, without clusters and with them.
-    merged: float = 0.301
-    merged_in_clusters: float = 0.0372
+    merged: float = 0.312
+    merged_in_clusters: float = 0.0373
     # The extra traffic of rows that straddle sectors, of those that straddle 64 bytes, and only cache lines.
-    sector_straddling: float = 3.15
-    straddling: float = 1.21
-    line_straddling: float = 1
+    sector_straddling: float = 3.28
+    straddling: float = 1.2
+    line_straddling: float = 0.915
     # For each unit of that: TMA's time for a row, and the extra bytes from device memory for a box along m or n.
-    straddled_row: float = 0.393
-    straddled_memory: float = 0.0973
+    straddled_row: float = 0.382
+    straddled_memory: float = 0.102
     # For a k tile: to refill a stage, for the producer to ask for a box, and for a consumer to pass a barrier.
-    refill: float = 1540
-    box: float = 12
-    barrier: float = 57.9
+    refill: float = 1430
+    box: float = 11.9
+    barrier: float = 62.6
     # The least time of a wgmma that waits for the one before.
-    chained: float = 27.5
+    chained: float = 25.2
     # For a consumer to promote a slab, and to scale it as well.
-    promotion: float = 116
-    scaling: float = 180
+    promotion: float = 110
+    scaling: float = 181
     # The mainloop's loss when blocks that share their stages wait for each other, and when a consumer is alone.
-    coupling: float = 0.0338
-    alone: float = 0.00834
+    coupling: float = 0.0341
+    alone: float = 0.0079
+    # And when a lone consumer's one chain of wgmmas is of the greatest width, and when one stage is being filled.
+    alone_wide: float = 0.0919
+    shallow: float = 0.141
     # A chip at its power limit slows down: a clock for each of the tensor cores', and for each byte from L2.
-    arithmetic_power: float = 0.81
-    traffic_power: float = 0.00425
+    arithmetic_power: float = 0.841
+    traffic_power: float = 0.00406
     # For a tile's epilogue: to start, for each byte that is staged, for each row of a box, and for a direct store.
-    epilogue: float = 50.1
-    staged: float = 0.0133
+    epilogue: float = 50.7
+    staged: float = 0.0147
     box_row: float = 1.2
-    direct: float = 0.397
+    direct: float = 0.409
     # For each of a warp's columns, staged or direct.
-    serial: float = 1.13
-    serial_direct: float = 1.06
+    serial: float = 1.01
+    serial_direct: float = 1.07
     # For each element of a tile, and each instruction of its epilogue.
     instruction: float = 0.0032
     # To launch a kernel, to set a stage up, to start a later block, and to form a cluster and leave it.
-    launch: float = 9100
-    stage: float = 128
+    launch: float = 9130
+    stage: float = 133
     new_block: float = 5960
-    cluster: float = 250
+    cluster: float = 248
     # For a launch that copies operands, and its time as passes over them at the memory's bandwidth.
-    copy: float = 2060
-    copy_passes: float = 2.38
+    copy: float = 1830
+    copy_passes: float = 2.52
     # To add partial results up: once and for each byte within a cluster, and likewise for each through L2.
-    split: float = 3350
-    split_byte: float = 0.0587
-    split_load: float = 3.09
-    handover: float = 3690
-    contribution: float = 67.5
-    contribution_byte: float = 0.0305
+    split: float = 3270
+    split_byte: float = 0.0565
+    split_load: float = 3.15
+    handover: float = 3660
+    contribution: float = 64.7
+    contribution_byte: float = 0.0289
     # How nearly the longest of several overlapping times is the whole: in the mainloop, and for the kernel.
-    mainloop_sharpness: float = 3.59
-    sharpness: float = 4.45
+    mainloop_sharpness: float = 3.8
+    sharpness: float = 4.2
 
 
 COSTS = Costs()
@@ -109,6 +114,9 @@ class Estimate:
         self.limits, self.epilogue = self._panel_clocks(), self._epilogue_clocks()
         self.mainloop = self._panels * _overlapped(*self.limits.values(), sharpness=costs.mainloop_sharpness)
         self.mainloop *= 1 + costs.coupling * (config.multicast != "none") + costs.alone * (config.readers == 1)
+        one_chain = config.consumers * config.rows == wgmma.ROWS
+        self.mainloop *= 1 + costs.alone_wide * one_chain * (config.width / wgmma.MOST_COLUMNS) ** 2
+        self.mainloop *= 1 + costs.shallow / ((config.stages - 1) * config.depth / config.gemm.panel) ** 2
         self.exposed = self.epilogue + costs.new_block * (config.schedule == "once") / config.resident
         if config.ping_pong:
             self.exposed = max(0.0, self.epilogue - self.mainloop * (1 - 1 / config.consumers))
@@ -122,7 +130,8 @@ class Estimate:
         )
         staying = work.bytes - streamed * config.gemm.k * config.gemm.itemsize * costs.spared
         moved = work.bytes + self._straddled_bytes + min(staying, costs.dirty_share * target.l2_bytes)
-        memory = moved / (rate * costs.memory_share)
+        across_k = config.gemm.m_major_a if config.gemm.m > config.gemm.n else config.gemm.n_major_b
+        memory = moved / (rate * costs.memory_share) * (1 + costs.idle * across_k * (1 - self._busy))
         power = self._all_panels * (
             costs.arithmetic_power * self.limits["arithmetic"] * self._filled + costs.traffic_power * self._l2_bytes
         )
