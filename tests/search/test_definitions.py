@@ -353,6 +353,19 @@ def test_a_stock_kernels_vector_maths_is_as_exact_as_the_librarys(name):
     assert f"\0{name}f\0".encode() not in kernel._artifact.library
 
 
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_stock_kernels_vector_maths_may_be_nested(guarded):
+    def formula(x, tanh, erf, where):
+        inner = where(x > 0, tanh(tanh(x)), x) if guarded else tanh(tanh(x)) * erf(x)
+        return 0.5 * inner * (1 + erf(inner / 2**0.5)) + tanh(inner * inner)
+
+    x, y = te.placeholder((6, 64), name="x"), te.placeholder((6, 64), name="y")
+    z = te.compute(x.shape, lambda i, j: formula(x[i, j], te.tanh, te.erf, te.if_then_else) + y[i, j])
+    given = np.linspace(-4, 4, 384, dtype="float32").reshape(6, 64)
+    result = ts.build([x, y, z], threads=1, family="stock")(given, given)
+    np.testing.assert_allclose(result, formula(given.astype(float), np.tanh, special.erf, np.where) + given, atol=2e-6)
+
+
 @pytest.mark.parametrize(("half", "root"), [(0.5, 2**0.5), (0.25, 2**0.5), (0.5, 1.4)])
 def test_a_stock_kernel_takes_only_a_true_gelu_for_one(half, root):
     x, shift = te.placeholder((6, 32), name="x"), te.placeholder((32,), name="shift")

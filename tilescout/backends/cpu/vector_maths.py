@@ -23,10 +23,11 @@ def with_vector_maths(function: Any) -> Any:
     """Inside vectorised loops, in float32."""
 
     def in_loop(loop: Any) -> Any:
-        if loop.kind != tirx.ForKind.VECTORIZED or _indexes_by_maths(loop):
+        if loop.kind != tirx.ForKind.VECTORIZED or _indexes_by_maths(loop) or _nests_through_branch(loop):
             return loop
-        loop = tvm_ffi.structural_map(loop, [(tirx.Mul, _as_activation)])
-        return tvm_ffi.structural_map(loop, [(tvm.ir.Call, _as_arithmetic)])
+        loop = tvm_ffi.structural_map(loop, [(tirx.Mul, _as_activation), (tirx.Div, _as_activation)])
+        loop = tvm_ffi.structural_map(loop, [(tvm.ir.Call, _as_arithmetic)])
+        return tvm_ffi.structural_map(loop, [(tirx.Let, _unnested)])
 
     return tvm_ffi.structural_map(function, [(tirx.For, in_loop)])
 
@@ -35,6 +36,27 @@ def _indexes_by_maths(loop: Any) -> bool:
     """TVM repeats parts of an index, and then fails on a variable that is bound twice."""
     indices = (index for load in nodes_of(loop, tvm.ir.TensorLoad) for index in load.indices)
     return any(is_float(element_type(call)) for index in indices for call in nodes_of(index, tvm.ir.Call))
+
+
+def _nests_through_branch(loop: Any) -> bool:
+    """`_unnested` would move the inner one's loads out of their branch."""
+
+    def maths(node: Any) -> list[Any]:
+        return [call for call in nodes_of(node, tvm.ir.Call) if _operation_of(call)]
+
+    inner = (call for outer in maths(loop) for call in nodes_of(outer, tvm.ir.Call))
+    return any(getattr(call.op, "name", "") == "tirx.if_then_else" and maths(call) for call in inner)
+
+
+def _unnested(let: Any) -> Any:
+    """TVM's analyser fails on a binding inside another's value, so those go before it."""
+    if not (inner := nodes_of(let.value, tirx.Let)):
+        return let
+    result = tirx.Let(let.var, tvm_ffi.structural_map(let.value, [(tirx.Let, lambda each: each.body)]), let.body)
+    # The walk gives a binding after those in its body.
+    for each in inner:
+        result = tirx.Let(each.var, each.value, result)
+    return result
 
 
 def _operation_of(node: Any) -> str | None:
