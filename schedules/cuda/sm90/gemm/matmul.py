@@ -43,7 +43,7 @@ class _MatmulGemm(TmaGemm):
             StridedMatrices(operand.name, operand.dtype, layout)
             for operand, layout in zip(work.inputs, [a.transposed if self.m_major_a else a, *stored], strict=False)
         ]
-        self._constants = {each.name for each in work.inputs if each.constant}
+        self._constant_sizes = {each.name: each.size for each in work.inputs if each.constant}
         self.pitches = self._pitch(self._sources[0]), self._pitch(self._sources[1])
         factors = zip(work.inputs, self._sources, strict=False)
         self.copied_bytes = sum(each.bytes for each, source in factors if not (each.constant or self._in_place(source)))
@@ -54,9 +54,15 @@ class _MatmulGemm(TmaGemm):
         return [self._readable(call, each) for each in self._sources]
 
     def _in_place(self, source: StridedMatrices) -> bool:
-        """A constant is copied only once, so it pays to pad its rows even where TMA could read them."""
+        """A constant is copied only once, so it pays to pad its rows even where TMA could read them.
+
+        A slice of one has other readers, and a constant has one layout, so a slice would be copied in each call.
+        """
         batches, rows, columns = source.layout.distinct.shape
-        if source.memory in self._constants and in_lines(batches * rows, columns, source.dtype) not in (None, columns):
+        whole = (
+            source.memory in self._constant_sizes and self._constant_sizes[source.memory] == batches * rows * columns
+        )
+        if whole and in_lines(batches * rows, columns, source.dtype) not in (None, columns):
             return False
         return source.layout.is_strided and source.takes_boxes(1, 1)
 
