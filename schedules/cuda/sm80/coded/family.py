@@ -17,7 +17,10 @@ from tilescout.schedules.cuda.sm80.coded.kernel import write_stream
 from tilescout.schedules.cuda.sm80.gemm import require_mma
 
 # With more rows, decoding the weights once for a plain GEMM is faster.
-_MOST_ROWS = 256
+_MOST_ROWS = 128
+# Loads that are marked as read once pay where memory is the limit: on an H100, which gives each multiprocessor
+# 25 GB/s, and not on an H200, which gives it 36.
+_SCARCE_BANDWIDTH = 30e9
 _TILE = ("warp_columns", "column_warps", "k_warps", "depth", "split")
 
 
@@ -25,14 +28,20 @@ def _starting_points(work: Matmul, target: Cuda) -> list[tuple[int, int, int, in
     """`warp_columns`, `column_warps`, `k_warps`, `depth` and `split`, the most promising first."""
     multiprocessors = target.multiprocessors
     # Wide blocks read the activations less often, and need split-K to fill the GPU.
-    wide = (32, 4, 2, 256, max(1, multiprocessors // (ceil_div(work.m, 64) * ceil_div(work.n, 128))))
+    wide_blocks = ceil_div(work.m, 64) * ceil_div(work.n, 128)
+    wide = (32, 4, 2, 256, max(1, multiprocessors // wide_blocks))
     narrow = [(32, 1, 4, 256, 1), (32, 1, 2, 128, 1), (32, 2, 1, 64, 1)]
     if work.m > 16:
-        return [(16, 7, 1, 256, 1) if work.m <= 32 and wide[-1] == 1 else wide, (32, 4, 1, 64, wide[-1]), *narrow]
+        # Where a last wave would leave most multiprocessors idle, blocks of half the width spread better.
+        waves, left_over = divmod(wide_blocks, multiprocessors)
+        first = (32, 2, 2, 128, 1) if waves and 0 < left_over < multiprocessors / 2 else wide
+        if work.m <= 32 and wide[-1] == 1 and ceil_div(work.n, 112) <= multiprocessors:
+            first = (16, 7, 1, 256, 1)
+        return [first, (32, 4, 1, 64, wide[-1]), *narrow]
     if ceil_div(work.n, 32) >= 2 * multiprocessors:
         return narrow
     # The second launch of split-K pays only for a long k.
-    return [wide if work.k > 8192 else (32, 1, 8, 512, 1), *narrow]
+    return [wide if work.k > 8192 else (16 if work.n <= 32 * multiprocessors else 32, 1, 8, 512, 1), *narrow]
 
 
 @register
@@ -64,10 +73,11 @@ class Stream(Family[Matmul, Cuda]):
 
     def default(self, work: Matmul, target: Cuda) -> Knobs:
         ranges, legal = self.knobs(work, target), []
+        scarce = target.bytes_per_second < _SCARCE_BANDWIDTH * target.multiprocessors
         for point, stages in itertools.product(_starting_points(work, target), (4, 3)):
             wanted = dict(zip(_TILE, point, strict=True)) | {"rows": ranges["rows"][-1], "stages": stages}
             knobs = {name: max(each for each in ranges[name] if each <= value) for name, value in wanted.items()}
-            knobs["codes_in"] = "registers" if knobs["rows"] <= 16 else "shared"
+            knobs["codes_in"] = "registers" if scarce and knobs["rows"] <= 16 else "shared"
             with suppress(ScheduleError):
                 self.check(work, target, knobs)
                 legal.append(knobs)
