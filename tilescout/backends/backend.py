@@ -62,6 +62,8 @@ class Backend(ABC, Generic[TargetT]):
     host: ClassVar[str | None] = None
     # If so, a cluster's nodes resolve the target, and each reserves a GPU.
     needs_gpu: ClassVar[bool] = False
+    # Whether knobs that were tuned for one shape suit the shapes near it.
+    knobs_carry_over: ClassVar[bool] = True
     has_profiler: ClassVar[bool] = False
     has_block_floats: ClassVar[bool] = False
     # Whether `link` takes routines with bundles. If not, a constant that parts need in several forms stays as it is.

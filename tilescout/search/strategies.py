@@ -10,7 +10,6 @@ from functools import cached_property
 from tilescout.errors import TuningError, suggest
 from tilescout.family import Candidate
 from tilescout.logs.record import Record, ranked
-from tilescout.ops import Workload
 from tilescout.search.model import Predictor
 from tilescout.search.space import Space
 from tilescout.search.transfer import Neighbour, best_knobs
@@ -145,20 +144,11 @@ def guesses(space: Space, near: list[Neighbour], model: Predictor, reach: float 
     pool = list(dict.fromkeys([*space.defaults(), *borrowed]))
     scores = dict(zip(pool, model.predict(pool), strict=True))
     ranked = sorted(pool, key=lambda point: -scores[point] - bonus.get(point, 0.0))
-    if (
-        space.target.modelled
-        or not pool
-        or not space.estimate(pool[0])
-        or (near and _same_sizes(near[0].work, space.work))
-    ):
+    if space.target.modelled or not pool or not space.estimate(pool[0]) or (near and near[0].is_twin_of(space.work)):
         return ranked
     estimates = {point: seconds for point in pool if (seconds := space.estimate(point))}
     # A few more rows can add a whole wave of tiles, which another shape's records do not show.
     return list(dict.fromkeys([*sorted(estimates, key=estimates.__getitem__), *ranked]))
-
-
-def _same_sizes(first: Workload, second: Workload) -> bool:
-    return [(x.size, x.dtype) for x in first.inputs[:2]] == [(x.size, x.dtype) for x in second.inputs[:2]]
 
 
 def _trials_without_gain(records: Sequence[Record]) -> int:

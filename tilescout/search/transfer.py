@@ -42,6 +42,11 @@ class Neighbour:
     distance: float
     records: list[Record]
 
+    def is_twin_of(self, work: Workload) -> bool:
+        """Whether it has the same factors, and differs only in the epilogue or the machine."""
+        ours, theirs = ([(x.size, x.dtype) for x in each.inputs[:2]] for each in (work, self.work))
+        return self.distance < 1 and ours == theirs
+
 
 def distance(first: Workload, second: Workload) -> float:
     """Doublings between two workloads' sizes."""

@@ -1,17 +1,20 @@
 """Schedules for a workload that has no record, from the records of near shapes."""
 
+import contextlib
 import math
 from typing import Any
 
 from tilescout.backends import backend_of
+from tilescout.errors import Error
 from tilescout.family import Candidate
 from tilescout.faults import require_sound_machine
+from tilescout.logs.record import fastest
 from tilescout.logs.store import Store
 from tilescout.ops.functions.function import Function
 from tilescout.search.model import CostModel
 from tilescout.search.space import Space
 from tilescout.search.strategies import guesses
-from tilescout.search.transfer import best_knobs, neighbours
+from tilescout.search.transfer import Neighbour, best_knobs, neighbours
 
 # Beyond this many doublings, the machine's own defaults are the better guess.
 _REACH = 4.0
@@ -23,8 +26,35 @@ def transferred(space: Space, store: Store) -> list[Candidate]:
     if not best_knobs(space, near, _REACH, 1):
         return by_parts(space, store)
     guessed = guesses(space, near, CostModel(space, near), _REACH)
-    # A modelled target can say which is fastest, and the defaults are among them.
-    return sorted(guessed, key=lambda each: _modelled_seconds(space, each)) if space.target.modelled else guessed
+    if space.target.modelled:
+        # It can say which is fastest, and the defaults are among them.
+        return sorted(guessed, key=lambda each: _modelled_seconds(space, each))
+    trusted = _trusted(space, near, guessed)
+    return sorted(guessed, key=lambda each: each not in trusted)
+
+
+def _trusted(space: Space, near: list[Neighbour], guessed: list[Candidate]) -> list[Candidate]:
+    """The default, and the guesses with more than the model's opinion for them: no trial will catch a bad one."""
+    default = space.defaults(every=False)[:1]
+    trusted = default + best_knobs(space, [each for each in near if each.is_twin_of(space.work)], _REACH, 1)
+    if default and space.estimate(default[0]):
+        return trusted + list(filter(space.estimate, guessed))
+    if not default or not backend_of(space.target).knobs_carry_over:
+        return trusted
+    families = default[0].family, _winner_over(default[0].family, space, near[0])
+    return trusted + [each for each in guessed if each.family in families]
+
+
+def _winner_over(usual: str, space: Space, nearest: Neighbour) -> str | None:
+    """The neighbour's fastest family, if `usual` was measured there and is the first choice there too."""
+    best = fastest(nearest.records)
+    if best is None or best.family == usual or all(each.family != usual for each in nearest.records):
+        return None
+    with contextlib.suppress(Error):
+        theirs = Space(nearest.work, space.target).families
+        if next((each for each in theirs if each in space.families), None) == usual:
+            return best.family
+    return None
 
 
 def _modelled_seconds(space: Space, candidate: Candidate) -> float:

@@ -26,6 +26,8 @@ class CudaBackend(Backend["Cuda"]):
     # A kernel takes a hundred times longer to build than to time.
     most_builders = 32
     # Time rises in steps, as tiles fill a wave, so a band is narrow wherever one or two waves hold all the tiles.
+    # They decide how blocks fill the GPU. At another size they gain 1% on the default at best, and may halve the speed.
+    knobs_carry_over = False
     band_tops = (1, 4, 8, 16, 32, 64, 96, *(top << shift for top in (128, 160, 192) for shift in range(9)))
     peers: ClassVar[Mapping[str, Peer]] = {
         name: Peer(f"tilescout.peers.torch_cuda:{name}", ("torch",))
