@@ -16,6 +16,7 @@ from tvm import te, topi
 import tilescout as ts
 from tilescout.backends.cpu.runner import CpuRunner
 from tilescout.deploy import archive, host, load
+from tilescout.ir.dtypes import numpy_type
 from tilescout.logs.store import Store
 from tilescout.ops import recognise
 from tilescout.report.page import read_entries
@@ -121,6 +122,18 @@ def test_a_rounding_to_bfloat16_is_kept(target, family):
     x = te.placeholder((4, 8), name="x")
     lost = te.compute(x.shape, lambda i, j: x[i, j] - x[i, j].astype("bfloat16").astype("float32"))
     assert (ts.build([x, lost], target, family=family)(np.full((4, 8), 1 + 2**-10, "float32")) == 2**-10).all()
+
+
+@pytest.mark.parametrize(("target", "family"), [("npu", None), (CPU, "stock")])
+def test_roundings_and_maths_read_a_bfloat16_operand(target, family):
+    x = te.placeholder((4, 32), "bfloat16", "x")
+
+    def rounded(value):
+        return value.astype("bfloat16").astype("float32")
+
+    y = te.compute(x.shape, lambda i, j: te.exp(rounded(rounded(x[i, j].astype("float32") + 2**-9) + 2**-9)))
+    actual = ts.build([x, y], target, family=family)(np.ones((4, 32), numpy_type("bfloat16")))
+    np.testing.assert_allclose(actual, np.e, rtol=1e-5)
 
 
 def test_an_npus_host_runs_an_argmax():

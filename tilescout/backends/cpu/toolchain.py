@@ -19,7 +19,7 @@ from tvm.tirx import compilation_pipeline
 from tvm_ffi import libinfo
 
 from tilescout.backends.cpu import llvm_faults
-from tilescout.backends.cpu.bfloat16_casts import with_kept_roundings
+from tilescout.backends.cpu.bfloat16_casts import with_kept_roundings, with_roundings_on_bits
 from tilescout.backends.cpu.vector_maths import with_vector_maths
 from tilescout.deploy import host
 from tilescout.deploy.cpu import glibc
@@ -120,7 +120,8 @@ def flattened(function: Any, target: Any) -> Any:
         return function
     module = tvm.IRModule({"main": _adapted(function).with_attr("global_symbol", "main")})
     with tvm.transform.PassContext(config=tvm.transform.PassContext.current().config, disabled_pass=_CONVENTION):
-        return tirx.get_tir_pipeline("default")[0](tirx.transform.BindTarget(target.with_host(target))(module))["main"]
+        module = tirx.get_tir_pipeline("default")[0](tirx.transform.BindTarget(target.with_host(target))(module))
+    return with_roundings_on_bits(module["main"])
 
 
 def _adapted(function: Any) -> Any:

@@ -16,6 +16,8 @@ from tilescout.ops.functions.limits import nodes_of
 # The table's operation for each of TVM's calls, and for the C library's that the table's portable forms make.
 _CALLS = {f"tirx.{name}": name for name in ("exp", "erf", "log", "tanh", "sigmoid")}
 _LIBRARY = {"tanhf": "tanh", "erff": "erf"}
+# What brings a type into an expression.
+_TYPED = tvm.ir.TensorLoad, tirx.Cast, tirx.FloatImm
 _ARITHMETIC = {tirx.Add: "add", tirx.Sub: "subtract", tirx.Mul: "multiply", tirx.Div: "divide"}
 
 
@@ -23,7 +25,7 @@ def with_vector_maths(function: Any) -> Any:
     """Inside vectorised loops, in float32."""
 
     def in_loop(loop: Any) -> Any:
-        if loop.kind != tirx.ForKind.VECTORIZED or _indexes_by_maths(loop) or _nests_through_branch(loop):
+        if loop.kind != tirx.ForKind.VECTORIZED or _indexes_by_maths(loop) or _cannot_be_bound(loop):
             return loop
         loop = tvm_ffi.structural_map(loop, [(tirx.Mul, _as_activation), (tirx.Div, _as_activation)])
         loop = tvm_ffi.structural_map(loop, [(tvm.ir.Call, _as_arithmetic)])
@@ -38,12 +40,15 @@ def _indexes_by_maths(loop: Any) -> bool:
     return any(is_float(element_type(call)) for index in indices for call in nodes_of(index, tvm.ir.Call))
 
 
-def _nests_through_branch(loop: Any) -> bool:
-    """`_unnested` would move the inner one's loads out of their branch."""
+def _cannot_be_bound(loop: Any) -> bool:
+    """TVM does not legalise bfloat16 in a binding, and `_unnested` would move inner maths' loads out of a branch."""
 
     def maths(node: Any) -> list[Any]:
         return [call for call in nodes_of(node, tvm.ir.Call) if _operation_of(call)]
 
+    leaves = (each for outer in maths(loop) for kind in _TYPED for each in nodes_of(outer, kind))
+    if any(element_type(each) == "bfloat16" for each in leaves):
+        return True
     inner = (call for outer in maths(loop) for call in nodes_of(outer, tvm.ir.Call))
     return any(getattr(call.op, "name", "") == "tirx.if_then_else" and maths(call) for call in inner)
 
