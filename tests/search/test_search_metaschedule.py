@@ -359,6 +359,15 @@ def test_a_written_family_is_exported_and_merged_back(tmp_path, cli):
     }
 
 
+def test_a_definition_keeps_its_name_and_constants_through_a_database(tmp_path):
+    work = ts.workload(ts.workload("matmul:m=8,n=32,k=16").definition(), name="projection", constants=["b"])
+    ts.tune(work, threads=1, trials=2)
+    export_database(Store(), tmp_path / "stock", ts.target("cpu", 1))
+    assert merge_database(tmp_path / "stock", Store(tmp_path / "other"))["added"] == 2
+    assert ts.build(work, threads=1, logs=tmp_path / "other").origin == "tuned"
+    assert merge_database(tmp_path / "stock", Store()) == {"added": 0, "duplicates": 2, "left_out": []}
+
+
 def test_merging_takes_only_what_is_safe_and_right(tmp_path):
     database = ms.database.JSONDatabase(work_dir=str(tmp_path))
 

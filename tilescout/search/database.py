@@ -187,12 +187,11 @@ class _Merge:
                 self.left_out[trial.task.work.key, trial.candidate.family, reason] += 1
 
     def _workloads(self, function: Workload, schedule: Any) -> list[Workload]:
-        if traces.has_knobs(schedule.mod) and not isinstance(named := traces.workload_of(schedule.mod), Function):
-            return [named]
-        if function not in self._alike:
+        named = traces.workload_of(schedule.mod) if traces.has_knobs(schedule.mod) else None
+        if function not in self._alike and (named is None or isinstance(named, Function)):
             _require_arithmetic(function.definition())
             self._alike[function] = same_definition(function, self._store)
-        return self._alike[function]
+        return self._alike[function] if named is None else [named]
 
     def _open(self, work: Workload, target: Target) -> None:
         task = Task(Space(work, target))

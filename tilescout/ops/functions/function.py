@@ -199,6 +199,14 @@ def as_workload(text: Any, *, name: str | None = None, constants: Iterable[str] 
     return dataclasses.replace(work, constants=_constants(constants, work)) if constants else work
 
 
+def as_logged(key: str, definition: Any) -> Workload:
+    """The definition, with the name and the constants that a log's key gives it."""
+    fields = dict(each.partition("=")[::2] for each in key.partition(":")[2].split(","))
+    constants = fields["constants"].split("+") if "constants" in fields else ()
+    named = as_prim_func(definition).with_attr("global_symbol", fields.get("name", "main"))
+    return as_workload(named, constants=constants)
+
+
 def function_workload(function: Any, output_count: int = 1, kind: type[Function] = Function) -> Function:
     """A PrimFunc whose last parameters are its outputs."""
     import tvm

@@ -21,7 +21,7 @@ from tilescout.logs.record import Record, ranked, without_replaced
 from tilescout.logs.store import Folder, Store
 from tilescout.measure.worker import describe
 from tilescout.ops import Workload
-from tilescout.ops.functions.function import Function, as_workload
+from tilescout.ops.functions.function import Function, as_logged, as_workload
 from tilescout.search.build import Choice, choose
 from tilescout.search.metaschedule import traces
 from tilescout.search.metaschedule.calls import guarded, running_search
@@ -161,9 +161,12 @@ def same_definition(function: Workload, store: Store) -> list[Workload]:
     shapes, found = _shapes(function), [function]
     for key in store.workloads():
         with contextlib.suppress(WorkloadError):
-            if key.startswith(f"{Function.op}:") or _shapes(work := ops.parse(key)) != shapes:
-                continue
-            if tvm_ffi.structural_equal(work.definition(), function.definition()):
+            if key.startswith(f"{Function.op}:"):
+                if key != function.key and f",hash={function.fields['hash']}" in key:
+                    found.append(as_logged(key, function.definition()))
+            elif _shapes(work := ops.parse(key)) == shapes and tvm_ffi.structural_equal(
+                work.definition(), function.definition()
+            ):
                 found.append(work)
     return found
 
@@ -191,8 +194,7 @@ def _function(record: Record) -> Workload | None:
         return None
     try:
         source = zlib.decompressobj().decompress(base64.b64decode(record.details["function"]), 64 << 20)
-        constants = record.workload.partition(",constants=")[2]
-        return as_workload(tvm.ir.load_json(source.decode()), constants=constants.split("+") if constants else ())
+        return as_logged(record.workload, tvm.ir.load_json(source.decode()))
     except Exception as error:  # TVM's errors share no narrower base
         warnings.warn(
             f"The log's copy of {record.workload} cannot be read: {describe(error)}", LogWarning, stacklevel=2

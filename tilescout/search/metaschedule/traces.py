@@ -18,7 +18,7 @@ from tilescout import ops
 from tilescout.errors import ScheduleError
 from tilescout.family import Candidate, Knobs
 from tilescout.ops import Workload
-from tilescout.ops.functions.function import Function, as_workload
+from tilescout.ops.functions.function import Function, as_logged, as_workload
 from tilescout.schedules import stock_trace
 
 # The family of the records whose traces come from TVM's spaces.
@@ -88,7 +88,7 @@ def workload_of(module: Any) -> Workload:
     for key in notes:
         if key.startswith(_PREFIX):
             schedule.unannotate(root, key)
-    return as_workload(schedule.mod)
+    return as_logged(notes[_WORKLOAD], schedule.mod)
 
 
 def replay_json(trace: Any, work: Workload) -> Any:
