@@ -1,6 +1,7 @@
 """What `build` takes for a shape with no record, from records of near shapes."""
 
 import pytest
+from tvm import te, topi
 
 import tilescout as ts
 from tilescout.backends.cpu.target import INSTRUCTION_SETS, Cpu
@@ -56,6 +57,22 @@ def test_a_search_of_one_family_leaves_the_other_shapes_their_own(m):
     log(text.format(64), HOPPER, stream=3e-5)
     pick, default = picked(text.format(m), HOPPER)
     assert pick == default
+
+
+def test_a_gpu_takes_it_for_a_definition_whatever_the_order_of_its_parameters():
+    a, b, bias = (te.placeholder(shape) for shape in ((1500, 700), (700, 2500), (2500,)))
+    product = topi.nn.matmul(a, b)
+    out = te.compute(product.shape, lambda i, j: product[i, j] + bias[j])
+    best = fastest(Store(SHIPPED).records("matmul:m=1500,n=2500,k=700")).candidate
+    for operands in ([a, b, bias], [bias, b, a]):
+        pick, default = picked([*operands, out], HOPPER)
+        assert pick == best != default
+
+
+def test_a_family_that_never_met_the_default_is_not_taken_for_another_epilogue():
+    text = "matmul:m=1,n=2048,k=2048,weights=int4,group=32"
+    log(text, CPU, coded_panels=6e-4)
+    assert picked(f"{text},bias=1", CPU)[0].family == "coded_stream"
 
 
 def test_a_family_that_won_where_it_is_the_default_stays_there():

@@ -144,7 +144,7 @@ def guesses(space: Space, near: list[Neighbour], model: Predictor, reach: float 
     pool = list(dict.fromkeys([*space.defaults(), *borrowed]))
     scores = dict(zip(pool, model.predict(pool), strict=True))
     ranked = sorted(pool, key=lambda point: -scores[point] - bonus.get(point, 0.0))
-    if space.target.modelled or not pool or not space.estimate(pool[0]) or (near and near[0].is_twin_of(space.work)):
+    if space.target.modelled or not pool or not space.estimate(pool[0]) or (near and near[0].is_twin):
         return ranked
     estimates = {point: seconds for point in pool if (seconds := space.estimate(point))}
     # A few more rows can add a whole wave of tiles, which another shape's records do not show.

@@ -41,11 +41,8 @@ class Neighbour:
     work: Workload
     distance: float
     records: list[Record]
-
-    def is_twin_of(self, work: Workload) -> bool:
-        """Whether it has the same factors, and differs only in the epilogue or the machine."""
-        ours, theirs = ([(x.size, x.dtype) for x in each.inputs[:2]] for each in (work, self.work))
-        return self.distance < 1 and ours == theirs
+    # Whether it differs only in its epilogue or its machine.
+    is_twin: bool
 
 
 def distance(first: Workload, second: Workload) -> float:
@@ -53,10 +50,8 @@ def distance(first: Workload, second: Workload) -> float:
     if _operator(first) != _operator(second):
         return math.inf
     total = 0.0
-    for name in filter(lambda each: hasattr(first, each) and hasattr(second, each), first.fields | second.fields):
+    for name in _differences(first, second):
         one, other = getattr(first, name), getattr(second, name)
-        if one == other:
-            continue
         sizes = [size_of(one), size_of(other)]
         if name in _MINOR_FIELDS:
             total += 0.1
@@ -67,6 +62,18 @@ def distance(first: Workload, second: Workload) -> float:
         else:
             total += max(0.1, abs(math.log2(sizes[0] / sizes[1])))
     return total
+
+
+def _differences(first: Workload, second: Workload) -> list[str]:
+    shared = filter(lambda each: hasattr(first, each) and hasattr(second, each), first.fields | second.fields)
+    return [name for name in shared if getattr(first, name) != getattr(second, name)]
+
+
+def _same_sizes(first: Workload, second: Workload) -> bool:
+    """Recognition may spell a size in another way, such as batch=1 for none."""
+    names = (name for name in _differences(first, second) if name not in _MINOR_FIELDS)
+    pairs = ((size_of(getattr(first, name)), size_of(getattr(second, name))) for name in names)
+    return all(one == other for one, other in pairs) and first.output.size == second.output.size
 
 
 def size_of(value: object) -> float | None:
@@ -100,7 +107,8 @@ def neighbours(space: Space, store: Store, *more: Store) -> list[Neighbour]:
                     groups.setdefault((one, record.group), []).append(record)
         for records in filter(fastest, map(without_replaced, groups.values())):
             key, elsewhere = records[0].workload, records[0].target != ours
-            found.append(Neighbour(known[key], apart[key] + 0.5 * elsewhere, records))
+            is_twin = known[key] is work or (apart[key] < 1 and _same_sizes(like, known[key]))
+            found.append(Neighbour(known[key], apart[key] + 0.5 * elsewhere, records, is_twin))
     found.sort(key=lambda each: each.distance)
     before = itertools.accumulate((len(each.records) for each in found), initial=0)
     return [each for each, count in zip(found, before, strict=False) if count < _MOST_RECORDS]

@@ -35,20 +35,24 @@ def transferred(space: Space, store: Store) -> list[Candidate]:
 
 def _trusted(space: Space, near: list[Neighbour], guessed: list[Candidate]) -> list[Candidate]:
     """The default, and the guesses with more than the model's opinion for them: no trial will catch a bad one."""
-    default = space.defaults(every=False)[:1]
-    trusted = default + best_knobs(space, [each for each in near if each.is_twin_of(space.work)], _REACH, 1)
-    if default and space.estimate(default[0]):
+    if not (trusted := space.defaults(every=False)[:1]):
+        return guessed
+    default, usual = trusted[0], trusted[0].family
+    # A search that left the default's family out says nothing against it.
+    raced = [each for each in near if any(record.family == usual for record in each.records)]
+    trusted += best_knobs(space, [each for each in raced if each.is_twin], _REACH, 1)
+    if space.estimate(default):
         return trusted + list(filter(space.estimate, guessed))
-    if not default or not backend_of(space.target).knobs_carry_over:
+    if not backend_of(space.target).knobs_carry_over:
         return trusted
-    families = default[0].family, _winner_over(default[0].family, space, near[0])
+    families = usual, raced and _winner_over(usual, space, raced[0])
     return trusted + [each for each in guessed if each.family in families]
 
 
 def _winner_over(usual: str, space: Space, nearest: Neighbour) -> str | None:
-    """The neighbour's fastest family, if `usual` was measured there and is the first choice there too."""
+    """The neighbour's fastest family, if `usual` is the first choice there too."""
     best = fastest(nearest.records)
-    if best is None or best.family == usual or all(each.family != usual for each in nearest.records):
+    if best is None or best.family == usual or nearest.distance > _REACH:
         return None
     with contextlib.suppress(Error):
         theirs = Space(nearest.work, space.target).families

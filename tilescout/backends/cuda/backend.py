@@ -25,9 +25,9 @@ class CudaBackend(Backend["Cuda"]):
     needs_gpu = has_profiler = True
     # A kernel takes a hundred times longer to build than to time.
     most_builders = 32
-    # Time rises in steps, as tiles fill a wave, so a band is narrow wherever one or two waves hold all the tiles.
-    # They decide how blocks fill the GPU. At another size they gain 1% on the default at best, and may halve the speed.
+    # Knobs decide how blocks fill the GPU. At another size they hardly beat the default, and may be far slower.
     knobs_carry_over = False
+    # Time rises in steps, as tiles fill a wave, so a band is narrow wherever one or two waves hold all the tiles.
     band_tops = (1, 4, 8, 16, 32, 64, 96, *(top << shift for top in (128, 160, 192) for shift in range(9)))
     peers: ClassVar[Mapping[str, Peer]] = {
         name: Peer(f"tilescout.peers.torch_cuda:{name}", ("torch",))
