@@ -41,7 +41,7 @@ def corners(
     point = let("point", (pixel * work.offset_groups + offset_group) * work.taps + tap[0] * work.kernel[1] + tap[1])
     sides = []
     for axis, size in enumerate(work.size):
-        plain = place[axis] * work.stride[axis] + tap[axis] * work.dilation[axis] - work.pad_before[axis]
+        plain = work.source(axis, place[axis], tap[axis])
         moved = let("moved", convert(constant(plain), "float32") + array("offsets").load(2 * point + axis))
         # Anywhere further out is as empty, and so is a NaN.
         near = let("near", tirx.Select(moved > -2.0, tirx.min(moved, constant(size + 1.0)), constant(-2.0)))

@@ -9,12 +9,12 @@ from tilescout.ir.builder import ceil_div
 from tilescout.ir.operand import Operand
 from tilescout.ir.sizes import Extent
 from tilescout.ops.fields import workload_class
-from tilescout.ops.flat import FlatWorkload, flat
+from tilescout.ops.flat import Windowed, flat
 from tilescout.ops.layers import PANEL
 
 
 @workload_class
-class DeformableConv(FlatWorkload):
+class DeformableConv(Windowed):
     """Of channels-last images, which are sampled bilinearly and are zero outside. The other operands are:
 
     weights   [group, panel, tap, channel of the group, column of the panel]
@@ -30,13 +30,6 @@ class DeformableConv(FlatWorkload):
     groups: int
     offset_groups: int
     masked: bool
-    # Each of these is (height, width).
-    size: tuple[int, ...]
-    out_size: tuple[int, ...]
-    kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    pad_before: tuple[int, ...]
 
     @property
     def pixels(self) -> Extent:
@@ -90,7 +83,7 @@ class DeformableConv(FlatWorkload):
         image, *position, group, down, across = np.indices(shape, sparse=True)
         sides = []
         for axis, tap in enumerate((down, across)):
-            place = position[axis] * self.stride[axis] + tap * self.dilation[axis] - self.pad_before[axis]
+            place = self.source(axis, position[axis], tap)
             whole, part = np.divmod(np.nan_to_num(place + offsets[..., axis], nan=-1).clip(-1, self.size[axis]) + 1, 1)
             sides.append([(whole.astype(int), 1 - part), (whole.astype(int) + 1, part)])
         mask = arrays["mask"].reshape(shape) if self.masked else 1

@@ -38,3 +38,20 @@ class FlatWorkload(Workload):
 
     def _wide(self, array: np.ndarray) -> np.ndarray:
         return array.astype(np.float64 if is_float(self.dtype) else array.dtype).reshape(-1)
+
+
+@workload_class
+class Windowed(FlatWorkload):
+    """A layer that slides a window over images."""
+
+    # Each of these is (height, width).
+    size: tuple[int, ...]
+    out_size: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    pad_before: tuple[int, ...]
+
+    def source(self, axis: int, position: Any, tap: Any) -> Any:
+        """The row or column of the image under one tap of a window."""
+        return position * self.stride[axis] + tap * self.dilation[axis] - self.pad_before[axis]

@@ -8,7 +8,7 @@ import numpy as np
 from tilescout.ir.operand import Operand
 from tilescout.ir.reducers import REDUCERS
 from tilescout.ops.fields import workload_class
-from tilescout.ops.flat import FlatWorkload, flat
+from tilescout.ops.flat import FlatWorkload, Windowed, flat
 
 
 @workload_class
@@ -45,7 +45,7 @@ class Extremes(FlatWorkload):
 
 
 @workload_class
-class Pool(FlatWorkload):
+class Pool(Windowed):
     """The max or the sum over windows of channels-last images. Pixels outside the image take no part."""
 
     op = "pool"
@@ -53,13 +53,6 @@ class Pool(FlatWorkload):
     kind: str
     images: int
     channels: int
-    # Each of these is (height, width).
-    size: tuple[int, ...]
-    out_size: tuple[int, ...]
-    kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    pad_before: tuple[int, ...]
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
@@ -76,10 +69,6 @@ class Pool(FlatWorkload):
     @property
     def label(self) -> str:
         return f"{self.kind}_pool"
-
-    def source(self, axis: int, position: Any, tap: Any) -> Any:
-        """The row or column of the image under one tap of a window."""
-        return position * self.stride[axis] + tap * self.dilation[axis] - self.pad_before[axis]
 
     def reference(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         reducer, image = REDUCERS[self.kind], self._wide(arrays["x"]).reshape(self.images, *self.size, self.channels)
