@@ -244,7 +244,7 @@ def _guesses(space: Space, store: Store, hints: list[Record]) -> Iterator[tuple[
         for each in one.failures(space.work.key)
         if validator.is_valid(each)
     }
-    for failure in [failed[each] for each in space.defaults()[:1] if each in failed] if failed else ():
+    if failed and (defaults := space.defaults()) and (failure := failed.get(defaults[0])):
         cause = f"Its record says {failure.outcome}: {failure.cause}"
         warnings.warn(f"For {space.work}, the default {failure.candidate} is passed over. {cause}", stacklevel=3)
     seen = set(failed)

@@ -38,7 +38,7 @@ from tilescout.search.space import Space
 # Trials are logged after this many, so an interrupted merge loses no more.
 _BATCH = 8
 # TVM's highest class of effect for a call that only computes a value.
-_PURE = 1
+_PURE = tirx.CallEffectKind.Pure.value
 
 
 def export_database(store: Store, folder: Path, target: Target) -> dict[str, Any]:
@@ -187,11 +187,14 @@ class _Merge:
                 self.left_out[trial.task.work.key, trial.candidate.family, reason] += 1
 
     def _workloads(self, function: Workload, schedule: Any) -> list[Workload]:
-        named = traces.workload_of(schedule.mod) if traces.has_knobs(schedule.mod) else None
-        if function not in self._alike and (named is None or isinstance(named, Function)):
+        if traces.has_knobs(schedule.mod):
+            if isinstance(named := traces.workload_of(schedule.mod), Function):
+                _require_arithmetic(function.definition())
+            return [named]
+        if function not in self._alike:
             _require_arithmetic(function.definition())
             self._alike[function] = same_definition(function, self._store)
-        return self._alike[function] if named is None else [named]
+        return self._alike[function]
 
     def _open(self, work: Workload, target: Target) -> None:
         task = Task(Space(work, target))
